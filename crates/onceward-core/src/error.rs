@@ -1,0 +1,129 @@
+//! The one error type of every layer.
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Failure, JournalId, RunId, Seq, Wait};
+
+/// A result with Onceward's [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something was not done. The message says what happened, to what, and what to do next.
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Error {
+    /// The input is malformed or over a limit. Nothing was stored.
+    #[error("{0}")]
+    Invalid(String),
+    /// The request contradicts what is already recorded.
+    #[error("{0}")]
+    Conflict(String),
+    /// There is no such store, run or wait.
+    #[error("{0}")]
+    NotFound(String),
+    /// The effect's business key was already used for something else.
+    #[error("{0}")]
+    AlreadyDone(String),
+    /// The run cannot go on until somebody acts.
+    #[error("{message}")]
+    Waiting {
+        /// Each wait, with the command that ends it.
+        message: String,
+        /// What the run waits for.
+        waits: Vec<Wait>,
+    },
+    /// The agent, a step or an effect failed.
+    #[error("{0}")]
+    Failed(Box<Failure>),
+    /// What the store holds is not what was signed.
+    #[error("entry {seq} of {journal} is not as it was written: {reason}; restore the store from a backup")]
+    Tampered {
+        /// The damaged journal.
+        journal: JournalId,
+        /// The first entry found to be bad.
+        seq: Seq,
+        /// What is wrong with it.
+        reason: String,
+    },
+    /// The store could not be opened, read or written.
+    #[error("{message}")]
+    Store {
+        /// The kind of trouble.
+        fault: StoreFault,
+        /// The trouble in words.
+        message: String,
+    },
+    /// The notary key is missing, unreadable or not this ledger's.
+    #[error("{0}")]
+    Key(String),
+    /// Another process has taken the run over.
+    #[error("this process no longer holds the lease on run {0}")]
+    LeaseLost(RunId),
+    /// The call will not go on, as its run is no longer being driven here. Pass this on.
+    #[error("the run has stopped in this process")]
+    Stopped,
+}
+
+/// The ways in which a store can be unusable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum StoreFault {
+    /// There is no room left.
+    Full,
+    /// This user may not write there.
+    ReadOnly,
+    /// Something else is at that place.
+    NotAStore,
+    /// A later release wrote it.
+    NewerFormat,
+    /// The database reports damage.
+    Corrupt,
+    /// It cannot be reached just now.
+    Unavailable,
+}
+
+impl Error {
+    /// A name for the cause that programs can rely on.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::Invalid(_) => "invalid",
+            Self::Conflict(_) => "conflict",
+            Self::NotFound(_) => "not_found",
+            Self::AlreadyDone(_) => "already_done",
+            Self::Waiting { .. } => "waiting",
+            Self::Failed(_) => "failed",
+            Self::Tampered { .. } => "tampered",
+            Self::Store { fault: StoreFault::Full, .. } => "store_full",
+            Self::Store { fault: StoreFault::ReadOnly, .. } => "store_read_only",
+            Self::Store { fault: StoreFault::NotAStore, .. } => "not_a_store",
+            Self::Store { fault: StoreFault::NewerFormat, .. } => "newer_format",
+            Self::Store { fault: StoreFault::Corrupt, .. } => "store_corrupt",
+            Self::Store { fault: StoreFault::Unavailable, .. } => "store_unavailable",
+            Self::Key(_) => "notary_key",
+            Self::LeaseLost(_) => "lease_lost",
+            Self::Stopped => "stopped",
+        }
+    }
+
+    /// Reports the entry at `seq` as altered.
+    pub fn tampered(journal: &JournalId, seq: Seq, reason: impl Into<String>) -> Self {
+        Self::Tampered { journal: journal.clone(), seq, reason: reason.into() }
+    }
+
+    /// Reports that a later release wrote `what`.
+    pub fn newer_format(what: impl std::fmt::Display) -> Self {
+        let message = format!("{what}, which this release cannot read; upgrade Onceward");
+        Self::Store { fault: StoreFault::NewerFormat, message }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        match failure.class.as_str() {
+            Failure::INVALID => Self::Invalid(failure.message),
+            Failure::ALREADY_DONE => Self::AlreadyDone(failure.message),
+            _ => Self::Failed(Box::new(failure)),
+        }
+    }
+}

@@ -1,0 +1,30 @@
+//! The rules of Onceward, as pure functions over journals.
+//!
+//! Everything is a journal, state is a [`Fold`] of it, and a decision maps a state and a request to new entries or a
+//! refusal. Nothing here reads a clock, draws a random number or waits: the engine passes those things in. So the same
+//! journal always gives the same decisions, whoever asks.
+
+mod entry;
+mod error;
+mod id;
+mod limits;
+pub mod once;
+mod outcome;
+pub mod run;
+mod time;
+mod value;
+mod wait;
+
+pub use entry::{Draft, Entry, Event, Fold, Span};
+pub use error::{Error, Result, StoreFault};
+pub use id::{Digest, Epoch, JournalId, RunId, Seq};
+pub use limits::Limits;
+pub use outcome::{Failure, Outcome};
+pub use time::{Millis, Timestamp};
+pub use value::{Json, Value};
+pub use wait::{Wait, WaitKind, shell_word};
+
+/// Lets a stored form leave out a field that says nothing.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,53 @@
+//! Bounds on what users hand in.
+
+use crate::{Error, Result};
+
+/// The largest things that are accepted. They bind writing alone: whatever was stored can be read.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Bytes of JSON text in one value.
+    pub payload_bytes: usize,
+    /// Containers within containers in one value.
+    pub depth: usize,
+    /// Bytes in an id or a name.
+    pub name_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { payload_bytes: 64 << 20, depth: 128, name_bytes: 512 }
+    }
+}
+
+impl Limits {
+    /// How far each limit can be raised. An entry holds up to two values in one database cell, and values are walked on
+    /// the stack.
+    pub const CEILING: Self = Self { payload_bytes: 384 << 20, depth: 256, name_bytes: 2048 };
+
+    /// Refuses a name that is empty or too long, or that could not be typed back into a command.
+    pub fn check_name(&self, what: &str, name: &str) -> Result<()> {
+        let problem = if name.is_empty() {
+            "is empty".to_owned()
+        } else if name.len() > self.name_bytes {
+            format!("has {} bytes, over the limit of {} (ONCEWARD_MAX_NAME_BYTES)", name.len(), self.name_bytes)
+        } else if name.contains(char::is_control) {
+            format!("{name:?} has a control character")
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(format!("the {what} {problem}")))
+    }
+
+    /// Refuses a value of `bytes` bytes if that is too many.
+    pub fn check_size(&self, bytes: usize) -> Result<()> {
+        if bytes <= self.payload_bytes {
+            return Ok(());
+        }
+        Err(Error::Invalid(format!(
+            "the value has {bytes} bytes, over the limit of {} (ONCEWARD_MAX_PAYLOAD_BYTES); keep large data elsewhere \
+             and pass a reference to it",
+            self.payload_bytes
+        )))
+    }
+}

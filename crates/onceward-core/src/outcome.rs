@@ -1,0 +1,51 @@
+//! How a call or a run ended.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Seq, Value, is_default};
+
+/// A result or an error, as recorded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    /// It returned this.
+    Result(Value),
+    /// It raised this.
+    Error(Failure),
+}
+
+/// An error in users' code, in a form that outlives its process.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Failure {
+    /// The name of its type.
+    pub class: String,
+    /// What it says.
+    pub message: String,
+    /// Whatever else its SDK needs to rebuild it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub data: Option<Value>,
+    /// The failed steps that led to it. Running a failed run again retries these.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub steps: Vec<Seq>,
+}
+
+impl Failure {
+    /// The class under which [`Error::Invalid`](crate::Error::Invalid) is recorded.
+    pub const INVALID: &str = "onceward.Invalid";
+    /// The class under which [`Error::AlreadyDone`](crate::Error::AlreadyDone) is recorded.
+    pub const ALREADY_DONE: &str = "onceward.AlreadyDone";
+
+    /// A failure with no data.
+    pub fn new(class: impl Into<String>, message: impl Into<String>) -> Self {
+        Self { class: class.into(), message: message.into(), data: None, steps: Vec::new() }
+    }
+}
+
+impl fmt::Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.message.is_empty() { f.write_str(&self.class) } else { write!(f, "{}: {}", self.class, self.message) }
+    }
+}

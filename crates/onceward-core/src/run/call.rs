@@ -1,0 +1,181 @@
+//! Calls: what identifies one, and what a journal knows about it.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Effect, Loop, Map};
+use crate::{Digest, Millis, Outcome, Seq, Timestamp, Value, is_default};
+
+/// The sorts of recorded call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum CallKind {
+    /// Safe to repeat.
+    Step,
+    /// Changes the world.
+    Effect,
+    /// Runs a function on each of several items.
+    Map,
+    /// Runs a function on a state until it is done.
+    Loop,
+}
+
+impl std::fmt::Display for CallKind {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// One item of a map or one turn of a loop. When it ends, the calls in it are never replayed again.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Frame {
+    /// The entry that opened the map or loop.
+    pub of: Seq,
+    /// The number of the item or turn, from 0.
+    pub index: u64,
+}
+
+/// Where a call is made, and under what name.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Site {
+    /// The name of the function.
+    pub name: String,
+    /// The innermost item or turn, or none at the top of the run.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub frame: Option<Frame>,
+    /// The named scopes within that frame, outermost first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scope: Vec<String>,
+}
+
+/// A call's identity. It has no position in it, so concurrent tasks may make their calls in any order.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct CallKey {
+    /// Its sort.
+    pub kind: CallKind,
+    /// Its place and name.
+    #[serde(flatten)]
+    pub site: Site,
+    /// The digest of its arguments.
+    pub digest: Digest,
+    /// How many identical calls came before it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub count: u64,
+}
+
+/// A call as the agent made it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Call {
+    /// Its identity.
+    #[serde(flatten)]
+    pub key: CallKey,
+    /// Whether its outcome is delivered in journal order. A call that blocks its thread cannot wait for others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ordered: bool,
+    /// Whether another call was open at its site at the same time, so that their order means nothing.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub overlapped: bool,
+    /// Its arguments.
+    pub args: Value,
+}
+
+/// What a journal's entries say about one call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CallRecord {
+    /// The entry that opened it.
+    pub seq: Seq,
+    /// Its identity.
+    pub key: CallKey,
+    /// Other identities that it has been kept for.
+    pub aliases: Vec<CallKey>,
+    /// See [`Call::ordered`].
+    pub ordered: bool,
+    /// See [`Call::overlapped`].
+    pub overlapped: bool,
+    /// Whether it followed from a failure that has since been retried, so that a replay may never make it.
+    pub excused: bool,
+    /// If the agent stopped waiting for it: the entry that says so, and how long it had waited.
+    pub cancelled: Option<(Seq, Millis)>,
+    /// How far it has come.
+    pub progress: Progress,
+    /// How it ended.
+    pub ended: Option<Ended>,
+    /// Its entries, apart from the items and checkpoints that `progress` lists.
+    pub(super) entries: Vec<Seq>,
+}
+
+/// How far a call has come.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Progress {
+    /// There is nothing to carry on from.
+    None,
+    /// A step that is between attempts.
+    Retrying {
+        /// How many attempts have failed.
+        failures: u32,
+        /// When the next is due.
+        retry_at: Timestamp,
+    },
+    /// An effect that has begun.
+    Effect(Box<Effect>),
+    /// A map that has begun.
+    Map(Map),
+    /// A loop that has begun.
+    Loop(Box<Loop>),
+}
+
+/// A call's recorded outcome.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Ended {
+    /// The entry that holds it.
+    pub seq: Seq,
+    /// The result or error.
+    pub outcome: Outcome,
+    /// Whether a person gave it, in which case it may lack the tags of its type.
+    pub by_hand: bool,
+}
+
+impl CallRecord {
+    pub(super) fn open(seq: Seq, call: &Call) -> Self {
+        Self {
+            seq,
+            key: call.key.clone(),
+            aliases: Vec::new(),
+            ordered: call.ordered,
+            overlapped: call.overlapped,
+            excused: false,
+            cancelled: None,
+            progress: Progress::None,
+            ended: None,
+            entries: Vec::new(),
+        }
+    }
+
+    /// Every identity under which a call finds this record.
+    pub fn keys(&self) -> impl Iterator<Item = &CallKey> {
+        std::iter::once(&self.key).chain(&self.aliases)
+    }
+
+    /// The state of the effect, if this is one that has begun.
+    pub fn effect(&self) -> Option<&Effect> {
+        match &self.progress {
+            Progress::Effect(effect) => Some(effect),
+            _ => None,
+        }
+    }
+
+    /// The last effect that this call stands for: itself, or one in an item or turn that has ended.
+    pub fn last_effect(&self) -> Option<Seq> {
+        match &self.progress {
+            Progress::Effect(_) => Some(self.seq),
+            Progress::Map(map) => map.last_effect,
+            Progress::Loop(turns) => turns.last_effect,
+            Progress::None | Progress::Retrying { .. } => None,
+        }
+    }
+
+    pub(super) fn end(&mut self, seq: Seq, outcome: Outcome) {
+        self.ended = Some(Ended { seq, outcome, by_hand: false });
+    }
+}

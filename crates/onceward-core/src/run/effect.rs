@@ -1,0 +1,303 @@
+//! Effects, and the protocol that keeps one from being repeated.
+//!
+//! The intent is synced, then the function runs, then its outcome is synced. Anything but a result or a declared
+//! failure leaves a doubt, because a request that timed out may still have arrived.
+//!
+//! ```text
+//!  begun ──▶ InFlight ── result, or declared failure ──▶ Settled
+//!            ▲  ▲  │ └── Retry ──────────▶ Cleared          ▲
+//!            │  │  ▼ crash, or other error   ▲  │           │
+//!            │  │ InDoubt ── did not happen ─┘  │           │
+//!            │  └──┘ └────── happened ──────────┼───────────┘
+//!            │ keyed                            │
+//!            └──────────────────────────────────┘
+//! ```
+//!
+//! There are two ways back to `InFlight`, and [`Effect::may_attempt`] guards both: the target still honours the key, or
+//! somebody who can know has said that nothing happened.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{Attempt, CallRecord, Ended, Progress};
+use crate::{Digest, Entry, Event, Failure, Millis, Outcome, Seq, Timestamp, Value, Wait, WaitKind, is_default};
+
+/// What was promised about the target when the effect began. A later deploy cannot loosen it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EffectTerms {
+    /// How long a request may be on its way.
+    pub timeout_ms: Millis,
+    /// How long the target remembers a key, if it does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub keyed_ms: Option<Millis>,
+}
+
+/// What today's code declares about an effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct EffectPolicy {
+    /// What it promises about the target.
+    pub terms: EffectTerms,
+    /// Whether it can ask the target what happened.
+    pub lookup: bool,
+    /// Further attempts, and further lookups, each time the run is driven.
+    pub retries: u32,
+    /// The first pause between them.
+    pub backoff: Millis,
+}
+
+impl Default for EffectPolicy {
+    fn default() -> Self {
+        let terms = EffectTerms { timeout_ms: Millis(60_000), keyed_ms: None };
+        Self { terms, lookup: false, retries: 3, backoff: Millis(500) }
+    }
+}
+
+/// Who said whether an effect happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Witness {
+    /// The effect's own function.
+    Function,
+    /// Its lookup.
+    Lookup,
+    /// A person.
+    Person,
+}
+
+/// What a lookup or a person found out about an effect in doubt.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding<T = Value> {
+    /// It happened, with this result.
+    Happened(T),
+    /// It did not happen.
+    NotHappened,
+    /// There is no telling yet.
+    Unknown,
+}
+
+/// An effect that has begun.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Effect {
+    /// The random key that every attempt carries.
+    pub key: String,
+    /// What was promised when it began.
+    pub terms: EffectTerms,
+    /// The keyed hash of its business key.
+    pub once: Option<Digest>,
+    /// Its arguments, kept until it is settled for whoever must look into a doubt.
+    pub args: Value,
+    /// When the first attempt began.
+    pub begun: Timestamp,
+    /// The entry that began the latest attempt. Reports name it, so that one about an earlier attempt is not believed.
+    pub attempt: Seq,
+    /// Where it stands.
+    pub stage: Stage,
+}
+
+/// Where an effect stands.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Stage {
+    /// An attempt is under way.
+    InFlight {
+        /// Whether an earlier attempt may have happened.
+        doubted: bool,
+    },
+    /// It may have happened.
+    InDoubt {
+        /// When the latest attempt was known to have stopped.
+        since: Timestamp,
+        /// How it stopped.
+        reason: String,
+        /// When the function asked to be tried again.
+        retry_at: Option<Timestamp>,
+        /// Whether the target turned a later attempt down, so that sending the key again would tell us nothing.
+        refused: bool,
+    },
+    /// It has not happened.
+    Cleared {
+        /// When this became known.
+        since: Timestamp,
+        /// When the function asked to be tried again.
+        retry_at: Option<Timestamp>,
+    },
+    /// It has an outcome.
+    Settled,
+}
+
+/// What has been tried for one effect since the run was last leased.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tries {
+    /// Attempts made or asked for.
+    pub attempts: u32,
+    /// Lookups since the last attempt that could not tell.
+    pub unknowns: u32,
+    /// Whether a lookup since the last attempt said that it did not happen.
+    pub denied: bool,
+}
+
+/// What to do next about an effect.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// Call the function: the attempt is on record.
+    Execute,
+    /// Ask to begin another attempt, at this time.
+    Attempt(Timestamp),
+    /// Call the lookup, at this time.
+    Lookup(Timestamp),
+    /// Wait for a person to settle the doubt.
+    AwaitPerson,
+    /// Nothing has happened, and the attempts are used up.
+    GiveUp,
+    /// Hand the outcome to the agent.
+    Deliver,
+}
+
+impl Effect {
+    /// Whether an attempt that begins at `at` cannot make the effect happen twice.
+    pub fn may_attempt(&self, at: Timestamp) -> bool {
+        match self.stage {
+            Stage::Cleared { .. } => true,
+            Stage::InDoubt { refused, .. } => !refused && self.key_holds(self.terms, at),
+            Stage::InFlight { .. } | Stage::Settled => false,
+        }
+    }
+
+    fn key_holds(&self, terms: EffectTerms, at: Timestamp) -> bool {
+        terms.keyed_ms.is_some_and(|window| at + terms.timeout_ms <= self.begun + window)
+    }
+
+    /// Picks the first way forward that applies.
+    pub fn next_move(&self, policy: &EffectPolicy, tries: Tries, now: Timestamp) -> Move {
+        let pause = |failures| if failures == 0 { Millis(0) } else { policy.backoff.backoff(failures) };
+        let due = |since: Timestamp, asked: Option<Timestamp>| asked.unwrap_or(since + pause(tries.attempts)).max(now);
+        let attempts_left = tries.attempts <= policy.retries;
+        match self.stage {
+            Stage::Settled => Move::Deliver,
+            Stage::InFlight { .. } => Move::Execute,
+            Stage::Cleared { since, retry_at } if attempts_left => Move::Attempt(due(since, retry_at)),
+            Stage::Cleared { .. } => Move::GiveUp,
+            Stage::InDoubt { since, retry_at, .. } => {
+                let at = due(since, retry_at);
+                if attempts_left && self.may_attempt(at) && self.key_holds(policy.terms, at) {
+                    Move::Attempt(at)
+                } else if policy.lookup && tries.unknowns <= policy.retries {
+                    let believable = if tries.denied { since + self.patience(policy.terms) } else { now };
+                    Move::Lookup(believable.max(now + pause(tries.unknowns)))
+                } else {
+                    Move::AwaitPerson
+                }
+            }
+        }
+    }
+
+    /// How long after an attempt stopped its request may still arrive.
+    fn patience(&self, today: EffectTerms) -> Millis {
+        self.terms.timeout_ms.max(today.timeout_ms)
+    }
+
+    /// The entry for the end of the attempt in flight.
+    pub(super) fn attempted(&self, attempt: &Attempt, now: Timestamp) -> Option<Event> {
+        let Stage::InFlight { doubted } = self.stage else { return None };
+        let witness = Witness::Function;
+        let later = |error| format!("an attempt had no known outcome, and a later one raised {error}");
+        Some(match attempt {
+            Attempt::Returned(result) => Event::EffectCompleted { witness, outcome: Outcome::Result(result.clone()) },
+            Attempt::Unrecordable(why) => {
+                let message = format!("{why}. The effect has happened, and will not be attempted again");
+                Event::EffectCompleted { witness, outcome: Outcome::Error(Failure::new(Failure::INVALID, message)) }
+            }
+            Attempt::Raised(error) => doubt(format!("it raised {error}")),
+            // That this attempt changed nothing says nothing about an earlier one.
+            Attempt::Failed(error) if doubted => {
+                Event::EffectDoubted { reason: later(error), retry_at: None, refused: true }
+            }
+            Attempt::Retry(error, after) if doubted => {
+                Event::EffectDoubted { reason: later(error), retry_at: after.map(|after| now + after), refused: false }
+            }
+            Attempt::Failed(error) => Event::EffectFailed { error: error.clone() },
+            Attempt::Retry(_, after) => Event::EffectCleared { witness, retry_at: after.map(|after| now + after) },
+        })
+    }
+
+    /// The entry for what a lookup found, if it can be believed.
+    pub(super) fn looked_up(&self, finding: &Finding, asked: Timestamp, today: EffectTerms) -> Option<Event> {
+        let Stage::InDoubt { since, .. } = self.stage else { return None };
+        let too_soon = *finding == Finding::NotHappened && asked < since + self.patience(today);
+        found(finding, Witness::Lookup).filter(|_| !too_soon)
+    }
+
+    /// The wait that this effect amounts to. An attempt in flight is one only if nobody drives the run.
+    pub(super) fn doubt(&self, name: &str, driven: bool) -> Option<Wait> {
+        let reason = match &self.stage {
+            Stage::InDoubt { reason, .. } => reason,
+            Stage::InFlight { .. } if !driven => ORPHANED,
+            _ => return None,
+        };
+        let reason = format!("{name} may or may not have happened: {reason}");
+        let detail = json!({"reason": reason, "args": self.args.plain().ok(), "key": self.key});
+        Some(Wait::new(WaitKind::Doubt, name, self.attempt, detail))
+    }
+}
+
+pub(super) const ORPHANED: &str = "its process stopped before recording the outcome";
+
+pub(super) fn doubt(reason: String) -> Event {
+    Event::EffectDoubted { reason, retry_at: None, refused: false }
+}
+
+pub(super) fn found(finding: &Finding, witness: Witness) -> Option<Event> {
+    match finding {
+        Finding::Happened(result) => Some(Event::EffectCompleted { witness, outcome: Outcome::Result(result.clone()) }),
+        Finding::NotHappened => Some(Event::EffectCleared { witness, retry_at: None }),
+        Finding::Unknown => None,
+    }
+}
+
+pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
+    let Progress::Effect(effect) = &mut record.progress else { return apply_first(record, entry) };
+    let since = entry.time;
+    let mut settle = |outcome, by_hand| {
+        record.ended = Some(Ended { seq: entry.seq, outcome, by_hand });
+        Stage::Settled
+    };
+    effect.stage = match &entry.event {
+        Event::EffectRetried {} if effect.may_attempt(entry.time) => {
+            effect.attempt = entry.seq;
+            Stage::InFlight { doubted: matches!(effect.stage, Stage::InDoubt { .. }) }
+        }
+        Event::EffectDoubted { reason, retry_at, refused } => {
+            Stage::InDoubt { since, reason: reason.clone(), retry_at: *retry_at, refused: *refused }
+        }
+        Event::EffectCleared { retry_at, .. } => Stage::Cleared { since, retry_at: *retry_at },
+        Event::EffectCompleted { witness, outcome } => settle(outcome.clone(), *witness == Witness::Person),
+        Event::EffectFailed { error } => settle(Outcome::Error(error.clone()), false),
+        _ => return Err("it cannot happen to this effect"),
+    };
+    if effect.stage == Stage::Settled {
+        effect.args = Value::default();
+    }
+    Ok(())
+}
+
+fn apply_first(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
+    record.cancelled = None;
+    match &entry.event {
+        Event::EffectBegun { key, terms, once, call } => {
+            record.progress = Progress::Effect(Box::new(Effect {
+                key: key.clone(),
+                terms: *terms,
+                once: *once,
+                args: call.as_ref().map(|call| call.args.clone()).unwrap_or_default(),
+                begun: entry.time,
+                attempt: entry.seq,
+                stage: Stage::InFlight { doubted: false },
+            }));
+        }
+        Event::EffectSkipped { outcome, .. } => record.end(entry.seq, outcome.clone()),
+        _ => return Err("its effect has not begun"),
+    }
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! What the holder of a lease reports about its calls, and which reports become entries.
+//!
+//! A report that is out of date, or that repeats one already recorded, writes nothing. The reporter then sees the call's
+//! record as it stands and carries on from that, so sending a report twice is harmless.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Progress, Run, StepPolicy, step};
+use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, RunId, Seq, Timestamp, Value};
+
+/// How one execution of a step's or an effect's function ended.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Attempt {
+    /// It returned.
+    Returned(Value),
+    /// It returned something that cannot be recorded, for this reason.
+    Unrecordable(String),
+    /// It raised an error that it declares to be final, and to mean that nothing happened.
+    Failed(Failure),
+    /// It said that nothing happened, and asked to be tried again, perhaps after a pause.
+    Retry(Failure, Option<Millis>),
+    /// It raised any other error.
+    Raised(Failure),
+}
+
+/// A fact about a call.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    /// The call.
+    pub call: Call,
+    /// The fact.
+    pub fact: Fact,
+}
+
+/// What can be reported.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[allow(missing_docs, reason = "the fields are those of the events that they become")]
+pub enum Fact {
+    /// Nothing new: the reporter wants to see the record.
+    Check,
+    /// The agent stopped waiting for the call.
+    Cancelled { waited: Millis },
+    /// The call takes over the record that `recorded` opened.
+    Kept { recorded: Seq },
+    /// A step executed.
+    Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
+    /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
+    Begin { key: String, terms: EffectTerms, once: Option<String> },
+    /// An effect wants another attempt after the one that entry `after` began.
+    Again { after: Seq },
+    /// The attempt that entry `begun` began has ended.
+    Attempted { begun: Seq, attempt: Attempt },
+    /// A lookup, asked at `asked` about the attempt that entry `begun` began, answered.
+    LookedUp { begun: Seq, finding: Finding, asked: Timestamp, terms: EffectTerms },
+    /// A map wants to begin.
+    MapStarted,
+    /// An item returned.
+    Item { index: u64, result: Value },
+    /// All items have returned.
+    MapCompleted,
+    /// A loop wants to begin.
+    LoopStarted { version: u32, schema: Value },
+    /// Turn number `turn` returned a state.
+    Checkpoint { turn: u64, state: Value, version: u32, schema: Value },
+    /// Turn number `turn` returned the loop's result.
+    LoopCompleted { turn: u64, result: Value },
+}
+
+/// What comes of a report.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Ruling {
+    /// This entry is to be written.
+    Write(Box<Draft>),
+    /// The record stands as it is.
+    Unchanged,
+    /// The call's turn or item has ended without it.
+    TooLate,
+    /// The turn or item cannot end: an effect in it has no outcome.
+    Unsettled,
+}
+
+impl Run {
+    /// Rules on a report from the holder of the lease. `once` is the keyed hash of a business key that is free to take.
+    pub fn rule(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
+        let Report { call, fact } = report;
+        if call.key.site.frame.is_some_and(|frame| !self.is_open(frame)) {
+            return Ok(Ruling::TooLate);
+        }
+        let record = self.find(&call.key);
+        let opening = record.is_none().then(|| call.clone());
+        let is = |kind| call.key.kind == kind;
+        let unbegun = record.is_none_or(|record| record.progress == Progress::None);
+        let attempt_at = |begun: &Seq| record?.effect().filter(|effect| effect.attempt == *begun);
+        let event = match fact {
+            Fact::Check => None,
+            // A loop's first entry must hold its first checkpoint, and one that never began has nothing to replay.
+            Fact::Cancelled { .. } if unbegun && is(CallKind::Loop) => None,
+            Fact::Cancelled { .. } if record.is_some_and(|record| record.cancelled.is_some()) => None,
+            Fact::Cancelled { waited } => Some(Event::CallCancelled { waited_ms: *waited, call: opening }),
+            _ if record.is_some_and(|record| record.ended.is_some()) => None,
+            Fact::Kept { .. } if record.is_some() => None,
+            Fact::Kept { recorded } => return self.keep(*recorded, call),
+            Fact::Stepped { attempt, took, policy } if is(CallKind::Step) => {
+                Some(step::decide(record, opening, (attempt, *took), *policy, now))
+            }
+            Fact::Begin { key, terms, .. } if is(CallKind::Effect) => {
+                unbegun.then(|| Event::EffectBegun { key: key.clone(), terms: *terms, once, call: opening })
+            }
+            Fact::Again { after } => {
+                attempt_at(after).filter(|effect| effect.may_attempt(now)).map(|_| Event::EffectRetried {})
+            }
+            Fact::Attempted { begun, attempt } => attempt_at(begun).and_then(|effect| effect.attempted(attempt, now)),
+            Fact::LookedUp { begun, finding, asked, terms } => {
+                attempt_at(begun).and_then(|effect| effect.looked_up(finding, *asked, *terms))
+            }
+            Fact::MapStarted if is(CallKind::Map) => unbegun.then_some(Event::MapStarted { call: opening }),
+            Fact::LoopStarted { version, schema } if is(CallKind::Loop) => {
+                unbegun.then(|| Event::LoopStarted { version: *version, schema: schema.clone(), call: opening })
+            }
+            _ => return self.rule_on_frame(record.ok_or_else(|| misfit(call))?, report),
+        };
+        Ok(event.map_or(Ruling::Unchanged, |event| self.write(record, event)))
+    }
+
+    /// Rules that an effect which has not begun takes `outcome` from the one that used its business key.
+    pub fn skip_effect(&self, call: &Call, run: RunId, completed: Seq, outcome: Outcome) -> Ruling {
+        let record = self.find(&call.key);
+        self.write(
+            record,
+            Event::EffectSkipped { run, completed, outcome, call: record.is_none().then(|| call.clone()) },
+        )
+    }
+
+    fn write(&self, record: Option<&CallRecord>, event: Event) -> Ruling {
+        Ruling::Write(Box::new(Draft { epoch: Some(self.epoch), settles: record.map(|record| record.seq), event }))
+    }
+
+    fn keep(&self, recorded: Seq, call: &Call) -> Result<Ruling> {
+        let fits = |record: &&CallRecord| {
+            (record.key.kind, &record.key.site) == (call.key.kind, &call.key.site) && call.key.kind != CallKind::Effect
+        };
+        let record = self.call(recorded).filter(fits).ok_or_else(|| misfit(call))?;
+        Ok(self.write(Some(record), Event::CallKept { alias: call.clone() }))
+    }
+
+    fn rule_on_frame(&self, record: &CallRecord, Report { call, fact }: &Report) -> Result<Ruling> {
+        let index = match (fact, &record.progress) {
+            (Fact::MapCompleted, Progress::Map(_)) => return Ok(self.write(Some(record), Event::MapCompleted {})),
+            (Fact::Item { index, .. }, Progress::Map(_)) => *index,
+            (Fact::Checkpoint { turn, .. } | Fact::LoopCompleted { turn, .. }, Progress::Loop(_)) => *turn,
+            _ => return Err(misfit(call)),
+        };
+        let frame = Frame { of: record.seq, index };
+        if !self.is_open(frame) {
+            return Ok(Ruling::Unchanged);
+        }
+        let inside = self.within(frame);
+        if inside.iter().any(|inner| self.unsettled.contains(&inner.seq)) {
+            return Ok(Ruling::Unsettled);
+        }
+        let in_frame = inside.iter().filter_map(|inner| inner.last_effect()).max();
+        let last_effect = in_frame.max(record.last_effect());
+        let event = match (fact, &record.progress) {
+            (Fact::Item { result, .. }, _) => Event::MapItem { index, result: result.clone(), last_effect: in_frame },
+            (Fact::Checkpoint { state, version, schema, .. }, Progress::Loop(turns)) => Event::LoopCheckpoint {
+                turn: index + 1,
+                version: *version,
+                state: state.clone(),
+                schema: (*schema != turns.schema).then(|| schema.clone()),
+                last_effect,
+            },
+            (Fact::LoopCompleted { result, .. }, _) => Event::LoopCompleted { result: result.clone(), last_effect },
+            _ => return Err(misfit(call)),
+        };
+        Ok(self.write(Some(record), event))
+    }
+}
+
+fn misfit(call: &Call) -> Error {
+    Error::Invalid(format!("the report does not fit the {} {}", call.key.kind, call.key.site.name))
+}

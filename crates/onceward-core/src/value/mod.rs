@@ -1,0 +1,132 @@
+//! Users' values: JSON text with a few tags.
+//!
+//! JSON cannot tell a tuple from a list or hold bytes, so such a value is written as an object whose first key is `$`:
+//! `{"$":"tuple","v":[1,2]}`. Data that has a `$` key of its own is written under the `map` tag, so it never passes for
+//! a tag. The SDKs choose the tags. The core needs only the two views that are the same in every language: the plain
+//! one that people read, and the digest by which calls are matched.
+
+mod digest;
+mod plain;
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::{Digest, Error, Limits, Result};
+
+/// Plain JSON, with no tags.
+pub type Json = serde_json::Value;
+
+/// A user's value, kept as the text that its SDK wrote. Cloning is cheap.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Value(Arc<RawValue>);
+
+impl Value {
+    /// Accepts tagged JSON text that is within `limits`.
+    pub fn parse(text: String, limits: &Limits) -> Result<Self> {
+        limits.check_size(text.len())?;
+        if deeper_than(&text, limits.depth) {
+            let limit = limits.depth;
+            return Err(Error::Invalid(format!("the value is nested over {limit} levels deep (ONCEWARD_MAX_DEPTH)")));
+        }
+        RawValue::from_string(text).map(|raw| Self(raw.into())).map_err(malformed)
+    }
+
+    /// The value whose plain view is `json`.
+    pub fn from_plain(json: Json, limits: &Limits) -> Result<Self> {
+        Self::parse(plain::tag(json).to_string(), limits)
+    }
+
+    /// The tagged text.
+    pub fn text(&self) -> &str {
+        self.0.get()
+    }
+
+    /// The value without its tags: sets and tuples as arrays, objects as their fields, times and decimals as strings.
+    pub fn plain(&self) -> Result<Json> {
+        self.tree().map(plain::untag)
+    }
+
+    /// A hash that is the same for equal values, whatever the order of their keys and sets.
+    pub fn digest(&self) -> Result<Digest> {
+        self.tree().map(|tree| digest::of(&tree))
+    }
+
+    fn tree(&self) -> Result<Json> {
+        if deeper_than(self.text(), Limits::CEILING.depth) {
+            return Err(Error::Invalid("the value is nested too deeply to be read".to_owned()));
+        }
+        read(self.text())
+    }
+}
+
+/// The plain view of a payload. Its waits are plain already, and its other fields are values or have no `$` in them.
+pub(crate) fn plain_fields(payload: &str) -> Result<Json> {
+    let mut fields = read(payload)?;
+    for (_, field) in fields.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != "waits") {
+        *field = plain::untag(field.take());
+    }
+    Ok(fields)
+}
+
+/// Parses JSON whose depth is known to be bounded.
+fn read(text: &str) -> Result<Json> {
+    let mut reader = serde_json::Deserializer::from_str(text);
+    reader.disable_recursion_limit();
+    Json::deserialize(&mut reader).map_err(malformed)
+}
+
+impl Default for Value {
+    /// JSON's `null`.
+    fn default() -> Self {
+        Self(RawValue::NULL.to_owned().into())
+    }
+}
+
+impl PartialEq for Value {
+    fn eq(&self, other: &Self) -> bool {
+        self.text() == other.text()
+    }
+}
+
+fn malformed(error: serde_json::Error) -> Error {
+    Error::Invalid(format!("the value is not valid JSON: {error}"))
+}
+
+/// Measures nesting without parsing. A tag is not a level to the user, so tags are counted apart.
+fn deeper_than(text: &str, limit: usize) -> bool {
+    let bytes = text.as_bytes();
+    let mut open = Vec::new();
+    let mut tags = 0;
+    let mut at = 0;
+    while let Some(&byte) = bytes.get(at) {
+        match byte {
+            b'"' => at = end_of_string(bytes, at),
+            b'[' | b'{' => {
+                let is_tag = bytes[at..].starts_with(br#"{"$":"#);
+                open.push(is_tag);
+                tags += usize::from(is_tag);
+                if open.len() - tags > limit || tags > limit + 2 {
+                    return true;
+                }
+            }
+            b']' | b'}' => tags -= usize::from(open.pop() == Some(true)),
+            _ => {}
+        }
+        at += 1;
+    }
+    false
+}
+
+/// Where the string that opens at `at` closes.
+fn end_of_string(bytes: &[u8], mut at: usize) -> usize {
+    while let Some(found) = bytes.get(at + 1..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
+        at += 1 + found;
+        if bytes[at] == b'"' {
+            return at;
+        }
+        at += 1;
+    }
+    bytes.len()
+}
