@@ -1,0 +1,136 @@
+//! Adding to a journal's chain, and checking a stretch of it.
+
+use onceward_core::{Digest, Entry, Error, Event, JournalId, Result, Seq, Timestamp};
+
+use crate::{Envelope, FORMAT, Header, LedgerId, NotaryKey, Packer, PublicKey, Secret};
+
+/// The fixed facts of one journal.
+#[derive(Clone)]
+pub struct Chain {
+    /// The ledger that it is in.
+    pub ledger: LedgerId,
+    /// Its name.
+    pub journal: JournalId,
+    /// The secret from which its salts derive.
+    pub secret: Secret,
+}
+
+/// The end of a chain.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tip {
+    /// The position of the next entry.
+    pub next: Seq,
+    /// The hash of the last envelope.
+    pub hash: Option<Digest>,
+    /// The time of the last entry.
+    pub time: Timestamp,
+}
+
+/// An entry as it is stored.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Signed {
+    /// The signed part.
+    pub envelope: Vec<u8>,
+    /// The erasable part.
+    pub payload: Vec<u8>,
+}
+
+/// An envelope that is known to be the notary's, and to commit to the payload stored with it.
+#[derive(Clone, Debug)]
+pub struct Checked {
+    /// What it signs.
+    pub header: Header,
+    /// Its hash.
+    pub hash: Digest,
+}
+
+impl Checked {
+    /// The end of the chain, if this is its last entry.
+    pub fn tip(&self) -> Tip {
+        Tip { next: self.header.seq.next(), hash: Some(self.hash), time: self.header.time }
+    }
+
+    /// The entry, given the text of its payload.
+    pub fn entry(&self, payload: &str) -> Result<Entry> {
+        let Header { seq, time, kind, actor, principal, epoch, settles, .. } = &self.header;
+        let draft = onceward_core::Draft { epoch: *epoch, settles: *settles, event: Event::parse(kind, payload)? };
+        Ok(draft.stamp(*seq, *time, actor, principal))
+    }
+}
+
+impl Chain {
+    /// Packs, commits to and signs `entry`, and moves `tip` on to it.
+    pub fn extend(&self, tip: &mut Tip, entry: &Entry, packer: &mut Packer, key: &NotaryKey) -> Result<Signed> {
+        let payload = packer.pack(entry.seq, entry.event.payload()?.into_bytes());
+        let header = Header {
+            ledger: self.ledger,
+            journal: self.journal.clone(),
+            seq: entry.seq,
+            prev: tip.hash,
+            time: entry.time,
+            kind: entry.event.kind().to_owned(),
+            actor: entry.actor.clone(),
+            principal: entry.principal.clone(),
+            epoch: entry.epoch,
+            settles: entry.settles,
+            commitment: self.secret.commit(&self.journal, entry.seq, &payload),
+        };
+        let envelope = header.sign(key);
+        *tip = Checked { header, hash: Digest::of(&envelope) }.tip();
+        Ok(Signed { envelope, payload })
+    }
+
+    /// Checks consecutive entries from `first`, given as envelopes and payloads. `prev` is the hash of the envelope
+    /// before them, if that has been read.
+    ///
+    /// The last signature vouches for all the entries that are chained to it, so the others are checked only if
+    /// `every_signature` is set, or in order to name the first bad entry.
+    pub fn check(
+        &self,
+        key: &PublicKey,
+        (first, prev): (Seq, Option<Digest>),
+        stored: &[(&[u8], Option<&[u8]>)],
+        every_signature: bool,
+    ) -> Result<Vec<Checked>> {
+        let mut checked: Vec<Checked> = Vec::with_capacity(stored.len());
+        for (seq, (envelope, payload)) in (first.0..).map(Seq).zip(stored) {
+            let signer = (every_signature || checked.len() + 1 == stored.len()).then_some(key);
+            match self.check_one(signer, seq, checked.last().map(|last| last.hash).or(prev), envelope, *payload) {
+                Ok(entry) => checked.push(entry),
+                Err(_) if !every_signature => return self.check(key, (first, prev), stored, true),
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(checked)
+    }
+
+    fn check_one(
+        &self,
+        signer: Option<&PublicKey>,
+        seq: Seq,
+        prev: Option<Digest>,
+        envelope: &[u8],
+        payload: Option<&[u8]>,
+    ) -> Result<Checked> {
+        let bad = |reason: &str| Error::tampered(&self.journal, seq, reason);
+        let envelope = Envelope::parse(envelope).ok_or_else(|| bad("its envelope cannot be read"))?;
+        if signer.is_some_and(|key| !envelope.is_signed_by(key)) {
+            return Err(bad("its signature is not the notary's"));
+        }
+        if let Some(format) = envelope.format().filter(|format| *format > FORMAT) {
+            return Err(Error::newer_format(format_args!("entry {seq} of {} is in format {format}", self.journal)));
+        }
+        let header = envelope.header().ok_or_else(|| bad("its envelope lacks a field"))?;
+        if (header.ledger, &header.journal, header.seq) != (self.ledger, &self.journal, seq) {
+            return Err(bad("it was signed for another place"));
+        }
+        if prev.is_some() && header.prev != prev {
+            return Err(bad("it does not follow the entry before it"));
+        }
+        let payload = payload.ok_or_else(|| bad("its payload is missing"))?;
+        if self.secret.commit(&self.journal, seq, payload) != header.commitment {
+            return Err(bad("its payload is not the one that was signed"));
+        }
+        Ok(Checked { header, hash: envelope.hash })
+    }
+}

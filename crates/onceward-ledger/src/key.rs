@@ -1,0 +1,118 @@
+//! Keys and secrets. None of them has a `Debug` form that shows it.
+
+use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use hmac::{Hmac, KeyInit, Mac};
+use onceward_core::{Digest, JournalId, Seq};
+use serde::{Deserialize, Serialize};
+use sha2::{Digest as _, Sha256};
+
+/// What the notary holds, and the database never does.
+#[derive(Clone)]
+pub struct NotaryKey {
+    signing: SigningKey,
+    public: PublicKey,
+    /// Hashes business keys. It is apart from the signing key so that the hashes outlive a change of that key.
+    secret: Secret,
+}
+
+#[derive(Serialize, Deserialize)]
+struct KeyFile {
+    onceward_notary_key: u32,
+    #[serde(with = "hex")]
+    ed25519_seed: [u8; 32],
+    #[serde(with = "hex")]
+    secret: [u8; 32],
+}
+
+impl NotaryKey {
+    /// Makes a key from two independent, uniformly random strings.
+    pub fn new(seed: [u8; 32], secret: [u8; 32]) -> Self {
+        let signing = SigningKey::from_bytes(&seed);
+        Self { public: PublicKey::new(signing.verifying_key()), signing, secret: Secret(secret) }
+    }
+
+    /// Reads a key file. No reason is given for a failure, as it could quote the key.
+    pub fn from_file(contents: &[u8]) -> Option<Self> {
+        let file: KeyFile = serde_json::from_slice(contents).ok()?;
+        (file.onceward_notary_key == 1).then(|| Self::new(file.ed25519_seed, file.secret))
+    }
+
+    /// The contents of a key file.
+    pub fn to_file(&self) -> Vec<u8> {
+        let file = KeyFile { onceward_notary_key: 1, ed25519_seed: self.signing.to_bytes(), secret: self.secret.0 };
+        format!("{}\n", serde_json::json!(file)).into_bytes()
+    }
+
+    /// The half that checks signatures.
+    pub fn public(&self) -> &PublicKey {
+        &self.public
+    }
+
+    /// A value by which a ledger recognises this key's secret.
+    pub fn secret_check(&self) -> Digest {
+        self.secret.derive(&[b"check"])
+    }
+
+    /// The name under which `owner`'s business key is stored.
+    pub fn hash_once_key(&self, owner: &str, key: &str) -> Digest {
+        self.secret.derive(&[b"once", owner.as_bytes(), key.as_bytes()])
+    }
+
+    pub(crate) fn sign(&self, message: &[u8]) -> Vec<u8> {
+        self.signing.sign(message).to_bytes().to_vec()
+    }
+}
+
+/// A notary's public key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PublicKey {
+    key: VerifyingKey,
+    id: Vec<u8>,
+}
+
+impl PublicKey {
+    fn new(key: VerifyingKey) -> Self {
+        Self { key, id: Sha256::digest(key.as_bytes())[..8].to_vec() }
+    }
+
+    /// Reads the form that `Display` writes.
+    pub fn from_hex(text: &str) -> Option<Self> {
+        VerifyingKey::try_from(hex::decode(text).ok()?.as_slice()).ok().map(Self::new)
+    }
+
+    pub(crate) fn id(&self) -> &[u8] {
+        &self.id
+    }
+
+    pub(crate) fn signed(&self, message: &[u8], signature: &[u8]) -> bool {
+        Signature::from_slice(signature).is_ok_and(|signature| self.key.verify_strict(message, &signature).is_ok())
+    }
+}
+
+impl std::fmt::Display for PublicKey {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&hex::encode(self.key.as_bytes()))
+    }
+}
+
+/// The secret of one unit of erasure. Without it, a commitment cannot be tested against guesses at its payload.
+#[derive(Clone, Copy)]
+pub struct Secret(pub [u8; 32]);
+
+impl Secret {
+    /// The commitment to the stored payload of one entry.
+    pub fn commit(&self, journal: &JournalId, seq: Seq, stored: &[u8]) -> Digest {
+        let salt = self.derive(&[b"salt", journal.0.as_bytes(), &seq.0.to_be_bytes()]);
+        Digest(Sha256::new().chain_update(salt.0).chain_update(stored).finalize().into())
+    }
+
+    /// HMAC-SHA-256 of the parts, each after its length.
+    fn derive(&self, parts: &[&[u8]]) -> Digest {
+        let mut mac = Hmac::<Sha256>::new_from_slice(&self.0).expect("HMAC takes a key of any length");
+        for part in parts {
+            mac.update(&(part.len() as u64).to_be_bytes());
+            mac.update(part);
+        }
+        Digest(mac.finalize().into_bytes().into())
+    }
+}

@@ -1,0 +1,102 @@
+//! The SQLite store: one file, shared by any number of processes on one machine.
+//!
+//! Writes go through one thread (`writer`), which commits all that is queued with one sync. Reads use a connection of
+//! their own, and in WAL mode never wait for a writer.
+
+mod fault;
+mod holders;
+mod open;
+mod queries;
+mod writer;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::run::Status;
+use onceward_core::{Epoch, JournalId, Result, RunId, Seq};
+use parking_lot::Mutex;
+use rusqlite::Connection;
+
+use self::holders::Holders;
+use self::writer::Writer;
+use crate::{Head, Row, RunRow, Store, Write};
+
+/// A store in one SQLite file.
+pub struct Sqlite {
+    path: PathBuf,
+    reader: Arc<Mutex<Connection>>,
+    writer: Writer,
+    holders: Arc<Holders>,
+}
+
+impl Sqlite {
+    /// Opens the store at `path`. If there is none, `create` says whether to make it, along with its folder.
+    pub fn open(path: &Path, create: bool) -> Result<Self> {
+        let (path, writing) = open::prepare(path, create)?;
+        let reader = open::connect(&path).map_err(|error| fault::of(&path, &error))?;
+        Ok(Self {
+            reader: Arc::new(Mutex::new(reader)),
+            writer: Writer::start(path.clone(), writing)?,
+            holders: Arc::new(Holders::beside(&path)),
+            path,
+        })
+    }
+
+    /// The file, with links resolved.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    async fn query<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let reader = Arc::clone(&self.reader);
+        let found = tokio::task::spawn_blocking(move || query(&reader.lock())).await;
+        found.map_err(|_| fault::closed(&self.path))?.map_err(|error| fault::of(&self.path, &error))
+    }
+}
+
+#[async_trait]
+impl Store for Sqlite {
+    async fn append(&self, writes: Vec<Write>) -> Result<bool> {
+        let holder = match writes.iter().any(|write| write.lease.is_some()) {
+            true => Some(self.holders.own().map_err(|error| fault::of_io(&self.path, &error))?),
+            false => None,
+        };
+        self.writer.submit(move |db| queries::append(db, &writes, holder.as_deref())).await
+    }
+
+    async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
+        let journal = journal.clone();
+        self.query(move |db| queries::head(db, &journal)).await
+    }
+
+    async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {
+        let journal = journal.clone();
+        self.query(move |db| queries::read(db, &journal, range)).await
+    }
+
+    async fn journals(&self, after: Option<&JournalId>, limit: usize) -> Result<Vec<JournalId>> {
+        let after = after.map(|journal| journal.0.clone()).unwrap_or_default();
+        self.query(move |db| queries::journals(db, &after, limit)).await
+    }
+
+    async fn is_driven(&self, run: &RunId) -> Result<bool> {
+        let (journal, holders) = (run.journal(), Arc::clone(&self.holders));
+        self.query(move |db| Ok(queries::holder(db, &journal)?.is_some_and(|holder| holders.is_alive(&holder)))).await
+    }
+
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
+        let journal = run.journal();
+        self.writer.submit(move |db| queries::renew(db, &journal, epoch, ttl)).await
+    }
+
+    async fn runs(&self, statuses: &[Status], before: Option<u64>, limit: usize) -> Result<Vec<RunRow>> {
+        let (statuses, holders) = (statuses.to_vec(), Arc::clone(&self.holders));
+        self.query(move |db| queries::runs(db, &statuses, before, limit, |holder| holders.is_alive(holder))).await
+    }
+}

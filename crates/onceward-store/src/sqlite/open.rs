@@ -1,0 +1,124 @@
+//! Opening a store's file, or making it, without ever writing to a file that is something else.
+
+use std::fs;
+use std::io;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use onceward_core::{Error, Result, StoreFault};
+use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, TransactionBehavior};
+
+use super::fault;
+
+/// "Once", in the file's header.
+const APPLICATION_ID: i64 = 0x4f6e_6365;
+const SCHEMA_VERSION: i64 = 1;
+
+/// How long to wait for another process to finish writing.
+pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Returns the file's real path, and a connection that is ready to write to it.
+pub(super) fn prepare(path: &Path, create: bool) -> Result<(PathBuf, Connection)> {
+    match fs::metadata(path) {
+        // SQLite takes some tiny files for empty ones, and would write over them.
+        Ok(found) if !found.is_file() || (1..512).contains(&found.len()) => return Err(fault::not_a_store(path)),
+        Ok(_) => {}
+        Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(fault::of_io(path, &error)),
+        Err(_) if create => make_file(path)?,
+        Err(_) => return Err(no_store(path)),
+    }
+    let path = fs::canonicalize(path).map_err(|error| fault::of_io(path, &error))?;
+    let sql = |error| fault::of(&path, &error);
+    let mut db = connect(&path).map_err(sql)?;
+    if !has_schema(&db, &path)? && !create {
+        return Err(no_store(&path));
+    }
+    if db.is_readonly(MAIN_DB).map_err(sql)? {
+        return Err(fault::of_io(&path, &io::ErrorKind::PermissionDenied.into()));
+    }
+    make_durable(&db, &path)?;
+    if !has_schema(&db, &path)? {
+        let creation = db.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sql)?;
+        if !has_schema(&creation, &path)? {
+            let stamp = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}");
+            creation
+                .execute_batch(include_str!("schema.sql"))
+                .and_then(|()| creation.execute_batch(&stamp))
+                .map_err(sql)?;
+        }
+        creation.commit().map_err(sql)?;
+    }
+    Ok((path, db))
+}
+
+pub(super) fn connect(path: &Path) -> rusqlite::Result<Connection> {
+    let db = Connection::open_with_flags(path, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_NO_MUTEX)?;
+    db.busy_timeout(BUSY_TIMEOUT)?;
+    // Whichever connection closes last moves the log into the file, so each must sync.
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA fullfsync = ON; PRAGMA checkpoint_fullfsync = ON")?;
+    Ok(db)
+}
+
+fn no_store(path: &Path) -> Error {
+    Error::NotFound(format!("there is no store at {}; name one with --store or ONCEWARD_STORE", path.display()))
+}
+
+fn make_file(path: &Path) -> Result<()> {
+    let io = |error| fault::of_io(path, &error);
+    let path = std::path::absolute(path).map_err(io)?;
+    let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
+    if let Some(folder) = missing.first() {
+        fs::create_dir_all(folder).map_err(io)?;
+        if folder.ends_with(".onceward") {
+            // The notary key will be in here.
+            fs::write(folder.join(".gitignore"), "*\n").map_err(io)?;
+        }
+    }
+    // SQLite makes the file: closing a descriptor of our own would drop the locks of every connection in this process.
+    Connection::open(&path).map_err(|error| fault::of(&path, &error))?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io)?;
+    path.ancestors()
+        .skip(1)
+        .take(missing.len() + 1)
+        .try_for_each(|folder| fs::File::open(folder)?.sync_all())
+        .map_err(io)
+}
+
+/// Tells our database from an empty one, and refuses any other.
+fn has_schema(db: &Connection, path: &Path) -> Result<bool> {
+    let sql = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
+               FROM pragma_application_id, pragma_user_version";
+    let found: (i64, i64, i64) =
+        db.query_row(sql, [], |row| row.try_into()).map_err(|error| fault::of(path, &error))?;
+    match found {
+        (0, 0, 0) => Ok(false),
+        (APPLICATION_ID, SCHEMA_VERSION, _) => Ok(true),
+        (APPLICATION_ID, version, _) if version > SCHEMA_VERSION => {
+            Err(Error::newer_format(format_args!("the store {} is in format {version}", path.display())))
+        }
+        _ => Err(fault::not_a_store(path)),
+    }
+}
+
+/// Turns on the write-ahead log, and reads the settings back: SQLite ignores those that it cannot honour.
+fn make_durable(db: &Connection, path: &Path) -> Result<()> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    let mode: String = loop {
+        match db.query_row("PRAGMA journal_mode = WAL", [], |row| row.get(0)) {
+            // When two processes make this change at once, SQLite fails one of them without waiting.
+            Err(error) if error.sqlite_error_code() == Some(ErrorCode::DatabaseBusy) && Instant::now() < deadline => {
+                std::thread::sleep(Duration::from_millis(2));
+            }
+            mode => break mode.map_err(|error| fault::of(path, &error))?,
+        }
+    };
+    let sync: i64 =
+        db.query_row("PRAGMA synchronous", [], |row| row.get(0)).map_err(|error| fault::of(path, &error))?;
+    if (mode.as_str(), sync) == ("wal", 2) {
+        return Ok(());
+    }
+    let message =
+        format!("the file system under {} cannot keep a synced write-ahead log; use a local disk", path.display());
+    Err(Error::Store { fault: StoreFault::Unavailable, message })
+}
