@@ -1,0 +1,60 @@
+//! The `onceward` command line. It is a library so that the Python package can offer the same program.
+
+mod args;
+mod demo;
+mod log;
+mod ls;
+mod output;
+mod settle;
+mod show;
+mod verify;
+
+use std::ffi::OsString;
+use std::io::{ErrorKind, Write};
+
+use clap::Parser;
+use onceward::{Client, Options};
+
+use self::args::{Args, Command};
+use self::output::{Output, Problem};
+
+/// Runs the program with `args`, and returns its exit code. `this_program` is the command that starts it again.
+pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
+    let args = match Args::try_parse_from(args) {
+        Ok(args) => args,
+        Err(usage) => {
+            usage.print().ok();
+            return if usage.use_stderr() { 2 } else { 0 };
+        }
+    };
+    let out = Output { json: args.json };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let problem =
+        match runtime.map_err(Problem::from).and_then(|runtime| runtime.block_on(run(args, out, &this_program))) {
+            Ok(()) => return 0,
+            // Whoever reads our output has seen enough.
+            Err(Problem::Io(error)) if error.kind() == ErrorKind::BrokenPipe => return 0,
+            Err(problem) => problem,
+        };
+    if out.json {
+        out.object(&serde_json::json!({"error": {"code": problem.code(), "message": problem.to_string()}})).ok();
+    }
+    let lines: Vec<_> = problem.to_string().lines().map(output::inert).collect();
+    writeln!(std::io::stderr(), "error: {}", lines.join("\n")).ok();
+    1
+}
+
+async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), Problem> {
+    let mut options = Options::new(args.store.as_deref())?;
+    options.create = matches!(args.command, Command::Demo(_));
+    let client = || Client::open(options.clone());
+    match args.command {
+        Command::Demo(args) => demo::run(args, options, this_program, out).await,
+        Command::Ls(args) => ls::run(args, &client().await?, out).await,
+        Command::Show(args) => show::run(args, &client().await?, out).await,
+        Command::Log(args) => log::run(args, &client().await?, out).await,
+        Command::Settle(args) => settle::run(args, &client().await?, out).await,
+        Command::Verify => verify::run(&client().await?, out).await,
+        Command::DemoPart(part) => demo::play(part, options).await,
+    }
+}

@@ -1,0 +1,76 @@
+//! `onceward log`
+
+use std::collections::HashMap;
+
+use onceward::operation::Entries;
+use onceward::{Client, Entry, Json, Seq};
+
+use crate::output::{Done, Output, clipped, time};
+
+/// Longer values are cut short for people. `--json` has them whole.
+const WIDTH: usize = 60;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The run's id
+    run: String,
+    /// The first entry to print
+    #[arg(long, default_value_t = 0, value_name = "SEQ")]
+    from: u64,
+}
+
+pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
+    let (run, mut from) = (client.run_id(&args.run)?, Seq(args.from));
+    let mut names = HashMap::new();
+    loop {
+        let page = client.execute(Entries { run: run.clone(), from, limit: 500 }).await?;
+        if from.0 == args.from {
+            out.say(format_args!("{:>5}  {:24}  {:18}  DETAIL", "SEQ", "TIME", "KIND"))?;
+        }
+        let Some(last) = page.last() else { return Ok(()) };
+        from = last.seq.next();
+        for entry in &page {
+            let Entry { seq, event, .. } = entry;
+            let (kind, at, mut plain) = (event.kind(), time(entry.time), entry.plain()?);
+            if out.json {
+                plain["time"] = at.into();
+                out.object(&plain)?;
+            } else {
+                names.extend(event.call().map(|call| (*seq, call.key.site.name.clone())));
+                out.say(format!("{seq:>5}  {at}  {kind:18}  {}", detail(entry, &plain["data"], &names)).trim_end())?;
+            }
+        }
+    }
+}
+
+/// The call that an entry is about, then those of its fields that a person would ask for.
+fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
+    let mut parts = Vec::new();
+    if let Some(call) = entry.event.call() {
+        parts.push(format!("{} {}", call.key.site.name, clipped(&data["call"]["args"], WIDTH)));
+    } else if let Some(opened) = entry.settles {
+        parts.push(format!("{} (entry {opened})", names.get(&opened).map_or("the call", String::as_str)));
+    } else if entry.event.kind() == "run.leased" {
+        parts.extend(entry.epoch.map(|epoch| format!("epoch {epoch}, by {}", entry.actor)));
+    }
+    let data_or_outcome = |field: &str| data.get(field).or_else(|| data["outcome"].get(field));
+    for field in
+        ["agent", "input", "index", "turn", "state", "result", "error", "reason", "witness", "run", "steps", "waits"]
+    {
+        let Some(value) = data_or_outcome(field) else { continue };
+        let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();
+        parts.push(match field {
+            "result" => format!("→ {}", clipped(value, WIDTH)),
+            "error" => clipped(format_args!("{}: {}", text(&value["class"]), text(&value["message"])), 2 * WIDTH),
+            "agent" | "reason" => clipped(text(value), 2 * WIDTH),
+            "witness" if value == "function" => continue,
+            "witness" if value == "person" => format!("says {}", entry.actor),
+            "witness" => format!("says the {}", text(value)),
+            "waits" => {
+                value.as_array().into_iter().flatten().map(|wait| text(&wait["id"])).collect::<Vec<_>>().join(", ")
+            }
+            _ => format!("{field} {}", clipped(value, WIDTH)),
+        });
+    }
+    parts.join("  ")
+}

@@ -1,0 +1,51 @@
+//! `onceward ls`
+
+use onceward::operation::RunSummary;
+use onceward::{Client, Status};
+use serde_json::json;
+
+use crate::output::{Done, Output, time};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Only runs that are queued, running, waiting, completed or failed
+    #[arg(long)]
+    status: Option<Status>,
+    /// How many to list at most
+    #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
+    limit: u32,
+}
+
+pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
+    let limit = args.limit as usize;
+    let mut runs = client.list(args.status, limit + 1).await?;
+    let more = runs.len() > limit;
+    runs.truncate(limit);
+    if out.json {
+        let runs: Vec<_> = runs
+            .iter()
+            .map(|RunSummary { id, agent, status, waits, entries, updated, .. }| {
+                json!({"id": id, "agent": agent, "status": status, "waits": waits, "entries": entries, "updated": time(*updated)})
+            })
+            .collect();
+        return out.object(&json!({"runs": runs, "more": more}));
+    }
+    if runs.is_empty() {
+        return out
+            .say(format_args!("There are no {}runs.", args.status.map(|it| format!("{it} ")).unwrap_or_default()));
+    }
+    let row = |run: &RunSummary| {
+        let waits: Vec<_> = run.waits.iter().map(ToString::to_string).collect();
+        [
+            run.id.to_string(),
+            run.agent.clone(),
+            run.status.to_string(),
+            waits.join(", "),
+            run.entries.to_string(),
+            time(run.updated),
+        ]
+    };
+    let heading = ["RUN", "AGENT", "STATUS", "WAITS", "ENTRIES", "UPDATED"].map(String::from);
+    out.table([heading].into_iter().chain(runs.iter().map(row)))?;
+    if more { out.say("There are more: raise --limit to see them.") } else { Ok(()) }
+}

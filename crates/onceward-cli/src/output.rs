@@ -1,0 +1,108 @@
+//! Printing, for people and for programs.
+
+use std::fmt::{self, Display};
+use std::io::{self, Write};
+
+use comfy_table::{Table, presets};
+use onceward::{Error, Json};
+use onceward_core::Timestamp;
+
+/// Why a command did not succeed.
+pub(crate) enum Problem {
+    Refused(Error),
+    Io(io::Error),
+}
+
+impl Problem {
+    pub(crate) fn invalid(message: impl Into<String>) -> Self {
+        Self::Refused(Error::Invalid(message.into()))
+    }
+
+    pub(crate) fn code(&self) -> &'static str {
+        match self {
+            Self::Refused(error) => error.code(),
+            Self::Io(_) => "io",
+        }
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Refused(error) => error.fmt(f),
+            Self::Io(error) => error.fmt(f),
+        }
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        Self::Refused(error)
+    }
+}
+
+impl From<io::Error> for Problem {
+    fn from(error: io::Error) -> Self {
+        Self::Io(error)
+    }
+}
+
+pub(crate) type Done = Result<(), Problem>;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Output {
+    pub(crate) json: bool,
+}
+
+impl Output {
+    /// Prints one line of JSON.
+    pub(crate) fn object(self, json: &Json) -> Done {
+        Ok(writeln!(io::stdout(), "{}", escaped(&json.to_string(), |unit| format!("\\u{:04x}", u32::from(unit))))?)
+    }
+
+    /// Prints a line for people, unless programs are reading.
+    pub(crate) fn say(self, line: impl Display) -> Done {
+        if !self.json {
+            writeln!(io::stdout(), "{}", inert(&line.to_string()))?;
+        }
+        Ok(())
+    }
+
+    /// Prints aligned columns for people.
+    pub(crate) fn table<const N: usize>(self, rows: impl IntoIterator<Item = [String; N]>) -> Done {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).add_rows(rows.into_iter().map(|row| row.map(|cell| inert(&cell))));
+        for column in table.column_iter_mut() {
+            column.set_padding((0, 2));
+        }
+        table.lines().try_for_each(|line| self.say(line.trim_end()))
+    }
+}
+
+/// Text that can neither command a terminal nor reorder the line that it is on.
+pub(crate) fn inert(text: &str) -> String {
+    escaped(text, |unit| unit.escape_default().to_string())
+}
+
+fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for unit in text.chars() {
+        match unit.is_control() || matches!(unit, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
+            true => safe += &escape(unit),
+            false => safe.push(unit),
+        }
+    }
+    safe
+}
+
+/// At most `width` characters of `text`.
+pub(crate) fn clipped(text: impl Display, width: usize) -> String {
+    let text = text.to_string();
+    text.char_indices().nth(width).map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
+}
+
+/// RFC 3339 in UTC, to the millisecond.
+pub(crate) fn time(at: Timestamp) -> String {
+    let moment = i64::try_from(at.0).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
+    moment.map_or_else(|| at.0.to_string(), |moment| format!("{moment:.3}"))
+}

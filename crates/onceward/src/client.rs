@@ -1,0 +1,111 @@
+//! The callers' end of the operation table.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::run::Status;
+use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait};
+use parking_lot::RwLock;
+use tokio::time::Instant;
+
+use crate::Options;
+use crate::engine::Engine;
+use crate::operation::{Backend, Describe, List, Request, RunSummary};
+
+/// A way to the engine that serves one store. Cloning is cheap.
+#[derive(Clone)]
+pub struct Client {
+    backend: Arc<RwLock<Option<Arc<dyn Backend>>>>,
+    options: Arc<Options>,
+}
+
+impl Client {
+    /// Opens the store that `options` names.
+    pub async fn open(options: Options) -> Result<Self> {
+        options.check()?;
+        Ok(Self::over(Arc::new(Engine::open(&options).await?), options))
+    }
+
+    /// A client of any backend.
+    pub fn over(backend: Arc<dyn Backend>, options: Options) -> Self {
+        Self { backend: Arc::new(RwLock::new(Some(backend))), options: Arc::new(options) }
+    }
+
+    /// Closes the store, for all clones of this client. Dropping the last clone does the same.
+    pub fn close(&self) {
+        let backend = self.backend.write().take();
+        drop(backend);
+    }
+
+    /// Carries out one operation.
+    pub async fn execute<R: Request>(&self, request: R) -> Result<R::Reply> {
+        let closed =
+            || Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() };
+        let backend = self.backend.read().clone().ok_or_else(closed)?;
+        let reply = backend.execute(request.into()).await?;
+        R::reply(reply).ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+    }
+
+    /// The settings that it was opened with.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Accepts `id` as the id of a run.
+    pub fn run_id(&self, id: &str) -> Result<RunId> {
+        RunId::new(id, &self.options.limits)
+    }
+
+    /// The error by which a caller learns that `run` needs somebody else.
+    pub fn waiting(&self, run: &RunId, waits: Vec<Wait>) -> Error {
+        const SHOWN: usize = 10;
+        let mut lines = vec![format!("run {run} is waiting")];
+        for wait in waits.iter().take(SHOWN) {
+            lines.push(format!("  {}: {}", wait.id, wait.reason().replace(char::is_control, " ")));
+            lines.extend(wait.remedies(run, self.options.store_flag()).iter().map(|remedy| format!("    {remedy}")));
+        }
+        if waits.len() > SHOWN {
+            lines.push(format!("  and {} more, which `onceward show` lists", waits.len() - SHOWN));
+        }
+        Error::Waiting { message: lines.join("\n"), waits }
+    }
+
+    /// Waits for whoever drives `run` to finish it, or to find that it must wait. Returns `None` once `timeout` is up.
+    pub async fn outcome(&self, run: &RunId, timeout: Option<Duration>) -> Result<Option<Outcome>> {
+        let (began, mut round) = (Instant::now(), 0);
+        loop {
+            let view = self.execute(Describe { run: run.clone() }).await?;
+            if view.status == Status::Waiting {
+                return Err(self.waiting(run, view.waits));
+            }
+            if view.outcome.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
+                return Ok(view.outcome);
+            }
+            round += 1;
+            tokio::time::sleep(poll_pause(round)).await;
+        }
+    }
+
+    /// Gathers the newest `limit` runs from as many pages as it takes.
+    pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
+        let (mut runs, mut before) = (Vec::new(), None);
+        while runs.len() < limit {
+            let page = self.execute(List { status, before, limit: limit - runs.len() }).await?;
+            runs.extend(page.runs);
+            before = page.next;
+            if before.is_none() {
+                break;
+            }
+        }
+        Ok(runs)
+    }
+
+    pub(crate) fn now(&self) -> Timestamp {
+        self.backend.read().as_ref().map(|backend| backend.now()).unwrap_or_default()
+    }
+}
+
+/// How long to pause before looking again at what another process is doing: briefly at first, as most things are quick.
+pub(crate) fn poll_pause(round: u32) -> Duration {
+    Millis(2).backoff(round).min(Millis(100)).into()
+}

@@ -1,0 +1,351 @@
+//! One call, from the moment that the agent makes it until the agent has its outcome.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::run::{
+    self, Attempt, CallKind, EffectPolicy, Fact, Match, Pairing, Progress, Report, Site, StepPolicy, Tries,
+};
+use onceward_core::{Error, Outcome, Result, Timestamp, Value};
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::state::{Activity, Admission, Blocked, Slot, SlotId, State, outlived};
+use super::{Place, Shared, divergence};
+use crate::operation::Receipt;
+
+/// A call as an SDK describes it.
+#[derive(Clone, Debug)]
+pub struct CallSpec {
+    /// The name of the function.
+    pub name: String,
+    /// The arguments that identify it.
+    pub args: Value,
+    /// Whether the caller awaits it, rather than blocking its thread on it.
+    pub ordered: bool,
+    /// Which recorded call may stand for it if its arguments have changed.
+    pub pairing: Pairing,
+    /// What sort of call it is.
+    pub policy: Policy,
+}
+
+/// The sort of a call, with what is declared about it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Policy {
+    /// A step. Drive it from [`Call::start`].
+    Step(StepPolicy),
+    /// An effect, with its business key if it has one. Drive it from [`Call::start`].
+    Effect(EffectPolicy, Option<String>),
+    /// A map. Drive it from [`Call::open_map`].
+    Map,
+    /// A loop. Drive it from [`Call::open_loop`].
+    Loop,
+}
+
+/// What the SDK must do next about a step or an effect.
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Call the function, with this key if it is an effect's, and pass what came of it to [`Call::attempted`].
+    Execute(Option<String>),
+    /// Call the lookup with this key, and pass what it found to [`Call::looked_up`].
+    Lookup(String),
+    /// Let the agent's other tasks run until they wait, close the call, and give the agent this.
+    Deliver(Delivery),
+}
+
+/// An outcome whose turn has come.
+#[derive(Clone, Debug)]
+pub struct Delivery {
+    /// The result or error.
+    pub outcome: Outcome,
+    /// Whether a person gave it, in which case it may lack the tags of its type.
+    pub by_hand: bool,
+}
+
+/// An open call. It keeps its place in the order of delivery until it is closed or dropped.
+pub struct Call {
+    pub(super) shared: Arc<Shared>,
+    pub(super) id: SlotId,
+    pub(super) policy: Policy,
+    pub(super) place: Place,
+    bell: Arc<Notify>,
+}
+
+impl Call {
+    pub(super) fn open(shared: &Arc<Shared>, place: &Place, spec: CallSpec) -> Result<Self> {
+        let CallSpec { name, args, ordered, pairing, policy } = spec;
+        let limits = &shared.client.options().limits;
+        limits.check_name("call's name", &name)?;
+        place.scope.iter().try_for_each(|scope| limits.check_name("scope's name", scope))?;
+        let kind = match policy {
+            Policy::Step(_) => CallKind::Step,
+            Policy::Effect(..) => CallKind::Effect,
+            Policy::Map => CallKind::Map,
+            Policy::Loop => CallKind::Loop,
+        };
+        let site = Site { name, frame: place.frames.last().copied(), scope: place.scope.clone() };
+        let digest = args.digest()?;
+
+        let mut state = shared.state.lock();
+        if state.halted.is_some() {
+            return Err(Error::Stopped);
+        }
+        if !place.frames.iter().all(|frame| state.frames.contains(frame)) {
+            return Err(outlived(&site.name));
+        }
+        let (key, ordinal) = state.replay.open(kind, site, digest);
+        let (admission, record) = match state.replay.claim(&key, ordinal, pairing) {
+            Match::Recorded(record) => (Admission::Admitted, Some(*record)),
+            Match::Kept(recorded) => (Admission::Kept(recorded), None),
+            Match::Unmatched => (Admission::Unmatched, None),
+        };
+        if admission != Admission::Unmatched && state.held > 0 && state.replay.cleared_by(&key) {
+            state.ring(|slot| slot.activity == Activity::Held);
+        }
+        let (id, bell) = (state.next_slot, Arc::<Notify>::default());
+        state.next_slot += 1;
+        let slot = Slot {
+            call: run::Call { key, ordered, overlapped: false, args },
+            place: place.clone(),
+            record: None,
+            admission,
+            activity: Activity::Busy,
+            cancelled: false,
+            tries: Tries::default(),
+            opened: Instant::now(),
+            called: Timestamp::default(),
+            bell: Arc::clone(&bell),
+        };
+        state.slots.insert(id, slot);
+        if let Some(record) = record {
+            state.learn(id, record);
+        }
+        state.stir();
+        Ok(Self { shared: Arc::clone(shared), id, policy, place: place.clone(), bell })
+    }
+
+    /// The first thing to do about a step or an effect.
+    pub async fn start(&self) -> Result<Action> {
+        self.admit().await?;
+        self.advance().await
+    }
+
+    /// Records how an execution ended, and says what to do next.
+    pub async fn attempted(&self, attempt: Attempt) -> Result<Action> {
+        let now = self.shared.client.now();
+        let fact = match self.policy {
+            Policy::Step(policy) => Fact::Stepped { attempt, took: self.slot(|slot| slot.called.until(now))?, policy },
+            _ => Fact::Attempted { begun: self.latest_attempt()?, attempt },
+        };
+        self.report(fact).await?;
+        self.advance().await
+    }
+
+    /// Notes that the agent no longer waits for the outcome. An effect that has begun must still be driven to its end.
+    pub fn cancel(&self) {
+        let mut state = self.shared.state.lock();
+        let over = |state: &State, slot: &Slot| state.halted.is_some() || state.too_late(&slot.place, "").is_some();
+        let Some(slot) = state.slots.get(&self.id).filter(|slot| !slot.cancelled) else { return };
+        let fact = Fact::Cancelled { waited: slot.opened.elapsed().into() };
+        let on_record = slot.record.as_ref().map(|record| (record.seq, record.cancelled.is_some()));
+        let is_news =
+            slot.admission == Admission::Admitted && !over(&state, slot) && !matches!(on_record, Some((_, true)));
+        let report = is_news.then(|| report_of(&state, slot, fact));
+        state.slots.entry(self.id).and_modify(|slot| slot.cancelled = true);
+        state.leave_order(self.id);
+        if let (Policy::Map | Policy::Loop, Some((seq, _))) = (&self.policy, on_record) {
+            state.replay.excuse_inside(seq);
+            state.ring(|slot| slot.activity == Activity::Held);
+        }
+        self.bell.notify_waiters();
+        if let Some(report) = report {
+            drop(state.post(self.id, report));
+            self.shared.flush();
+        }
+    }
+
+    /// Parks the run as diverged, because today's code cannot use the recorded outcome. Returns once the driver halts.
+    pub async fn diverge(&self, why: &str) -> Error {
+        let Ok(wait) = self.slot(|slot| divergence::unusable(slot, why)) else { return Error::Stopped };
+        self.shared.state.lock().leave_order(self.id);
+        self.wait_for_ever(Blocked::Wait(Box::new(wait))).await
+    }
+
+    /// Ends the call, and lets the next outcome be delivered.
+    pub fn close(&self) {
+        self.shared.state.lock().close(self.id);
+    }
+
+    async fn advance(&self) -> Result<Action> {
+        if let Policy::Effect(policy, once) = &self.policy {
+            return self.advance_effect(policy, once.as_deref()).await;
+        }
+        let progress = |slot: &mut Slot| match slot.record.as_ref().map(|record| (&record.ended, &record.progress)) {
+            Some((Some(_), _)) => None,
+            Some((None, Progress::Retrying { retry_at, .. })) => Some(*retry_at),
+            _ => Some(Timestamp::default()),
+        };
+        let Some(due) = self.slot(progress)? else { return self.deliver().await.map(Action::Deliver) };
+        self.sleep_until(due).await?;
+        self.may_begin()?;
+        self.note_called()?;
+        Ok(Action::Execute(None))
+    }
+
+    /// Waits until the call is known to be a recorded one or a new one, and the agent still wants it.
+    pub(super) async fn admit(&self) -> Result<()> {
+        let mut was_held = false;
+        let admission = self.until(|state, id| {
+            let slot = state.slots.get(&id).filter(|_| !state.parking)?;
+            if slot.admission == Admission::Unmatched {
+                let refusal = state.too_late(&slot.place, &slot.call.key.site.name);
+                if let Some(error) = refusal.or(slot.cancelled.then_some(Error::Stopped)) {
+                    return Some(Err(error));
+                }
+                if state.replay.obstacle(&slot.call.key).is_some() {
+                    was_held = true;
+                    state.set(id, Activity::Held);
+                    return None;
+                }
+            }
+            Some(Ok(std::mem::replace(&mut state.slots.get_mut(&id)?.admission, Admission::Admitted)))
+        });
+        if let Admission::Kept(recorded) = admission.await?? {
+            self.report(Fact::Kept { recorded }).await?;
+        }
+        if was_held {
+            self.rejoin().await?;
+        }
+        self.linger().await
+    }
+
+    /// A call that was cancelled on record stays pending, as it did then. If it is not cancelled again in the time that it
+    /// took before, and a grace, the code has changed its mind and the call goes on.
+    async fn linger(&self) -> Result<()> {
+        let Some((_, waited)) = self.slot(|slot| slot.record.as_ref()?.cancelled.filter(|_| slot.call.ordered))? else {
+            return Ok(());
+        };
+        self.set(Activity::Lingering);
+        let given_up = self.until(|state, id| {
+            let slot = state.slots.get(&id)?;
+            (slot.cancelled || state.too_late(&slot.place, "").is_some()).then_some(())
+        });
+        let patience = Duration::from(waited).saturating_add(self.shared.client.options().grace);
+        let outcome = tokio::time::timeout(patience, given_up).await.unwrap_or(Ok(()));
+        self.set(Activity::Busy);
+        outcome
+    }
+
+    /// Waits for the turn of the call's outcome.
+    pub(super) async fn deliver(&self) -> Result<Delivery> {
+        self.until(|state, id| {
+            let slot = state.slots.get(&id)?;
+            let record = slot.record.as_ref();
+            let Some((record, ended)) = record.zip(record.and_then(|it| it.ended.as_ref())).filter(|_| !slot.cancelled)
+            else {
+                return Some(Err(Error::Stopped));
+            };
+            let in_order = slot.call.ordered && record.ordered && record.cancelled.is_none();
+            if in_order && !state.replay.is_due(slot.frame(), ended.seq) {
+                state.set(id, Activity::Queued);
+                return None;
+            }
+            let mut outcome = ended.outcome.clone();
+            if let (Outcome::Error(error), CallKind::Step) = (&mut outcome, record.key.kind) {
+                error.steps = vec![record.seq];
+            }
+            let delivery = Delivery { outcome, by_hand: ended.by_hand };
+            state.set(id, Activity::Idle);
+            Some(Ok(delivery))
+        })
+        .await?
+    }
+
+    /// Sends a report and waits for its receipt. The call's record is up to date when this returns.
+    pub(super) async fn report(&self, fact: Fact) -> Result<Receipt> {
+        let (receipt, ordered) = {
+            let mut state = self.shared.state.lock();
+            let slot = state.slots.get(&self.id).ok_or(Error::Stopped)?;
+            let (report, ordered) = (report_of(&state, slot, fact), slot.call.ordered);
+            (state.post(self.id, report), ordered)
+        };
+        if ordered {
+            self.shared.flush()
+        } else {
+            self.shared.flush_here().await
+        }
+        match receipt.await.map_err(|_| Error::Stopped)? {
+            Receipt::TooLate => Err(self.slot(|slot| outlived(&slot.call.key.site.name))?),
+            Receipt::Unsettled => Err(self.wait_for_ever(Blocked::Abandoned).await),
+            receipt => Ok(receipt),
+        }
+    }
+
+    /// Refuses to begin anything for a call that nobody waits for.
+    pub(super) fn may_begin(&self) -> Result<()> {
+        let state = self.shared.state.lock();
+        let slot = state.slots.get(&self.id).filter(|slot| !slot.cancelled && state.halted.is_none());
+        let slot = slot.ok_or(Error::Stopped)?;
+        state.too_late(&slot.place, &slot.call.key.site.name).map_or(Ok(()), Err)
+    }
+
+    /// After a wait, takes back the places that the call's items gave up.
+    pub(super) async fn rejoin(&self) -> Result<()> {
+        self.set(Activity::Idle);
+        self.shared.until(|state| (state.halted.is_some() || state.occupy(&self.place, false)).then_some(())).await;
+        self.until(|state, id| (!state.parking).then(|| state.set(id, Activity::Busy))).await
+    }
+
+    async fn wait_for_ever(&self, blocked: Blocked) -> Error {
+        self.set(Activity::Waiting(blocked));
+        self.until(|_, _| None::<Error>).await.unwrap_or_else(|stopped| stopped)
+    }
+
+    pub(super) async fn sleep_until(&self, due: Timestamp) -> Result<()> {
+        let span = Duration::from(self.shared.client.now().until(due));
+        if span.is_zero() {
+            Ok(())
+        } else {
+            tokio::time::timeout(span, self.until(|_, _| None)).await.unwrap_or(Ok(()))
+        }
+    }
+
+    /// Sleeps for `span`, or until there may be news.
+    pub(super) async fn nap(&self, span: Duration) -> Result<()> {
+        let mut rung = false;
+        let news = self.until(|_, _| std::mem::replace(&mut rung, true).then_some(()));
+        tokio::time::timeout(span, news).await.unwrap_or(Ok(()))
+    }
+
+    /// Waits until `ready` has an answer, or the call is closed, or the driver halts.
+    pub(super) async fn until<T>(&self, mut ready: impl FnMut(&mut State, SlotId) -> Option<T>) -> Result<T> {
+        let alive = |state: &mut State| match state.halted.is_none() && state.slots.contains_key(&self.id) {
+            true => ready(state, self.id).map(Ok),
+            false => Some(Err(Error::Stopped)),
+        };
+        self.shared.until_rung(&self.bell, alive).await
+    }
+
+    pub(super) fn note_called(&self) -> Result<()> {
+        self.slot(|slot| slot.called = self.shared.client.now())
+    }
+
+    pub(super) fn set(&self, activity: Activity) {
+        self.shared.state.lock().set(self.id, activity);
+    }
+
+    pub(super) fn slot<T>(&self, look: impl FnOnce(&mut Slot) -> T) -> Result<T> {
+        self.shared.state.lock().slots.get_mut(&self.id).map(look).ok_or(Error::Stopped)
+    }
+}
+
+fn report_of(state: &State, slot: &Slot, fact: Fact) -> Report {
+    Report { call: run::Call { overlapped: state.replay.overlapped(&slot.call.key.site), ..slot.call.clone() }, fact }
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

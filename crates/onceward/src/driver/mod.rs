@@ -1,0 +1,197 @@
+//! The driver: one process's hold on one run. Every SDK is a thin layer over it.
+//!
+//! An SDK owns the user's functions and values, and the driver owns every decision about them. The SDK opens a [`Call`]
+//! for each call that the agent makes, and does as it is told: execute the function, ask the lookup, or deliver an
+//! outcome. A supervisor renews the lease, and parks the run when nothing in it can move.
+//!
+//! Once the driver halts, for whatever reason, every call returns [`Error::Stopped`]. The SDK unwinds the agent and asks
+//! [`Driver::release`] why. The halt is latched, so an agent that swallows it gets no further.
+
+mod call;
+mod divergence;
+mod effect;
+mod frame;
+mod outbox;
+mod state;
+mod supervisor;
+
+use std::sync::Arc;
+
+use onceward_core::run::{Ending, Frame, Replay};
+use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Value};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+pub use self::call::{Action, Call, CallSpec, Delivery, Policy};
+pub use self::frame::{LoopAt, Turn};
+use self::state::{Activity, State};
+use crate::client::{Client, poll_pause};
+use crate::operation::{Acquire, Acquired};
+
+/// Where in a run a piece of code is. Cloning is cheap.
+#[derive(Clone, Debug, Default)]
+pub struct Place {
+    /// The items and turns round it, outermost first.
+    frames: Arc<[Frame]>,
+    scope: Vec<String>,
+}
+
+impl Place {
+    /// The named scope inside this place.
+    pub fn scope(&self, name: &str) -> Self {
+        Self { frames: Arc::clone(&self.frames), scope: [self.scope.as_slice(), &[name.to_owned()]].concat() }
+    }
+
+    fn enter(&self, frame: Frame) -> Self {
+        Self { frames: self.frames.iter().copied().chain([frame]).collect(), scope: Vec::new() }
+    }
+
+    /// Whether it is inside `frame`. All places are inside the run itself, which is `None`.
+    fn is_in(&self, frame: Option<Frame>) -> bool {
+        frame.is_none_or(|frame| self.frames.contains(&frame))
+    }
+}
+
+/// What comes of asking to drive a run.
+pub enum Opened {
+    /// The agent is to be called.
+    Driving(Driver),
+    /// The run is over.
+    Ended(Outcome),
+}
+
+/// A lease on a run. Dropping it gives the lease back, in the background.
+pub struct Driver {
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    client: Client,
+    run: RunId,
+    epoch: Epoch,
+    state: Mutex<State>,
+    /// Held for each write, so that the run's entries are acknowledged in their order.
+    wire: tokio::sync::Mutex<()>,
+    tasks: Handle,
+}
+
+impl Driver {
+    /// Starts or resumes a run, waiting for as long as a live process has it.
+    ///
+    /// A failed run is retried if `retry` is set, unless it failed while we waited: that failure is our outcome too.
+    pub async fn open(client: &Client, run: &RunId, agent: &str, input: &Value, mut retry: bool) -> Result<Opened> {
+        let mut round = 0;
+        loop {
+            let ttl = client.options().lease.into();
+            let request = Acquire { run: run.clone(), agent: agent.to_owned(), input: input.clone(), ttl, retry };
+            // In a task of its own, a lease that is granted after the caller has gone is dropped, and so given back.
+            let asked = tokio::spawn(Self::acquire(client.clone(), request));
+            if let Some(opened) = asked.await.map_err(|_| Error::Stopped)?? {
+                return Ok(opened);
+            }
+            (retry, round) = (false, round + 1);
+            tokio::time::sleep(poll_pause(round)).await;
+        }
+    }
+
+    async fn acquire(client: Client, request: Acquire) -> Result<Option<Opened>> {
+        let run = request.run.clone();
+        Ok(match client.execute(request).await? {
+            Acquired::Busy => None,
+            Acquired::Ended(outcome) => Some(Opened::Ended(outcome)),
+            Acquired::Lease { epoch, calls } => {
+                let state = Mutex::new(State::new(Replay::new(calls)));
+                let shared =
+                    Arc::new(Shared { client, run, epoch, state, wire: Default::default(), tasks: Handle::current() });
+                tokio::spawn(supervisor::supervise(Arc::clone(&shared)));
+                Some(Opened::Driving(Self { shared }))
+            }
+        })
+    }
+
+    /// The limits on what the run may record.
+    pub fn limits(&self) -> &Limits {
+        &self.shared.client.options().limits
+    }
+
+    /// Notes a call that the agent makes at `place`.
+    pub fn call(&self, place: &Place, spec: CallSpec) -> Result<Call> {
+        Call::open(&self.shared, place, spec)
+    }
+
+    /// Records how the agent ended, once its effects have. An error means that the run did not end so after all.
+    pub async fn finish(&self, outcome: Outcome) -> Result<()> {
+        let how = match &outcome {
+            Outcome::Result(_) => "the agent returned".to_owned(),
+            Outcome::Error(error) => format!("the agent raised {error}"),
+        };
+        if self.shared.drain(&Place::default(), how).await.is_ok()
+            && self.shared.end(Ending::Finish(outcome), None).await
+        {
+            return Ok(());
+        }
+        Err(self.release().await)
+    }
+
+    /// Halts the driver. From now on no call begins, and no cancellation is recorded.
+    pub fn stop(&self) {
+        self.shared.state.lock().halt(Error::Stopped);
+    }
+
+    /// Waits until the driver halts.
+    pub async fn halted(&self) {
+        self.shared.until(|state| state.halted.as_ref().map(drop)).await;
+    }
+
+    /// Halts, lets the effects that are executing record their outcomes, and gives the lease back. Returns why the driver
+    /// halted. After [`Error::LeaseLost`], the caller may open the run again to wait for its outcome.
+    pub async fn release(&self) -> Error {
+        self.stop();
+        self.shared
+            .until(|state| state.slots.values().all(|slot| slot.activity != Activity::Affecting).then_some(()))
+            .await;
+        self.shared.end(Ending::Release, None).await;
+        self.shared.state.lock().halted.clone().unwrap_or(Error::Stopped)
+    }
+}
+
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.stop();
+        if !self.shared.state.lock().released {
+            let shared = Arc::clone(&self.shared);
+            self.shared.tasks.spawn(async move { shared.end(Ending::Release, None).await });
+        }
+    }
+}
+
+impl Shared {
+    /// Waits until `ready` has an answer, asking again whenever the run's bell rings.
+    async fn until<T>(&self, ready: impl FnMut(&mut State) -> Option<T>) -> T {
+        let bell = Arc::clone(&self.state.lock().bell);
+        self.until_rung(&bell, ready).await
+    }
+
+    async fn until_rung<T>(&self, bell: &Notify, mut ready: impl FnMut(&mut State) -> Option<T>) -> T {
+        loop {
+            let rung = bell.notified();
+            if let Some(answer) = ready(&mut self.state.lock()) {
+                return answer;
+            }
+            rung.await;
+        }
+    }
+
+    /// Readies the innermost frame of `place`, or else the run, to end: it takes no new calls, its effects get their
+    /// outcomes, and its recorded effects are all claimed. If they never are, the supervisor halts the driver.
+    async fn drain(&self, place: &Place, how: String) -> Result<()> {
+        let frame = place.frames.last().copied();
+        self.state.lock().begin_ending(frame, how);
+        self.until(|state| match state.halted {
+            Some(_) => Some(Err(Error::Stopped)),
+            None => state.is_drained(frame).then_some(Ok(())),
+        })
+        .await
+    }
+}

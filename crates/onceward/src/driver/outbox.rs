@@ -1,0 +1,136 @@
+//! Everything that a driver writes goes out through here, one operation at a time.
+//!
+//! Reports that come while one is under way share the next, and its sync. Receipts are taken in journal order, which is
+//! what lets outcomes be delivered in that order. A caller that stops waiting does not stop its report.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use onceward_core::run::{Ending, Report};
+use onceward_core::{Error, Result};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+
+use super::Shared;
+use super::state::{Activity, SlotId, State};
+use crate::operation::{End, Receipt, Record};
+
+pub(super) struct Letter {
+    from: SlotId,
+    report: Report,
+    reply: oneshot::Sender<Receipt>,
+}
+
+impl State {
+    /// Queues a report. Somebody must then [`flush`](Shared::flush).
+    pub(super) fn post(&mut self, from: SlotId, report: Report) -> oneshot::Receiver<Receipt> {
+        let (reply, receipt) = oneshot::channel();
+        if !self.released {
+            self.outbox.push(Letter { from, report, reply });
+            self.unanswered += 1;
+        }
+        receipt
+    }
+}
+
+impl Shared {
+    /// Sends what is queued, in the background.
+    pub(super) fn flush(self: &Arc<Self>) {
+        self.tasks.spawn(Arc::clone(self).send());
+    }
+
+    /// Sends what is queued, on the caller's thread. That saves two thread switches, and suits only a caller that does
+    /// nothing else meanwhile.
+    pub(super) async fn flush_here(self: &Arc<Self>) {
+        Unstoppable { work: Some(Box::pin(Arc::clone(self).send())), tasks: self.tasks.clone() }.await;
+    }
+
+    async fn send(self: Arc<Self>) {
+        let _wire = self.wire.lock().await;
+        self.send_queued().await;
+    }
+
+    async fn send_queued(&self) {
+        let letters = std::mem::take(&mut self.state.lock().outbox);
+        if letters.is_empty() {
+            return;
+        }
+        let (reports, senders): (Vec<_>, Vec<_>) =
+            letters.into_iter().map(|it| (it.report, (it.from, it.reply))).unzip();
+        let receipts = self.client.execute(Record { run: self.run.clone(), epoch: self.epoch, reports }).await;
+        let mut state = self.state.lock();
+        state.unanswered -= senders.len();
+        // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from here.
+        let receipts = receipts.map_err(|error| state.halt(error)).unwrap_or_default();
+        for ((from, reply), receipt) in senders.into_iter().zip(receipts) {
+            let receipt = match receipt {
+                Receipt::Record(record) => {
+                    state.learn(from, *record);
+                    Receipt::Noted
+                }
+                receipt => receipt,
+            };
+            reply.send(receipt).ok();
+        }
+    }
+
+    /// Ends the lease, and halts. Returns whether the run is now finished.
+    ///
+    /// `unless_stirred` makes this conditional on nothing having moved since a park was decided on.
+    pub(super) async fn end(&self, ending: Ending, unless_stirred: Option<u64>) -> bool {
+        let _wire = self.wire.lock().await;
+        self.send_queued().await;
+        {
+            let mut state = self.state.lock();
+            let overtaken = state.halted.is_some() && ending != Ending::Release;
+            if state.released || overtaken || unless_stirred.is_some_and(|stirs| stirs != state.stirred.1) {
+                return false;
+            }
+            state.parking = true;
+        }
+        let finishing = matches!(ending, Ending::Finish(_));
+        let ended: Result<_> = self.client.execute(End { run: self.run.clone(), epoch: self.epoch, ending }).await;
+        let mut state = self.state.lock();
+        state.parking = false;
+        let finished = finishing && matches!(&ended, Ok(Some(waits)) if waits.is_empty());
+        match ended {
+            Ok(None) => {
+                state.stir();
+                state.ring(|slot| slot.activity != Activity::Queued);
+                return false;
+            }
+            Ok(Some(_)) if finished => state.halt(Error::Stopped),
+            Ok(Some(waits)) => {
+                // A renewal that raced this ending may have taken it for a lost lease.
+                state.halted.take_if(|reason| matches!(reason, Error::LeaseLost(_)));
+                state.halt(self.client.waiting(&self.run, waits));
+            }
+            Err(error) => state.halt(error),
+        }
+        state.released = true;
+        state.outbox.clear();
+        finished
+    }
+}
+
+/// Work that moves to the background if its caller drops it.
+struct Unstoppable {
+    work: Option<Pin<Box<dyn Future<Output = ()> + Send>>>,
+    tasks: Handle,
+}
+
+impl Future for Unstoppable {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<()> {
+        self.work = self.work.take().and_then(|mut work| work.as_mut().poll(context).is_pending().then_some(work));
+        if self.work.is_some() { Poll::Pending } else { Poll::Ready(()) }
+    }
+}
+
+impl Drop for Unstoppable {
+    fn drop(&mut self) {
+        self.work.take().map(|work| self.tasks.spawn(work));
+    }
+}

@@ -1,0 +1,110 @@
+//! The task that keeps a run's lease alive, and that notices when nothing in the run can move.
+//!
+//! It runs on a thread of the engine's, so an agent that blocks its interpreter keeps its lease.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::run::Ending;
+use onceward_core::{Error, Seq, Wait};
+use tokio::time::{Instant, timeout_at};
+
+use super::Shared;
+use super::divergence::{self, Mismatch};
+use super::state::{Activity, Blocked, State};
+use crate::operation::Renew;
+
+/// How long a run with a wait must be still before it parks, so that its other tasks reach their own waits.
+const QUIET: Duration = Duration::from_millis(50);
+/// How often a run in which something is stuck is looked at.
+const TICK: Duration = Duration::from_millis(20);
+
+enum Review {
+    /// Nothing is stuck, and the alarm will ring if that changes.
+    Calm,
+    /// Look again soon.
+    Watch,
+    Park(Park),
+}
+
+struct Park {
+    waits: Vec<Wait>,
+    doubts: Vec<Seq>,
+    mismatch: Option<Mismatch>,
+    stirs: u64,
+}
+
+pub(super) async fn supervise(shared: Arc<Shared>) {
+    let (lease, grace) = (shared.client.options().lease, shared.client.options().grace);
+    let alarm = Arc::clone(&shared.state.lock().alarm);
+    let mut renew_at = Instant::now() + lease / 3;
+    while !shared.state.lock().released {
+        let review = review(&mut shared.state.lock(), grace);
+        match review {
+            Review::Calm => drop(timeout_at(renew_at, alarm.notified()).await),
+            Review::Watch => tokio::time::sleep_until(renew_at.min(Instant::now() + TICK)).await,
+            Review::Park(park) => self::park(&shared, park).await,
+        }
+        if Instant::now() >= renew_at {
+            renew_at = Instant::now() + lease / 3;
+            let renewed =
+                shared.client.execute(Renew { run: shared.run.clone(), epoch: shared.epoch, ttl: lease.into() }).await;
+            // After any other error the lease may still be ours. If it is not, the next write is refused.
+            if let Err(lost @ Error::LeaseLost(_)) = renewed {
+                shared.state.lock().halt(lost);
+            }
+        }
+    }
+}
+
+async fn park(shared: &Shared, Park { mut waits, doubts, mismatch, stirs }: Park) {
+    if let Some(mismatch) = mismatch {
+        match divergence::describe(&shared.client, &shared.run, mismatch).await {
+            Ok(wait) => waits.push(wait),
+            Err(error) => return shared.state.lock().halt(error),
+        }
+    }
+    shared.end(Ending::Park { waits, doubts }, Some(stirs)).await;
+}
+
+fn review(state: &mut State, grace: Duration) -> Review {
+    let any = |is: fn(&Activity) -> bool| state.slots.values().any(|slot| is(&slot.activity));
+    let waiting = any(|it| matches!(it, Activity::Waiting(_)));
+    let mismatch = divergence::find(state);
+    if state.halted.is_some() || !(waiting || mismatch.is_some() || any(|it| *it == Activity::Queued)) {
+        return Review::Calm;
+    }
+    let (still_for, stirs) = (state.stirred.0.elapsed(), state.stirred.1);
+    let working = state.unanswered > 0 || any(|it| matches!(it, Activity::Busy | Activity::Affecting));
+    // An item that has begun, or an outcome on its way to the agent, will soon lead to more calls.
+    let expecting =
+        state.slots.values().any(|slot| slot.outcome_at().is_some() && !matches!(slot.activity, Activity::Waiting(_)))
+            || state.batches.values().any(|batch| !batch.running.is_empty() || !batch.pending.is_empty());
+    if any(|it| *it == Activity::Lingering) || (still_for >= grace && skip_dropped_steps(state)) || working {
+        return Review::Watch;
+    }
+    if still_for < if expecting || mismatch.is_some() { grace } else { QUIET } || !(waiting || mismatch.is_some()) {
+        return Review::Watch;
+    }
+    let mut park = Park { waits: Vec::new(), doubts: Vec::new(), mismatch, stirs };
+    for slot in state.slots.values() {
+        match &slot.activity {
+            Activity::Waiting(Blocked::Doubt(attempt)) => park.doubts.push(*attempt),
+            Activity::Waiting(Blocked::Wait(wait)) => park.waits.push((**wait).clone()),
+            _ => {}
+        }
+    }
+    Review::Park(park)
+}
+
+/// Stops waiting for recorded steps that the code no longer makes, where they only hold up the order of delivery.
+fn skip_dropped_steps(state: &mut State) -> bool {
+    let queued = state.slots.values().filter(|slot| slot.activity == Activity::Queued);
+    let places: Vec<_> = queued.filter_map(|slot| Some((slot.frame(), slot.outcome_at()?))).collect();
+    let skipped = places.into_iter().filter(|(frame, outcome)| state.replay.skip(*frame, *outcome)).count() > 0;
+    if skipped {
+        state.ring(|slot| slot.activity == Activity::Queued);
+        state.stir();
+    }
+    skipped
+}

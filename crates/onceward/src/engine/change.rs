@@ -1,0 +1,118 @@
+//! One atomic change to a run, and to the business keys of its effects.
+
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+use std::time::Duration;
+
+use onceward_core::once::{self, Once};
+use onceward_core::run::{Phase, Run, Standing};
+use onceward_core::{Digest, Draft, Epoch, JournalId, Result, RunId, Timestamp};
+
+use super::Engine;
+use super::journal::Journal;
+use crate::operation::Backend;
+
+pub(super) struct Change<'a> {
+    engine: &'a Engine,
+    pub(super) id: &'a RunId,
+    pub(super) run: Journal<Run>,
+    /// The time of every entry in the change, and so the time at which it is decided.
+    pub(super) now: Timestamp,
+    onces: BTreeMap<Digest, Journal<Once>>,
+    indexed: Option<Standing>,
+    /// The lease that the change is made under, or that it takes.
+    holder: Option<Epoch>,
+    new_lease: Option<Duration>,
+    remembered: bool,
+}
+
+impl<'a> Change<'a> {
+    /// Starts from the run as the store has it.
+    pub(super) async fn load(engine: &'a Engine, id: &'a RunId) -> Result<Self> {
+        Ok(Self::of(engine, id, Journal::load(engine, id.journal()).await?))
+    }
+
+    /// Starts from the run as the holder of lease `epoch` last left it.
+    pub(super) async fn under_lease(engine: &'a Engine, id: &'a RunId, epoch: Epoch) -> Result<Self> {
+        let remembered = engine.leased.lock().remove(&(id.clone(), epoch));
+        let change = match remembered {
+            Some(run) => Self { remembered: true, ..Self::of(engine, id, run) },
+            None => Self::load(engine, id).await?,
+        };
+        change.run.state.check_lease(id, epoch)?;
+        Ok(Self { holder: Some(epoch), ..change })
+    }
+
+    fn of(engine: &'a Engine, id: &'a RunId, run: Journal<Run>) -> Self {
+        Self {
+            engine,
+            id,
+            now: engine.now().max(run.tip.time),
+            onces: BTreeMap::new(),
+            indexed: (run.state.phase != Phase::Absent).then(|| run.state.standing()),
+            holder: None,
+            new_lease: None,
+            remembered: false,
+            run,
+        }
+    }
+
+    /// Whether a live process drives the run. This is asked after the load: if a lease is taken in between, the journal
+    /// has grown and the commit fails.
+    pub(super) async fn is_driven(&self) -> Result<bool> {
+        Ok(self.run.state.phase == Phase::Leased && self.engine.store.is_driven(self.id).await?)
+    }
+
+    /// The state of a business key, with what this change has done to it.
+    pub(super) async fn once(&mut self, key: Digest) -> Result<&mut Journal<Once>> {
+        Ok(match self.onces.entry(key) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(unloaded) => unloaded.insert(Journal::load(self.engine, JournalId::once(key)).await?),
+        })
+    }
+
+    /// Adds entries to the run, and what follows from them to the journals of business keys.
+    pub(super) async fn push(&mut self, drafts: impl IntoIterator<Item = Draft>) -> Result<()> {
+        let (engine, now) = (self.engine, self.now);
+        for draft in drafts {
+            let entry = self.run.push(engine, draft, now)?;
+            if let Some((key, event)) = once::consequence(self.id, &self.run.state, &entry) {
+                self.once(key).await?.push(engine, event.into(), now)?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Makes this process the holder of the lease that the change has just taken.
+    pub(super) fn hold(&mut self, ttl: Duration) {
+        (self.holder, self.new_lease) = (Some(self.run.state.epoch), Some(ttl));
+    }
+
+    /// Syncs the change. Returns `false` if it was decided on a state that has since moved, and must be decided again.
+    pub(super) async fn commit(mut self) -> Result<bool> {
+        let store = &self.engine.store;
+        self.run.bookmark(self.engine)?;
+        let current = match self.run.take_write() {
+            Some(mut write) => {
+                let standing = self.run.state.standing();
+                write.run =
+                    (self.indexed.as_ref() != Some(&standing)).then(|| (self.run.state.agent.clone(), standing));
+                write.lease = self.holder.zip(self.new_lease);
+                // Dying here leaves all of these journals grown or none, and nobody has been told either way.
+                store
+                    .append(
+                        [write].into_iter().chain(self.onces.values_mut().filter_map(Journal::take_write)).collect(),
+                    )
+                    .await?
+            }
+            None if self.remembered => {
+                store.head(&self.id.journal()).await?.is_some_and(|head| head.len == self.run.tip.next)
+            }
+            None => true,
+        };
+        if let Some(epoch) = self.holder.filter(|_| current && self.run.state.phase == Phase::Leased) {
+            self.engine.leased.lock().insert((self.id.clone(), epoch), self.run);
+        }
+        Ok(current)
+    }
+}

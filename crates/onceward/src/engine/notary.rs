@@ -1,0 +1,123 @@
+//! The notary key: making it with a new ledger, and making sure that it belongs to an old one.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use onceward_core::{Entry, Error, Event, Fold, JournalId, Result, Seq};
+use onceward_ledger::{Chain, Envelope, LedgerId, NotaryKey, PublicKey, Secret, Stored, Unpacking};
+use onceward_store::Store;
+
+use super::Engine;
+use super::journal::Journal;
+use crate::operation::Backend;
+use crate::{Options, random};
+
+/// The state of the ledger's own journal, which says nothing beyond its first entry.
+#[derive(Default)]
+pub(super) struct System;
+
+impl Fold for System {
+    fn apply(&mut self, _: &Entry) -> Result<(), &'static str> {
+        Ok(())
+    }
+}
+
+pub(super) fn beside(store: &Path) -> PathBuf {
+    let mut name = store.as_os_str().to_owned();
+    name.push(".key");
+    name.into()
+}
+
+/// Makes an engine for the ledger in `store`, which it begins if the store is empty.
+pub(super) async fn open(store: Arc<dyn Store>, key_file: &Path, options: &Options) -> Result<Engine> {
+    let engine = |key, ledger| Engine {
+        store: Arc::clone(&store),
+        key,
+        ledger,
+        actor: options.actor.clone(),
+        limits: options.limits,
+        leased: Default::default(),
+    };
+    if store.journals(None, 1).await?.is_empty() {
+        // The key is on disk before anything is signed with it. Dying in between leaves a key for the next try to use.
+        let engine = engine(read_or_make(key_file)?, LedgerId(random::bytes()?));
+        let (public_key, secret_check) = (engine.key.public().to_string(), engine.key.secret_check());
+        let mut system = Journal::<System>::new(&engine, JournalId::system())?;
+        system.push(&engine, Event::LedgerCreated { public_key, secret_check }.into(), engine.now())?;
+        if store.append(system.take_write().into_iter().collect()).await? {
+            return Ok(engine);
+        }
+    }
+    let (ledger, first) = first_entry(&*store).await?;
+    let key = read(key_file)?.ok_or_else(|| {
+        Error::Key(format!(
+            "the notary key {} is missing, and this ledger cannot go on without it; put it back, or name it with \
+             ONCEWARD_KEY_FILE",
+            key_file.display()
+        ))
+    })?;
+    if first != (Event::LedgerCreated { public_key: key.public().to_string(), secret_check: key.secret_check() }) {
+        return Err(Error::Key(format!(
+            "{} is not the notary key of this ledger; name the one that was made with it in ONCEWARD_KEY_FILE",
+            key_file.display()
+        )));
+    }
+    Ok(engine(key, ledger))
+}
+
+/// Reads the ledger's first entry, and checks it under the key that it names itself. That tells a damaged ledger from a
+/// wrong key file.
+async fn first_entry(store: &dyn Store) -> Result<(LedgerId, Event)> {
+    let journal = JournalId::system();
+    let bad = || Error::tampered(&journal, Seq(0), "it is missing or cannot be read");
+    let head = store.head(&journal).await?.ok_or_else(bad)?;
+    let row = store.read(&journal, Seq(0)..Seq(1)).await?.pop().ok_or_else(bad)?;
+    let unchecked = || {
+        let header = Envelope::parse(&row.envelope)?.header()?;
+        let text = Unpacking::new(Seq(0), &Stored::parse(row.payload.as_deref()?)?)?.finish()?;
+        let event = Event::parse(&header.kind, &text).ok()?;
+        let Event::LedgerCreated { public_key, .. } = &event else { return None };
+        Some((header.ledger, PublicKey::from_hex(public_key)?, event))
+    };
+    let (ledger, key, event) = unchecked().ok_or_else(bad)?;
+    let chain = Chain { ledger, journal: journal.clone(), secret: Secret(head.secret) };
+    chain.check(&key, (Seq(0), None), &[(&row.envelope, row.payload.as_deref())], true)?;
+    Ok((ledger, event))
+}
+
+fn read(path: &Path) -> Result<Option<NotaryKey>> {
+    let mut contents = Vec::new();
+    match File::open(path).and_then(|file| file.take(4096).read_to_end(&mut contents)) {
+        Ok(_) => NotaryKey::from_file(&contents).map(Some).ok_or_else(|| {
+            Error::Key(format!("{} is not a notary key, and was left as it is; see ONCEWARD_KEY_FILE", path.display()))
+        }),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::Key(format!("the notary key {} cannot be read: {error}", path.display()))),
+    }
+}
+
+fn read_or_make(path: &Path) -> Result<NotaryKey> {
+    if let Some(key) = read(path)? {
+        return Ok(key);
+    }
+    let key = NotaryKey::new(random::bytes()?, random::bytes()?);
+    let unwritten = |error| Error::Key(format!("the notary key {} cannot be written: {error}", path.display()));
+    write_new(path, &key.to_file()).map_err(unwritten)?;
+    // Another process may have won the race to make it.
+    read(path)?.ok_or_else(|| unwritten(io::ErrorKind::NotFound.into()))
+}
+
+/// Makes a file that only its owner can read, whole or not at all, unless it exists.
+fn write_new(path: &Path, contents: &[u8]) -> io::Result<()> {
+    let path = std::path::absolute(path)?;
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(contents)?;
+    draft.as_file().sync_all()?;
+    match draft.persist_noclobber(&path) {
+        Err(failed) if !fs::exists(&path)? => Err(failed.error),
+        _ => File::open(folder)?.sync_all(),
+    }
+}

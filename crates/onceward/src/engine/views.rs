@@ -1,0 +1,129 @@
+//! The operations that only read.
+
+use onceward_core::once::Once;
+use onceward_core::run::{Phase, Run, Status};
+use onceward_core::{Entry, Error, JournalId, Result, RunId, Seq};
+
+use super::Engine;
+use super::change::Change;
+use super::journal::Journal;
+use super::notary::System;
+use super::reader::Reader;
+use crate::operation::{Describe, Entries, List, RunPage, RunSummary, RunView, Verified};
+
+const MAX_PAGE: usize = 1000;
+/// A page of entries stops once their arguments and results may have come to this much.
+const MAX_PAGE_BYTES: usize = 16 << 20;
+
+impl Engine {
+    pub(super) async fn describe(&self, Describe { run: id }: Describe) -> Result<Box<RunView>> {
+        // Asked on both sides of the load, so that a lease which begins or ends meanwhile is not taken for a crash.
+        let was_driven = self.store.is_driven(&id).await?;
+        let change = self.existing(&id).await?;
+        let driven = was_driven || change.is_driven().await?;
+        let Journal { state: run, tip, began, .. } = &change.run;
+        Ok(Box::new(RunView {
+            id: id.clone(),
+            agent: run.agent.clone(),
+            status: run.standing().given(driven).status,
+            input: run.input.clone(),
+            waits: run.waits(driven),
+            state: run.state().cloned(),
+            outcome: if let Phase::Ended(outcome) = &run.phase { Some(outcome.clone()) } else { None },
+            entries: tip.next.0,
+            started: *began,
+            updated: tip.time,
+        }))
+    }
+
+    pub(super) async fn entries(&self, Entries { run, from, limit }: Entries) -> Result<Vec<Entry>> {
+        let Some(head) = self.store.head(&run.journal()).await? else { return Err(self.no_such_run(&run).await) };
+        let end = head.len.min(Seq(from.0.saturating_add(limit.clamp(1, MAX_PAGE) as u64)));
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let keep = |entry: Entry, _: &_| {
+            bytes += entry.event.payload()?.len();
+            entries.push(entry);
+            Ok(bytes < MAX_PAGE_BYTES)
+        };
+        Reader::new(self, run.journal(), &head).scan(from..end, keep).await?;
+        Ok(entries)
+    }
+
+    pub(super) async fn list(&self, List { status, mut before, limit }: List) -> Result<RunPage> {
+        // The index has a run as running until somebody notices that its holder is dead.
+        let indexed_as = match status {
+            Some(idle @ (Status::Queued | Status::Waiting)) => vec![idle, Status::Running],
+            status => status.into_iter().collect(),
+        };
+        let (mut runs, limit) = (Vec::new(), limit.clamp(1, MAX_PAGE));
+        loop {
+            let rows = self.store.runs(&indexed_as, before, limit + 1).await?;
+            if rows.is_empty() {
+                return Ok(RunPage { runs, next: None });
+            }
+            for row in rows {
+                let standing = row.standing.given(row.driven);
+                if status.is_none_or(|wanted| wanted == standing.status) {
+                    if runs.len() == limit {
+                        return Ok(RunPage { runs, next: before });
+                    }
+                    let (status, waits) = (standing.status, standing.waits);
+                    runs.push(RunSummary {
+                        id: row.id,
+                        agent: row.agent,
+                        status,
+                        waits,
+                        entries: row.entries,
+                        updated: row.updated,
+                    });
+                }
+                before = Some(row.number);
+            }
+        }
+    }
+
+    pub(super) async fn verify(&self) -> Result<Verified> {
+        let (ledger, public_key) = (self.ledger.to_string(), self.key.public().to_string());
+        let mut verified = Verified { ledger, public_key, journals: 0, entries: 0 };
+        let mut page = self.store.journals(None, MAX_PAGE).await?;
+        while let Some(last) = page.last().cloned() {
+            for id in page {
+                let len = match id.run() {
+                    Some(_) => Journal::<Run>::audit(self, id).await?,
+                    None if id == JournalId::system() => Journal::<System>::audit(self, id).await?,
+                    None => Journal::<Once>::audit(self, id).await?,
+                };
+                verified.journals += 1;
+                verified.entries += len.0;
+            }
+            page = self.store.journals(Some(&last), MAX_PAGE).await?;
+        }
+        Ok(verified)
+    }
+
+    /// Reads an entry that another entry points to.
+    pub(super) async fn entry(&self, run: &RunId, seq: Seq) -> Result<Entry> {
+        let journal = run.journal();
+        let head = self.store.head(&journal).await?.ok_or_else(|| Error::tampered(&journal, seq, "it is missing"))?;
+        Reader::new(self, journal, &head).entry(seq).await
+    }
+
+    /// Loads a run that must exist.
+    pub(super) async fn existing<'a>(&'a self, id: &'a RunId) -> Result<Change<'a>> {
+        let change = Change::load(self, id).await?;
+        if change.run.state.phase == Phase::Absent { Err(self.no_such_run(id).await) } else { Ok(change) }
+    }
+
+    async fn no_such_run(&self, id: &RunId) -> Error {
+        let recent = self.store.runs(&[], None, MAX_PAGE).await.unwrap_or_default();
+        let likeness = |other: &RunId| strsim::jaro_winkler(id.as_str(), other.as_str());
+        let mut near: Vec<_> =
+            recent.iter().map(|row| (likeness(&row.id), &row.id)).filter(|(like, _)| *like > 0.8).collect();
+        near.sort_by(|a, b| b.0.total_cmp(&a.0));
+        let near: Vec<_> = near.iter().take(3).map(|(_, id)| id.as_str()).collect();
+        Error::NotFound(match near.is_empty() {
+            true => format!("there is no run {id} in this store; `onceward ls` lists those that there are"),
+            false => format!("there is no run {id} in this store; did you mean {}?", near.join(" or ")),
+        })
+    }
+}

@@ -1,0 +1,46 @@
+//! A durable runtime and signed ledger for AI agents.
+//!
+//! An agent is an ordinary async function. Its *steps* (safe to repeat) and *effects* (not safe to repeat) are recorded
+//! as it goes. If its process dies, running the same id again calls the function from the top, and the recorded calls
+//! return what they returned before without executing.
+//!
+//! ```
+//! use std::time::Duration;
+//! use onceward::{Agent, Context, Result, Runtime};
+//!
+//! async fn support(cx: Context, ticket: String) -> Result<String> {
+//!     let cents: u64 = cx.step("decide", ticket).retries(3).run(|_ticket| async { Ok(1250) }).await?;
+//!     cx.effect("refund", cents)
+//!         .keyed(Duration::from_secs(24 * 3600))
+//!         .run(|_idempotency_key, cents| async move { Ok(format!("refunded {cents}")) })
+//!         .await
+//! }
+//!
+//! # #[tokio::main]
+//! # async fn main() -> Result<()> {
+//! # let folder = tempfile::tempdir().unwrap();
+//! # let store = folder.path().join("ledger.db").display().to_string();
+//! let runtime = Runtime::open(&store).await?;
+//! let receipt = runtime.run("ticket-17", &Agent::new("support", support), "Charged twice".to_owned()).await?;
+//! assert_eq!(receipt, "refunded 1250");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! The names at the top of this crate are the Rust SDK. [`operation`] and [`driver`] are what other SDKs are built on.
+
+mod client;
+pub mod driver;
+mod engine;
+pub mod operation;
+mod options;
+mod random;
+mod sdk;
+
+pub use client::Client;
+pub use onceward_core::run::{Finding, Status};
+pub use onceward_core::{
+    Entry, Error, Event, Failure, Json, Limits, Outcome, Result, Seq, StoreFault, Value, Wait, WaitKind,
+};
+pub use options::Options;
+pub use sdk::{Agent, Context, Effect, Fault, Flow, Loop, Run, Runtime, Step};

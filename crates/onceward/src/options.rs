@@ -1,0 +1,90 @@
+//! Settings, and the environment variables that give their defaults.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use onceward_core::{Error, Limits, Result};
+
+const DEFAULT_STORE: &str = ".onceward/ledger.db";
+
+/// How to open a store and drive runs on it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Options {
+    /// The store's name.
+    pub store: String,
+    /// Whether to make the store if there is none.
+    pub create: bool,
+    /// The notary key. By default it lies beside the store.
+    pub key_file: Option<PathBuf>,
+    /// The name under which entries are reported.
+    pub actor: String,
+    /// How long a holder that has gone silent keeps a run.
+    pub lease: Duration,
+    /// How long a replay may stand still before it counts as diverged.
+    pub grace: Duration,
+    /// The largest input that is accepted.
+    pub limits: Limits,
+}
+
+impl Options {
+    /// The settings for `store`, or else for the one that `ONCEWARD_STORE` names, or else for `.onceward/ledger.db`.
+    pub fn new(store: Option<&str>) -> Result<Self> {
+        let (mut limits, ceiling) = (Limits::default(), Limits::CEILING);
+        read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
+        read_limit("ONCEWARD_MAX_DEPTH", &mut limits.depth, ceiling.depth)?;
+        read_limit("ONCEWARD_MAX_NAME_BYTES", &mut limits.name_bytes, ceiling.name_bytes)?;
+        Ok(Self {
+            store: store.map(str::to_owned).or_else(|| variable("ONCEWARD_STORE")).unwrap_or(DEFAULT_STORE.to_owned()),
+            create: true,
+            key_file: variable("ONCEWARD_KEY_FILE").map(|name| expand_home(&name)),
+            actor: variable("ONCEWARD_ACTOR").or_else(|| variable("USER")).unwrap_or("local".to_owned()),
+            lease: Duration::from_secs(30),
+            grace: Duration::from_secs(2),
+            limits,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        for (name, span) in [("lease", self.lease), ("grace", self.grace)] {
+            if !(Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&span) {
+                return Err(Error::Invalid(format!("the {name} must be from 10 ms to a day, not {span:?}")));
+            }
+        }
+        self.limits.check_name("actor", &self.actor)
+    }
+
+    /// The file that the store's name stands for.
+    pub(crate) fn store_file(&self) -> Result<PathBuf> {
+        // Only the scheme is quoted: the rest of a URL may hold a password.
+        let problem = match self.store.split_once("://") {
+            Some((scheme, _)) => format!("there is no {scheme}:// store in this release"),
+            None if self.store.is_empty() => "the store's name is empty".to_owned(),
+            None if self.store == ":memory:" => "a store in memory would not be durable".to_owned(),
+            None => return Ok(expand_home(&self.store)),
+        };
+        Err(Error::Invalid(format!("{problem}; give the path of a file")))
+    }
+
+    /// The store's name, unless a command would find it without being told.
+    pub fn store_flag(&self) -> Option<&str> {
+        Some(self.store.as_str()).filter(|store| *store != DEFAULT_STORE)
+    }
+}
+
+pub(crate) fn variable(name: &str) -> Option<String> {
+    std::env::var_os(name).filter(|value| !value.is_empty()).map(|value| value.to_string_lossy().into_owned())
+}
+
+fn read_limit(name: &str, limit: &mut usize, ceiling: usize) -> Result<()> {
+    if let Some(text) = variable(name) {
+        let number = text.parse().ok().filter(|number| (1..=ceiling).contains(number));
+        *limit = number.ok_or_else(|| Error::Invalid(format!("{name} must be from 1 to {ceiling}, not {text:?}")))?;
+    }
+    Ok(())
+}
+
+/// Shells leave the `~` in `--store=~/x` and in a quoted variable as it is.
+fn expand_home(name: &str) -> PathBuf {
+    name.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| name.into(), |(rest, home)| home.join(rest))
+}

@@ -1,0 +1,119 @@
+//! Effects.
+
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use onceward_core::run::{EffectPolicy, Finding, Pairing};
+use onceward_core::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::context::execute;
+use super::{Context, Fault, codec};
+use crate::driver::{Action, Policy};
+
+type Lookup<A, T> = Box<dyn FnMut(String, A) -> BoxFuture<'static, Result<Finding<T>, Fault>> + Send>;
+
+/// An effect, being described. See [`Context::effect`].
+#[must_use = "an effect does nothing until it is run"]
+pub struct Effect<'a, A, T> {
+    cx: &'a Context,
+    name: &'a str,
+    args: A,
+    policy: EffectPolicy,
+    once: Option<String>,
+    lookup: Option<Lookup<A, T>>,
+}
+
+impl Context {
+    /// A call that changes the world, such as a payment. If its outcome is lost, it is attempted again only as
+    /// [`keyed`](Effect::keyed) or [`lookup`](Effect::lookup) allow. With neither, the run waits for a person.
+    pub fn effect<'a, A, T>(&'a self, name: &'a str, args: A) -> Effect<'a, A, T> {
+        Effect { cx: self, name, args, policy: EffectPolicy::default(), once: None, lookup: None }
+    }
+}
+
+impl<A, T> Effect<'_, A, T>
+where
+    A: Serialize + Clone + Send + 'static,
+    T: Serialize + DeserializeOwned + Send + 'static,
+{
+    /// Declares that for `window` after it first sees a key, the target acts on that key only once.
+    pub fn keyed(mut self, window: Duration) -> Self {
+        self.policy.terms.keyed_ms = Some(window.into());
+        self
+    }
+
+    /// Gives a way to ask the target whether the attempt with a key happened.
+    pub fn lookup<F>(mut self, mut lookup: impl FnMut(String, A) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<Finding<T>, Fault>> + Send + 'static,
+    {
+        self.policy.lookup = true;
+        Self { lookup: Some(Box::new(move |key, args| Box::pin(lookup(key, args)))), ..self }
+    }
+
+    /// A business key, such as `refund:1042`, under which only one effect happens in all runs.
+    pub fn once(self, key: impl Into<String>) -> Self {
+        Self { once: Some(key.into()), ..self }
+    }
+
+    /// How long one attempt may take, and so how long its request may still be on its way. A minute by default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.policy.terms.timeout_ms = timeout.into();
+        self
+    }
+
+    /// Further attempts, where those are safe, and further lookups, before the run waits. Three by default.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.policy.retries = retries;
+        self
+    }
+
+    /// The first pause between them, which then doubles. Half a second by default.
+    pub fn backoff(mut self, first: Duration) -> Self {
+        self.policy.backoff = first.into();
+        self
+    }
+
+    /// Returns the recorded outcome, calling `function` with the effect's key to get one if there is none. Once begun,
+    /// the effect goes on to its end even if this future is dropped.
+    pub async fn run<F>(self, mut function: impl FnMut(String, A) -> F + Send + 'static) -> Result<T>
+    where
+        F: Future<Output = Result<T, Fault>> + Send + 'static,
+    {
+        let Self { cx, name, args, policy, once, mut lookup } = self;
+        let pending = cx.open(name, &args, Pairing::Exact, Policy::Effect(policy, once))?;
+        let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
+        let shielded = tokio::spawn(async move {
+            let mut action = call.start().await?;
+            loop {
+                action = match (action, &mut lookup) {
+                    (Action::Deliver(delivery), _) => return Ok(delivery),
+                    (Action::Execute(key), _) => {
+                        let attempt = match execute(timeout, function(key.unwrap_or_default(), args.clone())).await {
+                            Ok(result) => codec::returned(&result, &limits),
+                            Err(Fault(attempt)) => attempt,
+                        };
+                        call.attempted(attempt).await?
+                    }
+                    (Action::Lookup(key), Some(lookup)) => {
+                        let finding = match execute(timeout, lookup(key, args.clone())).await {
+                            Ok(Finding::Happened(result)) => {
+                                codec::encode_result(&result, &limits).map_or(Finding::Unknown, Finding::Happened)
+                            }
+                            Ok(Finding::NotHappened) => Finding::NotHappened,
+                            Ok(Finding::Unknown) | Err(_) => Finding::Unknown,
+                        };
+                        call.looked_up(finding).await?
+                    }
+                    (Action::Lookup(_), None) => return Err(Error::Stopped),
+                };
+            }
+        });
+        match shielded.await {
+            Ok(delivery) => pending.deliver(delivery?).await,
+            Err(ended) => Err(ended.try_into_panic().map_or(Error::Stopped, |panic| std::panic::resume_unwind(panic))),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Steps.
+
+use std::time::Duration;
+
+use onceward_core::run::{Pairing, StepPolicy};
+use onceward_core::{Error, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::context::{execute, is_executing};
+use super::{Context, Fault, codec};
+use crate::driver::{Action, Policy};
+
+/// A step, being described. See [`Context::step`].
+#[must_use = "a step does nothing until it is run"]
+pub struct Step<'a, A> {
+    cx: &'a Context,
+    name: &'a str,
+    args: A,
+    policy: StepPolicy,
+    timeout: Option<Duration>,
+    pairing: Pairing,
+}
+
+impl Context {
+    /// A call that is safe to repeat, such as a model call or a read. It is identified by `name` and `args`; whatever
+    /// else its function captures (a client, a credential) is neither compared nor stored.
+    pub fn step<'a, A>(&'a self, name: &'a str, args: A) -> Step<'a, A> {
+        Step { cx: self, name, args, policy: StepPolicy::default(), timeout: None, pairing: Pairing::Exact }
+    }
+}
+
+impl<A: Serialize + Clone> Step<'_, A> {
+    /// Attempts after the first. None by default.
+    pub fn retries(mut self, retries: u32) -> Self {
+        self.policy.retries = retries;
+        self
+    }
+
+    /// The first pause between attempts, which then doubles. Half a second by default.
+    pub fn backoff(mut self, first: Duration) -> Self {
+        self.policy.backoff = first.into();
+        self
+    }
+
+    /// How long one attempt may take. Unlimited by default.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
+    /// Takes the recorded result even if the arguments have changed since.
+    pub fn keep_on_change(self) -> Self {
+        Self { pairing: Pairing::Keep, ..self }
+    }
+
+    /// Returns the recorded outcome, calling `function` to get one if there is none.
+    pub async fn run<T, F>(self, mut function: impl FnMut(A) -> F) -> Result<T>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, Fault>>,
+    {
+        if is_executing() {
+            return function(self.args).await.map_err(Fault::unrecorded);
+        }
+        let pending = self.cx.open(self.name, &self.args, self.pairing, Policy::Step(self.policy))?;
+        let mut action = pending.call.start().await?;
+        loop {
+            let attempt = match action {
+                Action::Deliver(delivery) => return pending.deliver(delivery).await,
+                Action::Lookup(_) => return Err(Error::Stopped),
+                Action::Execute(_) => match execute(self.timeout, function(self.args.clone())).await {
+                    Ok(result) => codec::returned(&result, self.cx.limits()),
+                    Err(Fault(attempt)) => attempt,
+                },
+            };
+            action = pending.call.attempted(attempt).await?;
+        }
+    }
+}
