@@ -1,0 +1,162 @@
+"""One call of a step or an effect: doing as the driver says until there is an outcome, and handing that over."""
+
+import asyncio
+import functools
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+from . import _causes, _schema
+from ._arguments import Parameters, can_change, changed_in_place, has_changed
+from ._context import Drive, InAgent, InCall, at
+from ._errors import Invalid, Retry
+from ._findings import Happened, NotHappened, Unknown
+from ._modes import Mode, is_async
+from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
+from ._options import millis
+from ._values import Hints, Misfit, decode, decode_error, encode, encode_error
+
+T = TypeVar("T")
+_Action: TypeAlias = Op[Execute | Lookup | Outcome]
+
+_log = logging.getLogger("onceward")
+
+
+@dataclass(frozen=True)
+class Definition:
+    """A decorated function, with what was declared about it."""
+
+    function: Callable[..., Any]
+    parameters: Parameters
+    policy: Policy
+    timeout_ms: int | None
+    fails: Callable[[Exception], bool]
+    lookup: Callable[..., Any] | None = None
+
+    @functools.cached_property
+    def returns(self) -> Hints:
+        return Hints.of(self.function)
+
+
+@dataclass(frozen=True)
+class Raise:
+    """An error for the agent. It is returned as far as it can be, as a coroutine cannot raise `StopIteration`."""
+
+    error: BaseException
+
+
+def unwrap(answer: Any) -> Any:
+    if isinstance(answer, Raise):
+        raise answer.error
+    return answer
+
+
+async def read(mode: Mode, call: Call, reading: Callable[[], T]) -> T:
+    """Reads something recorded. If today's classes cannot hold it, the run has diverged."""
+    try:
+        return reading()
+    except Misfit as misfit:
+        why = str(misfit)
+    return await mode.wait(call.diverge(why.encode(errors="backslashreplace").decode()))
+
+
+def answer_of(outcome: Outcome, hints: Hints, drive: Drive | None) -> Any:
+    """The value of an outcome, or the error to `Raise`."""
+    if isinstance(outcome.ending, Failure):
+        error = decode_error(outcome.ending)
+        if drive is not None and outcome.ending.steps:
+            _causes.mark(error, drive, outcome.ending.steps)
+        return Raise(error)
+    value = decode(outcome.ending.text, hints)
+    return _schema.coerce(value, hints.annotation) if outcome.by_hand else value
+
+
+class Invocation:
+    def __init__(
+        self,
+        definition: Definition,
+        mode: Mode,
+        here: InAgent,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        once: str | None,
+    ) -> None:
+        self.definition, self.mode, self.drive, self.args, self.kwargs = definition, mode, here.drive, args, kwargs
+        self.name, self.store = definition.parameters.name, here.drive.store
+        self.recorded = definition.parameters.recorded(self.store, args, kwargs)
+        self.encoded = definition.parameters.encode(self.store, self.recorded)
+        self.call = here.open(definition.policy, self.name, self.encoded, mode.ordered, once)
+        self.original: Exception | None = None
+        self.changed = False
+
+    async def reach_outcome(self) -> Outcome:
+        action = await self.mode.wait(self.call.start())
+        while not isinstance(action, Outcome):
+            report = await (self._execute(action.key) if isinstance(action, Execute) else self._look_up(action.key))
+            action = await self.mode.wait(report)
+        return action
+
+    async def deliver(self, outcome: Outcome) -> Any:
+        answer = await read(self.mode, self.call, lambda: answer_of(outcome, self.definition.returns, self.drive))
+        if isinstance(answer, Raise):
+            answer.error.__cause__ = self.original or answer.error.__cause__
+        await self.mode.settle()
+        return Raise(changed_in_place(self.name)) if self.changed else answer
+
+    async def _execute(self, key: str | None) -> _Action:
+        function = functools.partial(self.definition.function, *self.args, **self.kwargs)
+        self.original = None
+        try:
+            with at(InCall(self.name, key)):
+                if self.mode.ordered or self.definition.timeout_ms:
+                    result = await self.mode.call(function, self.definition.timeout_ms)
+                else:
+                    result = function()
+        except Exception as error:
+            self.original = error
+        if can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded.text):
+            if key is None:
+                return self.call.unrecordable(str(changed_in_place(self.name)))
+            # An effect's outcome is too precious to drop: it goes on record, and only this process raises.
+            self.changed = True
+        if self.original is not None:
+            return self._raised(self.original)
+        try:
+            return self.call.returned(encode(self.store, result, f"the result of {self.name}"))
+        except Invalid as error:
+            return self.call.unrecordable(str(error))
+
+    def _raised(self, error: Exception) -> _Action:
+        failure = encode_error(self.store, error)
+        try:
+            if isinstance(error, Retry):
+                return self.call.retry(failure, millis("Retry's after", error.after))
+            return self.call.raised(failure, bool(self.definition.fails(error)))
+        except Exception as trouble:
+            _log.warning("the error of %s counts as undeclared: %r", self.name, trouble)
+            return self.call.raised(failure, False)
+
+    async def _look_up(self, key: str) -> _Action:
+        lookup = self.definition.lookup or (lambda *_, **__: Unknown())
+        ask = functools.partial(self.definition.parameters.pass_to, lookup, self.args, self.kwargs, key)
+        if self.mode.ordered and not is_async(lookup):
+            ask = functools.partial(_off_the_loop, ask)
+        try:
+            with at(InCall(self.name, key)):
+                finding = await self.mode.call(ask, self.definition.timeout_ms)
+            if isinstance(finding, Happened):
+                return self.call.happened(encode(self.store, finding.result, "its result"))
+            if isinstance(finding, NotHappened):
+                return self.call.not_happened()
+            if not isinstance(finding, Unknown):
+                raise Invalid(f"it returned a {type(finding).__name__}, not Happened(…), NotHappened() or Unknown()")
+        except Exception as trouble:
+            _log.warning("the lookup of %s could not tell what happened: %r", self.name, trouble)
+        return self.call.unknown()
+
+
+async def _off_the_loop(function: Callable[[], Any]) -> Any:
+    """Calls a plain function for async code. It may be a lambda that only makes a coroutine."""
+    result = await asyncio.to_thread(function)
+    return await result if asyncio.iscoroutine(result) else result

@@ -1,0 +1,106 @@
+"""Driving one run: calling its agent under a lease, and recording how that ended."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from . import _causes
+from ._agent import Agent
+from ._call import Raise, answer_of
+from ._context import Drive, InAgent, at
+from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped
+from ._modes import AWAITING, Mode, in_thread
+from ._native import Failure, Outcome, Place, Store, Value
+from ._options import text
+from ._values import Hints, Misfit, decode, encode, encode_error
+
+
+class Launch:
+    """A run that has been asked for."""
+
+    def __init__(
+        self, store: Store, id: str, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        if not isinstance(agent, Agent):
+            raise Invalid(f"expected a run's id and then an agent, not {agent!r}; decorate its function with @agent")
+        self.store, self.id, self.agent, self.args, self.kwargs = store, text("a run's id", id), agent, args, kwargs
+        self.input = agent._parameters.encode(store, agent._parameters.recorded(store, args, kwargs))
+
+    async def run(self, mode: Mode) -> Any:
+        """Returns the result, or an error to `Raise`."""
+        retry = True
+        while True:
+            opened = await mode.wait(self.store.drive(self.id, self.agent.name, self.input, retry))
+            if isinstance(opened, Outcome):
+                return answer_of_run(self.id, opened, self.agent._returns)
+            with contextlib.suppress(LeaseLost):
+                return await self._drive(mode, Drive(self.store, opened))
+            retry = False
+
+    async def _drive(self, mode: Mode, drive: Drive) -> Any:
+        try:
+            answer, ending = await self._call_agent(mode, drive)
+            await mode.wait(drive.driver.finish(ending))
+            return answer
+        except (OncewardError, LeaseLost):
+            raise
+        except BaseException as interruption:
+            # Asking why the driver halted raises the reason. It is `Stopped` if the interruption was the only one.
+            unwound = not isinstance(interruption, KeyboardInterrupt | SystemExit) and not drive.abandoned()
+            try:
+                await mode.wait(drive.driver.release())
+            except (OncewardError, LeaseLost, Stopped) as reason:
+                if unwound and not isinstance(reason, Stopped):
+                    raise reason from None
+            raise
+
+    async def _call_agent(self, mode: Mode, drive: Drive) -> tuple[Any, Value | Failure]:
+        try:
+            with at(InAgent(drive, Place())):
+                result = await _supervise(drive, self._body(), self.agent._is_async) if mode.ordered else self._body()()
+            encoded = encode(self.store, result, f"the result of {self.agent.name}")
+            return decode(encoded.text, self.agent._returns), encoded
+        except Exception as error:
+            return Raise(error), encode_error(self.store, error, _causes.failed_steps([error], drive))
+
+    def _body(self) -> Callable[[], Any]:
+        """The agent with its own copy of the input, which it may change without changing what a second drive sees."""
+        parameters = self.agent._parameters
+        bound = parameters.bind(self.args, self.kwargs)
+        for name, copy in decode(self.input.text, Hints()).items():
+            bound.arguments[name] = bound.arguments[name] | copy if name == parameters.keywords else copy
+        return functools.partial(self.agent._function, *bound.args, **bound.kwargs)
+
+
+async def _supervise(drive: Drive, body: Callable[[], Any], is_async: bool) -> Any:
+    """Runs the agent beside this task, and unwinds it if the driver halts or this task is cancelled."""
+    agent = asyncio.ensure_future(body()) if is_async else asyncio.wrap_future(in_thread(body))
+    halted = asyncio.ensure_future(AWAITING.wait(drive.driver.halted()))
+    either = asyncio.get_running_loop().create_future()
+    for future in (agent, halted):
+        future.add_done_callback(lambda _: None if either.done() else either.set_result(None))
+    # Cancelling this task cancels `either` at once, before any of the agent's tasks can hear of it.
+    drive.abandoned = either.cancelled
+    try:
+        await either
+    finally:
+        halted.cancel()
+        if not agent.done():
+            drive.driver.stop()
+            agent.cancel()
+            await asyncio.wait([agent])
+        if not agent.cancelled():
+            agent.exception()
+    return agent.result()
+
+
+def answer_of_run(id: str, outcome: Outcome, hints: Hints) -> Any:
+    """The result of a run that has ended, or the error to `Raise`."""
+    try:
+        return answer_of(outcome, hints, None)
+    except Misfit as misfit:
+        if isinstance(outcome.ending, Failure):
+            return Raise(Failed(f"run {id} failed with {outcome.ending.name}: {outcome.ending.message}"))
+        return Raise(Invalid(f"run {id} has completed, but its result cannot be rebuilt: {misfit}"))

@@ -1,0 +1,132 @@
+"""Effects."""
+
+import asyncio
+import functools
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Any, TypeAlias, TypeVar, cast, overload
+
+from ._arguments import Parameters
+from ._call import Definition, Invocation, unwrap
+from ._context import in_agent
+from ._errors import Invalid
+from ._findings import Happened, NotHappened, Unknown
+from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
+from ._native import Outcome, Policy
+from ._options import Duration, Fails, count, error_test, millis, name_of, text
+
+F = TypeVar("F", bound=Callable[..., Any])
+_Finding: TypeAlias = Happened[Any] | NotHappened | Unknown
+_Lookup: TypeAlias = Callable[..., _Finding | Awaitable[_Finding]]
+
+# An event loop holds its tasks weakly, and an effect must outlive whoever awaited it.
+_shielded: set[asyncio.Task[Outcome]] = set()
+
+
+@overload
+def effect(function: F, /) -> F: ...
+@overload
+def effect(
+    *,
+    name: str | None = None,
+    keyed: Duration | None = None,
+    lookup: _Lookup | None = None,
+    once: Callable[..., str] | None = None,
+    fails: Fails = (),
+    timeout: Duration | None = None,
+    retries: int | None = None,
+    backoff: Duration | None = None,
+    ignore: str | Iterable[str] = (),
+) -> Callable[[F], F]: ...
+def effect(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    keyed: Duration | None = None,
+    lookup: _Lookup | None = None,
+    once: Callable[..., str] | None = None,
+    fails: Fails = (),
+    timeout: Duration | None = None,
+    retries: int | None = None,
+    backoff: Duration | None = None,
+    ignore: str | Iterable[str] = (),
+) -> F | Callable[[F], F]:
+    """Guards a function that changes the world, such as a payment or an email.
+
+    A crash or an undeclared error leaves the effect in doubt. It is then attempted again only as `keyed` or `lookup`
+    allow. With neither, the run waits for a person to settle it.
+
+    Args:
+        name: What its calls are recorded as. By default, the function's name.
+        keyed: For how long the target acts only once on an `effect_key()`.
+        lookup: `lookup(key, *args, **kwargs)` asks the target, and returns `Happened`, `NotHappened` or `Unknown`.
+        once: `once(*args, **kwargs)` gives a business key, under which only one effect happens in all runs.
+        fails: Errors that mean that nothing happened: classes, or a function of the error.
+        timeout: How long a request may be on its way. A minute by default. An async function is cancelled after it.
+        retries: Further attempts, where those are safe, and further lookups, before the run waits. Three by default.
+        backoff: The first pause between them, which then doubles. Half a second by default.
+        ignore: Arguments that are neither compared nor stored, such as a client or a credential.
+    """
+    for option, helper in (("lookup", lookup), ("once", once)):
+        if helper is not None and not callable(helper):
+            raise Invalid(f"{option} must be a function; it is {helper!r}")
+    policy = Policy.effect(
+        None if retries is None else count("retries", retries),
+        millis("backoff", backoff),
+        millis("timeout", timeout, least=1),
+        millis("keyed", keyed, least=1),
+        lookup is not None,
+    )
+
+    def decorate(function: F) -> F:
+        parameters = Parameters(function, name_of(function, name), ignore)
+        awaited = is_async(function)
+        if lookup is not None and is_async(lookup) and not awaited:
+            raise Invalid(f"{parameters.name} is not async, so its lookup cannot be")
+        definition = Definition(
+            function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup
+        )
+
+        def invoke(mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+            here = in_agent(parameters.name)
+            key = once and text(f"the once key of {parameters.name}", parameters.pass_to(once, args, kwargs))
+            if key == "":
+                raise Invalid(f"the once key of {parameters.name} is empty")
+            return Invocation(definition, mode, here, args, kwargs, key)
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            invocation = invoke(BLOCKING, args, kwargs)
+            try:
+                return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
+            finally:
+                invocation.call.close()
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            return unwrap(await _shield(invoke(AWAITING, args, kwargs)))
+
+        return cast(F, functools.wraps(function)(awaiting if awaited else blocking))
+
+    return decorate if function is None else decorate(function)
+
+
+async def _shield(invocation: Invocation) -> Any:
+    """Runs the effect in a task of its own, so that cancelling the caller cannot cut an attempt short."""
+
+    def forget(task: asyncio.Task[Outcome]) -> None:
+        _shielded.discard(task)
+        invocation.call.close()
+        if not task.cancelled():
+            task.exception()
+
+    task = asyncio.ensure_future(invocation.reach_outcome())
+    _shielded.add(task)
+    try:
+        return await invocation.deliver(await asyncio.shield(task))
+    except asyncio.CancelledError:
+        invocation.drive.cancel(invocation.call)
+        raise
+    finally:
+        if task.done():
+            forget(task)
+        else:
+            task.add_done_callback(forget)

@@ -1,0 +1,97 @@
+"""The errors."""
+
+import asyncio
+from collections.abc import Sequence
+from datetime import timedelta
+
+from ._views import Wait, read_waits
+
+
+class OncewardError(Exception):
+    """Any error of Onceward's. `code` is a stable name for its cause."""
+
+    code = "error"
+
+
+class Invalid(OncewardError):
+    """The input is malformed, is over a limit, or cannot be recorded."""
+
+    code = "invalid"
+
+
+class Conflict(OncewardError):
+    """The request contradicts what is already recorded."""
+
+    code = "conflict"
+
+
+class NotFound(OncewardError):
+    """There is no such run or wait."""
+
+    code = "not_found"
+
+
+class AlreadyDone(OncewardError):
+    """The effect's `once` key was already used with other arguments."""
+
+    code = "already_done"
+
+
+class Failed(OncewardError):
+    """The run has failed and cannot be retried, or failed with an error whose class this process does not have."""
+
+    code = "failed"
+
+
+class Tampered(OncewardError):
+    """What the store holds is not what was written."""
+
+    code = "tampered"
+
+
+class StoreError(OncewardError):
+    """The store or its notary key cannot be used. Nothing that was acknowledged is lost."""
+
+    code = "store_unavailable"
+
+
+class Waiting(OncewardError):
+    """The run cannot go on until somebody acts. The message says how to end each of its `waits`."""
+
+    code = "waiting"
+
+    def __init__(self, message: str, waits: Sequence[Wait] = ()) -> None:
+        super().__init__(message)
+        self.waits = list(waits)
+
+
+class Retry(Exception):
+    """Raised by a step or an effect to say that nothing happened, and that it should be called again."""
+
+    def __init__(self, message: str = "", *, after: float | timedelta | None = None) -> None:
+        super().__init__(message)
+        self.after = after
+
+
+class Stopped(asyncio.CancelledError):
+    """Unwinds an agent whose run has parked or been lost. `except Exception` lets it through."""
+
+
+class LeaseLost(BaseException):
+    """Another process has taken the run over. This one goes back to waiting for the outcome."""
+
+
+_BY_CODE: dict[str, type[BaseException]] = {
+    **{error.code: error for error in (Invalid, Conflict, NotFound, AlreadyDone, Failed, Tampered)},
+    "store_corrupt": Tampered,
+    "stopped": Stopped,
+    "lease_lost": LeaseLost,
+}
+
+
+def from_code(code: str, message: str, waits: str = "[]") -> BaseException:
+    """The exception for an error of the engine's."""
+    error = Waiting(message, read_waits(waits)) if code == Waiting.code else _BY_CODE.get(code, StoreError)(message)
+    if isinstance(error, OncewardError) and error.code != code:
+        error.code = code
+    return error

@@ -1,0 +1,153 @@
+"""The two ways to wait: by blocking a thread, and by awaiting.
+
+Each protocol in this package is written once, as a coroutine that takes a mode. Under `BLOCKING` such a coroutine never
+suspends, so `complete` can run it with no event loop.
+"""
+
+import asyncio
+import contextvars
+import functools
+import inspect
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
+from typing import Any, Protocol, TypeVar
+
+from ._errors import Invalid
+from ._native import Bell, Op
+
+T = TypeVar("T")
+
+# How many rounds of the event loop an agent gets to react to one outcome before it is given the next.
+_SETTLING_ROUNDS = 16
+
+
+class Mode(Protocol):
+    ordered: bool
+
+    async def wait(self, op: Op[T]) -> T: ...
+
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
+        """Calls a user's function."""
+
+    async def settle(self) -> None:
+        """Lets the agent's other tasks run until they wait."""
+
+
+def complete(coroutine: Coroutine[Any, Any, T]) -> T:
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return done.value  # type: ignore[no-any-return]
+    raise AssertionError("a blocking call was suspended")
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    while isinstance(function, functools.partial):
+        function = function.func
+    candidates = (function, inspect.unwrap(function), type(function).__call__)
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise Invalid(f"{function.__name__} is a generator, which cannot be recorded; return a list instead")
+    return any(map(inspect.iscoroutinefunction, candidates))
+
+
+def _timed_out(timeout_ms: int) -> TimeoutError:
+    return TimeoutError(f"there was no outcome within {timeout_ms / 1000:g} s")
+
+
+def in_thread(function: Callable[[], T]) -> Future[T]:
+    """Runs `function` in the caller's context, on a thread that does not keep the process alive."""
+    future: Future[T] = Future()
+    future.set_running_or_notify_cancel()
+
+    def work() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=contextvars.copy_context().run, args=(work,), daemon=True).start()
+    return future
+
+
+class _Blocking:
+    ordered = False
+
+    async def wait(self, op: Op[T]) -> T:
+        return op.wait()
+
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
+        if timeout_ms is None:
+            return function()
+        # A thread cannot be stopped, so one that runs late is left behind.
+        future = in_thread(function)
+        if not wait([future], timeout_ms / 1000).done:
+            raise _timed_out(timeout_ms)
+        return future.result()
+
+    async def settle(self) -> None:
+        pass
+
+
+class _Listener:
+    """Wakes the tasks of one event loop as their operations finish."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.bell = Bell()
+        self.tokens = itertools.count()
+        self.waiters: dict[int, asyncio.Future[None]] = {}
+        loop.add_reader(self.bell.fileno(), self.wake)
+
+    def wake(self) -> None:
+        for token in self.bell.drain():
+            if (waiter := self.waiters.get(token)) and not waiter.done():
+                waiter.set_result(None)
+
+
+class _Awaiting:
+    ordered = True
+
+    def __init__(self) -> None:
+        self._listeners = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Listener]()
+
+    async def wait(self, op: Op[T]) -> T:
+        loop = asyncio.get_running_loop()
+        listener = self._listeners.get(loop) or self._listeners.setdefault(loop, _Listener(loop))
+        token = next(listener.tokens)
+        if not op.start(listener.bell, token):
+            listener.waiters[token] = loop.create_future()
+            try:
+                await listener.waiters[token]
+            except BaseException:
+                op.abort()
+                raise
+            finally:
+                del listener.waiters[token]
+        return op.result()
+
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
+        if timeout_ms is None:
+            return await function()
+        task = asyncio.ensure_future(function())
+        try:
+            done, _ = await asyncio.wait([task], timeout=timeout_ms / 1000)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task])
+        if not done and task.cancelled():
+            raise _timed_out(timeout_ms)
+        return task.result()
+
+    async def settle(self) -> None:
+        # The standard loop shows when nothing else is ready to run. With any other, all the rounds are taken.
+        ready = getattr(asyncio.get_running_loop(), "_ready", True)
+        for _ in range(_SETTLING_ROUNDS):
+            await asyncio.sleep(0)
+            if not ready:
+                break
+
+
+BLOCKING: Mode = _Blocking()
+AWAITING: Mode = _Awaiting()

@@ -1,0 +1,40 @@
+"""The clock and the dice, recorded so that a replay sees what the first execution saw."""
+
+import random as _random
+import uuid as _uuid
+from collections.abc import Callable, Coroutine
+from datetime import datetime, timezone
+from typing import Any, TypeVar
+
+from ._step import step
+
+T = TypeVar("T")
+
+
+@step(name="onceward.now")
+def now() -> datetime:
+    """The time in UTC, recorded."""
+    return datetime.now(timezone.utc)
+
+
+@step(name="onceward.uuid")
+def uuid() -> _uuid.UUID:
+    """A random UUID, recorded."""
+    return _uuid.uuid4()
+
+
+@step(name="onceward.random")
+def random() -> float:
+    """A random number from 0 up to 1, recorded."""
+    return _random.SystemRandom().random()
+
+
+def _twin(source: Callable[[], T]) -> Callable[[], Coroutine[Any, Any, T]]:
+    async def twin() -> T:
+        return source()
+
+    twin.__name__, twin.__doc__ = source.__name__, source.__doc__
+    return step(name=f"onceward.{source.__name__}")(twin)
+
+
+now_async, uuid_async, random_async = _twin(now), _twin(uuid), _twin(random)

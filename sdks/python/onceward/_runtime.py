@@ -1,0 +1,119 @@
+"""Runtimes."""
+
+import asyncio
+import os
+from collections.abc import Coroutine, Sequence
+from typing import Any, ParamSpec, TypeVar, overload
+
+from ._agent import Agent
+from ._call import unwrap
+from ._drive import Launch
+from ._errors import Invalid
+from ._modes import AWAITING, BLOCKING, Mode, complete
+from ._native import Store
+from ._options import Duration, count, millis, text
+from ._run import AsyncRun, Run
+from ._views import RunSummary, read_summaries
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Runtime:
+    """An open store, on which runs are driven. Threads and tasks may share one.
+
+    Args:
+        store: The store's file, which is made if need be. By default `$ONCEWARD_STORE`, or `.onceward/ledger.db`.
+        lease: How long a process that has frozen keeps its runs. Thirty seconds by default.
+        grace: How long a replay may stand still before it counts as diverged. Two seconds by default.
+    """
+
+    def __init__(
+        self,
+        store: str | os.PathLike[str] | None = None,
+        *,
+        lease: Duration | None = None,
+        grace: Duration | None = None,
+    ) -> None:
+        name = None if store is None else text("a store's name", os.fspath(store))
+        self._store = Store(name, millis("lease", lease), millis("grace", grace))
+        self.aio = AsyncRuntime(self._store)
+
+    @overload
+    def run(self, id: str, agent: Agent[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, id: str, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Starts the run `id`, resumes it, or returns its result.
+
+        If another process drives it, this waits for that one's outcome, and takes over if it dies. Raises the agent's
+        own error, `Waiting` if the run needs somebody else, or `Conflict` if the id is another run's.
+        """
+        launch = Launch(self._store, id, agent, args, kwargs)
+        if not agent._is_async:
+            return unwrap(complete(launch.run(BLOCKING)))
+        if asyncio._get_running_loop() is not None:
+            raise Invalid(f"{agent.name} is async and an event loop is running; await rt.aio.run instead")
+        return unwrap(asyncio.run(launch.run(AWAITING)))
+
+    def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
+        """Queues the run `id` without driving it."""
+        return Run(self._store, complete(_start(BLOCKING, Launch(self._store, id, agent, args, kwargs))))
+
+    def get(self, id: str) -> Run:
+        """A handle on the run `id`. Raises `NotFound` if there is none."""
+        return Run(self._store, complete(_find(BLOCKING, self._store, id)))
+
+    def list(self, *, status: str | None = None, limit: int = 100) -> Sequence[RunSummary]:
+        """The newest runs, and only those with `status` if one is given."""
+        return complete(_list(BLOCKING, self._store, status, limit))
+
+    def close(self) -> None:
+        """Closes the store. Nothing is lost by leaving it open."""
+        self._store.close()
+
+    def __enter__(self) -> "Runtime":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncRuntime:
+    """The twin of `onceward.Runtime`, which has it as `aio`. It runs an agent that is not async on a thread."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    @overload
+    async def run(
+        self, id: str, agent: Agent[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+    @overload
+    async def run(self, id: str, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    async def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        return unwrap(await Launch(self._store, id, agent, args, kwargs).run(AWAITING))
+
+    async def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> AsyncRun:
+        return AsyncRun(self._store, await _start(AWAITING, Launch(self._store, id, agent, args, kwargs)))
+
+    async def get(self, id: str) -> AsyncRun:
+        return AsyncRun(self._store, await _find(AWAITING, self._store, id))
+
+    async def list(self, *, status: str | None = None, limit: int = 100) -> Sequence[RunSummary]:
+        return await _list(AWAITING, self._store, status, limit)
+
+
+async def _start(mode: Mode, launch: Launch) -> str:
+    await mode.wait(launch.store.start(launch.id, launch.agent.name, launch.input))
+    return launch.id
+
+
+async def _find(mode: Mode, store: Store, id: str) -> str:
+    # Reading past the end costs nothing, and fails only if there is no such run.
+    await mode.wait(store.entries(text("a run's id", id), 2**62, 1))
+    return id
+
+
+async def _list(mode: Mode, store: Store, status: str | None, limit: int) -> list[RunSummary]:
+    return read_summaries(await mode.wait(store.list(status and text("status", status), count("limit", limit))))

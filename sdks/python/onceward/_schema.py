@@ -1,0 +1,124 @@
+"""Schemas and validation of a loop's state, by Pydantic. It is imported on first use."""
+
+import dataclasses
+import functools
+import json
+import typing
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from ._errors import Invalid
+from ._values.classes import field_names, is_model, is_record
+
+_SCALARS = frozenset([str, int, float, bool, type(None)])
+
+
+class Shape:
+    """The type of a loop's state."""
+
+    def __init__(self, annotation: Any, what: str) -> None:
+        self.what = what
+        try:
+            self._adapter = _adapter(annotation)
+            with warnings.catch_warnings():
+                # A default that JSON cannot show is left out of the schema, which is no concern of the user's.
+                warnings.simplefilter("ignore")
+                self.schema = json.dumps(self._adapter.json_schema(by_alias=False), default=str)
+        except Exception as error:
+            raise Invalid(f"{what} has no JSON Schema: {error}") from error
+
+    def parse(self, value: Any) -> Any:
+        """Makes a state from plain data. A state is returned as it is."""
+        return self._validate(self._adapter, value, "")
+
+    def check(self, state: Any) -> None:
+        """Refuses a state that breaks its type, at any depth.
+
+        Pydantic trusts an object that already exists, so each object in the state is validated again from its fields.
+        """
+        self._compare(state, self.parse(state), "")
+        for path, record in _records(state, ""):
+            cls = type(record)
+            fields = _fields(record)
+            given = fields["root"] if getattr(cls, "__pydantic_root_model__", False) else fields
+            self._compare(fields, _fields(self._validate(_adapter(cls), given, path)), path)
+
+    def _validate(self, adapter: Any, value: Any, path: str) -> Any:
+        from pydantic import ValidationError
+
+        try:
+            return adapter.validate_python(value, by_name=True, by_alias=False)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise self._invalid("/".join([path, *map(str, problem["loc"])]), problem["msg"]) from None
+
+    def _compare(self, actual: Any, validated: Any, path: str) -> None:
+        """Refuses what passed only by being converted, as "5" would for an integer."""
+        if actual is validated or actual == validated:
+            return
+        if type(actual) is not type(validated):
+            raise self._invalid(path, f"it should be a {type(validated).__name__}, not a {type(actual).__name__}")
+        if isinstance(actual, dict):
+            for key in actual.keys() & validated.keys():
+                self._compare(actual[key], validated[key], f"{path}/{key}")
+        elif isinstance(actual, list | tuple):
+            for index, pair in enumerate(zip(actual, validated, strict=False)):
+                self._compare(*pair, f"{path}/{index}")
+
+    def _invalid(self, path: str, why: str) -> Invalid:
+        return Invalid(f"{self.what} is invalid at {path or '/'}: {why}")
+
+
+def coerce(value: Any, annotation: Any) -> Any:
+    """Gives plain data from a person the type that the code expects, if it fits that type."""
+    if annotation is Any:
+        return value
+    try:
+        return _adapter(annotation).validate_python(value, by_name=True)
+    except Exception:
+        return value
+
+
+def _adapter(annotation: Any) -> Any:
+    try:
+        return _cached_adapter(annotation)
+    except TypeError:
+        return _cached_adapter.__wrapped__(annotation)
+
+
+@functools.lru_cache(maxsize=512)
+def _cached_adapter(annotation: Any) -> Any:
+    import typing_extensions
+    from pydantic import TypeAdapter
+
+    if typing.is_typeddict(annotation):
+        # Before Python 3.12, Pydantic takes only the backported `TypedDict`.
+        backported: Any = typing_extensions.TypedDict
+        hints = typing.get_type_hints(annotation, include_extras=True)
+        optional: Any = typing_extensions.NotRequired
+        fields = {key: optional[it] if key in annotation.__optional_keys__ else it for key, it in hints.items()}
+        annotation = backported(annotation.__name__, fields)
+    return TypeAdapter(annotation)
+
+
+def _fields(record: Any) -> dict[str, Any]:
+    cls = type(record)
+    names = field_names(cls) if is_model(cls) else [field.name for field in dataclasses.fields(cls) if field.init]
+    return {name: getattr(record, name) for name in names if hasattr(record, name)}
+
+
+def _records(value: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """The dataclasses and models in `value`. One that builds itself unvalidated, as OpenAI's do, is left out."""
+    cls = type(value)
+    if is_record(cls):
+        if is_model(cls) and any(
+            "model_construct" in vars(it) and not it.__module__.startswith("pydantic.") for it in cls.__mro__
+        ):
+            return
+        yield path, value
+        value = _fields(value)
+    if isinstance(value, dict | list | tuple | set | frozenset):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if type(item) not in _SCALARS:
+                yield from _records(item, f"{path}/{key}")

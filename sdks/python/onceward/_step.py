@@ -1,0 +1,86 @@
+"""Steps."""
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, Literal, TypeVar, cast, overload
+
+from ._arguments import Parameters
+from ._call import Definition, Invocation, unwrap
+from ._context import InCall, current, in_agent
+from ._errors import Invalid
+from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
+from ._native import Policy
+from ._options import Duration, Fails, count, error_test, millis, name_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@overload
+def step(function: F, /) -> F: ...
+@overload
+def step(
+    *,
+    name: str | None = None,
+    retries: int = 0,
+    backoff: Duration | None = None,
+    timeout: Duration | None = None,
+    fails: Fails = (),
+    ignore: str | Iterable[str] = (),
+    on_change: Literal["diverge", "keep"] = "diverge",
+) -> Callable[[F], F]: ...
+def step(
+    function: F | None = None,
+    /,
+    *,
+    name: str | None = None,
+    retries: int = 0,
+    backoff: Duration | None = None,
+    timeout: Duration | None = None,
+    fails: Fails = (),
+    ignore: str | Iterable[str] = (),
+    on_change: Literal["diverge", "keep"] = "diverge",
+) -> F | Callable[[F], F]:
+    """Records the outcome of a function that is safe to repeat, such as a model call or a read.
+
+    Args:
+        name: What its calls are recorded as. By default, the function's name.
+        retries: Attempts after the first.
+        backoff: The first pause between attempts, which then doubles. Half a second by default.
+        timeout: How long one attempt may take. A sync function that runs late is left behind on its thread.
+        fails: Errors that are not worth a retry: classes, or a function of the error.
+        ignore: Arguments that are neither compared nor stored, such as a client or a credential.
+        on_change: With "keep", a replay takes the recorded result though the arguments have changed.
+    """
+    if on_change not in ("diverge", "keep"):
+        raise Invalid(f'on_change must be "diverge" or "keep"; it is {on_change!r}')
+    policy = Policy.step(count("retries", retries), millis("backoff", backoff), on_change == "keep")
+
+    def decorate(function: F) -> F:
+        parameters = Parameters(function, name_of(function, name), ignore)
+        definition = Definition(function, parameters, policy, millis("timeout", timeout, least=1), error_test(fails))
+
+        def blocking(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(current.get(), InCall):
+                return function(*args, **kwargs)
+            return unwrap(complete(_call(definition, BLOCKING, args, kwargs)))
+
+        async def awaiting(*args: Any, **kwargs: Any) -> Any:
+            if isinstance(current.get(), InCall):
+                return await function(*args, **kwargs)
+            return unwrap(await _call(definition, AWAITING, args, kwargs))
+
+        return cast(F, functools.wraps(function)(awaiting if is_async(function) else blocking))
+
+    return decorate if function is None else decorate(function)
+
+
+async def _call(definition: Definition, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    invocation = Invocation(definition, mode, in_agent(definition.parameters.name), args, kwargs, None)
+    try:
+        return await invocation.deliver(await invocation.reach_outcome())
+    except asyncio.CancelledError:
+        invocation.drive.cancel(invocation.call)
+        raise
+    finally:
+        invocation.call.close()

@@ -1,0 +1,8 @@
+"""Python's values and errors as tagged JSON. A value comes back equal and of the same type, or is refused."""
+
+from .classes import Hints, Misfit
+from .decode import decode
+from .encode import encode, encode_text
+from .errors import decode_error, encode_error
+
+__all__ = ["Hints", "Misfit", "decode", "decode_error", "encode", "encode_error", "encode_text"]

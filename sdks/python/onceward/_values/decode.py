@@ -1,0 +1,128 @@
+"""Reading values. Objects are rebuilt field by field, without their constructors, which have had their say."""
+
+import base64
+import collections
+import dataclasses
+import datetime as dt
+import enum
+import json
+import re
+import uuid
+import zoneinfo
+from collections.abc import Callable
+from decimal import Decimal
+from typing import Any
+
+from .classes import Hints, Misfit, field_names, is_model, is_named_tuple, is_record, is_textual
+
+_Tag = dict[str, Any]
+
+
+def decode(text: str, hints: Hints) -> Any:
+    """The value that `text` encodes. Raises `Misfit` if today's classes cannot hold it."""
+
+    def untag(tag: _Tag) -> Any:
+        if "$" not in tag:
+            return tag
+        try:
+            return _with_class(tag, hints) if "class" in tag else _PLAIN[tag["$"]](tag)
+        except (KeyError, TypeError, ValueError) as error:
+            raise Misfit(f"its {tag.get('class', tag['$'])} cannot be rebuilt: {error!r}") from None
+
+    return json.loads(text, object_hook=untag) if '"$"' in text else json.loads(text)
+
+
+def _with_class(tag: _Tag, hints: Hints) -> Any:
+    match tag["$"]:
+        case "enum":
+            return hints.find(tag, lambda cls: issubclass(cls, enum.Enum))(tag["v"])
+        case "tuple":
+            return hints.find(tag, is_named_tuple)._make(tag["v"])
+        case "text":
+            return hints.find(tag, is_textual)(tag["v"])
+    cls = hints.find(tag, is_record)
+    return _model(cls, tag) if is_model(cls) else _dataclass(cls, tag)
+
+
+def _changed(cls: type, how: str, name: str) -> Misfit:
+    return Misfit(f"the class {cls.__qualname__} has {how} field {name!r}")
+
+
+def _dataclass(cls: Any, tag: _Tag) -> Any:
+    fields = tag["v"]
+    for name in fields.keys() - field_names(cls):
+        raise _changed(cls, "lost the", name)
+    for field in dataclasses.fields(cls):
+        if field.name in fields:
+            continue
+        if field.default is not dataclasses.MISSING:
+            fields[field.name] = field.default
+        elif field.default_factory is not dataclasses.MISSING:
+            fields[field.name] = field.default_factory()
+        elif field.init:
+            raise _changed(cls, "gained the required", field.name)
+    value = object.__new__(cls)
+    for name, attribute in (fields | tag.get("private", {})).items():
+        object.__setattr__(value, name, attribute)
+    return value
+
+
+def _model(cls: Any, tag: _Tag) -> Any:
+    extra = {"root": tag["v"]} if cls.__pydantic_root_model__ else tag["v"]
+    given = set(extra).difference(tag.get("unset", ()))
+    fields: dict[str, Any] = {}
+    for name, field in cls.model_fields.items():
+        if name not in extra and field.is_required():
+            raise _changed(cls, "gained the required", name)
+        fields[name] = (
+            extra.pop(name) if name in extra else field.get_default(call_default_factory=True, validated_data=fields)
+        )
+    if cls.model_config.get("extra") != "allow":
+        for name in extra:
+            raise _changed(cls, "lost the", name)
+        extra = None
+    private = {name: it for name, it in tag.get("private", {}).items() if name in cls.__private_attributes__}
+    value = object.__new__(cls)
+    object.__setattr__(
+        value, "__dict__", fields | {k: v for k, v in tag.get("private", {}).items() if k not in private}
+    )
+    object.__setattr__(value, "__pydantic_fields_set__", given)
+    if not cls.__pydantic_root_model__:
+        object.__setattr__(value, "__pydantic_extra__", extra)
+    if not cls.__pydantic_root_model__ or private:
+        object.__setattr__(value, "__pydantic_private__", private if cls.__private_attributes__ else None)
+    return value
+
+
+def _time(tag: _Tag) -> dt.datetime | dt.time:
+    value = (dt.datetime if tag["$"] == "datetime" else dt.time).fromisoformat(tag["v"])
+    if "zone" in tag:
+        value = value.replace(tzinfo=zoneinfo.ZoneInfo(tag["zone"]))
+    elif "label" in tag:
+        value = value.replace(tzinfo=dt.timezone(value.utcoffset() or dt.timedelta(), tag["label"]))
+    return value.replace(fold=tag.get("fold", 0))
+
+
+def _duration(tag: _Tag) -> dt.timedelta:
+    size = dt.timedelta(*map(int, re.findall(r"\d+", tag["v"])))
+    return -size if tag["v"].startswith("-") else size
+
+
+_PLAIN: dict[str, Callable[[_Tag], Any]] = {
+    "str": lambda tag: base64.b64decode(tag["v"]).decode(errors="surrogatepass"),
+    "int": lambda tag: int(Decimal(tag["v"])),
+    "float": lambda tag: float(tag["v"]),
+    "map": lambda tag: dict(zip(tag["v"][::2], tag["v"][1::2], strict=True)),
+    "tuple": lambda tag: tuple(tag["v"]),
+    "set": lambda tag: set(tag["v"]),
+    "frozenset": lambda tag: frozenset(tag["v"]),
+    "ordered": lambda tag: collections.OrderedDict(tag["v"]),
+    "bytes": lambda tag: base64.b64decode(tag["v"]),
+    "bytearray": lambda tag: bytearray(base64.b64decode(tag["v"])),
+    "decimal": lambda tag: Decimal(tag["v"]),
+    "uuid": lambda tag: uuid.UUID(tag["v"]),
+    "datetime": _time,
+    "time": _time,
+    "date": lambda tag: dt.date.fromisoformat(tag["v"]),
+    "duration": _duration,
+}

@@ -1,0 +1,181 @@
+"""Writing values. `docs/format.md` lists the tags."""
+
+import base64
+import collections
+import datetime as dt
+import enum
+import functools
+import json
+import math
+import uuid
+import zoneinfo
+from collections.abc import Callable, Iterable
+from decimal import Decimal
+from typing import Any
+
+from .._errors import Invalid
+from .._native import Store, Value
+from .classes import field_names, is_model, is_named_tuple, is_record, is_textual, reference
+
+_SAFE_INTEGER = 2**53 - 1
+_dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+class _Refused(Exception):
+    def __init__(self, why: str) -> None:
+        self.why = why
+        self.path: list[str] = []
+
+
+def encode(store: Store, value: object, what: str) -> Value:
+    """Encodes `value`, or raises `Invalid` with the path to the part that cannot be. `what` names it in that error."""
+    text = encode_text(store, value, what)
+    try:
+        return store.value(text)
+    except Invalid as error:
+        raise Invalid(f"{what} cannot be recorded: {error}") from None
+
+
+def encode_text(store: Store, value: object, what: str) -> str:
+    try:
+        return _dump(_tag(value, store.max_depth))
+    except _Refused as refused:
+        path = "".join(reversed(refused.path[-12:])) + ("…" if len(refused.path) > 12 else "")
+        raise Invalid(f"{what} cannot be recorded: value{path} {refused.why}") from None
+    except RecursionError:
+        raise Invalid(f"{what} cannot be recorded: it is nested too deeply for Python's stack") from None
+
+
+def _tag(value: Any, room: int) -> Any:
+    """The JSON for `value`, which may have `room` levels of containers."""
+    cls = type(value)
+    if cls is str:
+        return value if value.isascii() or _is_unicode(value) else _bytes("str", value.encode(errors="surrogatepass"))
+    if value is None or cls is bool:
+        return value
+    if cls is int:
+        # `str` refuses very long integers.
+        return value if abs(value) <= _SAFE_INTEGER else {"$": "int", "v": str(Decimal(value))}
+    if cls is dict:
+        return _mapping(value, room)
+    if cls is list:
+        return _items(value, room)
+    if tagger := _TAGGERS.get(cls):
+        return tagger(value, room)
+    if isinstance(value, enum.Enum):
+        return {"$": "enum", **reference(cls), "v": _tag(value.value, room)}
+    if is_record(cls):
+        return _record(value, room)
+    if is_named_tuple(cls):
+        return {"$": "tuple", **reference(cls), "v": _items(value, room)}
+    if is_textual(cls):
+        return {"$": "text", **reference(cls), "v": _tag(str(value), room)}
+    name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
+    raise _Refused(f"is a {name}; use plain data, a dataclass or a Pydantic model")
+
+
+def _is_unicode(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return False
+    return True
+
+
+def _inside(room: int) -> int:
+    if room == 0:
+        raise _Refused("is nested past the limit (ONCEWARD_MAX_DEPTH), or contains itself")
+    return room - 1
+
+
+def _items(items: Iterable[Any], room: int) -> list[Any]:
+    room = _inside(room)
+    tagged: list[Any] = []
+    try:
+        for item in items:
+            tagged.append(_tag(item, room))
+    except _Refused as refused:
+        refused.path.append(f"[{len(tagged)}]")
+        raise
+    return tagged
+
+
+def _mapping(mapping: dict[Any, Any], room: int, step: str = "[{!r:.60}]") -> dict[str, Any]:
+    room = _inside(room)
+    flat: list[Any] = []
+    plain = "$" not in mapping
+    for key, value in mapping.items():
+        try:
+            tagged_key = _tag(key, room)
+            flat += (tagged_key, _tag(value, room))
+        except _Refused as refused:
+            refused.path.append(step.format(key))
+            raise
+        plain = plain and type(tagged_key) is str
+    return dict(zip(flat[::2], flat[1::2], strict=True)) if plain else {"$": "map", "v": flat}
+
+
+def _record(value: Any, room: int) -> dict[str, Any]:
+    cls = type(value)
+    names = field_names(cls)
+    fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    private = {
+        name: attribute
+        for name, attribute in getattr(value, "__dict__", {}).items()
+        if name not in fields
+        and not name.startswith("__")
+        and not isinstance(getattr(cls, name, None), functools.cached_property)
+    }
+    tag = {"$": "object", **reference(cls)}
+    if is_model(cls):
+        fields |= value.__pydantic_extra__ or {}
+        private |= value.__pydantic_private__ or {}
+        if unset := [name for name in names if name not in value.__pydantic_fields_set__]:
+            tag["unset"] = unset
+    if private:
+        tag["private"] = _mapping(private, room, ".{}")
+    is_root = getattr(cls, "__pydantic_root_model__", False)
+    return tag | {"v": _tag(value.root, _inside(room)) if is_root else _mapping(fields, room, ".{}")}
+
+
+def _bytes(tag: str, value: bytes) -> dict[str, Any]:
+    return {"$": tag, "v": base64.b64encode(value).decode()}
+
+
+def _set(value: set[Any] | frozenset[Any], room: int) -> dict[str, Any]:
+    return {"$": type(value).__name__, "v": sorted(_items(value, room), key=_dump)}
+
+
+def _time(value: dt.datetime | dt.time, _: int) -> dict[str, Any]:
+    tag: dict[str, Any] = {"$": type(value).__name__, "v": value.isoformat()}
+    zone = value.tzinfo
+    if isinstance(zone, zoneinfo.ZoneInfo) and zone.key:
+        tag["zone"] = zone.key
+    elif isinstance(zone, dt.timezone):
+        if zone.tzname(None) != dt.timezone(zone.utcoffset(None)).tzname(None):
+            tag["label"] = zone.tzname(None)
+    elif zone is not None and not type(zone).__module__.startswith("pydantic_core"):
+        raise _Refused(f"has a {type(zone).__name__} for its time zone; use zoneinfo.ZoneInfo or datetime.timezone")
+    return tag | {"fold": 1} if value.fold else tag
+
+
+def _duration(value: dt.timedelta, _: int) -> dict[str, Any]:
+    size, sign = abs(value), "-" if value.days < 0 else ""
+    return {"$": "duration", "v": f"{sign}P{size.days}DT{size.seconds}.{size.microseconds:06}S"}
+
+
+_TAGGERS: dict[type, Callable[[Any, int], Any]] = {
+    float: lambda value, _: value if math.isfinite(value) else {"$": "float", "v": json.dumps(value)},
+    tuple: lambda value, room: {"$": "tuple", "v": _items(value, room)},
+    set: _set,
+    frozenset: _set,
+    collections.OrderedDict: lambda value, room: {"$": "ordered", "v": _mapping(value, room)},
+    bytes: lambda value, _: _bytes("bytes", value),
+    bytearray: lambda value, _: _bytes("bytearray", value),
+    Decimal: lambda value, _: {"$": "decimal", "v": str(value)},
+    uuid.UUID: lambda value, _: {"$": "uuid", "v": str(value)},
+    dt.datetime: _time,
+    dt.time: _time,
+    dt.date: lambda value, _: {"$": "date", "v": value.isoformat()},
+    dt.timedelta: _duration,
+}

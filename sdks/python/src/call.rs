@@ -1,0 +1,300 @@
+//! The driver and its calls.
+
+use std::sync::Arc;
+
+use onceward::driver::{self, Action, CallSpec, LoopAt};
+use onceward::{Finding, Result};
+use onceward_core::Millis;
+use onceward_core::run::{Attempt, EffectPolicy, Pairing, StepPolicy};
+use pyo3::prelude::*;
+use tokio::runtime::Handle;
+
+use crate::op::Op;
+use crate::process::Owned;
+use crate::values::{Ending, Failure, Outcome, Value, raise};
+
+#[pyclass(frozen)]
+#[derive(Default)]
+pub(crate) struct Place(driver::Place);
+
+#[pymethods]
+impl Place {
+    #[new]
+    fn root() -> Self {
+        Self::default()
+    }
+
+    fn scope(&self, name: &str) -> Self {
+        Self(self.0.scope(name))
+    }
+}
+
+/// What is declared about a call. A setting that is `None` takes the core's default.
+#[pyclass(frozen)]
+pub(crate) struct Policy(driver::Policy, Pairing);
+
+#[pymethods]
+impl Policy {
+    #[staticmethod]
+    fn step(retries: u32, backoff_ms: Option<u64>, keep: bool) -> Self {
+        let backoff = backoff_ms.map_or(StepPolicy::default().backoff, Millis);
+        Self(driver::Policy::Step(StepPolicy { retries, backoff }), if keep { Pairing::Keep } else { Pairing::Exact })
+    }
+
+    #[staticmethod]
+    fn effect(
+        retries: Option<u32>,
+        backoff_ms: Option<u64>,
+        timeout_ms: Option<u64>,
+        keyed_ms: Option<u64>,
+        lookup: bool,
+    ) -> Self {
+        let mut policy = EffectPolicy { lookup, ..EffectPolicy::default() };
+        policy.retries = retries.unwrap_or(policy.retries);
+        policy.backoff = backoff_ms.map_or(policy.backoff, Millis);
+        policy.terms.timeout_ms = timeout_ms.map_or(policy.terms.timeout_ms, Millis);
+        policy.terms.keyed_ms = keyed_ms.map(Millis);
+        Self(driver::Policy::Effect(policy, None), Pairing::Exact)
+    }
+
+    #[staticmethod]
+    fn map() -> Self {
+        Self(driver::Policy::Map, Pairing::Exact)
+    }
+
+    #[staticmethod]
+    fn turns(upgrade_to: Option<u32>) -> Self {
+        Self(driver::Policy::Loop, upgrade_to.map_or(Pairing::Exact, Pairing::Upgrade))
+    }
+
+    #[getter]
+    fn timeout_ms(&self) -> Option<u64> {
+        if let driver::Policy::Effect(policy, _) = &self.0 { Some(policy.terms.timeout_ms.0) } else { None }
+    }
+}
+
+/// Something of the driver's, and the threads that its work runs on.
+struct Shared<T> {
+    thing: Owned<Arc<T>>,
+    tasks: Handle,
+}
+
+impl<T> Shared<T> {
+    fn new(thing: T, tasks: Handle) -> Self {
+        Self { thing: Owned::new(Arc::new(thing)), tasks }
+    }
+
+    fn get(&self) -> PyResult<&Arc<T>> {
+        self.thing.get().map_err(raise)
+    }
+
+    fn op<R, F>(&self, work: impl FnOnce(Arc<T>) -> F) -> PyResult<Op>
+    where
+        R: for<'py> IntoPyObject<'py> + Send + 'static,
+        F: Future<Output = Result<R>> + Send + 'static,
+    {
+        Ok(Op::new(&self.tasks, work(Arc::clone(self.get()?))))
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Driver(Shared<driver::Driver>);
+
+impl Driver {
+    pub(crate) fn new(driver: driver::Driver, tasks: Handle) -> Self {
+        Self(Shared::new(driver, tasks))
+    }
+}
+
+#[pymethods]
+impl Driver {
+    fn call(
+        &self,
+        place: &Place,
+        policy: &Policy,
+        name: String,
+        args: Value,
+        ordered: bool,
+        once: Option<String>,
+    ) -> PyResult<Call> {
+        let Policy(policy, pairing) = policy;
+        let policy = match policy {
+            driver::Policy::Effect(policy, _) => driver::Policy::Effect(*policy, once),
+            other => other.clone(),
+        };
+        let spec = CallSpec { name, args: args.0, ordered, pairing: *pairing, policy };
+        Ok(Call(Shared::new(self.0.get()?.call(&place.0, spec).map_err(raise)?, self.0.tasks.clone())))
+    }
+
+    fn finish(&self, ending: Ending) -> PyResult<Op> {
+        self.0.op(|driver| async move { driver.finish(ending.into()).await })
+    }
+
+    fn stop(&self) -> PyResult<()> {
+        self.0.get().map(|driver| driver.stop())
+    }
+
+    fn halted(&self) -> PyResult<Op> {
+        self.0.op(|driver| async move {
+            driver.halted().await;
+            Ok(())
+        })
+    }
+
+    fn release(&self) -> PyResult<Op> {
+        self.0.op(|driver| async move { Err::<(), _>(driver.release().await) })
+    }
+}
+
+#[pyclass(frozen, get_all)]
+pub(crate) struct Execute {
+    key: Option<String>,
+}
+
+#[pyclass(frozen, get_all)]
+pub(crate) struct Lookup {
+    key: String,
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Turn(driver::Turn);
+
+#[pymethods]
+impl Turn {
+    #[getter]
+    fn place(&self) -> Place {
+        Place(self.0.place.clone())
+    }
+
+    #[getter]
+    fn state(&self) -> Value {
+        Value(self.0.state.clone())
+    }
+
+    #[getter]
+    fn version(&self) -> u32 {
+        self.0.version
+    }
+}
+
+#[derive(IntoPyObject)]
+enum Next {
+    Execute(Execute),
+    Lookup(Lookup),
+    Turn(Turn),
+    Deliver(Outcome),
+}
+
+impl From<Action> for Next {
+    fn from(action: Action) -> Self {
+        match action {
+            Action::Execute(key) => Self::Execute(Execute { key }),
+            Action::Lookup(key) => Self::Lookup(Lookup { key }),
+            Action::Deliver(delivery) => Self::Deliver(delivery.into()),
+        }
+    }
+}
+
+impl From<LoopAt> for Next {
+    fn from(at: LoopAt) -> Self {
+        match at {
+            LoopAt::Turn(turn) => Self::Turn(Turn(turn)),
+            LoopAt::Done(delivery) => Self::Deliver(delivery.into()),
+        }
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Call(Shared<driver::Call>);
+
+impl Call {
+    fn attempted(&self, attempt: Attempt) -> PyResult<Op> {
+        self.0.op(|call| async move { call.attempted(attempt).await.map(Next::from) })
+    }
+
+    fn looked_up(&self, finding: Finding) -> PyResult<Op> {
+        self.0.op(|call| async move { call.looked_up(finding).await.map(Next::from) })
+    }
+}
+
+#[pymethods]
+impl Call {
+    fn start(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { call.start().await.map(Next::from) })
+    }
+
+    fn returned(&self, result: Value) -> PyResult<Op> {
+        self.attempted(Attempt::Returned(result.0))
+    }
+
+    fn unrecordable(&self, why: String) -> PyResult<Op> {
+        self.attempted(Attempt::Unrecordable(why))
+    }
+
+    fn raised(&self, error: Failure, declared: bool) -> PyResult<Op> {
+        self.attempted(if declared { Attempt::Failed(error.into()) } else { Attempt::Raised(error.into()) })
+    }
+
+    fn retry(&self, error: Failure, after_ms: Option<u64>) -> PyResult<Op> {
+        self.attempted(Attempt::Retry(error.into(), after_ms.map(Millis)))
+    }
+
+    fn happened(&self, result: Value) -> PyResult<Op> {
+        self.looked_up(Finding::Happened(result.0))
+    }
+
+    fn not_happened(&self) -> PyResult<Op> {
+        self.looked_up(Finding::NotHappened)
+    }
+
+    fn unknown(&self) -> PyResult<Op> {
+        self.looked_up(Finding::Unknown)
+    }
+
+    fn open_map(&self, length: u64, limit: usize) -> PyResult<Op> {
+        self.0.op(|call| async move {
+            Ok(call
+                .open_map(length, limit)
+                .await?
+                .into_iter()
+                .map(|(index, result)| (index, Value(result)))
+                .collect::<Vec<_>>())
+        })
+    }
+
+    fn next_item(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { Ok(call.next_item().await?.map(|(index, place)| (index, Place(place)))) })
+    }
+
+    fn end_item(&self, index: u64, result: Option<Value>) -> PyResult<Op> {
+        self.0.op(|call| async move { call.end_item(index, result.map(|result| result.0)).await })
+    }
+
+    fn finish_map(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { call.finish_map().await })
+    }
+
+    fn open_loop(&self, version: u32, schema: Value, can_upgrade: bool) -> PyResult<Op> {
+        self.0.op(|call| async move { call.open_loop(version, schema.0, can_upgrade).await.map(Next::from) })
+    }
+
+    fn checkpoint(&self, state: Value, version: u32, schema: Value) -> PyResult<Op> {
+        self.0.op(|call| async move { call.checkpoint(state.0, version, schema.0).await.map(Next::from) })
+    }
+
+    fn finish_loop(&self, result: Value) -> PyResult<Op> {
+        self.0.op(|call| async move { call.finish_loop(result.0).await.map(Next::from) })
+    }
+
+    fn diverge(&self, why: String) -> PyResult<Op> {
+        self.0.op(|call| async move { Err::<(), _>(call.diverge(&why).await) })
+    }
+
+    fn cancel(&self) -> PyResult<()> {
+        self.0.get().map(|call| call.cancel())
+    }
+
+    fn close(&self) {
+        self.0.thing.get().map(|call| call.close()).ok();
+    }
+}

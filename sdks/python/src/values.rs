@@ -1,0 +1,107 @@
+//! Values, outcomes and errors, on their way to and from Python.
+
+use onceward::driver::Delivery;
+use onceward::{Error, Seq};
+use pyo3::prelude::*;
+
+/// The Python exception for `error`.
+pub(crate) fn raise(error: Error) -> PyErr {
+    let waits = match &error {
+        Error::Waiting { waits, .. } => serde_json::json!(waits).to_string(),
+        _ => "[]".to_owned(),
+    };
+    let message = match &error {
+        Error::Failed(failure) => failure.message.clone(),
+        error => error.to_string(),
+    };
+    Python::attach(|py| {
+        let errors = py.import("onceward._errors");
+        errors
+            .and_then(|errors| errors.call_method1("from_code", (error.code(), message, waits)))
+            .map_or_else(|it| it, PyErr::from_value)
+    })
+}
+
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub(crate) struct Value(pub(crate) onceward::Value);
+
+#[pymethods]
+impl Value {
+    #[getter]
+    fn text(&self) -> &str {
+        self.0.text()
+    }
+
+    fn plain(&self) -> PyResult<String> {
+        Ok(self.0.plain().map_err(raise)?.to_string())
+    }
+}
+
+#[pyclass(frozen, get_all, from_py_object)]
+#[derive(Clone)]
+pub(crate) struct Failure {
+    name: String,
+    message: String,
+    data: Option<Value>,
+    steps: Vec<u64>,
+}
+
+#[pymethods]
+impl Failure {
+    #[new]
+    fn new(name: String, message: String, data: Option<Value>, steps: Vec<u64>) -> Self {
+        Self { name, message, data, steps }
+    }
+}
+
+impl From<Failure> for onceward::Failure {
+    fn from(given: Failure) -> Self {
+        let mut failure = Self::new(given.name, given.message);
+        failure.data = given.data.map(|data| data.0);
+        failure.steps = given.steps.into_iter().map(Seq).collect();
+        failure
+    }
+}
+
+#[derive(Clone, FromPyObject, IntoPyObject)]
+pub(crate) enum Ending {
+    Result(Value),
+    Error(Failure),
+}
+
+impl From<Ending> for onceward::Outcome {
+    fn from(ending: Ending) -> Self {
+        match ending {
+            Ending::Result(result) => Self::Result(result.0),
+            Ending::Error(error) => Self::Error(error.into()),
+        }
+    }
+}
+
+#[pyclass(frozen, get_all)]
+pub(crate) struct Outcome {
+    ending: Ending,
+    by_hand: bool,
+}
+
+impl From<onceward::Outcome> for Outcome {
+    fn from(outcome: onceward::Outcome) -> Self {
+        Delivery { outcome, by_hand: false }.into()
+    }
+}
+
+impl From<Delivery> for Outcome {
+    fn from(Delivery { outcome, by_hand }: Delivery) -> Self {
+        let ending = match outcome {
+            onceward::Outcome::Result(result) => Ending::Result(Value(result)),
+            onceward::Outcome::Error(error) => Ending::Error(Failure {
+                name: error.class,
+                message: error.message,
+                data: error.data.map(Value),
+                steps: error.steps.iter().map(|seq| seq.0).collect(),
+            }),
+        };
+        Self { ending, by_hand }
+    }
+}
