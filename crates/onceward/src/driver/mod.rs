@@ -148,9 +148,11 @@ impl Driver {
     /// halted. After [`Error::LeaseLost`], the caller may open the run again to wait for its outcome.
     pub async fn release(&self) -> Error {
         self.stop();
-        self.shared
-            .until(|state| state.slots.values().all(|slot| slot.activity != Activity::Affecting).then_some(()))
-            .await;
+        // A report with no receipt yet may be an intent.
+        let affecting = |state: &State| {
+            state.unanswered > 0 || state.slots.values().any(|slot| slot.activity == Activity::Affecting)
+        };
+        self.shared.until(|state| (state.released || !affecting(state)).then_some(())).await;
         self.shared.end(Ending::Release, None).await;
         self.shared.state.lock().halted.clone().unwrap_or(Error::Stopped)
     }

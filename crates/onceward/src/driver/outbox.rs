@@ -61,6 +61,9 @@ impl Shared {
         let receipts = self.client.execute(Record { run: self.run.clone(), epoch: self.epoch, reports }).await;
         let mut state = self.state.lock();
         state.unanswered -= senders.len();
+        if state.halted.is_some() {
+            state.bell.notify_waiters();
+        }
         // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from here.
         let receipts = receipts.map_err(|error| state.halt(error)).unwrap_or_default();
         for ((from, reply), receipt) in senders.into_iter().zip(receipts) {

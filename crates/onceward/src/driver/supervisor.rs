@@ -24,7 +24,7 @@ enum Review {
     Calm,
     /// Look again soon.
     Watch,
-    Park(Park),
+    Park(Box<Park>),
 }
 
 struct Park {
@@ -43,7 +43,7 @@ pub(super) async fn supervise(shared: Arc<Shared>) {
         match review {
             Review::Calm => drop(timeout_at(renew_at, alarm.notified()).await),
             Review::Watch => tokio::time::sleep_until(renew_at.min(Instant::now() + TICK)).await,
-            Review::Park(park) => self::park(&shared, park).await,
+            Review::Park(park) => self::park(&shared, *park).await,
         }
         if Instant::now() >= renew_at {
             renew_at = Instant::now() + lease / 3;
@@ -94,7 +94,7 @@ fn review(state: &mut State, grace: Duration) -> Review {
             _ => {}
         }
     }
-    Review::Park(park)
+    Review::Park(Box::new(park))
 }
 
 /// Stops waiting for recorded steps that the code no longer makes, where they only hold up the order of delivery.

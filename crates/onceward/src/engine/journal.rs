@@ -87,6 +87,9 @@ impl<S: Fold + Send> Journal<S> {
         let mut reader = Reader::new(engine, id.clone(), &head);
         reader.every_signature = true;
         Self::on(reader.chain.clone()).fold(&mut reader, Seq(0)..head.len).await?;
+        if head.bookmark.is_some() {
+            Self::load(engine, id.clone()).await?;
+        }
         let beyond = engine.store.read(&id, head.len..head.len.next()).await?;
         if !beyond.is_empty() && engine.store.head(&id).await?.is_some_and(|now| now.len == head.len) {
             return Err(Error::tampered(&id, head.len, "the store no longer counts it"));

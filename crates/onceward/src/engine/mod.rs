@@ -46,9 +46,7 @@ impl Engine {
         let sqlite =
             tokio::task::spawn_blocking(move || Sqlite::open(&file, create)).await.map_err(|_| Error::Stopped)??;
         let key_file = options.key_file.clone().unwrap_or_else(|| notary::beside(sqlite.path()));
-        let mut engine = notary::open(Arc::new(sqlite), &key_file, options).await?;
-        engine.store = crash::arm(engine.store)?;
-        Ok(engine)
+        notary::open(crash::arm(Arc::new(sqlite))?, &key_file, options).await
     }
 }
 

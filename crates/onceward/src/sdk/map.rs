@@ -2,14 +2,14 @@
 
 use std::collections::BTreeMap;
 
-use futures_util::stream::{self, TryStreamExt};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use onceward_core::run::Pairing;
 use onceward_core::{Error, Result, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Context, codec};
-use crate::driver::Policy;
+use crate::driver::{Call, Policy};
 
 impl Context {
     /// Calls `function` on each of `items`, `limit` at a time, and returns the results in the items' order.
@@ -32,17 +32,21 @@ impl Context {
         let call = &*pending.call;
         let done = call.open_map(items.len() as u64, limit).await?;
         let mut items: Vec<_> = items.into_iter().map(Some).collect();
-        let turns = stream::try_unfold((), |()| async { Ok(call.next_item().await?.map(|item| (item, ()))) });
-        let runs = turns.map_ok(|(index, place)| {
-            let work = items.get_mut(index as usize).and_then(Option::take).map(|item| function(self.at(place), item));
-            async move {
-                let result =
-                    work.ok_or(Error::Stopped)?.await.and_then(|result| codec::encode_result(&result, self.limits()));
-                call.end_item(index, result.as_ref().ok().cloned()).await?;
-                Ok::<_, Error>((index, result))
+        let (mut outcomes, mut running) = (BTreeMap::new(), FuturesUnordered::new());
+        let mut more = true;
+        while more || !running.is_empty() {
+            tokio::select! {
+                next = call.next_item(), if more => match next? {
+                    Some((index, place)) => {
+                        let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
+                        running.push(self.run_item(call, index, function(self.at(place), item)));
+                    }
+                    None => more = false,
+                },
+                Some(ended) = running.next() => outcomes.extend([ended?]),
             }
-        });
-        let mut outcomes: BTreeMap<u64, Result<Value>> = runs.try_buffer_unordered(usize::MAX).try_collect().await?;
+        }
+        drop(running);
         outcomes.extend(done.into_iter().map(|(index, result)| (index, Ok(result))));
 
         let mut errors = outcomes.values().filter_map(|outcome| outcome.clone().err());
@@ -61,5 +65,16 @@ impl Context {
             results.push(pending.decode(&value).await?);
         }
         pending.answer(Ok(results)).await
+    }
+
+    async fn run_item<T: Serialize + DeserializeOwned>(
+        &self,
+        call: &Call,
+        index: u64,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(u64, Result<Value>)> {
+        let result = work.await.and_then(|result| codec::encode_result(&result, self.limits()));
+        call.end_item(index, result.as_ref().ok().cloned()).await?;
+        Ok((index, result))
     }
 }

@@ -1,0 +1,66 @@
+//! A run's journal in memory, on a clock that the test sets.
+
+use onceward_core::run::{Acquisition, Call, CallKey, CallKind, CallRecord, Fact, Frame, Report, Ruling, Run, Site};
+use onceward_core::{Draft, Entry, Event, Fold, Limits, RunId, Seq, Timestamp, Value};
+
+pub(crate) fn value(json: &str) -> Value {
+    Value::parse(json.to_owned(), &Limits::default()).expect("the test's JSON is valid")
+}
+
+pub(crate) fn id() -> RunId {
+    RunId::new("r", &Limits::default()).expect("the id is valid")
+}
+
+pub(crate) fn call(kind: CallKind, frame: Option<Frame>, count: u64) -> Call {
+    let (site, args) = (Site { name: kind.to_string(), frame, scope: Vec::new() }, value("{}"));
+    let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count };
+    Call { key, ordered: true, overlapped: false, args }
+}
+
+#[derive(Default)]
+pub(crate) struct Story {
+    pub(crate) run: Run,
+    pub(crate) entries: Vec<Entry>,
+    pub(crate) now: Timestamp,
+}
+
+impl Story {
+    pub(crate) fn begin() -> Self {
+        let mut story = Self::default();
+        story.write(story.run.start(&id(), "agent", &value("null")).expect("the run is new"));
+        story.take_over();
+        story
+    }
+
+    /// Appends entries, by way of their stored form.
+    pub(crate) fn write(&mut self, drafts: impl IntoIterator<Item = Draft>) {
+        for mut draft in drafts {
+            let payload = draft.event.payload().expect("the event can be written");
+            draft.event = Event::parse(draft.event.kind(), &payload).expect("the event can be read");
+            let entry = draft.stamp(Seq(self.entries.len() as u64), self.now, "actor", "principal");
+            self.run.apply(&entry).expect("a decided entry folds");
+            self.entries.push(entry);
+        }
+    }
+
+    /// The holder dies, and another process takes the lease if it can.
+    pub(crate) fn take_over(&mut self) -> bool {
+        let Ok(Acquisition::Lease(drafts)) = self.run.acquire(&id(), false, true) else { return false };
+        self.write(drafts);
+        true
+    }
+
+    /// Returns the kind of the entry that the report became.
+    pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
+        let Ok(Ruling::Write(draft)) = self.run.rule(&Report { call: call.clone(), fact }, None, self.now) else {
+            return None;
+        };
+        let kind = draft.event.kind();
+        self.write([*draft]);
+        Some(kind)
+    }
+
+    pub(crate) fn record(&self, call: &Call) -> &CallRecord {
+        self.run.find(&call.key).expect("the call is on record")
+    }
+}

@@ -1,0 +1,4 @@
+//! The bytes of the ledger.
+
+mod chains;
+mod payloads;

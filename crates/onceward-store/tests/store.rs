@@ -1,0 +1,103 @@
+//! What the engine relies on in a store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::run::{Standing, Status};
+use onceward_core::{Epoch, JournalId, Limits, RunId, Seq, Timestamp};
+use onceward_store::{Sqlite, Store, Write};
+use tempfile::TempDir;
+
+const HOUR: Duration = Duration::from_secs(3600);
+
+/// Another handle on the store in `folder`, as another process would have.
+fn open(folder: &TempDir) -> Arc<dyn Store> {
+    Arc::new(Sqlite::open(&folder.path().join("new folder/store"), true).expect("the store opens"))
+}
+
+fn run(id: &str) -> RunId {
+    RunId::new(id, &Limits::default()).expect("the id is valid")
+}
+
+fn write(id: &str, at: u64, payload: &[u8]) -> Write {
+    let entries = vec![(b"envelope".to_vec(), payload.to_vec())];
+    Write {
+        journal: run(id).journal(),
+        at: Seq(at),
+        secret: [7; 32],
+        entries,
+        time: Timestamp(at),
+        bookmark: None,
+        run: None,
+        lease: None,
+    }
+}
+
+fn with_status(status: Status, write: Write) -> Write {
+    Write { run: Some(("agent".to_owned(), Standing { status, waits: Vec::new() })), ..write }
+}
+
+fn leased(epoch: u64, ttl: Duration) -> Vec<Write> {
+    vec![Write { lease: Some((Epoch(epoch), ttl)), ..with_status(Status::Running, write("a", epoch - 1, b"")) }]
+}
+
+#[tokio::test]
+async fn an_append_to_several_journals_is_whole_or_nothing() {
+    let folder = TempDir::new().unwrap();
+    let store = open(&folder);
+    assert_eq!(store.append(vec![write("a", 0, b"first")]).await, Ok(true));
+    for stale in [0, 2] {
+        assert_eq!(store.append(vec![write("b", 0, b""), write("a", stale, b"")]).await, Ok(false));
+    }
+    assert_eq!(store.journals(None, 10).await, Ok(vec![JournalId("run/a".into())]));
+    assert_eq!(store.append(vec![write("b", 0, b""), write("a", 1, b"second")]).await, Ok(true));
+    let rows = store.read(&run("a").journal(), Seq(0)..Seq(u64::MAX)).await.unwrap();
+    assert_eq!(rows.into_iter().map(|row| row.payload.unwrap()).collect::<Vec<_>>(), [b"first".as_slice(), b"second"]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn of_many_appends_at_one_place_exactly_one_is_made() {
+    let folder = TempDir::new().unwrap();
+    let stores = [open(&folder), open(&folder)];
+    let mut racers = tokio::task::JoinSet::new();
+    for racer in 0..64u8 {
+        let store = Arc::clone(&stores[usize::from(racer % 2)]);
+        racers.spawn(async move { store.append(vec![write("a", 0, &[racer])]).await.unwrap().then_some(racer) });
+    }
+    let winners: Vec<_> = racers.join_all().await.into_iter().flatten().collect();
+    assert_eq!(Some(winners), stores[0].read(&run("a").journal(), Seq(0)..Seq(9)).await.unwrap()[0].payload);
+}
+
+#[tokio::test]
+async fn a_lease_lasts_until_it_expires_is_replaced_or_its_holder_goes() {
+    let (folder, id) = (TempDir::new().unwrap(), run("a"));
+    let (first, second) = (open(&folder), open(&folder));
+    first.append(leased(1, Duration::ZERO)).await.unwrap();
+    assert_eq!(second.is_driven(&id).await, Ok(false));
+    assert_eq!(first.renew(&id, Epoch(1), HOUR).await, Ok(true));
+    assert_eq!(second.is_driven(&id).await, Ok(true));
+
+    second.append(leased(2, HOUR)).await.unwrap();
+    assert_eq!(first.renew(&id, Epoch(1), HOUR).await, Ok(false));
+    drop(second);
+    assert_eq!(first.is_driven(&id).await, Ok(false));
+
+    first.append(leased(3, HOUR)).await.unwrap();
+    first.append(vec![with_status(Status::Queued, write("a", 3, b""))]).await.unwrap();
+    assert_eq!((first.is_driven(&id).await, first.renew(&id, Epoch(3), HOUR).await), (Ok(false), Ok(false)));
+}
+
+#[tokio::test]
+async fn runs_are_paged_newest_first_across_statuses() {
+    let folder = TempDir::new().unwrap();
+    let store = open(&folder);
+    for (id, status) in
+        ["a", "b", "c", "d", "e"].into_iter().zip([Status::Queued, Status::Failed, Status::Completed].repeat(2))
+    {
+        store.append(vec![with_status(status, write(id, 0, b""))]).await.unwrap();
+    }
+    let wanted = [Status::Queued, Status::Failed];
+    let mut rows = store.runs(&wanted, None, 3).await.unwrap();
+    rows.extend(store.runs(&wanted, Some(rows[2].number), 3).await.unwrap());
+    assert_eq!(rows.iter().map(|row| row.id.as_str()).collect::<String>(), "edba");
+}
