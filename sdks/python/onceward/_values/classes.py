@@ -51,12 +51,22 @@ def reference(cls: type) -> dict[str, Any]:
     """The fields of a tag that name `cls`. A generic model is named by its origin, with its arguments under `of`."""
     generic = vars(cls).get("__pydantic_generic_metadata__")
     if generic and generic["origin"]:
-        plain = all(isinstance(arg, type) and not typing.get_args(arg) for arg in generic["args"])
+        plain = all(isinstance(arg, type | typing.TypeVar) and not typing.get_args(arg) for arg in generic["args"])
         _written[generic["origin"].__module__, cls.__name__] = cls
-        of = [reference(arg) for arg in generic["args"]] if plain else cls.__name__
+        of = [_argument(arg) for arg in generic["args"]] if plain else cls.__name__
         return reference(generic["origin"]) | {"of": of}
     _written[cls.__module__, cls.__qualname__] = cls
     return {"class": cls.__qualname__, "module": cls.__module__}
+
+
+def _argument(argument: Any) -> dict[str, Any]:
+    return {"variable": argument.__name__} if isinstance(argument, typing.TypeVar) else reference(argument)
+
+
+@functools.cache
+def _variable(name: str) -> Any:
+    make: Any = typing.TypeVar
+    return make(name)
 
 
 class Hints:
@@ -108,7 +118,8 @@ class Hints:
             return cls
         if isinstance(tag["of"], str):
             return next((it for it in self.classes if it.__name__ == tag["of"]), _written.get((module, tag["of"]), cls))
-        return cls[tuple(self.find(arg, lambda _: True) for arg in tag["of"])]
+        made = cls[tuple(_variable(it["variable"]) if "variable" in it else self.find(it, bool) for it in tag["of"])]
+        return _written.get((module, made.__name__), made) if any("variable" in it for it in tag["of"]) else made
 
     def _candidates(self, module: str, name: str) -> Iterator[object]:
         """The exact class comes first, then one that has only moved."""
