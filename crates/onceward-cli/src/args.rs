@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{demo, log, ls, settle, show};
+use crate::{demo, diff, log, ls, replay, rewind, settle, show, steer};
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
@@ -30,6 +30,26 @@ pub(crate) enum Command {
     Log(log::Args),
     /// Say whether an effect in doubt happened
     Settle(settle::Args),
+    /// Answer a question, or approve or deny an effect
+    Answer(steer::Answer),
+    /// Send a run a signal
+    Signal(steer::Signal),
+    /// Let a run's calls finish, and start no new one
+    Pause(steer::Stop),
+    /// End a pause, or let changed steps keep their recorded results
+    Resume(steer::Resume),
+    /// End a run for good, and report what it had done
+    Cancel(steer::Stop),
+    /// Change a checkpoint or a step's result; with no --set or --patch, in $EDITOR
+    Edit(rewind::Edit),
+    /// Make a new run that goes on from one of a run's entries
+    Fork(Box<rewind::Fork>),
+    /// Make a fork that first undoes the later effects
+    Revert(rewind::Revert),
+    /// Compare two runs, or two moments of one
+    Diff(diff::Args),
+    /// Check today's code against recorded runs, executing and writing nothing
+    Replay(replay::Args),
     /// Check every signature, chain and commitment in the store
     Verify,
     #[command(subcommand, hide = true)]

@@ -2,12 +2,17 @@
 
 mod args;
 mod demo;
+mod diff;
 mod log;
 mod ls;
 mod output;
+mod replay;
+mod rewind;
 mod settle;
 mod show;
+mod steer;
 mod verify;
+mod words;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
@@ -54,6 +59,16 @@ async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), P
         Command::Show(args) => show::run(args, &client().await?, out).await,
         Command::Log(args) => log::run(args, &client().await?, out).await,
         Command::Settle(args) => settle::run(args, &client().await?, out).await,
+        Command::Answer(args) => steer::answer(args, &client().await?, out).await,
+        Command::Signal(args) => steer::signal(args, &client().await?, out).await,
+        Command::Pause(args) => steer::pause(args, &client().await?, out).await,
+        Command::Resume(args) => steer::resume(args, &client().await?, out).await,
+        Command::Cancel(args) => steer::cancel(args, &client().await?, out).await,
+        Command::Edit(args) => rewind::edit(args, &client().await?, out).await,
+        Command::Fork(args) => rewind::fork(*args, &client().await?, out).await,
+        Command::Revert(args) => rewind::revert(args, &client().await?, out).await,
+        Command::Diff(args) => diff::run(args, &client().await?, out).await,
+        Command::Replay(args) => replay::run(args, &client().await?, out).await,
         Command::Verify => verify::run(&client().await?, out).await,
         Command::DemoPart(part) => demo::play(part, options).await,
     }

@@ -1,14 +1,16 @@
 //! `onceward log`
 
 use std::collections::HashMap;
+use std::time::Duration;
 
-use onceward::operation::Entries;
-use onceward::{Client, Entry, Json, Seq};
+use onceward::operation::{Describe, Entries};
+use onceward::{Client, Entry, Json, Seq, Status};
 
 use crate::output::{Done, Output, clipped, time};
 
 /// Longer values are cut short for people. `--json` has them whole.
 const WIDTH: usize = 60;
+const FOLLOW_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -17,17 +19,30 @@ pub(crate) struct Args {
     /// The first entry to print
     #[arg(long, default_value_t = 0, value_name = "SEQ")]
     from: u64,
+    /// Go on printing entries as they are written, until the run ends
+    #[arg(long, short)]
+    follow: bool,
 }
 
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     let (run, mut from) = (client.run_id(&args.run)?, Seq(args.from));
-    let mut names = HashMap::new();
+    let (mut names, mut headed, mut following) = (HashMap::new(), false, args.follow);
     loop {
         let page = client.execute(Entries { run: run.clone(), from, limit: 500 }).await?;
-        if from.0 == args.from {
+        if !std::mem::replace(&mut headed, true) {
             out.say(format_args!("{:>5}  {:24}  {:18}  DETAIL", "SEQ", "TIME", "KIND"))?;
         }
-        let Some(last) = page.last() else { return Ok(()) };
+        let Some(last) = page.last() else {
+            if !following {
+                return Ok(());
+            }
+            let view = client.execute(Describe { run: run.clone(), at: None, calls: 0 }).await?;
+            following = !matches!(view.status, Status::Completed | Status::Failed | Status::Cancelled);
+            while following && client.execute(Entries { run: run.clone(), from, limit: 1 }).await?.is_empty() {
+                tokio::time::sleep(FOLLOW_EVERY).await;
+            }
+            continue;
+        };
         from = last.seq.next();
         for entry in &page {
             let Entry { seq, event, .. } = entry;
@@ -50,19 +65,29 @@ fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
         parts.push(format!("{} {}", call.key.site.name, clipped(&data["call"]["args"], WIDTH)));
     } else if let Some(opened) = entry.settles {
         parts.push(format!("{} (entry {opened})", names.get(&opened).map_or("the call", String::as_str)));
+    } else if let Some(rewind) = entry.event.rewind() {
+        let parent =
+            rewind.parent.as_ref().filter(|_| entry.event.kind() == "run.forked").map(|it| format!(" of {}", it.run));
+        parts.push(format!(
+            "from entry {}{}, effects left behind: {}",
+            rewind.at,
+            parent.unwrap_or_default(),
+            rewind.left_behind.len()
+        ));
     } else if entry.event.kind() == "run.leased" {
         parts.extend(entry.epoch.map(|epoch| format!("epoch {epoch}, by {}", entry.actor)));
     }
     let data_or_outcome = |field: &str| data.get(field).or_else(|| data["outcome"].get(field));
-    for field in
-        ["agent", "input", "index", "turn", "state", "result", "error", "reason", "witness", "run", "steps", "waits"]
-    {
+    for field in [
+        "agent", "name", "input", "answer", "value", "index", "turn", "state", "result", "error", "reason", "witness",
+        "run", "steps", "waits",
+    ] {
         let Some(value) = data_or_outcome(field) else { continue };
         let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();
         parts.push(match field {
             "result" => format!("→ {}", clipped(value, WIDTH)),
             "error" => clipped(format_args!("{}: {}", text(&value["class"]), text(&value["message"])), 2 * WIDTH),
-            "agent" | "reason" => clipped(text(value), 2 * WIDTH),
+            "agent" | "name" | "reason" => clipped(text(value), 2 * WIDTH),
             "witness" if value == "function" => continue,
             "witness" if value == "person" => format!("says {}", entry.actor),
             "witness" => format!("says the {}", text(value)),
@@ -71,6 +96,12 @@ fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
             }
             _ => format!("{field} {}", clipped(value, WIDTH)),
         });
+    }
+    if ["answered", "edited", "forked", "sent", "paused", "resumed", "run.cancelled"]
+        .iter()
+        .any(|it| entry.event.kind().ends_with(it))
+    {
+        parts.push(format!("by {}", data["by"].as_str().unwrap_or(&entry.actor)));
     }
     parts.join("  ")
 }

@@ -8,7 +8,7 @@ use crate::output::{Done, Output, time};
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// Only runs that are queued, running, waiting, completed or failed
+    /// Only runs that are queued, running, waiting, completed, failed or cancelled
     #[arg(long)]
     status: Option<Status>,
     /// How many to list at most

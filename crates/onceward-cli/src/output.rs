@@ -68,6 +68,11 @@ impl Output {
         Ok(())
     }
 
+    /// Prints `json` for programs, or else `line` for people.
+    pub(crate) fn report(self, json: Json, line: impl Display) -> Done {
+        if self.json { self.object(&json) } else { self.say(line) }
+    }
+
     /// Prints aligned columns for people.
     pub(crate) fn table<const N: usize>(self, rows: impl IntoIterator<Item = [String; N]>) -> Done {
         let mut table = Table::new();

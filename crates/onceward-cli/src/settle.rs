@@ -1,10 +1,11 @@
 //! `onceward settle`
 
 use onceward::operation::Settle;
-use onceward::{Client, Finding, Json, Value};
+use onceward::{Client, Finding, Json};
 use serde_json::json;
 
 use crate::output::{Done, Output};
+use crate::words;
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("finding").required(true))]
@@ -14,21 +15,16 @@ pub(crate) struct Args {
     /// The doubt's id, as `show` gives it
     wait: String,
     /// It happened, and this JSON is the result that the agent gets
-    #[arg(long, group = "finding", value_name = "RESULT_JSON", value_parser = parse_json, allow_hyphen_values = true)]
+    #[arg(long, group = "finding", value_name = "RESULT_JSON", value_parser = words::json, allow_hyphen_values = true)]
     happened: Option<Json>,
     /// It did not happen and no longer can, so the agent may attempt it again
     #[arg(long, group = "finding")]
     not_happened: bool,
 }
 
-fn parse_json(text: &str) -> Result<Json, String> {
-    serde_json::from_str(text)
-        .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
-}
-
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     let (finding, said) = match args.happened {
-        Some(result) => (Finding::Happened(Value::from_plain(result, &client.options().limits)?), "happened"),
+        Some(result) => (Finding::Happened(words::value(client, result)?), "happened"),
         None => (Finding::NotHappened, "not happened"),
     };
     client.execute(Settle { run: client.run_id(&args.run)?, wait: args.wait.clone(), finding }).await?;

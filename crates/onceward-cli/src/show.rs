@@ -1,57 +1,115 @@
 //! `onceward show`
 
-use onceward::operation::Describe;
-use onceward::{Client, Json, Outcome, Result, Value};
-use serde_json::json;
+use onceward::operation::{Describe, EffectView, RunView};
+use onceward::{Client, Json, Moment, Outcome, Result, Wait};
+use onceward_core::{RunId, Timestamp};
 
 use crate::output::{Done, Output, clipped, time};
+use crate::words;
 
 /// Longer values are cut short for people. `--json` has them whole.
 const WIDTH: usize = 400;
+const CELL_WIDTH: usize = 60;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The run's id
     run: String,
+    /// Show it as it stood just after this entry, or at this time
+    #[arg(long, value_parser = words::moment, value_name = "SEQ-or-TIME")]
+    at: Option<Moment>,
+    /// How many of its latest calls to show. Those of turns and items that had ended are only in the log
+    #[arg(long, default_value_t = 20, value_name = "N")]
+    calls: usize,
 }
 
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
-    let run = client.execute(Describe { run: client.run_id(&args.run)? }).await?;
-    let mut facts = vec![
-        ("id", json!(run.id)),
-        ("agent", json!(run.agent)),
-        ("status", json!(run.status)),
-        ("started", json!(time(run.started))),
-        ("updated", json!(time(run.updated))),
-        ("entries", json!(run.entries)),
-    ];
-    let described = facts.len();
-    facts.push(("input", run.input.plain()?));
-    facts.extend(run.state.as_ref().map(Value::plain).transpose()?.map(|state| ("state", state)));
-    facts.extend(run.outcome.as_ref().map(outcome).transpose()?);
+    let run = client.execute(Describe { run: client.run_id(&args.run)?, at: args.at, calls: args.calls }).await?;
     if out.json {
-        return out.object(&facts.into_iter().chain([("waits", json!(run.waits))]).collect());
+        let mut plain = run.plain()?;
+        (plain["started"], plain["updated"]) = (time(run.started).into(), time(run.updated).into());
+        return out.object(&plain);
     }
-    out.table(facts.iter().enumerate().map(|(at, (name, fact))| match (fact.as_str(), &run.outcome) {
-        (Some(text), _) if at < described => [name.to_string(), text.to_owned()],
-        (_, Some(Outcome::Error(error))) if *name == "error" => [name.to_string(), clipped(error, WIDTH)],
-        _ => [name.to_string(), clipped(fact, WIDTH)],
-    }))?;
-    for wait in &run.waits {
+    let mut facts = vec![("id", run.id.to_string()), ("agent", run.agent.clone()), ("status", run.status.to_string())];
+    facts.extend(lineage(&run, client).await?.map(|lineage| ("fork of", lineage)));
+    facts.extend([
+        ("started", time(run.started)),
+        ("updated", time(run.updated)),
+        ("entries", run.entries.to_string()),
+    ]);
+    facts.push(("input", clipped(run.input.plain()?, WIDTH)));
+    if let Some(state) = &run.state {
+        facts.push(("state", clipped(state.plain()?, WIDTH)));
+    }
+    if let Some(ended) = &run.outcome {
+        facts.push((if matches!(ended, Outcome::Result(_)) { "result" } else { "error" }, outcome(ended, WIDTH)?));
+    }
+    out.table(facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))?;
+
+    let mut calls = vec![["SEQ", "CALL", "ARGUMENTS", "OUTCOME"].map(String::from)];
+    for call in &run.calls {
+        let ended = call.outcome.as_ref().map(|ended| outcome(ended, CELL_WIDTH)).transpose()?.unwrap_or_default();
+        calls.push([
+            call.seq.to_string(),
+            format!("{} {}", call.kind, call.name),
+            clipped(call.args.plain()?, CELL_WIDTH),
+            ended,
+        ]);
+    }
+    if calls.len() > 1 {
+        out.say("")?;
+        out.table(calls)?;
+    }
+    waits(&run.waits, &run.id, client, out)
+}
+
+/// The run's ancestors, nearest first.
+async fn lineage(run: &RunView, client: &Client) -> Result<Option<String>> {
+    let (mut ancestors, mut next) = (Vec::new(), run.forked_from.clone());
+    while let Some(parent) = next {
+        ancestors.push(format!("{} at entry {}", parent.run, parent.seq));
+        next = client.execute(Describe { run: parent.run, at: None, calls: 0 }).await?.forked_from;
+    }
+    Ok((!ancestors.is_empty()).then(|| ancestors.join(", a fork of ")))
+}
+
+fn outcome(outcome: &Outcome, width: usize) -> Result<String> {
+    Ok(match outcome {
+        Outcome::Result(result) => clipped(result.plain()?, width),
+        Outcome::Error(error) => clipped(error, width),
+    })
+}
+
+pub(crate) fn waits(waits: &[Wait], run: &RunId, client: &Client, out: Output) -> Done {
+    let shown = |(name, detail): (&String, &Json)| match detail.as_u64().filter(|_| name == "deadline") {
+        Some(deadline) => [format!("  {name}"), time(Timestamp(deadline))],
+        None => [format!("  {name}"), clipped(detail, WIDTH)],
+    };
+    for wait in waits {
         out.say("")?;
         out.say(format_args!("{}: {}", wait.id, wait.reason()))?;
-        let details = wait.detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "reason");
-        out.table(details.map(|(name, detail)| [format!("  {name}"), clipped(detail, WIDTH)]))?;
-        for remedy in wait.remedies(&run.id, client.options().store_flag()) {
+        out.table(wait.detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "reason").map(shown))?;
+        for remedy in wait.remedies(run, client.options().store_flag()) {
             out.say(format_args!("  {remedy}"))?;
         }
     }
     Ok(())
 }
 
-fn outcome(outcome: &Outcome) -> Result<(&'static str, Json)> {
-    Ok(match outcome {
-        Outcome::Result(result) => ("result", result.plain()?),
-        Outcome::Error(error) => ("error", json!({"class": error.class, "message": error.message})),
-    })
+/// Lists effects under a heading, if there are any.
+pub(crate) fn effects<'a>(heading: &str, effects: impl Iterator<Item = &'a EffectView>, out: Output) -> Done {
+    let row = |effect: &EffectView| {
+        let place = format!("  {} entry {}", effect.completed.run, effect.completed.seq);
+        Ok([
+            place,
+            effect.name.clone(),
+            clipped(effect.args.plain()?, CELL_WIDTH),
+            outcome(&effect.outcome, CELL_WIDTH)?,
+        ])
+    };
+    let rows = effects.map(row).collect::<Result<Vec<_>>>()?;
+    if !rows.is_empty() {
+        out.say(heading)?;
+    }
+    out.table(rows)
 }

@@ -5,7 +5,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::run::{Call, EffectTerms, Witness};
+use crate::run::{Call, EffectTerms, Origin, Rewind, Witness};
 use crate::{
     Digest, Epoch, Error, Failure, Json, Millis, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, is_default,
 };
@@ -90,7 +90,7 @@ pub struct Span {
 
 macro_rules! events {
     ($($(#[$doc:meta])* $kind:literal => $name:ident { $($field:ident: $type:ty,)* $(; $($optional:ident: $optional_type:ty,)*)? })*) => {
-        /// What an entry says. An event with a `call` opens that call; the call's later entries settle that one.
+        /// What an entry says. A call's first entry has the `call`, and its later entries settle that one.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[non_exhaustive]
         #[allow(missing_docs, reason = "docs/format.md describes the fields")]
@@ -106,6 +106,9 @@ macro_rules! events {
         impl Event {
             /// Every kind that this release can read.
             pub const KINDS: &[&str] = &[$($kind),*];
+
+            /// The kinds that have [`spans`](Self::spans).
+            pub const BOOKMARKS: &[&str] = &["journal.bookmarked", "run.edited", "run.forked"];
 
             /// The name under which the event is signed.
             pub fn kind(&self) -> &'static str {
@@ -138,6 +141,20 @@ events! {
     "run.failed" => RunFailed { error: Failure, }
     /// These failed steps will execute again, and the calls that followed from their failure need not be made again.
     "run.retried" => RunRetried { steps: Vec<Seq>, ; excused: Vec<Seq>, }
+    /// Code that went on to diverge added these calls. A replay need not make them.
+    "run.excused" => CallsExcused { calls: Vec<Seq>, }
+    /// A person asked that no new call begin.
+    "run.paused" => RunPaused { ; reason: Option<String>, }
+    /// A person ended a pause, or let the steps so far stand for changed ones.
+    "run.resumed" => RunResumed { ; keep_recorded: bool, }
+    /// A person ended the run.
+    "run.cancelled" => RunCancelled { ; reason: Option<String>, }
+    /// A person took the run back to an earlier entry, in order to change it.
+    "run.edited" => RunEdited { rewind: Rewind, }
+    /// The run began as a fork. The entries before this one are its parent's.
+    "run.forked" => RunForked { rewind: Rewind, }
+    /// A call took the result of the effect left behind that this entry completed.
+    "leftover.claimed" => LeftoverClaimed { completed: Origin, }
 
     /// A step returned.
     "step.completed" => StepCompleted { result: Value, ; took_ms: Millis, call: Option<Call>, }
@@ -145,6 +162,8 @@ events! {
     "step.retrying" => StepRetrying { error: Failure, retry_at: Timestamp, ; took_ms: Millis, call: Option<Call>, }
     /// A step raised for the last time.
     "step.failed" => StepFailed { error: Failure, ; took_ms: Millis, call: Option<Call>, }
+    /// A person replaced a step's outcome.
+    "step.edited" => StepEdited { result: Value, }
     /// The agent stopped waiting for a call.
     "call.cancelled" => CallCancelled { waited_ms: Millis, ; call: Option<Call>, }
     /// A recorded call stands for this one too, though the arguments differ.
@@ -162,21 +181,44 @@ events! {
     "effect.completed" => EffectCompleted { witness: Witness, outcome: Outcome, }
     /// The effect did not happen, and will not.
     "effect.failed" => EffectFailed { error: Failure, }
-    /// The effect was not attempted, as entry `completed` of `run` had already used its business key.
-    "effect.skipped" => EffectSkipped { run: RunId, completed: Seq, outcome: Outcome, ; call: Option<Call>, }
+    /// The effect was not attempted: entry `completed` of `run` had used its business key, or was left behind for it.
+    "effect.skipped" => EffectSkipped { run: RunId, completed: Seq, outcome: Outcome, ; by_hand: bool, call: Option<Call>, }
 
-    /// A map began.
+    /// The agent asked a question, or an effect asked for approval.
+    "question.asked" => QuestionAsked { schema: Value, ; deadline: Option<Timestamp>, call: Option<Call>, }
+    /// The actor answered, perhaps on behalf of `by`.
+    "question.answered" => QuestionAnswered { answer: Value, ; by: Option<String>, }
+    /// Somebody sent the run a signal.
+    "signal.sent" => SignalSent { name: String, value: Value, }
+    /// The agent began to wait for a signal.
+    "signal.awaited" => SignalAwaited { schema: Value, ; deadline: Option<Timestamp>, call: Option<Call>, }
+    /// It took the signal that entry `sent` sent.
+    "signal.received" => SignalReceived { sent: Seq, value: Value, }
+    /// That signal can be received again, as nothing came of its being taken.
+    "signal.returned" => SignalReturned { sent: Seq, name: String, value: Value, }
+    /// The agent went to sleep.
+    "timer.started" => TimerStarted { deadline: Timestamp, ; call: Option<Call>, }
+    /// A wait reached its deadline.
+    "wait.expired" => WaitExpired {}
+    /// A wait is open again: the agent's code refused what ended it, for this reason, or no longer cancels it.
+    "wait.reopened" => WaitReopened { ; reason: Option<String>, }
+
+    /// A map or a `first` began.
     "map.started" => MapStarted { ; call: Option<Call>, }
     /// One item of a map returned.
     "map.item" => MapItem { index: u64, result: Value, ; last_effect: Option<Seq>, }
     /// All items of a map have returned.
     "map.completed" => MapCompleted {}
+    /// This branch of a `first` won, and the others are withdrawn.
+    "first.decided" => FirstDecided { index: u64, ; last_effect: Option<Seq>, }
     /// A loop began. The call's arguments are its first checkpoint.
     "loop.started" => LoopStarted { version: u32, schema: Value, ; call: Option<Call>, }
     /// A turn ended, and turn number `turn` starts from this state.
     "loop.checkpoint" => LoopCheckpoint {
         turn: u64, version: u32, state: Value, ; schema: Option<Value>, last_effect: Option<Seq>,
     }
+    /// A person replaced the checkpoint.
+    "loop.edited" => LoopEdited { state: Value, }
     /// A turn ended the loop.
     "loop.completed" => LoopCompleted { result: Value, ; last_effect: Option<Seq>, }
 
@@ -184,12 +226,12 @@ events! {
     "once.claimed" => OnceClaimed { run: RunId, effect: Seq, }
     /// That effect happened, as entry `completed` of its run says.
     "once.used" => OnceUsed { completed: Seq, }
-    /// That effect failed, and the key is free again.
+    /// That effect failed or was undone, and the key is free again.
     "once.freed" => OnceFreed {}
 }
 
 impl Event {
-    /// The call that this event opens.
+    /// The call that this event opens, or whose question or intent it records.
     pub fn call(&self) -> Option<&Call> {
         match self {
             Self::StepCompleted { call, .. }
@@ -198,9 +240,26 @@ impl Event {
             | Self::CallCancelled { call, .. }
             | Self::EffectBegun { call, .. }
             | Self::EffectSkipped { call, .. }
+            | Self::QuestionAsked { call, .. }
+            | Self::SignalAwaited { call, .. }
+            | Self::TimerStarted { call, .. }
             | Self::MapStarted { call }
             | Self::LoopStarted { call, .. } => call.as_ref(),
             _ => None,
+        }
+    }
+
+    /// What this event goes back to, if it is an edit or a fork.
+    pub fn rewind(&self) -> Option<&Rewind> {
+        if let Self::RunEdited { rewind } | Self::RunForked { rewind } = self { Some(rewind) } else { None }
+    }
+
+    /// The only earlier entries that matter from here on, if this event lists them.
+    pub fn spans(&self) -> Option<&[Span]> {
+        if let Self::Bookmarked { spans } = self {
+            Some(spans)
+        } else {
+            self.rewind().map(|rewind| rewind.spans.as_slice())
         }
     }
 

@@ -24,6 +24,18 @@ pub enum Error {
     /// The effect's business key was already used for something else.
     #[error("{0}")]
     AlreadyDone(String),
+    /// A person refused to approve the effect.
+    #[error("{0}")]
+    Denied(String),
+    /// No answer or signal came before the deadline.
+    #[error("{0}")]
+    Expired(String),
+    /// A person cancelled the run.
+    #[error("{0}")]
+    Cancelled(String),
+    /// A replay check found that today's code does not do what was recorded.
+    #[error("{0}")]
+    Diverged(String),
     /// The run cannot go on until somebody acts.
     #[error("{message}")]
     Waiting {
@@ -56,7 +68,7 @@ pub enum Error {
     /// The notary key is missing, unreadable or not this ledger's.
     #[error("{0}")]
     Key(String),
-    /// Another process has taken the run over.
+    /// Another process has taken the run over, or the run has gone to sleep.
     #[error("this process no longer holds the lease on run {0}")]
     LeaseLost(RunId),
     /// The call will not go on, as its run is no longer being driven here. Pass this on.
@@ -91,6 +103,10 @@ impl Error {
             Self::Conflict(_) => "conflict",
             Self::NotFound(_) => "not_found",
             Self::AlreadyDone(_) => "already_done",
+            Self::Denied(_) => "denied",
+            Self::Expired(_) => "expired",
+            Self::Cancelled(_) => "cancelled",
+            Self::Diverged(_) => "diverged",
             Self::Waiting { .. } => "waiting",
             Self::Failed(_) => "failed",
             Self::Tampered { .. } => "tampered",
@@ -123,7 +139,23 @@ impl From<Failure> for Error {
         match failure.class.as_str() {
             Failure::INVALID => Self::Invalid(failure.message),
             Failure::ALREADY_DONE => Self::AlreadyDone(failure.message),
+            Failure::DENIED => Self::Denied(failure.message),
+            Failure::EXPIRED => Self::Expired(failure.message),
             _ => Self::Failed(Box::new(failure)),
         }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let class = match error {
+            Error::Failed(failure) => return *failure,
+            Error::Invalid(_) => Self::INVALID,
+            Error::AlreadyDone(_) => Self::ALREADY_DONE,
+            Error::Denied(_) => Self::DENIED,
+            Error::Expired(_) => Self::EXPIRED,
+            _ => error.code(),
+        };
+        Self::new(class, error.to_string())
     }
 }

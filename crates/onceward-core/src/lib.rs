@@ -21,7 +21,7 @@ pub use id::{Digest, Epoch, JournalId, RunId, Seq};
 pub use limits::Limits;
 pub use outcome::{Failure, Outcome};
 pub use time::{Millis, Timestamp};
-pub use value::{Json, Value};
+pub use value::{Json, Value, brief, first_difference};
 pub use wait::{Wait, WaitKind, shell_word};
 
 /// Lets a stored form leave out a field that says nothing.

@@ -2,9 +2,12 @@
 //!
 //! A key's entries are appended atomically with the effect's own, so the two journals never disagree. They hold only
 //! pointers: the arguments and the result stay in the run, and are erased with it.
+//!
+//! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing of
+//! an effect.
 
-use crate::run::{Call, Run};
-use crate::{Digest, Entry, Event, Failure, Fold, Outcome, RunId, Seq};
+use crate::run::{Call, Leftover, Run};
+use crate::{Digest, Entry, Event, Failure, Fold, RunId, Seq};
 
 /// The state of one business key.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -33,7 +36,7 @@ impl Fold for Once {
             (Event::OnceUsed { completed }, Some(holder @ Holder { completed: None, .. })) => {
                 holder.completed = Some(*completed);
             }
-            (Event::OnceFreed {}, Some(Holder { completed: None, .. })) => self.holder = None,
+            (Event::OnceFreed {}, Some(_)) => self.holder = None,
             _ => return Err("a business key cannot go that way"),
         }
         Ok(())
@@ -53,18 +56,22 @@ pub fn consequence(id: &RunId, run: &Run, entry: &Entry) -> Option<(Digest, Even
     Some((key, event))
 }
 
-/// What `second` gets when its key was used in `run`, by the effect that `opened` and `completed` record.
-pub fn second_outcome(second: &Call, run: &RunId, opened: &Entry, completed: &Entry) -> Outcome {
+/// The effect that a run's newest entry has undone. That frees its business key.
+pub fn undone<'a>(run: &'a Run, entry: &Entry) -> Option<&'a Leftover> {
+    let origin = run.call(entry.settles?)?.key.site.undoes.as_ref()?;
+    run.leftover(origin).filter(|_| matches!(entry.event, Event::EffectCompleted { .. }))
+}
+
+/// Why `second` may not have the outcome of the effect that used its key, which `opened` records in `run`.
+pub fn refusal(second: &Call, run: &RunId, opened: &Entry) -> Option<Failure> {
     let name = &second.key.site.name;
     let same = |first: &Call| first.key.site.name == *name && first.key.digest == second.key.digest;
-    match &completed.event {
-        Event::EffectCompleted { outcome, .. } if opened.event.call().is_some_and(same) => outcome.clone(),
-        _ => Outcome::Error(Failure::new(
-            Failure::ALREADY_DONE,
-            format!(
-                "the once key of {name} was used for another call or other arguments, at entry {} of run {run}",
-                opened.seq
-            ),
-        )),
+    if second.key.site.undoes.is_some() || opened.event.call().is_some_and(same) {
+        return None;
     }
+    let place = format!("entry {} of run {run}", opened.seq);
+    Some(Failure::new(
+        Failure::ALREADY_DONE,
+        format!("the once key of {name} was used for another call or other arguments, at {place}"),
+    ))
 }

@@ -38,6 +38,11 @@ impl Failure {
     /// The class under which [`Error::AlreadyDone`](crate::Error::AlreadyDone) is recorded.
     pub const ALREADY_DONE: &str = "onceward.AlreadyDone";
 
+    /// The class under which [`Error::Denied`](crate::Error::Denied) is recorded.
+    pub const DENIED: &str = "onceward.Denied";
+    /// The class under which [`Error::Expired`](crate::Error::Expired) is recorded.
+    pub const EXPIRED: &str = "onceward.Expired";
+
     /// A failure with no data.
     pub fn new(class: impl Into<String>, message: impl Into<String>) -> Self {
         Self { class: class.into(), message: message.into(), data: None, steps: Vec::new() }

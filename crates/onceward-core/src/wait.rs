@@ -11,6 +11,14 @@ use crate::{Json, RunId, Seq};
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WaitKind {
+    /// The agent has asked something, or an effect needs approval.
+    Question,
+    /// The agent waits for a signal.
+    Signal,
+    /// The agent sleeps.
+    Timer,
+    /// A person has paused the run.
+    Paused,
     /// An effect was begun and its outcome is not known.
     Doubt,
     /// The code no longer makes the calls that were recorded.
@@ -44,7 +52,16 @@ pub struct Wait {
 impl Wait {
     /// A wait about the entry at `seq`.
     pub fn new(kind: WaitKind, name: &str, seq: Seq, detail: Json) -> Self {
-        Self { id: format!("{kind}-{seq}"), kind, name: name.to_owned(), seq, detail }
+        Self { id: Self::id_of(kind, seq), kind, name: name.to_owned(), seq, detail }
+    }
+
+    pub(crate) fn id_of(kind: WaitKind, seq: Seq) -> String {
+        format!("{kind}-{seq}")
+    }
+
+    /// The entry that `id` is about, if it is the id of a wait of this kind.
+    pub fn seq_in(id: &str, kind: WaitKind) -> Option<Seq> {
+        id.rsplit_once('-').and_then(|(_, seq)| seq.parse().ok()).map(Seq).filter(|seq| Self::id_of(kind, *seq) == id)
     }
 
     /// The cause, in one sentence.
@@ -54,22 +71,30 @@ impl Wait {
 
     /// What ends this wait, a line for each way. `store` is given where commands would not find it by themselves.
     pub fn remedies(&self, run: &RunId, store: Option<&str>) -> Vec<String> {
-        match self.kind {
-            WaitKind::Doubt => {
-                let store = store.map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
-                let id = shell_word(run.as_str());
-                let settle = |how: &str| match id.starts_with('-') {
-                    true => format!("onceward settle{store} {how} -- {id} {}", self.id),
-                    false => format!("onceward settle {id} {}{store} {how}", self.id),
-                };
-                vec![
-                    format!("if it happened:  {}", settle("--happened RESULT_JSON")),
-                    format!("if it did not:   {}", settle("--not-happened")),
-                ]
+        let command = |verb: &str, words: &[&str], flags: &str| {
+            let words: Vec<_> = [run.as_str()].iter().chain(words).map(|word| shell_word(word)).collect();
+            let store = store.map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
+            match words.iter().any(|word| word.starts_with('-')) {
+                true => format!("onceward {verb}{store}{flags} -- {}", words.join(" ")),
+                false => format!("onceward {verb} {}{store}{flags}", words.join(" ")),
             }
+        };
+        match self.kind {
+            WaitKind::Question if self.detail["schema"]["type"] == "boolean" => vec![
+                format!("for yes:  {}", command("answer", &[&self.id, "true"], "")),
+                format!("for no:   {}", command("answer", &[&self.id, "false"], "")),
+            ],
+            WaitKind::Question => vec![command("answer", &[&self.id, "ANSWER_JSON"], "")],
+            WaitKind::Signal => vec![command("signal", &[&self.name, "VALUE_JSON"], "")],
+            WaitKind::Timer => vec!["run it again at its deadline".to_owned()],
+            WaitKind::Paused => vec![command("resume", &[], "")],
+            WaitKind::Doubt => vec![
+                format!("if it happened:  {}", command("settle", &[&self.id], " --happened RESULT_JSON")),
+                format!("if it did not:   {}", command("settle", &[&self.id], " --not-happened")),
+            ],
             WaitKind::Diverged => vec![
-                "run it with the code that recorded it, or let a changed step keep its result with on_change=\"keep\""
-                    .to_owned(),
+                "run it with the code that recorded it; if this is that code, it varies between runs or needs a longer grace".to_owned(),
+                format!("or, to let changed steps keep their results:  {}", command("resume", &[], " --keep-recorded")),
             ],
             WaitKind::Held => vec!["run it again once the cause has passed".to_owned()],
         }

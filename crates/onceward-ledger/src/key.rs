@@ -53,9 +53,9 @@ impl NotaryKey {
         self.secret.derive(&[b"check"])
     }
 
-    /// The name under which `owner`'s business key is stored.
-    pub fn hash_once_key(&self, owner: &str, key: &str) -> Digest {
-        self.secret.derive(&[b"once", owner.as_bytes(), key.as_bytes()])
+    /// The name under which a key is stored: a business key, a signal's key, or the undoing of an effect.
+    pub fn hash_key(&self, purpose: &str, parts: &[&str]) -> Digest {
+        self.secret.derive(&[&purpose].into_iter().chain(parts).map(|part| part.as_bytes()).collect::<Vec<_>>())
     }
 
     pub(crate) fn sign(&self, message: &[u8]) -> Vec<u8> {

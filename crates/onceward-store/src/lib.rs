@@ -47,26 +47,29 @@ pub trait Store: Send + Sync {
 pub struct Write {
     /// The journal.
     pub journal: JournalId,
-    /// The position of the first new entry, which must be the journal's length.
+    /// The position of the first new entry, which must be the journal's length unless it is a new fork.
     pub at: Seq,
     /// The journal's secret, stored when the journal is created.
     pub secret: [u8; 32],
+    /// For a new fork, the journal that stores the entry before `at`.
+    pub parent: Option<JournalId>,
     /// The envelope and payload of each entry.
     pub entries: Vec<(Vec<u8>, Vec<u8>)>,
     /// The time of the last of them.
     pub time: Timestamp,
     /// The position of a bookmark among them.
     pub bookmark: Option<Seq>,
-    /// The run's agent and standing, if the journal is a run's and they have changed. Unless the run is running, this
-    /// also ends its lease.
-    pub run: Option<(String, Standing)>,
+    /// The run's agent and standing, and whether it has a lease, if the journal is a run's and they have changed.
+    pub run: Option<(String, Standing, bool)>,
     /// A lease that this process takes on the run, and how long it lasts.
     pub lease: Option<(Epoch, Duration)>,
 }
 
 /// The end of a journal. Readers check it against the signed entries.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Head {
+    /// For a fork, the journal that stores its earlier entries, and the first entry that it stores itself.
+    pub parent: Option<(JournalId, Seq)>,
     /// How many entries it has.
     pub len: Seq,
     /// Its latest bookmark.

@@ -27,6 +27,7 @@ fn write(id: &str, at: u64, payload: &[u8]) -> Write {
         secret: [7; 32],
         entries,
         time: Timestamp(at),
+        parent: None,
         bookmark: None,
         run: None,
         lease: None,
@@ -34,7 +35,10 @@ fn write(id: &str, at: u64, payload: &[u8]) -> Write {
 }
 
 fn with_status(status: Status, write: Write) -> Write {
-    Write { run: Some(("agent".to_owned(), Standing { status, waits: Vec::new() })), ..write }
+    Write {
+        run: Some(("agent".to_owned(), Standing { status, waits: Vec::new() }, status == Status::Running)),
+        ..write
+    }
 }
 
 fn leased(epoch: u64, ttl: Duration) -> Vec<Write> {

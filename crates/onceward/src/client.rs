@@ -4,13 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::run::Status;
-use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait};
+use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, Describe, List, Request, RunSummary};
+use crate::operation::{Backend, Describe, List, Operation, Request, RunSummary};
 
 /// A way to the engine that serves one store. Cloning is cheap.
 #[derive(Clone)]
@@ -42,7 +42,11 @@ impl Client {
         let closed =
             || Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() };
         let backend = self.backend.read().clone().ok_or_else(closed)?;
-        let reply = backend.execute(request.into()).await?;
+        let operation: Operation = request.into();
+        if self.options.replay.is_some() && operation.writes() {
+            return Err(Error::Invalid("this process was started by `onceward replay`, and may not write".to_owned()));
+        }
+        let reply = backend.execute(operation).await?;
         R::reply(reply).ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
     }
 
@@ -74,8 +78,11 @@ impl Client {
     pub async fn outcome(&self, run: &RunId, timeout: Option<Duration>) -> Result<Option<Outcome>> {
         let (began, mut round) = (Instant::now(), 0);
         loop {
-            let view = self.execute(Describe { run: run.clone() }).await?;
-            if view.status == Status::Waiting {
+            let view = self.execute(Describe { run: run.clone(), at: None, calls: 0 }).await?;
+            if view.status == Status::Cancelled {
+                return Err(Error::Cancelled(format!("run {run} was cancelled")));
+            }
+            if view.status == Status::Waiting && view.waits.iter().any(|wait| wait.kind != WaitKind::Timer) {
                 return Err(self.waiting(run, view.waits));
             }
             if view.outcome.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
@@ -101,7 +108,7 @@ impl Client {
     }
 
     pub(crate) fn now(&self) -> Timestamp {
-        self.backend.read().as_ref().map(|backend| backend.now()).unwrap_or_default()
+        self.options.clock.now()
     }
 }
 

@@ -30,17 +30,24 @@
 //! The names at the top of this crate are the Rust SDK. [`operation`] and [`driver`] are what other SDKs are built on.
 
 mod client;
+mod clock;
 pub mod driver;
 mod engine;
 pub mod operation;
 mod options;
+mod plain;
 mod random;
+mod schema;
 mod sdk;
+pub mod testing;
 
 pub use client::Client;
+pub use clock::Clock;
 pub use onceward_core::run::{Finding, Status};
 pub use onceward_core::{
     Entry, Error, Event, Failure, Json, Limits, Outcome, Result, Seq, StoreFault, Value, Wait, WaitKind,
 };
+pub use operation::Moment;
 pub use options::Options;
-pub use sdk::{Agent, Context, Effect, Fault, Flow, Loop, Run, Runtime, Step};
+pub use plain::Difference;
+pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step};

@@ -6,8 +6,8 @@
 #![allow(missing_docs, reason = "each operation and view describes its own fields")]
 
 use async_trait::async_trait;
-use onceward_core::run::{CallRecord, Ending, Finding, Report, Status};
-use onceward_core::{Entry, Epoch, Millis, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
+use onceward_core::run::{Amendment, CallKind, CallRecord, Ending, Finding, ForkEffects, Origin, Report, Status};
+use onceward_core::{Entry, Epoch, Error, Millis, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
 use serde::{Deserialize, Serialize};
 
 /// Something that serves the table.
@@ -15,9 +15,6 @@ use serde::{Deserialize, Serialize};
 pub trait Backend: Send + Sync {
     /// Carries out one operation.
     async fn execute(&self, operation: Operation) -> Result<Reply>;
-
-    /// The time by the clock that stamps entries.
-    fn now(&self) -> Timestamp;
 }
 
 /// One row of the table.
@@ -72,14 +69,32 @@ operations! {
     Acquire { run: RunId, agent: String, input: Value, ttl: Millis, retry: bool } -> Acquired;
     /// Makes a lease last for `ttl` from now.
     Renew { run: RunId, epoch: Epoch, ttl: Millis } -> ();
-    /// Records what the holder of a lease reports, with one sync. There is a receipt for each report.
-    Record { run: RunId, epoch: Epoch, reports: Vec<Report> } -> Vec<Receipt>;
+    /// Records what the holder of a lease reports, with one sync, and tells it what is new since entry `seen`.
+    Record { run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report> } -> Recorded;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
     /// Says, as a person, whether an effect in doubt happened.
     Settle { run: RunId, wait: String, finding: Finding } -> ();
-    /// Tells how a run stands.
-    Describe { run: RunId } -> Box<RunView>;
+    /// Answers a question or an approval, perhaps on behalf of `by`.
+    Answer { run: RunId, wait: String, answer: Value, by: Option<String> } -> ();
+    /// Sends a signal, and returns its entry. Sending it again with the same `key` does nothing.
+    Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Seq;
+    /// Lets a run's calls finish, and starts no new one.
+    Pause { run: RunId, reason: Option<String> } -> ();
+    /// Ends a pause. `keep_recorded` lets the steps so far stand for calls whose arguments have changed.
+    Resume { run: RunId, keep_recorded: bool } -> ();
+    /// Ends a run for good.
+    Cancel { run: RunId, reason: Option<String> } -> Cancellation;
+    /// Changes the checkpoint or step's result at `at`, or else the latest checkpoint. The run goes on from there.
+    Edit { run: RunId, at: Option<Seq>, amendment: Amendment } -> Rewound;
+    /// Returns what an edit at `at` would change, and the entry that holds it.
+    Amendable { run: RunId, at: Option<Seq> } -> (Seq, Value);
+    /// Makes the run `new`, which goes on from `at`. A `dry_run` only says what that would leave behind.
+    Fork {
+        run: RunId, new: RunId, at: Option<Moment>, amendment: Option<Amendment>, effects: ForkEffects, dry_run: bool
+    } -> Rewound;
+    /// Tells how a run stands, or how it stood `at` a moment, with the latest `calls` of those that it remembers.
+    Describe { run: RunId, at: Option<Moment>, calls: usize } -> Box<RunView>;
     /// Reads up to `limit` entries of a run from `from`. It may return fewer, and returns none only at the end.
     Entries { run: RunId, from: Seq, limit: usize } -> Vec<Entry>;
     /// Lists runs, newest first, going on from the `next` of an earlier page.
@@ -88,16 +103,55 @@ operations! {
     Verify {} -> Verified;
 }
 
+impl Operation {
+    /// Whether it can change the store.
+    pub fn writes(&self) -> bool {
+        !matches!(self, Self::Amendable(_) | Self::Describe(_) | Self::Entries(_) | Self::List(_) | Self::Verify(_))
+    }
+}
+
+/// A point in a run: just after an entry, or the end of a millisecond.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Moment {
+    Seq(Seq),
+    Time(Timestamp),
+}
+
 /// The reply to [`Acquire`].
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Acquired {
-    /// The caller has the lease, and these are the calls to replay.
-    Lease { epoch: Epoch, calls: Vec<CallRecord> },
+    /// The caller has the lease.
+    Lease(Lease),
+    /// The run is paused.
+    Waiting(Vec<Wait>),
+    /// The run waits for nothing but this time.
+    Asleep(Timestamp),
     /// A live process has it.
     Busy,
     /// The run is over.
     Ended(Outcome),
+}
+
+/// A lease on a run whose journal has `len` entries: the `calls` to replay, and the effects to undo before that.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Lease {
+    pub epoch: Epoch,
+    pub len: Seq,
+    pub calls: Vec<CallRecord>,
+    pub keep_before: Option<Seq>,
+    pub undos: Vec<EffectView>,
+}
+
+/// A receipt for each report, and the `news`: the calls that somebody else, or time, has changed.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Recorded {
+    pub receipts: Vec<Receipt>,
+    pub news: Vec<CallRecord>,
+    pub len: Seq,
+    pub paused: bool,
+    pub cancelled: Option<Error>,
 }
 
 /// What came of one report.
@@ -131,6 +185,48 @@ pub struct RunView {
     pub entries: u64,
     pub started: Timestamp,
     pub updated: Timestamp,
+    pub forked_from: Option<Origin>,
+    pub calls: Vec<CallView>,
+}
+
+/// A call, and how it ended if it has.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct CallView {
+    pub seq: Seq,
+    pub kind: CallKind,
+    pub name: String,
+    pub args: Value,
+    pub outcome: Option<Outcome>,
+}
+
+/// An effect that has happened. `undo` says whether the run at hand undoes it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct EffectView {
+    pub completed: Origin,
+    pub name: String,
+    pub args: Value,
+    pub outcome: Outcome,
+    pub undoable: bool,
+    pub undo: bool,
+}
+
+/// The entry that a run now goes on from, and the effects since then, oldest first.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Rewound {
+    pub at: Seq,
+    pub left_behind: Vec<EffectView>,
+}
+
+/// What a cancelled run had done. Effects `in_flight` are still executing, and will have their outcomes recorded.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Cancellation {
+    pub happened: Vec<EffectView>,
+    pub in_doubt: Vec<Wait>,
+    pub in_flight: Vec<Wait>,
 }
 
 /// One page of runs. If there may be more, `next` says where to go on from.

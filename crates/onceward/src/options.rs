@@ -5,7 +5,16 @@ use std::time::Duration;
 
 use onceward_core::{Error, Limits, Result};
 
+use crate::Clock;
+
 const DEFAULT_STORE: &str = ".onceward/ledger.db";
+
+/// A request from `onceward replay` to the process that it started.
+#[derive(Clone, Debug)]
+pub(crate) struct ReplayRequest {
+    pub(crate) run: String,
+    pub(crate) verdict_file: PathBuf,
+}
 
 /// How to open a store and drive runs on it.
 #[derive(Clone, Debug)]
@@ -25,6 +34,10 @@ pub struct Options {
     pub grace: Duration,
     /// The largest input that is accepted.
     pub limits: Limits,
+    /// Where entries get their time.
+    pub clock: Clock,
+    /// Set in a process that `onceward replay` has started.
+    pub(crate) replay: Option<ReplayRequest>,
 }
 
 impl Options {
@@ -34,9 +47,17 @@ impl Options {
         read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
         read_limit("ONCEWARD_MAX_DEPTH", &mut limits.depth, ceiling.depth)?;
         read_limit("ONCEWARD_MAX_NAME_BYTES", &mut limits.name_bytes, ceiling.name_bytes)?;
+        let replay = variable("ONCEWARD_REPLAY").zip(variable("ONCEWARD_REPLAY_VERDICT"));
+        let replay = replay.map(|(run, file)| ReplayRequest { run, verdict_file: file.into() });
         Ok(Self {
-            store: store.map(str::to_owned).or_else(|| variable("ONCEWARD_STORE")).unwrap_or(DEFAULT_STORE.to_owned()),
-            create: true,
+            store: store
+                .filter(|_| replay.is_none())
+                .map(str::to_owned)
+                .or_else(|| variable("ONCEWARD_STORE"))
+                .unwrap_or(DEFAULT_STORE.to_owned()),
+            create: replay.is_none(),
+            clock: Clock::default(),
+            replay,
             key_file: variable("ONCEWARD_KEY_FILE").map(|name| expand_home(&name)),
             actor: variable("ONCEWARD_ACTOR").or_else(|| variable("USER")).unwrap_or("local".to_owned()),
             lease: Duration::from_secs(30),

@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effect, Loop, Map};
-use crate::{Digest, Millis, Outcome, Seq, Timestamp, Value, is_default};
+use super::{Effect, Loop, Map, Origin, Pending};
+use crate::{Digest, Limits, Millis, Outcome, Seq, Timestamp, Value, is_default};
 
 /// The sorts of recorded call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -18,6 +18,14 @@ pub enum CallKind {
     Map,
     /// Runs a function on a state until it is done.
     Loop,
+    /// Runs several branches until one returns.
+    First,
+    /// Waits for an answer.
+    Question,
+    /// Waits for a signal.
+    Signal,
+    /// Waits for a time.
+    Timer,
 }
 
 impl std::fmt::Display for CallKind {
@@ -46,6 +54,9 @@ pub struct Site {
     /// The named scopes within that frame, outermost first.
     #[serde(default, skip_serializing_if = "is_default")]
     pub scope: Vec<String>,
+    /// The effect that the call undoes. An undo comes before the agent, and stands apart from all that the agent does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub undoes: Option<Origin>,
 }
 
 /// A call's identity. It has no position in it, so concurrent tasks may make their calls in any order.
@@ -119,7 +130,9 @@ pub enum Progress {
     },
     /// An effect that has begun.
     Effect(Box<Effect>),
-    /// A map that has begun.
+    /// A wait, or an effect's approval.
+    Wait(Box<Pending>),
+    /// A map or a `first` that has begun.
     Map(Map),
     /// A loop that has begun.
     Loop(Box<Loop>),
@@ -157,6 +170,16 @@ impl CallRecord {
         std::iter::once(&self.key).chain(&self.aliases)
     }
 
+    /// What the agent got from the call, if it has ended. A map's results are in its items.
+    pub fn outcome(&self) -> Option<Outcome> {
+        let outcome = self.ended.as_ref()?.outcome.clone();
+        let Progress::Map(map) = &self.progress else { return Some(outcome) };
+        let winner = map.winner.map(|index| index.to_string());
+        let results: Vec<_> =
+            winner.as_deref().into_iter().chain(map.items.values().map(|(_, it)| it.text())).collect();
+        Value::parse(format!("[{}]", results.join(",")), &Limits::CEILING).ok().map(Outcome::Result)
+    }
+
     /// The state of the effect, if this is one that has begun.
     pub fn effect(&self) -> Option<&Effect> {
         match &self.progress {
@@ -168,11 +191,30 @@ impl CallRecord {
     /// The last effect that this call stands for: itself, or one in an item or turn that has ended.
     pub fn last_effect(&self) -> Option<Seq> {
         match &self.progress {
-            Progress::Effect(_) => Some(self.seq),
+            _ if self.key.site.undoes.is_some() => None,
+            Progress::Effect(effect) => Some(effect.intent),
             Progress::Map(map) => map.last_effect,
             Progress::Loop(turns) => turns.last_effect,
-            Progress::None | Progress::Retrying { .. } => None,
+            Progress::None | Progress::Retrying { .. } | Progress::Wait(_) => None,
         }
+    }
+
+    /// Whether a replay that does not make this call has dropped an effect or a question.
+    pub(super) fn is_binding(&self) -> bool {
+        let asked =
+            matches!((self.key.kind, &self.progress), (CallKind::Question | CallKind::Effect, Progress::Wait(_)));
+        self.last_effect().is_some()
+            || (asked && self.cancelled.is_none() && !self.excused && self.key.site.undoes.is_none())
+    }
+
+    /// Whether this is a `first` that branch `index` has won.
+    pub fn has_won(&self, index: u64) -> bool {
+        matches!(&self.progress, Progress::Map(map) if map.winner == Some(index))
+    }
+
+    /// Whether this is a `first` that another branch than `index` has won.
+    pub fn has_lost(&self, index: u64) -> bool {
+        matches!(&self.progress, Progress::Map(map) if map.winner.is_some_and(|winner| winner != index))
     }
 
     pub(super) fn end(&mut self, seq: Seq, outcome: Outcome) {

@@ -30,6 +30,9 @@ pub struct EffectTerms {
     /// How long the target remembers a key, if it does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub keyed_ms: Option<Millis>,
+    /// Whether it declared a way to be undone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub undoable: bool,
 }
 
 /// What today's code declares about an effect.
@@ -47,7 +50,7 @@ pub struct EffectPolicy {
 
 impl Default for EffectPolicy {
     fn default() -> Self {
-        let terms = EffectTerms { timeout_ms: Millis(60_000), keyed_ms: None };
+        let terms = EffectTerms { timeout_ms: Millis(60_000), keyed_ms: None, undoable: false };
         Self { terms, lookup: false, retries: 3, backoff: Millis(500) }
     }
 }
@@ -88,7 +91,9 @@ pub struct Effect {
     pub once: Option<Digest>,
     /// Its arguments, kept until it is settled for whoever must look into a doubt.
     pub args: Value,
-    /// When the first attempt began.
+    /// The entry that began the first attempt.
+    pub intent: Seq,
+    /// When it did.
     pub begun: Timestamp,
     /// The entry that began the latest attempt. Reports name it, so that one about an earlier attempt is not believed.
     pub attempt: Seq,
@@ -163,6 +168,11 @@ impl Effect {
             Stage::InDoubt { refused, .. } => !refused && self.key_holds(self.terms, at),
             Stage::InFlight { .. } | Stage::Settled => false,
         }
+    }
+
+    /// Whether it is known not to have happened, and is between attempts.
+    pub fn is_cleared(&self) -> bool {
+        matches!(self.stage, Stage::Cleared { .. })
     }
 
     fn key_holds(&self, terms: EffectTerms, at: Timestamp) -> bool {
@@ -285,18 +295,24 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
 fn apply_first(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
     record.cancelled = None;
     match &entry.event {
+        Event::EffectBegun { .. } if matches!(&record.progress, Progress::Wait(pending) if !pending.approved) => {
+            return Err("its effect has not been approved");
+        }
         Event::EffectBegun { key, terms, once, call } => {
             record.progress = Progress::Effect(Box::new(Effect {
                 key: key.clone(),
                 terms: *terms,
                 once: *once,
                 args: call.as_ref().map(|call| call.args.clone()).unwrap_or_default(),
+                intent: entry.seq,
                 begun: entry.time,
                 attempt: entry.seq,
                 stage: Stage::InFlight { doubted: false },
             }));
         }
-        Event::EffectSkipped { outcome, .. } => record.end(entry.seq, outcome.clone()),
+        Event::EffectSkipped { outcome, by_hand, .. } => {
+            record.ended = Some(Ended { seq: entry.seq, outcome: outcome.clone(), by_hand: *by_hand });
+        }
         _ => return Err("its effect has not begun"),
     }
     Ok(())

@@ -1,9 +1,11 @@
-//! Maps and loops: calls that hold other calls, in frames that end one by one.
+//! Maps and loops: calls that hold other calls, in frames that end one by one. A `first` is a map of which only one
+//! item is ever completed.
 //!
 //! The entry that ends a frame stands for everything in it. It carries `last_effect` because that is the one fact about
 //! the frame's calls that still matters afterwards: code that no longer makes this map or loop has dropped an effect.
 
 use std::collections::BTreeMap;
+use std::collections::hash_map::Entry::Occupied;
 
 use serde::{Deserialize, Serialize};
 
@@ -15,6 +17,8 @@ use crate::{Entry, Event, Outcome, Seq, Value};
 pub struct Map {
     /// The items that have returned, each with its entry.
     pub items: BTreeMap<u64, (Seq, Value)>,
+    /// The branch that won, if this is a `first`.
+    pub winner: Option<u64>,
     /// See [`CallRecord::last_effect`].
     pub last_effect: Option<Seq>,
 }
@@ -28,6 +32,8 @@ pub struct Loop {
     pub state: Value,
     /// The entry that holds it.
     pub state_at: Seq,
+    /// Whether a person wrote it.
+    pub by_hand: bool,
     /// The version of `state`.
     pub version: u32,
     /// The version with which the loop began.
@@ -75,6 +81,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
                 turn: 0,
                 state: call.args.clone(),
                 state_at: entry.seq,
+                by_hand: false,
                 version: *version,
                 first_version: *version,
                 schema: schema.clone(),
@@ -87,9 +94,19 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
             if let Some(schema) = schema {
                 (turns.schema, turns.schema_at) = (schema.clone(), entry.seq);
             }
-            (turns.state, turns.state_at) = (state.clone(), entry.seq);
+            (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, false);
             (turns.version, turns.last_effect) = (*version, *last_effect);
             Some(std::mem::replace(&mut turns.turn, *turn))
+        }
+        (Event::LoopEdited { state }, Progress::Loop(turns)) => {
+            // The replaced checkpoint still gives the turn and the version.
+            record.entries.push(turns.state_at);
+            (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, true);
+            None
+        }
+        (Event::FirstDecided { index, last_effect }, Progress::Map(map @ Map { winner: None, .. })) => {
+            (map.winner, map.last_effect) = (Some(*index), *last_effect);
+            None
         }
         (Event::LoopCompleted { result, last_effect }, Progress::Loop(turns)) => {
             turns.last_effect = *last_effect;
@@ -103,20 +120,22 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
 }
 
 impl Run {
-    /// The latest checkpoint of the newest loop that is not inside another, or else of the newest loop.
+    /// The newest loop that is not inside another, or else the newest loop.
+    pub(super) fn main_loop(&self) -> Option<&CallRecord> {
+        let loops = self.calls().filter(|record| matches!(record.progress, Progress::Loop(_)));
+        loops.max_by_key(|record| record.key.site.frame.is_none())
+    }
+
+    /// That loop's latest checkpoint.
     pub fn state(&self) -> Option<&Value> {
-        let loops = self.calls().filter_map(|record| match &record.progress {
-            Progress::Loop(turns) => Some((record.key.site.frame.is_none(), &turns.state)),
-            _ => None,
-        });
-        loops.max_by_key(|(outermost, _)| *outermost).map(|(_, state)| state)
+        self.amendable(self.main_loop()?.seq)
     }
 
     /// Whether calls can still be recorded in `frame`.
     pub(super) fn is_open(&self, frame: Frame) -> bool {
         self.call(frame.of).is_some_and(|record| match &record.progress {
             _ if record.ended.is_some() => false,
-            Progress::Map(map) => !map.items.contains_key(&frame.index),
+            Progress::Map(map) => !map.items.contains_key(&frame.index) && !record.has_lost(frame.index),
             Progress::Loop(turns) => turns.turn == frame.index,
             _ => false,
         })
@@ -145,15 +164,31 @@ impl Run {
         found
     }
 
+    /// The branches of a `first` that have calls, apart from `winner`.
+    pub(super) fn losers(&self, first: Seq, winner: u64) -> Vec<Frame> {
+        let mut losers: Vec<_> =
+            self.by_frame.keys().filter(|it| it.of == first && it.index != winner).copied().collect();
+        losers.sort_unstable_by_key(|frame| frame.index);
+        losers
+    }
+
     /// Drops the calls of a frame that has ended.
     pub(super) fn forget(&mut self, frame: Frame) {
-        let ended: Vec<Seq> = self.within(frame).iter().map(|record| record.seq).collect();
-        for record in ended.iter().filter_map(|seq| self.calls.remove(seq)) {
+        self.drop_calls(&self.within(frame).iter().map(|record| record.seq).collect::<Vec<_>>());
+    }
+
+    pub(super) fn drop_calls(&mut self, calls: &[Seq]) {
+        for record in calls.iter().filter_map(|seq| self.calls.remove(seq)) {
             for key in record.keys() {
                 self.by_key.remove(key);
             }
-            if let Some(frame) = record.key.site.frame {
-                self.by_frame.remove(&frame);
+            self.unsettled.remove(&record.seq);
+            self.open_waits.remove(&record.seq);
+            if let Some(Occupied(mut siblings)) = record.key.site.frame.map(|frame| self.by_frame.entry(frame)) {
+                siblings.get_mut().remove(&record.seq);
+                if siblings.get().is_empty() {
+                    siblings.remove();
+                }
             }
         }
     }

@@ -7,8 +7,8 @@
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CallRecord, Effect, Finding, Phase, Run, Stage, Witness, effect};
-use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Value, Wait, WaitKind};
+use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Witness, effect};
+use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
 
 /// A run's status, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,8 @@ pub enum Status {
     Completed,
     /// The agent raised.
     Failed,
+    /// A person ended it.
+    Cancelled,
 }
 
 impl std::fmt::Display for Status {
@@ -38,8 +40,9 @@ impl std::str::FromStr for Status {
 
     fn from_str(text: &str) -> Result<Self> {
         let lower = text.to_lowercase();
-        Self::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(&lower))
-            .map_err(|_| Error::Invalid(format!("{text:?} is not queued, running, waiting, completed or failed")))
+        Self::deserialize(serde::de::value::StrDeserializer::<serde::de::value::Error>::new(&lower)).map_err(|_| {
+            Error::Invalid(format!("{text:?} is not queued, running, waiting, completed, failed or cancelled"))
+        })
     }
 }
 
@@ -56,7 +59,9 @@ impl Standing {
     /// The standing once it is known whether a live process drives the run.
     pub fn given(self, driven: bool) -> Self {
         match self.status {
-            Status::Running if driven => Self { status: Status::Running, waits: Vec::new() },
+            Status::Running | Status::Cancelled if driven => {
+                Self { waits: self.waits.into_iter().filter(|kind| *kind != WaitKind::Doubt).collect(), ..self }
+            }
             Status::Running => Self::idle(self.waits),
             _ => self,
         }
@@ -76,6 +81,10 @@ pub enum Acquisition {
     Busy,
     /// The run is over.
     Ended(Outcome),
+    /// The run is paused.
+    Paused,
+    /// The run waits for nothing but this time.
+    Asleep(Timestamp),
 }
 
 /// How a holder gives its lease back.
@@ -86,10 +95,10 @@ pub enum Ending {
     Finish(Outcome),
     /// The run cannot go on.
     Park {
-        /// Its waits, other than doubts.
+        /// Its waits, other than those that its journal shows.
         waits: Vec<Wait>,
-        /// The attempts whose doubt it waits on.
-        doubts: Vec<Seq>,
+        /// The length of the journal when the holder decided so.
+        seen: Seq,
     },
     /// The process is leaving.
     Release,
@@ -113,8 +122,16 @@ impl Run {
 
     /// Decides on a request for the lease. A failed run is taken up again only if `retry` is set.
     pub fn acquire(&self, id: &RunId, driven: bool, retry: bool) -> Result<Acquisition> {
+        self.cancellation(id).map_or(Ok(()), Err)?;
+        let as_parked = matches!(self.phase, Phase::Parked(_)) && self.changed_since(self.phase_at).next().is_none();
+        if let Some(due) = self.asleep_until().filter(|_| as_parked) {
+            return Ok(Acquisition::Asleep(due));
+        }
         let retried = match &self.phase {
             Phase::Leased if driven => return Ok(Acquisition::Busy),
+            Phase::Leased | Phase::Queued | Phase::Parked(_) if self.paused.is_some() => {
+                return Ok(Acquisition::Paused);
+            }
             Phase::Ended(Outcome::Error(error)) if retry => self.retry(id, error)?,
             Phase::Ended(outcome) => return Ok(Acquisition::Ended(outcome.clone())),
             _ => None,
@@ -129,24 +146,40 @@ impl Run {
         if self.phase == Phase::Leased && self.epoch == epoch { Ok(()) } else { Err(Error::LeaseLost(id.clone())) }
     }
 
-    /// The entries that end the lease. There are none if a park has come just after one of its waits ended.
-    pub fn end(&self, ending: &Ending) -> Vec<Draft> {
-        let in_doubt = |attempt: &Seq| {
-            self.unsettled_effects().any(|(_, it)| it.attempt == *attempt && matches!(it.stage, Stage::InDoubt { .. }))
-        };
+    /// The entries that end the lease, when the journal has `len` entries. There are none if a park was decided on before
+    /// the last of those, which may have ended one of its waits.
+    pub fn end(&self, ending: &Ending, len: Seq) -> Vec<Draft> {
         let event = match ending {
-            Ending::Finish(_) if !self.unsettled.is_empty() => Event::RunParked { waits: self.interrupted() },
+            _ if self.cancelled.is_some() => Event::RunReleased {},
+            Ending::Finish(_) if self.unsettled_effects().any(|(_, it)| !it.is_cleared()) => {
+                Event::RunParked { waits: Vec::new() }
+            }
             Ending::Finish(Outcome::Result(result)) => Event::RunCompleted { result: result.clone() },
             Ending::Finish(Outcome::Error(error)) => Event::RunFailed { error: error.clone() },
-            Ending::Park { doubts, .. } if !doubts.iter().all(in_doubt) => return Vec::new(),
-            Ending::Park { waits, doubts } if waits.is_empty() && doubts.is_empty() => {
-                Event::RunParked { waits: self.interrupted() }
-            }
+            Ending::Park { seen, .. } if *seen != len => return Vec::new(),
+            // Not a park, which would say that the run has nothing to do once the pause is over.
+            Ending::Park { waits, .. } if waits.is_empty() && self.paused.is_some() => Event::RunReleased {},
             Ending::Park { waits, .. } => Event::RunParked { waits: waits.clone() },
             Ending::Release => Event::RunReleased {},
         };
         let epoch = Some(self.epoch);
-        self.doubt_in_flight(epoch).chain([Draft { epoch, settles: None, event }]).collect()
+        let mut drafts: Vec<_> = self.doubt_in_flight(epoch).collect();
+        match &event {
+            Event::RunCompleted { .. } => drafts.extend(self.abandon_cleared("its run completed without it", |_| true)),
+            // Code that diverges may be rolled back, and what it added must not then stand in the old code's way.
+            Event::RunParked { waits } if waits.iter().any(|wait| wait.kind == WaitKind::Diverged) => {
+                let added = self.calls().filter(|it| it.seq > self.leased_at && it.key.kind != CallKind::Effect);
+                let calls: Vec<_> = added.map(|record| record.seq).collect();
+                drafts.extend((!calls.is_empty()).then_some(Draft {
+                    epoch,
+                    settles: None,
+                    event: Event::CallsExcused { calls },
+                }));
+            }
+            _ => {}
+        }
+        drafts.push(Draft { epoch, settles: None, event });
+        drafts
     }
 
     /// The entries by which a person settles the doubt `wait`.
@@ -159,31 +192,43 @@ impl Run {
         let Some((record, _)) = self.unsettled_effects().find(named) else {
             return Err(self.no_such_doubt(id, wait, driven));
         };
-        let mut drafts = Vec::new();
-        if self.phase == Phase::Leased && !driven {
-            // The holder may only be frozen. Ending its lease keeps it from contradicting the person when it wakes.
-            drafts.extend(self.doubt_in_flight(None).chain([Event::RunReleased {}.into()]));
-        }
-        drafts.push(Draft { epoch: None, settles: Some(record.seq), event });
-        Ok(drafts)
+        Ok(self.fence(driven).chain([Draft { epoch: None, settles: Some(record.seq), event }]).collect())
+    }
+
+    /// Ends a lease whose holder seems dead. It may only be frozen, and must not contradict a person when it wakes.
+    pub(super) fn fence(&self, driven: bool) -> impl Iterator<Item = Draft> {
+        let lapsed = self.phase == Phase::Leased && !driven;
+        self.doubt_in_flight(None).chain([Event::RunReleased {}.into()]).filter(move |_| lapsed)
     }
 
     /// Why the run is not moving, or the part of it that is not.
     pub fn waits(&self, driven: bool) -> Vec<Wait> {
         let doubts =
             self.unsettled_effects().filter_map(|(record, effect)| effect.doubt(&record.key.site.name, driven));
-        doubts.chain(self.parked_for().iter().cloned()).collect()
+        let paused = self.paused.as_ref().map(|order| {
+            Wait::new(
+                WaitKind::Paused,
+                &self.agent,
+                order.seq,
+                json!({"reason": format!("it was paused {}", order.words)}),
+            )
+        });
+        let others = paused.into_iter().chain(self.describe_waits()).chain(self.parked_for().cloned());
+        doubts.chain(others.filter(|_| !self.is_over())).collect()
     }
 
     /// What lists show of the run.
     pub fn standing(&self) -> Standing {
-        let mut waits: Vec<_> = self.parked_for().iter().map(|wait| wait.kind).collect();
-        if self.unsettled_effects().any(|(_, effect)| !matches!(effect.stage, Stage::Cleared { .. })) {
+        let paused = self.paused.as_ref().map(|_| WaitKind::Paused);
+        let kinds = self.parked_for().map(|wait| wait.kind).chain(paused).chain(self.open_wait_kinds());
+        let mut waits: Vec<_> = kinds.filter(|_| !self.is_over()).collect();
+        if self.unsettled_effects().any(|(_, effect)| !effect.is_cleared()) {
             waits.push(WaitKind::Doubt);
         }
         waits.sort_unstable();
         waits.dedup();
         match self.phase {
+            _ if self.cancelled.is_some() => Standing { status: Status::Cancelled, waits },
             Phase::Leased => Standing { status: Status::Running, waits },
             Phase::Ended(Outcome::Result(_)) => Standing { status: Status::Completed, waits },
             Phase::Ended(Outcome::Error(_)) => Standing { status: Status::Failed, waits },
@@ -191,11 +236,19 @@ impl Run {
         }
     }
 
-    fn parked_for(&self) -> &[Wait] {
-        if let Phase::Parked(waits) = &self.phase { waits } else { &[] }
+    fn is_over(&self) -> bool {
+        self.cancelled.is_some() || matches!(self.phase, Phase::Ended(_))
     }
 
-    fn unsettled_effects(&self) -> impl Iterator<Item = (&CallRecord, &Effect)> {
+    /// The waits that the holder gave when it parked, less a divergence that a person has since answered.
+    fn parked_for(&self) -> impl Iterator<Item = &Wait> {
+        let waits = if let Phase::Parked(waits) = &self.phase { waits.as_slice() } else { &[] };
+        waits
+            .iter()
+            .filter(|wait| wait.kind != WaitKind::Diverged || self.keep_before.is_none_or(|at| at < self.phase_at))
+    }
+
+    pub(super) fn unsettled_effects(&self) -> impl Iterator<Item = (&CallRecord, &Effect)> {
         self.unsettled.iter().filter_map(|seq| self.call(*seq)).filter_map(|record| Some((record, record.effect()?)))
     }
 
@@ -210,16 +263,6 @@ impl Run {
         )
     }
 
-    /// Waits for effects that the agent walked away from between two attempts.
-    fn interrupted(&self) -> Vec<Wait> {
-        let wait = |(record, _): (&CallRecord, _)| {
-            let name = &record.key.site.name;
-            let reason = format!("{name} has not happened, and was interrupted before its next attempt");
-            Wait::new(WaitKind::Held, name, record.seq, json!({"reason": reason}))
-        };
-        self.unsettled_effects().filter(|(_, effect)| matches!(effect.stage, Stage::Cleared { .. })).map(wait).collect()
-    }
-
     fn no_such_doubt(&self, id: &RunId, wait: &str, driven: bool) -> Error {
         let waits = self.waits(driven);
         let open: Vec<_> = waits.iter().filter(|it| it.kind == WaitKind::Doubt).map(|it| it.id.as_str()).collect();
@@ -227,7 +270,7 @@ impl Run {
             true => format!("it is {}, with no effect in doubt", self.standing().given(driven).status),
             false => format!("its doubts are {}", open.join(", ")),
         };
-        let seq = wait.strip_prefix("doubt-").and_then(|seq| seq.parse().ok()).map(Seq);
+        let seq = Wait::seq_in(wait, WaitKind::Doubt);
         let attempted =
             |record: &CallRecord| record.effect().is_some() && seq.is_some_and(|seq| record.entries.contains(&seq));
         match self.calls().any(attempted) {

@@ -3,12 +3,12 @@
 //! A call is found by what it is, not by when it comes, so concurrent tasks may replay in any order. The price is that a
 //! call with no match is ambiguous: it may be new, or it may be a recorded call whose arguments have changed. So it is
 //! held until the recorded calls that it could be mistaken for have been claimed by somebody else. For a step those are
-//! the calls of its name in its scope. For an effect they are all effects. If they never are, the run has diverged.
+//! the calls of its name in its scope. For an effect or a question they are all effects and questions. If they never are, the run has diverged.
 //!
 //! Outcomes are handed over in journal order within each frame, so a race has the same winner on every replay. Frames
 //! have no order among them: a replay skips those that have ended, so nothing may depend on it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{CallKey, CallKind, CallRecord, Frame, Progress, Site};
 use crate::{Digest, Seq};
@@ -30,8 +30,8 @@ pub enum Pairing {
 pub enum Match {
     /// A recorded call.
     Recorded(Box<CallRecord>),
-    /// A stand-in for the call that this entry opened. That must go on record before the outcome is used.
-    Kept(Seq),
+    /// A stand-in for this call. That must go on record before the outcome is used.
+    Kept(Box<CallRecord>),
     /// None of them. It is new once it has no [`obstacle`](Replay::obstacle).
     Unmatched,
 }
@@ -41,8 +41,14 @@ pub enum Match {
 pub struct Replay {
     unclaimed: BTreeMap<Seq, CallRecord>,
     by_key: HashMap<CallKey, Seq>,
-    /// The unclaimed calls that stand for an effect.
+    /// The identities of calls that have been claimed under another one. No later call may take them.
+    spent: HashSet<CallKey>,
+    /// The items that have recorded effects or questions.
+    bound_items: HashSet<Frame>,
+    /// The unclaimed calls that stand for an effect or a question.
     effects: BTreeSet<Seq>,
+    /// Steps and loops before this entry pair as if they had asked for [`Pairing::Keep`].
+    keep_before: Option<Seq>,
     /// The frame that each recorded map and loop is in.
     parents: HashMap<Seq, Option<Frame>>,
     lanes: HashMap<Option<Frame>, Lane>,
@@ -68,29 +74,32 @@ struct Tally {
 }
 
 impl Replay {
+    /// The name of the step that holds the place, in the order of delivery, of an error out of a map or a loop.
+    pub const RAISED: &str = "onceward.raised";
+
     /// Starts a replay of these calls, which come oldest first.
-    pub fn new(records: impl IntoIterator<Item = CallRecord>) -> Self {
-        let mut replay = Self::default();
+    pub fn new(records: impl IntoIterator<Item = CallRecord>, keep_before: Option<Seq>) -> Self {
+        let mut replay = Self { keep_before, ..Self::default() };
         for record in records {
             let seq = record.seq;
-            let holds_calls = matches!(record.progress, Progress::Map(_) | Progress::Loop(_));
-            if holds_calls {
+            if holds_calls(&record) {
                 replay.parents.insert(seq, record.key.site.frame);
             }
-            if record.last_effect().is_some() {
+            if record.is_binding() {
                 replay.effects.insert(seq);
             }
             if !record.excused {
                 replay.enqueue(&record);
                 let tally = replay.tally(&record.key.site);
                 tally.recorded.push(seq);
-                if holds_calls || record.ended.is_some() || record.last_effect().is_some() {
+                if is_expected(&record) {
                     tally.expected.insert(seq);
                 }
             }
             replay.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
             replay.unclaimed.insert(seq, record);
         }
+        replay.bound_items = replay.effects.iter().flat_map(|seq| replay.frames_of(*seq)).collect();
         replay
     }
 
@@ -100,9 +109,13 @@ impl Replay {
         tally.overlapped = tally.open > 0;
         tally.open += 1;
         tally.made += 1;
-        let identical = tally.identical.entry((kind, digest)).or_default();
-        *identical += 1;
-        (CallKey { kind, site, digest, count: *identical - 1 }, tally.made - 1)
+        let (ordinal, count) = (tally.made - 1, tally.identical.get(&(kind, digest)).copied().unwrap_or(0));
+        let mut key = CallKey { kind, site, digest, count };
+        while self.spent.contains(&key) {
+            key.count += 1;
+        }
+        self.tally(&key.site).identical.insert((kind, digest), key.count + 1);
+        (key, ordinal)
     }
 
     /// Notes that the agent no longer waits for a call.
@@ -119,23 +132,76 @@ impl Replay {
 
     /// Tells what a call is, and claims the recorded call that it matches.
     pub fn claim(&mut self, key: &CallKey, ordinal: usize, pairing: Pairing) -> Match {
-        if let Some(record) = self.by_key.get(key).copied().and_then(|seq| self.take(seq)) {
+        if let Some(record) = self.by_key.get(key).copied().and_then(|seq| self.take(seq, key)) {
             return Match::Recorded(Box::new(record));
         }
-        let partner = self.partner(key, ordinal, pairing).and_then(|seq| self.take(seq));
-        partner.map_or(Match::Unmatched, |record| Match::Kept(record.seq))
+        let partner = self.partner(key, ordinal, pairing).and_then(|seq| self.take(seq, key));
+        partner.map_or(Match::Unmatched, |record| Match::Kept(Box::new(record)))
     }
 
     /// The unclaimed call that keeps a call with no match from being taken as new.
     pub fn obstacle(&self, key: &CallKey) -> Option<Seq> {
         let namesake = self.tally_of(&key.site).and_then(|tally| tally.expected.first());
-        namesake.or(self.effects.first().filter(|_| key.kind == CallKind::Effect)).copied()
+        let binding = matches!(key.kind, CallKind::Effect | CallKind::Question) && key.site.undoes.is_none();
+        let own: Vec<_> = std::iter::successors(key.site.frame, |frame| *self.parents.get(&frame.of)?).collect();
+        // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go on.
+        let is_sibling =
+            |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.bound_items.contains(it));
+        let effect = || self.effects.iter().take_while(|_| binding).find(|seq| !self.frames_of(**seq).any(is_sibling));
+        namesake.or_else(effect).copied()
     }
 
-    /// Whether claiming `key` has left none of the calls that it was holding others back with.
+    /// Takes in news of a recorded call that the agent has not made yet.
+    pub fn update(&mut self, record: CallRecord) {
+        if self.unclaimed.contains_key(&record.seq) {
+            if !record.excused {
+                self.enqueue(&record);
+            }
+            self.unclaimed.insert(record.seq, record);
+        }
+    }
+
+    /// The first call that a replay is expected to make, and has not.
+    pub fn first_unclaimed(&self) -> Option<Seq> {
+        let due = |record: &&CallRecord| is_expected(record) && !record.excused && record.cancelled.is_none();
+        self.unclaimed.values().filter(due).find(|record| record.key.site.name != Self::RAISED).map(|record| record.seq)
+    }
+
+    /// The branch of a `first` whose waits had all ended soonest, if the others can be left unplayed.
+    pub fn favourite(&self, first: Seq) -> Option<u64> {
+        let mut ready = BTreeMap::<u64, Option<Seq>>::new();
+        for record in self.unclaimed.values() {
+            let Some(branch) = self.frames_of(record.seq).find(|frame| frame.of == first) else { continue };
+            if record.last_effect().is_some() {
+                return None;
+            }
+            if matches!(record.progress, Progress::Wait(_)) {
+                let ended = record.ended.as_ref().map(|it| it.seq).or(record
+                    .entries
+                    .last()
+                    .copied()
+                    .filter(|_| record.open_wait().is_none()));
+                let so_far = ready.entry(branch.index).or_insert(ended);
+                *so_far = so_far.zip(ended).map(|(a, b)| a.max(b));
+            }
+        }
+        ready.into_iter().filter_map(|(index, ended)| Some((ended?, index))).min().map(|(_, index)| index)
+    }
+
+    /// Stops expecting the calls in a branch that has lost, other than its effects.
+    pub fn withdraw(&mut self, branch: Frame) {
+        self.excuse(|record, frame| frame == branch && record.last_effect().is_none());
+    }
+
+    /// Whether claiming `key` may have released calls that were held.
     pub fn cleared_by(&self, key: &CallKey) -> bool {
-        let none_here = self.tally_of(&key.site).is_none_or(|tally| tally.expected.is_empty());
-        none_here || (key.kind != CallKind::Step && self.effects.is_empty())
+        key.kind != CallKind::Step || self.tally_of(&key.site).is_none_or(|tally| tally.expected.is_empty())
+    }
+
+    /// Whether `item` would only be held if it began now, by the recorded effects of other items of its map.
+    pub fn is_early(&self, item: Frame) -> bool {
+        !self.bound_items.contains(&item)
+            && self.effects.iter().any(|seq| self.frames_of(*seq).any(|it| it.of == item.of))
     }
 
     /// The first unclaimed effect in `frame`, or in the whole run. While there is one, the frame may not end.
@@ -144,15 +210,24 @@ impl Replay {
         self.effects.iter().copied().find(inside)
     }
 
-    /// The items of a map that have recorded calls and have not ended.
-    pub fn unfinished_items(&self, map: Seq) -> BTreeSet<u64> {
-        self.lanes.keys().flatten().filter(|frame| frame.of == map).map(|frame| frame.index).collect()
+    /// The items of a map that have recorded calls and have not ended. Those with effects come first.
+    pub fn unfinished_items(&self, map: Seq) -> Vec<u64> {
+        let mut items: Vec<_> = self.lanes.keys().flatten().filter(|frame| frame.of == map).collect();
+        items.sort_unstable_by_key(|item| (!self.bound_items.contains(item), item.index));
+        items.into_iter().map(|item| item.index).collect()
     }
 
     /// Stops expecting the calls inside a map or loop that has been cancelled again.
     pub fn excuse_inside(&mut self, call: Seq) {
-        let inside = |seq: &Seq| self.frames_of(*seq).any(|frame| frame.of == call);
-        self.effects = self.effects.iter().copied().filter(|seq| !inside(seq)).collect();
+        self.excuse(|_, frame| frame.of == call);
+    }
+
+    fn excuse(&mut self, which: impl Fn(&CallRecord, Frame) -> bool) {
+        let chosen = |record: &&CallRecord| self.frames_of(record.seq).any(|frame| which(record, frame));
+        for seq in self.unclaimed.values().filter(chosen).map(|record| record.seq).collect::<Vec<_>>() {
+            self.effects.remove(&seq);
+            self.unclaimed.entry(seq).and_modify(|record| record.excused = true);
+        }
     }
 
     /// Forgets a frame that has ended.
@@ -203,18 +278,21 @@ impl Replay {
         let tally = self.tally_of(&key.site)?;
         let record = self.unclaimed.get(tally.recorded.get(ordinal).filter(|seq| tally.expected.contains(seq))?)?;
         let allowed = match (pairing, &record.progress) {
-            (Pairing::Keep, _) => key.kind != CallKind::Effect,
+            _ if !matches!(key.kind, CallKind::Step | CallKind::Loop) => false,
+            _ if self.keep_before.is_some_and(|before| record.seq < before) => true,
+            (Pairing::Keep, _) => true,
             (Pairing::Upgrade(version), Progress::Loop(turns)) => turns.first_version < version,
             _ => false,
         };
         (allowed && record.key.kind == key.kind && !record.overlapped).then_some(record.seq)
     }
 
-    fn take(&mut self, seq: Seq) -> Option<CallRecord> {
+    fn take(&mut self, seq: Seq, under: &CallKey) -> Option<CallRecord> {
         let record = self.unclaimed.remove(&seq)?;
         for key in record.keys() {
             self.by_key.remove(key);
         }
+        self.spent.extend(record.keys().filter(|key| *key != under).cloned());
         self.effects.remove(&seq);
         self.tally(&record.key.site).expected.remove(&seq);
         // It has no place yet if it was excused or skipped.
@@ -234,4 +312,13 @@ impl Replay {
     fn tally(&mut self, site: &Site) -> &mut Tally {
         self.lanes.entry(site.frame).or_default().sites.entry(site.clone()).or_default()
     }
+}
+
+fn holds_calls(record: &CallRecord) -> bool {
+    matches!(record.progress, Progress::Map(_) | Progress::Loop(_))
+}
+
+/// Whether a call has left something that a replay should come back for. A step between attempts has not.
+fn is_expected(record: &CallRecord) -> bool {
+    holds_calls(record) || record.ended.is_some() || record.is_binding()
 }

@@ -3,31 +3,42 @@
 //! A process takes the run's lease (`lifecycle`) and calls the agent from the top. Each call that the agent makes is
 //! matched against the journal ([`Replay`]). A recorded one returns its outcome; a new one executes, and the process
 //! reports what came of it (`report`). Steps (`step`) are recorded after they execute, and effects (`effect`) before
-//! and after.
+//! and after. People come in through questions and signals (`waiting`), by pausing and cancelling (`control`), and by
+//! editing and forking (`rewind`, `leftover`).
 //!
 //! [`Run`] is the fold. It keeps only the calls that a replay can still make: when a turn or item ends (`frame`), the
 //! calls inside it are dropped, which is why resuming a long loop costs no more than resuming a short one.
 
 mod call;
+mod control;
 mod effect;
 mod frame;
+mod leftover;
 mod lifecycle;
 mod matching;
 mod report;
 mod retry;
+mod rewind;
+mod script;
 mod step;
+mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use serde::{Deserialize, Serialize};
 
 pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, Progress, Site};
+pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
+pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
 pub use report::{Attempt, Fact, Report, Ruling};
+pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
+pub use script::Script;
 pub use step::StepPolicy;
+pub use waiting::{Pending, Validate, late_answer};
 
 use crate::{Entry, Epoch, Event, Fold, Outcome, Seq, Value, Wait};
 
@@ -42,11 +53,27 @@ pub struct Run {
     pub phase: Phase,
     /// The latest lease.
     pub epoch: Epoch,
+    /// The pause in force.
+    pub paused: Option<Order>,
+    /// The cancellation, if there has been one.
+    pub cancelled: Option<Order>,
+    /// Steps before this entry may stand for calls whose arguments have changed.
+    pub keep_before: Option<Seq>,
+    /// Where the run was forked from.
+    pub parent: Option<Origin>,
+    gate: Gate,
+    /// The effects left behind that no call has claimed.
+    leftovers: Vec<Leftover>,
+    /// The latest edit or fork, and the claims since.
+    rewound_at: Vec<Seq>,
+    /// Signals that have not been received, by the entry that sent each.
+    signals: BTreeMap<Seq, waiting::Buffered>,
+    open_waits: BTreeSet<Seq>,
     phase_at: Seq,
     leased_at: Seq,
     calls: BTreeMap<Seq, CallRecord>,
     by_key: HashMap<CallKey, Seq>,
-    by_frame: HashMap<Frame, Vec<Seq>>,
+    by_frame: HashMap<Frame, BTreeSet<Seq>>,
     /// Effects that have begun and have no outcome.
     unsettled: BTreeSet<Seq>,
 }
@@ -83,43 +110,87 @@ impl Run {
         self.calls.values()
     }
 
+    /// The calls that have an entry at `seq` or after it.
+    pub fn changed_since(&self, seq: Seq) -> impl Iterator<Item = &CallRecord> {
+        self.calls().filter(move |record| record.entries.last().is_some_and(|last| *last >= seq))
+    }
+
     fn apply_to_call(&mut self, entry: &Entry) -> Result<(), &'static str> {
         let seq = entry.settles.unwrap_or(entry.seq);
-        if let Some(call) = entry.event.call() {
-            if entry.settles.is_some() || self.by_key.insert(call.key.clone(), seq).is_some() {
+        if let (None, Some(call)) = (entry.settles, entry.event.call()) {
+            if self.by_key.insert(call.key.clone(), seq).is_some() {
                 return Err("it opens a call that is already open");
             }
             self.calls.insert(seq, CallRecord::open(seq, call));
             if let Some(frame) = call.key.site.frame {
-                self.by_frame.entry(frame).or_default().push(seq);
+                self.by_frame.entry(frame).or_default().insert(seq);
             }
         }
         let record = self.calls.get_mut(&seq).ok_or("it belongs to no open call")?;
         if !matches!(entry.event, Event::MapItem { .. } | Event::LoopCheckpoint { .. }) {
             record.entries.push(entry.seq);
         }
-        match &entry.event {
-            Event::CallCancelled { waited_ms, .. } => record.cancelled = Some((entry.seq, *waited_ms)),
-            Event::CallKept { alias } => {
+        let mut ended = Vec::new();
+        match (&entry.event, record.key.kind) {
+            (Event::CallCancelled { waited_ms, .. }, _) => record.cancelled = Some((entry.seq, *waited_ms)),
+            (Event::CallKept { alias }, _) => {
                 record.aliases.push(alias.key.clone());
                 self.by_key.insert(alias.key.clone(), seq);
             }
+            (event, _) if waiting::is_about_a_wait(event) => waiting::apply(record, entry)?,
+            (Event::StepEdited { .. }, CallKind::Step) => step::apply(record, entry)?,
             _ if record.ended.is_some() => return Err("its call has already ended"),
-            _ => match record.key.kind {
-                CallKind::Step => step::apply(record, entry)?,
-                CallKind::Effect => {
-                    effect::apply(record, entry)?;
-                    match record.ended {
-                        None => self.unsettled.insert(seq),
-                        Some(_) => self.unsettled.remove(&seq),
-                    };
-                }
-                CallKind::Map | CallKind::Loop => {
-                    if let Some(ended) = frame::apply(record, entry)? {
-                        self.forget(ended);
-                    }
-                }
-            },
+            (_, CallKind::Step) => step::apply(record, entry)?,
+            (_, CallKind::Effect) => effect::apply(record, entry)?,
+            _ => ended.extend(frame::apply(record, entry)?),
+        }
+        self.reindex(seq);
+        match entry.event {
+            Event::FirstDecided { index, .. } => ended = self.losers(seq, index),
+            Event::SignalReceived { sent, .. } => drop(self.signals.remove(&sent)),
+            _ => {}
+        }
+        ended.into_iter().for_each(|frame| self.forget(frame));
+        Ok(())
+    }
+
+    fn reindex(&mut self, seq: Seq) {
+        let Some(record) = self.calls.get(&seq) else { return };
+        let unsettled = record.effect().is_some() && record.ended.is_none();
+        for (index, belongs) in [(&mut self.unsettled, unsettled), (&mut self.open_waits, record.open_wait().is_some())]
+        {
+            match belongs {
+                true => index.insert(seq),
+                false => index.remove(&seq),
+            };
+        }
+    }
+
+    /// Folds in an entry that leaves the phase as it is.
+    fn apply_within_phase(&mut self, entry: &Entry) -> Result<(), &'static str> {
+        let buffered = |name: &String, value: &Value| waiting::Buffered {
+            name: name.clone(),
+            value: value.clone(),
+            at: entry.seq,
+        };
+        match &entry.event {
+            Event::RunRetried { steps, excused } => self.apply_retry(entry.seq, steps, excused),
+            Event::CallsExcused { calls } => self.apply_retry(entry.seq, &[], calls),
+            Event::RunPaused { reason } => self.paused = Some(Order::of(entry, reason.as_ref())),
+            Event::RunCancelled { reason } => self.cancelled = Some(Order::of(entry, reason.as_ref())),
+            Event::RunResumed { keep_recorded } => {
+                self.paused = None;
+                self.keep_before = keep_recorded.then_some(entry.seq).or(self.keep_before);
+            }
+            Event::RunEdited { rewind } | Event::RunForked { rewind } => self.apply_rewind(entry, rewind),
+            Event::LeftoverClaimed { completed } => {
+                self.leftovers.retain(|effect| effect.completed != *completed);
+                self.rewound_at.push(entry.seq);
+            }
+            Event::SignalSent { name, value } => drop(self.signals.insert(entry.seq, buffered(name, value))),
+            Event::SignalReturned { sent, name, value } => drop(self.signals.insert(*sent, buffered(name, value))),
+            Event::Bookmarked { .. } => {}
+            _ => return self.apply_to_call(entry),
         }
         Ok(())
     }
@@ -143,12 +214,7 @@ impl Fold for Run {
             Event::RunParked { waits } => Phase::Parked(waits.clone()),
             Event::RunCompleted { result } => Phase::Ended(Outcome::Result(result.clone())),
             Event::RunFailed { error } => Phase::Ended(Outcome::Error(error.clone())),
-            Event::RunRetried { steps, excused } => {
-                self.apply_retry(entry.seq, steps, excused);
-                return Ok(());
-            }
-            Event::Bookmarked { .. } => return Ok(()),
-            _ => return self.apply_to_call(entry),
+            _ => return self.apply_within_phase(entry),
         };
         self.phase_at = entry.seq;
         Ok(())
@@ -156,6 +222,8 @@ impl Fold for Run {
 
     fn needed(&self) -> Option<Vec<Seq>> {
         let mut needed = vec![Seq(0), self.leased_at, self.phase_at];
+        needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
+        needed.extend(self.rewound_at.iter().copied().chain(self.signals.values().map(|signal| signal.at)));
         for record in self.calls() {
             needed.extend(&record.entries);
             match &record.progress {

@@ -5,8 +5,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Progress, Run, StepPolicy, step};
-use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, RunId, Seq, Timestamp, Value};
+use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Origin, Progress, Run, StepPolicy, step};
+use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// How one execution of a step's or an effect's function ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -38,8 +38,6 @@ pub struct Report {
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are those of the events that they become")]
 pub enum Fact {
-    /// Nothing new: the reporter wants to see the record.
-    Check,
     /// The agent stopped waiting for the call.
     Cancelled { waited: Millis },
     /// The call takes over the record that `recorded` opened.
@@ -47,14 +45,20 @@ pub enum Fact {
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
-    Begin { key: String, terms: EffectTerms, once: Option<String> },
+    Begin { key: String, terms: EffectTerms, once: Option<String>, approval: bool },
     /// An effect wants another attempt after the one that entry `after` began.
     Again { after: Seq },
     /// The attempt that entry `begun` began has ended.
     Attempted { begun: Seq, attempt: Attempt },
     /// A lookup, asked at `asked` about the attempt that entry `begun` began, answered.
     LookedUp { begun: Seq, finding: Finding, asked: Timestamp, terms: EffectTerms },
-    /// A map wants to begin.
+    /// A question, a `receive` or a timer wants to open.
+    Await { schema: Value, deadline: Option<Timestamp> },
+    /// The agent's code refuses the answer or signal that ended a wait.
+    Rejected { reason: String },
+    /// A branch of a `first` has ended before the others.
+    Decided { index: u64 },
+    /// A map or a `first` wants to begin.
     MapStarted,
     /// An item returned.
     Item { index: u64, result: Value },
@@ -71,8 +75,8 @@ pub enum Fact {
 /// What comes of a report.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Ruling {
-    /// This entry is to be written.
-    Write(Box<Draft>),
+    /// These entries are to be written.
+    Write(Vec<Draft>),
     /// The record stands as it is.
     Unchanged,
     /// The call's turn or item has ended without it.
@@ -93,20 +97,51 @@ impl Run {
         let is = |kind| call.key.kind == kind;
         let unbegun = record.is_none_or(|record| record.progress == Progress::None);
         let attempt_at = |begun: &Seq| record?.effect().filter(|effect| effect.attempt == *begun);
+        let stopped = self.paused.is_some() || self.cancelled.is_some();
+        let withdrawn = record.is_some_and(|it| matches!(it.progress, Progress::Wait(_)) && it.cancelled.is_some());
         let event = match fact {
-            Fact::Check => None,
             // A loop's first entry must hold its first checkpoint, and one that never began has nothing to replay.
             Fact::Cancelled { .. } if unbegun && is(CallKind::Loop) => None,
             Fact::Cancelled { .. } if record.is_some_and(|record| record.cancelled.is_some()) => None,
-            Fact::Cancelled { waited } => Some(Event::CallCancelled { waited_ms: *waited, call: opening }),
+            Fact::Cancelled { waited } => {
+                let cancelled = self.draft(record, Event::CallCancelled { waited_ms: *waited, call: opening });
+                let unseen = record.and_then(CallRecord::give_back).map(|event| self.draft(None, event));
+                return Ok(Ruling::Write([cancelled].into_iter().chain(unseen).collect()));
+            }
+            Fact::Rejected { reason } => {
+                record.filter(|it| self.may_reopen(it)).map(|_| Event::WaitReopened { reason: Some(reason.clone()) })
+            }
             _ if record.is_some_and(|record| record.ended.is_some()) => None,
             Fact::Kept { .. } if record.is_some() => None,
             Fact::Kept { recorded } => return self.keep(*recorded, call),
             Fact::Stepped { attempt, took, policy } if is(CallKind::Step) => {
                 Some(step::decide(record, opening, (attempt, *took), *policy, now))
             }
-            Fact::Begin { key, terms, .. } if is(CallKind::Effect) => {
-                unbegun.then(|| Event::EffectBegun { key: key.clone(), terms: *terms, once, call: opening })
+            Fact::Begin { .. } | Fact::Again { .. } if stopped => None,
+            Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
+            Fact::Begin { key, terms, approval, .. } if is(CallKind::Effect) => {
+                let gated = *approval || (self.is_gated() && call.key.site.undoes.is_none());
+                let call = Some(call.clone());
+                match record.map_or(&Progress::None, |record| &record.progress) {
+                    Progress::None if gated => {
+                        Some(Event::QuestionAsked { schema: Value::yes_or_no(), deadline: None, call })
+                    }
+                    Progress::Wait(pending) if !pending.approved => None,
+                    Progress::None | Progress::Wait(_) => {
+                        Some(Event::EffectBegun { key: key.clone(), terms: *terms, once, call })
+                    }
+                    _ => None,
+                }
+            }
+            Fact::Await { .. } if !unbegun => None,
+            Fact::Await { schema, deadline } => {
+                let (schema, deadline, made) = (schema.clone(), *deadline, Some(call.clone()));
+                Some(match call.key.kind {
+                    CallKind::Question => Event::QuestionAsked { schema, deadline, call: made },
+                    CallKind::Signal => Event::SignalAwaited { schema, deadline, call: made },
+                    CallKind::Timer => Event::TimerStarted { deadline: deadline.unwrap_or(now), call: made },
+                    _ => return Err(misfit(call)),
+                })
             }
             Fact::Again { after } => {
                 attempt_at(after).filter(|effect| effect.may_attempt(now)).map(|_| Event::EffectRetried {})
@@ -115,7 +150,9 @@ impl Run {
             Fact::LookedUp { begun, finding, asked, terms } => {
                 attempt_at(begun).and_then(|effect| effect.looked_up(finding, *asked, *terms))
             }
-            Fact::MapStarted if is(CallKind::Map) => unbegun.then_some(Event::MapStarted { call: opening }),
+            Fact::MapStarted if is(CallKind::Map) || is(CallKind::First) => {
+                unbegun.then_some(Event::MapStarted { call: opening })
+            }
             Fact::LoopStarted { version, schema } if is(CallKind::Loop) => {
                 unbegun.then(|| Event::LoopStarted { version: *version, schema: schema.clone(), call: opening })
             }
@@ -124,17 +161,64 @@ impl Run {
         Ok(event.map_or(Ruling::Unchanged, |event| self.write(record, event)))
     }
 
-    /// Rules that an effect which has not begun takes `outcome` from the one that used its business key.
-    pub fn skip_effect(&self, call: &Call, run: RunId, completed: Seq, outcome: Outcome) -> Ruling {
+    /// Rules that an effect which has not begun takes `outcome` from the one that `completed` records: one that was left
+    /// behind if `claims` is set, and otherwise the one that used its business key.
+    pub fn skip_effect(
+        &self,
+        call: &Call,
+        completed: Origin,
+        (outcome, by_hand): (Outcome, bool),
+        claims: bool,
+    ) -> Ruling {
         let record = self.find(&call.key);
-        self.write(
-            record,
-            Event::EffectSkipped { run, completed, outcome, call: record.is_none().then(|| call.clone()) },
-        )
+        let (run, call) = (completed.run.clone(), record.is_none().then(|| call.clone()));
+        let skipped =
+            self.draft(record, Event::EffectSkipped { run, completed: completed.seq, outcome, by_hand, call });
+        // The claim is an entry of its own, because it must outlast the turn that made it.
+        let claim = claims.then(|| self.draft(None, Event::LeftoverClaimed { completed }));
+        Ruling::Write(claim.into_iter().chain([skipped]).collect())
     }
 
     fn write(&self, record: Option<&CallRecord>, event: Event) -> Ruling {
-        Ruling::Write(Box::new(Draft { epoch: Some(self.epoch), settles: record.map(|record| record.seq), event }))
+        Ruling::Write(vec![self.draft(record, event)])
+    }
+
+    fn draft(&self, record: Option<&CallRecord>, event: Event) -> Draft {
+        Draft { epoch: Some(self.epoch), settles: record.map(|record| record.seq), event }
+    }
+
+    /// An answer or a signal can be asked for again only if nothing can have been done on the strength of it.
+    fn may_reopen(&self, record: &CallRecord) -> bool {
+        let Some(ended) = record.ended.as_ref().filter(|ended| matches!(ended.outcome, Outcome::Result(_))) else {
+            return false;
+        };
+        matches!(record.key.kind, CallKind::Question | CallKind::Signal)
+            && self.calls().all(|other| other.last_effect().is_none_or(|effect| effect < ended.seq))
+    }
+
+    /// Withdraws the losing branches. A signal that one of them took goes back, unless an effect followed there.
+    fn decide(&self, first: &CallRecord, index: u64) -> Ruling {
+        let (mut drafts, mut last_effect, mut returned) = (Vec::new(), None, Vec::new());
+        for inside in self.losers(first.seq, index).into_iter().map(|frame| self.within(frame)) {
+            let Some(abandoned) = self.wind_up(&inside) else { return Ruling::Unsettled };
+            drafts.extend(abandoned);
+            let acted = inside.iter().filter_map(|inner| inner.last_effect()).max();
+            let unused = inside
+                .iter()
+                .filter(|inner| inner.cancelled.is_none() && inner.ended.as_ref().map(|it| it.seq) > acted);
+            returned.extend(unused.filter_map(|inner| inner.give_back()).map(|event| self.draft(None, event)));
+            last_effect = last_effect.max(acted);
+        }
+        drafts.push(self.draft(Some(first), Event::FirstDecided { index, last_effect }));
+        Ruling::Write([drafts, returned].concat())
+    }
+
+    /// The entries that let a frame with these calls end, unless one of them may have happened.
+    fn wind_up(&self, inside: &[&CallRecord]) -> Option<Vec<Draft>> {
+        let open: Vec<_> = inside.iter().filter(|inner| self.unsettled.contains(&inner.seq)).collect();
+        let abandoned =
+            self.abandon_cleared("its turn or item ended without it", |seq| open.iter().any(|it| it.seq == seq));
+        Some(abandoned.take(open.len()).collect::<Vec<_>>()).filter(|abandoned| abandoned.len() == open.len())
     }
 
     fn keep(&self, recorded: Seq, call: &Call) -> Result<Ruling> {
@@ -148,6 +232,8 @@ impl Run {
     fn rule_on_frame(&self, record: &CallRecord, Report { call, fact }: &Report) -> Result<Ruling> {
         let index = match (fact, &record.progress) {
             (Fact::MapCompleted, Progress::Map(_)) => return Ok(self.write(Some(record), Event::MapCompleted {})),
+            (Fact::Decided { .. }, Progress::Map(map)) if map.winner.is_some() => return Ok(Ruling::Unchanged),
+            (Fact::Decided { index }, Progress::Map(_)) => return Ok(self.decide(record, *index)),
             (Fact::Item { index, .. }, Progress::Map(_)) => *index,
             (Fact::Checkpoint { turn, .. } | Fact::LoopCompleted { turn, .. }, Progress::Loop(_)) => *turn,
             _ => return Err(misfit(call)),
@@ -157,9 +243,7 @@ impl Run {
             return Ok(Ruling::Unchanged);
         }
         let inside = self.within(frame);
-        if inside.iter().any(|inner| self.unsettled.contains(&inner.seq)) {
-            return Ok(Ruling::Unsettled);
-        }
+        let Some(mut drafts) = self.wind_up(&inside) else { return Ok(Ruling::Unsettled) };
         let in_frame = inside.iter().filter_map(|inner| inner.last_effect()).max();
         let last_effect = in_frame.max(record.last_effect());
         let event = match (fact, &record.progress) {
@@ -174,7 +258,8 @@ impl Run {
             (Fact::LoopCompleted { result, .. }, _) => Event::LoopCompleted { result: result.clone(), last_effect },
             _ => return Err(misfit(call)),
         };
-        Ok(self.write(Some(record), event))
+        drafts.push(self.draft(Some(record), event));
+        Ok(Ruling::Write(drafts))
     }
 }
 

@@ -55,8 +55,12 @@ impl Run {
         if let Some(CallRecord { key, seq, .. }) = self.calls().find(acted) {
             let message = format!(
                 "run {id} failed with {error}. It stays failed, because the {} {} (entry {seq}) changed the world after \
-                 that failure, and retrying would contradict it. Do what is left under a new run id",
-                key.kind, key.site.name
+                 that failure, and retrying would contradict it. To try again from before the failure, fork it: \
+                 onceward fork {} NEW_ID --at {}",
+                key.kind,
+                key.site.name,
+                crate::shell_word(id.as_str()),
+                steps.iter().min().map_or(0, |seq| seq.0 - 1)
             );
             return Err(Error::Failed(Box::new(Failure::new("onceward.Failed", message))));
         }
@@ -77,6 +81,7 @@ impl Run {
                 true => (record.progress, record.ended) = (Progress::None, None),
                 false => record.excused = true,
             }
+            self.reindex(*seq);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Steps: calls that are safe to repeat, and so are recorded only after they execute.
 
-use super::{Attempt, Call, CallRecord, Progress};
+use super::{Attempt, Call, CallRecord, Ended, Progress};
 use crate::{Entry, Event, Failure, Millis, Outcome, Timestamp};
 
 /// How a step is retried.
@@ -52,6 +52,9 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     record.cancelled = None;
     match &entry.event {
         Event::StepCompleted { result, .. } => record.end(entry.seq, Outcome::Result(result.clone())),
+        Event::StepEdited { result } => {
+            record.ended = Some(Ended { seq: entry.seq, outcome: Outcome::Result(result.clone()), by_hand: true });
+        }
         Event::StepFailed { error, .. } => record.end(entry.seq, Outcome::Error(error.clone())),
         Event::StepRetrying { retry_at, .. } => {
             record.progress = Progress::Retrying { failures: failures(record) + 1, retry_at: *retry_at };

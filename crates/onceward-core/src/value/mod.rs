@@ -6,6 +6,7 @@
 //! one that people read, and the digest by which calls are matched.
 
 mod digest;
+mod edit;
 mod plain;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use self::edit::{brief, first_difference};
 use crate::{Digest, Error, Limits, Result};
 
 /// Plain JSON, with no tags.
@@ -36,6 +38,11 @@ impl Value {
     /// The value whose plain view is `json`.
     pub fn from_plain(json: Json, limits: &Limits) -> Result<Self> {
         Self::parse(plain::tag(json).to_string(), limits)
+    }
+
+    /// The JSON Schema of a yes or a no.
+    pub(crate) fn yes_or_no() -> Self {
+        Self::parse(r#"{"type":"boolean"}"#.to_owned(), &Limits::default()).unwrap_or_default()
     }
 
     /// The tagged text.

@@ -11,7 +11,12 @@ fn paying(keyed_ms: Option<Millis>) -> (Story, Call) {
     let (mut story, pay) = (Story::begin(), call(CallKind::Effect, None, 0));
     story.report(
         &pay,
-        Fact::Begin { key: "k".into(), terms: EffectTerms { timeout_ms: TIMEOUT, keyed_ms }, once: None },
+        Fact::Begin {
+            key: "k".into(),
+            terms: EffectTerms { timeout_ms: TIMEOUT, keyed_ms, undoable: false },
+            once: None,
+            approval: false,
+        },
     );
     (story, pay)
 }
@@ -30,8 +35,8 @@ fn a_key_is_sent_again_only_while_the_timeout_fits_in_its_window() {
 fn an_attempt_in_flight_cannot_be_doubled() {
     let (mut story, pay) = paying(Some(Millis(1000)));
     assert_eq!(story.report(&pay, Fact::Again { after: BEGUN }), None);
-    let terms = EffectTerms { timeout_ms: TIMEOUT, keyed_ms: None };
-    assert_eq!(story.report(&pay, Fact::Begin { key: "other".into(), terms, once: None }), None);
+    let terms = EffectTerms { timeout_ms: TIMEOUT, keyed_ms: None, undoable: false };
+    assert_eq!(story.report(&pay, Fact::Begin { key: "other".into(), terms, once: None, approval: false }), None);
 }
 
 #[test]
@@ -40,7 +45,7 @@ fn not_found_is_believed_a_timeout_after_the_lease_was_lost_even_if_the_code_now
     story.now = Timestamp(5000);
     story.take_over();
     story.now = Timestamp(9000);
-    let terms = EffectTerms { timeout_ms: Millis(1), keyed_ms: None };
+    let terms = EffectTerms { timeout_ms: Millis(1), keyed_ms: None, undoable: false };
     let asked = |at| Fact::LookedUp { begun: BEGUN, finding: Finding::NotHappened, asked: Timestamp(at), terms };
     assert_eq!(story.report(&pay, asked(5099)), None);
     assert_eq!(story.report(&pay, asked(5100)), Some("effect.cleared"));
@@ -66,16 +71,16 @@ fn a_report_about_an_earlier_attempt_is_not_believed() {
 fn a_park_is_dropped_if_its_doubt_has_just_been_settled() {
     let (mut story, _) = paying(None);
     story.take_over();
-    let park = Ending::Park { waits: Vec::new(), doubts: vec![BEGUN] };
-    assert_eq!(story.run.end(&park).len(), 1);
+    let park = Ending::Park { waits: Vec::new(), seen: Seq(story.entries.len() as u64) };
+    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).len(), 1);
     story.write(story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true).unwrap());
-    assert_eq!(story.run.end(&park), []);
+    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)), []);
 }
 
 #[test]
 fn a_run_cannot_complete_over_an_effect_in_flight() {
     let (mut story, pay) = paying(None);
-    story.write(story.run.end(&Ending::Finish(Outcome::Result(value("1")))));
+    story.end(Ending::Finish(Outcome::Result(value("1"))));
     assert!(matches!(story.run.phase, Phase::Parked(_)));
     assert_eq!(story.run.waits(false)[0].seq, story.record(&pay).seq);
 }

@@ -31,13 +31,13 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
     let error = Failure::new("Error", "");
     let attempts = [Attempt::Returned(value("1")), Attempt::Failed(error.clone()), Attempt::Raised(error.clone())];
     let attempt = attempts[usize::from(how % 3)].clone();
-    let terms = EffectTerms { timeout_ms: Millis(0), keyed_ms: Some(Millis(50)) };
+    let terms = EffectTerms { timeout_ms: Millis(0), keyed_ms: Some(Millis(50)), undoable: false };
     let fact = match (what % 16, story.run.find(&subject.key).map_or(&Progress::None, |record| &record.progress)) {
         (0, _) => Fact::Cancelled { waited: Millis(1) },
         (1, _) => {
             let mut error = error;
             error.steps = story.run.calls().rev().take(3).map(|record| record.seq).collect();
-            story.write(story.run.end(&Ending::Finish(Outcome::Error(error))));
+            story.end(Ending::Finish(Outcome::Error(error)));
             story.take_over();
             return;
         }
@@ -56,7 +56,7 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
             schema: value(&(how % 2).to_string()),
         },
         _ => match subject.key.kind {
-            CallKind::Effect => Fact::Begin { key: "k".into(), terms, once: None },
+            CallKind::Effect => Fact::Begin { key: "k".into(), terms, once: None, approval: false },
             CallKind::Map => Fact::MapStarted,
             CallKind::Loop => Fact::LoopStarted { version: 1, schema: value("0") },
             _ => Fact::Stepped { attempt, took: Millis(0), policy: StepPolicy { retries: 1, backoff: Millis(1) } },

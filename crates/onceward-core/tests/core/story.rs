@@ -1,6 +1,8 @@
 //! A run's journal in memory, on a clock that the test sets.
 
-use onceward_core::run::{Acquisition, Call, CallKey, CallKind, CallRecord, Fact, Frame, Report, Ruling, Run, Site};
+use onceward_core::run::{
+    Acquisition, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Report, Ruling, Run, Site,
+};
 use onceward_core::{Draft, Entry, Event, Fold, Limits, RunId, Seq, Timestamp, Value};
 
 pub(crate) fn value(json: &str) -> Value {
@@ -12,7 +14,7 @@ pub(crate) fn id() -> RunId {
 }
 
 pub(crate) fn call(kind: CallKind, frame: Option<Frame>, count: u64) -> Call {
-    let (site, args) = (Site { name: kind.to_string(), frame, scope: Vec::new() }, value("{}"));
+    let (site, args) = (Site { name: kind.to_string(), frame, scope: Vec::new(), undoes: None }, value("{}"));
     let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count };
     Call { key, ordered: true, overlapped: false, args }
 }
@@ -52,12 +54,16 @@ impl Story {
 
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
-        let Ok(Ruling::Write(draft)) = self.run.rule(&Report { call: call.clone(), fact }, None, self.now) else {
+        let Ok(Ruling::Write(drafts)) = self.run.rule(&Report { call: call.clone(), fact }, None, self.now) else {
             return None;
         };
-        let kind = draft.event.kind();
-        self.write([*draft]);
-        Some(kind)
+        let kind = drafts.last().map(|draft| draft.event.kind());
+        self.write(drafts);
+        kind
+    }
+
+    pub(crate) fn end(&mut self, ending: Ending) {
+        self.write(self.run.end(&ending, Seq(self.entries.len() as u64)));
     }
 
     pub(crate) fn record(&self, call: &Call) -> &CallRecord {

@@ -22,7 +22,7 @@ pub(super) fn append(db: &Connection, writes: &[Write], holder: Option<&str>) ->
     for write in writes {
         let mut find = db.prepare_cached("SELECT id, len FROM journals WHERE name = ?")?;
         let found: Option<(i64, u64)> = find.query_row([&write.journal.0], |row| row.try_into()).optional()?;
-        if found.map_or(0, |(_, len)| len) != write.at.0 {
+        if found.map(|(_, len)| len) != (write.at > Seq(0) && write.parent.is_none()).then_some(write.at.0) {
             return Ok(false);
         }
         ids.push(found.map(|(id, _)| id));
@@ -38,8 +38,15 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
     let id = match id {
         Some(id) => id,
         None => db
-            .prepare_cached("INSERT INTO journals (name, secret, len, updated_ms) VALUES (?, ?, 0, 0)")?
-            .insert(params![write.journal.0, write.secret])?,
+            .prepare_cached(
+                "INSERT INTO journals (name, secret, parent, first, len, updated_ms) VALUES (?1, ?2, ?3, ?4, ?4, 0)",
+            )?
+            .insert(params![
+                write.journal.0,
+                write.secret,
+                write.parent.as_ref().map(|parent| &parent.0),
+                write.at.0
+            ])?,
     };
     let mut insert = db.prepare_cached("INSERT INTO entries (journal, seq, envelope, payload) VALUES (?, ?, ?, ?)")?;
     for (seq, (envelope, payload)) in (write.at.0..).zip(&write.entries) {
@@ -53,12 +60,12 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
 }
 
 fn index(db: &Connection, write: &Write, id: i64, holder: Option<&str>) -> Result<()> {
-    if let Some((agent, Standing { status, waits })) = &write.run {
+    if let Some((agent, Standing { status, waits }, leased)) = &write.run {
         db.prepare_cached(
             "INSERT INTO runs (journal, agent, status, waits) VALUES (?1, ?2, ?3, ?4)
-             ON CONFLICT DO UPDATE SET agent = ?2, status = ?3, waits = ?4, holder = iif(?3 = 'running', holder, NULL)",
+             ON CONFLICT DO UPDATE SET agent = ?2, status = ?3, waits = ?4, holder = iif(?5, holder, NULL)",
         )?
-        .execute(params![id, agent, status.to_string(), serde_json::json!(waits).to_string()])?;
+        .execute(params![id, agent, status.to_string(), serde_json::json!(waits).to_string(), leased])?;
     }
     if let Some((epoch, ttl)) = write.lease {
         db.prepare_cached(
@@ -89,10 +96,16 @@ pub(super) fn holder(db: &Connection, journal: &JournalId) -> Result<Option<Stri
 
 pub(super) fn head(db: &Connection, journal: &JournalId) -> Result<Option<Head>> {
     let head = |row: &rusqlite::Row<'_>| {
-        let (len, bookmark, secret): (u64, Option<u64>, [u8; 32]) = row.try_into()?;
-        Ok(Head { len: Seq(len), bookmark: bookmark.map(Seq), secret })
+        let (len, bookmark, secret, parent, first): (u64, Option<u64>, [u8; 32], Option<String>, u64) =
+            row.try_into()?;
+        Ok(Head {
+            len: Seq(len),
+            bookmark: bookmark.map(Seq),
+            secret,
+            parent: parent.map(|name| (JournalId(name), Seq(first))),
+        })
     };
-    db.prepare_cached("SELECT len, bookmark, secret FROM journals WHERE name = ?")?
+    db.prepare_cached("SELECT len, bookmark, secret, parent, first FROM journals WHERE name = ?")?
         .query_row([&journal.0], head)
         .optional()
 }

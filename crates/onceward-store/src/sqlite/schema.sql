@@ -2,6 +2,8 @@ CREATE TABLE journals (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
     secret     BLOB,
+    parent     TEXT,
+    first      INTEGER NOT NULL,
     len        INTEGER NOT NULL,
     bookmark   INTEGER,
     updated_ms INTEGER NOT NULL

@@ -7,11 +7,12 @@ use onceward_core::run::{
     self, Attempt, CallKind, EffectPolicy, Fact, Match, Pairing, Progress, Report, Site, StepPolicy, Tries,
 };
 use onceward_core::{Error, Outcome, Result, Timestamp, Value};
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::state::{Activity, Admission, Blocked, Slot, SlotId, State, outlived};
-use super::{Place, Shared, divergence};
+use super::{Place, Shared, WaitPolicy, divergence};
 use crate::operation::Receipt;
 
 /// A call as an SDK describes it.
@@ -35,8 +36,19 @@ pub struct CallSpec {
 pub enum Policy {
     /// A step. Drive it from [`Call::start`].
     Step(StepPolicy),
-    /// An effect, with its business key if it has one. Drive it from [`Call::start`].
-    Effect(EffectPolicy, Option<String>),
+    /// An effect. Drive it from [`Call::start`].
+    Effect {
+        /// What it declares.
+        policy: EffectPolicy,
+        /// Its business key.
+        once: Option<String>,
+        /// Whether this call of it needs approval.
+        approval: bool,
+    },
+    /// A question, a `receive` or a timer. Drive it from [`Call::start`].
+    Wait(WaitPolicy),
+    /// A `first`. Drive it from [`Call::open_first`].
+    First,
     /// A map. Drive it from [`Call::open_map`].
     Map,
     /// A loop. Drive it from [`Call::open_loop`].
@@ -69,22 +81,31 @@ pub struct Call {
     pub(super) id: SlotId,
     pub(super) policy: Policy,
     pub(super) place: Place,
+    /// See [`raising`](Self::raising).
+    pub(super) marker: Mutex<Option<Box<Call>>>,
     bell: Arc<Notify>,
 }
 
 impl Call {
     pub(super) fn open(shared: &Arc<Shared>, place: &Place, spec: CallSpec) -> Result<Self> {
         let CallSpec { name, args, ordered, pairing, policy } = spec;
-        let limits = &shared.client.options().limits;
+        let (ordered, limits) = (ordered && place.undoes.is_none(), &shared.client.options().limits);
         limits.check_name("call's name", &name)?;
         place.scope.iter().try_for_each(|scope| limits.check_name("scope's name", scope))?;
         let kind = match policy {
             Policy::Step(_) => CallKind::Step,
-            Policy::Effect(..) => CallKind::Effect,
+            Policy::Effect { .. } => CallKind::Effect,
+            Policy::Wait(WaitPolicy { kind, .. }) => kind,
+            Policy::First => CallKind::First,
             Policy::Map => CallKind::Map,
             Policy::Loop => CallKind::Loop,
         };
-        let site = Site { name, frame: place.frames.last().copied(), scope: place.scope.clone() };
+        let site = Site {
+            name,
+            frame: place.frames.last().copied(),
+            scope: place.scope.clone(),
+            undoes: place.undoes.clone(),
+        };
         let digest = args.digest()?;
 
         let mut state = shared.state.lock();
@@ -97,11 +118,14 @@ impl Call {
         let (key, ordinal) = state.replay.open(kind, site, digest);
         let (admission, record) = match state.replay.claim(&key, ordinal, pairing) {
             Match::Recorded(record) => (Admission::Admitted, Some(*record)),
-            Match::Kept(recorded) => (Admission::Kept(recorded), None),
+            Match::Kept(record) => (Admission::Kept(record.seq), Some(*record)),
             Match::Unmatched => (Admission::Unmatched, None),
         };
-        if admission != Admission::Unmatched && state.held > 0 && state.replay.cleared_by(&key) {
-            state.ring(|slot| slot.activity == Activity::Held);
+        if admission != Admission::Unmatched
+            && (state.held > 0 || !state.batches.is_empty())
+            && state.replay.cleared_by(&key)
+        {
+            state.ring(|slot| slot.activity == Activity::Held || slot.call.key.kind == CallKind::Map);
         }
         let (id, bell) = (state.next_slot, Arc::<Notify>::default());
         state.next_slot += 1;
@@ -109,6 +133,7 @@ impl Call {
             call: run::Call { key, ordered, overlapped: false, args },
             place: place.clone(),
             record: None,
+            news: 0,
             admission,
             activity: Activity::Busy,
             cancelled: false,
@@ -122,12 +147,13 @@ impl Call {
             state.learn(id, record);
         }
         state.stir();
-        Ok(Self { shared: Arc::clone(shared), id, policy, place: place.clone(), bell })
+        Ok(Self { shared: Arc::clone(shared), id, policy, place: place.clone(), marker: Mutex::default(), bell })
     }
 
     /// The first thing to do about a step or an effect.
     pub async fn start(&self) -> Result<Action> {
         self.admit().await?;
+        self.stay_on_record(|slot| slot.outcome_at().is_some()).await?;
         self.advance().await
     }
 
@@ -154,7 +180,7 @@ impl Call {
         let report = is_news.then(|| report_of(&state, slot, fact));
         state.slots.entry(self.id).and_modify(|slot| slot.cancelled = true);
         state.leave_order(self.id);
-        if let (Policy::Map | Policy::Loop, Some((seq, _))) = (&self.policy, on_record) {
+        if let (Policy::Map | Policy::First | Policy::Loop, Some((seq, _))) = (&self.policy, on_record) {
             state.replay.excuse_inside(seq);
             state.ring(|slot| slot.activity == Activity::Held);
         }
@@ -174,12 +200,31 @@ impl Call {
 
     /// Ends the call, and lets the next outcome be delivered.
     pub fn close(&self) {
+        self.marker.lock().take();
         self.shared.state.lock().close(self.id);
     }
 
-    async fn advance(&self) -> Result<Action> {
-        if let Policy::Effect(policy, once) = &self.policy {
-            return self.advance_effect(policy, once.as_deref()).await;
+    /// In a replay check, stops a call here for good unless the record can take it further.
+    pub(super) async fn stay_on_record(&self, covered: impl FnOnce(&Slot) -> bool) -> Result<()> {
+        {
+            let state = &mut *self.shared.state.lock();
+            let Some((rehearsal, slot)) =
+                state.rehearsal.as_mut().zip(state.slots.get(&self.id)).filter(|(_, slot)| !covered(slot))
+            else {
+                return Ok(());
+            };
+            if slot.record.is_none() {
+                rehearsal.beyond.get_or_insert_with(|| slot.call.key.clone());
+            }
+        }
+        Err(self.wait_for_ever(Blocked::OnRecord).await)
+    }
+
+    pub(super) async fn advance(&self) -> Result<Action> {
+        match &self.policy {
+            Policy::Effect { policy, .. } => return self.advance_effect(policy).await,
+            Policy::Wait(policy) => return self.advance_wait(policy).await,
+            _ => {}
         }
         let progress = |slot: &mut Slot| match slot.record.as_ref().map(|record| (&record.ended, &record.progress)) {
             Some((Some(_), _)) => None,
@@ -188,7 +233,7 @@ impl Call {
         };
         let Some(due) = self.slot(progress)? else { return self.deliver().await.map(Action::Deliver) };
         self.sleep_until(due).await?;
-        self.may_begin()?;
+        self.may_begin().await?;
         self.note_called()?;
         Ok(Action::Execute(None))
     }
@@ -277,17 +322,9 @@ impl Call {
         }
         match receipt.await.map_err(|_| Error::Stopped)? {
             Receipt::TooLate => Err(self.slot(|slot| outlived(&slot.call.key.site.name))?),
-            Receipt::Unsettled => Err(self.wait_for_ever(Blocked::Abandoned).await),
+            Receipt::Unsettled => Err(self.wait_for_ever(Blocked::OnRecord).await),
             receipt => Ok(receipt),
         }
-    }
-
-    /// Refuses to begin anything for a call that nobody waits for.
-    pub(super) fn may_begin(&self) -> Result<()> {
-        let state = self.shared.state.lock();
-        let slot = state.slots.get(&self.id).filter(|slot| !slot.cancelled && state.halted.is_none());
-        let slot = slot.ok_or(Error::Stopped)?;
-        state.too_late(&slot.place, &slot.call.key.site.name).map_or(Ok(()), Err)
     }
 
     /// After a wait, takes back the places that the call's items gave up.
@@ -298,17 +335,28 @@ impl Call {
     }
 
     async fn wait_for_ever(&self, blocked: Blocked) -> Error {
-        self.set(Activity::Waiting(blocked));
-        self.until(|_, _| None::<Error>).await.unwrap_or_else(|stopped| stopped)
+        let stay = |state: &mut State, id| {
+            state.set(id, Activity::Waiting(blocked.clone()));
+            state
+                .slots
+                .get(&id)
+                .filter(|slot| slot.cancelled && slot.record.as_ref().is_none_or(|it| it.effect().is_none()))
+                .map(|_| Error::Stopped)
+        };
+        self.until(stay).await.unwrap_or_else(|stopped| stopped)
     }
 
+    /// Sleeps until `due`, or until the call's record changes.
     pub(super) async fn sleep_until(&self, due: Timestamp) -> Result<()> {
+        self.shared.client.options().clock.skip_to(due);
         let span = Duration::from(self.shared.client.now().until(due));
         if span.is_zero() {
-            Ok(())
-        } else {
-            tokio::time::timeout(span, self.until(|_, _| None)).await.unwrap_or(Ok(()))
+            return Ok(());
         }
+        let seen = self.slot(|slot| (slot.news, slot.cancelled))?;
+        let changed =
+            self.until(|state, id| state.slots.get(&id).filter(|slot| (slot.news, slot.cancelled) != seen).map(drop));
+        tokio::time::timeout(span, changed).await.unwrap_or(Ok(()))
     }
 
     /// Sleeps for `span`, or until there may be news.

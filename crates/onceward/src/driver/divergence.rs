@@ -1,7 +1,7 @@
 //! Showing how today's code differs from the run's record.
 
 use onceward_core::run::Call;
-use onceward_core::{Json, Result, RunId, Seq, Wait, WaitKind};
+use onceward_core::{Json, Result, RunId, Seq, Wait, WaitKind, brief, first_difference};
 use serde_json::json;
 
 use super::state::{Activity, Slot, State};
@@ -50,7 +50,7 @@ pub(super) async fn describe(
         Instead::Ended(how) => (Json::Null, format!("{how} without making it")),
         Instead::Called(call) => {
             let attempted = view(&call);
-            let mut what = format!("the code called {}", brief(&attempted));
+            let mut what = format!("the code called {}", describe_call(&attempted));
             if attempted["name"] == recorded["name"]
                 && let Some(path) =
                     first_difference(&recorded["args"], &attempted["args"]).filter(|path| !path.is_empty())
@@ -61,7 +61,7 @@ pub(super) async fn describe(
         }
     };
     let name = recorded["name"].as_str().unwrap_or_default().to_owned();
-    let reason = format!("entry {seq} records {}, but {what}", brief(&recorded));
+    let reason = format!("entry {seq} records {}, but {what}", describe_call(&recorded));
     Ok(Wait::new(
         WaitKind::Diverged,
         &name,
@@ -82,27 +82,7 @@ fn view(call: &Call) -> Json {
     json!({"kind": call.key.kind, "name": site.name, "scope": site.scope, "args": call.args.plain().ok()})
 }
 
-fn brief(view: &Json) -> String {
-    const SHOWN: usize = 160;
-    let (args, text) = (view["args"].to_string(), |field: &str| view[field].as_str().unwrap_or_default());
-    let cut = args.char_indices().nth(SHOWN).map_or(args.as_str(), |(at, _)| &args[..at]);
-    format!("the {} {} with {cut}{}", text("kind"), text("name"), if cut.len() < args.len() { "…" } else { "" })
-}
-
-/// The JSON Pointer of the first place where two values differ.
-fn first_difference(a: &Json, b: &Json) -> Option<String> {
-    let within = |step: String, a: Option<&Json>, b: Option<&Json>| match a.zip(b) {
-        Some((a, b)) => first_difference(a, b).map(|rest| format!("/{step}{rest}")),
-        None => Some(format!("/{step}")),
-    };
-    match (a, b) {
-        (Json::Array(a), Json::Array(b)) => {
-            (0..a.len().max(b.len())).find_map(|at| within(at.to_string(), a.get(at), b.get(at)))
-        }
-        (Json::Object(a), Json::Object(b)) => a
-            .keys()
-            .chain(b.keys())
-            .find_map(|key| within(key.replace('~', "~0").replace('/', "~1"), a.get(key), b.get(key))),
-        _ => (a != b).then(String::new),
-    }
+fn describe_call(view: &Json) -> String {
+    let text = |field: &str| view[field].as_str().unwrap_or_default();
+    format!("the {} {} with {}", text("kind"), text("name"), brief(&view["args"]))
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
-use onceward_core::{Error, Failure, Millis, Result, Seq, Wait, WaitKind};
+use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
 
 use super::call::{Action, Call, Policy};
@@ -12,31 +12,34 @@ use crate::client::poll_pause;
 use crate::operation::Receipt;
 use crate::random;
 
-/// How often a waiting call looks for news while the rest of its run goes on.
+/// How often an effect asks again for a business key whose holder is stuck, while the rest of its run goes on.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
 
 impl Call {
     /// Records what a lookup found, and says what to do next.
     pub async fn looked_up(&self, finding: Finding) -> Result<Action> {
-        let Policy::Effect(policy, once) = &self.policy else { return Err(Error::Stopped) };
+        let Policy::Effect { policy, .. } = &self.policy else { return Err(Error::Stopped) };
         let asked = self.slot(|slot| {
             slot.tries.denied |= finding == Finding::NotHappened;
             slot.tries.unknowns += u32::from(finding == Finding::Unknown);
             slot.called
         })?;
         self.report(Fact::LookedUp { begun: self.latest_attempt()?, finding, asked, terms: policy.terms }).await?;
-        self.advance_effect(policy, once.as_deref()).await
+        self.advance_effect(policy).await
     }
 
-    pub(super) async fn advance_effect(&self, policy: &EffectPolicy, once: Option<&str>) -> Result<Action> {
+    pub(super) async fn advance_effect(&self, policy: &EffectPolicy) -> Result<Action> {
         loop {
-            let now = self.shared.client.now();
+            let (now, news) = (self.shared.client.now(), self.slot(|slot| slot.news)?);
             let next = |slot: &mut Slot| match slot.record.as_ref()?.effect() {
                 Some(effect) => Some((effect.next_move(policy, slot.tries, now), effect.key.clone(), effect.attempt)),
                 None => slot.outcome_at().map(|at| (Move::Deliver, String::new(), at)),
             };
             let Some((next, key, attempt)) = self.slot(next)? else {
-                self.begin(policy, once).await?;
+                match self.slot(|slot| slot.record.as_ref().is_some_and(|record| record.open_wait().is_some()))? {
+                    true => self.await_news(news, Blocked::OnRecord, true).await?,
+                    false => self.begin().await?,
+                }
                 continue;
             };
             match next {
@@ -49,38 +52,51 @@ impl Call {
                     self.report(Fact::Attempted { begun: attempt, attempt: unused }).await?;
                     return Err(Error::Stopped);
                 }
-                Move::Attempt(due) => {
-                    self.sleep_until(due).await?;
-                    self.until(|_, _| Some(())).await?;
-                    self.count_attempt()?;
+                Move::Attempt(due) if self.is_still_due(due, news).await? => {
                     self.report(Fact::Again { after: attempt }).await?;
+                    self.count_attempt()?;
                 }
-                Move::Lookup(due) => {
-                    self.sleep_until(due).await?;
-                    self.until(|_, _| Some(())).await?;
+                Move::Lookup(due) if self.is_still_due(due, news).await? => {
                     self.note_called()?;
                     return Ok(Action::Lookup(key));
                 }
-                Move::AwaitPerson => self.await_news(Blocked::Doubt(attempt)).await?,
-                Move::GiveUp => self.await_news(self.slot(|slot| exhausted(slot, attempt))?).await?,
+                Move::Attempt(_) | Move::Lookup(_) => {}
+                Move::AwaitPerson | Move::GiveUp => {
+                    let blocked = if next == Move::GiveUp {
+                        self.slot(|slot| exhausted(slot, attempt))?
+                    } else {
+                        Blocked::OnRecord
+                    };
+                    self.await_news(news, blocked, false).await?;
+                    self.slot(|slot| slot.tries = Tries::default())?;
+                }
             }
         }
     }
 
-    /// Syncs the intent, after waiting for any other holder of the business key.
-    async fn begin(&self, policy: &EffectPolicy, once: Option<&str>) -> Result<()> {
+    /// Waits for `due` and for the end of any pause. Returns whether nobody has settled the effect meanwhile.
+    async fn is_still_due(&self, due: Timestamp, news: u64) -> Result<bool> {
+        self.sleep_until(due).await?;
+        self.wait_out_pause(false).await?;
+        Ok(self.slot(|slot| slot.news == news)? && self.shared.client.now() + Millis(1) >= due)
+    }
+
+    /// Syncs the intent, or the request for approval, after waiting for any other holder of the business key.
+    async fn begin(&self) -> Result<()> {
+        let Policy::Effect { policy, once, approval } = &self.policy else { return Err(Error::Stopped) };
         let key = random::uuid()?.to_string();
         for round in 1.. {
-            self.may_begin()?;
-            let begin = Fact::Begin { key: key.clone(), terms: policy.terms, once: once.map(str::to_owned) };
+            self.may_begin().await?;
+            let begin = Fact::Begin { key: key.clone(), terms: policy.terms, once: once.clone(), approval: *approval };
             let Receipt::OnceHeld { run, effect, in_flight } = self.report(begin).await? else { break };
             if in_flight {
                 self.set(Activity::Busy);
                 self.nap(poll_pause(round)).await?;
             } else {
                 let name = self.slot(|slot| slot.call.key.site.name.clone())?;
-                let reason =
-                    format!("the once key of {name} is held by entry {effect} of run {run}, which has no outcome yet");
+                let reason = format!(
+                    "the once key of {name} is held by entry {effect} of run {run}, which had no outcome when this run looked"
+                );
                 let mut wait = Wait::new(WaitKind::Held, &name, effect, json!({"reason": reason, "holder": run}));
                 // The entry is another run's, so it may not tell this wait from others.
                 wait.id = format!("{}-{}", wait.id, self.id);
@@ -89,18 +105,7 @@ impl Call {
             }
         }
         self.shared.state.lock().occupy(&self.place, true);
-        self.count_attempt()
-    }
-
-    /// Waits until somebody else has changed the call's record.
-    async fn await_news(&self, blocked: Blocked) -> Result<()> {
-        self.set(Activity::Waiting(blocked));
-        while self.slot(|slot| matches!(slot.activity, Activity::Waiting(_)))? {
-            self.nap(CHECK_EVERY).await?;
-            self.report(Fact::Check).await?;
-        }
-        self.slot(|slot| slot.tries = Tries::default())?;
-        self.rejoin().await
+        self.slot(|slot| slot.tries.attempts = 1)
     }
 
     fn count_attempt(&self) -> Result<()> {

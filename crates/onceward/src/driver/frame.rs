@@ -1,11 +1,17 @@
 //! Driving maps and loops.
 
-use onceward_core::run::{Fact, Frame, Loop, Progress};
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use onceward_core::run::{Attempt, Fact, Frame, Loop, Pairing, Progress, Replay, StepPolicy};
 use onceward_core::{Error, Result, Seq, Value};
 
 use super::Place;
-use super::call::{Call, Delivery};
-use super::state::{Activity, Batch, Slot};
+use super::call::{Action, Call, CallSpec, Delivery, Policy};
+use super::state::{Activity, Batch, Slot, State};
+
+/// How long the favourite of a `first` has to itself.
+const HEAD_START: Duration = Duration::from_millis(250);
 
 /// Where a loop stands.
 #[derive(Clone, Debug)]
@@ -25,6 +31,8 @@ pub struct Turn {
     pub state: Value,
     /// The version of that checkpoint. If the code's is higher, the state must first be upgraded.
     pub version: u32,
+    /// Whether a person wrote it, in which case parts of it may lack the tags of their types.
+    pub by_hand: bool,
 }
 
 impl Call {
@@ -39,16 +47,37 @@ impl Call {
             Some(Progress::Map(map)) => map.items.clone(),
             _ => return Err(Error::Stopped),
         };
-        let unfinished = state.replay.unfinished_items(seq);
+        let first = state.replay.unfinished_items(seq);
+        let unfinished: BTreeSet<_> = first.iter().copied().collect();
         let fresh = (0..len).filter(|index| !done.contains_key(index) && !unfinished.contains(index));
-        let pending = unfinished.iter().copied().chain(fresh).collect();
-        state.batches.insert(seq, Batch { slot: self.id, limit, pending, unfinished, running: Default::default() });
+        let pending = first.into_iter().chain(fresh).collect();
+        state.batches.insert(
+            seq,
+            Batch {
+                slot: self.id,
+                limit,
+                pending,
+                unfinished,
+                running: Default::default(),
+                winner: None,
+                favourite: None,
+            },
+        );
         Ok(done.into_iter().map(|(index, (_, result))| (index, result)).collect())
     }
 
     /// Waits for room, and hands out the next item to run. Each must come back through [`end_item`](Self::end_item).
     pub async fn next_item(&self) -> Result<Option<(u64, Place)>> {
         let seq = self.seq()?;
+        let decided = |state: &mut State, _| {
+            let batch = state.batches.get(&seq)?;
+            (batch.favourite.is_none_or(|it| batch.pending.front() == Some(&it) || batch.running.len() > 1)
+                || batch.winner.is_some())
+            .then_some(())
+        };
+        if decided(&mut self.shared.state.lock(), self.id).is_none() {
+            tokio::time::timeout(HEAD_START, self.until(decided)).await.unwrap_or(Ok(()))?;
+        }
         self.until(|state, _| {
             let batch = state.batches.get_mut(&seq)?;
             let Some(&index) = batch.pending.front() else { return Some(None) };
@@ -56,9 +85,12 @@ impl Call {
             if batch.running.len() >= batch.limit || (state.held > 0 && !batch.unfinished.contains(&index)) {
                 return None;
             }
+            let item = Frame { of: seq, index };
+            if matches!(self.policy, Policy::Map) && !batch.running.is_empty() && state.replay.is_early(item) {
+                return None;
+            }
             batch.pending.pop_front();
             batch.running.insert(index);
-            let item = Frame { of: seq, index };
             state.frames.insert(item);
             state.stir();
             Some(Some((index, self.place.enter(item))))
@@ -83,6 +115,22 @@ impl Call {
             self.report(Fact::MapCompleted).await?;
         }
         self.deliver().await.map(drop)
+    }
+
+    /// Waits for the turn of an error that is about to come out of this map or loop. The error itself is not recorded, as
+    /// a replay makes it again, but a race must see it come at the same point.
+    pub async fn raising(&self) -> Result<()> {
+        if !self.slot(|slot| slot.call.ordered && slot.record.is_some())? {
+            return Ok(());
+        }
+        let (name, policy) = (Replay::RAISED.to_owned(), Policy::Step(StepPolicy::default()));
+        let spec = CallSpec { name, args: Value::default(), ordered: true, pairing: Pairing::Exact, policy };
+        let marker = Self::open(&self.shared, &self.place.scope(&self.seq()?.to_string()), spec)?;
+        if let Action::Execute(_) = marker.start().await? {
+            marker.attempted(Attempt::Returned(Value::default())).await?;
+        }
+        *self.marker.lock() = Some(Box::new(marker));
+        Ok(())
     }
 
     /// Begins or resumes a loop whose state is at `version`.
@@ -112,18 +160,21 @@ impl Call {
 
     async fn loop_at(&self) -> Result<LoopAt> {
         let next = |slot: &mut Slot| {
-            turns(slot).filter(|_| slot.outcome_at().is_none()).map(|it| (it.state.clone(), it.version))
+            turns(slot).filter(|_| slot.outcome_at().is_none()).map(|it| (it.state.clone(), it.version, it.by_hand))
         };
-        let Some((state, version)) = self.slot(next)? else { return self.deliver().await.map(LoopAt::Done) };
+        let Some((state, version, by_hand)) = self.slot(next)? else { return self.deliver().await.map(LoopAt::Done) };
         let turn = self.turn()?;
-        self.until(|state, _| Some(state.frames.insert(turn))).await?;
-        Ok(LoopAt::Turn(Turn { place: self.place.enter(turn), state, version }))
+        self.may_begin().await?;
+        self.set(Activity::Idle);
+        self.shared.state.lock().frames.insert(turn);
+        Ok(LoopAt::Turn(Turn { place: self.place.enter(turn), state, version, by_hand }))
     }
 
     async fn open_frames(&self, start: Fact) -> Result<Seq> {
         self.admit().await?;
         if self.slot(|slot| slot.record.as_ref().is_none_or(|record| record.progress == Progress::None))? {
-            self.may_begin()?;
+            self.stay_on_record(|_| false).await?;
+            self.may_begin().await?;
             self.report(start).await?;
         }
         self.set(Activity::Idle);
@@ -137,7 +188,7 @@ impl Call {
         Ok(())
     }
 
-    fn seq(&self) -> Result<Seq> {
+    pub(super) fn seq(&self) -> Result<Seq> {
         self.slot(|slot| slot.record.as_ref().map(|record| record.seq))?.ok_or(Error::Stopped)
     }
 

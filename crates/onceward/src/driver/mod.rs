@@ -10,15 +10,20 @@
 mod call;
 mod divergence;
 mod effect;
+mod first;
 mod frame;
 mod outbox;
+mod rehearsal;
 mod state;
 mod supervisor;
+mod waits;
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
+use std::time::Duration;
 
-use onceward_core::run::{Ending, Frame, Replay};
-use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Value};
+use onceward_core::run::{Ending, Frame, Origin, Replay};
+use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Timestamp, Value};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
@@ -26,8 +31,12 @@ use tokio::sync::Notify;
 pub use self::call::{Action, Call, CallSpec, Delivery, Policy};
 pub use self::frame::{LoopAt, Turn};
 use self::state::{Activity, State};
+pub use self::waits::WaitPolicy;
 use crate::client::{Client, poll_pause};
-use crate::operation::{Acquire, Acquired};
+use crate::operation::{Acquire, Acquired, EffectView};
+
+/// How often a caller that sleeps through a timer looks whether the run has been paused or cancelled.
+const LOOK_WHILE_ASLEEP: Duration = Duration::from_secs(1);
 
 /// Where in a run a piece of code is. Cloning is cheap.
 #[derive(Clone, Debug, Default)]
@@ -35,16 +44,22 @@ pub struct Place {
     /// The items and turns round it, outermost first.
     frames: Arc<[Frame]>,
     scope: Vec<String>,
+    undoes: Option<Origin>,
 }
 
 impl Place {
+    /// The place of the effect that undoes `effect`.
+    pub fn undoing(effect: &EffectView) -> Self {
+        Self { undoes: Some(effect.completed.clone()), ..Self::default() }
+    }
+
     /// The named scope inside this place.
     pub fn scope(&self, name: &str) -> Self {
-        Self { frames: Arc::clone(&self.frames), scope: [self.scope.as_slice(), &[name.to_owned()]].concat() }
+        Self { scope: [self.scope.as_slice(), &[name.to_owned()]].concat(), ..self.clone() }
     }
 
     fn enter(&self, frame: Frame) -> Self {
-        Self { frames: self.frames.iter().copied().chain([frame]).collect(), scope: Vec::new() }
+        Self { frames: self.frames.iter().copied().chain([frame]).collect(), ..Self::default() }
     }
 
     /// Whether it is inside `frame`. All places are inside the run itself, which is `None`.
@@ -64,6 +79,8 @@ pub enum Opened {
 /// A lease on a run. Dropping it gives the lease back, in the background.
 pub struct Driver {
     shared: Arc<Shared>,
+    input: Value,
+    undos: Vec<EffectView>,
 }
 
 struct Shared {
@@ -77,37 +94,66 @@ struct Shared {
 }
 
 impl Driver {
-    /// Starts or resumes a run, waiting for as long as a live process has it.
+    /// Starts or resumes a run, waiting for as long as a live process has it or it is asleep.
     ///
     /// A failed run is retried if `retry` is set, unless it failed while we waited: that failure is our outcome too.
     pub async fn open(client: &Client, run: &RunId, agent: &str, input: &Value, mut retry: bool) -> Result<Opened> {
+        if let Some(request) = &client.options().replay {
+            let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, agent).await }.await;
+            return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| request.conclude(&Err(error)))));
+        }
         let mut round = 0;
         loop {
             let ttl = client.options().lease.into();
             let request = Acquire { run: run.clone(), agent: agent.to_owned(), input: input.clone(), ttl, retry };
-            // In a task of its own, a lease that is granted after the caller has gone is dropped, and so given back.
-            let asked = tokio::spawn(Self::acquire(client.clone(), request));
-            if let Some(opened) = asked.await.map_err(|_| Error::Stopped)?? {
-                return Ok(opened);
-            }
             (retry, round) = (false, round + 1);
-            tokio::time::sleep(poll_pause(round)).await;
+            // In a task of its own, a lease that is granted after the caller has gone is dropped, and so given back.
+            let asked = tokio::spawn(Self::acquire(client.clone(), request, round));
+            match asked.await.map_err(|_| Error::Stopped)?? {
+                ControlFlow::Break(opened) => return Ok(opened),
+                ControlFlow::Continue(pause) => tokio::time::sleep(pause).await,
+            }
         }
     }
 
-    async fn acquire(client: Client, request: Acquire) -> Result<Option<Opened>> {
-        let run = request.run.clone();
+    /// Asks for the lease once. If it is too soon, says how long to pause.
+    async fn acquire(client: Client, request: Acquire, round: u32) -> Result<ControlFlow<Opened, Duration>> {
+        let (run, input) = (request.run.clone(), request.input.clone());
         Ok(match client.execute(request).await? {
-            Acquired::Busy => None,
-            Acquired::Ended(outcome) => Some(Opened::Ended(outcome)),
-            Acquired::Lease { epoch, calls } => {
-                let state = Mutex::new(State::new(Replay::new(calls)));
-                let shared =
-                    Arc::new(Shared { client, run, epoch, state, wire: Default::default(), tasks: Handle::current() });
-                tokio::spawn(supervisor::supervise(Arc::clone(&shared)));
-                Some(Opened::Driving(Self { shared }))
+            Acquired::Busy => ControlFlow::Continue(poll_pause(round)),
+            Acquired::Asleep(due) => {
+                client.options().clock.skip_to(due);
+                ControlFlow::Continue(Duration::from(client.now().until(due)).min(LOOK_WHILE_ASLEEP))
+            }
+            Acquired::Waiting(waits) => return Err(client.waiting(&run, waits)),
+            Acquired::Ended(outcome) => ControlFlow::Break(Opened::Ended(outcome)),
+            Acquired::Lease(lease) => {
+                let state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
+                ControlFlow::Break(Opened::Driving(Self::new(client, run, lease.epoch, state, input, lease.undos)))
             }
         })
+    }
+
+    fn new(client: Client, run: RunId, epoch: Epoch, state: State, input: Value, undos: Vec<EffectView>) -> Self {
+        let (state, tasks) = (Mutex::new(state), Handle::current());
+        let shared = Arc::new(Shared { client, run, epoch, state, wire: Default::default(), tasks });
+        tokio::spawn(supervisor::supervise(Arc::clone(&shared)));
+        Self { shared, input, undos }
+    }
+
+    /// What the agent is to be called with.
+    pub fn input(&self) -> &Value {
+        &self.input
+    }
+
+    /// The effects to undo, in this order, before the agent is called. Each undo is an effect at [`Place::undoing`].
+    pub fn undos(&self) -> &[EffectView] {
+        &self.undos
+    }
+
+    /// The time by the run's clock.
+    pub fn now(&self) -> Timestamp {
+        self.shared.client.now()
     }
 
     /// The limits on what the run may record.
@@ -145,7 +191,7 @@ impl Driver {
     }
 
     /// Halts, lets the effects that are executing record their outcomes, and gives the lease back. Returns why the driver
-    /// halted. After [`Error::LeaseLost`], the caller may open the run again to wait for its outcome.
+    /// halted. After [`Error::LeaseLost`], the caller should open the run again.
     pub async fn release(&self) -> Error {
         self.stop();
         // A report with no receipt yet may be an intent.

@@ -8,13 +8,13 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use onceward_core::run::{Ending, Report};
-use onceward_core::{Error, Result};
+use onceward_core::{Error, Result, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 
 use super::Shared;
 use super::state::{Activity, SlotId, State};
-use crate::operation::{End, Receipt, Record};
+use crate::operation::{End, Receipt, Record, Recorded};
 
 pub(super) struct Letter {
     from: SlotId,
@@ -46,26 +46,49 @@ impl Shared {
         Unstoppable { work: Some(Box::pin(Arc::clone(self).send())), tasks: self.tasks.clone() }.await;
     }
 
-    async fn send(self: Arc<Self>) {
+    /// Hears what others have written to the run, and what time has ended.
+    pub(super) async fn look_for_news(&self) {
         let _wire = self.wire.lock().await;
-        self.send_queued().await;
+        self.send_queued(true).await;
     }
 
-    async fn send_queued(&self) {
-        let letters = std::mem::take(&mut self.state.lock().outbox);
-        if letters.is_empty() {
+    async fn send(self: Arc<Self>) {
+        let _wire = self.wire.lock().await;
+        self.send_queued(false).await;
+    }
+
+    async fn send_queued(&self, even_nothing: bool) {
+        let (letters, seen, released) = {
+            let mut state = self.state.lock();
+            (std::mem::take(&mut state.outbox), state.seen, state.released)
+        };
+        if released || (letters.is_empty() && !even_nothing) {
             return;
         }
         let (reports, senders): (Vec<_>, Vec<_>) =
             letters.into_iter().map(|it| (it.report, (it.from, it.reply))).unzip();
-        let receipts = self.client.execute(Record { run: self.run.clone(), epoch: self.epoch, reports }).await;
+        let rehearsed = self.state.lock().rehearsal.as_mut().map(|rehearsal| rehearsal.record(&reports));
+        let recorded = match rehearsed {
+            Some(recorded) => recorded,
+            None => self.client.execute(Record { run: self.run.clone(), epoch: self.epoch, seen, reports }).await,
+        };
         let mut state = self.state.lock();
         state.unanswered -= senders.len();
         if state.halted.is_some() {
             state.bell.notify_waiters();
         }
-        // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from here.
-        let receipts = receipts.map_err(|error| state.halt(error)).unwrap_or_default();
+        let Recorded { receipts, news, len, paused, cancelled } = match recorded {
+            Ok(recorded) => recorded,
+            // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from here.
+            Err(error) => return state.halt(error),
+        };
+        state.seen = len;
+        if std::mem::replace(&mut state.paused, paused) != paused {
+            state.stir();
+            state.ring(|_| true);
+        }
+        news.into_iter().for_each(|record| state.hear(record));
+        cancelled.into_iter().for_each(|cancelled| state.halt(cancelled));
         for ((from, reply), receipt) in senders.into_iter().zip(receipts) {
             let receipt = match receipt {
                 Receipt::Record(record) => {
@@ -81,19 +104,28 @@ impl Shared {
     /// Ends the lease, and halts. Returns whether the run is now finished.
     ///
     /// `unless_stirred` makes this conditional on nothing having moved since a park was decided on.
-    pub(super) async fn end(&self, ending: Ending, unless_stirred: Option<u64>) -> bool {
+    pub(super) async fn end(&self, mut ending: Ending, unless_stirred: Option<u64>) -> bool {
         let _wire = self.wire.lock().await;
-        self.send_queued().await;
+        self.send_queued(false).await;
         {
             let mut state = self.state.lock();
             let overtaken = state.halted.is_some() && ending != Ending::Release;
             if state.released || overtaken || unless_stirred.is_some_and(|stirs| stirs != state.stirred.1) {
                 return false;
             }
+            if let Ending::Park { seen, .. } = &mut ending {
+                *seen = state.seen;
+            }
             state.parking = true;
+        }
+        if let Some(finished) = self.end_rehearsal(&ending) {
+            return finished;
         }
         let finishing = matches!(ending, Ending::Finish(_));
         let ended: Result<_> = self.client.execute(End { run: self.run.clone(), epoch: self.epoch, ending }).await;
+        if matches!(ended, Ok(None)) {
+            self.send_queued(true).await;
+        }
         let mut state = self.state.lock();
         state.parking = false;
         let finished = finishing && matches!(&ended, Ok(Some(waits)) if waits.is_empty());
@@ -107,7 +139,13 @@ impl Shared {
             Ok(Some(waits)) => {
                 // A renewal that raced this ending may have taken it for a lost lease.
                 state.halted.take_if(|reason| matches!(reason, Error::LeaseLost(_)));
-                state.halt(self.client.waiting(&self.run, waits));
+                // A run that needs nobody is opened again, which sleeps through its timers.
+                let needs_nobody = waits.iter().all(|wait| wait.kind == WaitKind::Timer);
+                state.halt(if needs_nobody {
+                    Error::LeaseLost(self.run.clone())
+                } else {
+                    self.client.waiting(&self.run, waits)
+                });
             }
             Err(error) => state.halt(error),
         }

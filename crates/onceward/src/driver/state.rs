@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::Place;
 use super::outbox::Letter;
+use super::rehearsal::Rehearsal;
 
 pub(super) type SlotId = u64;
 
@@ -31,6 +32,11 @@ pub(super) struct State {
     pub(super) unanswered: usize,
     /// When anything last moved, and how many times something has.
     pub(super) stirred: (Instant, u64),
+    /// The length of the journal, when last heard of.
+    pub(super) seen: Seq,
+    pub(super) paused: bool,
+    /// Set if this is a replay check.
+    pub(super) rehearsal: Option<Rehearsal>,
     /// Set while a park is being written, which no new call may race.
     pub(super) parking: bool,
     pub(super) halted: Option<Error>,
@@ -47,6 +53,8 @@ pub(super) struct Slot {
     pub(super) call: run::Call,
     pub(super) place: Place,
     pub(super) record: Option<CallRecord>,
+    /// How many times the record has changed.
+    pub(super) news: u64,
     pub(super) admission: Admission,
     pub(super) activity: Activity,
     pub(super) cancelled: bool,
@@ -88,12 +96,10 @@ pub(super) enum Activity {
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Blocked {
-    /// By the doubt about this attempt.
-    Doubt(Seq),
+    /// By something that the journal shows.
+    OnRecord,
     /// By this.
     Wait(Box<Wait>),
-    /// By an effect that was abandoned unsettled, which the engine will name.
-    Abandoned,
 }
 
 /// A map that is handing out its items.
@@ -105,6 +111,10 @@ pub(super) struct Batch {
     pub(super) unfinished: BTreeSet<u64>,
     /// The items that count towards the limit: those that have begun, and are neither waiting nor held.
     pub(super) running: HashSet<u64>,
+    /// In a `first`, the branch that has won.
+    pub(super) winner: Option<u64>,
+    /// In a `first`, the branch that gets a head start, because its wait ended before the others' did.
+    pub(super) favourite: Option<u64>,
 }
 
 impl Slot {
@@ -122,9 +132,12 @@ impl Slot {
 }
 
 impl State {
-    pub(super) fn new(replay: Replay) -> Self {
+    pub(super) fn new(replay: Replay, seen: Seq) -> Self {
         Self {
             replay,
+            seen,
+            paused: false,
+            rehearsal: None,
             slots: BTreeMap::new(),
             next_slot: 0,
             by_record: HashMap::new(),
@@ -189,7 +202,8 @@ impl State {
         let effect = record.effect().map(|effect| (&effect.stage, effect.once.is_some()));
         let (affecting, has_once) =
             effect.map_or((false, false), |(stage, once)| (matches!(stage, run::Stage::InFlight { .. }), once));
-        slot.record = Some(record);
+        (slot.record, slot.news) = (Some(record), slot.news + 1);
+        slot.bell.notify_waiters();
         if affecting {
             self.set(id, Activity::Affecting);
         } else if matches!(slot.activity, Activity::Waiting(_) | Activity::Affecting) {
@@ -199,6 +213,30 @@ impl State {
             self.ring(|slot| matches!(slot.activity, Activity::Waiting(_)));
         }
         self.stir();
+    }
+
+    /// Takes in a record that somebody else has changed.
+    pub(super) fn hear(&mut self, record: CallRecord) {
+        match self.by_record.get(&record.seq) {
+            Some(id) => self.learn(*id, record),
+            None => self.replay.update(record),
+        }
+    }
+
+    /// Stops the calls in the branches that have lost a `first`. The entry that decides it stands for their cancellation.
+    pub(super) fn withdraw(&mut self, losers: &[Frame]) {
+        for slot in self.slots.values_mut().filter(|slot| losers.iter().any(|loser| slot.place.is_in(Some(*loser)))) {
+            slot.cancelled = true;
+            slot.bell.notify_waiters();
+        }
+    }
+
+    /// Why nothing more may begin for a call, if nothing may.
+    pub(super) fn unwanted(&self, id: SlotId) -> Option<Error> {
+        match self.slots.get(&id) {
+            Some(slot) if !slot.cancelled => self.too_late(&slot.place, &slot.call.key.site.name),
+            _ => Some(Error::Stopped),
+        }
     }
 
     /// Takes a call's outcome out of the order of delivery, and wakes the call whose turn it then is.

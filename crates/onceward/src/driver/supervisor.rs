@@ -11,13 +11,17 @@ use tokio::time::{Instant, timeout_at};
 
 use super::Shared;
 use super::divergence::{self, Mismatch};
-use super::state::{Activity, Blocked, State};
+use super::state::{Activity, Blocked, Slot, State};
 use crate::operation::Renew;
 
 /// How long a run with a wait must be still before it parks, so that its other tasks reach their own waits.
 const QUIET: Duration = Duration::from_millis(50);
 /// How often a run in which something is stuck is looked at.
 const TICK: Duration = Duration::from_millis(20);
+
+/// How often to look for answers, signals and pauses: while a call waits for one, and otherwise.
+const LOOK_WHILE_WAITING: Duration = Duration::from_millis(100);
+const LOOK_WHILE_WORKING: Duration = Duration::from_secs(1);
 
 enum Review {
     /// Nothing is stuck, and the alarm will ring if that changes.
@@ -29,7 +33,7 @@ enum Review {
 
 struct Park {
     waits: Vec<Wait>,
-    doubts: Vec<Seq>,
+
     mismatch: Option<Mismatch>,
     stirs: u64,
 }
@@ -37,15 +41,24 @@ struct Park {
 pub(super) async fn supervise(shared: Arc<Shared>) {
     let (lease, grace) = (shared.client.options().lease, shared.client.options().grace);
     let alarm = Arc::clone(&shared.state.lock().alarm);
-    let mut renew_at = Instant::now() + lease / 3;
+    let (mut renew_at, mut looked) = (Instant::now() + lease / 3, Instant::now());
     while !shared.state.lock().released {
         let review = review(&mut shared.state.lock(), grace);
+        let look_at = looked + if matches!(review, Review::Calm) { LOOK_WHILE_WORKING } else { LOOK_WHILE_WAITING };
         match review {
-            Review::Calm => drop(timeout_at(renew_at, alarm.notified()).await),
+            Review::Calm => drop(timeout_at(renew_at.min(look_at), alarm.notified()).await),
             Review::Watch => tokio::time::sleep_until(renew_at.min(Instant::now() + TICK)).await,
             Review::Park(park) => self::park(&shared, *park).await,
         }
-        if Instant::now() >= renew_at {
+        if Instant::now() >= look_at {
+            // In the background: the wire may be busy for longer than the lease can wait.
+            let shared = Arc::clone(&shared);
+            tokio::spawn(async move { shared.look_for_news().await });
+            looked = Instant::now();
+        }
+        if Instant::now() >= renew_at && shared.state.lock().rehearsal.is_some() {
+            renew_at += lease;
+        } else if Instant::now() >= renew_at {
             renew_at = Instant::now() + lease / 3;
             let renewed =
                 shared.client.execute(Renew { run: shared.run.clone(), epoch: shared.epoch, ttl: lease.into() }).await;
@@ -57,14 +70,14 @@ pub(super) async fn supervise(shared: Arc<Shared>) {
     }
 }
 
-async fn park(shared: &Shared, Park { mut waits, doubts, mismatch, stirs }: Park) {
+async fn park(shared: &Shared, Park { mut waits, mismatch, stirs }: Park) {
     if let Some(mismatch) = mismatch {
         match divergence::describe(&shared.client, &shared.run, mismatch).await {
             Ok(wait) => waits.push(wait),
             Err(error) => return shared.state.lock().halt(error),
         }
     }
-    shared.end(Ending::Park { waits, doubts }, Some(stirs)).await;
+    shared.end(Ending::Park { waits, seen: Seq::default() }, Some(stirs)).await;
 }
 
 fn review(state: &mut State, grace: Duration) -> Review {
@@ -86,15 +99,11 @@ fn review(state: &mut State, grace: Duration) -> Review {
     if still_for < if expecting || mismatch.is_some() { grace } else { QUIET } || !(waiting || mismatch.is_some()) {
         return Review::Watch;
     }
-    let mut park = Park { waits: Vec::new(), doubts: Vec::new(), mismatch, stirs };
-    for slot in state.slots.values() {
-        match &slot.activity {
-            Activity::Waiting(Blocked::Doubt(attempt)) => park.doubts.push(*attempt),
-            Activity::Waiting(Blocked::Wait(wait)) => park.waits.push((**wait).clone()),
-            _ => {}
-        }
-    }
-    Review::Park(Box::new(park))
+    let own_wait = |slot: &Slot| match &slot.activity {
+        Activity::Waiting(Blocked::Wait(wait)) => Some((**wait).clone()),
+        _ => None,
+    };
+    Review::Park(Box::new(Park { waits: state.slots.values().filter_map(own_wait).collect(), mismatch, stirs }))
 }
 
 /// Stops waiting for recorded steps that the code no longer makes, where they only hold up the order of delivery.

@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use onceward_core::once::{self, Once};
 use onceward_core::run::{Phase, Run, Standing};
-use onceward_core::{Digest, Draft, Epoch, JournalId, Result, RunId, Timestamp};
+use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Timestamp};
 
 use super::Engine;
 use super::journal::Journal;
-use crate::operation::Backend;
+use crate::schema::validate;
 
 pub(super) struct Change<'a> {
     engine: &'a Engine,
@@ -19,7 +19,7 @@ pub(super) struct Change<'a> {
     /// The time of every entry in the change, and so the time at which it is decided.
     pub(super) now: Timestamp,
     onces: BTreeMap<Digest, Journal<Once>>,
-    indexed: Option<Standing>,
+    indexed: Option<(Standing, bool)>,
     /// The lease that the change is made under, or that it takes.
     holder: Option<Epoch>,
     new_lease: Option<Duration>,
@@ -43,13 +43,19 @@ impl<'a> Change<'a> {
         Ok(Self { holder: Some(epoch), ..change })
     }
 
+    /// Starts from a fork that the store does not have yet.
+    pub(super) fn of_new(engine: &'a Engine, id: &'a RunId, run: Journal<Run>) -> Self {
+        Self { indexed: None, ..Self::of(engine, id, run) }
+    }
+
     fn of(engine: &'a Engine, id: &'a RunId, run: Journal<Run>) -> Self {
         Self {
             engine,
             id,
-            now: engine.now().max(run.tip.time),
+            now: engine.clock.now().max(run.tip.time),
             onces: BTreeMap::new(),
-            indexed: (run.state.phase != Phase::Absent).then(|| run.state.standing()),
+            indexed: (run.state.phase != Phase::Absent)
+                .then(|| (run.state.standing(), run.state.phase == Phase::Leased)),
             holder: None,
             new_lease: None,
             remembered: false,
@@ -73,14 +79,30 @@ impl<'a> Change<'a> {
 
     /// Adds entries to the run, and what follows from them to the journals of business keys.
     pub(super) async fn push(&mut self, drafts: impl IntoIterator<Item = Draft>) -> Result<()> {
-        let (engine, now) = (self.engine, self.now);
         for draft in drafts {
-            let entry = self.run.push(engine, draft, now)?;
+            let entry = self.run.push(self.engine, draft, self.now)?;
             if let Some((key, event)) = once::consequence(self.id, &self.run.state, &entry) {
-                self.once(key).await?.push(engine, event.into(), now)?;
+                self.push_once(key, event).await?;
+            }
+            if let Some(key) = once::undone(&self.run.state, &entry).and_then(|effect| effect.once) {
+                self.push_once(key, Event::OnceFreed {}).await?;
             }
         }
         Ok(())
+    }
+
+    pub(super) async fn push_once(&mut self, key: Digest, event: Event) -> Result<()> {
+        let (engine, now) = (self.engine, self.now);
+        self.once(key).await?.push(engine, event.into(), now).map(drop)
+    }
+
+    /// Adds the entries that follow from the run and the time alone. Returns whether there were any.
+    pub(super) async fn follow_up(&mut self) -> Result<bool> {
+        let before = self.run.tip.next;
+        while let Some(draft) = self.run.state.follow_up(self.now, validate) {
+            self.push([draft]).await?;
+        }
+        Ok(self.run.tip.next != before)
     }
 
     /// Makes this process the holder of the lease that the change has just taken.
@@ -94,9 +116,8 @@ impl<'a> Change<'a> {
         self.run.bookmark(self.engine)?;
         let current = match self.run.take_write() {
             Some(mut write) => {
-                let standing = self.run.state.standing();
-                write.run =
-                    (self.indexed.as_ref() != Some(&standing)).then(|| (self.run.state.agent.clone(), standing));
+                let now = (self.run.state.standing(), self.run.state.phase == Phase::Leased);
+                write.run = (self.indexed.as_ref() != Some(&now)).then(|| (self.run.state.agent.clone(), now.0, now.1));
                 write.lease = self.holder.zip(self.new_lease);
                 // Dying here leaves all of these journals grown or none, and nobody has been told either way.
                 store

@@ -7,10 +7,11 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result, Seq, Span, Timestamp};
-use onceward_ledger::{Chain, Packer, Secret, Signed, Tip};
+use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result, RunId, Seq, Span, Timestamp};
+use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
 
+use super::lineage::Lineage;
 use super::reader::Reader;
 use super::{Engine, LOCAL_PRINCIPAL};
 use crate::random;
@@ -32,6 +33,8 @@ pub(super) struct Journal<S> {
     review_at: usize,
     staged: Vec<Signed>,
     staged_bookmark: Option<Seq>,
+    /// For a fork that is not stored yet, the journal that stores the entry before its first.
+    parent: Option<JournalId>,
 }
 
 impl<S: Fold + Send> Journal<S> {
@@ -51,61 +54,120 @@ impl<S: Fold + Send> Journal<S> {
             review_at: BOOKMARK_COST,
             staged: Vec::new(),
             staged_bookmark: None,
+            parent: None,
         }
     }
 
     /// Reads what the fold needs of a journal.
     pub(super) async fn load(engine: &Engine, id: JournalId) -> Result<Self> {
         let Some(head) = engine.store.head(&id).await? else { return Self::new(engine, id) };
-        let (spans, rest) = match head.bookmark {
-            None => (Vec::new(), Seq(0)),
-            Some(at) => match Reader::new(engine, id.clone(), &head).entry(at).await?.event {
-                Event::Bookmarked { spans } => (spans, at),
-                _ => return Err(Error::tampered(&id, at, "the store takes it for a bookmark")),
-            },
-        };
-        if head.len <= rest {
-            return Err(Error::tampered(&id, rest, "the journal has been cut short"));
-        }
-        let mut reader = Reader::new(engine, id, &head);
-        let mut journal = Self::on(reader.chain.clone());
-        for span in spans {
-            journal.fold(&mut reader, span.first..span.last.next()).await?;
-            if journal.tip.hash != Some(span.hash) {
-                return Err(Error::tampered(&journal.chain.journal, span.last, "a bookmark names another entry here"));
-            }
-        }
-        journal.fold(&mut reader, rest..head.len).await?;
-        journal.packer = reader.packer;
-        Ok(journal)
+        Self::read(engine, &Lineage::trace(engine, id, &head).await?, head.bookmark, head.len, false).await
     }
 
-    /// Reads all of a journal, checking every signature, and returns its length.
-    pub(super) async fn audit(engine: &Engine, id: JournalId) -> Result<Seq> {
-        let missing = || Error::tampered(&id, Seq(0), "it is missing");
-        let head = engine.store.head(&id).await?.filter(|head| head.len > Seq(0)).ok_or_else(missing)?;
-        let mut reader = Reader::new(engine, id.clone(), &head);
-        reader.every_signature = true;
-        Self::on(reader.chain.clone()).fold(&mut reader, Seq(0)..head.len).await?;
-        if head.bookmark.is_some() {
-            Self::load(engine, id.clone()).await?;
+    /// Reads a run's journal as it stood just after entry `at`.
+    pub(super) async fn load_at(engine: &Engine, run: &RunId, at: Seq) -> Result<Self> {
+        let head = engine.store.head(&run.journal()).await?;
+        let Some(head) = head.as_ref().filter(|head| at < head.len) else {
+            let last = head.map_or(0, |head| head.len.0.saturating_sub(1));
+            return Err(Error::NotFound(format!("run {run} has no entry {at}; its last is {last}")));
+        };
+        let lineage = Lineage::trace(engine, run.journal(), head).await?;
+        let bookmark = match head.bookmark {
+            Some(latest) if latest > at => Reader::new(engine, lineage.clone()).bookmark_before(at).await?,
+            latest => latest,
+        };
+        Self::read(engine, &lineage, bookmark, at.next(), false).await
+    }
+
+    /// Reads all the entries that a journal stores, checking every signature, and returns how many they are.
+    pub(super) async fn audit(engine: &Engine, id: JournalId) -> Result<u64> {
+        let head = engine.store.head(&id).await?.ok_or_else(|| Error::tampered(&id, Seq(0), "it is missing"))?;
+        let (lineage, first) = (Lineage::trace(engine, id.clone(), &head).await?, head.parent.map(|(_, first)| first));
+        Self::read(engine, &lineage, first, head.len, true).await?;
+        if head.bookmark != first {
+            Self::read(engine, &lineage, head.bookmark, head.len, false).await?;
         }
         let beyond = engine.store.read(&id, head.len..head.len.next()).await?;
         if !beyond.is_empty() && engine.store.head(&id).await?.is_some_and(|now| now.len == head.len) {
             return Err(Error::tampered(&id, head.len, "the store no longer counts it"));
         }
-        Ok(head.len)
+        Ok(head.len.0 - first.unwrap_or_default().0)
     }
 
-    async fn fold(&mut self, reader: &mut Reader<'_>, range: std::ops::Range<Seq>) -> Result<()> {
-        reader
-            .scan(range, |entry, checked| {
-                self.state.apply(&entry).map_err(|reason| Error::tampered(&self.chain.journal, entry.seq, reason))?;
-                self.tip = checked.tip();
-                self.note(&entry);
-                Ok(true)
-            })
-            .await
+    /// Folds the entries that `bookmark` lists, and then those from it up to `end`.
+    async fn read(
+        engine: &Engine,
+        lineage: &Lineage,
+        mut bookmark: Option<Seq>,
+        end: Seq,
+        every_signature: bool,
+    ) -> Result<Self> {
+        let bad = |seq, reason| Error::tampered(&lineage.own().journal, seq, reason);
+        loop {
+            let (mut journal, mut reader) = (Self::on(lineage.own().clone()), Reader::new(engine, lineage.clone()));
+            let start = bookmark.unwrap_or_default();
+            if end <= start {
+                return Err(bad(start, "the journal has been cut short"));
+            }
+            if bookmark.is_some() {
+                let listing = Reader::new(engine, lineage.clone()).entry(start).await?.event;
+                for span in listing.spans().ok_or_else(|| bad(start, "the store takes it for a bookmark"))? {
+                    reader.scan(span.first..span.last.next(), |entry, checked| journal.fold(&entry, checked)).await?;
+                    if journal.tip.hash != Some(span.hash) {
+                        return Err(bad(span.last, "a bookmark names another entry here"));
+                    }
+                }
+            }
+            // An edit or a fork on the way sends the fold back, so it starts again from there.
+            let mut rewind = None;
+            reader.every_signature = every_signature;
+            let onwards = |entry: Entry, checked: &Checked| {
+                rewind = entry.event.rewind().and(Some(entry.seq)).filter(|seq| bookmark != Some(*seq));
+                if rewind.is_some() { Ok(false) } else { journal.fold(&entry, checked) }
+            };
+            reader.scan(start..end, onwards).await?;
+            if rewind.is_none() {
+                return Ok(Self { packer: reader.packer, ..journal });
+            }
+            bookmark = rewind;
+        }
+    }
+
+    fn fold(&mut self, entry: &Entry, checked: &Checked) -> Result<bool> {
+        self.state.apply(entry).map_err(|reason| Error::tampered(&self.chain.journal, entry.seq, reason))?;
+        self.tip = checked.tip();
+        self.note(entry);
+        Ok(true)
+    }
+
+    /// The entries that fold to the present state.
+    pub(super) fn spans(&self) -> Result<Vec<Span>> {
+        self.spans_of(&self.needed())
+            .ok_or_else(|| Error::tampered(&self.chain.journal, Seq(0), "an entry that it needs is missing"))
+    }
+
+    fn needed(&self) -> Vec<Seq> {
+        self.state.needed().unwrap_or_else(|| self.live.keys().copied().collect())
+    }
+
+    fn spans_of(&self, entries: &[Seq]) -> Option<Vec<Span>> {
+        let span = |run: &[Seq]| {
+            let (first, last) = (*run.first()?, *run.last()?);
+            Some(Span { first, last, hash: *self.live.get(&last)? })
+        };
+        entries.chunk_by(|a, b| a.next() == *b).map(span).collect()
+    }
+
+    /// Takes on an earlier state. The next entry must be the edit that says so.
+    pub(super) fn go_back_to(&mut self, then: Self) {
+        (self.state, self.live, self.review_at) = (then.state, then.live, then.review_at);
+    }
+
+    /// Becomes a new journal that shares the entries so far, the last of which `parent` stores. The next entry must be the
+    /// fork that says so.
+    pub(super) fn into_fork(mut self, id: JournalId, parent: JournalId) -> Self {
+        (self.chain.journal, self.parent) = (id, Some(parent));
+        self
     }
 
     /// Folds in, signs and stages a new entry. After an error the journal must be loaded again.
@@ -116,12 +178,13 @@ impl<S: Fold + Send> Journal<S> {
         })?;
         self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &engine.key)?);
         self.note(&entry);
+        self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);
         Ok(entry)
     }
 
     fn note(&mut self, entry: &Entry) {
         self.live.extend(self.tip.hash.map(|hash| (entry.seq, hash)));
-        if entry.seq == Seq(0) {
+        if entry.seq == Seq(0) || matches!(entry.event, Event::RunForked { .. }) {
             self.began = entry.time;
         }
     }
@@ -132,16 +195,12 @@ impl<S: Fold + Send> Journal<S> {
         if self.staged.is_empty() || self.live.len() < self.review_at {
             return Ok(());
         }
-        let needed = self.state.needed().unwrap_or_else(|| self.live.keys().copied().collect());
-        let span = |run: &[Seq]| {
-            let (first, last) = (*run.first()?, *run.last()?);
-            Some(Span { first, last, hash: *self.live.get(&last)? })
-        };
-        let spans: Option<Vec<_>> = needed.chunk_by(|a, b| a.next() == *b).map(span).collect();
+        let needed = self.needed();
+        let spans = self.spans_of(&needed);
         let pays = |spans: &Vec<Span>| needed.len() + BOOKMARK_COST + SPAN_COST * spans.len() <= self.live.len();
         if let Some(spans) = spans.filter(pays) {
             self.live.retain(|seq, _| needed.binary_search(seq).is_ok());
-            self.staged_bookmark = Some(self.push(engine, Event::Bookmarked { spans }.into(), self.tip.time)?.seq);
+            self.push(engine, Event::Bookmarked { spans }.into(), self.tip.time)?;
         }
         self.review_at = self.live.len() + BOOKMARK_COST.max(needed.len() / 2);
         Ok(())
@@ -158,6 +217,7 @@ impl<S: Fold + Send> Journal<S> {
             journal: self.chain.journal.clone(),
             at: self.stored(),
             secret: self.chain.secret.0,
+            parent: self.parent.take(),
             entries: self.staged.drain(..).map(|signed| (signed.envelope, signed.payload)).collect(),
             time: self.tip.time,
             bookmark: self.staged_bookmark.take(),

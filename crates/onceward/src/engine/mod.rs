@@ -6,26 +6,28 @@
 mod change;
 mod crash;
 mod journal;
+mod lineage;
 mod notary;
+mod people;
 mod reader;
 mod record;
+mod rewind;
 mod runs;
 mod views;
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{SystemTime, UNIX_EPOCH};
 
 use async_trait::async_trait;
 use onceward_core::run::Run;
-use onceward_core::{Epoch, Error, Limits, Millis, Result, RunId, Timestamp};
+use onceward_core::{Epoch, Error, Limits, Result, RunId};
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::{Sqlite, Store};
 use parking_lot::Mutex;
 
 use self::journal::Journal;
-use crate::Options;
 use crate::operation::{Backend, Operation, Reply};
+use crate::{Clock, Options};
 
 /// Whoever can open the store and its key directly is one owner.
 const LOCAL_PRINCIPAL: &str = "local";
@@ -36,6 +38,7 @@ pub(crate) struct Engine {
     ledger: LedgerId,
     actor: String,
     limits: Limits,
+    clock: Clock,
     /// The journals of the runs leased through this engine, between their holders' operations.
     leased: Mutex<HashMap<(RunId, Epoch), Journal<Run>>>,
 }
@@ -60,14 +63,18 @@ impl Backend for Engine {
             Operation::Record(request) => self.record(request).await.map(Reply::Record),
             Operation::End(request) => self.end(request).await.map(Reply::End),
             Operation::Settle(request) => self.settle(request).await.map(Reply::Settle),
+            Operation::Answer(request) => self.answer(request).await.map(Reply::Answer),
+            Operation::Signal(request) => self.signal(request).await.map(Reply::Signal),
+            Operation::Pause(request) => self.pause(request).await.map(Reply::Pause),
+            Operation::Resume(request) => self.resume(request).await.map(Reply::Resume),
+            Operation::Cancel(request) => self.cancel(request).await.map(Reply::Cancel),
+            Operation::Edit(request) => self.edit(request).await.map(Reply::Edit),
+            Operation::Amendable(request) => self.amendable(request).await.map(Reply::Amendable),
+            Operation::Fork(request) => self.fork(request).await.map(Reply::Fork),
             Operation::Describe(request) => self.describe(request).await.map(Reply::Describe),
             Operation::Entries(request) => self.entries(request).await.map(Reply::Entries),
             Operation::List(request) => self.list(request).await.map(Reply::List),
             Operation::Verify(_) => self.verify().await.map(Reply::Verify),
         }
-    }
-
-    fn now(&self) -> Timestamp {
-        Timestamp(0) + Millis::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
     }
 }

@@ -11,7 +11,7 @@ use onceward_store::Store;
 
 use super::Engine;
 use super::journal::Journal;
-use crate::operation::Backend;
+
 use crate::{Options, random};
 
 /// The state of the ledger's own journal, which says nothing beyond its first entry.
@@ -38,6 +38,7 @@ pub(super) async fn open(store: Arc<dyn Store>, key_file: &Path, options: &Optio
         ledger,
         actor: options.actor.clone(),
         limits: options.limits,
+        clock: options.clock.clone(),
         leased: Default::default(),
     };
     if store.journals(None, 1).await?.is_empty() {
@@ -45,7 +46,7 @@ pub(super) async fn open(store: Arc<dyn Store>, key_file: &Path, options: &Optio
         let engine = engine(read_or_make(key_file)?, LedgerId(random::bytes()?));
         let (public_key, secret_check) = (engine.key.public().to_string(), engine.key.secret_check());
         let mut system = Journal::<System>::new(&engine, JournalId::system())?;
-        system.push(&engine, Event::LedgerCreated { public_key, secret_check }.into(), engine.now())?;
+        system.push(&engine, Event::LedgerCreated { public_key, secret_check }.into(), engine.clock.now())?;
         if store.append(system.take_write().into_iter().collect()).await? {
             return Ok(engine);
         }

@@ -2,11 +2,12 @@
 
 use std::ops::Range;
 
-use onceward_core::{Entry, Error, JournalId, Result, Seq};
-use onceward_ledger::{Chain, Checked, Packer, Secret, Stored, Unpacking};
-use onceward_store::{Head, Row};
+use onceward_core::{Entry, Error, Event, Result, Seq};
+use onceward_ledger::{Checked, Envelope, Packer, Stored, Unpacking};
+use onceward_store::Row;
 
 use super::Engine;
+use super::lineage::Lineage;
 
 const PAGE_ENTRIES: u64 = 512;
 /// A splice mostly borrows from its neighbours, so its sources are fetched this many at a time.
@@ -15,16 +16,17 @@ const SOURCE_PAGE_ENTRIES: u64 = 32;
 /// Reads one journal, forwards.
 pub(super) struct Reader<'a> {
     engine: &'a Engine,
-    pub(super) chain: Chain,
+    pub(super) lineage: Lineage,
     /// The texts just read: the likeliest sources of the next ones.
     pub(super) packer: Packer,
     pub(super) every_signature: bool,
+    /// If set, entries of other kinds are checked and passed over.
+    pub(super) only: Option<&'static [&'static str]>,
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(engine: &'a Engine, journal: JournalId, head: &Head) -> Self {
-        let chain = Chain { ledger: engine.ledger, journal, secret: Secret(head.secret) };
-        Self { engine, chain, packer: Packer::default(), every_signature: false }
+    pub(super) fn new(engine: &'a Engine, lineage: Lineage) -> Self {
+        Self { engine, lineage, packer: Packer::default(), every_signature: false, only: None }
     }
 
     /// Hands each entry in `range` to `each`, for as long as that returns `true`.
@@ -35,23 +37,31 @@ impl<'a> Reader<'a> {
     ) -> Result<()> {
         let (mut next, mut prev) = (range.start, None);
         while next < range.end {
-            let end = range.end.min(Seq(next.0.saturating_add(PAGE_ENTRIES)));
-            let rows = self.engine.store.read(&self.chain.journal, next..end).await?;
+            let (chain, held_until) = self.lineage.holder_of(next);
+            let end = range.end.min(held_until).min(Seq(next.0.saturating_add(PAGE_ENTRIES)));
+            let rows = self.engine.store.read(&chain.journal, next..end).await?;
             let present = rows.iter().zip(next.0..).take_while(|(row, seq)| row.seq.0 == *seq);
             let page: Vec<_> = present.map(|(row, _)| (row.envelope.as_slice(), row.payload.as_deref())).collect();
             if page.is_empty() {
-                return Err(Error::tampered(&self.chain.journal, next, "it is missing"));
+                return Err(Error::tampered(&chain.journal, next, "it is missing"));
             }
-            let checked = self.chain.check(self.engine.key.public(), (next, prev), &page, self.every_signature)?;
+            let checked = chain.check(self.engine.key.public(), (next, prev), &page, self.every_signature)?;
             for (checked, row) in checked.iter().zip(&rows) {
+                (next, prev) = (row.seq.next(), Some(checked.hash));
+                if self.only.is_some_and(|kinds| !kinds.contains(&checked.header.kind.as_str())) {
+                    continue;
+                }
                 let (stored, text) = self.unpack(row).await?.ok_or_else(|| {
-                    Error::tampered(&self.chain.journal, row.seq, "an earlier payload that it is built on has changed")
+                    Error::tampered(
+                        &checked.header.journal,
+                        row.seq,
+                        "an earlier payload that it is built on has changed",
+                    )
                 })?;
                 if !each(checked.entry(&text)?, checked)? {
                     return Ok(());
                 }
                 self.packer.remember(row.seq, &stored, text.into_bytes());
-                (next, prev) = (row.seq.next(), Some(checked.hash));
             }
         }
         Ok(())
@@ -61,7 +71,32 @@ impl<'a> Reader<'a> {
     pub(super) async fn entry(mut self, seq: Seq) -> Result<Entry> {
         let mut found = None;
         self.scan(seq..seq.next(), |entry, _| Ok(found.replace(entry).is_some())).await?;
-        found.ok_or_else(|| Error::tampered(&self.chain.journal, seq, "it is missing"))
+        found.ok_or_else(|| Error::tampered(&self.lineage.own().journal, seq, "it is missing"))
+    }
+
+    /// The last bookmark at `seq` or before it. This is only a hint, which is checked when it is followed.
+    pub(super) async fn bookmark_before(&self, seq: Seq) -> Result<Option<Seq>> {
+        let is_bookmark = |row: &&Row| {
+            let header = Envelope::parse(&row.envelope).and_then(|envelope| envelope.header());
+            header.is_some_and(|header| Event::BOOKMARKS.contains(&header.kind.as_str()))
+        };
+        let mut last = Some(seq);
+        while let Some(end) = last {
+            let rows = self.rows_up_to(end).await?;
+            if let Some(row) = rows.iter().rfind(is_bookmark) {
+                return Ok(Some(row.seq));
+            }
+            last = rows.first().and_then(|row| row.seq.0.checked_sub(1)).map(Seq);
+        }
+        Ok(None)
+    }
+
+    /// Entry `last`, and some of those just before it, unchecked.
+    async fn rows_up_to(&self, last: Seq) -> Result<Vec<Row>> {
+        let read = |first| self.engine.store.read(&self.lineage.holder_of(last).0.journal, Seq(first)..last.next());
+        let rows = read(last.0.saturating_sub(SOURCE_PAGE_ENTRIES)).await?;
+        // A page of large payloads may stop short.
+        if rows.last().is_some_and(|row| row.seq == last) { Ok(rows) } else { read(last.0).await }
     }
 
     async fn unpack(&self, row: &Row) -> Result<Option<(Stored, String)>> {
@@ -73,12 +108,8 @@ impl<'a> Reader<'a> {
             let supplied = if let Some(text) = self.packer.text(wanted) {
                 unpacking.supply_text(text)
             } else {
-                let has_wanted = |rows: &[Row]| rows.iter().any(|row| row.seq == wanted);
-                // A page of large payloads may stop short of the one that is wanted.
-                for first in [wanted.0.saturating_sub(SOURCE_PAGE_ENTRIES), wanted.0] {
-                    if !has_wanted(&sources) {
-                        sources = self.engine.store.read(&self.chain.journal, Seq(first)..wanted.next()).await?;
-                    }
+                if !sources.iter().any(|row| row.seq == wanted) {
+                    sources = self.rows_up_to(wanted).await?;
                 }
                 sources
                     .iter()

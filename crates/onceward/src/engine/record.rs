@@ -1,57 +1,104 @@
 //! Recording what the holder of a lease reports.
 
 use onceward_core::once::{self, Holder};
-use onceward_core::run::{CallRecord, Fact, Report, Ruling, Run, Stage};
-use onceward_core::{Event, Result};
+use onceward_core::run::{Call, CallKind, CallRecord, Fact, Origin, Progress, Report, Ruling, Run, Stage};
+use onceward_core::{Event, Outcome, Result};
 
 use super::change::Change;
 use super::journal::Journal;
 use super::{Engine, LOCAL_PRINCIPAL};
-use crate::operation::{Receipt, Record};
+use crate::operation::{Receipt, Record, Recorded};
 
 impl Engine {
-    pub(super) async fn record(&self, Record { run, epoch, reports }: Record) -> Result<Vec<Receipt>> {
+    pub(super) async fn record(&self, Record { run, epoch, seen, reports }: Record) -> Result<Recorded> {
         loop {
             let mut change = Change::under_lease(self, &run, epoch).await?;
-            let mut receipts = Vec::with_capacity(reports.len());
+            let others_wrote = change.run.stored() != seen;
+            let mut refusals = Vec::with_capacity(reports.len());
             for report in &reports {
-                receipts.push(self.record_one(&mut change, report).await?);
+                refusals.push(self.record_one(&mut change, report).await?);
             }
+            let followed = change.follow_up().await?;
+            change.run.bookmark(self)?;
+
+            let state = &change.run.state;
+            let receipt = |(refusal, report): (Option<Receipt>, &Report)| {
+                // A map's record grows with its items, and the reporter of an item has no use for it.
+                let record = || state.find(&report.call.key).filter(|_| !matches!(report.fact, Fact::Item { .. }));
+                refusal.unwrap_or_else(|| {
+                    record().map_or(Receipt::Noted, |record| Receipt::Record(Box::new(record.clone())))
+                })
+            };
+            let recorded = Recorded {
+                receipts: refusals.into_iter().zip(&reports).map(receipt).collect(),
+                news: if others_wrote || followed { state.changed_since(seen).cloned().collect() } else { Vec::new() },
+                len: change.run.tip.next,
+                paused: state.paused.is_some(),
+                cancelled: state.cancellation(&run),
+            };
             if change.commit().await? {
-                return Ok(receipts);
+                return Ok(recorded);
             }
         }
     }
 
-    async fn record_one(&self, change: &mut Change<'_>, report: &Report) -> Result<Receipt> {
-        let once = match &report.fact {
-            Fact::Begin { once: Some(key), .. } => Some(self.key.hash_once_key(LOCAL_PRINCIPAL, key)),
+    /// Returns a receipt only if the report could not be taken.
+    async fn record_one(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
+        let once = match (&report.fact, &report.call.key.site.undoes) {
+            (Fact::Begin { .. }, Some(undone)) => Some(self.undo_key(undone)),
+            (Fact::Begin { once: Some(key), .. }, None) => Some(self.key.hash_key("once", &[LOCAL_PRINCIPAL, key])),
             _ => None,
         };
         let mut ruling = change.run.state.rule(report, once, change.now)?;
-        if let Ruling::Write(draft) = &ruling
-            && let Event::EffectBegun { once: Some(key), .. } = draft.event
+        let (asks, begins) = match &ruling {
+            Ruling::Write(drafts) if report.call.key.kind == CallKind::Effect => {
+                match drafts.first().map(|draft| &draft.event) {
+                    Some(Event::QuestionAsked { .. }) => (true, false),
+                    Some(Event::EffectBegun { .. }) => (false, true),
+                    _ => (false, false),
+                }
+            }
+            _ => (false, false),
+        };
+        if (asks || begins)
+            && let Some(claim) = self.claim(&change.run.state, &report.call).await?
+        {
+            ruling = claim;
+        } else if let Some(key) = once.filter(|_| begins)
             && let Some(holder) = change.once(key).await?.state.holder.clone()
         {
             let unsynced = |seq| holder.run == *change.id && seq >= change.run.stored();
-            let Some(completed) = holder.completed.filter(|seq| !unsynced(*seq)) else {
+            let Some(seq) = holder.completed.filter(|seq| !unsynced(*seq)) else {
                 let in_flight = holder.completed.is_some() || self.is_in_flight(change, &holder).await?;
-                return Ok(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight });
+                return Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }));
             };
-            let (opened, ended) =
-                (self.entry(&holder.run, holder.effect).await?, self.entry(&holder.run, completed).await?);
-            let outcome = once::second_outcome(&report.call, &holder.run, &opened, &ended);
-            ruling = change.run.state.skip_effect(&report.call, holder.run, completed, outcome);
+            let refusal = once::refusal(&report.call, &holder.run, &self.entry(&holder.run, holder.effect).await?);
+            let outcome = match refusal {
+                Some(refusal) => (Outcome::Error(refusal), false),
+                None => self.outcome_in(&holder.run, seq).await?,
+            };
+            ruling = change.run.state.skip_effect(&report.call, Origin { run: holder.run, seq }, outcome, false);
         }
         match ruling {
-            Ruling::Write(draft) => change.push([*draft]).await?,
-            Ruling::Unchanged => {}
-            Ruling::TooLate => return Ok(Receipt::TooLate),
-            Ruling::Unsettled => return Ok(Receipt::Unsettled),
+            Ruling::Write(drafts) => change.push(drafts).await.map(|()| None),
+            Ruling::Unchanged => Ok(None),
+            Ruling::TooLate => Ok(Some(Receipt::TooLate)),
+            Ruling::Unsettled => Ok(Some(Receipt::Unsettled)),
         }
-        // A map's record grows with its items, and the reporter of an item has no use for it.
-        let record = change.run.state.find(&report.call.key).filter(|_| !matches!(report.fact, Fact::Item { .. }));
-        Ok(record.map_or(Receipt::Noted, |record| Receipt::Record(Box::new(record.clone()))))
+    }
+
+    /// Gives a new effect the result of one that was left behind, if there is one for it.
+    async fn claim(&self, run: &Run, call: &Call) -> Result<Option<Ruling>> {
+        let unasked = run.find(&call.key).is_none_or(|record| record.progress == Progress::None);
+        let candidates: Vec<_> = run.leftovers_for(&call.key).filter(|_| unasked).collect();
+        for effect in candidates {
+            // Another fork may have undone it since it was listed.
+            if !self.is_undone(effect).await? {
+                let outcome = self.outcome_in(&effect.completed.run, effect.completed.seq).await?;
+                return Ok(Some(run.skip_effect(call, effect.completed.clone(), outcome, true)));
+            }
+        }
+        Ok(None)
     }
 
     /// Whether the holder of a business key is worth waiting for here and now.

@@ -7,21 +7,38 @@ use onceward_core::{Entry, Error, JournalId, Result, RunId, Seq};
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
+use super::lineage::Lineage;
 use super::notary::System;
 use super::reader::Reader;
-use crate::operation::{Describe, Entries, List, RunPage, RunSummary, RunView, Verified};
+use crate::operation::{CallView, Describe, Entries, List, Moment, RunPage, RunSummary, RunView, Verified};
 
 const MAX_PAGE: usize = 1000;
 /// A page of entries stops once their arguments and results may have come to this much.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
 impl Engine {
-    pub(super) async fn describe(&self, Describe { run: id }: Describe) -> Result<Box<RunView>> {
+    pub(super) async fn describe(&self, Describe { run: id, at, calls }: Describe) -> Result<Box<RunView>> {
         // Asked on both sides of the load, so that a lease which begins or ends meanwhile is not taken for a crash.
         let was_driven = self.store.is_driven(&id).await?;
         let change = self.existing(&id).await?;
-        let driven = was_driven || change.is_driven().await?;
-        let Journal { state: run, tip, began, .. } = &change.run;
+        let forked_from = change.run.state.parent.clone();
+        let (driven, journal) = match at {
+            Some(moment) => (true, Journal::load_at(self, &id, self.resolve(&change, moment).await?).await?),
+            None => (was_driven || change.is_driven().await?, change.run),
+        };
+        let Journal { state: run, tip, began, .. } = &journal;
+        let (mut views, lineage) = (Vec::new(), self.reader(&id).await?.lineage);
+        let latest: Vec<_> = run.calls().rev().take(calls).collect();
+        for record in latest.into_iter().rev() {
+            let opened = Reader::new(self, lineage.clone()).entry(record.seq).await?;
+            views.push(CallView {
+                seq: record.seq,
+                kind: record.key.kind,
+                name: record.key.site.name.clone(),
+                args: opened.event.call().map(|call| call.args.clone()).unwrap_or_default(),
+                outcome: record.outcome(),
+            });
+        }
         Ok(Box::new(RunView {
             id: id.clone(),
             agent: run.agent.clone(),
@@ -33,7 +50,27 @@ impl Engine {
             entries: tip.next.0,
             started: *began,
             updated: tip.time,
+            forked_from,
+            calls: views,
         }))
+    }
+
+    /// The last entry that had been written at `moment`.
+    pub(super) async fn resolve(&self, run: &Change<'_>, moment: Moment) -> Result<Seq> {
+        let time = match moment {
+            Moment::Seq(seq) => return Ok(seq),
+            Moment::Time(time) => time,
+        };
+        let lineage = self.reader(run.id).await?.lineage;
+        let (mut low, mut high) = (0, run.run.stored().0);
+        while low < high {
+            let middle = low.midpoint(high);
+            let written = Reader::new(self, lineage.clone()).entry(Seq(middle)).await?.time <= time;
+            (low, high) = if written { (middle + 1, high) } else { (low, middle) };
+        }
+        low.checked_sub(1)
+            .map(Seq)
+            .ok_or_else(|| Error::NotFound(format!("run {} had not started at that time", run.id)))
     }
 
     pub(super) async fn entries(&self, Entries { run, from, limit }: Entries) -> Result<Vec<Entry>> {
@@ -45,7 +82,7 @@ impl Engine {
             entries.push(entry);
             Ok(bytes < MAX_PAGE_BYTES)
         };
-        Reader::new(self, run.journal(), &head).scan(from..end, keep).await?;
+        Reader::new(self, Lineage::trace(self, run.journal(), &head).await?).scan(from..end, keep).await?;
         Ok(entries)
     }
 
@@ -94,7 +131,7 @@ impl Engine {
                     None => Journal::<Once>::audit(self, id).await?,
                 };
                 verified.journals += 1;
-                verified.entries += len.0;
+                verified.entries += len;
             }
             page = self.store.journals(Some(&last), MAX_PAGE).await?;
         }
@@ -103,9 +140,15 @@ impl Engine {
 
     /// Reads an entry that another entry points to.
     pub(super) async fn entry(&self, run: &RunId, seq: Seq) -> Result<Entry> {
+        self.reader(run).await?.entry(seq).await
+    }
+
+    /// A reader of a run that is known to exist.
+    pub(super) async fn reader(&self, run: &RunId) -> Result<Reader<'_>> {
         let journal = run.journal();
-        let head = self.store.head(&journal).await?.ok_or_else(|| Error::tampered(&journal, seq, "it is missing"))?;
-        Reader::new(self, journal, &head).entry(seq).await
+        let head =
+            self.store.head(&journal).await?.ok_or_else(|| Error::tampered(&journal, Seq(0), "it is missing"))?;
+        Ok(Reader::new(self, Lineage::trace(self, journal, &head).await?))
     }
 
     /// Loads a run that must exist.

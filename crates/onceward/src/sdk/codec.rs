@@ -2,7 +2,7 @@
 
 use ciborium::Value as Cbor;
 use onceward_core::run::Attempt;
-use onceward_core::{Error, Json, Limits, Result, Value};
+use onceward_core::{Error, Json, Limits, Outcome, Result, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -49,4 +49,11 @@ pub(super) fn encode_result<T: Serialize + DeserializeOwned>(value: &T, limits: 
 
 pub(super) fn returned<T: Serialize + DeserializeOwned>(value: &T, limits: &Limits) -> Attempt {
     encode_result(value, limits).map_or_else(|error| Attempt::Unrecordable(error.to_string()), Attempt::Returned)
+}
+
+pub(super) fn unwrap<T: DeserializeOwned>(outcome: Outcome) -> Result<T> {
+    match outcome {
+        Outcome::Result(result) => decode(&result),
+        Outcome::Error(failure) => Err(failure.into()),
+    }
 }

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use onceward_core::run::Pairing;
-use onceward_core::{Error, Limits, Outcome, Result};
+use onceward_core::run::{Attempt, Pairing};
+use onceward_core::{Error, Json, Limits, Outcome, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-use super::{Fault, codec};
+use super::undo::Undos;
+use super::{Fault, Probe, codec};
 use crate::driver::{Call, CallSpec, Delivery, Driver, Place, Policy};
 use crate::random;
 
@@ -23,6 +24,8 @@ tokio::task_local! {
 pub struct Context {
     pub(super) driver: Arc<Driver>,
     pub(super) place: Place,
+    pub(super) undos: Arc<Undos>,
+    pub(super) probe: Option<Arc<Probe>>,
 }
 
 impl Context {
@@ -34,7 +37,9 @@ impl Context {
 
     /// The time, recorded.
     pub async fn now(&self) -> Result<SystemTime> {
-        self.step("onceward.now", ()).run(|()| async { Ok(SystemTime::now()) }).await
+        self.step("onceward.now", ())
+            .run(|()| async { Ok(SystemTime::UNIX_EPOCH + Duration::from_millis(self.driver.now().0)) })
+            .await
     }
 
     /// A random UUID, recorded.
@@ -49,11 +54,39 @@ impl Context {
     }
 
     pub(super) fn at(&self, place: Place) -> Self {
-        Self { driver: Arc::clone(&self.driver), place }
+        Self { place, ..self.clone() }
     }
 
     pub(super) fn limits(&self) -> &Limits {
         self.driver.limits()
+    }
+
+    /// Makes one attempt at a step or an effect. `work` is not started if a test has a stub for it.
+    pub(super) async fn attempt<T, F>(
+        &self,
+        name: &str,
+        args: Option<Json>,
+        timeout: Option<Duration>,
+        work: impl FnOnce() -> F,
+    ) -> Result<Attempt>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let stubbed = self.probe.as_ref().zip(args).and_then(|(probe, args)| probe.before(name, args, self.limits()));
+        let attempt = match stubbed {
+            Some(attempt) => attempt,
+            None => execute(timeout, work())
+                .await
+                .map_or_else(|Fault(it)| it, |result| codec::returned(&result, self.limits())),
+        };
+        let crashes = self.probe.as_ref().is_some_and(|probe| probe.crashes_after(name, &self.driver));
+        if crashes { Err(Error::Stopped) } else { Ok(attempt) }
+    }
+
+    /// A call's arguments, if a test is watching.
+    pub(super) fn shown(&self, args: &impl Serialize) -> Option<Json> {
+        self.probe.as_ref().and_then(|_| serde_json::to_value(args).ok())
     }
 
     pub(super) fn open(&self, name: &str, args: &impl Serialize, pairing: Pairing, policy: Policy) -> Result<Pending> {
@@ -110,6 +143,12 @@ impl Pending {
             Err(error) => error.to_string(),
         };
         Err(self.call.diverge(&why).await)
+    }
+
+    /// Hands the agent an error out of a map or a loop.
+    pub(super) async fn fail<T>(self, error: Error) -> Result<T> {
+        self.call.raising().await?;
+        self.answer(Err(error)).await
     }
 
     pub(super) async fn answer<T>(mut self, outcome: Result<T>) -> Result<T> {

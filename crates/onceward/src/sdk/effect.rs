@@ -22,6 +22,7 @@ pub struct Effect<'a, A, T> {
     args: A,
     policy: EffectPolicy,
     once: Option<String>,
+    approval: bool,
     lookup: Option<Lookup<A, T>>,
 }
 
@@ -29,7 +30,7 @@ impl Context {
     /// A call that changes the world, such as a payment. If its outcome is lost, it is attempted again only as
     /// [`keyed`](Effect::keyed) or [`lookup`](Effect::lookup) allow. With neither, the run waits for a person.
     pub fn effect<'a, A, T>(&'a self, name: &'a str, args: A) -> Effect<'a, A, T> {
-        Effect { cx: self, name, args, policy: EffectPolicy::default(), once: None, lookup: None }
+        Effect { cx: self, name, args, policy: EffectPolicy::default(), once: None, approval: false, lookup: None }
     }
 }
 
@@ -58,6 +59,11 @@ where
         Self { once: Some(key.into()), ..self }
     }
 
+    /// If `needed`, first asks a person to approve these exact arguments. A no is [`Error::Denied`].
+    pub fn approval(self, needed: bool) -> Self {
+        Self { approval: needed, ..self }
+    }
+
     /// How long one attempt may take, and so how long its request may still be on its way. A minute by default.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.policy.terms.timeout_ms = timeout.into();
@@ -82,19 +88,21 @@ where
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
-        let Self { cx, name, args, policy, once, mut lookup } = self;
-        let pending = cx.open(name, &args, Pairing::Exact, Policy::Effect(policy, once))?;
+        let Self { cx, name, args, mut policy, once, approval, mut lookup } = self;
+        policy.terms.undoable = cx.undos.has(name);
+        let pending = cx.open(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval })?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
+        let (cx, name) = (cx.clone(), name.to_owned());
         let shielded = tokio::spawn(async move {
             let mut action = call.start().await?;
             loop {
                 action = match (action, &mut lookup) {
                     (Action::Deliver(delivery), _) => return Ok(delivery),
                     (Action::Execute(key), _) => {
-                        let attempt = match execute(timeout, function(key.unwrap_or_default(), args.clone())).await {
-                            Ok(result) => codec::returned(&result, &limits),
-                            Err(Fault(attempt)) => attempt,
-                        };
+                        let (shown, given, function) = (cx.shown(&args), args.clone(), &mut function);
+                        let attempt =
+                            cx.attempt(&name, shown, timeout, move || function(key.unwrap_or_default(), given)).await;
+                        let attempt = attempt.inspect_err(|_| call.close())?;
                         call.attempted(attempt).await?
                     }
                     (Action::Lookup(key), Some(lookup)) => {

@@ -57,7 +57,7 @@ impl Context {
                     first.steps.extend(other.steps);
                 }
             }
-            return pending.answer(Err(first)).await;
+            return pending.fail(first).await;
         }
         call.finish_map().await?;
         let mut results = Vec::with_capacity(outcomes.len());

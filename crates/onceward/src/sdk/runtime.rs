@@ -3,30 +3,44 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use onceward_core::run::{Finding, Status};
-use onceward_core::{Entry, Error, Failure, Outcome, Result, RunId, Seq, Value};
+use onceward_core::run::Status;
+use onceward_core::{Error, Outcome, Result, Seq};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Context, codec};
+use super::undo::Undos;
+use super::{Context, Probe, Run, codec};
 use crate::driver::{Driver, Opened, Place};
-use crate::operation::{Describe, Entries, RunSummary, RunView, Settle, Start};
+use crate::operation::{RunSummary, Start};
 use crate::{Client, Options};
 
 /// An agent function, under the name that its runs are recorded with.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone)]
 pub struct Agent<'a, F> {
     name: &'a str,
     function: F,
+    undos: Undos,
 }
 
 impl<'a, F> Agent<'a, F> {
     /// Names `function`, an `async fn(Context, Input) -> Result<Output>`.
-    pub const fn new<I, R>(name: &'a str, function: F) -> Self
+    pub fn new<I, R>(name: &'a str, function: F) -> Self
     where
         F: Fn(Context, I) -> R,
     {
-        Self { name, function }
+        Self { name, function, undos: Undos::default() }
+    }
+
+    /// Gives a way to undo the effects called `effect`. A revert calls `undo` with an effect's arguments and result, and
+    /// `undo` must make exactly one effect through the context that it is given.
+    pub fn undo<A, T, R>(mut self, effect: &str, undo: impl Fn(Context, A, T) -> R + Send + Sync + 'static) -> Self
+    where
+        A: DeserializeOwned,
+        T: DeserializeOwned,
+        R: Future<Output = Result<()>> + Send + 'static,
+    {
+        self.undos.add(effect, undo);
+        self
     }
 }
 
@@ -34,6 +48,7 @@ impl<'a, F> Agent<'a, F> {
 #[derive(Clone)]
 pub struct Runtime {
     client: Client,
+    probe: Option<Arc<Probe>>,
 }
 
 impl Runtime {
@@ -49,7 +64,11 @@ impl Runtime {
 
     /// A runtime on any backend.
     pub fn over(client: Client) -> Self {
-        Self { client }
+        Self { client, probe: None }
+    }
+
+    pub(crate) fn probed(self, probe: Arc<Probe>) -> Self {
+        Self { probe: Some(probe), ..self }
     }
 
     /// Closes the store, for all clones of this runtime. Nothing is lost by leaving it open.
@@ -71,16 +90,45 @@ impl Runtime {
         loop {
             let outcome = match Driver::open(&self.client, &id, agent.name, &input, retry).await? {
                 Opened::Ended(outcome) => Ok(outcome),
-                Opened::Driving(driver) => {
-                    let cx = Context { driver: Arc::new(driver), place: Place::default() };
-                    drive(&cx.driver, (agent.function)(cx.clone(), codec::decode(&input)?)).await
-                }
+                Opened::Driving(driver) => self.drive(driver, agent).await,
             };
             match outcome {
                 Err(Error::LeaseLost(_)) => retry = false,
-                outcome => return unwrap(outcome?),
+                outcome => return codec::unwrap(outcome?),
             }
         }
+    }
+
+    /// Plays `agent` through the whole record of the run `id`, executing and writing nothing. The first difference is
+    /// [`Error::Diverged`].
+    pub async fn replay<I, O, F, R>(&self, id: &str, agent: &Agent<'_, F>) -> Result<()>
+    where
+        I: DeserializeOwned,
+        O: Serialize + DeserializeOwned,
+        F: Fn(Context, I) -> R,
+        R: Future<Output = Result<O>>,
+    {
+        match self.drive(Driver::rehearse(&self.client, &self.client.run_id(id)?, agent.name).await?, agent).await {
+            Ok(_) | Err(Error::Waiting { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+
+    async fn drive<I, O, F, R>(&self, driver: Driver, agent: &Agent<'_, F>) -> Result<Outcome>
+    where
+        I: DeserializeOwned,
+        O: Serialize + DeserializeOwned,
+        F: Fn(Context, I) -> R,
+        R: Future<Output = Result<O>>,
+    {
+        let (driver, undos) = (Arc::new(driver), Arc::new(agent.undos.clone()));
+        let cx = Context { driver, place: Place::default(), undos, probe: self.probe.clone() };
+        let work = async {
+            cx.undo_all().await?;
+            let input = codec::decode(cx.driver.input())?;
+            (agent.function)(cx.clone(), input).await
+        };
+        drive(&cx.driver, work).await
     }
 
     /// Queues the run `id` without driving it.
@@ -131,51 +179,7 @@ async fn drive<O: Serialize + DeserializeOwned>(
     let outcome = match result {
         None | Some(Err(Error::Stopped)) => return Err(driver.release().await),
         Some(Ok(result)) => Outcome::Result(result),
-        Some(Err(Error::Failed(failure))) => Outcome::Error(*failure),
-        Some(Err(Error::AlreadyDone(message))) => Outcome::Error(Failure::new(Failure::ALREADY_DONE, message)),
-        Some(Err(Error::Invalid(message))) => Outcome::Error(Failure::new(Failure::INVALID, message)),
-        Some(Err(error)) => Outcome::Error(Failure::new(error.code(), error.to_string())),
+        Some(Err(error)) => Outcome::Error(error.into()),
     };
     driver.finish(outcome.clone()).await.map(|()| outcome)
-}
-
-fn unwrap<O: DeserializeOwned>(outcome: Outcome) -> Result<O> {
-    match outcome {
-        Outcome::Result(result) => codec::decode(&result),
-        Outcome::Error(failure) => Err(failure.into()),
-    }
-}
-
-/// A handle on one run.
-#[derive(Clone)]
-pub struct Run {
-    client: Client,
-    id: RunId,
-}
-
-impl Run {
-    /// Its status, waits, latest checkpoint and outcome, as they are now.
-    pub async fn describe(&self) -> Result<RunView> {
-        self.client.execute(Describe { run: self.id.clone() }).await.map(|view| *view)
-    }
-
-    /// Waits for whoever drives it to finish it, or to find that it must wait.
-    pub async fn result<O: DeserializeOwned>(&self) -> Result<O> {
-        unwrap(self.client.outcome(&self.id, None).await?.ok_or(Error::Stopped)?)
-    }
-
-    /// Up to `limit` of its entries from `from`. There may be fewer, and there are none only at the end.
-    pub async fn entries(&self, from: Seq, limit: usize) -> Result<Vec<Entry>> {
-        self.client.execute(Entries { run: self.id.clone(), from, limit }).await
-    }
-
-    /// Says whether the effect behind the doubt `wait` happened. The run goes on when it is next run.
-    pub async fn settle<T: Serialize>(&self, wait: &str, finding: Finding<T>) -> Result<()> {
-        let finding: Finding<Value> = match finding {
-            Finding::Happened(result) => Finding::Happened(codec::encode(&result, &self.client.options().limits)?),
-            Finding::NotHappened => Finding::NotHappened,
-            Finding::Unknown => Finding::Unknown,
-        };
-        self.client.execute(Settle { run: self.id.clone(), wait: wait.to_owned(), finding }).await
-    }
 }

@@ -7,8 +7,8 @@ use onceward_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::{execute, is_executing};
-use super::{Context, Fault, codec};
+use super::context::is_executing;
+use super::{Context, Fault};
 use crate::driver::{Action, Policy};
 
 /// A step, being described. See [`Context::step`].
@@ -68,10 +68,10 @@ impl<A: Serialize + Clone> Step<'_, A> {
             let attempt = match action {
                 Action::Deliver(delivery) => return pending.deliver(delivery).await,
                 Action::Lookup(_) => return Err(Error::Stopped),
-                Action::Execute(_) => match execute(self.timeout, function(self.args.clone())).await {
-                    Ok(result) => codec::returned(&result, self.cx.limits()),
-                    Err(Fault(attempt)) => attempt,
-                },
+                Action::Execute(_) => {
+                    let args = self.args.clone();
+                    self.cx.attempt(self.name, self.cx.shown(&args), self.timeout, || function(args)).await?
+                }
             };
             action = pending.call.attempted(attempt).await?;
         }

@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Context, codec};
 use crate::driver::{LoopAt, Policy};
+use crate::schema::Schema;
 
 /// What a turn returns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -53,19 +54,13 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
     {
         let Self { cx, name, state, version, upgrade } = self;
         let schema = schemars::schema_for!(S).to_value();
-        let validator = jsonschema::validator_for(&schema)
-            .map_err(|error| Error::Invalid(format!("the schema of the state of {name} cannot be used: {error}")))?;
-        let schema = Value::from_plain(schema, cx.limits())?;
+        let (validator, schema) = (Schema::new(&schema)?, Value::from_plain(schema, cx.limits())?);
         let checked = |state: &S| {
             let encoded = codec::encode_result(state, cx.limits())?;
-            let invalid = |error: jsonschema::ValidationError<'_>| {
-                Error::Invalid(format!(
-                    "the state of {name} is invalid at {:?}: {error}",
-                    error.instance_path().as_str()
-                ))
-            };
-            validator.validate(&encoded.plain()?).map_err(invalid)?;
-            Ok::<_, Error>(encoded)
+            match validator.problems(&encoded)?.first() {
+                Some((path, why)) => Err(Error::Invalid(format!("the state of {name} is invalid at {path:?}: {why}"))),
+                None => Ok(encoded),
+            }
         };
 
         checked(&state)?;
@@ -92,7 +87,7 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
             at = match flow {
                 Ok(Flow::Continue(state)) => pending.call.checkpoint(state, version, schema.clone()).await?,
                 Ok(Flow::Done(result)) => pending.call.finish_loop(result).await?,
-                Err(error) => return pending.answer(Err(error)).await,
+                Err(error) => return pending.fail(error).await,
             };
         }
     }

@@ -1,0 +1,40 @@
+//! Reading values and moments from the command line.
+
+use jiff::civil::DateTime;
+use jiff::tz::TimeZone;
+use onceward::{Client, Json, Moment, Seq, Value};
+use onceward_core::Timestamp;
+
+use crate::output::Problem;
+
+/// JSON, or `@FILE` for JSON in a file.
+pub(crate) fn json(text: &str) -> Result<Json, String> {
+    let read = |file| std::fs::read_to_string(file).map_err(|error| format!("{file} cannot be read: {error}"));
+    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), read)?;
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
+}
+
+/// JSON, or else bare text. What opens like JSON must be JSON, so that a slip is not taken for a sentence.
+pub(crate) fn json_or_text(text: &str) -> Result<Json, String> {
+    match text.trim_start().starts_with(['{', '[', '"']) {
+        true => json(text),
+        false => Ok(serde_json::from_str(text).unwrap_or_else(|_| text.into())),
+    }
+}
+
+/// An entry's number, or a time. One with no offset is local.
+pub(crate) fn moment(text: &str) -> Result<Moment, String> {
+    if let Ok(seq) = text.parse() {
+        return Ok(Moment::Seq(Seq(seq)));
+    }
+    let local = |_| TimeZone::system().to_timestamp(text.parse::<DateTime>()?);
+    let time = text.parse::<jiff::Timestamp>().or_else(local);
+    let time =
+        time.map_err(|_| "it is neither an entry's number nor a time such as 2026-03-01T09:30:00.250Z".to_owned())?;
+    Ok(Moment::Time(Timestamp(time.as_millisecond().try_into().unwrap_or(0))))
+}
+
+pub(crate) fn value(client: &Client, json: Json) -> Result<Value, Problem> {
+    Ok(Value::from_plain(json, &client.options().limits)?)
+}

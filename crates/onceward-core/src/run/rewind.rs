@@ -1,0 +1,222 @@
+//! Edits and forks: going on from an earlier entry, perhaps with something changed.
+//!
+//! Nothing is removed. A new entry says "the state is what it was at entry N", by listing the entries that folded to that
+//! state, as a bookmark does. An edit writes it at the end of the run's own journal. A fork writes it as the first entry
+//! of a new journal, whose earlier entries are its parent's. The change itself is an ordinary entry after that one.
+
+use serde::{Deserialize, Serialize};
+
+use super::waiting::check;
+use super::{Aftermath, CallKind, CallRecord, Frame, Leftover, Origin, Phase, Progress, Run, Validate};
+use crate::{
+    Draft, Entry, Error, Event, Json, Limits, Outcome, Result, RunId, Seq, Span, Value, Wait, WaitKind, is_default,
+};
+
+/// What an edit or a fork records.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Rewind {
+    /// The entry that the run goes on from.
+    pub at: Seq,
+    /// The entries that fold to the state at `at`.
+    pub spans: Vec<Span>,
+    /// The effects that happened after `at`, and have not been undone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub left_behind: Vec<Leftover>,
+    /// Which other effects must be approved.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gate: Gate,
+    /// Where the run was forked from, if it is a fork.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent: Option<Origin>,
+}
+
+/// Which new effects need approval, whatever their code says.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Gate {
+    /// None.
+    #[default]
+    Open,
+    /// All.
+    Always,
+    /// Those begun before this turn ends, or before the run does.
+    During(Option<Frame>),
+}
+
+/// What to change at the entry that a run goes on from.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Amendment {
+    /// Give its question this answer.
+    Answer(Value),
+    /// Replace the checkpoint in force.
+    State(Value),
+    /// Replace the result of its step.
+    Result(Value),
+    /// Apply this JSON Patch to the result of its step or, if it is no step's, to the checkpoint in force.
+    Patch(Json),
+}
+
+/// What a fork does about effects.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ForkEffects {
+    /// Whether new ones fire without approval.
+    pub live: bool,
+    /// Whether those left behind are undone first, where they can be.
+    pub undo: bool,
+}
+
+/// What an amendment is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The entry that opened its call.
+    pub call: Seq,
+    /// The entry to go back to.
+    pub at: Seq,
+}
+
+impl Run {
+    /// Finds what `amendment` would change, in the run as it stood at `entry`. Without an entry, that is the latest
+    /// checkpoint.
+    pub fn target(&self, entry: Option<&Entry>, amendment: &Amendment) -> Result<Target> {
+        let record = entry.and_then(|entry| self.call(entry.settles.unwrap_or(entry.seq)));
+        let step =
+            record.filter(|it| it.key.kind == CallKind::Step).and_then(|it| Some((it.seq, it.ended.as_ref()?.seq)));
+        let checkpoint = |record: &CallRecord| match &record.progress {
+            Progress::Loop(turns) => Some((record.seq, turns.state_at)),
+            _ => None,
+        };
+        let state = || record.and_then(checkpoint).or_else(|| checkpoint(self.main_loop()?));
+        let question = |record: &CallRecord| match &record.progress {
+            Progress::Wait(_) if record.wait_kind() == WaitKind::Question => Some((record.seq, record.seq)),
+            _ => None,
+        };
+        let (found, lacks) = match amendment {
+            Amendment::Answer(_) => (record.and_then(question), "question"),
+            Amendment::Result(_) => (step, "step's outcome"),
+            Amendment::State(_) => (state(), "checkpoint"),
+            Amendment::Patch(_) => (step.or_else(state), "checkpoint or step's outcome"),
+        };
+        let place = entry.map_or("the run".to_owned(), |entry| format!("entry {} ({})", entry.seq, entry.event.kind()));
+        let (call, at) =
+            found.ok_or_else(|| Error::Invalid(format!("{place} has no {lacks}; `onceward log` lists the entries")))?;
+        Ok(Target { call, at })
+    }
+
+    /// The checkpoint or result of `call`, which is what a patch applies to.
+    pub fn amendable(&self, call: Seq) -> Option<&Value> {
+        let record = self.call(call)?;
+        match (&record.progress, record.ended.as_ref().map(|ended| &ended.outcome)) {
+            (Progress::Loop(turns), _) => Some(&turns.state),
+            (_, Some(Outcome::Result(result))) => Some(result),
+            _ => None,
+        }
+    }
+
+    /// The entry that makes `amendment` to `call`, in the run as it stood at the target.
+    pub fn amend(&self, call: Seq, amendment: &Amendment, limits: &Limits, validate: Validate) -> Result<Draft> {
+        let missing = || Error::Invalid(format!("entry {call} has nothing that can be changed in that way"));
+        let (record, before) = (self.call(call).ok_or_else(missing)?, self.amendable(call));
+        let value = match amendment {
+            Amendment::Answer(answer) => {
+                return self
+                    .answer(&Wait::id_of(WaitKind::Question, call), answer, None, validate)?
+                    .ok_or_else(missing);
+            }
+            Amendment::State(value) | Amendment::Result(value) => value.clone(),
+            Amendment::Patch(patch) => before.cloned().unwrap_or_default().patched(patch, limits)?,
+        };
+        let name = &record.key.site.name;
+        let event = match &record.progress {
+            Progress::Loop(turns) => {
+                check(validate, &format!("the state of {name}"), &turns.schema, &value, before)?;
+                Event::LoopEdited { state: value }
+            }
+            _ => {
+                before.map(|before| before.check_same_shape(&value, &format!("the result of {name}"))).transpose()?;
+                Event::StepEdited { result: value }
+            }
+        };
+        Ok(Draft { epoch: None, settles: Some(call), event })
+    }
+
+    /// Refuses to go back while it is not known what would be left behind.
+    pub fn check_settled(&self, id: &RunId) -> Result<()> {
+        let Some((record, _)) = self.unsettled_effects().find(|(_, it)| !it.is_cleared()) else {
+            return Ok(());
+        };
+        Err(Error::Conflict(format!(
+            "the effect {} (entry {}) of run {id} is in flight or in doubt; let it finish, or settle it, first",
+            record.key.site.name, record.seq
+        )))
+    }
+
+    /// The entries that ready the run for an edit.
+    pub fn before_edit(&self, id: &RunId, driven: bool) -> Result<Vec<Draft>> {
+        self.check_mendable(id)?;
+        if driven {
+            return Err(Error::Conflict(format!("run {id} is running; pause it, and edit it once it is waiting")));
+        }
+        self.check_settled(id)?;
+        Ok(self.abandon_cleared("an edit left it behind", |_| true).collect())
+    }
+
+    /// The entries that take the run back to `then`, where `call` is about to be changed. A pause stays in force, and the
+    /// signals sent since can be received again.
+    pub fn edit(&self, then: &Run, call: Seq, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
+        let turn_of = |record: &CallRecord| match &record.progress {
+            Progress::Loop(turns) => Some(Frame { of: record.seq, index: turns.turn }),
+            _ => None,
+        };
+        let round =
+            |record| std::iter::once(record).chain(then.frames_of(record).filter_map(|frame| then.call(frame.of)));
+        rewind.parent = self.parent.clone();
+        rewind.gate = match self.gate {
+            Gate::Always => Gate::Always,
+            _ if rewind.left_behind.is_empty() => Gate::Open,
+            _ => Gate::During(then.call(call).and_then(|record| round(record).find_map(turn_of))),
+        };
+        let paused = self
+            .paused
+            .as_ref()
+            .map(|order| Event::RunPaused { reason: Some(format!("it was paused {}", order.words)) });
+        // The epoch is restated so that the next lease is above every earlier one.
+        let edited = Draft { epoch: Some(self.epoch), settles: None, event: Event::RunEdited { rewind } };
+        [edited].into_iter().chain(paused.into_iter().chain(since.signals).map(Draft::from)).collect()
+    }
+
+    /// Whether a new effect needs approval because of an edit or a fork.
+    pub(super) fn is_gated(&self) -> bool {
+        match self.gate {
+            Gate::Open => false,
+            Gate::Always => true,
+            Gate::During(turn) => turn.is_none_or(|turn| self.is_open(turn)),
+        }
+    }
+
+    /// Folds in an edit or a fork, on the state at the entry that it goes back to.
+    pub(super) fn apply_rewind(&mut self, entry: &Entry, rewind: &Rewind) {
+        // Effects that were under way then have since been left behind, or have not happened.
+        self.drop_calls(&self.unsettled.iter().copied().collect::<Vec<_>>());
+        (self.leftovers, self.gate, self.parent) = (rewind.left_behind.clone(), rewind.gate, rewind.parent.clone());
+        (self.paused, self.cancelled, self.phase) = (None, None, Phase::Queued);
+        (self.epoch, self.leased_at, self.phase_at) = (entry.epoch.unwrap_or(self.epoch), entry.seq, entry.seq);
+        self.rewound_at = vec![entry.seq];
+    }
+}
+
+impl Rewind {
+    /// Goes back to `at`, where `spans` fold to the run's state.
+    pub fn to(at: Seq, spans: Vec<Span>, left_behind: Vec<Leftover>) -> Self {
+        Self { at, spans, left_behind, gate: Gate::Open, parent: None }
+    }
+
+    /// The first entry of a fork of `parent`, which stood as `then`.
+    pub fn fork(mut self, parent: &RunId, then: &Run, effects: ForkEffects) -> Draft {
+        self.left_behind.iter_mut().for_each(|effect| effect.undo = effects.undo && effect.undoable);
+        self.gate = if effects.live { Gate::Open } else { Gate::Always };
+        self.parent = Some(Origin { run: parent.clone(), seq: self.at });
+        Draft { epoch: Some(then.epoch), settles: None, event: Event::RunForked { rewind: self } }
+    }
+}

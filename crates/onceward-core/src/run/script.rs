@@ -1,0 +1,167 @@
+//! A run's whole history, laid out so that today's code can be played through it from the start.
+//!
+//! A resume skips the turns and items that have ended. A replay check must not, so a script keeps their calls, and what
+//! each of them returned. It stands in for the engine: a report is compared with the record, and nothing is written.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Report, Run};
+use crate::{Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
+
+/// What a run did, frame by frame.
+pub struct Script {
+    id: RunId,
+    /// The run as it stands.
+    pub run: Run,
+    /// Every call, as it last stood.
+    calls: BTreeMap<Seq, CallRecord>,
+    by_key: HashMap<CallKey, Seq>,
+    /// The state that each turn started from.
+    starts: HashMap<Frame, Loop>,
+    /// The entries that ended frames, until the code ends those frames too.
+    ends: HashMap<Frame, Entry>,
+}
+
+impl Script {
+    /// Lays out a run from all of its entries, in order. Those that an edit or a fork left behind are skipped.
+    pub fn new(id: &RunId, entries: &[Entry]) -> Result<Self> {
+        let before = |entry: &&Entry| {
+            let seq = entry.event.rewind().map_or(entry.seq.0.checked_sub(1), |rewind| Some(rewind.at.0))?;
+            entries.get(usize::try_from(seq).ok()?)
+        };
+        let timeline: Vec<_> = std::iter::successors(entries.last(), before).collect();
+        let (mut run, mut calls, mut starts, mut ends) =
+            (Run::default(), BTreeMap::new(), HashMap::new(), HashMap::new());
+        for entry in timeline.into_iter().rev() {
+            let of = entry.settles.unwrap_or(entry.seq);
+            let turn = |run: &Run| Some(Frame { of, index: turns(run.call(of)?)?.turn });
+            let ended = match entry.event {
+                Event::MapItem { index, .. } => Some(Frame { of, index }),
+                Event::LoopCheckpoint { .. } | Event::LoopCompleted { .. } => turn(&run),
+                _ => None,
+            };
+            if let Some(frame) = ended {
+                calls.extend(run.within(frame).into_iter().map(|record| (record.seq, record.clone())));
+                ends.insert(frame, entry.clone());
+            }
+            run.apply(entry).map_err(|reason| Error::tampered(&id.journal(), entry.seq, reason))?;
+            starts.extend(turn(&run).zip(run.call(of).and_then(turns).cloned()));
+        }
+        calls.extend(run.calls().map(|record| (record.seq, record.clone())));
+        // The branches that lost a `first` are never played, nor is anything inside them, nor is an undo.
+        let mut played = BTreeMap::<Seq, CallRecord>::new();
+        for (seq, record) in calls {
+            let reachable = |frame: Frame| played.get(&frame.of).is_some_and(|outer| !outer.has_lost(frame.index));
+            if record.key.site.frame.is_none_or(reachable) && record.key.site.undoes.is_none() {
+                played.insert(seq, record);
+            }
+        }
+        ends.retain(|frame, _| played.get(&frame.of).is_some_and(|outer| !outer.has_lost(frame.index)));
+        let by_key = played.values().flat_map(|record| record.keys().map(|key| (key.clone(), record.seq))).collect();
+        Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends })
+    }
+
+    /// The calls to replay, with every map and loop back at its beginning.
+    pub fn calls(&self) -> impl Iterator<Item = CallRecord> {
+        self.calls.values().map(|record| {
+            let mut record = self.at_turn(record, 0);
+            if let Progress::Map(map) = &mut record.progress {
+                map.items.clear();
+            }
+            record
+        })
+    }
+
+    fn at_turn(&self, record: &CallRecord, index: u64) -> CallRecord {
+        match self.starts.get(&Frame { of: record.seq, index }) {
+            Some(start) => {
+                CallRecord { progress: Progress::Loop(Box::new(start.clone())), ended: None, ..record.clone() }
+            }
+            None => record.clone(),
+        }
+    }
+
+    /// Compares a report with the record. Returns what to tell the driver about the call, or `None` if the report goes
+    /// beyond the record.
+    pub fn rule(&mut self, Report { call, fact }: &Report) -> Result<Option<CallRecord>> {
+        if let Fact::Kept { recorded } = fact {
+            self.by_key.insert(call.key.clone(), *recorded);
+        }
+        let Some(record) = self.by_key.get(&call.key).and_then(|seq| self.calls.get(seq)) else { return Ok(None) };
+        let (index, now) = match fact {
+            Fact::Kept { .. } => return Ok(Some(self.at_turn(record, 0))),
+            Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
+            Fact::Checkpoint { turn, state, .. } => (*turn, state),
+            _ => return Ok(None),
+        };
+        let Some(end) = self.ends.remove(&Frame { of: record.seq, index }) else { return Ok(None) };
+        let what = format!(
+            "{} {index} of {}",
+            if record.key.kind == CallKind::Loop { "turn" } else { "item" },
+            call.key.site.name
+        );
+        let (then, next) = match (&end.event, fact) {
+            // A state of another version cannot be compared. The next turn starts from the recorded one, upgraded.
+            (Event::LoopCheckpoint { state, version, .. }, Fact::Checkpoint { version: today, .. }) => {
+                (if version == today { state } else { now }, self.at_turn(record, index + 1))
+            }
+            (Event::LoopCompleted { result, .. }, Fact::LoopCompleted { .. }) | (Event::MapItem { result, .. }, _) => {
+                (result, record.clone())
+            }
+            _ => {
+                return Err(
+                    self.differs(end.seq, &format!("{what} now ends the loop where it went on, or the reverse"))
+                );
+            }
+        };
+        self.compare(end.seq, &what, then, now).map(|()| Some(next))
+    }
+
+    /// Judges a replay that has stopped. `ended` is how the agent ended, if it did; `unclaimed` is the first recorded call
+    /// that it did not make; and `beyond` names a call that it made and the record lacks.
+    pub fn judge(&self, ended: Option<&Outcome>, unclaimed: Option<Seq>, beyond: Option<&CallKey>) -> Result<()> {
+        let instead = match (ended, beyond) {
+            (Some(Outcome::Error(error)), _) => format!("the code raises {error}"),
+            (Some(Outcome::Result(_)), _) => "the code returns".to_owned(),
+            (None, Some(key)) => format!("the code calls the {} {}, which is not on record", key.kind, key.site.name),
+            (None, None) => "the code waits".to_owned(),
+        };
+        let call = unclaimed
+            .and_then(|seq| self.calls.get(&seq))
+            .map(|it| (it.seq, format!("the {} {}", it.key.kind, it.key.site.name)));
+        let ends = self.ends.values().map(|end| (end.seq, format!("a {}", end.event.kind())));
+        if let Some((seq, recorded)) = call.into_iter().chain(ends).min() {
+            return Err(self.differs(seq, &format!("the record has {recorded}, but {instead}")));
+        }
+        match (&self.run.phase, ended) {
+            (Phase::Ended(Outcome::Result(then)), Some(Outcome::Result(now))) => {
+                self.compare(self.run.phase_at, "the agent", then, now)
+            }
+            (Phase::Ended(Outcome::Result(_)), _) => {
+                Err(self.differs(self.run.phase_at, &format!("the run completed, but {instead}")))
+            }
+            (Phase::Ended(Outcome::Error(_)), _) => Ok(()),
+            (_, Some(Outcome::Error(error))) if error.steps.is_empty() => {
+                Err(self.differs(self.run.phase_at, &format!("the run is unfinished, but {instead}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn compare(&self, seq: Seq, what: &str, then: &Value, now: &Value) -> Result<()> {
+        let (then, now) = (then.plain()?, now.plain()?);
+        let Some(path) = crate::first_difference(&then, &now) else { return Ok(()) };
+        let show = |value: &crate::Json| value.pointer(&path).map_or("nothing".to_owned(), crate::brief);
+        let place = if path.is_empty() { String::new() } else { format!(" at {path}") };
+        Err(self.differs(seq, &format!("{what} returned {}{place}, and now returns {}", show(&then), show(&now))))
+    }
+
+    /// The error for a difference at entry `seq`.
+    pub fn differs(&self, seq: Seq, how: &str) -> Error {
+        Error::Diverged(format!("run {} differs at entry {seq}: {how}", self.id))
+    }
+}
+
+fn turns(record: &CallRecord) -> Option<&Loop> {
+    if let Progress::Loop(turns) = &record.progress { Some(turns) } else { None }
+}

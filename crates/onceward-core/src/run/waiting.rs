@@ -1,0 +1,252 @@
+//! Calls that wait: questions, signals and timers. An effect's approval is a question inside the effect's own record,
+//! which is what binds it to the exact arguments.
+//!
+//! A wait ends in the journal as soon as its cause is there, whether or not anybody drives the run: an answer ends its
+//! question, and a signal is taken by an open `receive` in the append that brings it. So waits end in the order in which
+//! things really happened, and a run that nobody drives needs nothing but its journal.
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+
+use super::{CallKind, CallRecord, Ended, Progress, Run};
+use crate::{Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
+
+/// Lists the ways in which a value breaks a JSON Schema, each as a JSON Pointer and a complaint.
+pub type Validate = fn(schema: &Value, value: &Value) -> Result<Vec<(String, String)>>;
+
+/// A wait that has been opened.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pending {
+    /// The question, or the arguments that are to be approved.
+    pub subject: Value,
+    /// The JSON Schema of what may end it.
+    pub schema: Value,
+    /// When it ends by itself.
+    pub deadline: Option<Timestamp>,
+    /// Why the agent's code refused what ended it before.
+    pub rejected: Option<String>,
+    /// Whether it is an approval that has been given.
+    pub approved: bool,
+    /// The entry that sent the signal which it took.
+    pub took: Option<Seq>,
+}
+
+/// A signal that no `receive` has taken.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Buffered {
+    pub(super) name: String,
+    pub(super) value: Value,
+    /// The entry that put it in the buffer.
+    pub(super) at: Seq,
+}
+
+impl CallRecord {
+    /// The call's wait, if something can still end it.
+    pub fn open_wait(&self) -> Option<&Pending> {
+        match &self.progress {
+            Progress::Wait(pending) if !pending.approved && self.ended.is_none() && self.cancelled.is_none() => {
+                Some(pending)
+            }
+            _ => None,
+        }
+    }
+
+    pub(super) fn wait_kind(&self) -> WaitKind {
+        match self.key.kind {
+            CallKind::Signal => WaitKind::Signal,
+            CallKind::Timer => WaitKind::Timer,
+            _ => WaitKind::Question,
+        }
+    }
+
+    /// The entry that puts the signal which this call took back in the buffer.
+    pub(super) fn give_back(&self) -> Option<Event> {
+        let (Progress::Wait(pending), Outcome::Result(value)) = (&self.progress, &self.ended.as_ref()?.outcome) else {
+            return None;
+        };
+        Some(Event::SignalReturned { sent: pending.took?, name: self.key.site.name.clone(), value: value.clone() })
+    }
+}
+
+pub(super) fn is_about_a_wait(event: &Event) -> bool {
+    use Event::*;
+    matches!(
+        event,
+        QuestionAsked { .. }
+            | QuestionAnswered { .. }
+            | SignalAwaited { .. }
+            | SignalReceived { .. }
+            | TimerStarted { .. }
+            | WaitExpired {}
+            | WaitReopened { .. }
+    )
+}
+
+pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
+    let opened = match &entry.event {
+        Event::QuestionAsked { schema, deadline, call } | Event::SignalAwaited { schema, deadline, call } => {
+            Some((schema.clone(), *deadline, call))
+        }
+        Event::TimerStarted { deadline, call } => Some((Value::default(), Some(*deadline), call)),
+        _ => None,
+    };
+    if let (Some((schema, deadline, call)), Progress::None) = (opened, &record.progress) {
+        let subject = call.as_ref().map(|call| call.args.clone()).unwrap_or_default();
+        record.progress = Progress::Wait(Box::new(Pending {
+            subject,
+            schema,
+            deadline,
+            rejected: None,
+            approved: false,
+            took: None,
+        }));
+        record.cancelled = None;
+        return Ok(());
+    }
+    let is_open = record.open_wait().is_some();
+    let Progress::Wait(pending) = &mut record.progress else { return Err("its call is not waiting") };
+    let name = &record.key.site.name;
+    let outcome = match (&entry.event, record.key.kind) {
+        (Event::WaitReopened { reason }, _) => {
+            (pending.rejected, pending.took, record.ended, record.cancelled) = (reason.clone(), None, None, None);
+            return Ok(());
+        }
+        _ if !is_open => return Err("its wait has already ended"),
+        (Event::QuestionAnswered { answer, .. }, CallKind::Effect) if answer.text() == "true" => {
+            pending.approved = true;
+            return Ok(());
+        }
+        (Event::QuestionAnswered { by, .. }, CallKind::Effect) => Outcome::Error(Failure::new(
+            Failure::DENIED,
+            format!("{name} was denied by {}", by.as_ref().unwrap_or(&entry.actor)),
+        )),
+        (Event::QuestionAnswered { answer, .. }, CallKind::Question) => Outcome::Result(answer.clone()),
+        (Event::SignalReceived { sent, value }, CallKind::Signal) => {
+            pending.took = Some(*sent);
+            Outcome::Result(value.clone())
+        }
+        (Event::WaitExpired {}, CallKind::Timer) => Outcome::Result(Value::default()),
+        (Event::WaitExpired {}, _) => {
+            Outcome::Error(Failure::new(Failure::EXPIRED, format!("nothing came for {name} in time")))
+        }
+        _ => return Err("it cannot happen to this wait"),
+    };
+    record.ended = Some(Ended { seq: entry.seq, outcome, by_hand: true });
+    Ok(())
+}
+
+/// Refuses a value that breaks `schema` in a way that `before` did not.
+pub(super) fn check(
+    validate: Validate,
+    what: &str,
+    schema: &Value,
+    value: &Value,
+    before: Option<&Value>,
+) -> Result<()> {
+    let known = before.map(|before| validate(schema, before)).transpose()?.unwrap_or_default();
+    match validate(schema, value)?.into_iter().find(|problem| !known.contains(problem)) {
+        Some((path, why)) if path.is_empty() => Err(Error::Invalid(format!("{what} is invalid: {why}"))),
+        Some((path, why)) => Err(Error::Invalid(format!("{what} is invalid at {path}: {why}"))),
+        None => Ok(()),
+    }
+}
+
+impl Run {
+    fn waiting(&self) -> impl Iterator<Item = (&CallRecord, &Pending)> {
+        self.open_waits
+            .iter()
+            .filter_map(|seq| self.call(*seq))
+            .filter_map(|record| Some((record, record.open_wait()?)))
+    }
+
+    pub(super) fn open_wait_kinds(&self) -> impl Iterator<Item = WaitKind> {
+        self.waiting().map(|(record, _)| record.wait_kind())
+    }
+
+    /// The next entry by which time or a buffered signal ends a wait.
+    pub(super) fn next_wait_to_end(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
+        let received =
+            self.waiting().filter(|(record, _)| record.key.kind == CallKind::Signal).find_map(|(record, pending)| {
+                let fits = |signal: &Buffered| {
+                    signal.name == record.key.site.name
+                        && check(validate, "", &pending.schema, &signal.value, None).is_ok()
+                };
+                let (sent, signal) = self.signals.iter().find(|(_, signal)| fits(signal))?;
+                Some((record.seq, Event::SignalReceived { sent: *sent, value: signal.value.clone() }))
+            });
+        let due = || {
+            self.waiting().filter_map(|(record, it)| Some((it.deadline.filter(|due| *due <= now)?, record.seq))).min()
+        };
+        let (seq, event) = received.or_else(|| Some((due()?.1, Event::WaitExpired {})))?;
+        Some(Draft { epoch: None, settles: Some(seq), event })
+    }
+
+    /// When a run that waits for nothing but timers is next due.
+    pub fn asleep_until(&self) -> Option<Timestamp> {
+        let only_timers = self.standing().waits == [WaitKind::Timer];
+        self.waiting().filter(|_| only_timers).filter_map(|(_, pending)| pending.deadline).min()
+    }
+
+    /// The entry that answers the open question `wait`, if there is such a question.
+    pub fn answer(&self, wait: &str, answer: &Value, by: Option<&str>, validate: Validate) -> Result<Option<Draft>> {
+        let named = |(record, _): &(&CallRecord, _)| {
+            record.wait_kind() == WaitKind::Question && Wait::seq_in(wait, WaitKind::Question) == Some(record.seq)
+        };
+        let Some((record, pending)) = self.waiting().find(named) else { return Ok(None) };
+        check(validate, &format!("the answer to {}", record.key.site.name), &pending.schema, answer, None)?;
+        let event = Event::QuestionAnswered { answer: answer.clone(), by: by.map(str::to_owned) };
+        Ok(Some(Draft { epoch: None, settles: Some(record.seq), event }))
+    }
+
+    /// The entry that sends a signal. If a `receive` is open for it, it must be of the type that this wants.
+    pub fn signal(&self, id: &RunId, name: &str, value: &Value, validate: Validate) -> Result<Draft> {
+        self.check_unfinished(id)?;
+        let receives =
+            |(record, _): &(&CallRecord, _)| record.key.kind == CallKind::Signal && record.key.site.name == name;
+        let what = format!("the signal {name}");
+        let verdicts =
+            self.waiting().filter(receives).map(|(_, pending)| check(validate, &what, &pending.schema, value, None));
+        verdicts.reduce(Result::or).transpose()?;
+        Ok(Event::SignalSent { name: name.to_owned(), value: value.clone() }.into())
+    }
+
+    pub(super) fn describe_waits(&self) -> impl Iterator<Item = Wait> {
+        self.waiting().map(|(record, pending)| {
+            let name = &record.key.site.name;
+            let (subject, schema) = (pending.subject.plain().ok(), pending.schema.plain().ok());
+            let mut detail = match record.key.kind {
+                CallKind::Effect => {
+                    json!({"reason": format!("{name} needs approval"), "args": subject, "schema": schema})
+                }
+                CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": schema}),
+                CallKind::Timer => json!({"reason": "it is asleep"}),
+                _ => json!({"reason": format!("{name} needs an answer"), "question": subject, "schema": schema}),
+            };
+            let unfit =
+                self.signals.values().filter(|it| record.key.kind == CallKind::Signal && it.name == *name).count();
+            let extra: [(_, Option<Json>); 3] = [
+                ("deadline", pending.deadline.map(|due| due.0.into())),
+                ("rejected", pending.rejected.clone().map(Into::into)),
+                ("signals_of_another_type", (unfit > 0).then(|| unfit.into())),
+            ];
+            for (field, value) in extra.into_iter().filter_map(|(field, value)| Some((field, value?))) {
+                detail[field] = value;
+            }
+            Wait::new(record.wait_kind(), name, record.seq, detail)
+        })
+    }
+}
+
+/// Rules on an answer to a question that is not open, given the last entry about that question. Giving the winning answer
+/// again is no error.
+pub fn late_answer(id: &RunId, wait: &str, answer: &Value, last: &Entry) -> Result<()> {
+    let what = match &last.event {
+        Event::QuestionAnswered { answer: won, .. } if won.plain()? == answer.plain()? => return Ok(()),
+        Event::QuestionAnswered { answer: won, by } => {
+            format!("was already answered by {} with {}", by.as_ref().unwrap_or(&last.actor), won.plain()?)
+        }
+        Event::WaitExpired {} => "has passed its deadline".to_owned(),
+        _ => "has been withdrawn".to_owned(),
+    };
+    Err(Error::Conflict(format!("{wait} of run {id} {what}")))
+}

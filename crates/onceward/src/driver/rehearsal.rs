@@ -1,0 +1,85 @@
+//! The replay check: a driver that plays an agent through its run's whole record, and executes and writes nothing.
+//!
+//! A script stands in for the engine. A call that would have to execute waits for ever instead, so the replay comes to
+//! rest at the end of the record, and is judged there.
+
+use onceward_core::run::{CallKey, Ending, Replay, Report, Script};
+use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
+
+use super::state::State;
+use super::{Driver, Shared};
+use crate::Client;
+use crate::operation::{Entries, Receipt, Recorded};
+use crate::options::ReplayRequest;
+
+pub(super) struct Rehearsal {
+    script: Script,
+    /// The first call that the record lacks.
+    pub(super) beyond: Option<CallKey>,
+}
+
+impl ReplayRequest {
+    /// Leaves the verdict and ends the process, so that the program does nothing on the strength of a replayed result.
+    pub(super) fn conclude(&self, verdict: &Result<()>) -> ! {
+        let written = std::fs::write(&self.verdict_file, serde_json::json!(verdict).to_string());
+        std::process::exit(i32::from(verdict.is_err() || written.is_err()))
+    }
+}
+
+impl Driver {
+    /// Starts a replay check of `run`. It has passed if the driver then finishes, or halts with [`Error::Waiting`].
+    pub async fn rehearse(client: &Client, run: &RunId, agent: &str) -> Result<Self> {
+        let mut entries = Vec::new();
+        loop {
+            let page = client
+                .execute(Entries { run: run.clone(), from: Seq(entries.len() as u64), limit: usize::MAX })
+                .await?;
+            if page.is_empty() {
+                break;
+            }
+            entries.extend(page);
+        }
+        let script = Script::new(run, &entries)?;
+        if script.run.agent != agent {
+            return Err(Error::Conflict(format!("run {run} is of the agent {}, not {agent}", script.run.agent)));
+        }
+        let (mut state, input) =
+            (State::new(Replay::new(script.calls(), script.run.keep_before), Seq(0)), script.run.input.clone());
+        state.rehearsal = Some(Rehearsal { script, beyond: None });
+        Ok(Self::new(client.clone(), run.clone(), Epoch(0), state, input, Vec::new()))
+    }
+}
+
+impl Rehearsal {
+    pub(super) fn record(&mut self, reports: &[Report]) -> Result<Recorded> {
+        let receipt = |report| {
+            Ok(self.script.rule(report)?.map_or(Receipt::Unsettled, |record| Receipt::Record(Box::new(record))))
+        };
+        let receipts = reports.iter().map(receipt).collect::<Result<_>>()?;
+        Ok(Recorded { receipts, news: Vec::new(), len: Seq(0), paused: false, cancelled: None })
+    }
+}
+
+impl Shared {
+    /// Ends a replay check, if this is one, and returns whether its agent finished as recorded.
+    pub(super) fn end_rehearsal(&self, ending: &Ending) -> Option<bool> {
+        let mut state = self.state.lock();
+        let Rehearsal { script, beyond } = state.rehearsal.as_ref()?;
+        let judge = |ended| script.judge(ended, state.replay.first_unclaimed(), beyond.as_ref());
+        let verdict = match ending {
+            Ending::Finish(outcome) => judge(Some(outcome)),
+            Ending::Park { waits, .. } => match waits.iter().find(|wait| wait.kind == WaitKind::Diverged) {
+                Some(wait) => Err(script.differs(wait.seq, wait.reason())),
+                None => judge(None),
+            },
+            Ending::Release => Err(state.halted.clone().unwrap_or(Error::Stopped)),
+        };
+        if let Some(request) = &self.client.options().replay {
+            request.conclude(&verdict);
+        }
+        let finished = verdict.is_ok() && matches!(ending, Ending::Finish(_));
+        state.halt(verdict.err().unwrap_or_else(|| self.client.waiting(&self.run, Vec::new())));
+        state.released = true;
+        Some(finished)
+    }
+}

@@ -1,0 +1,54 @@
+//! Where a journal's entries are stored. A fork stores only its own: the earlier ones stay in its ancestors' journals.
+
+use onceward_core::{Error, JournalId, Result, Seq};
+use onceward_ledger::{Chain, Secret};
+use onceward_store::Head;
+
+use super::Engine;
+
+/// A journal and then its ancestors, each with the first entry that it stores.
+#[derive(Clone)]
+pub(super) struct Lineage(Vec<(Chain, Seq)>);
+
+impl Lineage {
+    /// Follows the store's pointers to ancestors, and checks each against the hash that the fork's first entry signs.
+    pub(super) async fn trace(engine: &Engine, journal: JournalId, head: &Head) -> Result<Self> {
+        let (mut lineage, mut head, mut journal) = (Self(Vec::new()), head.clone(), journal);
+        loop {
+            let chain = Chain { ledger: engine.ledger, journal, secret: Secret(head.secret) };
+            let first = head.parent.as_ref().map_or(Seq(0), |(_, first)| *first);
+            if let Some((child, child_first)) = lineage.0.last() {
+                let broken = || Error::tampered(&child.journal, *child_first, "it does not follow its parent");
+                let before =
+                    Seq(child_first.0.checked_sub(1).filter(|before| *before >= first.0).ok_or_else(broken)?);
+                let (last, next) = (check(engine, &chain, before).await?, check(engine, child, *child_first).await?);
+                if next.header.prev != Some(last.hash) {
+                    return Err(broken());
+                }
+            }
+            lineage.0.push((chain, first));
+            let Some((parent, _)) = head.parent else { return Ok(lineage) };
+            head =
+                engine.store.head(&parent).await?.ok_or_else(|| Error::tampered(&parent, Seq(0), "it is missing"))?;
+            journal = parent;
+        }
+    }
+
+    /// The journal itself.
+    pub(super) fn own(&self) -> &Chain {
+        &self.0[0].0
+    }
+
+    /// The journal that stores entry `seq`, and the position at which the next one takes over.
+    pub(super) fn holder_of(&self, seq: Seq) -> (&Chain, Seq) {
+        let at = self.0.iter().position(|(_, first)| *first <= seq).unwrap_or(0);
+        (&self.0[at].0, at.checked_sub(1).map_or(Seq(u64::MAX), |child| self.0[child].1))
+    }
+}
+
+async fn check(engine: &Engine, chain: &Chain, seq: Seq) -> Result<onceward_ledger::Checked> {
+    let rows = engine.store.read(&chain.journal, seq..seq.next()).await?;
+    let stored: Vec<_> = rows.iter().map(|row| (row.envelope.as_slice(), row.payload.as_deref())).collect();
+    let checked = chain.check(engine.key.public(), (seq, None), &stored, true)?.pop();
+    checked.ok_or_else(|| Error::tampered(&chain.journal, seq, "it is missing"))
+}

@@ -1,0 +1,136 @@
+//! The operations by which people steer a run. None needs its lease.
+
+use onceward_core::run::{Aftermath, Run, late_answer};
+use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKind};
+
+use super::Engine;
+use super::change::Change;
+use crate::operation::{Answer, Cancel, Cancellation, Pause, Resume, Settle, Signal};
+use crate::schema::validate;
+
+impl Engine {
+    pub(super) async fn answer(&self, Answer { run, wait, answer, by }: Answer) -> Result<()> {
+        by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
+        loop {
+            let mut change = self.existing(&run).await?;
+            let was_open = change.run.state.waits(true).iter().any(|open| open.id == wait);
+            change.follow_up().await?;
+            let state = &change.run.state;
+            let open = state.check_unfinished(&run).is_ok();
+            match open.then(|| state.answer(&wait, &answer, by.as_deref(), validate)).transpose()?.flatten() {
+                Some(answered) => change.push([answered]).await?,
+                // Its deadline has only now been noticed. Once that is on record, the answer is late like any other.
+                None if was_open && Wait::seq_in(&wait, WaitKind::Question).is_some() => {
+                    change.commit().await?;
+                    continue;
+                }
+                None => {
+                    let Some(last) = self.last_word_on(&change, &wait).await? else {
+                        return state.check_unfinished(&run).and(Err(no_such_question(&change, &wait)));
+                    };
+                    if !matches!(last.event, Event::QuestionAnswered { .. }) {
+                        state.check_unfinished(&run)?;
+                    }
+                    return late_answer(&run, &wait, &answer, &last);
+                }
+            }
+            if change.commit().await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The last entry about the question `wait`, which may be in a turn that has ended.
+    async fn last_word_on(&self, change: &Change<'_>, wait: &str) -> Result<Option<Entry>> {
+        let Some(asked) = Wait::seq_in(wait, WaitKind::Question) else { return Ok(None) };
+        let mut reader = self.reader(change.id).await?;
+        reader.only = Some(&["question.asked", "question.answered", "wait.expired", "wait.reopened", "run.edited"]);
+        let (mut last, mut is_question) = (None::<Entry>, false);
+        let note = |entry: Entry, _: &_| {
+            if entry.settles.unwrap_or(entry.seq) == asked {
+                is_question |= matches!(entry.event, Event::QuestionAsked { .. });
+                last = Some(entry);
+            } else if last.as_ref().zip(entry.event.rewind()).is_some_and(|(last, rewind)| rewind.at < last.seq) {
+                last = Some(entry);
+            }
+            Ok(true)
+        };
+        reader.scan(asked..change.run.stored(), note).await?;
+        Ok(last.filter(|_| is_question))
+    }
+
+    pub(super) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Seq> {
+        self.limits.check_name("signal's name", &name)?;
+        let key = key.map(|key| self.key.hash_key("signal", &[run.as_str(), &name, &key]));
+        loop {
+            let mut change = self.existing(&run).await?;
+            if let Some(key) = key
+                && let Some(first) = change.once(key).await?.state.holder.clone()
+            {
+                return match self.entry(&run, first.effect).await?.event {
+                    Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => Ok(first.effect),
+                    _ => Err(Error::Conflict(format!(
+                        "that key already sent run {run} another {name}, in entry {}",
+                        first.effect
+                    ))),
+                };
+            }
+            change.follow_up().await?;
+            let sent = change.run.tip.next;
+            change.push([change.run.state.signal(&run, &name, &value, validate)?]).await?;
+            if let Some(key) = key {
+                change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent }).await?;
+            }
+            change.follow_up().await?;
+            if change.commit().await? {
+                return Ok(sent);
+            }
+        }
+    }
+
+    pub(super) async fn settle(&self, Settle { run, wait, finding }: Settle) -> Result<()> {
+        self.steer(&run, |state, driven| state.settle(&run, &wait, &finding, driven)).await
+    }
+
+    pub(super) async fn pause(&self, Pause { run, reason }: Pause) -> Result<()> {
+        self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
+        self.steer(&run, |state, _| Ok(state.pause(&run, reason.as_deref())?.into_iter().collect())).await
+    }
+
+    pub(super) async fn resume(&self, Resume { run, keep_recorded }: Resume) -> Result<()> {
+        self.steer(&run, |state, _| Ok(state.resume(&run, keep_recorded)?.into_iter().collect())).await
+    }
+
+    pub(super) async fn cancel(&self, Cancel { run, reason }: Cancel) -> Result<Cancellation> {
+        self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
+        self.steer(&run, |state, driven| state.cancel(&run, reason.as_deref(), driven)).await?;
+        let change = self.existing(&run).await?;
+        let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
+        let driven = change.is_driven().await?;
+        let in_doubt = change.run.state.waits(driven);
+        let in_flight = change.run.state.waits(false).into_iter().filter(|wait| !in_doubt.contains(wait)).collect();
+        Ok(Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight })
+    }
+
+    /// Appends whatever `decide` makes of a run, given whether a live process drives it.
+    async fn steer(&self, id: &RunId, decide: impl Fn(&Run, bool) -> Result<Vec<Draft>> + Sync) -> Result<()> {
+        loop {
+            let mut change = self.existing(id).await?;
+            let driven = change.is_driven().await?;
+            change.push(decide(&change.run.state, driven)?).await?;
+            change.follow_up().await?;
+            if change.commit().await? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+fn no_such_question(change: &Change<'_>, wait: &str) -> Error {
+    let waits = change.run.state.waits(true);
+    let open: Vec<_> =
+        waits.iter().filter(|it| it.kind == WaitKind::Question).map(|it| format!("{} ({})", it.id, it.name)).collect();
+    let hint =
+        if open.is_empty() { "it has none open".to_owned() } else { format!("did you mean {}?", open.join(" or ")) };
+    Error::NotFound(format!("run {} has no question {wait:?}; {hint}", change.id))
+}

@@ -1,0 +1,158 @@
+//! The operations that go back in a run: edits and forks.
+
+use onceward_core::once::Once;
+use onceward_core::run::{Aftermath, Amendment, Leftover, Origin, Rewind, Run, Target, Witness};
+use onceward_core::{Digest, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
+
+use super::Engine;
+use super::change::Change;
+use super::journal::Journal;
+use crate::operation::{Amendable, Edit, EffectView, Fork, Rewound};
+use crate::schema::validate;
+
+impl Engine {
+    pub(super) async fn edit(&self, Edit { run, at, amendment }: Edit) -> Result<Rewound> {
+        if matches!(amendment, Amendment::Answer(_)) {
+            return Err(Error::Invalid("an answer can be changed only in a fork".to_owned()));
+        }
+        loop {
+            let mut change = self.existing(&run).await?;
+            let driven = change.is_driven().await?;
+            change.push(change.run.state.before_edit(&run, driven)?).await?;
+            let (target, then) = self.locate(&change, at, &amendment).await?;
+            let amended = then.state.amend(target.call, &amendment, &self.limits, validate)?;
+            let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), target.at.next()).await?;
+            let rewound = Rewound { at: target.at, left_behind: self.effect_views(&left_behind).await? };
+            let drafts = change.run.state.edit(
+                &then.state,
+                target.call,
+                Rewind::to(target.at, then.spans()?, left_behind),
+                since,
+            );
+            change.run.go_back_to(then);
+            change.push(drafts.into_iter().chain([amended])).await?;
+            change.follow_up().await?;
+            if change.commit().await? {
+                return Ok(rewound);
+            }
+        }
+    }
+
+    pub(super) async fn fork(&self, Fork { run, new, at, amendment, effects, dry_run }: Fork) -> Result<Rewound> {
+        let parent = self.existing(&run).await?;
+        parent.run.state.check_settled(&run)?;
+        let at = match at {
+            Some(moment) => Some(self.resolve(&parent, moment).await?),
+            None => None,
+        };
+        let (then, amended) = match &amendment {
+            Some(amendment) => {
+                let (target, then) = self.locate(&parent, at, amendment).await?;
+                let amended = then.state.amend(target.call, amendment, &self.limits, validate)?;
+                (then, Some(amended))
+            }
+            None => (Journal::<Run>::load_at(self, &run, at.unwrap_or(Seq(parent.run.stored().0 - 1))).await?, None),
+        };
+        let at = Seq(then.tip.next.0 - 1);
+        let (_, left_behind) = self.aftermath(&parent, Aftermath::since(&then.state), at.next()).await?;
+        let forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, effects);
+        let left_behind = self.effect_views(forked.event.rewind().map_or(&[], |rewind| &rewind.left_behind)).await?;
+
+        let holder = self.reader(&run).await?.lineage.holder_of(at).0.journal.clone();
+        let mut change = Change::of_new(self, &new, then.into_fork(new.journal(), holder));
+        change.push([forked].into_iter().chain(amended)).await?;
+        if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit().await?) {
+            return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
+        }
+        Ok(Rewound { at, left_behind })
+    }
+
+    pub(super) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<(Seq, Value)> {
+        let change = self.existing(&run).await?;
+        let (target, then) = self.locate(&change, at, &Amendment::Patch(Json::Null)).await?;
+        Ok((target.at, then.state.amendable(target.call).cloned().unwrap_or_default()))
+    }
+
+    /// Finds what an amendment at `at` is about, and loads the run as it stood there.
+    async fn locate(&self, run: &Change<'_>, at: Option<Seq>, amendment: &Amendment) -> Result<(Target, Journal<Run>)> {
+        let target = match at {
+            None => run.run.state.target(None, amendment)?,
+            Some(at) => {
+                let then = Journal::<Run>::load_at(self, run.id, at).await?;
+                let target = then.state.target(Some(&self.entry(run.id, at).await?), amendment)?;
+                if target.at == at {
+                    return Ok((target, then));
+                }
+                target
+            }
+        };
+        Ok((target, Journal::load_at(self, run.id, target.at).await?))
+    }
+
+    /// Reads on from `from`. Also returns the effects found that have not been undone.
+    pub(super) async fn aftermath(
+        &self,
+        run: &Change<'_>,
+        mut since: Aftermath,
+        from: Seq,
+    ) -> Result<(Aftermath, Vec<Leftover>)> {
+        let mut reader = self.reader(run.id).await?;
+        reader.only = Some(Aftermath::KINDS);
+        let see = |entry, checked: &onceward_ledger::Checked| {
+            since.see(checked.header.journal.run().as_ref().unwrap_or(run.id), &entry);
+            Ok(true)
+        };
+        reader.scan(from..run.run.stored(), see).await?;
+        let mut standing = Vec::new();
+        for effect in since.effects() {
+            if !self.is_undone(&effect).await? {
+                standing.push(effect);
+            }
+        }
+        Ok((since, standing))
+    }
+
+    /// The key under which an effect is undone, once, by whichever run gets there first.
+    pub(super) fn undo_key(&self, Origin { run, seq }: &Origin) -> Digest {
+        self.key.hash_key("undo", &[run.as_str(), &seq.to_string()])
+    }
+
+    pub(super) async fn is_undone(&self, effect: &Leftover) -> Result<bool> {
+        if !effect.undoable {
+            return Ok(false);
+        }
+        let undo = Journal::<Once>::load(self, JournalId::once(self.undo_key(&effect.completed))).await?;
+        Ok(undo.state.holder.is_some_and(|holder| holder.completed.is_some()))
+    }
+
+    pub(super) async fn effect_views(&self, effects: &[Leftover]) -> Result<Vec<EffectView>> {
+        let mut views = Vec::with_capacity(effects.len());
+        for Leftover { completed, begun, name, undoable, undo, .. } in effects {
+            let args = self
+                .entry(&completed.run, *begun)
+                .await?
+                .event
+                .call()
+                .map(|call| call.args.clone())
+                .unwrap_or_default();
+            let (outcome, _) = self.outcome_in(&completed.run, completed.seq).await?;
+            views.push(EffectView {
+                completed: completed.clone(),
+                name: name.clone(),
+                args,
+                outcome,
+                undoable: *undoable,
+                undo: *undo,
+            });
+        }
+        Ok(views)
+    }
+
+    /// The outcome of an effect, and whether a person gave it.
+    pub(super) async fn outcome_in(&self, run: &RunId, seq: Seq) -> Result<(Outcome, bool)> {
+        match self.entry(run, seq).await?.event {
+            Event::EffectCompleted { outcome, witness } => Ok((outcome, witness == Witness::Person)),
+            _ => Err(Error::tampered(&run.journal(), seq, "another entry takes it for an effect's outcome")),
+        }
+    }
+}
