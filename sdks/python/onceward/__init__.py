@@ -10,7 +10,11 @@ from ._context import bind, effect_key, scope
 from ._effect import effect
 from ._errors import (
     AlreadyDone,
+    Cancelled,
     Conflict,
+    Denied,
+    Diverged,
+    Expired,
     Failed,
     Invalid,
     NotFound,
@@ -21,6 +25,7 @@ from ._errors import (
     Waiting,
 )
 from ._findings import Happened, NotHappened, Unknown
+from ._first import Winner, first
 from ._loop import Done, loop
 from ._map import map
 from ._native import VERSION as __version__
@@ -28,14 +33,21 @@ from ._recorded import now, random, uuid
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
-from ._views import Entry, RunSummary, Wait
+from ._views import Cancellation, Effect, Entry, RunSummary, Snapshot, Wait
+from ._waits import ask, receive, sleep
 
 __all__ = [
     "Agent",
     "AlreadyDone",
+    "Cancellation",
+    "Cancelled",
     "Conflict",
+    "Denied",
+    "Diverged",
     "Done",
+    "Effect",
     "Entry",
+    "Expired",
     "Failed",
     "Happened",
     "Invalid",
@@ -46,22 +58,28 @@ __all__ = [
     "Run",
     "RunSummary",
     "Runtime",
+    "Snapshot",
     "StoreError",
     "Tampered",
     "Unknown",
     "Wait",
     "Waiting",
+    "Winner",
     "__version__",
     "agent",
     "aio",
+    "ask",
     "bind",
     "effect",
     "effect_key",
+    "first",
     "loop",
     "map",
     "now",
     "random",
+    "receive",
     "scope",
+    "sleep",
     "step",
     "uuid",
 ]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 from ._errors import Invalid
 from ._native import Store, Value
@@ -44,6 +44,18 @@ class Parameters:
             return self.signature.bind(*args, **kwargs)
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
+
+    def restore(self, recorded: dict[str, Any], given: dict[str, Any]) -> inspect.BoundArguments:
+        """The reverse of `recorded`. Ignored arguments come from `given`, or are `None`."""
+        named = [it for it in self.signature.parameters.values() if it.name in self.ignored]
+        ignored = {it.name: given.get(it.name, self.defaults.get(it.name)) for it in named}
+        if self.keywords is not None:
+            extra = {key: it for key, it in given.get(self.keywords, {}).items() if key in self.ignored}
+            recorded = recorded | {self.keywords: recorded.get(self.keywords, {}) | extra}
+        bound = inspect.BoundArguments(self.signature, cast(Any, ignored | recorded))
+        if any(it.kind in (it.VAR_POSITIONAL, it.POSITIONAL_ONLY) for it in self.signature.parameters.values()):
+            bound.apply_defaults()
+        return bound
 
     def encode(self, store: Store, recorded: dict[str, Any]) -> Value:
         try:

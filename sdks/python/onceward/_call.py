@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from . import _causes, _schema
 from ._arguments import Parameters, can_change, changed_in_place, has_changed
 from ._context import Drive, InAgent, InCall, at
-from ._errors import Invalid, Retry
+from ._errors import Invalid, Retry, Stopped
 from ._findings import Happened, NotHappened, Unknown
 from ._modes import Mode, is_async
 from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
@@ -33,10 +34,16 @@ class Definition:
     timeout_ms: int | None
     fails: Callable[[Exception], bool]
     lookup: Callable[..., Any] | None = None
+    is_effect: bool = False
 
     @functools.cached_property
     def returns(self) -> Hints:
         return Hints.of(self.function)
+
+    def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
+        """Makes `wrapper` look like the function, and lets the definition be found from it."""
+        vars(functools.update_wrapper(wrapper, self.function))["_definition"] = self
+        return wrapper
 
 
 @dataclass(frozen=True)
@@ -80,15 +87,15 @@ class Invocation:
         here: InAgent,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        once: str | None,
+        policy: Policy,
     ) -> None:
         self.definition, self.mode, self.drive, self.args, self.kwargs = definition, mode, here.drive, args, kwargs
         self.name, self.store = definition.parameters.name, here.drive.store
         self.recorded = definition.parameters.recorded(self.store, args, kwargs)
         self.encoded = definition.parameters.encode(self.store, self.recorded)
-        self.call = here.open(definition.policy, self.name, self.encoded, mode.ordered, once)
+        self.call = here.open(policy, self.name, self.encoded, mode.ordered)
         self.original: Exception | None = None
-        self.changed = False
+        self.executed = False
 
     async def reach_outcome(self) -> Outcome:
         action = await self.mode.wait(self.call.start())
@@ -100,26 +107,39 @@ class Invocation:
     async def deliver(self, outcome: Outcome) -> Any:
         answer = await read(self.mode, self.call, lambda: answer_of(outcome, self.definition.returns, self.drive))
         if isinstance(answer, Raise):
-            answer.error.__cause__ = self.original or answer.error.__cause__
+            # Not by assignment, which a frozen dataclass would refuse.
+            BaseException.__setattr__(answer.error, "__cause__", self.original or answer.error.__cause__)
+        if self.executed:
+            self._crash_if_asked(recorded=True)
         await self.mode.settle()
-        return Raise(changed_in_place(self.name)) if self.changed else answer
+        return answer
+
+    def _crash_if_asked(self, *, recorded: bool) -> None:
+        if self.drive.probe and (crash := self.drive.probe.crash(self.name, recorded)):
+            self.drive.abort(crash)
+            raise Stopped
 
     async def _execute(self, key: str | None) -> _Action:
-        function = functools.partial(self.definition.function, *self.args, **self.kwargs)
-        self.original = None
+        stub = self.drive.probe and self.drive.probe.executing(self.name, decode(self.encoded.text, Hints()))
+        function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
+        self.original, self.executed = None, True
         try:
-            with at(InCall(self.name, key)):
-                if self.mode.ordered or self.definition.timeout_ms:
+            with at(InCall(self.drive, self.name, key)):
+                if (self.mode.ordered and (not stub or is_async(stub))) or (self.definition.timeout_ms and not stub):
                     result = await self.mode.call(function, self.definition.timeout_ms)
                 else:
                     result = function()
+            if inspect.iscoroutine(result):
+                result.close()
+                raise Invalid(f"{self.name} returned a coroutine, which was never run; define it with async def")
         except Exception as error:
             self.original = error
+        self._crash_if_asked(recorded=False)
         if can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded.text):
             if key is None:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
-            # An effect's outcome is too precious to drop: it goes on record, and only this process raises.
-            self.changed = True
+            # It may have happened, so the agent must not take this for its failure, nor a retry send the change.
+            self.drive.abort(Invalid(f"{changed_in_place(self.name)}. Its outcome is on record; the run can go on"))
         if self.original is not None:
             return self._raised(self.original)
         try:
@@ -143,7 +163,7 @@ class Invocation:
         if self.mode.ordered and not is_async(lookup):
             ask = functools.partial(_off_the_loop, ask)
         try:
-            with at(InCall(self.name, key)):
+            with at(InCall(self.drive, self.name, key)):
                 finding = await self.mode.call(ask, self.definition.timeout_ms)
             if isinstance(finding, Happened):
                 return self.call.happened(encode(self.store, finding.result, "its result"))

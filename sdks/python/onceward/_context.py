@@ -5,7 +5,7 @@ import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from ._errors import Invalid
 from ._modes import is_async
@@ -16,13 +16,30 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
+class Probe(Protocol):
+    """A test harness's view of steps and effects."""
+
+    def executing(self, name: str, args: dict[str, Any]) -> Callable[..., Any] | None:
+        """Notes an execution, and returns the stub for it if there is one."""
+
+    def crash(self, name: str, recorded: bool) -> BaseException | None:
+        """The error with which the run dies now that `name` has executed, if it does."""
+
+
 @dataclass
 class Drive:
     """One process's hold on one run."""
 
     store: Store
     driver: Driver
+    probe: Probe | None
     abandoned: Callable[[], bool] = lambda: False
+    fatal: BaseException | None = None
+
+    def abort(self, error: BaseException) -> None:
+        """Stops the run with an error for its caller, which the agent cannot catch."""
+        self.fatal = self.fatal or error
+        self.driver.stop()
 
     def cancel(self, call: Call) -> None:
         """Records that the agent gave up on `call`, unless it is the whole run that is being cancelled."""
@@ -36,14 +53,15 @@ class InAgent:
     drive: Drive
     place: Place
 
-    def open(self, policy: Policy, name: str, args: Value, ordered: bool, once: str | None = None) -> Call:
-        return self.drive.driver.call(self.place, policy, name, args, ordered, once)
+    def open(self, policy: Policy, name: str, args: Value, ordered: bool) -> Call:
+        return self.drive.driver.call(self.place, policy, name, args, ordered)
 
 
 @dataclass(frozen=True)
 class InCall:
     """Inside the function of a step or an effect. Only an effect has a key."""
 
+    drive: Drive
     name: str
     key: str | None
 

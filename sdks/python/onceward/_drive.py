@@ -9,35 +9,52 @@ from typing import Any
 from . import _causes
 from ._agent import Agent
 from ._call import Raise, answer_of
-from ._context import Drive, InAgent, at
-from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped
+from ._context import Drive, InAgent, Probe, at
+from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
 from ._modes import AWAITING, Mode, in_thread
 from ._native import Failure, Outcome, Place, Store, Value
 from ._options import text
+from ._undo import undo_all
 from ._values import Hints, Misfit, decode, encode, encode_error
 
 
 class Launch:
-    """A run that has been asked for."""
+    """An agent that has been asked to run, with the arguments that the caller gave."""
 
     def __init__(
-        self, store: Store, id: str, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        store: Store,
+        probe: Probe | None,
+        id: str,
+        agent: Agent[Any, Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
         if not isinstance(agent, Agent):
             raise Invalid(f"expected a run's id and then an agent, not {agent!r}; decorate its function with @agent")
-        self.store, self.id, self.agent, self.args, self.kwargs = store, text("a run's id", id), agent, args, kwargs
-        self.input = agent._parameters.encode(store, agent._parameters.recorded(store, args, kwargs))
+        self.store, self.probe, self.id, self.agent = store, probe, text("a run's id", id), agent
+        self.args, self.kwargs = args, kwargs
+
+    def input(self) -> Value:
+        parameters = self.agent._parameters
+        return parameters.encode(self.store, parameters.recorded(self.store, self.args, self.kwargs))
 
     async def run(self, mode: Mode) -> Any:
         """Returns the result, or an error to `Raise`."""
-        retry = True
+        input, retry = self.input(), True
         while True:
-            opened = await mode.wait(self.store.drive(self.id, self.agent.name, self.input, retry))
+            opened = await mode.wait(self.store.drive(self.id, self.agent.name, input, retry))
             if isinstance(opened, Outcome):
                 return answer_of_run(self.id, opened, self.agent._returns)
             with contextlib.suppress(LeaseLost):
-                return await self._drive(mode, Drive(self.store, opened))
+                return await self._drive(mode, Drive(self.store, opened, self.probe))
             retry = False
+
+    async def replay(self, mode: Mode) -> None:
+        driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))
+        # The record of an unfinished run ends in a wait.
+        with contextlib.suppress(Waiting):
+            await self._drive(mode, Drive(self.store, driver, None))
 
     async def _drive(self, mode: Mode, drive: Drive) -> Any:
         try:
@@ -52,25 +69,27 @@ class Launch:
             try:
                 await mode.wait(drive.driver.release())
             except (OncewardError, LeaseLost, Stopped) as reason:
-                if unwound and not isinstance(reason, Stopped):
-                    raise reason from None
+                if unwound and (drive.fatal or not isinstance(reason, Stopped)):
+                    raise (drive.fatal or reason) from None
             raise
 
     async def _call_agent(self, mode: Mode, drive: Drive) -> tuple[Any, Value | Failure]:
         try:
+            await undo_all(mode, drive)
             with at(InAgent(drive, Place())):
-                result = await _supervise(drive, self._body(), self.agent._is_async) if mode.ordered else self._body()()
+                body = self._body(drive.driver.input())
+                result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else body()
             encoded = encode(self.store, result, f"the result of {self.agent.name}")
             return decode(encoded.text, self.agent._returns), encoded
         except Exception as error:
             return Raise(error), encode_error(self.store, error, _causes.failed_steps([error], drive))
 
-    def _body(self) -> Callable[[], Any]:
-        """The agent with its own copy of the input, which it may change without changing what a second drive sees."""
+    def _body(self, input: Value) -> Callable[[], Any]:
+        """The agent with its own copy of the input, and with the ignored arguments that the caller gave."""
         parameters = self.agent._parameters
-        bound = parameters.bind(self.args, self.kwargs)
-        for name, copy in decode(self.input.text, Hints()).items():
-            bound.arguments[name] = bound.arguments[name] | copy if name == parameters.keywords else copy
+        bound = parameters.restore(
+            decode(input.text, Hints()), parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
+        )
         return functools.partial(self.agent._function, *bound.args, **bound.kwargs)
 
 

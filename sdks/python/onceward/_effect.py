@@ -1,16 +1,16 @@
 """Effects."""
 
 import asyncio
-import functools
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
+from . import _undo
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
 from ._context import in_agent
 from ._errors import Invalid
 from ._findings import Happened, NotHappened, Unknown
-from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
+from ._modes import AWAITING, BLOCKING, Mode, Shielded, complete, is_async
 from ._native import Outcome, Policy
 from ._options import Duration, Fails, count, error_test, millis, name_of, text
 
@@ -31,6 +31,8 @@ def effect(
     keyed: Duration | None = None,
     lookup: _Lookup | None = None,
     once: Callable[..., str] | None = None,
+    approval: bool | Callable[..., bool] = False,
+    undo: Callable[..., Any] | None = None,
     fails: Fails = (),
     timeout: Duration | None = None,
     retries: int | None = None,
@@ -45,6 +47,8 @@ def effect(
     keyed: Duration | None = None,
     lookup: _Lookup | None = None,
     once: Callable[..., str] | None = None,
+    approval: bool | Callable[..., bool] = False,
+    undo: Callable[..., Any] | None = None,
     fails: Fails = (),
     timeout: Duration | None = None,
     retries: int | None = None,
@@ -61,13 +65,15 @@ def effect(
         keyed: For how long the target acts only once on an `effect_key()`.
         lookup: `lookup(key, *args, **kwargs)` asks the target, and returns `Happened`, `NotHappened` or `Unknown`.
         once: `once(*args, **kwargs)` gives a business key, under which only one effect happens in all runs.
+        approval: Whether a person must first approve the exact arguments, or a function of them that says so.
+        undo: `undo(result, *args, **kwargs)` takes the effect back in a revert. It runs as an effect, and may be one.
         fails: Errors that mean that nothing happened: classes, or a function of the error.
         timeout: How long a request may be on its way. A minute by default. An async function is cancelled after it.
         retries: Further attempts, where those are safe, and further lookups, before the run waits. Three by default.
         backoff: The first pause between them, which then doubles. Half a second by default.
         ignore: Arguments that are neither compared nor stored, such as a client or a credential.
     """
-    for option, helper in (("lookup", lookup), ("once", once)):
+    for option, helper in (("lookup", lookup), ("once", once), ("undo", undo)):
         if helper is not None and not callable(helper):
             raise Invalid(f"{option} must be a function; it is {helper!r}")
     policy = Policy.effect(
@@ -76,6 +82,7 @@ def effect(
         millis("timeout", timeout, least=1),
         millis("keyed", keyed, least=1),
         lookup is not None,
+        undo is not None,
     )
 
     def decorate(function: F) -> F:
@@ -84,15 +91,20 @@ def effect(
         if lookup is not None and is_async(lookup) and not awaited:
             raise Invalid(f"{parameters.name} is not async, so its lookup cannot be")
         definition = Definition(
-            function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup
+            function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup, True
         )
+        if undo is not None:
+            declared = getattr(undo, "_definition", None)
+            own = declared is not None and declared.is_effect
+            _undo.register(function, parameters, undo if own else effect(name=f"undo {parameters.name}")(undo))
 
         def invoke(mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
             here = in_agent(parameters.name)
             key = once and text(f"the once key of {parameters.name}", parameters.pass_to(once, args, kwargs))
             if key == "":
                 raise Invalid(f"the once key of {parameters.name} is empty")
-            return Invocation(definition, mode, here, args, kwargs, key)
+            gated = parameters.pass_to(approval, args, kwargs) if callable(approval) else approval
+            return Invocation(definition, mode, here, args, kwargs, policy.for_call(key, bool(gated)))
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             invocation = invoke(BLOCKING, args, kwargs)
@@ -104,7 +116,7 @@ def effect(
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             return unwrap(await _shield(invoke(AWAITING, args, kwargs)))
 
-        return cast(F, functools.wraps(function)(awaiting if awaited else blocking))
+        return cast(F, definition.wrap(awaiting if awaited else blocking))
 
     return decorate if function is None else decorate(function)
 
@@ -118,7 +130,7 @@ async def _shield(invocation: Invocation) -> Any:
         if not task.cancelled():
             task.exception()
 
-    task = asyncio.ensure_future(invocation.reach_outcome())
+    task = Shielded(invocation.reach_outcome())
     _shielded.add(task)
     try:
         return await invocation.deliver(await asyncio.shield(task))

@@ -37,6 +37,30 @@ class AlreadyDone(OncewardError):
     code = "already_done"
 
 
+class Denied(OncewardError):
+    """A person refused to approve the effect."""
+
+    code = "denied"
+
+
+class Expired(OncewardError, TimeoutError):
+    """No answer or signal came in time."""
+
+    code = "expired"
+
+
+class Cancelled(OncewardError):
+    """A person cancelled the run."""
+
+    code = "cancelled"
+
+
+class Diverged(OncewardError):
+    """A replay check found that today's code does not do what was recorded."""
+
+    code = "diverged"
+
+
 class Failed(OncewardError):
     """The run has failed and cannot be retried, or failed with an error whose class this process does not have."""
 
@@ -78,11 +102,13 @@ class Stopped(asyncio.CancelledError):
 
 
 class LeaseLost(BaseException):
-    """Another process has taken the run over. This one goes back to waiting for the outcome."""
+    """Another process has taken the run over, or it has gone to sleep. This one opens it again."""
 
 
 _BY_CODE: dict[str, type[BaseException]] = {
-    **{error.code: error for error in (Invalid, Conflict, NotFound, AlreadyDone, Failed, Tampered)},
+    **{
+        error.code: error for error in (Invalid, Conflict, NotFound, AlreadyDone, Cancelled, Diverged, Failed, Tampered)
+    },
     "store_corrupt": Tampered,
     "stopped": Stopped,
     "lease_lost": LeaseLost,

@@ -78,17 +78,28 @@ class _States:
 
     def write(self, state: object) -> Value:
         encoded = encode(self.store, state, self.what)
-        self.shape.check(state)
+        # Validators may change what they are given, so they get a copy.
+        self.shape.check(decode(encoded.text, self.hints))
         return encoded
 
-    def read(self, checkpoint: Value, *, trusted: bool) -> Any:
+    def read(self, checkpoint: Value, *, trusted: bool, by_hand: bool) -> Any:
         try:
-            state = decode(checkpoint.text, self.hints)
-            if not trusted:
-                self.shape.check(state)
+            try:
+                if not trusted:
+                    self.shape.check(decode(checkpoint.text, self.hints))
+            except Invalid:
+                if not by_hand:
+                    raise
+                # What a person adds is plain data, which the state's type may know how to read.
+                checkpoint = self.write(self.shape.parse(json.loads(checkpoint.plain())))
+            return decode(checkpoint.text, self.hints)
         except (Misfit, Invalid) as misfit:
-            raise Misfit(f"{misfit}; if the state has changed, give the loop a higher version and an upgrade") from None
-        return state
+            advice = (
+                "edit it again"
+                if by_hand
+                else "if the state has changed, give the loop a higher version and an upgrade"
+            )
+            raise Misfit(f"{misfit}; {advice}") from None
 
 
 async def _loop(
@@ -112,7 +123,11 @@ async def _loop(
             checkpoint = now.state
             if upgrade is not None and now.version < version:
                 checkpoint = states.write(states.shape.parse(upgrade(json.loads(checkpoint.plain()), now.version)))
-            state = await read(mode, call, functools.partial(states.read, checkpoint, trusted=not resumed))
+            state = await read(
+                mode,
+                call,
+                functools.partial(states.read, checkpoint, trusted=not (resumed or now.by_hand), by_hand=now.by_hand),
+            )
             resumed = False
             with at(InAgent(here.drive, now.place)):
                 flow = turn(state)
@@ -126,6 +141,10 @@ async def _loop(
         return answer
     except asyncio.CancelledError:
         here.drive.cancel(call)
+        raise
+    except Exception:
+        await mode.wait(call.raising())
+        await mode.settle()
         raise
     finally:
         call.close()

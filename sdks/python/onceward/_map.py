@@ -107,6 +107,8 @@ class _Batch:
         if errors := [outcome for outcome in outcomes if isinstance(outcome, BaseException)]:
             # Running again then retries the failed steps of all the items, and not of one at a time.
             _causes.mark(errors[0], self.here.drive, _causes.failed_steps(errors, self.here.drive))
+            await self.mode.wait(self.call.raising())
+            await self.mode.settle()
             raise errors[0]
         await self.mode.wait(self.call.finish_map())
         hints = Hints.of(self.function)

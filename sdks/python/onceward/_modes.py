@@ -91,6 +91,16 @@ class _Blocking:
         pass
 
 
+class Shielded(asyncio.Task[T]):
+    """A task that only its owner can cancel. On Ctrl-C, `asyncio.run` may cancel them all, and an effect must go on."""
+
+    def cancel(self, msg: object = None) -> bool:
+        return False
+
+    def cancel_anyway(self) -> bool:
+        return super().cancel()
+
+
 class _Listener:
     """Wakes the tasks of one event loop as their operations finish."""
 
@@ -130,11 +140,11 @@ class _Awaiting:
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
         if timeout_ms is None:
             return await function()
-        task = asyncio.ensure_future(function())
+        task: Shielded[Any] = Shielded(function())
         try:
             done, _ = await asyncio.wait([task], timeout=timeout_ms / 1000)
         finally:
-            if task.cancel():
+            if task.cancel_anyway():
                 await asyncio.wait([task])
         if not done and task.cancelled():
             raise _timed_out(timeout_ms)

@@ -3,18 +3,22 @@
 import random as _random
 import uuid as _uuid
 from collections.abc import Callable, Coroutine
-from datetime import datetime, timezone
+from datetime import datetime
 from typing import Any, TypeVar
 
+from ._context import current
 from ._step import step
+from ._views import moment
 
 T = TypeVar("T")
 
 
 @step(name="onceward.now")
 def now() -> datetime:
-    """The time in UTC, recorded."""
-    return datetime.now(timezone.utc)
+    """The time in UTC, to the millisecond, recorded."""
+    where = current.get()
+    assert where is not None
+    return moment(where.drive.driver.now_ms())
 
 
 @step(name="onceward.uuid")

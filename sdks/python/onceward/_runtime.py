@@ -2,11 +2,12 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ._agent import Agent
 from ._call import unwrap
+from ._context import Probe
 from ._drive import Launch
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
@@ -36,8 +37,17 @@ class Runtime:
         grace: Duration | None = None,
     ) -> None:
         name = None if store is None else text("a store's name", os.fspath(store))
-        self._store = Store(name, millis("lease", lease), millis("grace", grace))
-        self.aio = AsyncRuntime(self._store)
+        self._attach(Store(name, millis("lease", lease), millis("grace", grace), False), None)
+
+    def _attach(self, store: Store, probe: Probe | None) -> None:
+        self._store, self._probe = store, probe
+        self.aio = AsyncRuntime(store, probe)
+
+    @classmethod
+    def _over(cls, store: Store, probe: Probe) -> "Runtime":
+        runtime = cls.__new__(cls)
+        runtime._attach(store, probe)
+        return runtime
 
     @overload
     def run(self, id: str, agent: Agent[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
@@ -46,19 +56,23 @@ class Runtime:
     def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Starts the run `id`, resumes it, or returns its result.
 
-        If another process drives it, this waits for that one's outcome, and takes over if it dies. Raises the agent's
+        If another process drives it, this waits for that one's outcome, and takes over if it dies. It sleeps through
+        timers. Raises the agent's
         own error, `Waiting` if the run needs somebody else, or `Conflict` if the id is another run's.
         """
-        launch = Launch(self._store, id, agent, args, kwargs)
-        if not agent._is_async:
-            return unwrap(complete(launch.run(BLOCKING)))
-        if asyncio._get_running_loop() is not None:
-            raise Invalid(f"{agent.name} is async and an event loop is running; await rt.aio.run instead")
-        return unwrap(asyncio.run(launch.run(AWAITING)))
+        launch = Launch(self._store, self._probe, id, agent, args, kwargs)
+        return unwrap(_block_on(agent, launch.run))
+
+    def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
+        """Plays `agent` through the whole record of the run `id`, executing no step or effect and writing nothing.
+
+        Raises `Diverged` at the first difference. The agent gets its recorded input, and `ignored` for the rest.
+        """
+        _block_on(agent, Launch(self._store, None, id, agent, (), ignored).replay)
 
     def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Queues the run `id` without driving it."""
-        return Run(self._store, complete(_start(BLOCKING, Launch(self._store, id, agent, args, kwargs))))
+        return Run(self._store, complete(_start(BLOCKING, Launch(self._store, self._probe, id, agent, args, kwargs))))
 
     def get(self, id: str) -> Run:
         """A handle on the run `id`. Raises `NotFound` if there is none."""
@@ -82,8 +96,8 @@ class Runtime:
 class AsyncRuntime:
     """The twin of `onceward.Runtime`, which has it as `aio`. It runs an agent that is not async on a thread."""
 
-    def __init__(self, store: Store) -> None:
-        self._store = store
+    def __init__(self, store: Store, probe: Probe | None) -> None:
+        self._store, self._probe = store, probe
 
     @overload
     async def run(
@@ -92,10 +106,13 @@ class AsyncRuntime:
     @overload
     async def run(self, id: str, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-        return unwrap(await Launch(self._store, id, agent, args, kwargs).run(AWAITING))
+        return unwrap(await Launch(self._store, self._probe, id, agent, args, kwargs).run(AWAITING))
+
+    async def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
+        await Launch(self._store, None, id, agent, (), ignored).replay(AWAITING)
 
     async def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> AsyncRun:
-        return AsyncRun(self._store, await _start(AWAITING, Launch(self._store, id, agent, args, kwargs)))
+        return AsyncRun(self._store, await _start(AWAITING, Launch(self._store, self._probe, id, agent, args, kwargs)))
 
     async def get(self, id: str) -> AsyncRun:
         return AsyncRun(self._store, await _find(AWAITING, self._store, id))
@@ -104,8 +121,16 @@ class AsyncRuntime:
         return await _list(AWAITING, self._store, status, limit)
 
 
+def _block_on(agent: Agent[Any, Any], work: Callable[[Mode], Coroutine[Any, Any, T]]) -> T:
+    if not agent._is_async:
+        return complete(work(BLOCKING))
+    if asyncio._get_running_loop() is not None:
+        raise Invalid(f"{agent.name} is async and an event loop is running; await the twin in rt.aio instead")
+    return asyncio.run(work(AWAITING))
+
+
 async def _start(mode: Mode, launch: Launch) -> str:
-    await mode.wait(launch.store.start(launch.id, launch.agent.name, launch.input))
+    await mode.wait(launch.store.start(launch.id, launch.agent.name, launch.input()))
     return launch.id
 
 

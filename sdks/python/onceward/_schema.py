@@ -1,4 +1,4 @@
-"""Schemas and validation of a loop's state, by Pydantic. It is imported on first use."""
+"""Schemas and validation of states, answers and signals, by Pydantic. It is imported on first use."""
 
 import dataclasses
 import functools
@@ -15,7 +15,7 @@ _SCALARS = frozenset([str, int, float, bool, type(None)])
 
 
 class Shape:
-    """The type of a loop's state."""
+    """The type of a state, an answer or a signal."""
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
@@ -29,7 +29,7 @@ class Shape:
             raise Invalid(f"{what} has no JSON Schema: {error}") from error
 
     def parse(self, value: Any) -> Any:
-        """Makes a state from plain data. A state is returned as it is."""
+        """Makes a value of the type from plain data. One that has the type already is returned as it is."""
         return self._validate(self._adapter, value, "")
 
     def check(self, state: Any) -> None:
@@ -39,10 +39,23 @@ class Shape:
         """
         self._compare(state, self.parse(state), "")
         for path, record in _records(state, ""):
-            cls = type(record)
-            fields = _fields(record)
-            given = fields["root"] if getattr(cls, "__pydantic_root_model__", False) else fields
-            self._compare(fields, _fields(self._validate(_adapter(cls), given, path)), path)
+            try:
+                self._check_record(record, path)
+            except Invalid:
+                if not _survives_its_own_format(record):
+                    raise
+
+    def _check_record(self, record: Any, path: str) -> None:
+        cls, fields = type(record), _fields(record)
+        given = fields["root"] if getattr(cls, "__pydantic_root_model__", False) else fields
+        try:
+            validated = self._validate(_adapter(cls), given, path)
+        except Invalid:
+            raise
+        except Exception:
+            # A validator that expects raw input has broken on what it once made of it, which says nothing of the state.
+            return
+        self._compare(fields, _fields(validated), path)
 
     def _validate(self, adapter: Any, value: Any, path: str) -> Any:
         from pydantic import ValidationError
@@ -55,7 +68,8 @@ class Shape:
 
     def _compare(self, actual: Any, validated: Any, path: str) -> None:
         """Refuses what passed only by being converted, as "5" would for an integer."""
-        if actual is validated or actual == validated:
+        # Pydantic checks an `Iterable` only as it is consumed.
+        if actual is validated or isinstance(validated, Iterator) or actual == validated:
             return
         if type(actual) is not type(validated):
             raise self._invalid(path, f"it should be a {type(validated).__name__}, not a {type(actual).__name__}")
@@ -68,6 +82,18 @@ class Shape:
 
     def _invalid(self, path: str, why: str) -> Invalid:
         return Invalid(f"{self.what} is invalid at {path or '/'}: {why}")
+
+
+def _survives_its_own_format(record: Any) -> bool:
+    """Some fields, such as `Json` and `Base64Bytes`, are not valid input as they stand, but are once written out."""
+    cls = type(record)
+    if not is_model(cls) and any(isinstance(it.type, dataclasses.InitVar) for it in cls.__dataclass_fields__.values()):
+        return True
+    try:
+        written = _adapter(cls).dump_python(record, round_trip=True, warnings="error")
+        return bool(_adapter(cls).validate_python(written, by_name=True, by_alias=False) == record)
+    except Exception:
+        return False
 
 
 def coerce(value: Any, annotation: Any) -> Any:

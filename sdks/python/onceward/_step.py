@@ -1,7 +1,6 @@
 """Steps."""
 
 import asyncio
-import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, cast, overload
 
@@ -70,13 +69,13 @@ def step(
                 return await function(*args, **kwargs)
             return unwrap(await _call(definition, AWAITING, args, kwargs))
 
-        return cast(F, functools.wraps(function)(awaiting if is_async(function) else blocking))
+        return cast(F, definition.wrap(awaiting if is_async(function) else blocking))
 
     return decorate if function is None else decorate(function)
 
 
 async def _call(definition: Definition, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    invocation = Invocation(definition, mode, in_agent(definition.parameters.name), args, kwargs, None)
+    invocation = Invocation(definition, mode, in_agent(definition.parameters.name), args, kwargs, definition.policy)
     try:
         return await invocation.deliver(await invocation.reach_outcome())
     except asyncio.CancelledError:

@@ -8,7 +8,10 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Wait:
-    """One reason why a run is not moving. `kind` is `doubt`, `diverged` or `held`, and later releases add more."""
+    """One reason why a run is not moving.
+
+    `kind` is `question`, `signal`, `timer`, `paused`, `doubt`, `diverged` or `held`. Later releases add more.
+    """
 
     id: str
     kind: str
@@ -43,7 +46,53 @@ class RunSummary:
     updated: datetime
 
 
-def _moment(ms: int) -> datetime:
+@dataclass(frozen=True)
+class Snapshot:
+    """A run at one moment, with its values as plain JSON.
+
+    Each of `calls` has `seq`, `kind`, `name` and `args`, and `result` or `error` if it had ended. The calls of turns
+    and items that had ended are not among them. `forked_from` has the `run` and `seq` of a fork's starting point.
+    """
+
+    id: str
+    agent: str
+    status: str
+    started: datetime
+    updated: datetime
+    entries: int
+    forked_from: dict[str, Any] | None
+    input: Any
+    state: Any
+    calls: list[dict[str, Any]]
+    waits: list[Wait]
+    result: Any = None
+    error: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Effect:
+    """An effect that has happened, as entry `seq` of `run` says. `undo` is whether the run at hand undoes it."""
+
+    run: str
+    seq: int
+    name: str
+    args: Any
+    undoable: bool
+    undo: bool
+    result: Any = None
+    error: dict[str, str] | None = None
+
+
+@dataclass(frozen=True)
+class Cancellation:
+    """What a cancelled run had done. Effects `in_flight` are still executing, and will have their outcomes recorded."""
+
+    happened: list[Effect]
+    in_doubt: list[Wait]
+    in_flight: list[Wait]
+
+
+def moment(ms: int) -> datetime:
     return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(milliseconds=ms)
 
 
@@ -52,8 +101,24 @@ def read_waits(text: str) -> list[Wait]:
 
 
 def read_entries(text: str) -> list[Entry]:
-    return [Entry(**entry | {"time": _moment(entry["time"])}) for entry in json.loads(text)]
+    return [Entry(**entry | {"time": moment(entry["time"])}) for entry in json.loads(text)]
 
 
 def read_summaries(text: str) -> list[RunSummary]:
-    return [RunSummary(**run | {"updated": _moment(run["updated"])}) for run in json.loads(text)]
+    return [RunSummary(**run | {"updated": moment(run["updated"])}) for run in json.loads(text)]
+
+
+def read_snapshot(text: str) -> Snapshot:
+    run = json.loads(text)
+    times = {"started": moment(run["started"]), "updated": moment(run["updated"])}
+    return Snapshot(**run | times | {"waits": [Wait(**wait) for wait in run["waits"]]})
+
+
+def read_effects(text: str) -> list[Effect]:
+    return [Effect(**effect) for effect in json.loads(text)["left_behind"]]
+
+
+def read_cancellation(text: str) -> Cancellation:
+    report = json.loads(text)
+    in_doubt, in_flight = ([Wait(**wait) for wait in report[name]] for name in ("in_doubt", "in_flight"))
+    return Cancellation([Effect(**effect) for effect in report["happened"]], in_doubt, in_flight)

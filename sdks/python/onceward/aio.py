@@ -1,5 +1,6 @@
 """The twins, for asyncio, of everything that can block."""
 
+from ._first import first_async as first
 from ._loop import loop_async as loop
 from ._map import map_async as map
 from ._recorded import now_async as now
@@ -7,5 +8,8 @@ from ._recorded import random_async as random
 from ._recorded import uuid_async as uuid
 from ._run import AsyncRun as Run
 from ._runtime import AsyncRuntime as Runtime
+from ._waits import ask_async as ask
+from ._waits import receive_async as receive
+from ._waits import sleep_async as sleep
 
-__all__ = ["Run", "Runtime", "loop", "map", "now", "random", "uuid"]
+__all__ = ["Run", "Runtime", "ask", "first", "loop", "map", "now", "random", "receive", "sleep", "uuid"]

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use onceward::driver::{self, Action, CallSpec, LoopAt};
+use onceward::driver::{self, Action, CallSpec, LoopAt, WaitPolicy};
 use onceward::{Finding, Result};
-use onceward_core::Millis;
-use onceward_core::run::{Attempt, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::run::{Attempt, CallKind, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::{Millis, Timestamp};
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
@@ -48,13 +48,43 @@ impl Policy {
         timeout_ms: Option<u64>,
         keyed_ms: Option<u64>,
         lookup: bool,
+        undoable: bool,
     ) -> Self {
         let mut policy = EffectPolicy { lookup, ..EffectPolicy::default() };
         policy.retries = retries.unwrap_or(policy.retries);
         policy.backoff = backoff_ms.map_or(policy.backoff, Millis);
         policy.terms.timeout_ms = timeout_ms.map_or(policy.terms.timeout_ms, Millis);
         policy.terms.keyed_ms = keyed_ms.map(Millis);
-        Self(driver::Policy::Effect(policy, None), Pairing::Exact)
+        policy.terms.undoable = undoable;
+        Self(driver::Policy::Effect { policy, once: None, approval: false }, Pairing::Exact)
+    }
+
+    /// An effect's policy for one call of it.
+    fn for_call(&self, once: Option<String>, approval: bool) -> Self {
+        match &self.0 {
+            driver::Policy::Effect { policy, .. } => {
+                Self(driver::Policy::Effect { policy: *policy, once, approval }, self.1)
+            }
+            other => Self(other.clone(), self.1),
+        }
+    }
+
+    #[staticmethod]
+    fn wait(kind: &str, schema: Value, deadline_ms: Option<u64>) -> Self {
+        let kind = match kind {
+            "question" => CallKind::Question,
+            "signal" => CallKind::Signal,
+            _ => CallKind::Timer,
+        };
+        Self(
+            driver::Policy::Wait(WaitPolicy { kind, schema: schema.0, deadline: deadline_ms.map(Timestamp) }),
+            Pairing::Exact,
+        )
+    }
+
+    #[staticmethod]
+    fn first() -> Self {
+        Self(driver::Policy::First, Pairing::Exact)
     }
 
     #[staticmethod]
@@ -69,7 +99,7 @@ impl Policy {
 
     #[getter]
     fn timeout_ms(&self) -> Option<u64> {
-        if let driver::Policy::Effect(policy, _) = &self.0 { Some(policy.terms.timeout_ms.0) } else { None }
+        if let driver::Policy::Effect { policy, .. } = &self.0 { Some(policy.terms.timeout_ms.0) } else { None }
     }
 }
 
@@ -108,21 +138,20 @@ impl Driver {
 
 #[pymethods]
 impl Driver {
-    fn call(
-        &self,
-        place: &Place,
-        policy: &Policy,
-        name: String,
-        args: Value,
-        ordered: bool,
-        once: Option<String>,
-    ) -> PyResult<Call> {
-        let Policy(policy, pairing) = policy;
-        let policy = match policy {
-            driver::Policy::Effect(policy, _) => driver::Policy::Effect(*policy, once),
-            other => other.clone(),
-        };
-        let spec = CallSpec { name, args: args.0, ordered, pairing: *pairing, policy };
+    fn input(&self) -> PyResult<Value> {
+        Ok(Value(self.0.get()?.input().clone()))
+    }
+
+    fn undos(&self) -> PyResult<Vec<Undo>> {
+        Ok(self.0.get()?.undos().iter().cloned().map(Undo).collect())
+    }
+
+    fn now_ms(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.now().0)
+    }
+
+    fn call(&self, place: &Place, policy: &Policy, name: String, args: Value, ordered: bool) -> PyResult<Call> {
+        let spec = CallSpec { name, args: args.0, ordered, pairing: policy.1, policy: policy.0.clone() };
         Ok(Call(Shared::new(self.0.get()?.call(&place.0, spec).map_err(raise)?, self.0.tasks.clone())))
     }
 
@@ -143,6 +172,32 @@ impl Driver {
 
     fn release(&self) -> PyResult<Op> {
         self.0.op(|driver| async move { Err::<(), _>(driver.release().await) })
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Undo(onceward::operation::EffectView);
+
+#[pymethods]
+impl Undo {
+    #[getter]
+    fn place(&self) -> Place {
+        Place(driver::Place::undoing(&self.0))
+    }
+
+    #[getter]
+    fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    #[getter]
+    fn args(&self) -> Value {
+        Value(self.0.args.clone())
+    }
+
+    #[getter]
+    fn result(&self) -> Value {
+        Value(if let onceward::Outcome::Result(result) = &self.0.outcome { result.clone() } else { Default::default() })
     }
 }
 
@@ -174,6 +229,11 @@ impl Turn {
     #[getter]
     fn version(&self) -> u32 {
         self.0.version
+    }
+
+    #[getter]
+    fn by_hand(&self) -> bool {
+        self.0.by_hand
     }
 }
 
@@ -260,6 +320,23 @@ impl Call {
                 .map(|(index, result)| (index, Value(result)))
                 .collect::<Vec<_>>())
         })
+    }
+
+    fn open_first(&self, length: u64) -> PyResult<Op> {
+        self.0
+            .op(|call| async move { Ok(call.open_first(length).await?.map(|(index, result)| (index, Value(result)))) })
+    }
+
+    fn win(&self, index: u64) -> PyResult<Op> {
+        self.0.op(|call| async move { call.win(index).await })
+    }
+
+    fn raising(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { call.raising().await })
+    }
+
+    fn reject(&self, why: String) -> PyResult<Op> {
+        self.0.op(|call| async move { call.reject(&why).await.map(Next::from) })
     }
 
     fn next_item(&self) -> PyResult<Op> {

@@ -21,13 +21,13 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, this_program: Vec<OsString>
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Driver, Execute, Lookup, Place, Policy, Turn};
+    use super::call::{Call, Driver, Execute, Lookup, Place, Policy, Turn, Undo};
     #[pymodule_export]
     use super::command_line;
     #[pymodule_export]
     use super::op::{Bell, Op};
     #[pymodule_export]
-    use super::store::{Store, View};
+    use super::store::{Moment, Store};
     #[pymodule_export]
     use super::values::{Failure, Outcome, Value};
 

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use onceward::driver::{self, Opened};
-use onceward::operation::{Describe, Entries, Settle, Start};
-use onceward::{Client, Entry, Finding, Options, Result, Seq};
+use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Start};
+use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
+use onceward_core::run::{Amendment, ForkEffects};
+use onceward_core::{RunId, Timestamp};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use serde_json::json;
@@ -21,12 +23,21 @@ pub(crate) struct Store {
     tasks: Handle,
 }
 
-#[pyclass(frozen, get_all)]
-pub(crate) struct View {
-    agent: String,
-    status: String,
-    waits: String,
-    state: Option<Value>,
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub(crate) struct Moment(onceward::Moment);
+
+#[pymethods]
+impl Moment {
+    #[staticmethod]
+    fn seq(seq: u64) -> Self {
+        Self(onceward::Moment::Seq(Seq(seq)))
+    }
+
+    #[staticmethod]
+    fn time(ms: u64) -> Self {
+        Self(onceward::Moment::Time(Timestamp(ms)))
+    }
 }
 
 #[derive(IntoPyObject)]
@@ -41,7 +52,7 @@ impl Store {
     }
 
     /// An operation on one run.
-    fn on<T, F>(&self, run: &str, work: impl FnOnce(Client, onceward_core::RunId) -> F) -> PyResult<Op>
+    fn on<T, F>(&self, run: &str, work: impl FnOnce(Client, RunId) -> F) -> PyResult<Op>
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
@@ -54,10 +65,19 @@ impl Store {
 #[pymethods]
 impl Store {
     #[new]
-    fn new(py: Python<'_>, store: Option<&str>, lease_ms: Option<u64>, grace_ms: Option<u64>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        store: Option<&str>,
+        lease_ms: Option<u64>,
+        grace_ms: Option<u64>,
+        for_tests: bool,
+    ) -> PyResult<Self> {
         let mut options = Options::new(store).map_err(raise)?;
         options.lease = lease_ms.map_or(options.lease, Duration::from_millis);
         options.grace = grace_ms.map_or(options.grace, Duration::from_millis);
+        if for_tests {
+            (options.clock, options.key_file) = (Clock::virtual_time(), None);
+        }
         let opening = Opening::new().map_err(raise)?;
         let tasks = opening.0.clone();
         let client = py.detach(|| tasks.block_on(Client::open(options))).map_err(raise)?;
@@ -99,11 +119,85 @@ impl Store {
         self.on(run, |client, run| async move { client.execute(Start { run, agent, input: input.0 }).await })
     }
 
-    fn describe(&self, run: &str) -> PyResult<Op> {
+    fn rehearse(&self, run: &str, agent: String) -> PyResult<Op> {
+        let tasks = self.tasks.clone();
         self.on(run, |client, run| async move {
-            let view = client.execute(Describe { run }).await?;
-            let (status, waits) = (view.status.to_string(), json!(view.waits).to_string());
-            Ok(View { agent: view.agent, status, waits, state: view.state.map(Value) })
+            Ok(Driver::new(driver::Driver::rehearse(&client, &run, &agent).await?, tasks))
+        })
+    }
+
+    fn advance(&self, ms: u64) -> PyResult<u64> {
+        let clock = &self.client()?.options().clock;
+        clock.advance(Duration::from_millis(ms));
+        Ok(clock.now().0)
+    }
+
+    fn describe(&self, run: &str, at: Option<Moment>, calls: usize) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            Ok(client.execute(Describe { run, at: at.map(|at| at.0), calls }).await?.plain()?.to_string())
+        })
+    }
+
+    fn diff(&self, run: &str, at: Option<Moment>, other: String, to: Option<Moment>) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            let view =
+                |run, at: Option<Moment>| client.execute(Describe { run, at: at.map(|at| at.0), calls: usize::MAX });
+            let (first, second) = (view(run, at).await?, view(client.run_id(&other)?, to).await?);
+            Ok(json!(first.diff(&second)?).to_string())
+        })
+    }
+
+    fn answer(&self, run: &str, wait: String, answer: Value, by: Option<String>) -> PyResult<Op> {
+        self.on(run, |client, run| async move { client.execute(Answer { run, wait, answer: answer.0, by }).await })
+    }
+
+    fn signal(&self, run: &str, name: String, value: Value, key: Option<String>) -> PyResult<Op> {
+        self.on(
+            run,
+            |client, run| async move { Ok(client.execute(Signal { run, name, value: value.0, key }).await?.0) },
+        )
+    }
+
+    fn pause(&self, run: &str, reason: Option<String>) -> PyResult<Op> {
+        self.on(run, |client, run| async move { client.execute(Pause { run, reason }).await })
+    }
+
+    fn resume(&self, run: &str, keep_recorded: bool) -> PyResult<Op> {
+        self.on(run, |client, run| async move { client.execute(Resume { run, keep_recorded }).await })
+    }
+
+    fn cancel(&self, run: &str, reason: Option<String>) -> PyResult<Op> {
+        self.on(
+            run,
+            |client, run| async move { Ok(client.execute(Cancel { run, reason }).await?.plain()?.to_string()) },
+        )
+    }
+
+    fn edit(&self, run: &str, at: Option<u64>, patch: Value) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            let amendment = Amendment::Patch(patch.0.plain()?);
+            Ok(client.execute(Edit { run, at: at.map(Seq), amendment }).await?.plain()?.to_string())
+        })
+    }
+
+    fn fork(
+        &self,
+        run: &str,
+        new: String,
+        at: Option<Moment>,
+        change: Option<(String, Value)>,
+        effects: (bool, bool),
+    ) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            let amendment = |(kind, Value(value)): (String, Value)| match kind.as_str() {
+                "answer" => Ok(Amendment::Answer(value)),
+                "result" => Ok(Amendment::Result(value)),
+                "state" => Ok(Amendment::State(value)),
+                _ => value.plain().map(Amendment::Patch),
+            };
+            let (new, at, amendment) = (client.run_id(&new)?, at.map(|at| at.0), change.map(amendment).transpose()?);
+            let effects = ForkEffects { live: effects.0, undo: effects.1 };
+            Ok(client.execute(Fork { run, new, at, amendment, effects, dry_run: false }).await?.plain()?.to_string())
         })
     }
 

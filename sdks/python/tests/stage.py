@@ -90,9 +90,12 @@ class Stage(contextlib.ExitStack):
     def run(self, program, *args, **env):
         return self.finish(self.start(program, *args, **env))
 
+    def command(self, *args, **env):
+        return self.spawn(Path(sys.executable).with_name("onceward"), *args, **env)
+
     def cli(self, *args, code=0, **env):
         """What the installed command printed: to stdout if it succeeds, and to stderr if not."""
-        process = self.spawn(Path(sys.executable).with_name("onceward"), *args, **env)
+        process = self.command(*args, **env)
         printed, complaints = process.communicate(timeout=PATIENCE)
         assert process.returncode == code, complaints
         return complaints if code else printed

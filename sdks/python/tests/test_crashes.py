@@ -84,10 +84,13 @@ FROZEN = """
 
     @ow.agent
     def agent():
-        decided_by = think()
-        world.note("thought", sys.argv[1])
-        world.wait_for(f"pay {sys.argv[1]}")
-        return pay(decided_by)
+        try:
+            decided_by = think()
+            world.note("thought", sys.argv[1])
+            world.wait_for(f"pay {sys.argv[1]}")
+            return pay(decided_by)
+        finally:
+            world.note("left", sys.argv[1])
 
     world.tell(ow.Runtime(lease=float(sys.argv[2])).run, "r", agent)
 """
@@ -129,6 +132,7 @@ def test_a_frozen_holder_that_wakes_can_write_nothing_and_pays_nothing(stage, rt
     # The first wakes while the second still has the run, and is free to go all the way to the payment.
     allow(stage, "go first", "pay first")
     first.send_signal(signal.SIGCONT)
+    eventually(lambda: stage.notes("left") == ["first"])
     allow(stage, "pay second")
 
     assert stage.finish(first) == stage.finish(second) == {"result": decided_by}

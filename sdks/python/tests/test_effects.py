@@ -132,14 +132,14 @@ class Receipt:
 
 
 def test_plain_data_from_a_person_becomes_the_annotated_type(rt, stage):
-    @ow.effect
+    @ow.effect(once=lambda: "key")
     def pay() -> Receipt:
         raise TimeoutError
 
     agent = ow.agent(lambda: pay())
     (wait,) = waits_of(rt, "r", agent)
     stage.cli("settle", "r", wait.id, "--happened", '{"number": 7}')
-    assert rt.run("r", agent) == Receipt(7)
+    assert rt.run("r", agent) == rt.run("second", agent) == Receipt(7)
 
 
 def test_a_doubt_that_is_settled_while_a_sibling_works_needs_no_second_run(rt):
@@ -218,6 +218,54 @@ def test_no_run_completes_with_an_effect_in_doubt(rt):
 
     (wait,) = waits_of(rt, "r", agent)
     assert "no outcome within" in wait.detail["reason"]
+
+
+def test_an_effect_that_changes_its_argument_stops_the_run_and_cannot_be_taken_for_a_failure(rt):
+    sent = []
+
+    @ow.effect
+    def charge(request):
+        sent.append(request.setdefault("currency", "EUR"))
+
+    @ow.agent
+    def agent():
+        try:
+            charge({})
+        except Exception:
+            return "invoiced instead"
+        return "charged"
+
+    with pytest.raises(ow.Invalid, match="outcome is on record"):
+        rt.run("r", agent)
+    assert (rt.run("r", agent), sent) == ("charged", ["EUR"])
+
+
+def test_a_coroutine_that_was_never_run_is_not_recorded_as_having_happened(rt):
+    pay = ow.effect(name="pay")(lambda: asyncio.sleep(0))
+    assert "async def" in waits_of(rt, "r", ow.agent(lambda: pay()))[0].detail["reason"]
+
+
+def test_an_effect_in_doubt_in_a_cancelled_map_does_not_strand_its_run(rt):
+    begun = []
+
+    @ow.effect
+    async def pay(cents):
+        begun.append(cents)
+        await asyncio.sleep(0.1)
+        raise TimeoutError
+
+    @ow.agent
+    async def agent():
+        batch = asyncio.ensure_future(ow.aio.map(pay, [5]))
+        await asyncio.sleep(0)
+        while not begun:
+            await asyncio.sleep(0.001)
+        batch.cancel()
+        await asyncio.wait([batch])
+
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").settle(wait.id, ow.NotHappened())
+    assert (rt.run("r", agent), begun) == (None, [5])
 
 
 class TestOnce:

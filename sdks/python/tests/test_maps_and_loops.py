@@ -3,10 +3,11 @@ import json
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import Annotated, TypedDict
 
 import pytest
-from pydantic import BaseModel, Field
+from openai.types.chat import ChatCompletionMessageParam
+from pydantic import Base64Bytes, BaseModel, BeforeValidator, Field
 
 import onceward as ow
 from stage import Fuse, Interrupt, interrupted, kinds, waits_of
@@ -194,6 +195,28 @@ def test_a_state_that_breaks_its_type_is_refused_with_its_path(rt, spoil, path):
     with pytest.raises(ow.Invalid, match=f"invalid at {path}:"):
         rt.run("r", ow.agent(lambda: ow.loop(turn, Plan())))
     assert rt.get("r").state() == {"trips": [{"days": 1}], "budget": 10}
+
+
+class Encoded(BaseModel):
+    data: Base64Bytes
+    tags: Annotated[list[str], BeforeValidator(lambda text: text.split(","))]
+
+
+@dataclass
+class Chat:
+    messages: list[ChatCompletionMessageParam]
+    encoded: Encoded
+    built: list = field(default_factory=list)
+
+    def __post_init__(self):
+        self.built.append("once")
+
+
+def test_a_valid_state_is_accepted_as_it_is_whatever_its_validators_expect(rt):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    chat = Chat([{"role": "assistant", "tool_calls": [call]}], Encoded(data=b"/w==", tags="a,b"))
+    assert rt.run("r", ow.agent(lambda: ow.loop(ow.Done, chat))) == chat
+    assert chat.built == ["once"]
 
 
 def test_a_turn_that_forgets_to_return_is_refused_and_the_schema_is_on_record(rt):

@@ -60,6 +60,10 @@ SLOW = """
         world.note("started")
         await asyncio.sleep(3600)
 
+    async def brief():
+        world.note("started")
+        await asyncio.sleep(0.5)
+
     async def main():
         await asyncio.gather(ow.step(slow_async)())
 
@@ -69,6 +73,7 @@ SLOW = """
         "effect": lambda: ow.effect(slow)(),
         "map": lambda: ow.map(lambda _: ow.step(slow)(), [1, 2]),
         "async": main,
+        "async effect": ow.effect(brief),
     }
     try:
         ow.Runtime().run("r", ow.agent(name="a")(agents[where]))
@@ -77,7 +82,7 @@ SLOW = """
 """
 
 
-@pytest.mark.parametrize("where", ["step", "backoff", "effect", "map", "async"])
+@pytest.mark.parametrize("where", ["step", "backoff", "effect", "map", "async", "async effect"])
 def test_ctrl_c_gives_the_lease_back_and_records_no_failure(stage, rt, where):
     process = stage.start(SLOW, where)
     eventually(lambda: stage.notes("started"))

@@ -165,6 +165,60 @@ def test_a_sync_agent_runs_off_the_event_loop(rt):
     assert asyncio.run(rt.aio.run("r", agent)) == ["hi", False]
 
 
+def test_an_error_out_of_a_loop_has_its_place_in_a_race(rt):
+    seen, fuse = [], Fuse()
+
+    async def failing():
+        async def turn(_):
+            await nap(0.1)
+            raise ValueError
+
+        with contextlib.suppress(ValueError):
+            await ow.aio.loop(turn, 0)
+        seen.append("loop")
+
+    async def quick():
+        for _ in range(5):
+            await nap(0)
+        seen.append("steps")
+
+    @ow.agent
+    async def agent():
+        await asyncio.gather(failing(), quick())
+        fuse()
+
+    interrupted(rt, "r", agent)
+    rt.run("r", agent)
+    assert seen[:2] == seen[2:]
+
+
+def test_items_that_share_a_lock_round_their_effects_replay(rt):
+    paid, fuse = [], Fuse()
+
+    @ow.effect
+    async def pay(label):
+        paid.append(label)
+
+    @ow.agent
+    async def agent():
+        lock = asyncio.Lock()
+
+        async def item(number):
+            await nap(0)
+            await asyncio.sleep(0 if fuse.blown == (number == 0) else 0.1)
+            async with lock:
+                await pay(f"{number}a")
+                if number == 1:
+                    fuse()
+                await pay(f"{number}b")
+
+        await ow.aio.map(item, range(2))
+
+    interrupted(rt, "r", agent)
+    rt.run("r", agent)
+    assert sorted(paid) == ["0a", "0b", "1a", "1b"]
+
+
 class TestChangedCode:
     @pytest.fixture
     def pay(self):
@@ -213,6 +267,34 @@ class TestChangedCode:
         interrupted(rt, "r", version(lambda: [keep("A"), keep("B"), Fuse()()]))
         assert rt.run("r", version(lambda: [keep("A"), keep("B"), keep("C")])) == ["a", "b", "C"]
         assert kinds(rt).count("call.kept") == 2
+
+    def test_a_call_added_before_kept_ones_takes_their_results_in_order(self, rt):
+        keep = ow.step(name="nap", on_change="keep")(nap.__wrapped__)
+
+        def calling(*spans):
+            async def agent():
+                return [[await keep(span) for span in spans], await ow.aio.now(), fuse()][0]
+
+            return version(agent)
+
+        fuse = Fuse()
+        interrupted(rt, "r", calling(0.001, 0.002))
+        assert rt.run("r", calling(0, 0.001)) == [0.001, 0.002]
+
+    def test_what_diverging_code_recorded_does_not_hold_the_old_code_back(self, rt, pay):
+        interrupted(rt, "r", version(lambda: [pay(5), Fuse()()]))
+        assert waits_of(rt, "r", version(lambda: [say("triage"), pay(7)]))[0].kind == "diverged"
+        assert rt.run("r", version(lambda: [pay(5), say("reply")])) == [None, "reply"]
+
+    def test_a_person_can_let_all_diverged_runs_keep_their_results(self, rt, stage, pay):
+        new = version(lambda: [say("new"), pay(5)])
+        for id in "ab":
+            interrupted(rt, id, version(lambda: [say("old"), pay(5), Fuse()()]))
+            waits_of(rt, id, new)
+        stage.cli("resume", "--keep-recorded", "--diverged")
+        assert rt.get("a").status == "queued"
+        assert [rt.run(id, new) for id in "ab"] == [["old", None]] * 2
+        assert self.paid == [5, 5]
 
     def test_keep_is_refused_where_the_recorded_calls_overlapped(self, rt):
         @ow.step(name="nap", on_change="keep")

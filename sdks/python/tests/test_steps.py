@@ -228,9 +228,12 @@ class TestFailedRuns:
         with pytest.raises(ConnectionError):
             rt.run("r", agent)
         down.clear()
-        with pytest.raises(ow.Failed, match="stays failed, because the effect undo"):
+        with pytest.raises(ow.Failed, match=r"stays failed, because the effect undo.*onceward fork r NEW_ID --at 1"):
             rt.run("r", agent)
         assert executed == ["a", "undo"]
+        rt.get("r").fork("again", at=1)
+        rt.run("again", agent)
+        assert executed == ["a", "undo", "a"]
 
     def test_effects_of_other_items_do_not_keep_a_batch_failed(self, rt):
         fetch, down, executed = self.outage()

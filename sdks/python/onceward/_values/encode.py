@@ -64,7 +64,7 @@ def _tag(value: Any, room: int) -> Any:
         return tagger(value, room)
     if isinstance(value, enum.Enum):
         return {"$": "enum", **reference(cls), "v": _tag(value.value, room)}
-    if is_record(cls):
+    if is_record(cls) and not isinstance(value, dict | list | tuple | set | str | BaseException):
         return _record(value, room)
     if is_named_tuple(cls):
         return {"$": "tuple", **reference(cls), "v": _items(value, room)}

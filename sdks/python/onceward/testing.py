@@ -1,0 +1,137 @@
+"""A kit for unit tests of agents. It runs them on the real engine, in a throwaway store and in virtual time."""
+
+import tempfile
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Any, ParamSpec, TypeVar, overload
+
+from ._agent import Agent
+from ._errors import Waiting
+from ._native import Store
+from ._options import Duration, millis
+from ._run import Run
+from ._runtime import Runtime
+from ._views import moment
+
+__all__ = ["Call", "Crash", "Harness"]
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+class Crash(BaseException):
+    """The run died where `Harness.crash_after` asked. Run it again to resume it."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One execution of a step or an effect. `args` has its recorded arguments, by name."""
+
+    name: str
+    args: dict[str, Any]
+
+
+def _name(call: Callable[..., Any] | str) -> str:
+    return call if isinstance(call, str) else vars(call)["_definition"].parameters.name
+
+
+class Harness:
+    """Runs agents for a test. Use it in a `with` block, or `close` it.
+
+    Timers and pauses between attempts take no time: they move the clock.
+
+    Attributes:
+        calls: The steps and effects that have executed, in order. Replayed ones are not among them.
+        runtime: The runtime, for anything else. Its runs have the same stubs and clock.
+    """
+
+    def __init__(self, *, id: str = "test") -> None:
+        self.calls: list[Call] = []
+        self._id = id
+        self._stubs: dict[str, Callable[..., Any]] = {}
+        self._answers: list[tuple[str, object]] = []
+        self._crashes: dict[str, tuple[int, bool]] = {}
+        self._folder = tempfile.TemporaryDirectory(prefix="onceward-")
+        self._store = Store(str(Path(self._folder.name, "ledger.db")), None, 300, True)
+        self.runtime = Runtime._over(self._store, _Probe(self))
+
+    @overload
+    def run(self, agent: Agent[P, Coroutine[Any, Any, T]], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    @overload
+    def run(self, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def run(self, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Starts or resumes the run, giving it the prepared answers as it asks. Raises `Waiting` if there is none."""
+        while True:
+            try:
+                return self.runtime.run(self._id, agent, *args, **kwargs)
+            except Waiting as waiting:
+                asked = {wait.name: wait.id for wait in reversed(waiting.waits) if wait.kind == "question"}
+                prepared = next((at for at, (name, _) in enumerate(self._answers) if name in asked), None)
+                if prepared is None:
+                    raise
+            name, answer = self._answers.pop(prepared)
+            self.handle.answer(asked[name], answer)
+
+    @property
+    def handle(self) -> Run:
+        """The run's handle."""
+        return self.runtime.get(self._id)
+
+    def stub(self, call: Callable[..., Any] | str, result: Any) -> None:
+        """Has a step or an effect return `result`. An exception is raised instead, and a function is called instead."""
+
+        def constant(*_: object, **__: object) -> Any:
+            if isinstance(result, BaseException):
+                raise result
+            return result
+
+        self._stubs[_name(call)] = result if callable(result) else constant
+
+    def answer(self, name: str, answer: object) -> None:
+        """Prepares the answer to the next question, or request for approval, of this name."""
+        self._answers.append((name, answer))
+
+    def crash_after(self, call: Callable[..., Any] | str, *, nth: int = 1, recorded: bool = False) -> None:
+        """Has the run die after the `nth` execution from now of a step or an effect, and `run` raise `Crash`.
+
+        It dies before the outcome is recorded, which is the moment that leaves an effect in doubt, unless `recorded`.
+        """
+        self._crashes[_name(call)] = (nth, recorded)
+
+    @property
+    def now(self) -> datetime:
+        return moment(self._store.advance(0))
+
+    def advance(self, span: Duration) -> None:
+        """Moves the clock on."""
+        self._store.advance(millis("span", span) or 0)
+
+    def close(self) -> None:
+        self.runtime.close()
+        self._folder.cleanup()
+
+    def __enter__(self) -> "Harness":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class _Probe:
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+
+    def executing(self, name: str, args: dict[str, Any]) -> Callable[..., Any] | None:
+        if not name.startswith("onceward."):
+            self._harness.calls.append(Call(name, args))
+        return self._harness._stubs.get(name)
+
+    def crash(self, name: str, recorded: bool) -> BaseException | None:
+        crashes = self._harness._crashes
+        left, when = crashes.get(name, (0, None))
+        if when is not recorded:
+            return None
+        crashes[name] = (left - 1, when)
+        return Crash(f"the run died after {name}") if left == 1 else None
