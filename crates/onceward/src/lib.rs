@@ -35,7 +35,6 @@ pub mod driver;
 mod engine;
 pub mod operation;
 mod options;
-mod plain;
 mod random;
 mod schema;
 mod sdk;
@@ -49,5 +48,4 @@ pub use onceward_core::{
 };
 pub use operation::Moment;
 pub use options::Options;
-pub use plain::Difference;
 pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step};

@@ -61,7 +61,7 @@ impl Run {
     /// The entries that cancel the run, unless it is cancelled.
     pub fn cancel(&self, id: &RunId, reason: Option<&str>, driven: bool) -> Result<Vec<Draft>> {
         if self.cancelled.is_some() {
-            return Ok(Vec::new());
+            return Ok(self.fence(driven).collect());
         }
         self.check_unfinished(id)?;
         Ok(self.fence(driven).chain([Event::RunCancelled { reason: reason.map(str::to_owned) }.into()]).collect())

@@ -1,13 +1,34 @@
 //! Bookmarks rest on one property: the entries that a run says it needs fold to the same run as all of them.
 
 use onceward_core::run::{
-    Attempt, Call, CallKind, EffectTerms, Ending, Fact, Finding, Frame, Progress, Run, StepPolicy,
+    Attempt, Call, CallKind, EffectTerms, Ending, Fact, Finding, Frame, Progress, StepPolicy, Validate,
 };
-use onceward_core::{Failure, Fold, Millis, Outcome, Timestamp};
+use onceward_core::{Failure, Fold, Millis, Outcome, Seq, Timestamp};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use crate::story::{Story, call, value};
+use crate::story::{Story, call, id, value};
+
+const KINDS: [CallKind; 8] = {
+    use CallKind::*;
+    [Step, Effect, Map, Loop, First, Question, Signal, Timer]
+};
+
+const ANYTHING: Validate = |_, _| Ok(Vec::new());
+
+/// Has a person do something, perhaps to `subject`.
+fn intervene(story: &mut Story, subject: &Call, how: u8) {
+    let (run, truth) = (&story.run, value(if how.is_multiple_of(5) { "false" } else { "true" }));
+    let record = run.find(&subject.key).map(|record| record.seq).unwrap_or_default();
+    let drafts = match how % 8 {
+        0 => run.pause(&id(), None),
+        1 | 2 => run.resume(&id(), how % 16 == 1),
+        3 | 4 => run.signal(&id(), "signal", &truth, ANYTHING).map(Some),
+        5 if how < 128 => return story.edit(record),
+        _ => run.answer(&format!("question-{record}"), &truth, None, ANYTHING),
+    };
+    story.write(drafts.unwrap_or_default());
+}
 
 /// Makes something happen to a new call or to one on record. Much of it is refused, which is part of the test.
 fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize, u8)) {
@@ -22,7 +43,7 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
     let subject = match calls.get(which % (calls.len() + 2)) {
         Some(call) => call.clone(),
         None => {
-            let kind = [CallKind::Step, CallKind::Effect, CallKind::Map, CallKind::Loop][usize::from(what / 16 % 4)];
+            let kind = KINDS[usize::from(what / 16) % KINDS.len()];
             let frame = frames.get(which / 64 % (frames.len() + 1)).copied();
             calls.push(call(kind, frame, story.entries.len() as u64));
             calls[calls.len() - 1].clone()
@@ -34,6 +55,9 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
     let terms = EffectTerms { timeout_ms: Millis(0), keyed_ms: Some(Millis(50)), undoable: false };
     let fact = match (what % 16, story.run.find(&subject.key).map_or(&Progress::None, |record| &record.progress)) {
         (0, _) => Fact::Cancelled { waited: Millis(1) },
+        (13.., _) => return intervene(story, &subject, how),
+        (2, Progress::Wait(_)) => Fact::Rejected { reason: String::new() },
+        (2..6, Progress::Map(_)) if subject.key.kind == CallKind::First => Fact::Decided { index: u64::from(how % 3) },
         (1, _) => {
             let mut error = error;
             error.steps = story.run.calls().rev().take(3).map(|record| record.seq).collect();
@@ -56,8 +80,11 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
             schema: value(&(how % 2).to_string()),
         },
         _ => match subject.key.kind {
-            CallKind::Effect => Fact::Begin { key: "k".into(), terms, once: None, approval: false },
-            CallKind::Map => Fact::MapStarted,
+            CallKind::Effect => Fact::Begin { key: "k".into(), terms, once: None, approval: how % 4 == 0 },
+            CallKind::Map | CallKind::First => Fact::MapStarted,
+            CallKind::Question | CallKind::Signal | CallKind::Timer => {
+                Fact::Await { schema: value("{}"), deadline: Some(story.now + Millis(how.into())) }
+            }
             CallKind::Loop => Fact::LoopStarted { version: 1, schema: value("0") },
             _ => Fact::Stepped { attempt, took: Millis(0), policy: StepPolicy { retries: 1, backoff: Millis(1) } },
         },
@@ -66,7 +93,7 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 128, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 256, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn the_needed_entries_and_those_after_them_fold_to_the_same_run(
@@ -78,16 +105,19 @@ proptest! {
         for (count, action) in actions.into_iter().enumerate() {
             story.now = Timestamp(count as u64);
             act(&mut story, &mut calls, action);
+            while let Some(draft) = story.run.follow_up(story.now, ANYTHING) {
+                story.write([draft]);
+            }
             if count == bookmark_after {
                 bookmark = (story.run.needed().unwrap(), story.entries.len());
             }
         }
         for (needed, rest) in [bookmark, (story.run.needed().unwrap(), story.entries.len())] {
-            let mut loaded = Run::default();
-            for entry in needed.iter().map(|seq| &story.entries[seq.0 as usize]).chain(&story.entries[rest..]) {
-                prop_assert_eq!(loaded.apply(entry), Ok(()));
+            // An edit is a bookmark itself, so a load never starts before one.
+            if story.entries[rest..].iter().all(|entry| entry.event.rewind().is_none()) {
+                let loaded = story.fold(needed.into_iter().chain((rest as u64..story.entries.len() as u64).map(Seq)));
+                prop_assert_eq!(&loaded, &story.run);
             }
-            prop_assert_eq!(&loaded, &story.run);
         }
     }
 }

@@ -1,7 +1,8 @@
 //! A run's journal in memory, on a clock that the test sets.
 
 use onceward_core::run::{
-    Acquisition, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Report, Ruling, Run, Site,
+    Acquisition, Aftermath, Amendment, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Report, Rewind,
+    Ruling, Run, Site,
 };
 use onceward_core::{Draft, Entry, Event, Fold, Limits, RunId, Seq, Timestamp, Value};
 
@@ -24,6 +25,8 @@ pub(crate) struct Story {
     pub(crate) run: Run,
     pub(crate) entries: Vec<Entry>,
     pub(crate) now: Timestamp,
+    /// What the run needed after each entry.
+    needed: Vec<Vec<Seq>>,
 }
 
 impl Story {
@@ -42,6 +45,7 @@ impl Story {
             let entry = draft.stamp(Seq(self.entries.len() as u64), self.now, "actor", "principal");
             self.run.apply(&entry).expect("a decided entry folds");
             self.entries.push(entry);
+            self.needed.extend(self.run.needed());
         }
     }
 
@@ -60,6 +64,33 @@ impl Story {
         let kind = drafts.last().map(|draft| draft.event.kind());
         self.write(drafts);
         kind
+    }
+
+    pub(crate) fn fold(&self, entries: impl IntoIterator<Item = Seq>) -> Run {
+        let mut run = Run::default();
+        for seq in entries {
+            assert_eq!(run.apply(&self.entries[seq.0 as usize]), Ok(()), "entry {seq}");
+        }
+        run
+    }
+
+    /// Replaces the step's result or the checkpoint at entry `at`, if that can be done, and takes the lease again.
+    pub(crate) fn edit(&mut self, at: Seq) {
+        let (amendment, as_of) =
+            (Amendment::Patch(serde_json::json!([])), |at: Seq| self.fold(self.needed[at.0 as usize].clone()));
+        let Ok(target) = as_of(at).target(self.entries.get(at.0 as usize), &amendment) else { return };
+        let Ok(abandoned) = self.run.before_edit(&id(), false) else { return };
+        let then = as_of(target.at);
+        let amended = then
+            .amend(target.call, &amendment, &Limits::default(), |_, _| Ok(Vec::new()))
+            .expect("an empty patch fits");
+        let mut since = Aftermath::since(&then);
+        self.entries[target.at.0 as usize + 1..].iter().for_each(|entry| since.see(&id(), entry));
+        self.write(abandoned);
+        let drafts = self.run.edit(&then, target.call, Rewind::to(target.at, Vec::new(), since.effects()), since);
+        self.run = then;
+        self.write(drafts.into_iter().chain([amended]));
+        self.take_over();
     }
 
     pub(crate) fn end(&mut self, ending: Ending) {

@@ -1,4 +1,4 @@
-//! The Rust SDK, on a real store. An agent is interrupted by dropping its run, as a caller's timeout would.
+//! Steps, effects, maps and loops. An agent is interrupted by dropping its run, as a caller's timeout would.
 
 use std::sync::Arc;
 use std::time::Duration;

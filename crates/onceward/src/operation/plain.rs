@@ -4,7 +4,7 @@ use onceward_core::{Json, Outcome, Result, Value};
 use serde::Serialize;
 use serde_json::json;
 
-use crate::operation::{CallView, Cancellation, EffectView, Rewound, RunView};
+use super::{CallView, Cancellation, EffectView, Rewound, RunView};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {

@@ -1,0 +1,4 @@
+//! The Rust SDK, on a real store.
+
+mod people;
+mod runs;
