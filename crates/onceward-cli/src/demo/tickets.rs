@@ -55,11 +55,15 @@ fn parse(bytes: &[u8]) -> Result<Vec<Ticket>, String> {
 }
 
 fn parse_line(line: &str) -> Result<Ticket, String> {
+    if line.contains('\r') {
+        return Err("its lines end in a lone carriage return; save it with LF or CRLF".to_owned());
+    }
     if !line.starts_with('{') {
         return Err("it is not a JSON object".to_owned());
     }
     // Each line is parsed alone, so the line number in serde's message would always be 1.
-    let ticket: Ticket = serde_json::from_str(line).map_err(|error| error.to_string().replace("line 1 ", ""))?;
+    let ticket: Ticket = serde_json::from_str(line)
+        .map_err(|error| error.to_string().replace("line 1 ", "").replace("u32", "a whole number of cents"))?;
     match ticket {
         Ticket { cents: 0, .. } => Err("cents must be at least 1".to_owned()),
         Ticket { id, order, .. } if id.is_empty() || order.is_empty() => {
