@@ -43,8 +43,10 @@ pub struct Replay {
     by_key: HashMap<CallKey, Seq>,
     /// The identities of calls that have been claimed under another one. No later call may take them.
     spent: HashSet<CallKey>,
-    /// The items that have recorded effects or questions.
-    bound_items: HashSet<Frame>,
+    /// For each frame that has recorded effects or questions at any depth, those of them that are unclaimed.
+    effects_in: HashMap<Frame, BTreeSet<Seq>>,
+    /// How many of them each map or loop has.
+    effects_under: HashMap<Seq, usize>,
     /// The unclaimed calls that stand for an effect or a question.
     effects: BTreeSet<Seq>,
     /// Steps and loops before this entry pair as if they had asked for [`Pairing::Keep`].
@@ -99,7 +101,12 @@ impl Replay {
             replay.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
             replay.unclaimed.insert(seq, record);
         }
-        replay.bound_items = replay.effects.iter().flat_map(|seq| replay.frames_of(*seq)).collect();
+        for seq in replay.effects.clone() {
+            for frame in replay.frames_of(seq).collect::<Vec<_>>() {
+                replay.effects_in.entry(frame).or_default().insert(seq);
+                *replay.effects_under.entry(frame.of).or_default() += 1;
+            }
+        }
         replay
     }
 
@@ -146,7 +153,7 @@ impl Replay {
         let own: Vec<_> = std::iter::successors(key.site.frame, |frame| *self.parents.get(&frame.of)?).collect();
         // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go on.
         let is_sibling =
-            |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.bound_items.contains(it));
+            |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.effects_in.contains_key(it));
         let effect = || self.effects.iter().take_while(|_| binding).find(|seq| !self.frames_of(**seq).any(is_sibling));
         namesake.or_else(effect).copied()
     }
@@ -200,20 +207,18 @@ impl Replay {
 
     /// Whether `item` would only be held if it began now, by the recorded effects of other items of its map.
     pub fn is_early(&self, item: Frame) -> bool {
-        !self.bound_items.contains(&item)
-            && self.effects.iter().any(|seq| self.frames_of(*seq).any(|it| it.of == item.of))
+        !self.effects_in.contains_key(&item) && self.effects_under.get(&item.of).is_some_and(|count| *count > 0)
     }
 
     /// The first unclaimed effect in `frame`, or in the whole run. While there is one, the frame may not end.
     pub fn unclaimed_effect(&self, frame: Option<Frame>) -> Option<Seq> {
-        let inside = |seq: &Seq| frame.is_none_or(|frame| self.frames_of(*seq).any(|it| it == frame));
-        self.effects.iter().copied().find(inside)
+        frame.map_or(Some(&self.effects), |frame| self.effects_in.get(&frame))?.first().copied()
     }
 
     /// The items of a map that have recorded calls and have not ended. Those with effects come first.
     pub fn unfinished_items(&self, map: Seq) -> Vec<u64> {
         let mut items: Vec<_> = self.lanes.keys().flatten().filter(|frame| frame.of == map).collect();
-        items.sort_unstable_by_key(|item| (!self.bound_items.contains(item), item.index));
+        items.sort_unstable_by_key(|item| (!self.effects_in.contains_key(item), item.index));
         items.into_iter().map(|item| item.index).collect()
     }
 
@@ -225,7 +230,7 @@ impl Replay {
     fn excuse(&mut self, which: impl Fn(&CallRecord, Frame) -> bool) {
         let chosen = |record: &&CallRecord| self.frames_of(record.seq).any(|frame| which(record, frame));
         for seq in self.unclaimed.values().filter(chosen).map(|record| record.seq).collect::<Vec<_>>() {
-            self.effects.remove(&seq);
+            self.unbind(seq);
             self.unclaimed.entry(seq).and_modify(|record| record.excused = true);
         }
     }
@@ -288,16 +293,26 @@ impl Replay {
     }
 
     fn take(&mut self, seq: Seq, under: &CallKey) -> Option<CallRecord> {
+        self.unbind(seq);
         let record = self.unclaimed.remove(&seq)?;
         for key in record.keys() {
             self.by_key.remove(key);
         }
         self.spent.extend(record.keys().filter(|key| *key != under).cloned());
-        self.effects.remove(&seq);
         self.tally(&record.key.site).expected.remove(&seq);
         // It has no place yet if it was excused or skipped.
         self.enqueue(&record);
         Some(record)
+    }
+
+    /// Stops expecting an unclaimed effect.
+    fn unbind(&mut self, seq: Seq) {
+        if self.effects.remove(&seq) {
+            for frame in self.frames_of(seq).collect::<Vec<_>>() {
+                self.effects_in.entry(frame).or_default().remove(&seq);
+                self.effects_under.entry(frame.of).and_modify(|count| *count -= 1);
+            }
+        }
     }
 
     fn frames_of(&self, unclaimed: Seq) -> impl Iterator<Item = Frame> {

@@ -36,7 +36,7 @@ pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
 pub use report::{Attempt, Fact, Report, Ruling};
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
-pub use script::Script;
+pub use script::{Cue, Script};
 pub use step::StepPolicy;
 pub use waiting::{Pending, Validate, late_answer};
 

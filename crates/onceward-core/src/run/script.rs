@@ -8,6 +8,17 @@ use std::collections::{BTreeMap, HashMap};
 use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Report, Run};
 use crate::{Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
 
+/// What a script makes of a report that does not contradict it.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Cue {
+    /// It is as recorded, and the call now stands so.
+    Record(Box<CallRecord>),
+    /// It is as recorded.
+    Same,
+    /// The record does not go that far.
+    Beyond,
+}
+
 /// What a run did, frame by frame.
 pub struct Script {
     id: RunId,
@@ -81,20 +92,21 @@ impl Script {
         }
     }
 
-    /// Compares a report with the record. Returns what to tell the driver about the call, or `None` if the report goes
-    /// beyond the record.
-    pub fn rule(&mut self, Report { call, fact }: &Report) -> Result<Option<CallRecord>> {
+    /// Compares a report with the record.
+    pub fn rule(&mut self, Report { call, fact }: &Report) -> Result<Cue> {
         if let Fact::Kept { recorded } = fact {
             self.by_key.insert(call.key.clone(), *recorded);
         }
-        let Some(record) = self.by_key.get(&call.key).and_then(|seq| self.calls.get(seq)) else { return Ok(None) };
+        let Some(record) = self.by_key.get(&call.key).and_then(|seq| self.calls.get(seq)) else {
+            return Ok(Cue::Beyond);
+        };
         let (index, now) = match fact {
-            Fact::Kept { .. } => return Ok(Some(self.at_turn(record, 0))),
+            Fact::Kept { .. } => return Ok(Cue::Record(Box::new(self.at_turn(record, 0)))),
             Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
             Fact::Checkpoint { turn, state, .. } => (*turn, state),
-            _ => return Ok(None),
+            _ => return Ok(Cue::Beyond),
         };
-        let Some(end) = self.ends.remove(&Frame { of: record.seq, index }) else { return Ok(None) };
+        let Some(end) = self.ends.remove(&Frame { of: record.seq, index }) else { return Ok(Cue::Beyond) };
         let what = format!(
             "{} {index} of {}",
             if record.key.kind == CallKind::Loop { "turn" } else { "item" },
@@ -103,18 +115,17 @@ impl Script {
         let (then, next) = match (&end.event, fact) {
             // A state of another version cannot be compared. The next turn starts from the recorded one, upgraded.
             (Event::LoopCheckpoint { state, version, .. }, Fact::Checkpoint { version: today, .. }) => {
-                (if version == today { state } else { now }, self.at_turn(record, index + 1))
+                (if version == today { state } else { now }, Some(self.at_turn(record, index + 1)))
             }
-            (Event::LoopCompleted { result, .. }, Fact::LoopCompleted { .. }) | (Event::MapItem { result, .. }, _) => {
-                (result, record.clone())
-            }
+            (Event::LoopCompleted { result, .. }, Fact::LoopCompleted { .. }) => (result, Some(record.clone())),
+            (Event::MapItem { result, .. }, _) => (result, None),
             _ => {
                 return Err(
                     self.differs(end.seq, &format!("{what} now ends the loop where it went on, or the reverse"))
                 );
             }
         };
-        self.compare(end.seq, &what, then, now).map(|()| Some(next))
+        self.compare(end.seq, &what, then, now).map(|()| next.map_or(Cue::Same, |next| Cue::Record(Box::new(next))))
     }
 
     /// Judges a replay that has stopped. `ended` is how the agent ended, if it did; `unclaimed` is the first recorded call

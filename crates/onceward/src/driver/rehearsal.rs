@@ -3,7 +3,7 @@
 //! A script stands in for the engine. A call that would have to execute waits for ever instead, so the replay comes to
 //! rest at the end of the record, and is judged there.
 
-use onceward_core::run::{CallKey, Ending, Replay, Report, Script};
+use onceward_core::run::{CallKey, Cue, Ending, Replay, Report, Script};
 use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
 
 use super::state::State;
@@ -53,7 +53,11 @@ impl Driver {
 impl Rehearsal {
     pub(super) fn record(&mut self, reports: &[Report]) -> Result<Recorded> {
         let receipt = |report| {
-            Ok(self.script.rule(report)?.map_or(Receipt::Unsettled, |record| Receipt::Record(Box::new(record))))
+            Ok(match self.script.rule(report)? {
+                Cue::Record(record) => Receipt::Record(record),
+                Cue::Same => Receipt::Noted,
+                Cue::Beyond => Receipt::Unsettled,
+            })
         };
         let receipts = reports.iter().map(receipt).collect::<Result<_>>()?;
         Ok(Recorded { receipts, news: Vec::new(), len: Seq(0), paused: false, cancelled: None })

@@ -1,8 +1,10 @@
 //! The operations that go back in a run: edits and forks.
 
+use std::collections::BTreeMap;
+
 use onceward_core::once::Once;
 use onceward_core::run::{Aftermath, Amendment, Leftover, Origin, Rewind, Run, Target, Witness};
-use onceward_core::{Digest, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
+use onceward_core::{Digest, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
 
 use super::Engine;
 use super::change::Change;
@@ -126,33 +128,54 @@ impl Engine {
     }
 
     pub(super) async fn effect_views(&self, effects: &[Leftover]) -> Result<Vec<EffectView>> {
-        let mut views = Vec::with_capacity(effects.len());
-        for Leftover { completed, begun, name, undoable, undo, .. } in effects {
-            let args = self
-                .entry(&completed.run, *begun)
-                .await?
-                .event
-                .call()
-                .map(|call| call.args.clone())
-                .unwrap_or_default();
-            let (outcome, _) = self.outcome_in(&completed.run, completed.seq).await?;
-            views.push(EffectView {
+        let mut wanted = BTreeMap::<&RunId, BTreeMap<Seq, Option<Event>>>::new();
+        for effect in effects {
+            wanted
+                .entry(&effect.completed.run)
+                .or_default()
+                .extend([(effect.begun, None), (effect.completed.seq, None)]);
+        }
+        for (run, events) in &mut wanted {
+            let Some((first, last)) = events.keys().next().copied().zip(events.keys().next_back().copied()) else {
+                continue;
+            };
+            let mut reader = self.reader(run).await?;
+            reader.only = Some(&["effect.begun", "effect.completed"]);
+            let keep = |entry: Entry, _: &_| {
+                events.entry(entry.seq).and_modify(|event| *event = Some(entry.event));
+                Ok(true)
+            };
+            reader.scan(first..last.next(), keep).await?;
+        }
+        let view = |Leftover { completed, begun, name, undoable, undo, .. }: &Leftover| {
+            let event = |seq| wanted.get(&completed.run)?.get(seq)?.as_ref();
+            let (Some(call), Some(Event::EffectCompleted { outcome, .. })) =
+                (event(begun).and_then(Event::call), event(&completed.seq))
+            else {
+                return Err(not_an_outcome(&completed.run, completed.seq));
+            };
+            let (args, outcome) = (call.args.clone(), outcome.clone());
+            Ok(EffectView {
                 completed: completed.clone(),
                 name: name.clone(),
                 args,
                 outcome,
                 undoable: *undoable,
                 undo: *undo,
-            });
-        }
-        Ok(views)
+            })
+        };
+        effects.iter().map(view).collect()
     }
 
     /// The outcome of an effect, and whether a person gave it.
     pub(super) async fn outcome_in(&self, run: &RunId, seq: Seq) -> Result<(Outcome, bool)> {
         match self.entry(run, seq).await?.event {
             Event::EffectCompleted { outcome, witness } => Ok((outcome, witness == Witness::Person)),
-            _ => Err(Error::tampered(&run.journal(), seq, "another entry takes it for an effect's outcome")),
+            _ => Err(not_an_outcome(run, seq)),
         }
     }
+}
+
+fn not_an_outcome(run: &RunId, seq: Seq) -> Error {
+    Error::tampered(&run.journal(), seq, "another entry takes it for an effect's outcome")
 }
