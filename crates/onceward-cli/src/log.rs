@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use onceward::operation::{Describe, Entries};
-use onceward::{Client, Entry, Json, Seq, Status};
+use onceward::{Client, Entry, Event, Json, Seq, Status};
 
 use crate::output::{Done, Output, clipped, time};
 
@@ -74,6 +74,8 @@ fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
             parent.unwrap_or_default(),
             rewind.left_behind.len()
         ));
+    } else if let Event::LeftoverClaimed { completed } = &entry.event {
+        parts.push(format!("entry {} of {}", completed.seq, completed.run));
     } else if entry.event.kind() == "run.leased" {
         parts.extend(entry.epoch.map(|epoch| format!("epoch {epoch}, by {}", entry.actor)));
     }

@@ -99,7 +99,9 @@ pub(crate) async fn resume(Resume { mut runs, keep_recorded, diverged }: Resume,
     for run in runs {
         match async { client.execute(operation::Resume { run: client.run_id(&run)?, keep_recorded }).await }.await {
             Ok(()) => {
-                out.say(format_args!("Run {run} goes on when its agent next runs."))?;
+                out.say(format_args!(
+                    "Run {run} is not paused now. Unless it has other waits, it goes on when next run."
+                ))?;
                 resumed.push(run);
             }
             Err(refusal) => refusals.push(refusal),

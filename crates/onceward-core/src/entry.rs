@@ -254,6 +254,17 @@ impl Event {
         if let Self::RunEdited { rewind } | Self::RunForked { rewind } = self { Some(rewind) } else { None }
     }
 
+    /// Whether this is the rest of the change that the entry before it began, so that no fork may come between them.
+    pub fn completes_previous(&self) -> bool {
+        matches!(
+            self,
+            Self::LeftoverClaimed { .. }
+                | Self::SignalReturned { .. }
+                | Self::StepEdited { .. }
+                | Self::LoopEdited { .. }
+        )
+    }
+
     /// The only earlier entries that matter from here on, if this event lists them.
     pub fn spans(&self) -> Option<&[Span]> {
         if let Self::Bookmarked { spans } = self {

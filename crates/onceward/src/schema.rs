@@ -12,7 +12,7 @@ impl Schema {
 
     /// The ways in which `value` breaks the schema, each as a JSON Pointer and a complaint.
     pub(crate) fn problems(&self, value: &Value) -> Result<Vec<(String, String)>> {
-        let plain = value.plain()?;
+        let plain = value.for_schema()?;
         let problem = |error: jsonschema::ValidationError<'_>| {
             (error.instance_path().to_string(), error.masked_with(brief(error.instance())).to_string())
         };

@@ -23,6 +23,9 @@ _Action: TypeAlias = Op[Execute | Lookup | Outcome]
 
 _log = logging.getLogger("onceward")
 
+# The names of all steps and effects, by which a test harness notices a misspelt one.
+defined: set[str] = set()
+
 
 @dataclass(frozen=True)
 class Definition:
@@ -43,6 +46,7 @@ class Definition:
     def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Makes `wrapper` look like the function, and lets the definition be found from it."""
         vars(functools.update_wrapper(wrapper, self.function))["_definition"] = self
+        defined.add(self.parameters.name)
         return wrapper
 
 

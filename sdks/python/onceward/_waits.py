@@ -10,7 +10,7 @@ from ._call import Raise, unwrap
 from ._context import in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
-from ._native import Failure, Outcome, Policy
+from ._native import Failure, Outcome, Policy, Value
 from ._options import Duration, millis, text
 from ._schema import Shape
 from ._values import Hints, Misfit, decode, decode_error, encode
@@ -82,6 +82,16 @@ def _shape(annotation: Any, what: str) -> Shape:
     return Shape(annotation, what)
 
 
+def _read(given: Value, shape: Shape | None, hints: Hints) -> Any:
+    if shape is None:
+        return decode(given.text, hints)
+    try:
+        return shape.parse(decode(given.text, hints))
+    except (Invalid, Misfit):
+        # The sender may have used a class of its own with the same fields.
+        return shape.parse(json.loads(given.plain()))
+
+
 async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: Any, timeout_ms: int | None) -> Any:
     here = in_agent(f"the {kind} {text('a name', name)}")
     store, hints = here.drive.store, Hints(lambda: annotation)
@@ -95,7 +105,7 @@ async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: A
         outcome = await mode.wait(call.start())
         while isinstance(outcome, Outcome) and not isinstance(outcome.ending, Failure):
             try:
-                value = shape.parse(json.loads(outcome.ending.plain())) if shape else decode(outcome.ending.text, hints)
+                value = _read(outcome.ending, shape, hints)
             except (Invalid, Misfit) as refusal:
                 why = str(refusal)
             else:

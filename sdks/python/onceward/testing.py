@@ -1,6 +1,7 @@
 """A kit for unit tests of agents. It runs them on the real engine, in a throwaway store and in virtual time."""
 
 import tempfile
+import warnings
 from collections.abc import Callable, Coroutine
 from dataclasses import dataclass
 from datetime import datetime
@@ -8,7 +9,8 @@ from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ._agent import Agent
-from ._errors import Waiting
+from ._call import Definition, defined
+from ._errors import Invalid, Waiting
 from ._native import Store
 from ._options import Duration, millis
 from ._run import Run
@@ -34,7 +36,13 @@ class Call:
 
 
 def _name(call: Callable[..., Any] | str) -> str:
-    return call if isinstance(call, str) else vars(call)["_definition"].parameters.name
+    if not isinstance(call, str):
+        if not isinstance(definition := getattr(call, "_definition", None), Definition):
+            raise Invalid(f"{call!r} is not a step or an effect")
+        return definition.parameters.name
+    if call not in defined:
+        warnings.warn(f"no step or effect called {call!r} has been defined so far", stacklevel=3)
+    return call
 
 
 class Harness:
@@ -82,12 +90,14 @@ class Harness:
     def stub(self, call: Callable[..., Any] | str, result: Any) -> None:
         """Has a step or an effect return `result`. An exception is raised instead, and a function is called instead."""
 
+        raises = issubclass(result if isinstance(result, type) else type(result), BaseException)
+
         def constant(*_: object, **__: object) -> Any:
-            if isinstance(result, BaseException):
+            if raises:
                 raise result
             return result
 
-        self._stubs[_name(call)] = result if callable(result) else constant
+        self._stubs[_name(call)] = result if callable(result) and not raises else constant
 
     def answer(self, name: str, answer: object) -> None:
         """Prepares the answer to the next question, or request for approval, of this name."""

@@ -38,7 +38,7 @@ def test_stubs_and_prepared_answers_stand_in_and_the_calls_are_listed(harness):
 
 
 def test_a_stub_may_raise_and_its_backoff_takes_only_virtual_time(harness):
-    harness.stub(decide, ConnectionError())
+    harness.stub(decide, ConnectionError)
     began = harness.now
     with pytest.raises(ConnectionError):
         harness.run(support, "help")
@@ -61,3 +61,10 @@ def test_a_key_expires_in_virtual_time(harness):
     harness.advance(timedelta(days=1))
     with pytest.raises(ow.Waiting, match="doubt"):
         harness.run(support, "help")
+
+
+def test_a_stub_for_nothing_is_pointed_out(harness):
+    with pytest.warns(UserWarning, match="refnud"):
+        harness.stub("refnud", None)
+    with pytest.raises(ow.Invalid, match="not a step"):
+        harness.stub(len, None)

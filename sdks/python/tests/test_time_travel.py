@@ -176,6 +176,46 @@ class TestForks:
         finish(rt, "f", spin)
         assert len(paid) == 2
 
+    @pytest.mark.parametrize("source", ["r", "child", "edited"])
+    def test_no_entry_of_any_run_is_a_place_from_which_an_approved_effect_is_repeated(self, rt, source):
+        paid = []
+        pay = ow.effect(name="pay", approval=True)(lambda: paid.append(1))
+        agent = version(lambda: [ow.loop(lambda n: ow.Done(pay()), 0), ow.receive("go")])
+        (approval,) = waits_of(rt, "r", agent)
+        rt.get("r").answer(approval.id, True)
+        waits_of(rt, "r", agent)
+        rt.get("r").fork("child", at=approval.seq, answer=True)
+        rt.get("r").fork("edited").edit(replace("", 1))
+        waits_of(rt, source, agent)
+        for entry in rt.get(source).entries():
+            rt.get(source).fork(f"f{entry.seq}", at=entry.seq, effects="live")
+            assert [wait.kind for wait in waits_of(rt, f"f{entry.seq}", agent)] == ["signal"]
+        assert paid == [1]
+
+    def test_an_unused_approval_is_not_inherited_but_a_signals_key_is(self, rt):
+        pay = ow.effect(name="pay", approval=True)(lambda: pytest.fail("it fired"))
+        agent = version(lambda: pay())
+        rt.start("r", agent).answer(waits_of(rt, "r", agent)[0].id, True)
+        shared = rt.get("r").signal("m", key="shared")
+        fork = rt.get("r").fork("f")
+        later = rt.get("r").signal("m", key="later")
+        assert [wait.kind for wait in waits_of(rt, "f", agent)] == ["question"]
+        assert fork.signal("m", key="shared") == shared and fork.signal("m", key="later") > later
+
+    def test_an_effect_whose_undo_is_in_doubt_is_not_claimed(self, rt):
+        def refund(result):
+            raise TimeoutError
+
+        pay = ow.effect(name="pay in doubt", undo=refund)(lambda: "paid")
+        agent = version(lambda: pay())
+        rt.run("r", agent)
+        back = rt.get("r").revert("back", to=1)
+        (doubt,) = waits_of(rt, "back", agent)
+        rt.get("r").fork("f", at=1)
+        assert waits_of(rt, "f", agent)[0].detail["holder"] == "back"
+        back.settle(doubt.id, ow.Happened(None))
+        assert [wait.kind for wait in waits_of(rt, "f", agent)] == ["question"]
+
     def test_mistakes_make_no_fork(self, rt):
         waits_of(rt, "r", planner)
         for error, words, options in [
@@ -283,6 +323,22 @@ class TestReplayCheck:
             return rt.replay("r", self.agent(result="new"))
         with pytest.raises(ow.Diverged, match="the agent returned null at /2"):
             rt.replay("r", self.agent(result="new"))
+
+
+def test_a_replay_check_finds_an_effect_moved_before_its_question_and_another_error(rt):
+    charge = ow.effect(name="charge")(lambda: None)
+    recorded = version(lambda: [ow.ask("ok", answer=int), charge(), int("x")])
+    rt.start("r", recorded).answer(waits_of(rt, "r", recorded)[0].id, 1)
+    with pytest.raises(ValueError, match="invalid literal"):
+        rt.run("r", recorded)
+    rt.replay("r", recorded)
+    for changed, words in [
+        (lambda: [charge(), ow.ask("ok", answer=int), int("x")], "ok came before charge"),
+        (lambda: [ow.ask("ok", answer=int), charge(), {}["x"]], "failed with ValueError.*raises KeyError"),
+        (lambda: ow.ask("ok", answer=list), "now refuses it"),
+    ]:
+        with pytest.raises(ow.Diverged, match=words):
+            rt.replay("r", version(changed))
 
 
 def test_the_command_checks_a_program_that_knows_nothing_of_it(stage):

@@ -73,6 +73,7 @@ def test_a_deadline_holds_whether_or_not_anybody_drives_the_run(harness):
 
     (wait,) = waits_of(harness, agent)
     harness.advance(timedelta(days=1))
+    assert (harness.handle.status, harness.handle.waits) == ("queued", [])
     with pytest.raises(ow.Conflict, match="deadline"):
         harness.handle.answer(wait.id, True)
     assert harness.run(agent) == "Expired"
@@ -152,6 +153,12 @@ class TestSignals:
             run.signal("n", "late")
         run.signal("n", 3)
         assert rt.run("r", agent) == 3
+
+    @pytest.mark.parametrize("value", [b"\xffhello", 10**20, float("inf"), Refund(cents=100), timedelta(days=1)])
+    def test_a_typed_one_arrives_as_it_was_sent(self, rt, value):
+        agent = ow.agent(lambda: ow.receive("m", type=type(value)))
+        rt.start("r", agent).signal("m", value)
+        assert rt.run("r", agent) == value
 
     def test_those_not_yet_received_outlast_many_turns(self, rt):
         agent = ow.agent(lambda: [ow.loop(lambda n: ow.Done(n) if n == 99 else n + 1, 0), ow.ask("q"), ow.receive("a")])

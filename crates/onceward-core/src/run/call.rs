@@ -200,7 +200,7 @@ impl CallRecord {
     }
 
     /// Whether a replay that does not make this call has dropped an effect or a question.
-    pub(super) fn is_binding(&self) -> bool {
+    pub fn is_binding(&self) -> bool {
         let asked =
             matches!((self.key.kind, &self.progress), (CallKind::Question | CallKind::Effect, Progress::Wait(_)));
         self.last_effect().is_some()

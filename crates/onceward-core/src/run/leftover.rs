@@ -99,10 +99,14 @@ impl Run {
         self.leftovers.iter().find(|effect| effect.completed == *completed)
     }
 
-    /// The effects left behind that a call could stand for, oldest first.
+    /// The effects left behind that a call which wants to begin could stand for, oldest first. One that has asked for
+    /// approval, or been given it, is no exception.
     pub fn leftovers_for<'a>(&'a self, key: &'a CallKey) -> impl Iterator<Item = &'a Leftover> {
         let same = |it: &&Leftover| !it.undo && it.name == key.site.name && it.digest == key.digest;
-        self.leftovers.iter().filter(same).filter(|_| key.site.undoes.is_none())
+        self.leftovers.iter().filter(same).filter(|_| {
+            let unbegun = self.find(key).is_none_or(|record| record.ended.is_none() && record.effect().is_none());
+            unbegun && key.site.undoes.is_none() && key.site.frame.is_none_or(|frame| self.is_open(frame))
+        })
     }
 
     /// The effects that this run has still to undo, newest first.

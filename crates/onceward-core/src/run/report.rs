@@ -161,7 +161,7 @@ impl Run {
         Ok(event.map_or(Ruling::Unchanged, |event| self.write(record, event)))
     }
 
-    /// Rules that an effect which has not begun takes `outcome` from the one that `completed` records: one that was left
+    /// The entries by which an effect that has not begun takes `outcome` from the one that `completed` records: one that was left
     /// behind if `claims` is set, and otherwise the one that used its business key.
     pub fn skip_effect(
         &self,
@@ -169,14 +169,14 @@ impl Run {
         completed: Origin,
         (outcome, by_hand): (Outcome, bool),
         claims: bool,
-    ) -> Ruling {
+    ) -> Vec<Draft> {
         let record = self.find(&call.key);
         let (run, call) = (completed.run.clone(), record.is_none().then(|| call.clone()));
         let skipped =
             self.draft(record, Event::EffectSkipped { run, completed: completed.seq, outcome, by_hand, call });
         // The claim is an entry of its own, because it must outlast the turn that made it.
         let claim = claims.then(|| self.draft(None, Event::LeftoverClaimed { completed }));
-        Ruling::Write(claim.into_iter().chain([skipped]).collect())
+        [skipped].into_iter().chain(claim).collect()
     }
 
     fn write(&self, record: Option<&CallRecord>, event: Event) -> Ruling {

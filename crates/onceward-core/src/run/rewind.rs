@@ -162,9 +162,9 @@ impl Run {
         Ok(self.abandon_cleared("an edit left it behind", |_| true).collect())
     }
 
-    /// The entries that take the run back to `then`, where `call` is about to be changed. A pause stays in force, and the
-    /// signals sent since can be received again.
-    pub fn edit(&self, then: &Run, call: Seq, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
+    /// The entries that take the run back to `then`, and make the change `amended` there. The signals sent since can be
+    /// received again, and people's other orders stay in force.
+    pub fn edit(&self, then: &Run, amended: Draft, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
         let turn_of = |record: &CallRecord| match &record.progress {
             Progress::Loop(turns) => Some(Frame { of: record.seq, index: turns.turn }),
             _ => None,
@@ -175,15 +175,31 @@ impl Run {
         rewind.gate = match self.gate {
             Gate::Always => Gate::Always,
             _ if rewind.left_behind.is_empty() => Gate::Open,
-            _ => Gate::During(then.call(call).and_then(|record| round(record).find_map(turn_of))),
+            _ => Gate::During(
+                amended.settles.and_then(|call| then.call(call)).and_then(|record| round(record).find_map(turn_of)),
+            ),
         };
         let paused = self
             .paused
             .as_ref()
             .map(|order| Event::RunPaused { reason: Some(format!("it was paused {}", order.words)) });
+        let kept = (self.keep_before > Some(rewind.at)).then_some(Event::RunResumed { keep_recorded: true });
         // The epoch is restated so that the next lease is above every earlier one.
         let edited = Draft { epoch: Some(self.epoch), settles: None, event: Event::RunEdited { rewind } };
-        [edited].into_iter().chain(paused.into_iter().chain(since.signals).map(Draft::from)).collect()
+        let change = [edited].into_iter().chain(since.signals.into_iter().map(Draft::from)).chain([amended]);
+        change.chain(then.revoke_approvals()).chain(kept.into_iter().chain(paused).map(Draft::from)).collect()
+    }
+
+    /// An approval is for one firing, and the timeline that is being left may use it, or have used it.
+    fn revoke_approvals(&self) -> impl Iterator<Item = Draft> {
+        let unused =
+            |it: &&CallRecord| it.ended.is_none() && matches!(&it.progress, Progress::Wait(wait) if wait.approved);
+        let reopened = |record: &CallRecord| Draft {
+            epoch: None,
+            settles: Some(record.seq),
+            event: Event::WaitReopened { reason: None },
+        };
+        self.calls().filter(unused).map(reopened)
     }
 
     /// Whether a new effect needs approval because of an edit or a fork.
@@ -212,11 +228,12 @@ impl Rewind {
         Self { at, spans, left_behind, gate: Gate::Open, parent: None }
     }
 
-    /// The first entry of a fork of `parent`, which stood as `then`.
-    pub fn fork(mut self, parent: &RunId, then: &Run, effects: ForkEffects) -> Draft {
+    /// The first entries of a fork of `parent`, which stood as `then`, with the change `amended` if there is one.
+    pub fn fork(mut self, parent: &RunId, then: &Run, amended: Option<Draft>, effects: ForkEffects) -> Vec<Draft> {
         self.left_behind.iter_mut().for_each(|effect| effect.undo = effects.undo && effect.undoable);
         self.gate = if effects.live { Gate::Open } else { Gate::Always };
         self.parent = Some(Origin { run: parent.clone(), seq: self.at });
-        Draft { epoch: Some(then.epoch), settles: None, event: Event::RunForked { rewind: self } }
+        let forked = Draft { epoch: Some(then.epoch), settles: None, event: Event::RunForked { rewind: self } };
+        [forked].into_iter().chain(amended).chain(then.revoke_approvals()).collect()
     }
 }

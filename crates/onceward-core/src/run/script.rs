@@ -101,6 +101,9 @@ impl Script {
             return Ok(Cue::Beyond);
         };
         let (index, now) = match fact {
+            Fact::Rejected { reason } => {
+                return Err(self.differs(record.seq, &format!("the code now refuses it: {reason}")));
+            }
             Fact::Kept { .. } => return Ok(Cue::Record(Box::new(self.at_turn(record, 0)))),
             Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
             Fact::Checkpoint { turn, state, .. } => (*turn, state),
@@ -151,12 +154,28 @@ impl Script {
             (Phase::Ended(Outcome::Result(_)), _) => {
                 Err(self.differs(self.run.phase_at, &format!("the run completed, but {instead}")))
             }
+            (Phase::Ended(Outcome::Error(then)), Some(Outcome::Error(now))) if then.class != now.class => {
+                Err(self.differs(self.run.phase_at, &format!("the run failed with {then}, but {instead}")))
+            }
+            // Code that mends a failure goes on beyond the record.
             (Phase::Ended(Outcome::Error(_)), _) => Ok(()),
             (_, Some(Outcome::Error(error))) if error.steps.is_empty() => {
                 Err(self.differs(self.run.phase_at, &format!("the run is unfinished, but {instead}")))
             }
             _ => Ok(()),
         }
+    }
+
+    /// Refuses an effect or question that one thread makes after `previous`, if it had ended before that one began.
+    pub fn check_order(&self, previous: Seq, record: &CallRecord) -> Result<()> {
+        let inverted = record.ended.as_ref().is_some_and(|ended| ended.seq < previous);
+        let Some(previous) =
+            self.calls.get(&previous).filter(|it| inverted && it.key.site.scope == record.key.site.scope)
+        else {
+            return Ok(());
+        };
+        let (first, second) = (&record.key.site.name, &previous.key.site.name);
+        Err(self.differs(record.seq, &format!("{first} came before {second}, and the code now calls it after")))
     }
 
     fn compare(&self, seq: Seq, what: &str, then: &Value, now: &Value) -> Result<()> {

@@ -108,6 +108,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     let name = &record.key.site.name;
     let outcome = match (&entry.event, record.key.kind) {
         (Event::WaitReopened { reason }, _) => {
+            pending.approved = false;
             (pending.rejected, pending.took, record.ended, record.cancelled) = (reason.clone(), None, None, None);
             return Ok(());
         }

@@ -55,6 +55,13 @@ impl Value {
         self.tree().map(plain::untag)
     }
 
+    /// The plain view for a JSON Schema to judge, in which a number that JSON cannot hold is the nearest one that it can.
+    pub fn for_schema(&self) -> Result<Json> {
+        let mut tree = self.tree()?;
+        plain::approximate(&mut tree);
+        Ok(plain::untag(tree))
+    }
+
     /// A hash that is the same for equal values, whatever the order of their keys and sets.
     pub fn digest(&self) -> Result<Digest> {
         self.tree().map(|tree| digest::of(&tree))

@@ -51,3 +51,17 @@ fn content(tag: &str, content: Json) -> Json {
         (_, content) => untag(content),
     }
 }
+
+pub(super) fn approximate(json: &mut Json) {
+    let number = match (json.get("$").and_then(Json::as_str), json.get("v").and_then(Json::as_str)) {
+        (Some("int"), Some(digits)) if digits.parse::<i64>().is_ok() || digits.parse::<u64>().is_ok() => return,
+        (Some("int" | "float"), Some(text)) => text.parse::<f64>().ok(),
+        _ => None,
+    };
+    match (number, json) {
+        (Some(number), json) => *json = json!(if number.is_nan() { 0.0 } else { number.clamp(f64::MIN, f64::MAX) }),
+        (None, Json::Array(items)) => items.iter_mut().for_each(approximate),
+        (None, Json::Object(fields)) => fields.values_mut().for_each(approximate),
+        (None, _) => {}
+    }
+}

@@ -87,9 +87,9 @@ impl Story {
         let mut since = Aftermath::since(&then);
         self.entries[target.at.0 as usize + 1..].iter().for_each(|entry| since.see(&id(), entry));
         self.write(abandoned);
-        let drafts = self.run.edit(&then, target.call, Rewind::to(target.at, Vec::new(), since.effects()), since);
+        let drafts = self.run.edit(&then, amended, Rewind::to(target.at, Vec::new(), since.effects()), since);
         self.run = then;
-        self.write(drafts.into_iter().chain([amended]));
+        self.write(drafts);
         self.take_over();
     }
 

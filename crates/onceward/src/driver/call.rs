@@ -127,6 +127,11 @@ impl Call {
         {
             state.ring(|slot| slot.activity == Activity::Held || slot.call.key.kind == CallKind::Map);
         }
+        if let Some((rehearsal, record)) = state.rehearsal.as_mut().zip(record.as_ref()).filter(|_| !ordered)
+            && let Err(difference) = rehearsal.check_order(record)
+        {
+            state.halt(difference);
+        }
         let (id, bell) = (state.next_slot, Arc::<Notify>::default());
         state.next_slot += 1;
         let slot = Slot {

@@ -29,6 +29,8 @@ impl Call {
     }
 
     pub(super) async fn advance_effect(&self, policy: &EffectPolicy) -> Result<Action> {
+        // Even an effect that awaits approval asks to begin once: one that was left behind may stand for it.
+        let mut has_asked = false;
         loop {
             let (now, news) = (self.shared.client.now(), self.slot(|slot| slot.news)?);
             let next = |slot: &mut Slot| match slot.record.as_ref()?.effect() {
@@ -37,9 +39,10 @@ impl Call {
             };
             let Some((next, key, attempt)) = self.slot(next)? else {
                 match self.slot(|slot| slot.record.as_ref().is_some_and(|record| record.open_wait().is_some()))? {
-                    true => self.await_news(news, Blocked::OnRecord, true).await?,
-                    false => self.begin().await?,
+                    true if has_asked => self.await_news(news, Blocked::OnRecord, true).await?,
+                    _ => self.begin().await?,
                 }
+                has_asked = true;
                 continue;
             };
             match next {
@@ -95,7 +98,7 @@ impl Call {
             } else {
                 let name = self.slot(|slot| slot.call.key.site.name.clone())?;
                 let reason = format!(
-                    "the once key of {name} is held by entry {effect} of run {run}, which had no outcome when this run looked"
+                    "{name} depends on the effect at entry {effect} of run {run}, which had no outcome when this run looked"
                 );
                 let mut wait = Wait::new(WaitKind::Held, &name, effect, json!({"reason": reason, "holder": run}));
                 // The entry is another run's, so it may not tell this wait from others.

@@ -3,7 +3,10 @@
 //! A script stands in for the engine. A call that would have to execute waits for ever instead, so the replay comes to
 //! rest at the end of the record, and is judged there.
 
-use onceward_core::run::{CallKey, Cue, Ending, Replay, Report, Script};
+use std::collections::HashMap;
+use std::thread::{self, ThreadId};
+
+use onceward_core::run::{CallKey, CallRecord, Cue, Ending, Frame, Replay, Report, Script};
 use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
 
 use super::state::State;
@@ -16,6 +19,8 @@ pub(super) struct Rehearsal {
     script: Script,
     /// The first call that the record lacks.
     pub(super) beyond: Option<CallKey>,
+    /// The last effect or question that each thread has blocked on, in each frame.
+    latest: HashMap<(ThreadId, Option<Frame>), Seq>,
 }
 
 impl ReplayRequest {
@@ -45,12 +50,19 @@ impl Driver {
         }
         let (mut state, input) =
             (State::new(Replay::new(script.calls(), script.run.keep_before), Seq(0)), script.run.input.clone());
-        state.rehearsal = Some(Rehearsal { script, beyond: None });
+        state.rehearsal = Some(Rehearsal { script, beyond: None, latest: HashMap::new() });
         Ok(Self::new(client.clone(), run.clone(), Epoch(0), state, input, Vec::new()))
     }
 }
 
 impl Rehearsal {
+    /// Notes a recorded call that blocks its thread. Awaited calls need no such check: they are delivered in order.
+    pub(super) fn check_order(&mut self, record: &CallRecord) -> Result<()> {
+        let place = (thread::current().id(), record.key.site.frame);
+        let previous = record.is_binding().then(|| self.latest.insert(place, record.seq)).flatten();
+        previous.map_or(Ok(()), |previous| self.script.check_order(previous, record))
+    }
+
     pub(super) fn record(&mut self, reports: &[Report]) -> Result<Recorded> {
         let receipt = |report| {
             Ok(match self.script.rule(report)? {
@@ -68,7 +80,7 @@ impl Shared {
     /// Ends a replay check, if this is one, and returns whether its agent finished as recorded.
     pub(super) fn end_rehearsal(&self, ending: &Ending) -> Option<bool> {
         let mut state = self.state.lock();
-        let Rehearsal { script, beyond } = state.rehearsal.as_ref()?;
+        let Rehearsal { script, beyond, .. } = state.rehearsal.as_ref()?;
         let judge = |ended| script.judge(ended, state.replay.first_unclaimed(), beyond.as_ref());
         let verdict = match ending {
             Ending::Finish(outcome) => judge(Some(outcome)),

@@ -1,6 +1,6 @@
 //! Where a journal's entries are stored. A fork stores only its own: the earlier ones stay in its ancestors' journals.
 
-use onceward_core::{Error, JournalId, Result, Seq};
+use onceward_core::{Error, JournalId, Result, RunId, Seq};
 use onceward_ledger::{Chain, Secret};
 use onceward_store::Head;
 
@@ -37,6 +37,11 @@ impl Lineage {
     /// The journal itself.
     pub(super) fn own(&self) -> &Chain {
         &self.0[0].0
+    }
+
+    /// The run and its ancestors, each with the position at which the next one takes over.
+    pub(super) fn runs(&self) -> Vec<(RunId, Seq)> {
+        self.0.iter().filter_map(|(chain, first)| Some((chain.journal.run()?, self.holder_of(*first).1))).collect()
     }
 
     /// The journal that stores entry `seq`, and the position at which the next one takes over.

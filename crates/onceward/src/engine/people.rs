@@ -61,24 +61,28 @@ impl Engine {
 
     pub(super) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Seq> {
         self.limits.check_name("signal's name", &name)?;
-        let key = key.map(|key| self.key.hash_key("signal", &[run.as_str(), &name, &key]));
+        let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
         loop {
             let mut change = self.existing(&run).await?;
-            if let Some(key) = key
-                && let Some(first) = change.once(key).await?.state.holder.clone()
-            {
-                return match self.entry(&run, first.effect).await?.event {
-                    Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => Ok(first.effect),
-                    _ => Err(Error::Conflict(format!(
-                        "that key already sent run {run} another {name}, in entry {}",
-                        first.effect
-                    ))),
-                };
+            // A fork shares the signals that its ancestors had been sent.
+            let owners = if key.is_some() { self.reader(&run).await?.lineage.runs() } else { Vec::new() };
+            for (owner, shared_until) in owners {
+                let Some(key) = hash(&owner) else { break };
+                if let Some(first) = change.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until)
+                {
+                    return match self.entry(&owner, first.effect).await?.event {
+                        Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => Ok(first.effect),
+                        _ => Err(Error::Conflict(format!(
+                            "that key already sent run {run} another {name}, in entry {}",
+                            first.effect
+                        ))),
+                    };
+                }
             }
             change.follow_up().await?;
             let sent = change.run.tip.next;
             change.push([change.run.state.signal(&run, &name, &value, validate)?]).await?;
-            if let Some(key) = key {
+            if let Some(key) = hash(&run) {
                 change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent }).await?;
             }
             change.follow_up().await?;

@@ -1,8 +1,8 @@
 //! Recording what the holder of a lease reports.
 
 use onceward_core::once::{self, Holder};
-use onceward_core::run::{Call, CallKind, CallRecord, Fact, Origin, Progress, Report, Ruling, Run, Stage};
-use onceward_core::{Event, Outcome, Result};
+use onceward_core::run::{Call, CallRecord, Fact, Origin, Report, Ruling, Run, Stage};
+use onceward_core::{Event, Failure, Outcome, Result};
 
 use super::change::Change;
 use super::journal::Journal;
@@ -49,35 +49,28 @@ impl Engine {
             (Fact::Begin { once: Some(key), .. }, None) => Some(self.key.hash_key("once", &[LOCAL_PRINCIPAL, key])),
             _ => None,
         };
-        let mut ruling = change.run.state.rule(report, once, change.now)?;
-        let (asks, begins) = match &ruling {
-            Ruling::Write(drafts) if report.call.key.kind == CallKind::Effect => {
-                match drafts.first().map(|draft| &draft.event) {
-                    Some(Event::QuestionAsked { .. }) => (true, false),
-                    Some(Event::EffectBegun { .. }) => (false, true),
-                    _ => (false, false),
-                }
+        let begins = matches!(report.fact, Fact::Begin { .. });
+        let candidates: Vec<_> =
+            change.run.state.leftovers_for(&report.call.key).take_while(|_| begins).cloned().collect();
+        for effect in candidates {
+            // Another fork may have undone it since it was listed, or be in the middle of that.
+            match self.undo_of(&effect).await? {
+                None => return self.skip(change, &report.call, effect.completed, None, true).await,
+                Some(undo) if undo.completed.is_none() => return self.held_by(change, undo).await,
+                Some(_) => {}
             }
-            _ => (false, false),
-        };
-        if (asks || begins)
-            && let Some(claim) = self.claim(&change.run.state, &report.call).await?
-        {
-            ruling = claim;
-        } else if let Some(key) = once.filter(|_| begins)
-            && let Some(holder) = change.once(key).await?.state.holder.clone()
+        }
+        let ruling = change.run.state.rule(report, once, change.now)?;
+        if let Ruling::Write(drafts) = &ruling
+            && let Some(Event::EffectBegun { once: Some(key), .. }) = drafts.first().map(|draft| &draft.event)
+            && let Some(holder) = change.once(*key).await?.state.holder.clone()
         {
             let unsynced = |seq| holder.run == *change.id && seq >= change.run.stored();
             let Some(seq) = holder.completed.filter(|seq| !unsynced(*seq)) else {
-                let in_flight = holder.completed.is_some() || self.is_in_flight(change, &holder).await?;
-                return Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }));
+                return self.held_by(change, holder).await;
             };
             let refusal = once::refusal(&report.call, &holder.run, &self.entry(&holder.run, holder.effect).await?);
-            let outcome = match refusal {
-                Some(refusal) => (Outcome::Error(refusal), false),
-                None => self.outcome_in(&holder.run, seq).await?,
-            };
-            ruling = change.run.state.skip_effect(&report.call, Origin { run: holder.run, seq }, outcome, false);
+            return self.skip(change, &report.call, Origin { run: holder.run, seq }, refusal, false).await;
         }
         match ruling {
             Ruling::Write(drafts) => change.push(drafts).await.map(|()| None),
@@ -87,18 +80,25 @@ impl Engine {
         }
     }
 
-    /// Gives a new effect the result of one that was left behind, if there is one for it.
-    async fn claim(&self, run: &Run, call: &Call) -> Result<Option<Ruling>> {
-        let unasked = run.find(&call.key).is_none_or(|record| record.progress == Progress::None);
-        let candidates: Vec<_> = run.leftovers_for(&call.key).filter(|_| unasked).collect();
-        for effect in candidates {
-            // Another fork may have undone it since it was listed.
-            if !self.is_undone(effect).await? {
-                let outcome = self.outcome_in(&effect.completed.run, effect.completed.seq).await?;
-                return Ok(Some(run.skip_effect(call, effect.completed.clone(), outcome, true)));
-            }
-        }
-        Ok(None)
+    /// Ends an effect without attempting it: with `refusal`, or else with the outcome that `completed` records.
+    async fn skip(
+        &self,
+        change: &mut Change<'_>,
+        call: &Call,
+        completed: Origin,
+        refusal: Option<Failure>,
+        claims: bool,
+    ) -> Result<Option<Receipt>> {
+        let outcome = match refusal {
+            Some(refusal) => (Outcome::Error(refusal), false),
+            None => self.outcome_in(&completed.run, completed.seq).await?,
+        };
+        change.push(change.run.state.skip_effect(call, completed, outcome, claims)).await.map(|()| None)
+    }
+
+    async fn held_by(&self, change: &Change<'_>, holder: Holder) -> Result<Option<Receipt>> {
+        let in_flight = holder.completed.is_some() || self.is_in_flight(change, &holder).await?;
+        Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
     }
 
     /// Whether the holder of a business key is worth waiting for here and now.

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::once::Once;
+use onceward_core::once::{Holder, Once};
 use onceward_core::run::{Aftermath, Amendment, Leftover, Origin, Rewind, Run, Target, Witness};
 use onceward_core::{Digest, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
 
@@ -25,14 +25,10 @@ impl Engine {
             let amended = then.state.amend(target.call, &amendment, &self.limits, validate)?;
             let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), target.at.next()).await?;
             let rewound = Rewound { at: target.at, left_behind: self.effect_views(&left_behind).await? };
-            let drafts = change.run.state.edit(
-                &then.state,
-                target.call,
-                Rewind::to(target.at, then.spans()?, left_behind),
-                since,
-            );
+            let drafts =
+                change.run.state.edit(&then.state, amended, Rewind::to(target.at, then.spans()?, left_behind), since);
             change.run.go_back_to(then);
-            change.push(drafts.into_iter().chain([amended])).await?;
+            change.push(drafts).await?;
             change.follow_up().await?;
             if change.commit().await? {
                 return Ok(rewound);
@@ -53,16 +49,24 @@ impl Engine {
                 let amended = then.state.amend(target.call, amendment, &self.limits, validate)?;
                 (then, Some(amended))
             }
-            None => (Journal::<Run>::load_at(self, &run, at.unwrap_or(Seq(parent.run.stored().0 - 1))).await?, None),
+            None => {
+                let mut last = at.unwrap_or(Seq(parent.run.stored().0 - 1));
+                while last.next() < parent.run.stored()
+                    && self.entry(&run, last.next()).await?.event.completes_previous()
+                {
+                    last = last.next();
+                }
+                (Journal::<Run>::load_at(self, &run, last).await?, None)
+            }
         };
         let at = Seq(then.tip.next.0 - 1);
         let (_, left_behind) = self.aftermath(&parent, Aftermath::since(&then.state), at.next()).await?;
-        let forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, effects);
-        let left_behind = self.effect_views(forked.event.rewind().map_or(&[], |rewind| &rewind.left_behind)).await?;
+        let forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, amended, effects);
+        let left_behind = self.effect_views(forked[0].event.rewind().map_or(&[], |rewind| &rewind.left_behind)).await?;
 
         let holder = self.reader(&run).await?.lineage.holder_of(at).0.journal.clone();
         let mut change = Change::of_new(self, &new, then.into_fork(new.journal(), holder));
-        change.push([forked].into_iter().chain(amended)).await?;
+        change.push(forked).await?;
         if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit().await?) {
             return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
         }
@@ -107,7 +111,7 @@ impl Engine {
         reader.scan(from..run.run.stored(), see).await?;
         let mut standing = Vec::new();
         for effect in since.effects() {
-            if !self.is_undone(&effect).await? {
+            if self.undo_of(&effect).await?.is_none_or(|undo| undo.completed.is_none()) {
                 standing.push(effect);
             }
         }
@@ -119,12 +123,12 @@ impl Engine {
         self.key.hash_key("undo", &[run.as_str(), &seq.to_string()])
     }
 
-    pub(super) async fn is_undone(&self, effect: &Leftover) -> Result<bool> {
+    /// The undo of `effect`, if any run has begun one.
+    pub(super) async fn undo_of(&self, effect: &Leftover) -> Result<Option<Holder>> {
         if !effect.undoable {
-            return Ok(false);
+            return Ok(None);
         }
-        let undo = Journal::<Once>::load(self, JournalId::once(self.undo_key(&effect.completed))).await?;
-        Ok(undo.state.holder.is_some_and(|holder| holder.completed.is_some()))
+        Ok(Journal::<Once>::load(self, JournalId::once(self.undo_key(&effect.completed))).await?.state.holder)
     }
 
     pub(super) async fn effect_views(&self, effects: &[Leftover]) -> Result<Vec<EffectView>> {

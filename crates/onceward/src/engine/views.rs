@@ -20,11 +20,17 @@ impl Engine {
     pub(super) async fn describe(&self, Describe { run: id, at, calls }: Describe) -> Result<Box<RunView>> {
         // Asked on both sides of the load, so that a lease which begins or ends meanwhile is not taken for a crash.
         let was_driven = self.store.is_driven(&id).await?;
-        let change = self.existing(&id).await?;
+        let mut change = self.existing(&id).await?;
         let forked_from = change.run.state.parent.clone();
         let (driven, journal) = match at {
             Some(moment) => (true, Journal::load_at(self, &id, self.resolve(&change, moment).await?).await?),
-            None => (was_driven || change.is_driven().await?, change.run),
+            None => {
+                // Deadlines that have passed are shown so, though they go on record only with the next write.
+                let stored = change.run.tip;
+                change.follow_up().await?;
+                change.run.tip = stored;
+                (was_driven || change.is_driven().await?, change.run)
+            }
         };
         let Journal { state: run, tip, began, .. } = &journal;
         let (mut views, lineage) = (Vec::new(), self.reader(&id).await?.lineage);
