@@ -290,7 +290,8 @@ impl Event {
         }
         let wrapped = format!(r#"{{"{kind}":{payload}}}"#);
         let mut reader = serde_json::Deserializer::from_str(&wrapped);
-        // A wait's detail holds a value of full depth, a few levels down. Payloads are read only once they are believed.
+        // A wait's detail holds a value of full depth, a few levels down. Payloads are read only once they are
+        // believed.
         reader.disable_recursion_limit();
         Self::deserialize(&mut reader)
             .map_err(|error| Error::newer_format(format_args!("the store has a {kind} entry with {error}")))

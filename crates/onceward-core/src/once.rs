@@ -3,8 +3,8 @@
 //! A key's entries are appended atomically with the effect's own, so the two journals never disagree. They hold only
 //! pointers: the arguments and the result stay in the run, and are erased with it.
 //!
-//! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing of
-//! an effect.
+//! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing
+//! of an effect.
 
 use crate::run::{Call, Leftover, Run};
 use crate::{Digest, Entry, Event, Failure, Fold, RunId, Seq};

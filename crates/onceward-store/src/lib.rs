@@ -26,7 +26,8 @@ pub trait Store: Send + Sync {
     /// The end of a journal, if there is such a journal.
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>>;
 
-    /// The entries that a journal has in `range`, in order. It may stop early to bound memory, but not before the first.
+    /// The entries that a journal has in `range`, in order. It may stop early to bound memory, but not before the
+    /// first.
     async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>>;
 
     /// Up to `limit` journals whose names sort after `after`, in order.

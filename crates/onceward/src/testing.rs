@@ -65,7 +65,8 @@ impl Harness {
         self.answers.push((name.to_owned(), answer));
     }
 
-    /// Makes the run die once `name` has next executed, before its outcome is recorded. `run` returns [`Error::Stopped`].
+    /// Makes the run die once `name` has next executed, before its outcome is recorded. `run` returns
+    /// [`Error::Stopped`].
     pub fn crash_after(&mut self, name: &str) {
         *self.probe.crash_after.lock() = Some(name.to_owned());
     }

@@ -1,7 +1,7 @@
 //! Pausing, resuming and cancelling.
 //!
-//! None of these needs the lease. They go into the run's own journal, so the holder's next append fails, and on deciding
-//! again it meets them. That is why no effect can begin after a pause or a cancel has been acknowledged.
+//! None of these needs the lease. They go into the run's own journal, so the holder's next append fails, and on
+//! deciding again it meets them. That is why no effect can begin after a pause or a cancel has been acknowledged.
 
 use serde::{Deserialize, Serialize};
 

@@ -1,8 +1,8 @@
 //! A run's life: starting it, leasing it, ending a lease, and settling a doubt by hand.
 //!
-//! Whether a lease is still alive is not in the journal, so callers pass it in as `driven`. Safety does not rest on that
-//! answer. Taking a lease appends an entry with a higher epoch, and from then on [`Run::check_lease`] refuses the old
-//! holder, dead or not.
+//! Whether a lease is still alive is not in the journal, so callers pass it in as `driven`. Safety does not rest on
+//! that answer. Taking a lease appends an entry with a higher epoch, and from then on [`Run::check_lease`] refuses the
+//! old holder, dead or not.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -146,8 +146,8 @@ impl Run {
         if self.phase == Phase::Leased && self.epoch == epoch { Ok(()) } else { Err(Error::LeaseLost(id.clone())) }
     }
 
-    /// The entries that end the lease, when the journal has `len` entries. There are none if a park was decided on before
-    /// the last of those, which may have ended one of its waits.
+    /// The entries that end the lease, when the journal has `len` entries. There are none if a park was decided on
+    /// before the last of those, which may have ended one of its waits.
     pub fn end(&self, ending: &Ending, len: Seq) -> Vec<Draft> {
         let event = match ending {
             _ if self.cancelled.is_some() => Event::RunReleased {},

@@ -1,9 +1,10 @@
 //! Matching the calls of a resumed agent against those on record.
 //!
-//! A call is found by what it is, not by when it comes, so concurrent tasks may replay in any order. The price is that a
-//! call with no match is ambiguous: it may be new, or it may be a recorded call whose arguments have changed. So it is
-//! held until the recorded calls that it could be mistaken for have been claimed by somebody else. For a step those are
-//! the calls of its name in its scope. For an effect or a question they are all effects and questions. If they never are, the run has diverged.
+//! A call is found by what it is, not by when it comes, so concurrent tasks may replay in any order. The price is that
+//! a call with no match is ambiguous: it may be new, or it may be a recorded call whose arguments have changed. So it
+//! is held until the recorded calls that it could be mistaken for have been claimed by somebody else. For a step those
+//! are the calls of its name in its scope. For an effect or a question they are all effects and questions. If they
+//! never are, the run has diverged.
 //!
 //! Outcomes are handed over in journal order within each frame, so a race has the same winner on every replay. Frames
 //! have no order among them: a replay skips those that have ended, so nothing may depend on it.
@@ -151,7 +152,8 @@ impl Replay {
         let namesake = self.tally_of(&key.site).and_then(|tally| tally.expected.first());
         let binding = matches!(key.kind, CallKind::Effect | CallKind::Question) && key.site.undoes.is_none();
         let own: Vec<_> = std::iter::successors(key.site.frame, |frame| *self.parents.get(&frame.of)?).collect();
-        // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go on.
+        // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go
+        // on.
         let is_sibling =
             |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.effects_in.contains_key(it));
         let effect = || self.effects.iter().take_while(|_| binding).find(|seq| !self.frames_of(**seq).any(is_sibling));

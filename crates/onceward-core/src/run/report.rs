@@ -1,7 +1,7 @@
 //! What the holder of a lease reports about its calls, and which reports become entries.
 //!
-//! A report that is out of date, or that repeats one already recorded, writes nothing. The reporter then sees the call's
-//! record as it stands and carries on from that, so sending a report twice is harmless.
+//! A report that is out of date, or that repeats one already recorded, writes nothing. The reporter then sees the
+//! call's record as it stands and carries on from that, so sending a report twice is harmless.
 
 use serde::{Deserialize, Serialize};
 
@@ -161,8 +161,8 @@ impl Run {
         Ok(event.map_or(Ruling::Unchanged, |event| self.write(record, event)))
     }
 
-    /// The entries by which an effect that has not begun takes `outcome` from the one that `completed` records: one that was left
-    /// behind if `claims` is set, and otherwise the one that used its business key.
+    /// The entries by which an effect that has not begun takes `outcome` from the one that `completed` records: one
+    /// that was left behind if `claims` is set, and otherwise the one that used its business key.
     pub fn skip_effect(
         &self,
         call: &Call,

@@ -1,8 +1,9 @@
 //! Edits and forks: going on from an earlier entry, perhaps with something changed.
 //!
-//! Nothing is removed. A new entry says "the state is what it was at entry N", by listing the entries that folded to that
-//! state, as a bookmark does. An edit writes it at the end of the run's own journal. A fork writes it as the first entry
-//! of a new journal, whose earlier entries are its parent's. The change itself is an ordinary entry after that one.
+//! Nothing is removed. A new entry says "the state is what it was at entry N", by listing the entries that folded to
+//! that state, as a bookmark does. An edit writes it at the end of the run's own journal. A fork writes it as the first
+//! entry of a new journal, whose earlier entries are its parent's. The change itself is an ordinary entry after that
+//! one.
 
 use serde::{Deserialize, Serialize};
 

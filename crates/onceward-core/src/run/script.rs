@@ -131,8 +131,8 @@ impl Script {
         self.compare(end.seq, &what, then, now).map(|()| next.map_or(Cue::Same, |next| Cue::Record(Box::new(next))))
     }
 
-    /// Judges a replay that has stopped. `ended` is how the agent ended, if it did; `unclaimed` is the first recorded call
-    /// that it did not make; and `beyond` names a call that it made and the record lacks.
+    /// Judges a replay that has stopped. `ended` is how the agent ended, if it did; `unclaimed` is the first recorded
+    /// call that it did not make; and `beyond` names a call that it made and the record lacks.
     pub fn judge(&self, ended: Option<&Outcome>, unclaimed: Option<Seq>, beyond: Option<&CallKey>) -> Result<()> {
         let instead = match (ended, beyond) {
             (Some(Outcome::Error(error)), _) => format!("the code raises {error}"),

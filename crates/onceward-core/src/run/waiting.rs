@@ -2,8 +2,8 @@
 //! which is what binds it to the exact arguments.
 //!
 //! A wait ends in the journal as soon as its cause is there, whether or not anybody drives the run: an answer ends its
-//! question, and a signal is taken by an open `receive` in the append that brings it. So waits end in the order in which
-//! things really happened, and a run that nobody drives needs nothing but its journal.
+//! question, and a signal is taken by an open `receive` in the append that brings it. So waits end in the order in
+//! which things really happened, and a run that nobody drives needs nothing but its journal.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
@@ -238,8 +238,8 @@ impl Run {
     }
 }
 
-/// Rules on an answer to a question that is not open, given the last entry about that question. Giving the winning answer
-/// again is no error.
+/// Rules on an answer to a question that is not open, given the last entry about that question. Giving the winning
+/// answer again is no error.
 pub fn late_answer(id: &RunId, wait: &str, answer: &Value, last: &Entry) -> Result<()> {
     let what = match &last.event {
         Event::QuestionAnswered { answer: won, .. } if won.plain()? == answer.plain()? => return Ok(()),

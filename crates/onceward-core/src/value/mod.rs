@@ -55,7 +55,8 @@ impl Value {
         self.tree().map(plain::untag)
     }
 
-    /// The plain view for a JSON Schema to judge, in which a number that JSON cannot hold is the nearest one that it can.
+    /// The plain view for a JSON Schema to judge, in which a number that JSON cannot hold is the nearest one that it
+    /// can.
     pub fn for_schema(&self) -> Result<Json> {
         let mut tree = self.tree()?;
         plain::approximate(&mut tree);

@@ -1,7 +1,8 @@
 //! Finding what a new payload shares with recent ones.
 //!
-//! A rolling hash picks *anchors* by content, so the same text has the same anchors wherever it sits. A shared anchor is
-//! only a hint: the bytes round it are compared, and the match is grown both ways. None of this is part of the format.
+//! A rolling hash picks *anchors* by content, so the same text has the same anchors wherever it sits. A shared anchor
+//! is only a hint: the bytes round it are compared, and the match is grown both ways. None of this is part of the
+//! format.
 
 use std::collections::{HashMap, VecDeque};
 

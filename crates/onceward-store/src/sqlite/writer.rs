@@ -1,5 +1,5 @@
-//! Group commit. One thread takes every request that is queued, and makes them durable with one sync. There is no timer:
-//! a lone request is committed at once, and batches form by themselves while the disk is busy.
+//! Group commit. One thread takes every request that is queued, and makes them durable with one sync. There is no
+//! timer: a lone request is committed at once, and batches form by themselves while the disk is busy.
 
 use std::path::PathBuf;
 use std::sync::mpsc;

@@ -270,8 +270,8 @@ impl Call {
         self.linger().await
     }
 
-    /// A call that was cancelled on record stays pending, as it did then. If it is not cancelled again in the time that it
-    /// took before, and a grace, the code has changed its mind and the call goes on.
+    /// A call that was cancelled on record stays pending, as it did then. If it is not cancelled again in the time that
+    /// it took before, and a grace, the code has changed its mind and the call goes on.
     async fn linger(&self) -> Result<()> {
         let Some((_, waited)) = self.slot(|slot| slot.record.as_ref()?.cancelled.filter(|_| slot.call.ordered))? else {
             return Ok(());

@@ -24,8 +24,8 @@ impl Call {
         Ok(done)
     }
 
-    /// Says that branch `index` has returned or raised. If it is the first to, the others are withdrawn, and this returns
-    /// `true`: the branch must then come back through [`end_item`](Self::end_item).
+    /// Says that branch `index` has returned or raised. If it is the first to, the others are withdrawn, and this
+    /// returns `true`: the branch must then come back through [`end_item`](Self::end_item).
     pub async fn win(&self, index: u64) -> Result<bool> {
         let seq = self.seq()?;
         let losers: Vec<Frame> = {

@@ -117,8 +117,8 @@ impl Call {
         self.deliver().await.map(drop)
     }
 
-    /// Waits for the turn of an error that is about to come out of this map or loop. The error itself is not recorded, as
-    /// a replay makes it again, but a race must see it come at the same point.
+    /// Waits for the turn of an error that is about to come out of this map or loop. The error itself is not recorded,
+    /// as a replay makes it again, but a race must see it come at the same point.
     pub async fn raising(&self) -> Result<()> {
         if !self.slot(|slot| slot.call.ordered && slot.record.is_some())? {
             return Ok(());

@@ -4,8 +4,8 @@
 //! for each call that the agent makes, and does as it is told: execute the function, ask the lookup, or deliver an
 //! outcome. A supervisor renews the lease, and parks the run when nothing in it can move.
 //!
-//! Once the driver halts, for whatever reason, every call returns [`Error::Stopped`]. The SDK unwinds the agent and asks
-//! [`Driver::release`] why. The halt is latched, so an agent that swallows it gets no further.
+//! Once the driver halts, for whatever reason, every call returns [`Error::Stopped`]. The SDK unwinds the agent and
+//! asks [`Driver::release`] why. The halt is latched, so an agent that swallows it gets no further.
 
 mod call;
 mod divergence;
@@ -190,8 +190,8 @@ impl Driver {
         self.shared.until(|state| state.halted.as_ref().map(drop)).await;
     }
 
-    /// Halts, lets the effects that are executing record their outcomes, and gives the lease back. Returns why the driver
-    /// halted. After [`Error::LeaseLost`], the caller should open the run again.
+    /// Halts, lets the effects that are executing record their outcomes, and gives the lease back. Returns why the
+    /// driver halted. After [`Error::LeaseLost`], the caller should open the run again.
     pub async fn release(&self) -> Error {
         self.stop();
         // A report with no receipt yet may be an intent.

@@ -79,7 +79,8 @@ impl Shared {
         }
         let Recorded { receipts, news, len, paused, cancelled } = match recorded {
             Ok(recorded) => recorded,
-            // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from here.
+            // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from
+            // here.
             Err(error) => return state.halt(error),
         };
         state.seen = len;

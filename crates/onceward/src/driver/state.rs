@@ -223,7 +223,8 @@ impl State {
         }
     }
 
-    /// Stops the calls in the branches that have lost a `first`. The entry that decides it stands for their cancellation.
+    /// Stops the calls in the branches that have lost a `first`. The entry that decides it stands for their
+    /// cancellation.
     pub(super) fn withdraw(&mut self, losers: &[Frame]) {
         for slot in self.slots.values_mut().filter(|slot| losers.iter().any(|loser| slot.place.is_in(Some(*loser)))) {
             slot.cancelled = true;

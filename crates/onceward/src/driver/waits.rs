@@ -61,8 +61,8 @@ impl Call {
         }
     }
 
-    /// Waits until the call's record has changed more than `seen` times, or, if it is `withdrawable`, until the agent no
-    /// longer wants it.
+    /// Waits until the call's record has changed more than `seen` times, or, if it is `withdrawable`, until the agent
+    /// no longer wants it.
     pub(super) async fn await_news(&self, seen: u64, blocked: Blocked, withdrawable: bool) -> Result<()> {
         self.until(|state, id| {
             if let Some(unwanted) = state.unwanted(id).filter(|_| withdrawable) {

@@ -163,8 +163,8 @@ impl<S: Fold + Send> Journal<S> {
         (self.state, self.live, self.review_at) = (then.state, then.live, then.review_at);
     }
 
-    /// Becomes a new journal that shares the entries so far, the last of which `parent` stores. The next entry must be the
-    /// fork that says so.
+    /// Becomes a new journal that shares the entries so far, the last of which `parent` stores. The next entry must be
+    /// the fork that says so.
     pub(super) fn into_fork(mut self, id: JournalId, parent: JournalId) -> Self {
         (self.chain.journal, self.parent) = (id, Some(parent));
         self

@@ -1,7 +1,7 @@
 //! The local engine: it joins the core's decisions, the ledger's signatures and a store.
 //!
-//! Every write has one shape: load the journals, let the core decide, sign, and append if no journal has grown since. If
-//! one has, start again from the load. No lock is held along the way, so a caller that stalls blocks nobody.
+//! Every write has one shape: load the journals, let the core decide, sign, and append if no journal has grown since.
+//! If one has, start again from the load. No lock is held along the way, so a caller that stalls blocks nobody.
 
 mod change;
 mod crash;

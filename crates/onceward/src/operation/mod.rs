@@ -1,7 +1,7 @@
 //! The operation table: everything that can be asked of an engine, as plain data.
 //!
-//! The SDKs and the command line reach the engine through [`Client::execute`](crate::Client::execute) alone. They do not know whether it runs in
-//! their own process, so any [`Backend`] that can carry these types serves them all.
+//! The SDKs and the command line reach the engine through [`Client::execute`](crate::Client::execute) alone. They do
+//! not know whether it runs in their own process, so any [`Backend`] that can carry these types serves them all.
 
 #![allow(missing_docs, reason = "each operation and view describes its own fields")]
 

@@ -13,8 +13,8 @@ use super::codec;
 /// Why a step's or an effect's function did not return a result.
 ///
 /// Any error converts into one, so `?` works. For a step that means "try again, if there are retries left". For an
-/// effect it means "this may or may not have happened". Use [`failed`](Self::failed) or [`retry`](Self::retry) only when
-/// it is certain that nothing did.
+/// effect it means "this may or may not have happened". Use [`failed`](Self::failed) or [`retry`](Self::retry) only
+/// when it is certain that nothing did.
 #[derive(Debug)]
 pub struct Fault(pub(super) Attempt);
 

@@ -31,8 +31,8 @@ impl<'a, F> Agent<'a, F> {
         Self { name, function, undos: Undos::default() }
     }
 
-    /// Gives a way to undo the effects called `effect`. A revert calls `undo` with an effect's arguments and result, and
-    /// `undo` must make exactly one effect through the context that it is given.
+    /// Gives a way to undo the effects called `effect`. A revert calls `undo` with an effect's arguments and result,
+    /// and `undo` must make exactly one effect through the context that it is given.
     pub fn undo<A, T, R>(mut self, effect: &str, undo: impl Fn(Context, A, T) -> R + Send + Sync + 'static) -> Self
     where
         A: DeserializeOwned,
@@ -76,8 +76,8 @@ impl Runtime {
         self.client.close();
     }
 
-    /// Starts the run `id`, resumes it, or returns its result. If another process drives it, waits for that one's outcome,
-    /// and takes over if it dies. Returns [`Error::Waiting`] when the run needs somebody else.
+    /// Starts the run `id`, resumes it, or returns its result. If another process drives it, waits for that one's
+    /// outcome, and takes over if it dies. Returns [`Error::Waiting`] when the run needs somebody else.
     pub async fn run<I, O, F, R>(&self, id: &str, agent: &Agent<'_, F>, input: I) -> Result<O>
     where
         I: Serialize + DeserializeOwned,
