@@ -25,7 +25,10 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         let runs: Vec<_> = runs
             .iter()
             .map(|RunSummary { id, agent, status, waits, entries, updated, .. }| {
-                json!({"id": id, "agent": agent, "status": status, "waits": waits, "entries": entries, "updated": time(*updated)})
+                json!({
+                    "id": id, "agent": agent, "status": status, "waits": waits, "entries": entries,
+                    "updated": time(*updated),
+                })
             })
             .collect();
         return out.object(&json!({"runs": runs, "more": more}));

@@ -89,7 +89,10 @@ pub struct Span {
 }
 
 macro_rules! events {
-    ($($(#[$doc:meta])* $kind:literal => $name:ident { $($field:ident: $type:ty,)* $(; $($optional:ident: $optional_type:ty,)*)? })*) => {
+    ($(
+        $(#[$doc:meta])*
+        $kind:literal => $name:ident { $($field:ident: $type:ty,)* $(; $($optional:ident: $optional_type:ty,)*)? }
+    )*) => {
         /// What an entry says. A call's first entry has the `call`, and its later entries settle that one.
         #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
         #[non_exhaustive]

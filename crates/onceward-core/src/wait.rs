@@ -93,7 +93,8 @@ impl Wait {
                 format!("if it did not:   {}", command("settle", &[&self.id], " --not-happened")),
             ],
             WaitKind::Diverged => vec![
-                "run it with the code that recorded it; if this is that code, it varies between runs or needs a longer grace".to_owned(),
+                "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)"
+                    .to_owned(),
                 format!("or, to let changed steps keep their results:  {}", command("resume", &[], " --keep-recorded")),
             ],
             WaitKind::Held => vec!["run it again once the cause has passed".to_owned()],

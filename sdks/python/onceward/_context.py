@@ -31,6 +31,7 @@ class Drive:
     """One process's hold on one run."""
 
     store: Store
+    id: str
     driver: Driver
     probe: Probe | None
     abandoned: Callable[[], bool] = lambda: False

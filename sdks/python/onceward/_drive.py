@@ -9,7 +9,7 @@ from typing import Any
 from . import _causes
 from ._agent import Agent
 from ._call import Raise, answer_of
-from ._context import Drive, InAgent, Probe, at
+from ._context import Drive, InAgent, Probe, at, current
 from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
 from ._modes import AWAITING, Mode, in_thread
 from ._native import Failure, Outcome, Place, Store, Value
@@ -41,20 +41,22 @@ class Launch:
 
     async def run(self, mode: Mode) -> Any:
         """Returns the result, or an error to `Raise`."""
+        if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (self.store, self.id):
+            raise Invalid(f"run {self.id} was run from inside itself, and would wait for itself for ever")
         input, retry = self.input(), True
         while True:
             opened = await mode.wait(self.store.drive(self.id, self.agent.name, input, retry))
             if isinstance(opened, Outcome):
                 return answer_of_run(self.id, opened, self.agent._returns)
             with contextlib.suppress(LeaseLost):
-                return await self._drive(mode, Drive(self.store, opened, self.probe))
+                return await self._drive(mode, Drive(self.store, self.id, opened, self.probe))
             retry = False
 
     async def replay(self, mode: Mode) -> None:
         driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))
         # The record of an unfinished run ends in a wait.
         with contextlib.suppress(Waiting):
-            await self._drive(mode, Drive(self.store, driver, None))
+            await self._drive(mode, Drive(self.store, self.id, driver, None))
 
     async def _drive(self, mode: Mode, drive: Drive) -> Any:
         try:

@@ -77,9 +77,14 @@ async def _sleep(mode: Mode, span: Duration | datetime) -> None:
         await _wait(mode, "timer", "sleep", {"until": span.astimezone(timezone.utc)}, Any, max(left_ms, 0))
 
 
-@functools.lru_cache(maxsize=256)
+_cached_shape = functools.lru_cache(maxsize=256)(Shape)
+
+
 def _shape(annotation: Any, what: str) -> Shape:
-    return Shape(annotation, what)
+    try:
+        return _cached_shape(annotation, what)
+    except TypeError:
+        return Shape(annotation, what)
 
 
 def _read(given: Value, shape: Shape | None, hints: Hints) -> Any:

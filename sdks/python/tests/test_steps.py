@@ -157,6 +157,16 @@ def test_inside_a_step_a_step_is_plain_and_an_effect_is_refused(rt):
     assert kinds(rt).count("step.completed") == 1
 
 
+def test_a_run_may_run_another_but_not_itself(rt):
+    @ow.agent
+    def agent(inner):
+        return ow.step(name="nested")(lambda: rt.run(inner, agent, None))() if inner else "innermost"
+
+    assert rt.run("outer", agent, "inner") == "innermost"
+    with pytest.raises(ow.Invalid, match="inside itself"):
+        rt.run("same", agent, "same")
+
+
 def test_the_clock_and_the_dice_replay(rt):
     seen, fuse = [], Fuse()
 
