@@ -1,0 +1,1 @@
+"""Black-box probes of the guarantees, for Onceward and its peers. See README.md."""
