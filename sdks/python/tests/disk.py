@@ -6,6 +6,7 @@ A real disk may also keep some of what was not synced, or tear a write. This one
 """
 
 import os
+import signal
 import socket
 import threading
 import uuid
@@ -36,13 +37,17 @@ class Cut:
 
 
 class Disk(Stage):
-    """A stage whose store is on the model disk. Syncs of the paths that `ignores` picks have no effect."""
+    """A stage whose store is on the model disk.
+
+    Syncs of the paths that `ignores` picks have no effect. The first program to ask for one that `kills` picks dies.
+    """
 
     def __init__(self, folder, shim):
         super().__init__(folder)
         self.store, self.root = folder / STORE, folder / STORE.parts[0]
         self.root.mkdir()
         self.ignores = lambda path: False
+        self.kills = None
         self.cuts = []
         self.syncs = 0
         self._synced = {}
@@ -74,12 +79,16 @@ class Disk(Stage):
                 return
             with program, program.makefile() as lines:
                 pid, fd = lines.readline().split()
-                self._sync(Path(f"/proc/{pid}/fd/{fd}"))
-                program.sendall(b".")
+                self.syncs += 1
+                if self.kills and self.kills(Path(f"/proc/{pid}/fd/{fd}").readlink()):
+                    self.kills = None
+                    os.kill(int(pid), signal.SIGKILL)
+                else:
+                    self._sync(Path(f"/proc/{pid}/fd/{fd}"))
+                    program.sendall(b".")
 
     def _sync(self, opened):
         path = opened.readlink()
-        self.syncs += 1
         self.cut(f"before sync {self.syncs}, of {path.name}")
         if self.ignores(path):
             return

@@ -192,3 +192,11 @@ def test_a_command_that_does_not_sync_shows_as_a_loss(disk):
     disk.ignores = lambda path: path == log_of(disk).resolve()
     answer_and_signal(disk)
     assert losses(disk)["now"] == {"the answer", "the signal"}
+
+
+@pytest.mark.parametrize("made", ["", ".key"], ids=["the new folders", "the key's name"])
+def test_a_store_whose_maker_was_killed_is_made_durable_by_the_next_process(disk, made):
+    disk.kills = lambda path: path.is_dir() and disk.store.with_name(disk.store.name + made).exists()
+    assert disk.run(THINKER, "r") is None
+    assert disk.run(THINKER, "r") == {"result": None}
+    assert losses(disk) == {}

@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -39,6 +39,7 @@ pub(super) fn prepare(path: &Path, create: bool) -> Result<(PathBuf, Connection)
     }
     make_durable(&db, &path)?;
     if !has_schema(&db, &path)? {
+        sync_folders(&path).map_err(|error| fault::of_io(&path, &error))?;
         let creation = db.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sql)?;
         if !has_schema(&creation, &path)? {
             let stamp = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}");
@@ -67,8 +68,7 @@ fn no_store(path: &Path) -> Error {
 fn make_file(path: &Path) -> Result<()> {
     let io = |error| fault::of_io(path, &error);
     let path = std::path::absolute(path).map_err(io)?;
-    let missing: Vec<_> = path.ancestors().skip(1).take_while(|folder| !folder.exists()).collect();
-    if let Some(folder) = missing.first() {
+    if let Some(folder) = path.parent().filter(|folder| !folder.exists()) {
         fs::create_dir_all(folder).map_err(io)?;
         if folder.ends_with(".onceward") {
             // The notary key will be in here.
@@ -77,12 +77,14 @@ fn make_file(path: &Path) -> Result<()> {
     }
     // SQLite makes the file: closing a descriptor of our own would drop the locks of every connection in this process.
     Connection::open(&path).map_err(|error| fault::of(&path, &error))?;
-    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io)?;
-    path.ancestors()
-        .skip(1)
-        .take(missing.len() + 1)
-        .try_for_each(|folder| fs::File::open(folder)?.sync_all())
-        .map_err(io)
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o600)).map_err(io)
+}
+
+/// Makes the way to a new store durable. Any folder on it may be the work of a process that died before doing so.
+fn sync_folders(path: &Path) -> io::Result<()> {
+    let device = fs::metadata(path)?.dev();
+    let folders = path.ancestors().skip(1).filter_map(|folder| fs::File::open(folder).ok());
+    folders.take_while(|it| it.metadata().is_ok_and(|it| it.dev() == device)).try_for_each(|folder| folder.sync_all())
 }
 
 /// Tells our database from an empty one, and refuses any other.

@@ -1,6 +1,7 @@
 //! The notary key: making it with a new ledger, and making sure that it belongs to an old one.
 
 use std::fs::{self, File};
+use std::io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
 use std::io::{self, Read, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -100,25 +101,29 @@ fn read(path: &Path) -> Result<Option<NotaryKey>> {
 }
 
 fn read_or_make(path: &Path) -> Result<NotaryKey> {
-    if let Some(key) = read(path)? {
-        return Ok(key);
-    }
-    let key = NotaryKey::new(random::bytes()?, random::bytes()?);
     let unwritten = |error| Error::Key(format!("the notary key {} cannot be written: {error}", path.display()));
-    write_new(path, &key.to_file()).map_err(unwritten)?;
-    // Another process may have won the race to make it.
-    read(path)?.ok_or_else(|| unwritten(io::ErrorKind::NotFound.into()))
+    let whole = std::path::absolute(path).map_err(unwritten)?;
+    let folder = whole.parent().unwrap_or(&whole);
+    if read(path)?.is_none() {
+        write_new(folder, &whole, &NotaryKey::new(random::bytes()?, random::bytes()?).to_file()).map_err(unwritten)?;
+    }
+    // Another process may have won the race to make it, or have died before syncing its name.
+    match File::open(folder).and_then(|folder| folder.sync_all()) {
+        // A read-only mount may refuse, and has nothing to sync.
+        Err(error) if !matches!(error.kind(), ReadOnlyFilesystem | InvalidInput | PermissionDenied) => {
+            Err(unwritten(error))
+        }
+        _ => read(path)?.ok_or_else(|| unwritten(io::ErrorKind::NotFound.into())),
+    }
 }
 
 /// Makes a file that only its owner can read, whole or not at all, unless it exists.
-fn write_new(path: &Path, contents: &[u8]) -> io::Result<()> {
-    let path = std::path::absolute(path)?;
-    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+fn write_new(folder: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     draft.write_all(contents)?;
     draft.as_file().sync_all()?;
-    match draft.persist_noclobber(&path) {
-        Err(failed) if !fs::exists(&path)? => Err(failed.error),
-        _ => File::open(folder)?.sync_all(),
+    match draft.persist_noclobber(path) {
+        Err(failed) if !fs::exists(path)? => Err(failed.error),
+        _ => Ok(()),
     }
 }
