@@ -8,11 +8,13 @@
     onceward answer mercury QUESTION_ID true
     python examples/research.py
 
-Its sources are a stand-in that takes its time. It publishes by appending to `report.md`.
+Its sources are a stand-in that takes a second, or as many as its argument says. It publishes to `report.md`.
 """
 
 import sys
 import time
+from datetime import timedelta
+from pathlib import Path
 
 from pydantic import BaseModel, Field
 
@@ -29,14 +31,14 @@ class Research(BaseModel):
 @ow.step(retries=2)
 def read_about(topic: str, angle: str) -> str:
     print(f"reading about {topic}: {angle}", flush=True)
-    time.sleep(1)
+    time.sleep(float(sys.argv[1]) if len(sys.argv) > 1 else 1)
     return f"Notes on {topic}: {angle}."
 
 
-@ow.effect(approval=True)
+# Writing the same file again changes nothing, which is all that `keyed` promises.
+@ow.effect(approval=True, keyed=timedelta(days=1))
 def publish(report: str) -> str:
-    with open("report.md", "a", encoding="utf-8") as file:
-        file.write(report + "\n")
+    Path("report.md").write_text(report + "\n", encoding="utf-8")
     return "report.md"
 
 

@@ -2,7 +2,7 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{demo, diff, log, ls, replay, rewind, settle, show, steer};
+use crate::{crashtest, demo, diff, log, ls, replay, rewind, settle, show, steer};
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
@@ -50,6 +50,8 @@ pub(crate) enum Command {
     Diff(diff::Args),
     /// Check today's code against recorded runs, executing and writing nothing
     Replay(replay::Args),
+    /// Kill a program before and after each of its commits, and check that it recovers. Its effects really fire
+    Crashtest(crashtest::Args),
     /// Check every signature, chain and commitment in the store
     Verify,
     #[command(subcommand, hide = true)]

@@ -1,6 +1,7 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
 mod args;
+mod crashtest;
 mod demo;
 mod diff;
 mod log;
@@ -39,6 +40,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
             Ok(()) => return 0,
             // Whoever reads our output has seen enough.
             Err(Problem::Io(error)) if error.kind() == ErrorKind::BrokenPipe => return 0,
+            Err(Problem::Reported) => return 1,
             Err(problem) => problem,
         };
     if out.json {
@@ -69,6 +71,7 @@ async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), P
         Command::Revert(args) => rewind::revert(args, &client().await?, out).await,
         Command::Diff(args) => diff::run(args, &client().await?, out).await,
         Command::Replay(args) => replay::run(args, &client().await?, out).await,
+        Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Verify => verify::run(&client().await?, out).await,
         Command::DemoPart(part) => demo::play(part, options).await,
     }

@@ -11,6 +11,8 @@ use onceward_core::Timestamp;
 pub(crate) enum Problem {
     Refused(Error),
     Io(io::Error),
+    /// A check failed, and its report has been printed.
+    Reported,
 }
 
 impl Problem {
@@ -22,6 +24,7 @@ impl Problem {
         match self {
             Self::Refused(error) => error.code(),
             Self::Io(_) => "io",
+            Self::Reported => "check_failed",
         }
     }
 }
@@ -31,6 +34,7 @@ impl Display for Problem {
         match self {
             Self::Refused(error) => error.fmt(f),
             Self::Io(error) => error.fmt(f),
+            Self::Reported => f.write_str("the check failed"),
         }
     }
 }

@@ -171,6 +171,8 @@ events! {
     "call.cancelled" => CallCancelled { waited_ms: Millis, ; call: Option<Call>, }
     /// A recorded call stands for this one too, though the arguments differ.
     "call.kept" => CallKept { alias: Call, }
+    /// An excused call was made after all. If it has an outcome, that takes its place in the order here.
+    "call.reclaimed" => CallReclaimed {}
 
     /// An effect is about to be attempted for the first time.
     "effect.begun" => EffectBegun { key: String, terms: EffectTerms, ; once: Option<Digest>, call: Option<Call>, }

@@ -6,8 +6,17 @@
 //! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing
 //! of an effect.
 
-use crate::run::{Call, Leftover, Run};
+use crate::run::{Call, Leftover, Origin, Run};
 use crate::{Digest, Entry, Event, Failure, Fold, RunId, Seq};
+
+/// What an effect takes in order to begin.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Key {
+    /// A business key, in the clear.
+    Business(String),
+    /// The right to undo the effect that this entry completed.
+    Undo(Origin),
+}
 
 /// The state of one business key.
 #[derive(Clone, Debug, Default, PartialEq)]

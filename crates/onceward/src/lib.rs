@@ -38,6 +38,8 @@ mod options;
 mod random;
 mod schema;
 mod sdk;
+#[cfg(test)]
+mod simulation;
 pub mod testing;
 
 pub use client::Client;

@@ -50,9 +50,9 @@ impl Options {
         let replay = variable("ONCEWARD_REPLAY").zip(variable("ONCEWARD_REPLAY_VERDICT"));
         let replay = replay.map(|(run, file)| ReplayRequest { run, verdict_file: file.into() });
         Ok(Self {
-            store: store
-                .filter(|_| replay.is_none())
-                .map(str::to_owned)
+            // A command that tests a program must be able to keep it away from its real store.
+            store: variable("ONCEWARD_SCRATCH_STORE")
+                .or_else(|| store.filter(|_| replay.is_none()).map(str::to_owned))
                 .or_else(|| variable("ONCEWARD_STORE"))
                 .unwrap_or(DEFAULT_STORE.to_owned()),
             create: replay.is_none(),

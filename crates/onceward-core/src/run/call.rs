@@ -35,7 +35,7 @@ impl std::fmt::Display for CallKind {
 }
 
 /// One item of a map or one turn of a loop. When it ends, the calls in it are never replayed again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Frame {
     /// The entry that opened the map or loop.
     pub of: Seq,
@@ -141,7 +141,7 @@ pub enum Progress {
 /// A call's recorded outcome.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Ended {
-    /// The entry that holds it.
+    /// The entry that gives it its place in the order. That holds it, unless it has been reclaimed.
     pub seq: Seq,
     /// The result or error.
     pub outcome: Outcome,

@@ -133,7 +133,7 @@ pub enum Stage {
 }
 
 /// What has been tried for one effect since the run was last leased.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Tries {
     /// Attempts made or asked for.
     pub attempts: u32,
@@ -143,11 +143,26 @@ pub struct Tries {
     pub denied: bool,
 }
 
+impl Tries {
+    /// Counts another attempt, about which nothing has been looked up yet.
+    pub fn attempted(&mut self) {
+        *self = Self { attempts: self.attempts + 1, ..Self::default() };
+    }
+
+    /// Counts a lookup.
+    pub fn looked_up(&mut self, finding: &Finding) {
+        self.denied |= *finding == Finding::NotHappened;
+        self.unknowns += u32::from(*finding == Finding::Unknown);
+    }
+}
+
 /// What to do next about an effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Move {
     /// Call the function: the attempt is on record.
     Execute,
+    /// Report that the attempt on record was never made. Its key ran out while it was being synced.
+    Withhold,
     /// Ask to begin another attempt, at this time.
     Attempt(Timestamp),
     /// Call the lookup, at this time.
@@ -186,6 +201,7 @@ impl Effect {
         let attempts_left = tries.attempts <= policy.retries;
         match self.stage {
             Stage::Settled => Move::Deliver,
+            Stage::InFlight { doubted: true } if !self.key_holds(self.terms, now) => Move::Withhold,
             Stage::InFlight { .. } => Move::Execute,
             Stage::Cleared { since, retry_at } if attempts_left => Move::Attempt(due(since, retry_at)),
             Stage::Cleared { .. } => Move::GiveUp,

@@ -101,7 +101,7 @@ impl Run {
 
     /// The effects left behind that a call which wants to begin could stand for, oldest first. One that has asked for
     /// approval, or been given it, is no exception.
-    pub fn leftovers_for<'a>(&'a self, key: &'a CallKey) -> impl Iterator<Item = &'a Leftover> {
+    pub(super) fn leftovers_for<'a>(&'a self, key: &'a CallKey) -> impl Iterator<Item = &'a Leftover> {
         let same = |it: &&Leftover| !it.undo && it.name == key.site.name && it.digest == key.digest;
         self.leftovers.iter().filter(same).filter(|_| {
             let unbegun = self.find(key).is_none_or(|record| record.ended.is_none() && record.effect().is_none());

@@ -163,9 +163,7 @@ impl Replay {
     /// Takes in news of a recorded call that the agent has not made yet.
     pub fn update(&mut self, record: CallRecord) {
         if self.unclaimed.contains_key(&record.seq) {
-            if !record.excused {
-                self.enqueue(&record);
-            }
+            self.enqueue(&record);
             self.unclaimed.insert(record.seq, record);
         }
     }
@@ -244,7 +242,7 @@ impl Replay {
 
     /// Gives a call's outcome its place in the order, if it has an outcome that the agent will see.
     pub fn enqueue(&mut self, record: &CallRecord) {
-        if let (Some(ended), true, None) = (&record.ended, record.ordered, record.cancelled) {
+        if let (Some(ended), true, None) = (&record.ended, record.ordered && !record.excused, record.cancelled) {
             self.lanes.entry(record.key.site.frame).or_default().order.insert(ended.seq, record.seq);
         }
     }
@@ -302,7 +300,7 @@ impl Replay {
         }
         self.spent.extend(record.keys().filter(|key| *key != under).cloned());
         self.tally(&record.key.site).expected.remove(&seq);
-        // It has no place yet if it was excused or skipped.
+        // It has no place yet if it was skipped.
         self.enqueue(&record);
         Some(record)
     }

@@ -13,6 +13,7 @@ mod call;
 mod control;
 mod effect;
 mod frame;
+mod keys;
 mod leftover;
 mod lifecycle;
 mod matching;
@@ -31,6 +32,7 @@ pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, Progress, Site
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
+pub use keys::Keys;
 pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
@@ -136,6 +138,10 @@ impl Run {
             (Event::CallKept { alias }, _) => {
                 record.aliases.push(alias.key.clone());
                 self.by_key.insert(alias.key.clone(), seq);
+            }
+            (Event::CallReclaimed {}, _) => {
+                record.excused = false;
+                record.ended.iter_mut().for_each(|ended| ended.seq = entry.seq);
             }
             (event, _) if waiting::is_about_a_wait(event) => waiting::apply(record, entry)?,
             (Event::StepEdited { .. }, CallKind::Step) => step::apply(record, entry)?,

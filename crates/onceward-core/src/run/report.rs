@@ -6,6 +6,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Origin, Progress, Run, StepPolicy, step};
+use crate::once::{Holder, Key};
 use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// How one execution of a step's or an effect's function ended.
@@ -42,6 +43,8 @@ pub enum Fact {
     Cancelled { waited: Millis },
     /// The call takes over the record that `recorded` opened.
     Kept { recorded: Seq },
+    /// The agent has made a call that was excused.
+    Reclaimed,
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
@@ -83,11 +86,24 @@ pub enum Ruling {
     TooLate,
     /// The turn or item cannot end: an effect in it has no outcome.
     Unsettled,
+    /// There is no ruling until this key has been looked up.
+    Needs(Key),
+    /// The effect cannot begin until this one has an outcome.
+    Held(Holder),
+    /// The effect is to be [skipped](Run::skip_effect), and claims the one left behind that this entry completed.
+    Claims(Origin),
+    /// The effect is to be skipped, as another has used its business key.
+    Used {
+        /// The entry that opened the other.
+        effect: Seq,
+        /// The entry that completed it.
+        completed: Origin,
+    },
 }
 
 impl Run {
-    /// Rules on a report from the holder of the lease. `once` is the keyed hash of a business key that is free to take.
-    pub fn rule(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
+    /// Rules on a report by this run's journal alone. `once` is the hash of a key that is taken to be free.
+    pub(super) fn rule_alone(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
         let Report { call, fact } = report;
         if call.key.site.frame.is_some_and(|frame| !self.is_open(frame)) {
             return Ok(Ruling::TooLate);
@@ -108,6 +124,7 @@ impl Run {
                 let unseen = record.and_then(CallRecord::give_back).map(|event| self.draft(None, event));
                 return Ok(Ruling::Write([cancelled].into_iter().chain(unseen).collect()));
             }
+            Fact::Reclaimed => record.filter(|record| record.excused).map(|_| Event::CallReclaimed {}),
             Fact::Rejected { reason } => {
                 record.filter(|it| self.may_reopen(it)).map(|_| Event::WaitReopened { reason: Some(reason.clone()) })
             }

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Report, Run};
+use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Replay, Report, Run};
 use crate::{Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
 
 /// What a script makes of a report that does not contradict it.
@@ -40,7 +40,10 @@ impl Script {
             let seq = entry.event.rewind().map_or(entry.seq.0.checked_sub(1), |rewind| Some(rewind.at.0))?;
             entries.get(usize::try_from(seq).ok()?)
         };
-        let timeline: Vec<_> = std::iter::successors(entries.last(), before).collect();
+        // The agent saw nothing that came after a cancellation.
+        let since_rewind = entries.iter().rev().take_while(|entry| entry.event.rewind().is_none());
+        let last = since_rewind.filter(|it| matches!(it.event, Event::RunCancelled { .. })).last().or(entries.last());
+        let timeline: Vec<_> = std::iter::successors(last, before).collect();
         let (mut run, mut calls, mut starts, mut ends) =
             (Run::default(), BTreeMap::new(), HashMap::new(), HashMap::new());
         for entry in timeline.into_iter().rev() {
@@ -72,15 +75,25 @@ impl Script {
         Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends })
     }
 
-    /// The calls to replay, with every map and loop back at its beginning.
-    pub fn calls(&self) -> impl Iterator<Item = CallRecord> {
-        self.calls.values().map(|record| {
+    /// Starts a replay with every map and loop back at its beginning.
+    pub fn replay(&self) -> Replay {
+        let rewound = |record| {
             let mut record = self.at_turn(record, 0);
             if let Progress::Map(map) = &mut record.progress {
                 map.items.clear();
             }
             record
-        })
+        };
+        let mut replay = Replay::new(self.calls.values().map(rewound), self.run.keep_before);
+        // A loop keeps its place in the order of outcomes, however long its turns take to play.
+        self.calls.values().filter(|it| turns(it).is_some()).for_each(|record| replay.enqueue(record));
+        replay
+    }
+
+    /// Whether `frame` is inside a map or loop that the agent stopped waiting for. A replay does not enter those.
+    fn is_abandoned(&self, frame: Frame) -> bool {
+        let outer = |record: &&CallRecord| self.calls.get(&record.key.site.frame?.of);
+        std::iter::successors(self.calls.get(&frame.of), outer).any(|record| record.cancelled.is_some())
     }
 
     fn at_turn(&self, record: &CallRecord, index: u64) -> CallRecord {
@@ -105,6 +118,7 @@ impl Script {
                 return Err(self.differs(record.seq, &format!("the code now refuses it: {reason}")));
             }
             Fact::Kept { .. } => return Ok(Cue::Record(Box::new(self.at_turn(record, 0)))),
+            Fact::Reclaimed => return Ok(Cue::Same),
             Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
             Fact::Checkpoint { turn, state, .. } => (*turn, state),
             _ => return Ok(Cue::Beyond),
@@ -143,7 +157,8 @@ impl Script {
         let call = unclaimed
             .and_then(|seq| self.calls.get(&seq))
             .map(|it| (it.seq, format!("the {} {}", it.key.kind, it.key.site.name)));
-        let ends = self.ends.values().map(|end| (end.seq, format!("a {}", end.event.kind())));
+        let ends = self.ends.iter().filter(|(frame, _)| !self.is_abandoned(**frame));
+        let ends = ends.map(|(_, end)| (end.seq, format!("a {}", end.event.kind())));
         if let Some((seq, recorded)) = call.into_iter().chain(ends).min() {
             return Err(self.differs(seq, &format!("the record has {recorded}, but {instead}")));
         }

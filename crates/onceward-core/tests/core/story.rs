@@ -1,7 +1,7 @@
 //! A run's journal in memory, on a clock that the test sets.
 
 use onceward_core::run::{
-    Acquisition, Aftermath, Amendment, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Report, Rewind,
+    Acquisition, Aftermath, Amendment, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Keys, Report, Rewind,
     Ruling, Run, Site,
 };
 use onceward_core::{Draft, Entry, Event, Fold, Limits, RunId, Seq, Timestamp, Value};
@@ -58,7 +58,8 @@ impl Story {
 
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
-        let Ok(Ruling::Write(drafts)) = self.run.rule(&Report { call: call.clone(), fact }, None, self.now) else {
+        let Ok(Ruling::Write(drafts)) = self.run.rule(&Report { call: call.clone(), fact }, &Keys::new(), self.now)
+        else {
             return None;
         };
         let kind = drafts.last().map(|draft| draft.event.kind());

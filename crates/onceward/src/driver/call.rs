@@ -3,77 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{
-    self, Attempt, CallKind, EffectPolicy, Fact, Match, Pairing, Progress, Report, Site, StepPolicy, Tries,
-};
-use onceward_core::{Error, Outcome, Result, Timestamp, Value};
+use onceward_core::run::{self, Attempt, CallKind, Fact, Frame, Match, Progress, Report, Site, Tries};
+use onceward_core::{Error, Outcome, Result, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Admission, Blocked, Slot, SlotId, State, outlived};
 use super::{Place, Shared, WaitPolicy, divergence};
 use crate::operation::Receipt;
-
-/// A call as an SDK describes it.
-#[derive(Clone, Debug)]
-pub struct CallSpec {
-    /// The name of the function.
-    pub name: String,
-    /// The arguments that identify it.
-    pub args: Value,
-    /// Whether the caller awaits it, rather than blocking its thread on it.
-    pub ordered: bool,
-    /// Which recorded call may stand for it if its arguments have changed.
-    pub pairing: Pairing,
-    /// What sort of call it is.
-    pub policy: Policy,
-}
-
-/// The sort of a call, with what is declared about it.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub enum Policy {
-    /// A step. Drive it from [`Call::start`].
-    Step(StepPolicy),
-    /// An effect. Drive it from [`Call::start`].
-    Effect {
-        /// What it declares.
-        policy: EffectPolicy,
-        /// Its business key.
-        once: Option<String>,
-        /// Whether this call of it needs approval.
-        approval: bool,
-    },
-    /// A question, a `receive` or a timer. Drive it from [`Call::start`].
-    Wait(WaitPolicy),
-    /// A `first`. Drive it from [`Call::open_first`].
-    First,
-    /// A map. Drive it from [`Call::open_map`].
-    Map,
-    /// A loop. Drive it from [`Call::open_loop`].
-    Loop,
-}
-
-/// What the SDK must do next about a step or an effect.
-#[derive(Clone, Debug)]
-pub enum Action {
-    /// Call the function, with this key if it is an effect's, and pass what came of it to [`Call::attempted`].
-    Execute(Option<String>),
-    /// Call the lookup with this key, and pass what it found to [`Call::looked_up`].
-    Lookup(String),
-    /// Let the agent's other tasks run until they wait, close the call, and give the agent this.
-    Deliver(Delivery),
-}
-
-/// An outcome whose turn has come.
-#[derive(Clone, Debug)]
-pub struct Delivery {
-    /// The result or error.
-    pub outcome: Outcome,
-    /// Whether a person gave it, in which case it may lack the tags of its type.
-    pub by_hand: bool,
-}
 
 /// An open call. It keeps its place in the order of delivery until it is closed or dropped.
 pub struct Call {
@@ -117,6 +56,7 @@ impl Call {
         }
         let (key, ordinal) = state.replay.open(kind, site, digest);
         let (admission, record) = match state.replay.claim(&key, ordinal, pairing) {
+            Match::Recorded(record) if record.excused && record.ordered => (Admission::Excused, Some(*record)),
             Match::Recorded(record) => (Admission::Admitted, Some(*record)),
             Match::Kept(record) => (Admission::Kept(record.seq), Some(*record)),
             Match::Unmatched => (Admission::Unmatched, None),
@@ -142,6 +82,7 @@ impl Call {
             admission,
             activity: Activity::Busy,
             cancelled: false,
+            unheard: false,
             tries: Tries::default(),
             opened: Instant::now(),
             called: Timestamp::default(),
@@ -261,8 +202,10 @@ impl Call {
             }
             Some(Ok(std::mem::replace(&mut state.slots.get_mut(&id)?.admission, Admission::Admitted)))
         });
-        if let Admission::Kept(recorded) = admission.await?? {
-            self.report(Fact::Kept { recorded }).await?;
+        match admission.await?? {
+            Admission::Kept(recorded) => drop(self.report(Fact::Kept { recorded }).await?),
+            Admission::Excused => drop(self.report(Fact::Reclaimed).await?),
+            Admission::Unmatched | Admission::Admitted => {}
         }
         if was_held {
             self.rejoin().await?;
@@ -314,6 +257,7 @@ impl Call {
 
     /// Sends a report and waits for its receipt. The call's record is up to date when this returns.
     pub(super) async fn report(&self, fact: Fact) -> Result<Receipt> {
+        let item = if let Fact::Item { index, .. } = fact { Some(index) } else { None };
         let (receipt, ordered) = {
             let mut state = self.shared.state.lock();
             let slot = state.slots.get(&self.id).ok_or(Error::Stopped)?;
@@ -325,9 +269,20 @@ impl Call {
         } else {
             self.shared.flush_here().await
         }
-        match receipt.await.map_err(|_| Error::Stopped)? {
+        let Ok(receipt) = receipt.await else {
+            self.slot(|slot| slot.unheard = true)?;
+            self.shared.state.lock().stir();
+            return Err(Error::Stopped);
+        };
+        match receipt {
             Receipt::TooLate => Err(self.slot(|slot| outlived(&slot.call.key.site.name))?),
-            Receipt::Unsettled => Err(self.wait_for_ever(Blocked::OnRecord).await),
+            Receipt::Unsettled => {
+                // An item that cannot end gives up its place, like any other that waits.
+                if let Some((of, index)) = self.seq().ok().zip(item) {
+                    self.shared.state.lock().vacate(Frame { of, index });
+                }
+                Err(self.wait_for_ever(Blocked::OnRecord).await)
+            }
             receipt => Ok(receipt),
         }
     }

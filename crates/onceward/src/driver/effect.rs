@@ -5,8 +5,10 @@ use std::time::Duration;
 use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
 use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
+use tokio::time::Instant;
 
-use super::call::{Action, Call, Policy};
+use super::call::Call;
+use super::spec::{Action, Policy};
 use super::state::{Activity, Blocked, Slot};
 use crate::client::poll_pause;
 use crate::operation::Receipt;
@@ -20,8 +22,7 @@ impl Call {
     pub async fn looked_up(&self, finding: Finding) -> Result<Action> {
         let Policy::Effect { policy, .. } = &self.policy else { return Err(Error::Stopped) };
         let asked = self.slot(|slot| {
-            slot.tries.denied |= finding == Finding::NotHappened;
-            slot.tries.unknowns += u32::from(finding == Finding::Unknown);
+            slot.tries.looked_up(&finding);
             slot.called
         })?;
         self.report(Fact::LookedUp { begun: self.latest_attempt()?, finding, asked, terms: policy.terms }).await?;
@@ -31,6 +32,7 @@ impl Call {
     pub(super) async fn advance_effect(&self, policy: &EffectPolicy) -> Result<Action> {
         // Even an effect that awaits approval asks to begin once: one that was left behind may stand for it.
         let mut has_asked = false;
+        let (lease, mut announced) = (self.shared.client.options().lease, None::<Instant>);
         loop {
             let (now, news) = (self.shared.client.now(), self.slot(|slot| slot.news)?);
             let next = |slot: &mut Slot| match slot.record.as_ref()?.effect() {
@@ -40,24 +42,24 @@ impl Call {
             let Some((next, key, attempt)) = self.slot(next)? else {
                 match self.slot(|slot| slot.record.as_ref().is_some_and(|record| record.open_wait().is_some()))? {
                     true if has_asked => self.await_news(news, Blocked::OnRecord, true).await?,
-                    _ => self.begin().await?,
+                    _ => announced = Some(self.begin().await?),
                 }
                 has_asked = true;
                 continue;
             };
             match next {
                 Move::Deliver => return self.deliver().await.map(Action::Deliver),
-                Move::Execute if self.shared.state.lock().halted.is_none() => return Ok(Action::Execute(Some(key))),
-                Move::Execute => {
-                    // The function was never called. Saying so spares the next holder a doubt.
-                    let unused =
-                        Attempt::Retry(Failure::new("onceward.Stopped", "the run was stopping"), Some(Millis(0)));
-                    self.report(Fact::Attempted { begun: attempt, attempt: unused }).await?;
-                    return Err(Error::Stopped);
+                // A process that stood still for that long may have lost the run, and its effect been made by another.
+                Move::Execute if announced.take().is_some_and(|at| at.elapsed() > lease / 3) => {
+                    self.shared.look_for_news().await.map_err(|_| Error::Stopped)?;
                 }
+                Move::Execute if self.shared.state.lock().halted.is_none() => return Ok(Action::Execute(Some(key))),
+                Move::Execute => return self.withhold(attempt, "the run was stopping").await.and(Err(Error::Stopped)),
+                Move::Withhold => self.withhold(attempt, "its key ran out before it could be sent").await?,
                 Move::Attempt(due) if self.is_still_due(due, news).await? => {
+                    announced = Some(Instant::now());
                     self.report(Fact::Again { after: attempt }).await?;
-                    self.count_attempt()?;
+                    self.slot(|slot| slot.tries.attempted())?;
                 }
                 Move::Lookup(due) if self.is_still_due(due, news).await? => {
                     self.note_called()?;
@@ -77,6 +79,12 @@ impl Call {
         }
     }
 
+    /// Records that the function was never called for an attempt, which spares the next holder a doubt about it.
+    async fn withhold(&self, begun: Seq, why: &str) -> Result<()> {
+        let attempt = Attempt::Retry(Failure::new("onceward.Withheld", why), Some(Millis(0)));
+        self.report(Fact::Attempted { begun, attempt }).await.map(drop)
+    }
+
     /// Waits for `due` and for the end of any pause. Returns whether nobody has settled the effect meanwhile.
     async fn is_still_due(&self, due: Timestamp, news: u64) -> Result<bool> {
         self.sleep_until(due).await?;
@@ -85,11 +93,14 @@ impl Call {
     }
 
     /// Syncs the intent, or the request for approval, after waiting for any other holder of the business key.
-    async fn begin(&self) -> Result<()> {
+    /// Returns when it was sent.
+    async fn begin(&self) -> Result<Instant> {
         let Policy::Effect { policy, once, approval } = &self.policy else { return Err(Error::Stopped) };
         let key = random::uuid()?.to_string();
+        let mut sent = Instant::now();
         for round in 1.. {
             self.may_begin().await?;
+            sent = Instant::now();
             let begin = Fact::Begin { key: key.clone(), terms: policy.terms, once: once.clone(), approval: *approval };
             let Receipt::OnceHeld { run, effect, in_flight } = self.report(begin).await? else { break };
             if in_flight {
@@ -108,11 +119,7 @@ impl Call {
             }
         }
         self.shared.state.lock().occupy(&self.place, true);
-        self.slot(|slot| slot.tries.attempts = 1)
-    }
-
-    fn count_attempt(&self) -> Result<()> {
-        self.slot(|slot| slot.tries = Tries { attempts: slot.tries.attempts + 1, ..Tries::default() })
+        self.slot(|slot| slot.tries.attempts = 1).map(|()| sent)
     }
 
     pub(super) fn latest_attempt(&self) -> Result<Seq> {

@@ -7,7 +7,8 @@ use onceward_core::run::{Attempt, Fact, Frame, Loop, Pairing, Progress, Replay, 
 use onceward_core::{Error, Result, Seq, Value};
 
 use super::Place;
-use super::call::{Action, Call, CallSpec, Delivery, Policy};
+use super::call::Call;
+use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Batch, Slot, State};
 
 /// How long the favourite of a `first` has to itself.

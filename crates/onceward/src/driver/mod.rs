@@ -14,6 +14,7 @@ mod first;
 mod frame;
 mod outbox;
 mod rehearsal;
+mod spec;
 mod state;
 mod supervisor;
 mod waits;
@@ -28,8 +29,9 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
-pub use self::call::{Action, Call, CallSpec, Delivery, Policy};
+pub use self::call::Call;
 pub use self::frame::{LoopAt, Turn};
+pub use self::spec::{Action, CallSpec, Delivery, Policy};
 use self::state::{Activity, State};
 pub use self::waits::WaitPolicy;
 use crate::client::{Client, poll_pause};
@@ -196,7 +198,8 @@ impl Driver {
         self.stop();
         // A report with no receipt yet may be an intent.
         let affecting = |state: &State| {
-            state.unanswered > 0 || state.slots.values().any(|slot| slot.activity == Activity::Affecting)
+            state.unanswered > 0
+                || state.slots.values().any(|slot| slot.activity == Activity::Affecting && !slot.unheard)
         };
         self.shared.until(|state| (state.released || !affecting(state)).then_some(())).await;
         self.shared.end(Ending::Release, None).await;

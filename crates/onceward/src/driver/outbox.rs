@@ -11,6 +11,7 @@ use onceward_core::run::{Ending, Report};
 use onceward_core::{Error, Result, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::Shared;
 use super::state::{Activity, SlotId, State};
@@ -46,10 +47,14 @@ impl Shared {
         Unstoppable { work: Some(Box::pin(Arc::clone(self).send())), tasks: self.tasks.clone() }.await;
     }
 
-    /// Hears what others have written to the run, and what time has ended.
-    pub(super) async fn look_for_news(&self) {
-        let _wire = self.wire.lock().await;
-        self.send_queued(true).await;
+    /// Hears what others have written to the run, and what time has ended. This goes on by itself, as a caller that is
+    /// no longer polled would keep the wire for ever.
+    pub(super) fn look_for_news(self: &Arc<Self>) -> JoinHandle<()> {
+        let shared = Arc::clone(self);
+        self.tasks.spawn(async move {
+            let _wire = shared.wire.lock().await;
+            shared.send_queued(true).await;
+        })
     }
 
     async fn send(self: Arc<Self>) {

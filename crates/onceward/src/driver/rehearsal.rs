@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::thread::{self, ThreadId};
 
-use onceward_core::run::{CallKey, CallRecord, Cue, Ending, Frame, Replay, Report, Script};
+use onceward_core::run::{CallKey, CallRecord, Cue, Ending, Frame, Report, Script};
 use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
 
 use super::state::State;
@@ -48,8 +48,7 @@ impl Driver {
         if script.run.agent != agent {
             return Err(Error::Conflict(format!("run {run} is of the agent {}, not {agent}", script.run.agent)));
         }
-        let (mut state, input) =
-            (State::new(Replay::new(script.calls(), script.run.keep_before), Seq(0)), script.run.input.clone());
+        let (mut state, input) = (State::new(script.replay(), Seq(0)), script.run.input.clone());
         state.rehearsal = Some(Rehearsal { script, beyond: None, latest: HashMap::new() });
         Ok(Self::new(client.clone(), run.clone(), Epoch(0), state, input, Vec::new()))
     }

@@ -25,7 +25,7 @@ pub(super) struct State {
     /// The items and turns that have begun and not ended.
     pub(super) frames: HashSet<Frame>,
     /// The frames whose code has ended, or the run itself, with how it did.
-    pub(super) endings: HashMap<Option<Frame>, String>,
+    pub(super) endings: BTreeMap<Option<Frame>, String>,
     pub(super) batches: HashMap<Seq, Batch>,
     pub(super) outbox: Vec<Letter>,
     /// Reports that have no receipt yet.
@@ -58,6 +58,8 @@ pub(super) struct Slot {
     pub(super) admission: Admission,
     pub(super) activity: Activity,
     pub(super) cancelled: bool,
+    /// Whether a report of it has failed. It will make no other, so a driver that is leaving must not wait for one.
+    pub(super) unheard: bool,
     pub(super) tries: Tries,
     pub(super) opened: Instant,
     /// When its function or lookup was last called.
@@ -72,6 +74,8 @@ pub(super) enum Admission {
     Unmatched,
     /// To go on record as standing in for this call.
     Kept(Seq),
+    /// To go on record as having been made after all, so that later replays keep its place in the order.
+    Excused,
     /// Nothing.
     Admitted,
 }
@@ -143,7 +147,7 @@ impl State {
             by_record: HashMap::new(),
             held: 0,
             frames: HashSet::new(),
-            endings: HashMap::new(),
+            endings: BTreeMap::new(),
             batches: HashMap::new(),
             outbox: Vec::new(),
             unanswered: 0,

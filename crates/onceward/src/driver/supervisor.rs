@@ -51,9 +51,8 @@ pub(super) async fn supervise(shared: Arc<Shared>) {
             Review::Park(park) => self::park(&shared, *park).await,
         }
         if Instant::now() >= look_at {
-            // In the background: the wire may be busy for longer than the lease can wait.
-            let shared = Arc::clone(&shared);
-            tokio::spawn(async move { shared.look_for_news().await });
+            // Not awaited: the wire may be busy for longer than the lease can wait.
+            shared.look_for_news();
             looked = Instant::now();
         }
         if Instant::now() >= renew_at && shared.state.lock().rehearsal.is_some() {

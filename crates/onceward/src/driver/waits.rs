@@ -5,7 +5,8 @@ use std::time::Duration;
 use onceward_core::run::{CallKind, Fact};
 use onceward_core::{Error, Result, Timestamp, Value};
 
-use super::call::{Action, Call};
+use super::call::Call;
+use super::spec::Action;
 use super::state::{Activity, Blocked};
 
 /// A timer that is due within this long is slept through in place, which is cheaper than a park and a replay.
@@ -54,7 +55,7 @@ impl Call {
                 Some(Some(due)) => {
                     self.sleep_until(due).await?;
                     self.check_wanted()?;
-                    self.shared.look_for_news().await;
+                    self.shared.look_for_news().await.map_err(|_| Error::Stopped)?;
                 }
                 Some(None) => self.await_news(news, Blocked::OnRecord, true).await?,
             }

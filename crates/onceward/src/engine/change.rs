@@ -93,7 +93,15 @@ impl<'a> Change<'a> {
 
     pub(super) async fn push_once(&mut self, key: Digest, event: Event) -> Result<()> {
         let (engine, now) = (self.engine, self.now);
-        self.once(key).await?.push(engine, event.into(), now).map(drop)
+        match self.once(key).await?.push(engine, event.into(), now) {
+            // The key was read later than the run. If that has moved meanwhile, the commit will fail by itself.
+            Err(_) if !self.is_current().await? => Ok(()),
+            pushed => pushed.map(drop),
+        }
+    }
+
+    async fn is_current(&self) -> Result<bool> {
+        Ok(self.engine.store.head(&self.id.journal()).await?.is_some_and(|head| head.len == self.run.stored()))
     }
 
     /// Adds the entries that follow from the run and the time alone. Returns whether there were any.
@@ -126,9 +134,7 @@ impl<'a> Change<'a> {
                     )
                     .await?
             }
-            None if self.remembered => {
-                store.head(&self.id.journal()).await?.is_some_and(|head| head.len == self.run.tip.next)
-            }
+            None if self.remembered => self.is_current().await?,
             None => true,
         };
         if let Some(epoch) = self.holder.filter(|_| current && self.run.state.phase == Phase::Leased) {

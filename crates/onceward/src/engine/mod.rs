@@ -16,6 +16,7 @@ mod runs;
 mod views;
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -49,7 +50,11 @@ impl Engine {
         let sqlite =
             tokio::task::spawn_blocking(move || Sqlite::open(&file, create)).await.map_err(|_| Error::Stopped)??;
         let key_file = options.key_file.clone().unwrap_or_else(|| notary::beside(sqlite.path()));
-        notary::open(crash::arm(Arc::new(sqlite))?, &key_file, options).await
+        Self::on(crash::arm(Arc::new(sqlite))?, &key_file, options).await
+    }
+
+    pub(crate) async fn on(store: Arc<dyn Store>, key_file: &Path, options: &Options) -> Result<Self> {
+        notary::open(store, key_file, options).await
     }
 }
 

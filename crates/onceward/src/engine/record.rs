@@ -1,8 +1,8 @@
 //! Recording what the holder of a lease reports.
 
-use onceward_core::once::{self, Holder};
-use onceward_core::run::{Call, CallRecord, Fact, Origin, Report, Ruling, Run, Stage};
-use onceward_core::{Event, Failure, Outcome, Result};
+use onceward_core::once::{self, Holder, Key};
+use onceward_core::run::{Call, CallRecord, Fact, Keys, Origin, Report, Ruling, Run, Stage};
+use onceward_core::{Digest, Failure, Outcome, Result};
 
 use super::change::Change;
 use super::journal::Journal;
@@ -44,39 +44,42 @@ impl Engine {
 
     /// Returns a receipt only if the report could not be taken.
     async fn record_one(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
-        let once = match (&report.fact, &report.call.key.site.undoes) {
-            (Fact::Begin { .. }, Some(undone)) => Some(self.undo_key(undone)),
-            (Fact::Begin { once: Some(key), .. }, None) => Some(self.key.hash_key("once", &[LOCAL_PRINCIPAL, key])),
-            _ => None,
-        };
-        let begins = matches!(report.fact, Fact::Begin { .. });
-        let candidates: Vec<_> =
-            change.run.state.leftovers_for(&report.call.key).take_while(|_| begins).cloned().collect();
-        for effect in candidates {
-            // Another fork may have undone it since it was listed, or be in the middle of that.
-            match self.undo_of(&effect).await? {
-                None => return self.skip(change, &report.call, effect.completed, None, true).await,
-                Some(undo) if undo.completed.is_none() => return self.held_by(change, undo).await,
-                Some(_) => {}
-            }
-        }
-        let ruling = change.run.state.rule(report, once, change.now)?;
-        if let Ruling::Write(drafts) = &ruling
-            && let Some(Event::EffectBegun { once: Some(key), .. }) = drafts.first().map(|draft| &draft.event)
-            && let Some(holder) = change.once(*key).await?.state.holder.clone()
-        {
-            let unsynced = |seq| holder.run == *change.id && seq >= change.run.stored();
-            let Some(seq) = holder.completed.filter(|seq| !unsynced(*seq)) else {
-                return self.held_by(change, holder).await;
+        let mut keys = Keys::new();
+        loop {
+            return match change.run.state.rule(report, &keys, change.now)? {
+                Ruling::Needs(key) => {
+                    let hash = self.hash_of(&key);
+                    let mut holder = change.once(hash).await?.state.holder.clone();
+                    // An outcome can be read, and so handed on, only once it is stored.
+                    if let Some(own) = holder.as_mut().filter(|holder| holder.run == *change.id) {
+                        own.completed.take_if(|seq| *seq >= change.run.stored());
+                    }
+                    keys.insert(key, (hash, holder));
+                    continue;
+                }
+                Ruling::Write(drafts) => change.push(drafts).await.map(|()| None),
+                Ruling::Unchanged => Ok(None),
+                Ruling::TooLate => Ok(Some(Receipt::TooLate)),
+                Ruling::Unsettled => Ok(Some(Receipt::Unsettled)),
+                Ruling::Held(holder) => {
+                    let in_flight = self.is_in_flight(change, &holder).await?;
+                    Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
+                }
+                Ruling::Claims(completed) => self.skip(change, &report.call, completed, None, true).await,
+                Ruling::Used { effect, completed } => {
+                    let refusal =
+                        once::refusal(&report.call, &completed.run, &self.entry(&completed.run, effect).await?);
+                    self.skip(change, &report.call, completed, refusal, false).await
+                }
             };
-            let refusal = once::refusal(&report.call, &holder.run, &self.entry(&holder.run, holder.effect).await?);
-            return self.skip(change, &report.call, Origin { run: holder.run, seq }, refusal, false).await;
         }
-        match ruling {
-            Ruling::Write(drafts) => change.push(drafts).await.map(|()| None),
-            Ruling::Unchanged => Ok(None),
-            Ruling::TooLate => Ok(Some(Receipt::TooLate)),
-            Ruling::Unsettled => Ok(Some(Receipt::Unsettled)),
+    }
+
+    /// The name under which a key is stored.
+    pub(super) fn hash_of(&self, key: &Key) -> Digest {
+        match key {
+            Key::Business(key) => self.key.hash_key("once", &[LOCAL_PRINCIPAL, key]),
+            Key::Undo(Origin { run, seq }) => self.key.hash_key("undo", &[run.as_str(), &seq.to_string()]),
         }
     }
 
@@ -94,11 +97,6 @@ impl Engine {
             None => self.outcome_in(&completed.run, completed.seq).await?,
         };
         change.push(change.run.state.skip_effect(call, completed, outcome, claims)).await.map(|()| None)
-    }
-
-    async fn held_by(&self, change: &Change<'_>, holder: Holder) -> Result<Option<Receipt>> {
-        let in_flight = holder.completed.is_some() || self.is_in_flight(change, &holder).await?;
-        Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
     }
 
     /// Whether the holder of a business key is worth waiting for here and now.

@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::once::{Holder, Once};
-use onceward_core::run::{Aftermath, Amendment, Leftover, Origin, Rewind, Run, Target, Witness};
-use onceward_core::{Digest, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
+use onceward_core::once::{Key, Once};
+use onceward_core::run::{Aftermath, Amendment, Leftover, Rewind, Run, Target, Witness};
+use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
 
 use super::Engine;
 use super::change::Change;
@@ -111,24 +111,19 @@ impl Engine {
         reader.scan(from..run.run.stored(), see).await?;
         let mut standing = Vec::new();
         for effect in since.effects() {
-            if self.undo_of(&effect).await?.is_none_or(|undo| undo.completed.is_none()) {
+            if !self.is_undone(&effect).await? {
                 standing.push(effect);
             }
         }
         Ok((since, standing))
     }
 
-    /// The key under which an effect is undone, once, by whichever run gets there first.
-    pub(super) fn undo_key(&self, Origin { run, seq }: &Origin) -> Digest {
-        self.key.hash_key("undo", &[run.as_str(), &seq.to_string()])
-    }
-
-    /// The undo of `effect`, if any run has begun one.
-    pub(super) async fn undo_of(&self, effect: &Leftover) -> Result<Option<Holder>> {
+    async fn is_undone(&self, effect: &Leftover) -> Result<bool> {
         if !effect.undoable {
-            return Ok(None);
+            return Ok(false);
         }
-        Ok(Journal::<Once>::load(self, JournalId::once(self.undo_key(&effect.completed))).await?.state.holder)
+        let undo = JournalId::once(self.hash_of(&Key::Undo(effect.completed.clone())));
+        Ok(Journal::<Once>::load(self, undo).await?.state.holder.is_some_and(|undo| undo.completed.is_some()))
     }
 
     pub(super) async fn effect_views(&self, effects: &[Leftover]) -> Result<Vec<EffectView>> {

@@ -36,6 +36,7 @@ impl Context {
         let mut more = true;
         while more || !running.is_empty() {
             tokio::select! {
+                biased;
                 next = call.next_item(), if more => match next? {
                     Some((index, place)) => {
                         let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;

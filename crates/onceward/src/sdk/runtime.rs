@@ -67,6 +67,11 @@ impl Runtime {
         Self { client, probe: None }
     }
 
+    /// The way to its engine, for operations that have no method here.
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub(crate) fn probed(self, probe: Arc<Probe>) -> Self {
         Self { probe: Some(probe), ..self }
     }

@@ -83,6 +83,7 @@ impl Context {
                 break won;
             }
             tokio::select! {
+                biased;
                 next = call.next_item(), if more => match next? {
                     Some((index, place)) => {
                         let branch = branches.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;

@@ -1,0 +1,111 @@
+//! The simulated store: journals in memory, which outlive every process.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
+use onceward_ledger::Envelope;
+use onceward_store::{Head, Row, Write};
+
+/// A lease, as the agent that runs under it knows it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Grant {
+    pub(super) run: RunId,
+    pub(super) epoch: Epoch,
+    /// How many times the run had been edited.
+    pub(super) edits: usize,
+}
+
+/// The time, journal and kind of every entry, in the order of their commits.
+pub(super) type Log = Vec<(Timestamp, JournalId, String)>;
+
+struct Lease {
+    grant: Grant,
+    process: usize,
+    until: Timestamp,
+    /// Whether anybody has ever been told that nobody drives the run.
+    lapsed: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Disk {
+    journals: BTreeMap<JournalId, (Head, Vec<Row>)>,
+    leases: BTreeMap<RunId, Lease>,
+    /// The latest lease that each process took.
+    pub(super) grants: BTreeMap<usize, Grant>,
+    pub(super) log: Log,
+}
+
+pub(super) fn kinds(write: &Write) -> impl Iterator<Item = String> {
+    write.entries.iter().filter_map(|(envelope, _)| Some(Envelope::parse(envelope)?.header()?.kind))
+}
+
+impl Disk {
+    pub(super) fn append(&mut self, process: usize, writes: Vec<Write>, now: Timestamp) -> bool {
+        let expected = |write: &Write| (write.at > Seq(0) && write.parent.is_none()).then_some(write.at);
+        if writes.iter().any(|write| self.head(&write.journal).map(|head| head.len) != expected(write)) {
+            return false;
+        }
+        for write in writes {
+            self.log.extend(kinds(&write).map(|kind| (now, write.journal.clone(), kind)));
+            if let Some(run) = write.journal.run() {
+                self.index(process, run, &write, now);
+            }
+            let Write { journal, at, secret, parent, entries, bookmark, .. } = write;
+            let new = Head { parent: parent.map(|parent| (parent, at)), len: at, bookmark: None, secret };
+            let (head, rows) = self.journals.entry(journal).or_insert((new, Vec::new()));
+            for (envelope, payload) in entries {
+                rows.push(Row { seq: head.len, envelope, payload: Some(payload) });
+                head.len = head.len.next();
+            }
+            head.bookmark = bookmark.or(head.bookmark);
+        }
+        true
+    }
+
+    fn index(&mut self, process: usize, run: RunId, write: &Write, now: Timestamp) {
+        if matches!(write.run, Some((_, _, false))) {
+            self.leases.remove(&run);
+        }
+        if let Some((epoch, ttl)) = write.lease {
+            let grant = Grant { run: run.clone(), epoch, edits: self.edits(&run) };
+            self.grants.insert(process, grant.clone());
+            self.leases.insert(run, Lease { grant, process, until: now + ttl.into(), lapsed: false });
+        }
+    }
+
+    pub(super) fn edits(&self, run: &RunId) -> usize {
+        self.log.iter().filter(|(_, of, kind)| kind == "run.edited" && *of == run.journal()).count()
+    }
+
+    pub(super) fn head(&self, journal: &JournalId) -> Option<Head> {
+        self.journals.get(journal).map(|(head, _)| head.clone())
+    }
+
+    pub(super) fn read(&self, journal: &JournalId, range: &Range<Seq>) -> Vec<Row> {
+        let rows = self.journals.get(journal).into_iter().flat_map(|(_, rows)| rows);
+        rows.filter(|row| range.contains(&row.seq)).cloned().collect()
+    }
+
+    pub(super) fn journals(&self, after: Option<&JournalId>, limit: usize) -> Vec<JournalId> {
+        self.journals.keys().filter(|journal| Some(*journal) > after).take(limit).cloned().collect()
+    }
+
+    /// `is_dead` tells which processes are known to have died.
+    pub(super) fn is_driven(&mut self, run: &RunId, now: Timestamp, is_dead: impl Fn(usize) -> bool) -> bool {
+        self.leases.get_mut(run).is_some_and(|lease| {
+            let driven = now < lease.until && !is_dead(lease.process);
+            lease.lapsed |= !driven;
+            driven
+        })
+    }
+
+    pub(super) fn renew(&mut self, run: &RunId, epoch: Epoch, ttl: Millis, now: Timestamp) -> bool {
+        self.leases.get_mut(run).filter(|lease| lease.grant.epoch == epoch).map(|it| it.until = now + ttl).is_some()
+    }
+
+    /// Whether `grant` has been its run's lease without a break.
+    pub(super) fn has_held(&self, grant: &Grant) -> bool {
+        self.leases.get(&grant.run).is_some_and(|lease| lease.grant == *grant && !lease.lapsed)
+    }
+}

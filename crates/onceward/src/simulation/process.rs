@@ -1,0 +1,145 @@
+//! A simulated process: a real engine, whose way to the disk fails, stalls and dies.
+
+use std::future::pending;
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::FutureExt;
+use onceward_core::run::Status;
+use onceward_core::{Epoch, Error, JournalId, Result, RunId, Seq, StoreFault};
+use onceward_store::{Head, Row, RunRow, Store, Write};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::disk::kinds;
+use super::world::{Fault, Stall, World};
+use crate::engine::Engine;
+use crate::{Client, Options, Runtime};
+
+pub(super) const LEASE: Duration = Duration::from_secs(3);
+
+pub(super) struct Process {
+    pub(super) world: Arc<World>,
+    pub(super) id: usize,
+    thaws: Mutex<Instant>,
+    killed: Notify,
+}
+
+impl Process {
+    pub(super) fn start(world: &Arc<World>) -> Arc<Self> {
+        let id = world.new_process();
+        Arc::new(Self { world: Arc::clone(world), id, thaws: Mutex::new(Instant::now()), killed: Notify::new() })
+    }
+
+    /// Opens the store and does `work`. Returns nothing if the process dies first.
+    pub(super) async fn main<T>(self: &Arc<Self>, work: impl AsyncFnOnce(Runtime) -> Result<T>) -> Option<Result<T>> {
+        let mut options = Options::new(Some("simulated")).expect("the settings are valid");
+        (options.clock, options.lease) = (self.world.clock.clone(), LEASE);
+        let life = async {
+            let engine = Engine::on(Arc::clone(self) as _, &self.world.key_file, &options).await?;
+            work(Runtime::over(Client::over(Arc::new(engine), options))).await
+        };
+        let ended = tokio::select! {
+            biased;
+            () = self.killed.notified() => None,
+            outcome = life => Some(outcome),
+        };
+        self.world.bury(self.id);
+        ended
+    }
+
+    /// A moment at which the process may die or freeze. A dead one never gets past it.
+    pub(super) async fn hazard(&self) {
+        if self.world.strikes(Fault::Crash) {
+            self.world.bury(self.id);
+            self.killed.notify_one();
+        }
+        if self.world.strikes(Fault::Freeze) {
+            self.freeze(self.world.span(20_000));
+        }
+        let thaws = *self.thaws.lock();
+        if thaws > Instant::now() {
+            sleep_until(thaws).await;
+        }
+        self.unless_dead().await;
+    }
+
+    pub(super) async fn unless_dead(&self) {
+        if self.world.is_dead(self.id) {
+            pending::<()>().await;
+        }
+    }
+
+    pub(super) fn freeze(&self, span: Duration) {
+        *self.thaws.lock() = Instant::now() + span;
+    }
+
+    /// One leg of a trip to the disk.
+    async fn travel(&self) -> Result<()> {
+        let most = if self.world.strikes(Fault::Stall) { 12_000 } else { 3 };
+        sleep(self.world.span(most)).await;
+        self.hazard().await;
+        match self.world.strikes(Fault::Error) {
+            true => Err(failure()),
+            false => Ok(()),
+        }
+    }
+
+    /// An error on the way back leaves the caller not knowing whether `work` was done.
+    async fn visit<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+        self.travel().await?;
+        let done = work();
+        self.travel().await.map(|()| done)
+    }
+}
+
+fn failure() -> Error {
+    Error::Store { fault: StoreFault::Unavailable, message: "the disk failed".to_owned() }
+}
+
+#[async_trait]
+impl Store for Process {
+    async fn append(&self, writes: Vec<Write>) -> Result<bool> {
+        let stall =
+            self.world.stall_after.lock().take_if(|(kind, _)| writes.iter().flat_map(kinds).any(|it| it == *kind));
+        let appended = self.visit(|| self.world.disk.lock().append(self.id, writes, self.world.clock.now())).await;
+        if let Some((_, stall)) = stall {
+            match stall {
+                Stall::Frozen(span) => self.freeze(span),
+                Stall::Slow(span) => sleep(span).await,
+                Stall::Lost(span) => return Err(sleep(span).map(|()| failure()).await),
+            }
+            self.hazard().await;
+        }
+        appended
+    }
+
+    async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
+        self.visit(|| self.world.disk.lock().head(journal)).await
+    }
+
+    async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {
+        self.visit(|| self.world.disk.lock().read(journal, &range)).await
+    }
+
+    async fn journals(&self, after: Option<&JournalId>, limit: usize) -> Result<Vec<JournalId>> {
+        self.visit(|| self.world.disk.lock().journals(after, limit)).await
+    }
+
+    async fn is_driven(&self, run: &RunId) -> Result<bool> {
+        let World { disk, clock, sees_deaths, .. } = &*self.world;
+        self.visit(|| disk.lock().is_driven(run, clock.now(), |holder| *sees_deaths && self.world.is_dead(holder)))
+            .await
+    }
+
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
+        self.visit(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
+    }
+
+    async fn runs(&self, _: &[Status], _: Option<u64>, _: usize) -> Result<Vec<RunRow>> {
+        Err(Error::Invalid("the simulated store has no index of runs".to_owned()))
+    }
+}
