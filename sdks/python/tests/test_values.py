@@ -17,6 +17,8 @@ import pydantic
 import pytest
 
 import onceward as ow
+from onceward._values.classes import Hints, Misfit
+from onceward._values.decode import decode
 from stage import Fuse, interrupted, waits_of
 
 T = TypeVar("T")
@@ -244,3 +246,12 @@ def test_a_class_may_gain_a_field_with_a_default_but_not_lose_one(rt):
     interrupted(rt, "r", agent_with(("text", (str, ...))))
     assert "lost the field 'text'" in waits_of(rt, "r", agent_with(("words", (str, ""))))[0].detail["reason"]
     assert rt.run("r", agent_with(("text", (str, ...)), ("score", (int, 0)))) == [{"text": "hi", "score": 0}, None]
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"$":"uuid","v":2}', '{"$":"decimal","v":"x"}', '{"$":"int","v":"1e9"}', '{"$":"duration","v":"P9999999999D"}'],
+)
+def test_a_malformed_tag_is_a_misfit(text):
+    with pytest.raises(Misfit):
+        decode(text, Hints())

@@ -8,6 +8,9 @@ use serde::{Deserialize, Serialize};
 use super::{Phase, Run, Validate};
 use crate::{Draft, Entry, Error, Event, Failure, Outcome, Result, RunId, Seq, Timestamp};
 
+/// The class of the error that ends an effect which has not happened, and is no longer wanted.
+pub(super) const ABANDONED: &str = "onceward.Abandoned";
+
 /// A person's order that stands over a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Order {
@@ -80,7 +83,7 @@ impl Run {
     pub(super) fn abandon_cleared(&self, why: &str, which: impl Fn(Seq) -> bool) -> impl Iterator<Item = Draft> {
         self.unsettled_effects().filter(move |(record, effect)| effect.is_cleared() && which(record.seq)).map(
             move |(record, _)| {
-                let event = Event::EffectFailed { error: Failure::new("onceward.Abandoned", why) };
+                let event = Event::EffectFailed { error: Failure::new(ABANDONED, why) };
                 Draft { epoch: None, settles: Some(record.seq), event }
             },
         )

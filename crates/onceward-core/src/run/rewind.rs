@@ -7,6 +7,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::control::ABANDONED;
 use super::waiting::check;
 use super::{Aftermath, CallKind, CallRecord, Frame, Leftover, Origin, Phase, Progress, Run, Validate};
 use crate::{
@@ -214,8 +215,16 @@ impl Run {
 
     /// Folds in an edit or a fork, on the state at the entry that it goes back to.
     pub(super) fn apply_rewind(&mut self, entry: &Entry, rewind: &Rewind) {
-        // Effects that were under way then have since been left behind, or have not happened.
-        self.drop_calls(&self.unsettled.iter().copied().collect::<Vec<_>>());
+        // Effects that were under way then have since been left behind, or have not happened. Nor have those
+        // that a cancellation ended.
+        let given_up =
+            |record: &&CallRecord| match (&self.cancelled, record.ended.as_ref().map(|it| (it.seq, &it.outcome))) {
+                (Some(order), Some((at, Outcome::Error(error)))) => at > order.seq && error.class == ABANDONED,
+                _ => false,
+            };
+        let open: Vec<_> =
+            self.calls().filter(given_up).map(|it| it.seq).chain(self.unsettled.iter().copied()).collect();
+        self.drop_calls(&open);
         (self.leftovers, self.gate, self.parent) = (rewind.left_behind.clone(), rewind.gate, rewind.parent.clone());
         (self.paused, self.cancelled, self.phase) = (None, None, Phase::Queued);
         (self.epoch, self.leased_at, self.phase_at) = (entry.epoch.unwrap_or(self.epoch), entry.seq, entry.seq);

@@ -5,6 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
 
 use super::Json;
+use crate::Digest;
 
 /// Whole numbers beyond this lose digits in JavaScript, so they travel as text.
 const SAFE_INTEGER: u64 = (1 << 53) - 1;
@@ -40,9 +41,7 @@ fn content(tag: &str, content: Json) -> Json {
     match (tag, content) {
         ("map", Json::Array(flat)) => {
             let mut flat = flat.into_iter().map(untag);
-            std::iter::from_fn(|| flat.next().zip(flat.next()))
-                .map(|(key, value)| (key.as_str().map_or_else(|| key.to_string(), str::to_owned), value))
-                .collect()
+            std::iter::from_fn(|| flat.next().zip(flat.next())).map(|(key, value)| (key_text(key), value)).collect()
         }
         ("int", Json::String(digits)) => {
             digits.parse().ok().and_then(serde_json::Number::from_i128).map_or(Json::String(digits), Json::Number)
@@ -50,6 +49,16 @@ fn content(tag: &str, content: Json) -> Json {
         ("str", Json::String(encoded)) => String::from_utf8_lossy(&STANDARD.decode(encoded).unwrap_or_default()).into(),
         (_, content) => untag(content),
     }
+}
+
+/// A key that is not a string reads as its JSON, or as the hash of that if it is long: keys within keys would otherwise
+/// double their escapes at each level.
+fn key_text(key: Json) -> String {
+    let Json::String(text) = key else {
+        let json = key.to_string();
+        return if json.len() <= 4096 { json } else { Digest::of(json.as_bytes()).to_string() };
+    };
+    text
 }
 
 pub(super) fn approximate(json: &mut Json) {

@@ -66,3 +66,9 @@ fn nesting_is_counted_outside_strings_and_refused_before_it_is_parsed() {
         assert!(parse(deep).unwrap_err().to_string().contains("nested over 128"));
     }
 }
+
+#[test]
+fn keys_within_keys_have_a_small_plain_view() {
+    let nested = (0..26).fold(r#""k""#.to_owned(), |key, _| format!(r#"{{"$":"map","v":[{key},1]}}"#));
+    assert!(value(&nested).plain().unwrap().to_string().len() < 10_000);
+}

@@ -182,3 +182,15 @@ fn a_replay_check_ends_where_the_run_was_cancelled() {
         it.help_and_cancel().await;
     });
 }
+
+#[test]
+fn a_fork_of_a_cancelled_run_makes_the_effect_that_was_given_up() {
+    tell(Pay(Terms::default()), async |it| {
+        it.stall("effect.begun", Stall::Lost(ms(0)));
+        it.go().await;
+        it.help_and_cancel().await;
+        it.in_process(async |runtime, _| runtime.get("r").await?.fork("fork").live().create().await).await;
+        it.drive(&run_id("fork")).await;
+        assert_eq!(it.world.bank.lock().payments.len(), 1);
+    });
+}

@@ -26,7 +26,7 @@ def decode(text: str, hints: Hints) -> Any:
             return tag
         try:
             return _with_class(tag, hints) if "class" in tag else _PLAIN[tag["$"]](tag)
-        except (KeyError, TypeError, ValueError) as error:
+        except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
             raise Misfit(f"its {tag.get('class', tag['$'])} cannot be rebuilt: {error!r}") from None
 
     return json.loads(text, object_hook=untag) if '"$"' in text else json.loads(text)
@@ -103,6 +103,13 @@ def _time(tag: _Tag) -> dt.datetime | dt.time:
     return value.replace(fold=tag.get("fold", 0))
 
 
+def _integer(tag: _Tag) -> int:
+    # By way of Decimal, because `int` refuses very long text. But Decimal would also work out an exponent.
+    if not tag["v"].removeprefix("-").isdecimal():
+        raise ValueError("it is not digits")
+    return int(Decimal(tag["v"]))
+
+
 def _duration(tag: _Tag) -> dt.timedelta:
     size = dt.timedelta(*map(int, re.findall(r"\d+", tag["v"])))
     return -size if tag["v"].startswith("-") else size
@@ -110,7 +117,7 @@ def _duration(tag: _Tag) -> dt.timedelta:
 
 _PLAIN: dict[str, Callable[[_Tag], Any]] = {
     "str": lambda tag: base64.b64decode(tag["v"]).decode(errors="surrogatepass"),
-    "int": lambda tag: int(Decimal(tag["v"])),
+    "int": _integer,
     "float": lambda tag: float(tag["v"]),
     "map": lambda tag: dict(zip(tag["v"][::2], tag["v"][1::2], strict=True)),
     "tuple": lambda tag: tuple(tag["v"]),
