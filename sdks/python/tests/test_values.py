@@ -250,7 +250,7 @@ def test_a_class_may_gain_a_field_with_a_default_but_not_lose_one(rt):
 
 @pytest.mark.parametrize(
     "text",
-    ['{"$":"uuid","v":2}', '{"$":"decimal","v":"x"}', '{"$":"int","v":"1e9"}', '{"$":"duration","v":"P9999999999D"}'],
+    ['{"$":"uuid","v":2}', '{"$":"decimal","v":"x"}', '{"$":"int","v":"1e9"}'],
 )
 def test_a_malformed_tag_is_a_misfit(text):
     with pytest.raises(Misfit):

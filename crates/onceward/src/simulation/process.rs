@@ -105,14 +105,19 @@ impl Store for Process {
     async fn append(&self, writes: Vec<Write>) -> Result<bool> {
         let stall =
             self.world.stall_after.lock().take_if(|(kind, _)| writes.iter().flat_map(kinds).any(|it| it == *kind));
+        let stall = stall.map(|(_, stall)| stall);
+        if matches!(stall, Some(Stall::Refused)) {
+            return Err(failure());
+        }
         let appended = self.visit(|| self.world.disk.lock().append(self.id, writes, self.world.clock.now())).await;
-        if let Some((_, stall)) = stall {
-            match stall {
-                Stall::Frozen(span) => self.freeze(span),
-                Stall::Slow(span) => sleep(span).await,
-                Stall::Lost(span) => return Err(sleep(span).map(|()| failure()).await),
+        match stall {
+            Some(Stall::Frozen(span)) => {
+                self.freeze(span);
+                self.hazard().await;
             }
-            self.hazard().await;
+            Some(Stall::Slow(span)) => sleep(span).await,
+            Some(Stall::Lost(span)) => return sleep(span).map(|()| Err(failure())).await,
+            Some(Stall::Refused) | None => {}
         }
         appended
     }

@@ -1,10 +1,10 @@
 //! Corners that random seeds reach only rarely, each as a small story.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use futures_util::future::{Either, select};
+use futures_util::FutureExt;
+use futures_util::future::{Either, select, try_join};
 use tokio::time::sleep;
 
 use super::agent::Code::{self, Ask, InOrder, Loop, Map, Pay, Receive, Select, Sleep, Step, Together};
@@ -90,7 +90,7 @@ fn a_process_that_wakes_to_find_its_business_key_used_gets_the_outcome() {
 #[test]
 fn a_run_stops_when_an_outcome_cannot_be_written() {
     tell(Pay(Terms::default()), async |it| {
-        it.stall("effect.completed", Stall::Lost(ms(0)));
+        it.stall("effect.completed", Stall::Refused);
         it.go().await;
     });
 }
@@ -106,20 +106,11 @@ fn a_run_stops_when_a_write_fails_while_a_timer_is_due() {
 #[test]
 fn a_run_stops_though_it_hears_later_that_a_failed_write_began_an_effect() {
     tell(Ask(None), async |it| {
-        let world = Arc::clone(&it.world);
-        let both = |cx: Context, ()| {
-            let world = Arc::clone(&world);
-            let pay = move |name| {
-                let cx = cx.clone();
-                async move { cx.effect(name, ()).run(|_, ()| async { Ok(sleep(ms(900)).await) }).await }
-            };
-            let later = pay("later");
-            let later = async move {
-                sleep(ms(100)).await;
-                *world.stall_after.lock() = Some(("effect.begun", Stall::Lost(ms(0))));
-                later.await
-            };
-            futures_util::future::try_join(pay("first"), later)
+        it.stall("effect.retried", Stall::Lost(ms(0)));
+        let both = async |cx: Context, ()| {
+            let slow = cx.effect("slow", ()).run(|_, ()| sleep(ms(900)).map(Ok));
+            let retried = cx.effect("retried", ()).run(|_, ()| async { Err::<(), _>(Fault::retry(Some(ms(100)))) });
+            try_join(slow, retried).await
         };
         let ended = it.in_process(async |runtime, _| Ok(runtime.run("own", &Agent::new("both", both), ()).await));
         assert!(matches!(ended.await, Some(Err(Error::Store { .. }))));
@@ -132,10 +123,10 @@ fn calls_that_outlive_a_retry_keep_their_order() {
         let has_failed = &AtomicBool::new(false);
         let racing = Agent::new("racing", async |cx: Context, ()| {
             let flaky = cx.step("flaky", ()).run(async |()| match has_failed.swap(true, Ordering::SeqCst) {
-                true => Ok(sleep(ms(100)).await),
+                true => sleep(ms(100)).map(Ok).await,
                 false => Err(Fault::retry(None)),
             });
-            let steady = cx.step("steady", ()).run(async |()| Ok(sleep(ms(50)).await));
+            let steady = cx.step("steady", ()).run(|()| sleep(ms(50)).map(Ok));
             let (winner, outcomes) = match select(Box::pin(flaky), Box::pin(steady)).await {
                 Either::Left((flaky, steady)) => ("flaky", (flaky, steady.await)),
                 Either::Right((steady, flaky)) => ("steady", (flaky.await, steady)),

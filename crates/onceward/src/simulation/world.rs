@@ -29,13 +29,15 @@ pub(super) enum Fault {
     ClockJump,
 }
 
-/// How a scripted test holds up the acknowledgement of a commit.
+/// How a scripted test holds up a commit, or its acknowledgement.
 #[derive(Clone, Copy)]
 pub(super) enum Stall {
     Slow(Duration),
     Frozen(Duration),
     /// After this long, the caller gets an error.
     Lost(Duration),
+    /// The commit is not made at all.
+    Refused,
 }
 
 pub(super) struct World {
