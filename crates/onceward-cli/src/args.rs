@@ -2,13 +2,13 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{crashtest, demo, diff, log, ls, replay, rewind, settle, show, steer};
+use crate::{contracts, crashtest, demo, diff, keys, log, ls, records, replay, rewind, serve, settle, show, steer};
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
 #[command(name = "onceward", bin_name = "onceward", version)]
 pub(crate) struct Args {
-    /// The store's file [default: $ONCEWARD_STORE, or else .onceward/ledger.db]
+    /// The store's file, or a server's URL with its key in $ONCEWARD_API_KEY [default: $ONCEWARD_STORE, or else .onceward/ledger.db]
     #[arg(long, global = true)]
     pub(crate) store: Option<String>,
     /// Print JSON, for programs
@@ -52,8 +52,30 @@ pub(crate) enum Command {
     Replay(replay::Args),
     /// Kill a program before and after each of its commits, and check that it recovers. Its effects really fire
     Crashtest(crashtest::Args),
+    /// Serve the store over HTTP, to the bearers of API keys
+    Serve(serve::Args),
+    /// List, make, replace and revoke API keys
+    Keys(keys::Args),
+    /// Declare intent, and take records from there to their verdicts
+    Records(records::Args),
+    /// List, publish and show the contracts that records are judged by
+    Contracts(contracts::Args),
     /// Check every signature, chain and commitment in the store
     Verify,
     #[command(subcommand, hide = true)]
     DemoPart(demo::Part),
+}
+
+impl Command {
+    /// Whether it may be the first thing that is done with a store.
+    pub(crate) fn makes_a_store(&self) -> bool {
+        matches!(
+            self,
+            Self::Demo(_)
+                | Self::Serve(_)
+                | Self::Keys(keys::Args { command: Some(keys::Command::Create { .. }) })
+                | Self::Records(records::Args { command: Some(records::Command::Create(_)) })
+                | Self::Contracts(contracts::Args { command: Some(contracts::Command::Publish { .. }) })
+        )
+    }
 }

@@ -1,16 +1,21 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
 mod args;
+mod contracts;
 mod crashtest;
 mod demo;
 mod diff;
+mod keys;
 mod log;
 mod ls;
 mod output;
+mod records;
 mod replay;
 mod rewind;
+mod serve;
 mod settle;
 mod show;
+mod signals;
 mod steer;
 mod verify;
 mod words;
@@ -34,7 +39,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
         }
     };
     let out = Output { json: args.json };
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build();
+    let runtime = tokio::runtime::Builder::new_multi_thread().enable_all().build();
     let problem =
         match runtime.map_err(Problem::from).and_then(|runtime| runtime.block_on(run(args, out, &this_program))) {
             Ok(()) => return 0,
@@ -53,7 +58,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
 
 async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), Problem> {
     let mut options = Options::new(args.store.as_deref())?;
-    options.create = matches!(args.command, Command::Demo(_));
+    options.create = args.command.makes_a_store();
     let client = || Client::open(options.clone());
     match args.command {
         Command::Demo(args) => demo::run(args, options, this_program, out).await,
@@ -72,6 +77,10 @@ async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), P
         Command::Diff(args) => diff::run(args, &client().await?, out).await,
         Command::Replay(args) => replay::run(args, &client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
+        Command::Serve(args) => serve::run(args, &options, out).await,
+        Command::Keys(args) => keys::run(args, &client().await?, out).await,
+        Command::Records(args) => records::run(args, &client().await?, out).await,
+        Command::Contracts(args) => contracts::run(args, &client().await?, out).await,
         Command::Verify => verify::run(&client().await?, out).await,
         Command::DemoPart(part) => demo::play(part, options).await,
     }

@@ -4,8 +4,9 @@ use std::fmt::{self, Display};
 use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
-use onceward::{Error, Json};
-use onceward_core::Timestamp;
+use onceward::Error;
+use onceward_core::{Time, Timestamp};
+use serde::Serialize;
 
 /// Why a command did not succeed.
 pub(crate) enum Problem {
@@ -60,8 +61,10 @@ pub(crate) struct Output {
 
 impl Output {
     /// Prints one line of JSON.
-    pub(crate) fn object(self, json: &Json) -> Done {
-        Ok(writeln!(io::stdout(), "{}", escaped(&json.to_string(), |unit| format!("\\u{:04x}", u32::from(unit))))?)
+    pub(crate) fn object(self, json: &impl Serialize) -> Done {
+        // A record's JSON keeps the white space that it was sent with, and none of that is inside a string.
+        let line = serde_json::to_string(json).map_err(io::Error::other)?.replace(['\n', '\r', '\t'], " ");
+        Ok(writeln!(io::stdout(), "{}", escaped(&line, |unit| format!("\\u{:04x}", u32::from(unit))))?)
     }
 
     /// Prints a line for people, unless programs are reading.
@@ -73,7 +76,7 @@ impl Output {
     }
 
     /// Prints `json` for programs, or else `line` for people.
-    pub(crate) fn report(self, json: Json, line: impl Display) -> Done {
+    pub(crate) fn report(self, json: impl Serialize, line: impl Display) -> Done {
         if self.json { self.object(&json) } else { self.say(line) }
     }
 
@@ -112,6 +115,5 @@ pub(crate) fn clipped(text: impl Display, width: usize) -> String {
 
 /// RFC 3339 in UTC, to the millisecond.
 pub(crate) fn time(at: Timestamp) -> String {
-    let moment = i64::try_from(at.0).ok().and_then(|ms| jiff::Timestamp::from_millisecond(ms).ok());
-    moment.map_or_else(|| at.0.to_string(), |moment| format!("{moment:.3}"))
+    Time(at).to_string()
 }

@@ -1,18 +1,36 @@
 //! Reading values and moments from the command line.
 
+use std::path::Path;
+
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
+use onceward::records::Data;
 use onceward::{Client, Json, Moment, Seq, Value};
 use onceward_core::Timestamp;
+use serde::de::DeserializeOwned;
 
 use crate::output::Problem;
 
+/// The text of a file that a person wrote.
+pub(crate) fn file(path: &Path) -> Result<String, String> {
+    let text = std::fs::read_to_string(path).map_err(|error| format!("{} cannot be read: {error}", path.display()))?;
+    Ok(text.trim_start_matches('\u{feff}').to_owned())
+}
+
+fn read<T: DeserializeOwned>(text: &str) -> Result<T, String> {
+    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), |path| file(Path::new(path)))?;
+    serde_json::from_str(&text)
+        .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
+}
+
 /// JSON, or `@FILE` for JSON in a file.
 pub(crate) fn json(text: &str) -> Result<Json, String> {
-    let read = |file| std::fs::read_to_string(file).map_err(|error| format!("{file} cannot be read: {error}"));
-    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), read)?;
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
+    read(text)
+}
+
+/// The same, kept as it is written.
+pub(crate) fn data(text: &str) -> Result<Data, String> {
+    read(text)
 }
 
 /// JSON, or else bare text. What opens like JSON must be JSON, so that a slip is not taken for a sentence.

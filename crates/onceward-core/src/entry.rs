@@ -3,15 +3,19 @@
 //! The name of an event is the entry's signed `kind`, and its fields are the entry's payload. Both are stored for ever:
 //! add to them, and never rename or remove.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::access::Role;
+use crate::record::{Check, Data, Decision, Declaration, Terms};
 use crate::run::{Call, EffectTerms, Origin, Rewind, Witness};
 use crate::{
-    Digest, Epoch, Error, Failure, Json, Millis, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, is_default,
+    Digest, Epoch, Error, Failure, Json, Millis, Outcome, RecordId, Result, RunId, Seq, Timestamp, Value, Wait,
+    is_default,
 };
 
 /// One immutable fact.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Entry {
     /// Its position in its journal.
@@ -78,7 +82,7 @@ pub trait Fold: Default {
 }
 
 /// Consecutive entries, pinned by the hash of the last.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Span {
     /// The first of them.
     pub first: Seq,
@@ -94,7 +98,7 @@ macro_rules! events {
         $kind:literal => $name:ident { $($field:ident: $type:ty,)* $(; $($optional:ident: $optional_type:ty,)*)? }
     )*) => {
         /// What an entry says. A call's first entry has the `call`, and its later entries settle that one.
-        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+        #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
         #[non_exhaustive]
         #[allow(missing_docs, reason = "docs/format.md describes the fields")]
         pub enum Event {$(
@@ -171,8 +175,8 @@ events! {
     "call.cancelled" => CallCancelled { waited_ms: Millis, ; call: Option<Call>, }
     /// A recorded call stands for this one too, though the arguments differ.
     "call.kept" => CallKept { alias: Call, }
-    /// An excused call was made after all. If it has an outcome, that takes its place in the order here.
-    "call.reclaimed" => CallReclaimed {}
+    /// An excused call was made after all. If that was too `late` for its outcome's place in the order, it is now here.
+    "call.reclaimed" => CallReclaimed { ; late: bool, }
 
     /// An effect is about to be attempted for the first time.
     "effect.begun" => EffectBegun { key: String, terms: EffectTerms, ; once: Option<Digest>, call: Option<Call>, }
@@ -233,6 +237,50 @@ events! {
     "once.used" => OnceUsed { completed: Seq, }
     /// That effect failed or was undone, and the key is free again.
     "once.freed" => OnceFreed {}
+
+    /// The actor declared an intent, and is its principal.
+    "record.created" => RecordCreated { declaration: Declaration, ; terms: Option<Terms>, }
+    /// The principal changed the criteria, before the work was accepted.
+    "record.amended" => RecordAmended { criteria: Data, }
+    /// The performer agreed to do it.
+    "record.accepted" => RecordAccepted {}
+    /// The performer refused to.
+    "record.declined" => RecordDeclined { ; reason: Option<String>, }
+    /// The principal let the work begin.
+    "record.activated" => RecordActivated {}
+    /// The performer noted how far it has come.
+    "record.progressed" => RecordProgressed { number: u64, note: String, ; data: Option<Data>, }
+    /// This run does the work.
+    "record.tied" => RecordTied { run: RunId, }
+    /// The performer handed part of the work on, in this record.
+    "record.delegated" => RecordDelegated { child: RecordId, }
+    /// The performer reported it done.
+    "record.submitted" => RecordSubmitted { ; evidence: Option<Data>, }
+    /// The verdict on the completion that this settles: the principal's, or that of these checks.
+    "record.judged" => RecordJudged { decision: Decision, ; reason: Option<String>, checks: Vec<Check>, automatic: bool, }
+    /// The performer asked the principal to cancel it.
+    "record.cancel_requested" => RecordCancelRequested { reason: String, }
+    /// The principal refused that.
+    "record.kept" => RecordKept { ; reason: Option<String>, }
+    /// The principal or an operator ended it, unfinished.
+    "record.cancelled" => RecordCancelled { reason: String, }
+    /// The principal or an operator proposed it to another performer.
+    "record.reassigned" => RecordReassigned { performer: String, ; reason: Option<String>, }
+    /// Its deadline passed.
+    "record.expired" => RecordExpired {}
+    /// A version of a contract.
+    "contract.published" => ContractPublished { terms: Terms, }
+
+    /// An API key with this SHA-256 was made.
+    "key.created" => KeyCreated { role: Role, owner: String, hash: Digest, }
+    /// Another took its place.
+    "key.replaced" => KeyReplaced { hash: Digest, }
+    /// It no longer works.
+    "key.revoked" => KeyRevoked {}
+    /// A server of this release began to listen at `address`.
+    "server.started" => ServerStarted { address: String, version: String, }
+    /// The server whose start this settles stopped in good order.
+    "server.stopped" => ServerStopped {}
 }
 
 impl Event {

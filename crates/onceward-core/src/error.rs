@@ -1,5 +1,6 @@
 //! The one error type of every layer.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::{Failure, JournalId, RunId, Seq, Wait};
@@ -8,13 +9,30 @@ use crate::{Failure, JournalId, RunId, Seq, Wait};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why something was not done. The message says what happened, to what, and what to do next.
-#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, thiserror::Error, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Error {
     /// The input is malformed or over a limit. Nothing was stored.
     #[error("{0}")]
     Invalid(String),
+    /// One field of the input is at fault. Nothing was stored.
+    #[error("{field} is invalid: {reason}")]
+    InvalidField {
+        /// A JSON Pointer into the request.
+        field: String,
+        /// What is wrong there.
+        reason: String,
+    },
+    /// The API key is missing, unknown or revoked.
+    #[error("{0}")]
+    Unauthorized(String),
+    /// The caller may not do this.
+    #[error("{0}")]
+    Forbidden(String),
+    /// An idempotency key came with another request than it first had.
+    #[error("this Idempotency-Key was first used for another request; send that one again, or choose a new key")]
+    KeyReused,
     /// The request contradicts what is already recorded.
     #[error("{0}")]
     Conflict(String),
@@ -77,7 +95,7 @@ pub enum Error {
 }
 
 /// The ways in which a store can be unusable.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum StoreFault {
@@ -99,7 +117,10 @@ impl Error {
     /// A name for the cause that programs can rely on.
     pub fn code(&self) -> &'static str {
         match self {
-            Self::Invalid(_) => "invalid",
+            Self::Invalid(_) | Self::InvalidField { .. } => "invalid",
+            Self::Unauthorized(_) => "unauthorized",
+            Self::Forbidden(_) => "forbidden",
+            Self::KeyReused => "idempotency_key_reused",
             Self::Conflict(_) => "conflict",
             Self::NotFound(_) => "not_found",
             Self::AlreadyDone(_) => "already_done",
@@ -120,6 +141,11 @@ impl Error {
             Self::LeaseLost(_) => "lease_lost",
             Self::Stopped => "stopped",
         }
+    }
+
+    /// Reports what is wrong at `field`, a JSON Pointer into the request.
+    pub fn field(field: &str, reason: impl std::fmt::Display) -> Self {
+        Self::InvalidField { field: field.to_owned(), reason: reason.to_string() }
     }
 
     /// Reports the entry at `seq` as altered.
@@ -150,7 +176,7 @@ impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         let class = match error {
             Error::Failed(failure) => return *failure,
-            Error::Invalid(_) => Self::INVALID,
+            Error::Invalid(_) | Error::InvalidField { .. } => Self::INVALID,
             Error::AlreadyDone(_) => Self::ALREADY_DONE,
             Error::Denied(_) => Self::DENIED,
             Error::Expired(_) => Self::EXPIRED,

@@ -2,13 +2,14 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
 
 use crate::{Limits, Result};
 
 /// An entry's position in its journal, from 0.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Seq(pub u64);
 
 impl Seq {
@@ -19,12 +20,16 @@ impl Seq {
 }
 
 /// The number of a lease on a run. Each new lease has a higher one, from 1.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Epoch(pub u64);
 
 /// A SHA-256 hash, or a MAC of that size.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Digest(#[serde(with = "hex")] pub [u8; 32]);
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct Digest(
+    #[serde(with = "hex")]
+    #[schemars(with = "String", pattern("^[0-9a-fA-F]{64}$"))]
+    pub [u8; 32],
+);
 
 impl Digest {
     /// Hashes `bytes`.
@@ -34,7 +39,7 @@ impl Digest {
 }
 
 /// The id that a caller chose for a run.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct RunId(String);
 
 impl RunId {
@@ -55,8 +60,24 @@ impl RunId {
     }
 }
 
-/// The name of a journal: `system`, `run/ID` or `once/HASH`.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// The id that the engine gave a record.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
+pub struct RecordId(pub String);
+
+impl RecordId {
+    /// The id that these bytes make. It is short, since models must copy it.
+    pub fn of(bytes: &[u8; 32]) -> Self {
+        Self(format!("rec-{}", hex::encode(&bytes[..8])))
+    }
+
+    /// The journal that holds this record.
+    pub fn journal(&self) -> JournalId {
+        JournalId(format!("record/{}", self.0))
+    }
+}
+
+/// The name of a journal: `system`, or a kind and a name, as in `run/ID`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct JournalId(pub String);
 
 impl JournalId {
@@ -68,6 +89,21 @@ impl JournalId {
     /// The journal of the business key with this keyed hash.
     pub fn once(key: Digest) -> Self {
         Self(format!("once/{key}"))
+    }
+
+    /// The journal of the API key of this name.
+    pub fn api_key(name: &str) -> Self {
+        Self(format!("key/{name}"))
+    }
+
+    /// The journal of the contract of this name.
+    pub fn contract(name: &str) -> Self {
+        Self(format!("contract/{name}"))
+    }
+
+    /// Its kind and its name.
+    pub fn parts(&self) -> (&str, &str) {
+        self.0.split_once('/').unwrap_or((&self.0, ""))
     }
 
     /// The run that this journal holds, if it holds one.
@@ -85,7 +121,7 @@ macro_rules! display_inner {
         }
     )*};
 }
-display_inner!(Seq, Epoch, RunId, JournalId);
+display_inner!(Seq, Epoch, RunId, RecordId, JournalId);
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -4,12 +4,15 @@
 //! refusal. Nothing here reads a clock, draws a random number or waits: the engine passes those things in. So the same
 //! journal always gives the same decisions, whoever asks.
 
+pub mod access;
+pub mod api_key;
 mod entry;
 mod error;
 mod id;
 mod limits;
 pub mod once;
 mod outcome;
+pub mod record;
 pub mod run;
 mod time;
 mod value;
@@ -17,10 +20,10 @@ mod wait;
 
 pub use entry::{Draft, Entry, Event, Fold, Span};
 pub use error::{Error, Result, StoreFault};
-pub use id::{Digest, Epoch, JournalId, RunId, Seq};
-pub use limits::Limits;
+pub use id::{Digest, Epoch, JournalId, RecordId, RunId, Seq};
+pub use limits::{Limits, check_slug};
 pub use outcome::{Failure, Outcome};
-pub use time::{Millis, Timestamp};
+pub use time::{Millis, Time, Timestamp};
 pub use value::{Json, Value, brief, first_difference};
 pub use wait::{Wait, WaitKind, shell_word};
 
@@ -28,3 +31,23 @@ pub use wait::{Wait, WaitKind, shell_word};
 fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
+
+/// Has an enum written and read as the word that serde gives it, in any letter case.
+macro_rules! as_word {
+    ($name:ty, $case:ident) => {
+        impl std::fmt::Display for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                serde::Serialize::serialize(self, f)
+            }
+        }
+
+        impl std::str::FromStr for $name {
+            type Err = serde::de::value::Error;
+
+            fn from_str(text: &str) -> Result<Self, Self::Err> {
+                serde::Deserialize::deserialize(serde::de::value::StrDeserializer::new(&text.$case()))
+            }
+        }
+    };
+}
+use as_word;

@@ -1,9 +1,12 @@
 //! Bounds on what users hand in.
 
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
 use crate::{Error, Result};
 
 /// The largest things that are accepted. They bind writing alone: whatever was stored can be read.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Limits {
     /// Bytes of JSON text in one value.
@@ -39,6 +42,17 @@ impl Limits {
         Err(Error::Invalid(format!("the {what} {problem}")))
     }
 
+    /// Refuses JSON that is too long or too deeply nested, without parsing it.
+    pub fn check_text(&self, text: &str) -> Result<()> {
+        self.check_size(text.len())?;
+        match crate::value::deeper_than(text, self.depth) {
+            true => {
+                Err(Error::Invalid(format!("the value is nested over {} levels deep (ONCEWARD_MAX_DEPTH)", self.depth)))
+            }
+            false => Ok(()),
+        }
+    }
+
     /// Refuses a value of `bytes` bytes if that is too many.
     pub fn check_size(&self, bytes: usize) -> Result<()> {
         if bytes <= self.payload_bytes {
@@ -49,5 +63,17 @@ impl Limits {
              and pass a reference to it",
             self.payload_bytes
         )))
+    }
+}
+
+/// Refuses a name for a key or a contract that could not stand as it is in a URL, a header or a command.
+pub fn check_slug(field: &str, name: &str) -> Result<()> {
+    let is_plain = name.chars().all(|unit| unit.is_ascii_alphanumeric() || "._-@".contains(unit));
+    match is_plain && name.len() <= 64 && name.starts_with(|unit: char| unit.is_ascii_alphanumeric()) {
+        true => Ok(()),
+        false => Err(Error::field(
+            field,
+            "it must be up to 64 letters, digits and . _ - @, and begin with a letter or a digit",
+        )),
     }
 }

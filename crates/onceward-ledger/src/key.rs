@@ -102,8 +102,12 @@ pub struct Secret(pub [u8; 32]);
 impl Secret {
     /// The commitment to the stored payload of one entry.
     pub fn commit(&self, journal: &JournalId, seq: Seq, stored: &[u8]) -> Digest {
-        let salt = self.derive(&[b"salt", journal.0.as_bytes(), &seq.0.to_be_bytes()]);
-        Digest(Sha256::new().chain_update(salt.0).chain_update(stored).finalize().into())
+        Digest(Sha256::new().chain_update(self.salt(journal, seq).0).chain_update(stored).finalize().into())
+    }
+
+    /// What lets a reader test that commitment, and tells nothing about any other.
+    pub fn salt(&self, journal: &JournalId, seq: Seq) -> Digest {
+        self.derive(&[b"salt", journal.0.as_bytes(), &seq.0.to_be_bytes()])
     }
 
     /// HMAC-SHA-256 of the parts, each after its length.

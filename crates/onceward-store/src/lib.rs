@@ -5,23 +5,27 @@
 //! That compare-and-append is all the concurrency control there is. It fences old lease holders too, since taking a
 //! lease makes the journal longer.
 
+mod index;
 mod sqlite;
 
 use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::run::{Standing, Status};
-use onceward_core::{Epoch, JournalId, Result, RunId, Seq, Timestamp};
+use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
+pub use index::{Listing, RecordFilter, RunFilter, RunRow, Turn};
 pub use sqlite::Sqlite;
 
 /// What every database must provide.
 #[async_trait]
 pub trait Store: Send + Sync {
     /// Makes all of `writes` or none, and returns only once they are synced to disk. Returns `false`, having written
-    /// nothing, if a journal has grown. After an error the writes may or may not have been made.
-    async fn append(&self, writes: Vec<Write>) -> Result<bool>;
+    /// nothing, if a journal has grown or the `memo`'s key is taken. After an error they may or may not have been made.
+    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool>;
+
+    /// The memo under `key`. One is kept for at least [`Memo::LIFETIME`].
+    async fn memo(&self, key: Digest) -> Result<Option<Memo>>;
 
     /// The end of a journal, if there is such a journal.
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>>;
@@ -39,8 +43,14 @@ pub trait Store: Send + Sync {
     /// Makes a lease last for `ttl` from now. Returns `false` if it is no longer the run's lease.
     async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool>;
 
-    /// Up to `limit` runs from the index, newest first: those before `before`, with one of `statuses` if any are given.
-    async fn runs(&self, statuses: &[Status], before: Option<u64>, limit: usize) -> Result<Vec<RunRow>>;
+    /// Up to `limit` runs from the index, newest first.
+    async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>>;
+
+    /// Up to `limit` records from the index, each with its place in the order in which they were made.
+    async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>>;
+
+    /// How many records there are.
+    async fn count_records(&self, filter: RecordFilter) -> Result<u64>;
 }
 
 /// New entries for one journal.
@@ -60,10 +70,39 @@ pub struct Write {
     pub time: Timestamp,
     /// The position of a bookmark among them.
     pub bookmark: Option<Seq>,
-    /// The run's agent and standing, and whether it has a lease, if the journal is a run's and they have changed.
-    pub run: Option<(String, Standing, bool)>,
-    /// A lease that this process takes on the run, and how long it lasts.
-    pub lease: Option<(Epoch, Duration)>,
+    /// What the index is to hold about the journal, if that has changed.
+    pub listing: Option<Listing>,
+    /// A lease that is taken on the run.
+    pub lease: Option<Lease>,
+}
+
+/// A hold on a run.
+#[derive(Clone, Copy, Debug)]
+pub struct Lease {
+    /// Its number.
+    pub epoch: Epoch,
+    /// How long it lasts.
+    pub ttl: Duration,
+    /// Whether another process holds it, so that it does not end with this one.
+    pub remote: bool,
+}
+
+/// The reply to a request that had an idempotency key.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Memo {
+    /// The keyed hash of the caller and the key.
+    pub key: Digest,
+    /// The keyed hash of the request and the reply.
+    pub seal: Digest,
+    /// The reply.
+    pub reply: String,
+    /// The journal whose payloads the reply may quote.
+    pub about: JournalId,
+}
+
+impl Memo {
+    /// Thirty days, and one more for clocks that differ.
+    pub const LIFETIME: Duration = Duration::from_secs(31 * 86_400);
 }
 
 /// The end of a journal. Readers check it against the signed entries.
@@ -88,23 +127,4 @@ pub struct Row {
     pub envelope: Vec<u8>,
     /// Its erasable part.
     pub payload: Option<Vec<u8>>,
-}
-
-/// What the index holds about a run.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct RunRow {
-    /// Its place in the order in which runs were started.
-    pub number: u64,
-    /// Its id.
-    pub id: RunId,
-    /// Its agent.
-    pub agent: String,
-    /// Its status and waits, going by its journal.
-    pub standing: Standing,
-    /// See [`Store::is_driven`].
-    pub driven: bool,
-    /// The length of its journal.
-    pub entries: u64,
-    /// The time of its last entry.
-    pub updated: Timestamp,
 }

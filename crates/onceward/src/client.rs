@@ -10,7 +10,8 @@ use tokio::time::Instant;
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, Describe, List, Operation, Request, RunSummary};
+use crate::operation::{Backend, Describe, List, Operation, Reply, Request, RunSummary};
+use crate::remote::Remote;
 
 /// A way to the engine that serves one store. Cloning is cheap.
 #[derive(Clone)]
@@ -21,8 +22,12 @@ pub struct Client {
 
 impl Client {
     /// Opens the store that `options` names.
-    pub async fn open(options: Options) -> Result<Self> {
+    pub async fn open(mut options: Options) -> Result<Self> {
         options.check()?;
+        if options.is_remote() {
+            let remote = Remote::connect(&mut options).await?;
+            return Ok(Self::over(Arc::new(remote), options));
+        }
         Ok(Self::over(Arc::new(Engine::open(&options).await?), options))
     }
 
@@ -39,15 +44,19 @@ impl Client {
 
     /// Carries out one operation.
     pub async fn execute<R: Request>(&self, request: R) -> Result<R::Reply> {
+        R::reply(self.send(request.into()).await?)
+            .ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+    }
+
+    /// Carries out an operation whose kind is not known until the program runs.
+    pub async fn send(&self, operation: Operation) -> Result<Reply> {
         let closed =
             || Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() };
         let backend = self.backend.read().clone().ok_or_else(closed)?;
-        let operation: Operation = request.into();
-        if self.options.replay.is_some() && operation.writes() {
+        if self.options.replay.is_some() && operation.row().writes {
             return Err(Error::Invalid("this process was started by `onceward replay`, and may not write".to_owned()));
         }
-        let reply = backend.execute(operation).await?;
-        R::reply(reply).ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+        backend.execute(operation).await
     }
 
     /// The settings that it was opened with.

@@ -1,11 +1,12 @@
-//! The time: the system's, or a test's.
+//! The time: the system's, a server's, or a test's.
 
 use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use onceward_core::{Millis, Timestamp};
+use parking_lot::Mutex;
 
 /// Where entries get their time. Clones tell the same time.
 #[derive(Clone, Default)]
@@ -16,6 +17,8 @@ enum Source {
     #[default]
     System,
     Virtual(Arc<AtomicU64>),
+    /// A server's time, and when it was so.
+    Following(Arc<Mutex<(Timestamp, Instant)>>),
     #[cfg(test)]
     Simulated(Arc<dyn Fn() -> Timestamp + Send + Sync>),
 }
@@ -24,6 +27,20 @@ impl Clock {
     /// A clock that stands at the present until it is advanced, or until a run has nothing to do but sleep.
     pub fn virtual_time() -> Self {
         Self(Source::Virtual(Arc::new(Self::default().now().0.into())))
+    }
+
+    /// A clock that keeps a server's time, since that is what a run's deadlines and doubts are reckoned in.
+    pub(crate) fn following() -> Self {
+        Self(Source::Following(Arc::new(Mutex::new((Timestamp(0), Instant::now())))))
+    }
+
+    /// Takes in that the server's clock showed `time`, at some point in the last `since`. Like any lower bound, the
+    /// result errs towards waiting longer.
+    pub(crate) fn follow(&self, time: Timestamp, since: Duration) {
+        if let Source::Following(known) = &self.0 {
+            let now = self.now().clamp(time, time + since.into());
+            *known.lock() = (now, Instant::now());
+        }
     }
 
     #[cfg(test)]
@@ -38,6 +55,10 @@ impl Clock {
                 Timestamp(0) + Millis::from(SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default())
             }
             Source::Virtual(time) => Timestamp(time.load(Ordering::SeqCst)),
+            Source::Following(known) => {
+                let (time, then) = *known.lock();
+                time + Millis(then.elapsed().as_millis() as u64)
+            }
             #[cfg(test)]
             Source::Simulated(now) => now(),
         }

@@ -27,15 +27,19 @@
 //! # }
 //! ```
 //!
-//! The names at the top of this crate are the Rust SDK. [`operation`] and [`driver`] are what other SDKs are built on.
+//! The names at the top of this crate are the Rust SDK. [`records`] has signed intent. [`operation`] and [`driver`] are
+//! what other SDKs are built on, and [`host`] what servers are.
 
 mod client;
 mod clock;
 pub mod driver;
 mod engine;
+pub mod host;
 pub mod operation;
 mod options;
 mod random;
+pub mod records;
+mod remote;
 mod schema;
 mod sdk;
 #[cfg(test)]
@@ -49,5 +53,5 @@ pub use onceward_core::{
     Entry, Error, Event, Failure, Json, Limits, Outcome, Result, Seq, StoreFault, Value, Wait, WaitKind,
 };
 pub use operation::Moment;
-pub use options::Options;
+pub use options::{Options, Secret};
 pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step};

@@ -16,6 +16,7 @@ from ._errors import (
     Diverged,
     Expired,
     Failed,
+    Forbidden,
     Invalid,
     NotFound,
     OncewardError,
@@ -30,6 +31,7 @@ from ._loop import Done, loop
 from ._map import map
 from ._native import VERSION as __version__
 from ._recorded import now, random, uuid
+from ._records import Record, RecordPage
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
@@ -49,11 +51,14 @@ __all__ = [
     "Entry",
     "Expired",
     "Failed",
+    "Forbidden",
     "Happened",
     "Invalid",
     "NotFound",
     "NotHappened",
     "OncewardError",
+    "Record",
+    "RecordPage",
     "Retry",
     "Run",
     "RunSummary",

@@ -31,6 +31,12 @@ class NotFound(OncewardError):
     code = "not_found"
 
 
+class Forbidden(OncewardError):
+    """The API key is missing or not valid, or its bearer may not do this."""
+
+    code = "forbidden"
+
+
 class AlreadyDone(OncewardError):
     """The effect's `once` key was already used with other arguments."""
 
@@ -109,6 +115,8 @@ _BY_CODE: dict[str, type[BaseException]] = {
     **{
         error.code: error for error in (Invalid, Conflict, NotFound, AlreadyDone, Cancelled, Diverged, Failed, Tampered)
     },
+    "forbidden": Forbidden,
+    "unauthorized": Forbidden,
     "store_corrupt": Tampered,
     "stopped": Stopped,
     "lease_lost": LeaseLost,

@@ -13,6 +13,7 @@ from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Store
 from ._options import Duration, count, millis, text
+from ._records import AwaitedRecords, BlockingRecords
 from ._run import AsyncRun, Run
 from ._views import RunSummary, read_summaries
 
@@ -24,9 +25,11 @@ class Runtime:
     """An open store, on which runs are driven. Threads and tasks may share one.
 
     Args:
-        store: The store's file, which is made if need be. By default `$ONCEWARD_STORE`, or `.onceward/ledger.db`.
+        store: The store's file, which is made if need be, or a server's URL. By default `$ONCEWARD_STORE`, or
+            `.onceward/ledger.db`.
         lease: How long a process that has frozen keeps its runs. Thirty seconds by default.
         grace: How long a replay may stand still before it counts as diverged. Two seconds by default.
+        api_key: The key to show a server. By default `$ONCEWARD_API_KEY`.
     """
 
     def __init__(
@@ -35,13 +38,17 @@ class Runtime:
         *,
         lease: Duration | None = None,
         grace: Duration | None = None,
+        api_key: str | None = None,
     ) -> None:
         name = None if store is None else text("a store's name", os.fspath(store))
-        self._attach(Store(name, millis("lease", lease), millis("grace", grace), False), None)
+        if not isinstance(api_key, str | None):
+            raise Invalid("an API key must be text")
+        self._attach(Store(name, millis("lease", lease), millis("grace", grace), api_key, False), None)
 
     def _attach(self, store: Store, probe: Probe | None) -> None:
         self._store, self._probe = store, probe
         self.aio = AsyncRuntime(store, probe)
+        self.records = BlockingRecords(store, BLOCKING, complete)
 
     @classmethod
     def _over(cls, store: Store, probe: Probe) -> "Runtime":
@@ -57,8 +64,8 @@ class Runtime:
         """Starts the run `id`, resumes it, or returns its result.
 
         If another process drives it, this waits for that one's outcome, and takes over if it dies. It sleeps through
-        timers. Raises the agent's
-        own error, `Waiting` if the run needs somebody else, or `Conflict` if the id is another run's.
+        timers. Raises the agent's own error, `Waiting` if the run needs somebody else, or `Conflict` if the id is
+        another run's.
         """
         launch = Launch(self._store, self._probe, id, agent, args, kwargs)
         return unwrap(_block_on(agent, launch.run))
@@ -98,6 +105,7 @@ class AsyncRuntime:
 
     def __init__(self, store: Store, probe: Probe | None) -> None:
         self._store, self._probe = store, probe
+        self.records = AwaitedRecords(store, AWAITING, lambda work: work)
 
     @overload
     async def run(

@@ -62,7 +62,7 @@ class Harness:
         self._answers: list[tuple[str, object]] = []
         self._crashes: dict[str, tuple[int, bool]] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="onceward-")
-        self._store = Store(str(Path(self._folder.name, "ledger.db")), None, 300, True)
+        self._store = Store(str(Path(self._folder.name, "ledger.db")), None, 300, None, True)
         self.runtime = Runtime._over(self._store, _Probe(self))
 
     @overload

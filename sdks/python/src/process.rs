@@ -30,7 +30,7 @@ impl Opening {
             Some((_, _, 1..)) => return Err(forked()),
             _ => {
                 let runtime =
-                    Builder::new_multi_thread().worker_threads(2).thread_name("onceward").enable_time().build();
+                    Builder::new_multi_thread().worker_threads(2).thread_name("onceward").enable_all().build();
                 let runtime = runtime.map_err(|error| Error::Invalid(format!("threads cannot be started: {error}")))?;
                 (Box::leak(Box::new(runtime)).handle().clone(), 0)
             }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use onceward::driver::{self, Opened};
-use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Start};
+use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Start, wire};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
 use onceward_core::run::{Amendment, ForkEffects};
 use onceward_core::{RunId, Timestamp};
@@ -70,11 +70,13 @@ impl Store {
         store: Option<&str>,
         lease_ms: Option<u64>,
         grace_ms: Option<u64>,
+        api_key: Option<String>,
         for_tests: bool,
     ) -> PyResult<Self> {
         let mut options = Options::new(store).map_err(raise)?;
         options.lease = lease_ms.map_or(options.lease, Duration::from_millis);
         options.grace = grace_ms.map_or(options.grace, Duration::from_millis);
+        options.api_key = api_key.map(Into::into).or(options.api_key);
         if for_tests {
             (options.clock, options.key_file) = (Clock::virtual_time(), None);
         }
@@ -218,6 +220,11 @@ impl Store {
     fn settle(&self, run: &str, wait: String, happened: Option<Value>) -> PyResult<Op> {
         let finding = happened.map_or(Finding::NotHappened, |result| Finding::Happened(result.0));
         self.on(run, |client, run| async move { client.execute(Settle { run, wait, finding }).await })
+    }
+
+    fn send(&self, name: &str, body: &str) -> PyResult<Op> {
+        let (client, operation) = (self.client()?.clone(), wire::named(name, body).map_err(raise)?);
+        Ok(Op::new(&self.tasks, async move { wire::body(&client.send(operation).await?) }))
     }
 
     fn list(&self, status: Option<&str>, limit: usize) -> PyResult<Op> {

@@ -1,13 +1,16 @@
+import os
+
 import pytest
 
 import onceward as ow
+from serving import Server
 from stage import Stage
 
 
 @pytest.fixture(autouse=True)
 def no_settings_from_outside(monkeypatch):
-    for name in ["STORE", "KEY_FILE", "CRASH", "ACTOR", "MAX_PAYLOAD_BYTES", "MAX_DEPTH", "MAX_NAME_BYTES"]:
-        monkeypatch.delenv(f"ONCEWARD_{name}", raising=False)
+    for name in [name for name in os.environ if name.startswith("ONCEWARD_")]:
+        monkeypatch.delenv(name)
 
 
 @pytest.fixture
@@ -20,3 +23,8 @@ def stage(tmp_path):
 def rt(stage):
     with ow.Runtime(stage.store, grace=0.4) as runtime:
         yield runtime
+
+
+@pytest.fixture
+def server(stage):
+    return Server(stage)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from stage import PATIENCE
+from stage import PATIENCE, eventually
 
 EXAMPLES = Path(__file__).parents[3] / "examples"
 LOOP = "    for order in orders:\n"
@@ -96,6 +96,13 @@ def test_doubts_are_reported_and_fail_unless_allowed(stage, flags, code):
             [("return OWED[order]", "global seen; seen = 1; return OWED[order]"), ("(order))", "(order) * seen)")],
             "failed with NameError",
         ),
+        (
+            [
+                ("return OWED[order]", "return OWED.setdefault('seen', OWED[order])"),
+                ("assess(order))", "assess(order))\n    return len(OWED)"),
+            ],
+            "returned something else",
+        ),
     ],
 )
 def test_a_resume_that_goes_wrong_is_a_failure(stage, changes, problem):
@@ -117,3 +124,29 @@ def test_a_resume_that_goes_wrong_is_a_failure(stage, changes, problem):
 )
 def test_a_test_that_could_show_nothing_is_refused(stage, args, error):
     assert error in stage.cli("crashtest", *args, code=1)
+
+
+def test_a_run_that_fails_unkilled_is_pointed_out(stage):
+    program = (
+        "import onceward as ow\ntry: ow.Runtime().run('r', ow.agent(name='a')(lambda: 1 / 0))\nexcept Exception: 0"
+    )
+    assert "fails even without a kill" in stage.cli("crashtest", "--sample", 1, "--", sys.executable, "-c", program)
+
+
+def test_stopping_it_leaves_no_process_and_no_store(stage):
+    (scratch := stage.folder / "tmp").mkdir()
+    process = stage.command(
+        "crashtest", "--", "sh", "-c", "sleep 600 & echo $! > id; mv id pid; wait", TMPDIR=str(scratch)
+    )
+    eventually((stage.folder / "pid").exists)
+    process.terminate()
+    assert "stopped by SIGTERM" in process.communicate(timeout=PATIENCE)[1]
+    eventually(lambda: has_ended(int((stage.folder / "pid").read_text())))
+    assert not list(scratch.iterdir())
+
+
+def has_ended(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().split()[2] == "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return True

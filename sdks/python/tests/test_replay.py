@@ -310,3 +310,57 @@ class TestChangedCode:
 
         interrupted(rt, "r", version(old))
         assert waits_of(rt, "r", version(new))[0].kind == "diverged"
+
+
+def test_a_retry_keeps_the_order_of_the_calls_that_it_does_not_execute_again(rt):
+    failures, orders = [ValueError("once")], []
+
+    @ow.step
+    async def flaky():
+        if failures:
+            raise failures.pop()
+
+    @ow.step
+    async def fetch(n):
+        await asyncio.sleep(n / 10)
+        return n
+
+    @ow.agent
+    async def agent():
+        background = asyncio.ensure_future(flaky())
+        orders.append([await it for it in asyncio.as_completed([asyncio.ensure_future(fetch(n)) for n in (3, 2, 1)])])
+        await background
+        return orders[-1]
+
+    with pytest.raises(ValueError):
+        rt.run("r", agent)
+    rt.run("r", agent)
+    rt.replay("r", agent)
+    assert orders == [orders[0]] * 3
+
+
+def test_async_code_that_diverges_twice_can_still_be_rolled_back(rt):
+    @ow.step
+    async def think(about):
+        return about
+
+    @ow.effect
+    async def pay(cents):
+        return cents
+
+    @ow.agent(name="agent")
+    async def old():
+        await pay(1)
+        await ow.aio.ask("go", "?", answer=bool)
+        return await think("b")
+
+    @ow.agent(name="agent")
+    async def bad():
+        await think("extra")
+        await pay(2)
+
+    (question,) = waits_of(rt, "r", old)
+    for _ in range(2):
+        assert "diverged" in {wait.kind for wait in waits_of(rt, "r", bad)}
+    rt.get("r").answer(question.id, True)
+    assert rt.run("r", old) == "b"

@@ -1,12 +1,15 @@
 //! What went wrong in a trial, and what to change.
 
-use onceward::{Event, Outcome, Status, Wait, WaitKind};
+use onceward::{Event, Outcome, Status, Value, Wait, WaitKind};
 use onceward_core::run::Witness;
 use serde::Serialize;
 
 use super::point::{Commit, Point};
 use super::trial::{Recorded, Trial};
 use crate::output::{Done, Problem};
+
+const OUTSIDE: &str = "something changes the world from outside any effect. Steps and plain code run again after a \
+                       crash, so move it into an effect.";
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -43,7 +46,7 @@ pub(super) struct Finding {
 pub(super) fn check_baseline(baseline: &Trial) -> Done {
     let unkilled = |what: &str| format!("even without a kill, {what}");
     if baseline.runs.is_empty() {
-        return Err(baseline.command.refusal("the command ran no agent"));
+        return Err(baseline.command.refusal("the command ran no agent, or kept the ONCEWARD_ variables from it"));
     }
     if let Some(wait) = waits(baseline).find(|wait| matches!(wait.kind, WaitKind::Diverged | WaitKind::Doubt)) {
         return Err(Problem::invalid(unkilled(wait.reason())));
@@ -68,6 +71,12 @@ impl Finding {
         let found = |kind, problem: String, advice: String, output: &[String]| {
             Some(Self { point, commit: baseline.describe(commit), kind, problem, advice, output: output.to_vec() })
         };
+        if trial.runs.len() > baseline.runs.len() {
+            let problem =
+                format!("the command made {} runs where it had made {}", trial.runs.len(), baseline.runs.len());
+            let advice = "give the run the same id each time, or a restart begins again and does not resume.";
+            return found(Kind::Failed, problem, advice.to_owned(), &[]);
+        }
         if let Some(wait) = waits(trial).find(|wait| wait.kind == WaitKind::Diverged) {
             let advice = format!(
                 "the agent must come to {} in the same way each time. Read clocks, random numbers, files and the like \
@@ -78,8 +87,8 @@ impl Finding {
         }
         if let Some(wait) = waits(trial).find(|wait| wait.kind == WaitKind::Doubt) {
             let advice = format!(
-                "give {} a lookup, or declare it keyed if its target honours a key. If a person is meant to settle it, \
-                 pass --allow-doubts.",
+                "give {} a lookup, or, if its target honours a key, a keyed window that is longer than its timeout. If \
+                 a person is meant to settle it, pass --allow-doubts.",
                 wait.name
             );
             return found(Kind::Doubt, wait.reason().to_owned(), advice, &[]);
@@ -88,11 +97,7 @@ impl Finding {
             return found(Kind::Failed, problem, advice.to_owned(), &trial.command.output);
         }
         let check = trial.check.as_ref().filter(|check| !check.succeeded())?;
-        let advice = trial.runs.iter().find_map(blame_effect).unwrap_or_else(|| {
-            "something changes the world from outside any effect. Steps and plain code run again after a crash, so move \
-             it into an effect."
-                .to_owned()
-        });
+        let advice = trial.runs.iter().find_map(blame_effect).unwrap_or(OUTSIDE.to_owned());
         found(Kind::CheckFailed, format!("it {}", check.how()), advice, &check.output)
     }
 }
@@ -106,9 +111,15 @@ fn failure(trial: &Trial, baseline: &Trial) -> Option<(String, &'static str)> {
         let advice = "see what the resumed command waits for, such as a lock that the dead process left behind.";
         return Some((format!("the command {}", trial.command.how()), advice));
     }
-    if trial.runs.len() > baseline.runs.len() {
-        let problem = format!("the command made {} runs where it had made {}", trial.runs.len(), baseline.runs.len());
-        return Some((problem, "give the run the same id each time, or a restart begins again and does not resume."));
+    let differs = |(now, then): &(&Recorded, &Recorded)| {
+        let results = [now, then].map(|run| run.view.outcome.as_ref().filter(|it| matches!(it, Outcome::Result(_))));
+        results[0].zip(results[1]).is_some_and(|(now, then)| now != then) && outcomes(now) == outcomes(then)
+    };
+    if let Some((run, _)) = trial.runs.iter().zip(&baseline.runs).find(differs) {
+        return Some((
+            format!("run {} returned something else, though its calls all returned the same", run.view.id),
+            replayable,
+        ));
     }
     let same_exit = trial.command.status == baseline.command.status;
     match trial.runs.iter().find(is_extra).map(|run| (&run.view, &run.view.outcome)) {
@@ -123,6 +134,27 @@ fn failure(trial: &Trial, baseline: &Trial) -> Option<(String, &'static str)> {
                 "the command must be able to start again, with the same id and arguments, wherever it stopped.";
             (format!("the command {}", trial.command.how()), advice)
         }),
+    }
+}
+
+/// What the run's calls returned, in order.
+fn outcomes(run: &Recorded) -> Vec<&Value> {
+    fn result(event: &Event) -> Option<&Value> {
+        match event {
+            Event::StepCompleted { result, .. }
+            | Event::EffectCompleted { outcome: Outcome::Result(result), .. }
+            | Event::SignalReceived { value: result, .. } => Some(result),
+            _ => None,
+        }
+    }
+    run.entries.iter().filter_map(|entry| result(&entry.event)).collect()
+}
+
+/// A change from outside any effect fails the check at points where an effect was repeated too, through no fault of
+/// that effect's.
+pub(super) fn acquit_effects(findings: &mut [Finding]) {
+    if findings.iter().any(|finding| finding.advice == OUTSIDE) {
+        findings.iter_mut().filter(|it| it.kind == Kind::CheckFailed).for_each(|it| it.advice = OUTSIDE.to_owned());
     }
 }
 

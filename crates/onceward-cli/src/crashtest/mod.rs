@@ -13,7 +13,7 @@ use std::io::{BufRead, IsTerminal, Write, stderr, stdin};
 use std::path::PathBuf;
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use onceward::{Error, Json, Options, WaitKind};
+use onceward::{Error, Json, Options, Outcome, WaitKind};
 use serde_json::json;
 
 use self::finding::{Finding, Kind};
@@ -65,6 +65,15 @@ fn named_answer(text: &str) -> Result<(String, Json), &'static str> {
 
 pub(crate) async fn run(args: Args, options: &Options, out: Output) -> Done {
     warn(args.yes)?;
+    // Dropping the test kills its command and removes its stores.
+    tokio::select! {
+    biased;
+    stop = crate::signals::stop_requested()? => Err(Error::Cancelled(format!("the test was stopped by {stop}")).into()),
+    tested = test(args, options, out) => tested,
+    }
+}
+
+async fn test(args: Args, options: &Options, out: Output) -> Done {
     let baseline = Trial::run(&args, options, None).await?;
     finding::check_baseline(&baseline)?;
     let all = 2 * baseline.commits.len();
@@ -77,7 +86,7 @@ pub(crate) async fn run(args: Args, options: &Options, out: Output) -> Done {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} points, {eta} left  {wide_msg}");
     let bar = ProgressBar::new(points.len() as u64).with_finish(ProgressFinish::AndClear);
     bar.set_style(style.unwrap_or_else(|_| ProgressStyle::default_bar()));
-    let (mut findings, mut missed) = (Vec::new(), 0);
+    let (mut findings, mut missed, mut outlasted) = (Vec::new(), 0, 0);
     for point in &points {
         bar.set_message(point.to_string());
         let trial = Trial::run(&args, options, Some(*point)).await?;
@@ -92,13 +101,15 @@ pub(crate) async fn run(args: Args, options: &Options, out: Output) -> Done {
                 findings.push(finding);
             }
         }
+        outlasted += usize::from(trial.outlasted_kill);
         bar.inc(1);
     }
     drop(bar);
+    finding::acquit_effects(&mut findings);
 
     let tried = points.len() - missed;
     let failed = findings.iter().filter(|it| !(args.allow_doubts && it.kind == Kind::Doubt)).count();
-    let notes = notes(&args, &baseline, missed);
+    let notes = notes(&args, &baseline, missed, outlasted);
     if out.json {
         let passed = failed == 0 && tried > 0;
         out.object(&json!({"passed": passed, "points": all, "tried": tried, "findings": findings, "notes": notes}))?;
@@ -127,7 +138,7 @@ fn warn(yes: bool) -> Done {
 }
 
 /// What was not tested.
-fn notes(args: &Args, baseline: &Trial, missed: usize) -> Vec<String> {
+fn notes(args: &Args, baseline: &Trial, missed: usize, outlasted: usize) -> Vec<String> {
     let mut notes = Vec::new();
     for wait in baseline.runs.iter().flat_map(|run| &run.view.waits) {
         let hint =
@@ -137,6 +148,15 @@ fn notes(args: &Args, baseline: &Trial, missed: usize) -> Vec<String> {
     notes.extend(
         (missed > 0).then(|| format!("{missed} points were not reached, as the command then made fewer commits")),
     );
+    notes.extend(
+        (outlasted > 0)
+            .then(|| format!("at {outlasted} points the command waited for its killed process until --timeout")),
+    );
+    for run in baseline.runs.iter().map(|run| &run.view) {
+        if let Some(Outcome::Error(error)) = &run.outcome {
+            notes.push(format!("run {} fails even without a kill, with {error}", run.id));
+        }
+    }
     notes.extend(args.check.is_none().then(|| "without --check, a repeat in the outside world goes unseen".to_owned()));
     notes
 }

@@ -3,12 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Command, ExitStatus, Stdio};
+use std::process::{Child, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use onceward::operation::{Answer, Describe, Entries, RunView};
 use onceward::{Client, Entry, Error, Options, Seq, Value, WaitKind};
+use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
 use super::Args;
@@ -25,6 +27,8 @@ pub(super) struct Trial {
     /// How the command last ended.
     pub(super) command: Exit,
     pub(super) check: Option<Exit>,
+    /// Whether the command went on waiting for the process that was killed.
+    pub(super) outlasted_kill: bool,
     pub(super) runs: Vec<Recorded>,
 }
 
@@ -39,6 +43,18 @@ pub(super) struct Exit {
 pub(super) struct Recorded {
     pub(super) view: RunView,
     pub(super) entries: Vec<Entry>,
+}
+
+/// A command and all that it has started, which are killed if it is given up on.
+struct Group(Child);
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        if let Ok(None) = self.0.try_wait() {
+            kill_process_group(Pid::from_child(&self.0), Signal::KILL).ok();
+            self.0.wait().ok();
+        }
+    }
 }
 
 impl Exit {
@@ -68,7 +84,14 @@ impl Recorded {
 impl Trial {
     pub(super) async fn run(args: &Args, options: &Options, kill: Option<Point>) -> Result<Self, Problem> {
         let folder = tempfile::Builder::new().prefix("onceward-crashtest-").tempdir()?;
-        let mut trial = Self { folder, commits: Vec::new(), command: Exit::default(), check: None, runs: Vec::new() };
+        let mut trial = Self {
+            folder,
+            commits: Vec::new(),
+            command: Exit::default(),
+            check: None,
+            outlasted_kill: false,
+            runs: Vec::new(),
+        };
         if let Some(reset) = trial.shell(args, args.reset.as_deref()).await?.filter(|exit| !exit.succeeded()) {
             return Err(reset.refusal("--reset failed"));
         }
@@ -82,6 +105,7 @@ impl Trial {
             trial.commits =
                 fs::read_to_string(&log)?.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
             if kill.is_some_and(|point| (before + 1..=trial.commits.len()).contains(&point.commit)) {
+                trial.outlasted_kill = trial.command.status.is_none();
                 continue;
             }
             let Some(client) = trial.open(options).await? else { break };
@@ -150,7 +174,7 @@ impl Trial {
 
     fn command(&self, words: &[OsString]) -> Command {
         let mut command = Command::new(&words[0]);
-        command.args(&words[1..]).stdin(Stdio::null());
+        command.args(&words[1..]).stdin(Stdio::null()).process_group(0);
         command.envs(["ONCEWARD_STORE", "ONCEWARD_SCRATCH_STORE"].map(|name| (name, self.store())));
         command.env_remove("ONCEWARD_KEY_FILE").env_remove("ONCEWARD_CRASH");
         command
@@ -165,17 +189,18 @@ impl Trial {
         let path = self.folder.path().join("output");
         let output = File::options().create(true).append(true).open(&path)?;
         let printed_before = usize::try_from(output.metadata()?.len()).map_err(io::Error::other)?;
-        let mut child = command.stdout(output.try_clone()?).stderr(output).spawn().map_err(|error| {
+        let child = command.stdout(output.try_clone()?).stderr(output).spawn().map_err(|error| {
             Problem::invalid(format!("{} cannot be started: {error}", command.get_program().display()))
         })?;
+        let mut group = Group(child);
         let deadline = Instant::now() + Duration::from_secs(args.timeout.into());
         let status = loop {
-            match child.try_wait()? {
+            match group.0.try_wait()? {
                 None if Instant::now() < deadline => tokio::time::sleep(Duration::from_millis(5)).await,
-                None => break child.kill().and_then(|()| child.wait()).map(|_| None)?,
                 ended => break ended,
             }
         };
+        drop(group);
         let printed = fs::read(&path)?;
         let printed = String::from_utf8_lossy(printed.get(printed_before..).unwrap_or_default());
         let mut output: Vec<_> = printed.lines().rev().take(OUTPUT_LINES).map(|line| clipped(line, 200)).collect();

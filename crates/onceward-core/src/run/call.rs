@@ -1,12 +1,13 @@
 //! Calls: what identifies one, and what a journal knows about it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Loop, Map, Origin, Pending};
 use crate::{Digest, Limits, Millis, Outcome, Seq, Timestamp, Value, is_default};
 
 /// The sorts of recorded call.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum CallKind {
@@ -35,7 +36,7 @@ impl std::fmt::Display for CallKind {
 }
 
 /// One item of a map or one turn of a loop. When it ends, the calls in it are never replayed again.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Frame {
     /// The entry that opened the map or loop.
     pub of: Seq,
@@ -44,7 +45,7 @@ pub struct Frame {
 }
 
 /// Where a call is made, and under what name.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Site {
     /// The name of the function.
     pub name: String,
@@ -60,7 +61,7 @@ pub struct Site {
 }
 
 /// A call's identity. It has no position in it, so concurrent tasks may make their calls in any order.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct CallKey {
     /// Its sort.
     pub kind: CallKind,
@@ -75,7 +76,7 @@ pub struct CallKey {
 }
 
 /// A call as the agent made it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Call {
     /// Its identity.
     #[serde(flatten)]
@@ -91,7 +92,7 @@ pub struct Call {
 }
 
 /// What a journal's entries say about one call.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct CallRecord {
     /// The entry that opened it.
     pub seq: Seq,
@@ -105,6 +106,8 @@ pub struct CallRecord {
     pub overlapped: bool,
     /// Whether it followed from a failure that has since been retried, so that a replay may never make it.
     pub excused: bool,
+    /// The entry at which it was last made again, having been excused.
+    pub(super) reclaimed: Option<Seq>,
     /// If the agent stopped waiting for it: the entry that says so, and how long it had waited.
     pub cancelled: Option<(Seq, Millis)>,
     /// How far it has come.
@@ -116,7 +119,7 @@ pub struct CallRecord {
 }
 
 /// How far a call has come.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Progress {
     /// There is nothing to carry on from.
@@ -139,9 +142,9 @@ pub enum Progress {
 }
 
 /// A call's recorded outcome.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Ended {
-    /// The entry that gives it its place in the order. That holds it, unless it has been reclaimed.
+    /// The entry that gives it its place in the order. That holds it, unless it was reclaimed late.
     pub seq: Seq,
     /// The result or error.
     pub outcome: Outcome,
@@ -158,6 +161,7 @@ impl CallRecord {
             ordered: call.ordered,
             overlapped: call.overlapped,
             excused: false,
+            reclaimed: None,
             cancelled: None,
             progress: Progress::None,
             ended: None,

@@ -3,6 +3,7 @@
 //! None of these needs the lease. They go into the run's own journal, so the holder's next append fails, and on
 //! deciding again it meets them. That is why no effect can begin after a pause or a cancel has been acknowledged.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Phase, Run, Validate};
@@ -12,7 +13,7 @@ use crate::{Draft, Entry, Error, Event, Failure, Outcome, Result, RunId, Seq, Ti
 pub(super) const ABANDONED: &str = "onceward.Abandoned";
 
 /// A person's order that stands over a run.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Order {
     /// The entry that gave it.
     pub seq: Seq,

@@ -16,6 +16,7 @@
 //! There are two ways back to `InFlight`, and [`Effect::may_attempt`] guards both: the target still honours the key, or
 //! somebody who can know has said that nothing happened.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -23,7 +24,7 @@ use super::{Attempt, CallRecord, Ended, Progress};
 use crate::{Digest, Entry, Event, Failure, Millis, Outcome, Seq, Timestamp, Value, Wait, WaitKind, is_default};
 
 /// What was promised about the target when the effect began. A later deploy cannot loosen it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct EffectTerms {
     /// How long a request may be on its way.
     pub timeout_ms: Millis,
@@ -56,7 +57,7 @@ impl Default for EffectPolicy {
 }
 
 /// Who said whether an effect happened.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Witness {
@@ -69,7 +70,7 @@ pub enum Witness {
 }
 
 /// What a lookup or a person found out about an effect in doubt.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding<T = Value> {
     /// It happened, with this result.
@@ -81,7 +82,7 @@ pub enum Finding<T = Value> {
 }
 
 /// An effect that has begun.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Effect {
     /// The random key that every attempt carries.
     pub key: String,
@@ -102,7 +103,7 @@ pub struct Effect {
 }
 
 /// Where an effect stands.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     /// An attempt is under way.

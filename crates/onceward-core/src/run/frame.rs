@@ -7,13 +7,14 @@
 use std::collections::BTreeMap;
 use std::collections::hash_map::Entry::Occupied;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CallRecord, Frame, Progress, Run};
 use crate::{Entry, Event, Outcome, Seq, Value};
 
 /// A map that has begun.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Map {
     /// The items that have returned, each with its entry.
     pub items: BTreeMap<u64, (Seq, Value)>,
@@ -24,7 +25,7 @@ pub struct Map {
 }
 
 /// A loop that has begun.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Loop {
     /// The number of the turn that starts from `state`.
     pub turn: u64,

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use super::{Fact, Origin, Report, Ruling, Run};
 use crate::once::{Holder, Key};
-use crate::{Digest, Event, Result, Timestamp};
+use crate::{Digest, Error, Event, Result, Timestamp};
 
 /// The keys that have been looked up: the hash under which each is stored, and the effect that has it.
 pub type Keys = HashMap<Key, (Digest, Option<Holder>)>;
@@ -27,7 +27,14 @@ impl Run {
                 Some(_) => {}
             }
         }
-        let undoes = report.call.key.site.undoes.clone().map(Key::Undo);
+        let undoes = report.call.key.site.undoes.clone();
+        if undoes.as_ref().is_some_and(|effect| !self.leftover(effect).is_some_and(|it| it.undo)) {
+            return Err(Error::Invalid(format!(
+                "{} undoes an effect that its run is not to undo",
+                report.call.key.site.name
+            )));
+        }
+        let undoes = undoes.map(Key::Undo);
         let Some(key) = undoes.or_else(|| once.clone().map(Key::Business)) else {
             return self.rule_alone(report, None, now);
         };

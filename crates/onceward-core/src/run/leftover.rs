@@ -5,13 +5,14 @@
 
 use std::collections::HashMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CallKey, CallRecord, EffectTerms, Run};
 use crate::{Digest, Entry, Event, Outcome, RunId, Seq, is_default};
 
 /// An entry of some run.
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Origin {
     /// The run.
     pub run: RunId,
@@ -20,7 +21,7 @@ pub struct Origin {
 }
 
 /// An effect that has happened.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Leftover {
     /// The entry that says so. This is its identity, in whichever run it is listed.
     pub completed: Origin,

@@ -4,6 +4,7 @@
 //! that answer. Taking a lease appends an entry with a higher epoch, and from then on [`Run::check_lease`] refuses the
 //! old holder, dead or not.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -11,7 +12,7 @@ use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Witness, e
 use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
 
 /// A run's status, as users see it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Status {
@@ -47,7 +48,7 @@ impl std::str::FromStr for Status {
 }
 
 /// What a list of runs needs to know about one, without its payloads.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Standing {
     /// Its status if its lease, should it have one, is alive.
     pub status: Status,
@@ -88,7 +89,7 @@ pub enum Acquisition {
 }
 
 /// How a holder gives its lease back.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Ending {
     /// The agent returned or raised.
@@ -168,7 +169,9 @@ impl Run {
             Event::RunCompleted { .. } => drafts.extend(self.abandon_cleared("its run completed without it", |_| true)),
             // Code that diverges may be rolled back, and what it added must not then stand in the old code's way.
             Event::RunParked { waits } if waits.iter().any(|wait| wait.kind == WaitKind::Diverged) => {
-                let added = self.calls().filter(|it| it.seq > self.leased_at && it.key.kind != CallKind::Effect);
+                let added = self
+                    .calls()
+                    .filter(|it| it.reclaimed.unwrap_or(it.seq) > self.leased_at && it.key.kind != CallKind::Effect);
                 let calls: Vec<_> = added.map(|record| record.seq).collect();
                 drafts.extend((!calls.is_empty()).then_some(Draft {
                     epoch,
@@ -234,6 +237,11 @@ impl Run {
             Phase::Ended(Outcome::Error(_)) => Standing { status: Status::Failed, waits },
             Phase::Absent | Phase::Queued | Phase::Parked(_) => Standing::idle(waits),
         }
+    }
+
+    /// Whether it has ended, and it is known what came of each of its effects.
+    pub fn is_at_rest(&self) -> bool {
+        self.is_over() && self.unsettled_effects().all(|(_, effect)| effect.is_cleared())
     }
 
     fn is_over(&self) -> bool {

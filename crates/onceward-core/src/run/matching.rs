@@ -62,6 +62,8 @@ struct Lane {
     sites: HashMap<Site, Tally>,
     /// The outcomes still to be handed over: the entry of each, and the entry that opened its call.
     order: BTreeMap<Seq, Seq>,
+    /// The latest outcome that has been handed over.
+    handed: Option<Seq>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -245,6 +247,17 @@ impl Replay {
         if let (Some(ended), true, None) = (&record.ended, record.ordered && !record.excused, record.cancelled) {
             self.lanes.entry(record.key.site.frame).or_default().order.insert(ended.seq, record.seq);
         }
+    }
+
+    /// Notes that the agent is being given the outcome in entry `outcome`.
+    pub fn hand_over(&mut self, frame: Option<Frame>, outcome: Seq) {
+        self.lanes.entry(frame).and_modify(|lane| lane.handed = lane.handed.max(Some(outcome)));
+    }
+
+    /// Whether the agent has been given a later outcome than this call's.
+    pub fn is_late(&self, record: &CallRecord) -> bool {
+        let handed = self.lanes.get(&record.key.site.frame).and_then(|lane| lane.handed);
+        record.ended.as_ref().is_some_and(|ended| Some(ended.seq) < handed)
     }
 
     /// Takes the outcome in entry `outcome` out of the order: the agent has it, or no longer wants it.

@@ -26,6 +26,7 @@ mod waiting;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, Progress, Site};
@@ -49,6 +50,10 @@ use crate::{Entry, Epoch, Event, Fold, Outcome, Seq, Value, Wait};
 pub struct Run {
     /// The name of the agent. Empty until the run has started.
     pub agent: String,
+    /// Who started it. It is theirs, as are its forks.
+    pub starter: String,
+    /// Who is accountable for them. Business keys hold among the runs of one owner.
+    pub owner: String,
     /// The agent's arguments.
     pub input: Value,
     /// Where the run is in its life.
@@ -81,7 +86,7 @@ pub struct Run {
 }
 
 /// Where a run is in its life, as far as its journal can tell.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub enum Phase {
     /// There is no such run.
     #[default]
@@ -139,9 +144,9 @@ impl Run {
                 record.aliases.push(alias.key.clone());
                 self.by_key.insert(alias.key.clone(), seq);
             }
-            (Event::CallReclaimed {}, _) => {
-                record.excused = false;
-                record.ended.iter_mut().for_each(|ended| ended.seq = entry.seq);
+            (Event::CallReclaimed { late }, _) => {
+                (record.excused, record.reclaimed) = (false, Some(entry.seq));
+                record.ended.iter_mut().filter(|_| *late).for_each(|ended| ended.seq = entry.seq);
             }
             (event, _) if waiting::is_about_a_wait(event) => waiting::apply(record, entry)?,
             (Event::StepEdited { .. }, CallKind::Step) => step::apply(record, entry)?,
@@ -210,6 +215,7 @@ impl Fold for Run {
         self.phase = match &entry.event {
             Event::RunStarted { agent, input } => {
                 (self.agent, self.input) = (agent.clone(), input.clone());
+                (self.starter, self.owner) = (entry.actor.clone(), entry.principal.clone());
                 Phase::Queued
             }
             Event::RunLeased {} => {

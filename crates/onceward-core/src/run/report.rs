@@ -1,8 +1,10 @@
 //! What the holder of a lease reports about its calls, and which reports become entries.
 //!
 //! A report that is out of date, or that repeats one already recorded, writes nothing. The reporter then sees the
-//! call's record as it stands and carries on from that, so sending a report twice is harmless.
+//! call's record as it stands and carries on from that, so sending a report twice is harmless, unless it
+//! [is counted](Report::is_counted).
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Origin, Progress, Run, StepPolicy, step};
@@ -10,7 +12,7 @@ use crate::once::{Holder, Key};
 use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// How one execution of a step's or an effect's function ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Attempt {
     /// It returned.
@@ -26,7 +28,7 @@ pub enum Attempt {
 }
 
 /// A fact about a call.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     /// The call.
     pub call: Call,
@@ -35,7 +37,7 @@ pub struct Report {
 }
 
 /// What can be reported.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are those of the events that they become")]
 pub enum Fact {
@@ -43,8 +45,8 @@ pub enum Fact {
     Cancelled { waited: Millis },
     /// The call takes over the record that `recorded` opened.
     Kept { recorded: Seq },
-    /// The agent has made a call that was excused.
-    Reclaimed,
+    /// The agent has made a call that was excused, perhaps after it was given a later outcome.
+    Reclaimed { late: bool },
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
@@ -73,6 +75,37 @@ pub enum Fact {
     Checkpoint { turn: u64, state: Value, version: u32, schema: Value },
     /// Turn number `turn` returned the loop's result.
     LoopCompleted { turn: u64, result: Value },
+}
+
+impl Report {
+    /// The values that it carries.
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        let own = match &self.fact {
+            Fact::Stepped { attempt, .. } | Fact::Attempted { attempt, .. } => match attempt {
+                Attempt::Returned(result) => [Some(result), None],
+                Attempt::Failed(error) | Attempt::Retry(error, _) | Attempt::Raised(error) => {
+                    [error.data.as_ref(), None]
+                }
+                Attempt::Unrecordable(_) => [None; 2],
+            },
+            Fact::LookedUp { finding: Finding::Happened(value), .. }
+            | Fact::Await { schema: value, .. }
+            | Fact::LoopStarted { schema: value, .. }
+            | Fact::Item { result: value, .. }
+            | Fact::LoopCompleted { result: value, .. } => [Some(value), None],
+            Fact::Checkpoint { state, schema, .. } => [Some(state), Some(schema)],
+            _ => [None; 2],
+        };
+        own.into_iter().flatten().chain([&self.call.args])
+    }
+
+    /// Whether recording it twice would count twice.
+    pub fn is_counted(&self) -> bool {
+        matches!(
+            self.fact,
+            Fact::Rejected { .. } | Fact::Stepped { attempt: Attempt::Raised(_) | Attempt::Retry(..), .. }
+        )
+    }
 }
 
 /// What comes of a report.
@@ -124,7 +157,7 @@ impl Run {
                 let unseen = record.and_then(CallRecord::give_back).map(|event| self.draft(None, event));
                 return Ok(Ruling::Write([cancelled].into_iter().chain(unseen).collect()));
             }
-            Fact::Reclaimed => record.filter(|record| record.excused).map(|_| Event::CallReclaimed {}),
+            Fact::Reclaimed { late } => record.filter(|it| it.excused).map(|_| Event::CallReclaimed { late: *late }),
             Fact::Rejected { reason } => {
                 record.filter(|it| self.may_reopen(it)).map(|_| Event::WaitReopened { reason: Some(reason.clone()) })
             }
@@ -165,7 +198,7 @@ impl Run {
             }
             Fact::Attempted { begun, attempt } => attempt_at(begun).and_then(|effect| effect.attempted(attempt, now)),
             Fact::LookedUp { begun, finding, asked, terms } => {
-                attempt_at(begun).and_then(|effect| effect.looked_up(finding, *asked, *terms))
+                attempt_at(begun).and_then(|effect| effect.looked_up(finding, now.min(*asked), *terms))
             }
             Fact::MapStarted if is(CallKind::Map) || is(CallKind::First) => {
                 unbegun.then_some(Event::MapStarted { call: opening })

@@ -5,6 +5,7 @@
 //! entry of a new journal, whose earlier entries are its parent's. The change itself is an ordinary entry after that
 //! one.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::control::ABANDONED;
@@ -15,7 +16,7 @@ use crate::{
 };
 
 /// What an edit or a fork records.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Rewind {
     /// The entry that the run goes on from.
     pub at: Seq,
@@ -33,8 +34,9 @@ pub struct Rewind {
 }
 
 /// Which new effects need approval, whatever their code says.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[schemars(rename = "EffectGate")]
 pub enum Gate {
     /// None.
     #[default]
@@ -46,7 +48,7 @@ pub enum Gate {
 }
 
 /// What to change at the entry that a run goes on from.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Amendment {
@@ -61,7 +63,7 @@ pub enum Amendment {
 }
 
 /// What a fork does about effects.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ForkEffects {
     /// Whether new ones fire without approval.
     pub live: bool,

@@ -90,10 +90,14 @@ impl Script {
         replay
     }
 
-    /// Whether `frame` is inside a map or loop that the agent stopped waiting for. A replay does not enter those.
+    /// Whether a replay may leave `frame` unplayed: it is inside a call that was cancelled, or a race with no winner.
     fn is_abandoned(&self, frame: Frame) -> bool {
+        let is_undecided = |it: &CallRecord| {
+            it.key.kind == CallKind::First && matches!(&it.progress, Progress::Map(map) if map.winner.is_none())
+        };
         let outer = |record: &&CallRecord| self.calls.get(&record.key.site.frame?.of);
-        std::iter::successors(self.calls.get(&frame.of), outer).any(|record| record.cancelled.is_some())
+        std::iter::successors(self.calls.get(&frame.of), outer)
+            .any(|record| record.cancelled.is_some() || is_undecided(record))
     }
 
     fn at_turn(&self, record: &CallRecord, index: u64) -> CallRecord {
@@ -118,7 +122,7 @@ impl Script {
                 return Err(self.differs(record.seq, &format!("the code now refuses it: {reason}")));
             }
             Fact::Kept { .. } => return Ok(Cue::Record(Box::new(self.at_turn(record, 0)))),
-            Fact::Reclaimed => return Ok(Cue::Same),
+            Fact::Reclaimed { .. } => return Ok(Cue::Same),
             Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
             Fact::Checkpoint { turn, state, .. } => (*turn, state),
             _ => return Ok(Cue::Beyond),

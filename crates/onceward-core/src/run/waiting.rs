@@ -5,6 +5,7 @@
 //! question, and a signal is taken by an open `receive` in the append that brings it. So waits end in the order in
 //! which things really happened, and a run that nobody drives needs nothing but its journal.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -15,7 +16,7 @@ use crate::{Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, S
 pub type Validate = fn(schema: &Value, value: &Value) -> Result<Vec<(String, String)>>;
 
 /// A wait that has been opened.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     /// The question, or the arguments that are to be approved.
     pub subject: Value,

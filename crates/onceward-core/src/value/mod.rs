@@ -21,18 +21,20 @@ use crate::{Digest, Error, Limits, Result};
 pub type Json = serde_json::Value;
 
 /// A user's value, kept as the text that its SDK wrote. Cloning is cheap.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Value(Arc<RawValue>);
+#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
+pub struct Value(#[schemars(with = "Json")] Arc<RawValue>);
 
 impl Value {
     /// Accepts tagged JSON text that is within `limits`.
     pub fn parse(text: String, limits: &Limits) -> Result<Self> {
-        limits.check_size(text.len())?;
-        if deeper_than(&text, limits.depth) {
-            let limit = limits.depth;
-            return Err(Error::Invalid(format!("the value is nested over {limit} levels deep (ONCEWARD_MAX_DEPTH)")));
-        }
+        limits.check_text(&text)?;
         RawValue::from_string(text).map(|raw| Self(raw.into())).map_err(malformed)
+    }
+
+    /// Refuses a value that came from elsewhere, unless it is within `limits` and has all of its views.
+    pub fn check(&self, limits: &Limits) -> Result<()> {
+        limits.check_text(self.text())?;
+        self.tree().map(drop)
     }
 
     /// The value whose plain view is `json`.
@@ -110,7 +112,7 @@ fn malformed(error: serde_json::Error) -> Error {
 }
 
 /// Measures nesting without parsing. A tag is not a level to the user, so tags are counted apart.
-fn deeper_than(text: &str, limit: usize) -> bool {
+pub(crate) fn deeper_than(text: &str, limit: usize) -> bool {
     let bytes = text.as_bytes();
     let mut open = Vec::new();
     let mut tags = 0;

@@ -2,5 +2,7 @@
 
 mod effects;
 mod folding;
+mod gates;
+mod records;
 mod story;
 mod values;

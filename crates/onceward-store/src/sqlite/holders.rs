@@ -10,6 +10,9 @@ use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
 
+/// The name of any holder that came through a server. Only its lease's running out shows that it is dead.
+pub(super) const REMOTE: &str = "remote";
+
 pub(super) struct Holders {
     folder: PathBuf,
     own: Mutex<Option<(String, File)>>,
@@ -42,7 +45,7 @@ impl Holders {
 
     pub(super) fn is_alive(&self, name: &str) -> bool {
         if !is_holder_name(name) {
-            return false;
+            return name == REMOTE;
         }
         match File::open(self.folder.join(name)) {
             Ok(file) => file.try_lock_shared().is_err(),

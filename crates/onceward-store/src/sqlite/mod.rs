@@ -5,6 +5,7 @@
 
 mod fault;
 mod holders;
+mod lists;
 mod open;
 mod queries;
 mod writer;
@@ -15,14 +16,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::run::Status;
-use onceward_core::{Epoch, JournalId, Result, RunId, Seq};
+use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
 use self::holders::Holders;
 use self::writer::Writer;
-use crate::{Head, Row, RunRow, Store, Write};
+use crate::{Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, Write};
 
 /// A store in one SQLite file.
 pub struct Sqlite {
@@ -62,12 +62,17 @@ impl Sqlite {
 
 #[async_trait]
 impl Store for Sqlite {
-    async fn append(&self, writes: Vec<Write>) -> Result<bool> {
-        let holder = match writes.iter().any(|write| write.lease.is_some()) {
-            true => Some(self.holders.own().map_err(|error| fault::of_io(&self.path, &error))?),
-            false => None,
+    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let holder = match writes.iter().find_map(|write| write.lease) {
+            Some(lease) if lease.remote => Some(holders::REMOTE.to_owned()),
+            Some(_) => Some(self.holders.own().map_err(|error| fault::of_io(&self.path, &error))?),
+            None => None,
         };
-        self.writer.submit(move |db| queries::append(db, &writes, holder.as_deref())).await
+        self.writer.submit(move |db| queries::append(db, &writes, memo.as_ref(), holder.as_deref())).await
+    }
+
+    async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
+        self.query(move |db| queries::memo(db, key)).await
     }
 
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
@@ -95,8 +100,16 @@ impl Store for Sqlite {
         self.writer.submit(move |db| queries::renew(db, &journal, epoch, ttl)).await
     }
 
-    async fn runs(&self, statuses: &[Status], before: Option<u64>, limit: usize) -> Result<Vec<RunRow>> {
-        let (statuses, holders) = (statuses.to_vec(), Arc::clone(&self.holders));
-        self.query(move |db| queries::runs(db, &statuses, before, limit, |holder| holders.is_alive(holder))).await
+    async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
+        let holders = Arc::clone(&self.holders);
+        self.query(move |db| lists::runs(db, &filter, limit, |holder| holders.is_alive(holder))).await
+    }
+
+    async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>> {
+        self.query(move |db| lists::records(db, &filter, limit)).await
+    }
+
+    async fn count_records(&self, filter: RecordFilter) -> Result<u64> {
+        self.query(move |db| lists::count_records(db, &filter)).await
     }
 }

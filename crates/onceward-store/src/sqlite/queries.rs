@@ -1,23 +1,23 @@
-//! The SQL.
+//! The SQL for journals, leases and memos.
 
 use std::ops::Range;
 use std::time::Duration;
 
-use onceward_core::run::{Standing, Status};
-use onceward_core::{Epoch, JournalId, Seq, Timestamp};
-use rusqlite::{Connection, Error, OptionalExtension, Result, params};
+use onceward_core::{Digest, Epoch, JournalId, Seq};
+use rusqlite::{Connection, OptionalExtension, Result, params};
 
-use crate::{Head, Row, RunRow, Write};
+use super::lists;
+use crate::{Head, Lease, Memo, Row, Write};
 
 /// A read stops once it holds this much.
 const PAGE_BYTES: usize = 8 << 20;
 
 /// SQLite's integers are signed.
-fn bounded(number: u64) -> i64 {
+pub(super) fn bounded(number: u64) -> i64 {
     number.try_into().unwrap_or(i64::MAX)
 }
 
-pub(super) fn append(db: &Connection, writes: &[Write], holder: Option<&str>) -> Result<bool> {
+pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, holder: Option<&str>) -> Result<bool> {
     let mut ids = Vec::with_capacity(writes.len());
     for write in writes {
         let mut find = db.prepare_cached("SELECT id, len FROM journals WHERE name = ?")?;
@@ -27,9 +27,15 @@ pub(super) fn append(db: &Connection, writes: &[Write], holder: Option<&str>) ->
         }
         ids.push(found.map(|(id, _)| id));
     }
+    if let Some(memo) = memo
+        && !remember(db, memo)?
+    {
+        return Ok(false);
+    }
     for (write, id) in writes.iter().zip(ids) {
         let id = grow(db, write, id)?;
-        index(db, write, id, holder)?;
+        write.listing.iter().try_for_each(|listing| lists::update(db, id, &write.journal, listing))?;
+        write.lease.iter().try_for_each(|lease| grant(db, id, lease, holder))?;
     }
     Ok(true)
 }
@@ -59,21 +65,34 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
     Ok(id)
 }
 
-fn index(db: &Connection, write: &Write, id: i64, holder: Option<&str>) -> Result<()> {
-    if let Some((agent, Standing { status, waits }, leased)) = &write.run {
-        db.prepare_cached(
-            "INSERT INTO runs (journal, agent, status, waits) VALUES (?1, ?2, ?3, ?4)
-             ON CONFLICT DO UPDATE SET agent = ?2, status = ?3, waits = ?4, holder = iif(?5, holder, NULL)",
-        )?
-        .execute(params![id, agent, status.to_string(), serde_json::json!(waits).to_string(), leased])?;
+fn grant(db: &Connection, id: i64, Lease { epoch, ttl, .. }: &Lease, holder: Option<&str>) -> Result<()> {
+    db.prepare_cached(
+        "UPDATE runs SET epoch = ?, holder = ?, expires_ms = unixepoch('subsec') * 1000 + ? WHERE journal = ?",
+    )?
+    .execute(params![epoch.0, holder, ttl.as_secs_f64() * 1000.0, id])
+    .map(drop)
+}
+
+/// Returns `false` if the key is taken. Each new memo clears away a few old ones.
+fn remember(db: &Connection, Memo { key, seal, reply, about }: &Memo) -> Result<bool> {
+    let mut insert = db.prepare_cached(
+        "INSERT INTO memos (key, seal, reply, about, made_ms) VALUES (?, ?, ?, ?, unixepoch() * 1000)
+         ON CONFLICT DO NOTHING",
+    )?;
+    if insert.execute(params![key.0, seal.0, reply, about.0])? == 0 {
+        return Ok(false);
     }
-    if let Some((epoch, ttl)) = write.lease {
-        db.prepare_cached(
-            "UPDATE runs SET epoch = ?, holder = ?, expires_ms = unixepoch('subsec') * 1000 + ? WHERE journal = ?",
-        )?
-        .execute(params![epoch.0, holder, ttl.as_secs_f64() * 1000.0, id])?;
-    }
-    Ok(())
+    let mut clear = db.prepare_cached(
+        "DELETE FROM memos WHERE id IN (SELECT id FROM memos ORDER BY id LIMIT 4) AND made_ms < (unixepoch() - ?) * 1000",
+    )?;
+    clear.execute([Memo::LIFETIME.as_secs()]).map(|_| true)
+}
+
+pub(super) fn memo(db: &Connection, key: Digest) -> Result<Option<Memo>> {
+    let memo = |row: &rusqlite::Row<'_>| {
+        Ok(Memo { key, seal: Digest(row.get(0)?), reply: row.get(1)?, about: JournalId(row.get(2)?) })
+    };
+    db.prepare_cached("SELECT seal, reply, about FROM memos WHERE key = ?")?.query_row([key.0], memo).optional()
 }
 
 pub(super) fn renew(db: &Connection, journal: &JournalId, epoch: Epoch, ttl: Duration) -> Result<bool> {
@@ -132,48 +151,4 @@ pub(super) fn journals(db: &Connection, after: &str, limit: usize) -> Result<Vec
     db.prepare_cached("SELECT name FROM journals WHERE name > ? ORDER BY name LIMIT ?")?
         .query_map(params![after, limit], |row| row.get(0).map(JournalId))?
         .collect()
-}
-
-pub(super) fn runs(
-    db: &Connection,
-    statuses: &[Status],
-    before: Option<u64>,
-    limit: usize,
-    is_alive: impl Fn(&str) -> bool,
-) -> Result<Vec<RunRow>> {
-    let select = |filter: &str| {
-        db.prepare_cached(&format!(
-            "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                    len, updated_ms
-             FROM runs JOIN journals ON id = journal WHERE {filter} AND journal < ?2 ORDER BY journal DESC LIMIT ?3"
-        ))
-    };
-    let run = |row: &rusqlite::Row<'_>| {
-        let unreadable = |column| Error::InvalidColumnType(column, "runs".to_owned(), rusqlite::types::Type::Text);
-        let status = row.get::<_, String>(3)?.parse().map_err(|_| unreadable(3))?;
-        let waits = serde_json::from_str(&row.get::<_, String>(4)?).map_err(|_| unreadable(4))?;
-        Ok(RunRow {
-            number: row.get(0)?,
-            id: JournalId(row.get(1)?).run().ok_or_else(|| unreadable(1))?,
-            agent: row.get(2)?,
-            standing: Standing { status, waits },
-            driven: row.get::<_, Option<String>>(5)?.is_some_and(|holder| is_alive(&holder)),
-            entries: row.get(6)?,
-            updated: Timestamp(row.get(7)?),
-        })
-    };
-    let before = bounded(before.unwrap_or(u64::MAX));
-    if statuses.is_empty() {
-        return select("?1")?.query_map(params![true, before, limit], run)?.collect();
-    }
-    // One walk of the index for each status: given them all at once, SQLite would sort every run that matches.
-    let mut found = Vec::new();
-    for status in statuses {
-        for row in select("status = ?1")?.query_map(params![status.to_string(), before, limit], run)? {
-            found.push(row?);
-        }
-    }
-    found.sort_unstable_by_key(|row| std::cmp::Reverse(row.number));
-    found.truncate(limit);
-    Ok(found)
 }

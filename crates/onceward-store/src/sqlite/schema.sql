@@ -22,6 +22,7 @@ CREATE TABLE entries (
 CREATE TABLE runs (
     journal    INTEGER PRIMARY KEY,
     agent      TEXT NOT NULL,
+    starter    TEXT NOT NULL,
     status     TEXT NOT NULL,
     waits      TEXT NOT NULL,
     epoch      INTEGER,
@@ -30,3 +31,36 @@ CREATE TABLE runs (
 );
 
 CREATE INDEX runs_by_status ON runs (status, journal);
+CREATE INDEX runs_by_starter ON runs (starter, journal);
+
+-- An index of the records' journals. `principal_due` and `performer_due` name a party whose turn it is.
+CREATE TABLE records (
+    journal       INTEGER PRIMARY KEY,
+    name          TEXT NOT NULL,
+    status        TEXT NOT NULL,
+    principal     TEXT NOT NULL,
+    performer     TEXT NOT NULL,
+    principal_due TEXT,
+    performer_due TEXT,
+    parent        TEXT,
+    expires_ms    INTEGER,
+    stalls_ms     INTEGER
+);
+
+CREATE INDEX records_by_principal ON records (principal);
+CREATE INDEX records_by_performer ON records (performer);
+CREATE INDEX records_by_principal_due ON records (principal_due) WHERE principal_due IS NOT NULL;
+CREATE INDEX records_by_performer_due ON records (performer_due) WHERE performer_due IS NOT NULL;
+CREATE INDEX records_by_parent ON records (parent) WHERE parent IS NOT NULL;
+CREATE INDEX records_by_expiry ON records (expires_ms) WHERE expires_ms IS NOT NULL;
+CREATE INDEX records_by_stall ON records (stalls_ms) WHERE stalls_ms IS NOT NULL;
+
+-- Replies to requests that had an idempotency key.
+CREATE TABLE memos (
+    id      INTEGER PRIMARY KEY,
+    key     BLOB NOT NULL UNIQUE,
+    seal    BLOB NOT NULL,
+    reply   TEXT NOT NULL,
+    about   TEXT NOT NULL,
+    made_ms INTEGER NOT NULL
+);

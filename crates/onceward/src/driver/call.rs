@@ -56,7 +56,12 @@ impl Call {
         }
         let (key, ordinal) = state.replay.open(kind, site, digest);
         let (admission, record) = match state.replay.claim(&key, ordinal, pairing) {
-            Match::Recorded(record) if record.excused && record.ordered => (Admission::Excused, Some(*record)),
+            Match::Recorded(record) if record.excused && record.ordered => {
+                // Unless it is late, it takes its old place in the order at once.
+                let (late, mut record) = (state.replay.is_late(&record), *record);
+                record.excused = late;
+                (Admission::Excused { late }, Some(record))
+            }
             Match::Recorded(record) => (Admission::Admitted, Some(*record)),
             Match::Kept(record) => (Admission::Kept(record.seq), Some(*record)),
             Match::Unmatched => (Admission::Unmatched, None),
@@ -204,7 +209,7 @@ impl Call {
         });
         match admission.await?? {
             Admission::Kept(recorded) => drop(self.report(Fact::Kept { recorded }).await?),
-            Admission::Excused => drop(self.report(Fact::Reclaimed).await?),
+            Admission::Excused { late } => drop(self.report(Fact::Reclaimed { late }).await?),
             Admission::Unmatched | Admission::Admitted => {}
         }
         if was_held {
@@ -249,6 +254,8 @@ impl Call {
                 error.steps = vec![record.seq];
             }
             let delivery = Delivery { outcome, by_hand: ended.by_hand };
+            let (frame, at) = (slot.frame(), ended.seq);
+            state.replay.hand_over(frame, at);
             state.set(id, Activity::Idle);
             Some(Ok(delivery))
         })

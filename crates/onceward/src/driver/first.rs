@@ -4,7 +4,7 @@ use onceward_core::run::{Fact, Frame};
 use onceward_core::{Error, Result, Value};
 
 use super::call::Call;
-use super::state::State;
+use super::state::{Activity, State};
 
 impl Call {
     /// Begins or resumes a race of `len` branches, which [`next_item`](Self::next_item) then hands out. Returns the
@@ -44,7 +44,9 @@ impl Call {
                 state.replay.withdraw(*loser);
                 state.begin_ending(Some(*loser), "another branch won".to_owned());
             }
-            state.ring(|slot| slot.record.as_ref().is_some_and(|record| record.seq == seq));
+            state.ring(|slot| {
+                slot.activity == Activity::Held || slot.record.as_ref().is_some_and(|record| record.seq == seq)
+            });
             losers
         };
         let all = |test: fn(&State, Option<Frame>) -> bool| {

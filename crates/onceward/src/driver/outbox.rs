@@ -3,19 +3,26 @@
 //! Reports that come while one is under way share the next, and its sync. Receipts are taken in journal order, which is
 //! what lets outcomes be delivered in that order. A caller that stops waiting does not stop its report.
 
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use onceward_core::run::{Ending, Report};
 use onceward_core::{Error, Result, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 
 use super::Shared;
 use super::state::{Activity, SlotId, State};
-use crate::operation::{End, Receipt, Record, Recorded};
+use crate::operation::{End, Receipt, ReportCalls, Reported, Request};
+
+/// What a report is taken to need besides its values.
+const LETTER_BYTES: usize = 2048;
+/// The least time that a write is given once the caller has been interrupted.
+const LEAVE: Duration = Duration::from_secs(2);
 
 pub(super) struct Letter {
     from: SlotId,
@@ -32,6 +39,18 @@ impl State {
             self.unanswered += 1;
         }
         receipt
+    }
+
+    /// Takes the first letter, and those after it that fit in `room` bytes: a server bounds a request's size.
+    fn take_batch(&mut self, room: usize) -> Vec<Letter> {
+        let mut bytes = 0;
+        let fits = |letter: &&Letter| {
+            bytes += LETTER_BYTES + letter.report.values().map(|value| value.text().len()).sum::<usize>();
+            bytes <= room
+        };
+        let count = self.outbox.iter().take_while(fits).count().max(1).min(self.outbox.len());
+        self.overflows = count < self.outbox.len();
+        self.outbox.drain(..count).collect()
     }
 }
 
@@ -63,9 +82,16 @@ impl Shared {
     }
 
     async fn send_queued(&self, even_nothing: bool) {
+        self.send_batch(even_nothing).await;
+        while self.state.lock().overflows {
+            self.send_batch(false).await;
+        }
+    }
+
+    async fn send_batch(&self, even_nothing: bool) {
         let (letters, seen, released) = {
             let mut state = self.state.lock();
-            (std::mem::take(&mut state.outbox), state.seen, state.released)
+            (state.take_batch(self.client.options().limits.payload_bytes), state.seen, state.released)
         };
         if released || (letters.is_empty() && !even_nothing) {
             return;
@@ -75,14 +101,14 @@ impl Shared {
         let rehearsed = self.state.lock().rehearsal.as_mut().map(|rehearsal| rehearsal.record(&reports));
         let recorded = match rehearsed {
             Some(recorded) => recorded,
-            None => self.client.execute(Record { run: self.run.clone(), epoch: self.epoch, seen, reports }).await,
+            None => self.write(ReportCalls { run: self.run.clone(), epoch: self.epoch, seen, reports }).await,
         };
         let mut state = self.state.lock();
         state.unanswered -= senders.len();
         if state.halted.is_some() {
             state.bell.notify_waiters();
         }
-        let Recorded { receipts, news, len, paused, cancelled } = match recorded {
+        let Reported { receipts, news, len, paused, cancelled } = match recorded {
             Ok(recorded) => recorded,
             // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from
             // here.
@@ -107,6 +133,20 @@ impl Shared {
         }
     }
 
+    /// A caller that has been interrupted is not kept waiting for a store that is away. Its lease is left to run out.
+    async fn write<R: Request>(&self, request: R) -> Result<R::Reply> {
+        let mut written = pin!(self.client.execute(request));
+        let mut was_stopped = false;
+        while !self.state.lock().gave_up {
+            if let Ok(reply) = timeout(LEAVE, &mut written).await {
+                return reply;
+            }
+            let mut state = self.state.lock();
+            (state.gave_up, was_stopped) = (was_stopped, state.halted == Some(Error::Stopped));
+        }
+        Err(Error::Stopped)
+    }
+
     /// Ends the lease, and halts. Returns whether the run is now finished.
     ///
     /// `unless_stirred` makes this conditional on nothing having moved since a park was decided on.
@@ -128,7 +168,7 @@ impl Shared {
             return finished;
         }
         let finishing = matches!(ending, Ending::Finish(_));
-        let ended: Result<_> = self.client.execute(End { run: self.run.clone(), epoch: self.epoch, ending }).await;
+        let ended: Result<_> = self.write(End { run: self.run.clone(), epoch: self.epoch, ending }).await;
         if matches!(ended, Ok(None)) {
             self.send_queued(true).await;
         }

@@ -12,7 +12,7 @@ use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
 use super::state::State;
 use super::{Driver, Shared};
 use crate::Client;
-use crate::operation::{Entries, Receipt, Recorded};
+use crate::operation::{Entries, Receipt, Reported};
 use crate::options::ReplayRequest;
 
 pub(super) struct Rehearsal {
@@ -62,7 +62,7 @@ impl Rehearsal {
         previous.map_or(Ok(()), |previous| self.script.check_order(previous, record))
     }
 
-    pub(super) fn record(&mut self, reports: &[Report]) -> Result<Recorded> {
+    pub(super) fn record(&mut self, reports: &[Report]) -> Result<Reported> {
         let receipt = |report| {
             Ok(match self.script.rule(report)? {
                 Cue::Record(record) => Receipt::Record(record),
@@ -71,7 +71,7 @@ impl Rehearsal {
             })
         };
         let receipts = reports.iter().map(receipt).collect::<Result<_>>()?;
-        Ok(Recorded { receipts, news: Vec::new(), len: Seq(0), paused: false, cancelled: None })
+        Ok(Reported { receipts, news: Vec::new(), len: Seq(0), paused: false, cancelled: None })
     }
 }
 

@@ -28,6 +28,8 @@ pub(super) struct State {
     pub(super) endings: BTreeMap<Option<Frame>, String>,
     pub(super) batches: HashMap<Seq, Batch>,
     pub(super) outbox: Vec<Letter>,
+    /// Whether the last batch left letters behind.
+    pub(super) overflows: bool,
     /// Reports that have no receipt yet.
     pub(super) unanswered: usize,
     /// When anything last moved, and how many times something has.
@@ -42,6 +44,8 @@ pub(super) struct State {
     pub(super) halted: Option<Error>,
     /// Whether the lease is over, so that nothing more can be written.
     pub(super) released: bool,
+    /// Whether it has stopped waiting for the store.
+    pub(super) gave_up: bool,
     /// Rings for those who wait on the run as a whole. Each slot has a bell of its own.
     pub(super) bell: Arc<Notify>,
     /// Rings for the supervisor.
@@ -75,7 +79,7 @@ pub(super) enum Admission {
     /// To go on record as standing in for this call.
     Kept(Seq),
     /// To go on record as having been made after all, so that later replays keep its place in the order.
-    Excused,
+    Excused { late: bool },
     /// Nothing.
     Admitted,
 }
@@ -150,11 +154,13 @@ impl State {
             endings: BTreeMap::new(),
             batches: HashMap::new(),
             outbox: Vec::new(),
+            overflows: false,
             unanswered: 0,
             stirred: (Instant::now(), 0),
             parking: false,
             halted: None,
             released: false,
+            gave_up: false,
             bell: Arc::default(),
             alarm: Arc::default(),
         }

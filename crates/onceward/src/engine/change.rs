@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::Duration;
 
+use onceward_core::access::Right;
 use onceward_core::once::{self, Once};
 use onceward_core::run::{Phase, Run, Standing};
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Timestamp};
+use onceward_store::{Lease, Listing, Memo};
+use serde::Serialize;
 
 use super::Engine;
 use super::journal::Journal;
@@ -29,18 +32,28 @@ pub(super) struct Change<'a> {
 impl<'a> Change<'a> {
     /// Starts from the run as the store has it.
     pub(super) async fn load(engine: &'a Engine, id: &'a RunId) -> Result<Self> {
-        Ok(Self::of(engine, id, Journal::load(engine, id.journal()).await?))
+        Self::of(engine, id, Journal::load(engine, id.journal()).await?).unless_hidden().await
     }
 
     /// Starts from the run as the holder of lease `epoch` last left it.
     pub(super) async fn under_lease(engine: &'a Engine, id: &'a RunId, epoch: Epoch) -> Result<Self> {
-        let remembered = engine.leased.lock().remove(&(id.clone(), epoch));
+        let remembered = engine.leased.take(id, epoch);
         let change = match remembered {
-            Some(run) => Self { remembered: true, ..Self::of(engine, id, run) },
+            Some(run) => Self { remembered: true, ..Self::of(engine, id, run) }.unless_hidden().await?,
             None => Self::load(engine, id).await?,
         };
         change.run.state.check_lease(id, epoch)?;
         Ok(Self { holder: Some(epoch), ..change })
+    }
+
+    /// To a caller that may not read it, a run is not there.
+    async fn unless_hidden(self) -> Result<Self> {
+        let is_visible = self.engine.caller.reaches(Right::ReadRuns, &self.run.state.starter);
+        if is_visible || self.run.state.phase == Phase::Absent {
+            Ok(self)
+        } else {
+            Err(self.engine.no_such_run(self.id).await)
+        }
     }
 
     /// Starts from a fork that the store does not have yet.
@@ -52,7 +65,7 @@ impl<'a> Change<'a> {
         Self {
             engine,
             id,
-            now: engine.clock.now().max(run.tip.time),
+            now: run.now(engine),
             onces: BTreeMap::new(),
             indexed: (run.state.phase != Phase::Absent)
                 .then(|| (run.state.standing(), run.state.phase == Phase::Leased)),
@@ -118,27 +131,41 @@ impl<'a> Change<'a> {
         (self.holder, self.new_lease) = (Some(self.run.state.epoch), Some(ttl));
     }
 
-    /// Syncs the change. Returns `false` if it was decided on a state that has since moved, and must be decided again.
-    pub(super) async fn commit(mut self) -> Result<bool> {
-        let store = &self.engine.store;
-        self.run.bookmark(self.engine)?;
+    /// Syncs the change, with `reply` for whoever repeats the request. Returns `false` if it was decided on a state that
+    /// has since moved, and must be decided again.
+    pub(super) async fn commit(self, reply: &(impl Serialize + Sync)) -> Result<bool> {
+        let memo = self.engine.memo_of(self.id.journal(), reply)?;
+        self.commit_with(memo).await
+    }
+
+    /// Syncs a change that is not the answer to the request.
+    pub(super) async fn commit_aside(self) -> Result<bool> {
+        self.commit_with(None).await
+    }
+
+    async fn commit_with(mut self, memo: Option<Memo>) -> Result<bool> {
+        let (engine, remote) = (self.engine, self.engine.is_remote);
+        self.run.bookmark(engine)?;
         let current = match self.run.take_write() {
             Some(mut write) => {
-                let now = (self.run.state.standing(), self.run.state.phase == Phase::Leased);
-                write.run = (self.indexed.as_ref() != Some(&now)).then(|| (self.run.state.agent.clone(), now.0, now.1));
-                write.lease = self.holder.zip(self.new_lease);
+                let Run { agent, starter, phase, .. } = &self.run.state;
+                let now = (self.run.state.standing(), *phase == Phase::Leased);
+                write.listing = (self.indexed.as_ref() != Some(&now)).then(|| Listing::Run {
+                    agent: agent.clone(),
+                    starter: starter.clone(),
+                    standing: now.0,
+                    leased: now.1,
+                });
+                write.lease = self.holder.zip(self.new_lease).map(|(epoch, ttl)| Lease { epoch, ttl, remote });
+                let onces = self.onces.values_mut().filter_map(Journal::take_write);
                 // Dying here leaves all of these journals grown or none, and nobody has been told either way.
-                store
-                    .append(
-                        [write].into_iter().chain(self.onces.values_mut().filter_map(Journal::take_write)).collect(),
-                    )
-                    .await?
+                engine.append([write].into_iter().chain(onces).collect(), memo).await?
             }
-            None if self.remembered => self.is_current().await?,
-            None => true,
+            None if self.remembered && !self.is_current().await? => false,
+            None => engine.append(Vec::new(), memo).await?,
         };
         if let Some(epoch) = self.holder.filter(|_| current && self.run.state.phase == Phase::Leased) {
-            self.engine.leased.lock().insert((self.id.clone(), epoch), self.run);
+            engine.leased.keep(self.id, epoch, self.run);
         }
         Ok(current)
     }

@@ -11,9 +11,9 @@ use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result,
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
 
+use super::Engine;
 use super::lineage::Lineage;
 use super::reader::Reader;
-use super::{Engine, LOCAL_PRINCIPAL};
 use crate::random;
 
 /// A bookmark must spare a load this many entries, and `SPAN_COST` more for each separate read that it asks for.
@@ -172,7 +172,7 @@ impl<S: Fold + Send> Journal<S> {
 
     /// Folds in, signs and stages a new entry. After an error the journal must be loaded again.
     pub(super) fn push(&mut self, engine: &Engine, draft: Draft, now: Timestamp) -> Result<Entry> {
-        let entry = draft.stamp(self.tip.next, now.max(self.tip.time), &engine.actor, LOCAL_PRINCIPAL);
+        let entry = draft.stamp(self.tip.next, now.max(self.tip.time), &engine.caller.name, &engine.caller.owner);
         self.state.apply(&entry).map_err(|reason| {
             Error::Conflict(format!("{} cannot take a {} entry: {reason}", self.chain.journal, entry.event.kind()))
         })?;
@@ -206,6 +206,19 @@ impl<S: Fold + Send> Journal<S> {
         Ok(())
     }
 
+    /// The time at which new entries are decided.
+    pub(super) fn now(&self, engine: &Engine) -> Timestamp {
+        engine.clock.now().max(self.tip.time)
+    }
+
+    /// Stages entries at the present time, and hands them over.
+    pub(super) fn write(&mut self, engine: &Engine, drafts: impl IntoIterator<Item = Draft>) -> Result<Vec<Write>> {
+        let now = self.now(engine);
+        drafts.into_iter().try_for_each(|draft| self.push(engine, draft, now).map(drop))?;
+        self.bookmark(engine)?;
+        Ok(self.take_write().into_iter().collect())
+    }
+
     /// The length of the journal without its staged entries.
     pub(super) fn stored(&self) -> Seq {
         Seq(self.tip.next.0 - self.staged.len() as u64)
@@ -221,7 +234,7 @@ impl<S: Fold + Send> Journal<S> {
             entries: self.staged.drain(..).map(|signed| (signed.envelope, signed.payload)).collect(),
             time: self.tip.time,
             bookmark: self.staged_bookmark.take(),
-            run: None,
+            listing: None,
             lease: None,
         })
     }

@@ -11,17 +11,22 @@ use onceward_ledger::{Chain, Envelope, LedgerId, NotaryKey, PublicKey, Secret, S
 use onceward_store::Store;
 
 use super::Engine;
+use super::crash::Crash;
 use super::journal::Journal;
 
 use crate::{Options, random};
 
-/// The state of the ledger's own journal, which says nothing beyond its first entry.
+/// The state of the ledger's own journal, which nothing depends on but its first entry.
 #[derive(Default)]
 pub(super) struct System;
 
 impl Fold for System {
     fn apply(&mut self, _: &Entry) -> Result<(), &'static str> {
         Ok(())
+    }
+
+    fn needed(&self) -> Option<Vec<Seq>> {
+        Some(vec![Seq(0)])
     }
 }
 
@@ -33,22 +38,15 @@ pub(super) fn beside(store: &Path) -> PathBuf {
 
 /// Makes an engine for the ledger in `store`, which it begins if the store is empty.
 pub(super) async fn open(store: Arc<dyn Store>, key_file: &Path, options: &Options) -> Result<Engine> {
-    let engine = |key, ledger| Engine {
-        store: Arc::clone(&store),
-        key,
-        ledger,
-        actor: options.actor.clone(),
-        limits: options.limits,
-        clock: options.clock.clone(),
-        leased: Default::default(),
-    };
+    let crash = Crash::from_environment()?;
+    let engine = |key, ledger| Engine::new(Arc::clone(&store), (key, ledger), crash.clone(), options);
     if store.journals(None, 1).await?.is_empty() {
         // The key is on disk before anything is signed with it. Dying in between leaves a key for the next try to use.
         let engine = engine(read_or_make(key_file)?, LedgerId(random::bytes()?));
         let (public_key, secret_check) = (engine.key.public().to_string(), engine.key.secret_check());
         let mut system = Journal::<System>::new(&engine, JournalId::system())?;
         system.push(&engine, Event::LedgerCreated { public_key, secret_check }.into(), engine.clock.now())?;
-        if store.append(system.take_write().into_iter().collect()).await? {
+        if engine.append(system.take_write().into_iter().collect(), None).await? {
             return Ok(engine);
         }
     }

@@ -1,5 +1,6 @@
 //! The operations by which people steer a run. None needs its lease.
 
+use onceward_core::access::Right;
 use onceward_core::run::{Aftermath, Run, late_answer};
 use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKind};
 
@@ -21,7 +22,7 @@ impl Engine {
                 Some(answered) => change.push([answered]).await?,
                 // Its deadline has only now been noticed. Once that is on record, the answer is late like any other.
                 None if was_open && Wait::seq_in(&wait, WaitKind::Question).is_some() => {
-                    change.commit().await?;
+                    change.commit_aside().await?;
                     continue;
                 }
                 None => {
@@ -31,10 +32,10 @@ impl Engine {
                     if !matches!(last.event, Event::QuestionAnswered { .. }) {
                         state.check_unfinished(&run)?;
                     }
-                    return late_answer(&run, &wait, &answer, &last);
+                    late_answer(&run, &wait, &answer, &last)?;
                 }
             }
-            if change.commit().await? {
+            if change.commit(&()).await? {
                 return Ok(());
             }
         }
@@ -64,29 +65,37 @@ impl Engine {
         let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
         loop {
             let mut change = self.existing(&run).await?;
+            self.check_may_interrupt(&change)?;
             // A fork shares the signals that its ancestors had been sent.
             let owners = if key.is_some() { self.reader(&run).await?.lineage.runs() } else { Vec::new() };
+            let mut earlier = None;
             for (owner, shared_until) in owners {
                 let Some(key) = hash(&owner) else { break };
                 if let Some(first) = change.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until)
                 {
-                    return match self.entry(&owner, first.effect).await?.event {
-                        Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => Ok(first.effect),
-                        _ => Err(Error::Conflict(format!(
-                            "that key already sent run {run} another {name}, in entry {}",
-                            first.effect
-                        ))),
+                    earlier = match self.entry(&owner, first.effect).await?.event {
+                        Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => {
+                            Some(first.effect)
+                        }
+                        _ => {
+                            let why =
+                                format!("that key already sent run {run} another {name}, in entry {}", first.effect);
+                            return Err(Error::Conflict(why));
+                        }
                     };
+                    break;
                 }
             }
             change.follow_up().await?;
-            let sent = change.run.tip.next;
-            change.push([change.run.state.signal(&run, &name, &value, validate)?]).await?;
-            if let Some(key) = hash(&run) {
-                change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent }).await?;
+            let sent = earlier.unwrap_or(change.run.tip.next);
+            if earlier.is_none() {
+                change.push([change.run.state.signal(&run, &name, &value, validate)?]).await?;
+                if let Some(key) = hash(&run) {
+                    change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent }).await?;
+                }
+                change.follow_up().await?;
             }
-            change.follow_up().await?;
-            if change.commit().await? {
+            if change.commit(&sent).await? {
                 return Ok(sent);
             }
         }
@@ -107,13 +116,28 @@ impl Engine {
 
     pub(super) async fn cancel(&self, Cancel { run, reason }: Cancel) -> Result<Cancellation> {
         self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
-        self.steer(&run, |state, driven| state.cancel(&run, reason.as_deref(), driven)).await?;
-        let change = self.existing(&run).await?;
-        let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
-        let driven = change.is_driven().await?;
-        let in_doubt = change.run.state.waits(driven);
-        let in_flight = change.run.state.waits(false).into_iter().filter(|wait| !in_doubt.contains(wait)).collect();
-        Ok(Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight })
+        loop {
+            let mut change = self.existing(&run).await?;
+            self.check_may_interrupt(&change)?;
+            let driven = change.is_driven().await?;
+            change.push(change.run.state.cancel(&run, reason.as_deref(), driven)?).await?;
+            change.follow_up().await?;
+            let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
+            let in_doubt = change.run.state.waits(driven);
+            let in_flight = change.run.state.waits(false).into_iter().filter(|wait| !in_doubt.contains(wait)).collect();
+            let cancellation = Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight };
+            if change.commit(&cancellation).await? {
+                return Ok(cancellation);
+            }
+        }
+    }
+
+    fn check_may_interrupt(&self, change: &Change<'_>) -> Result<()> {
+        let (id, starter) = (change.id, &change.run.state.starter);
+        match self.caller.reaches(Right::Interrupt, starter) {
+            true => Ok(()),
+            false => Err(Error::Forbidden(format!("only {starter} or an operator may signal or cancel run {id}"))),
+        }
     }
 
     /// Appends whatever `decide` makes of a run, given whether a live process drives it.
@@ -123,7 +147,7 @@ impl Engine {
             let driven = change.is_driven().await?;
             change.push(decide(&change.run.state, driven)?).await?;
             change.follow_up().await?;
-            if change.commit().await? {
+            if change.commit(&()).await? {
                 return Ok(());
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use onceward_core::once::{Key, Once};
+use onceward_core::once::Once;
 use onceward_core::run::{Aftermath, Amendment, Leftover, Rewind, Run, Target, Witness};
 use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
 
@@ -30,7 +30,7 @@ impl Engine {
             change.run.go_back_to(then);
             change.push(drafts).await?;
             change.follow_up().await?;
-            if change.commit().await? {
+            if change.commit(&rewound).await? {
                 return Ok(rewound);
             }
         }
@@ -67,10 +67,11 @@ impl Engine {
         let holder = self.reader(&run).await?.lineage.holder_of(at).0.journal.clone();
         let mut change = Change::of_new(self, &new, then.into_fork(new.journal(), holder));
         change.push(forked).await?;
-        if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit().await?) {
+        let rewound = Rewound { at, left_behind };
+        if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit(&rewound).await?) {
             return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
         }
-        Ok(Rewound { at, left_behind })
+        Ok(rewound)
     }
 
     pub(super) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<(Seq, Value)> {
@@ -122,7 +123,7 @@ impl Engine {
         if !effect.undoable {
             return Ok(false);
         }
-        let undo = JournalId::once(self.hash_of(&Key::Undo(effect.completed.clone())));
+        let undo = JournalId::once(self.undo_key(&effect.completed));
         Ok(Journal::<Once>::load(self, undo).await?.state.holder.is_some_and(|undo| undo.completed.is_some()))
     }
 

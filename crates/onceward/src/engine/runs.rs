@@ -1,7 +1,7 @@
 //! The operations that move a run through its life.
 
 use onceward_core::run::{Acquisition, Phase};
-use onceward_core::{Error, Result, Wait};
+use onceward_core::{Error, Result, RunId, Wait};
 
 use super::Engine;
 use super::change::Change;
@@ -11,9 +11,9 @@ impl Engine {
     pub(super) async fn start(&self, Start { run, agent, input }: Start) -> Result<()> {
         self.limits.check_name("agent's name", &agent)?;
         loop {
-            let mut change = Change::load(self, &run).await?;
+            let mut change = self.own_or_new(&run).await?;
             change.push(change.run.state.start(&run, &agent, &input)?).await?;
-            if change.commit().await? {
+            if change.commit(&()).await? {
                 return Ok(());
             }
         }
@@ -22,11 +22,11 @@ impl Engine {
     pub(super) async fn acquire(&self, Acquire { run, agent, input, ttl, retry }: Acquire) -> Result<Acquired> {
         self.limits.check_name("agent's name", &agent)?;
         // A caller that is only waiting its turn need not load the journal to hear that it must wait on.
-        if !retry && self.store.is_driven(&run).await? {
+        if !retry && self.store.is_driven(&run).await? && self.check_visible(&run).await.is_ok() {
             return Ok(Acquired::Busy);
         }
         loop {
-            let mut change = Change::load(self, &run).await?;
+            let mut change = self.own_or_new(&run).await?;
             change.push(change.run.state.start(&run, &agent, &input)?).await?;
             change.follow_up().await?;
             let driven = change.is_driven().await?;
@@ -47,17 +47,26 @@ impl Engine {
                 keep_before: state.keep_before,
                 undos: self.effect_views(&state.undos()).await?,
             });
-            if change.commit().await? {
+            if change.commit(&lease).await? {
                 return Ok(lease);
             }
         }
     }
 
+    /// Loads a run that is to be started if it does not exist. Ids are shared, so another's cannot just look absent.
+    async fn own_or_new<'a>(&'a self, id: &'a RunId) -> Result<Change<'a>> {
+        Change::load(self, id).await.map_err(|error| match error {
+            Error::NotFound(_) => Error::Conflict(format!("the id {id} is not available to this key; choose another")),
+            error => error,
+        })
+    }
+
     pub(super) async fn renew(&self, Renew { run, epoch, ttl }: Renew) -> Result<()> {
+        self.check_visible(&run).await?;
         if self.store.renew(&run, epoch, ttl.into()).await? {
             return Ok(());
         }
-        self.leased.lock().remove(&(run.clone(), epoch));
+        self.leased.take(&run, epoch);
         Err(Error::LeaseLost(run))
     }
 
@@ -70,7 +79,9 @@ impl Engine {
                 change.follow_up().await?;
             }
             let waits = (change.run.state.phase != Phase::Leased).then(|| change.run.state.waits(false));
-            if change.commit().await? {
+            let committed =
+                if cancelled.is_some() { change.commit_aside().await? } else { change.commit(&waits).await? };
+            if committed {
                 return cancelled.map_or(Ok(waits), Err);
             }
         }

@@ -1,8 +1,12 @@
-//! The operations that only read.
+//! The operations that only read runs, and the one that reads everything.
 
+use onceward_core::access::Right;
+use onceward_core::api_key::ApiKey;
 use onceward_core::once::Once;
+use onceward_core::record::{Record, Versions};
 use onceward_core::run::{Phase, Run, Status};
-use onceward_core::{Entry, Error, JournalId, Result, RunId, Seq};
+use onceward_core::{Entry, Error, Result, RunId, Seq};
+use onceward_store::RunFilter;
 
 use super::Engine;
 use super::change::Change;
@@ -80,6 +84,7 @@ impl Engine {
     }
 
     pub(super) async fn entries(&self, Entries { run, from, limit }: Entries) -> Result<Vec<Entry>> {
+        self.check_visible(&run).await?;
         let Some(head) = self.store.head(&run.journal()).await? else { return Err(self.no_such_run(&run).await) };
         let end = head.len.min(Seq(from.0.saturating_add(limit.clamp(1, MAX_PAGE) as u64)));
         let (mut entries, mut bytes) = (Vec::new(), 0);
@@ -100,7 +105,10 @@ impl Engine {
         };
         let (mut runs, limit) = (Vec::new(), limit.clamp(1, MAX_PAGE));
         loop {
-            let rows = self.store.runs(&indexed_as, before, limit + 1).await?;
+            let rows = self
+                .store
+                .runs(RunFilter { statuses: indexed_as.clone(), before, ..self.own_runs() }, limit + 1)
+                .await?;
             if rows.is_empty() {
                 return Ok(RunPage { runs, next: None });
             }
@@ -131,10 +139,13 @@ impl Engine {
         let mut page = self.store.journals(None, MAX_PAGE).await?;
         while let Some(last) = page.last().cloned() {
             for id in page {
-                let len = match id.run() {
-                    Some(_) => Journal::<Run>::audit(self, id).await?,
-                    None if id == JournalId::system() => Journal::<System>::audit(self, id).await?,
-                    None => Journal::<Once>::audit(self, id).await?,
+                let len = match id.parts().0 {
+                    "run" => Journal::<Run>::audit(self, id).await?,
+                    "once" => Journal::<Once>::audit(self, id).await?,
+                    "record" => Journal::<Record>::audit(self, id).await?,
+                    "contract" => Journal::<Versions>::audit(self, id).await?,
+                    "key" => Journal::<ApiKey>::audit(self, id).await?,
+                    _ => Journal::<System>::audit(self, id).await?,
                 };
                 verified.journals += 1;
                 verified.entries += len;
@@ -163,8 +174,21 @@ impl Engine {
         if change.run.state.phase == Phase::Absent { Err(self.no_such_run(id).await) } else { Ok(change) }
     }
 
-    async fn no_such_run(&self, id: &RunId) -> Error {
-        let recent = self.store.runs(&[], None, MAX_PAGE).await.unwrap_or_default();
+    /// Hides a run that is not the caller's to read, without loading it.
+    pub(super) async fn check_visible(&self, id: &RunId) -> Result<()> {
+        let Some(name) = self.caller.confined_to(Right::ReadRuns) else { return Ok(()) };
+        match self.store.head(&id.journal()).await?.is_some() && self.entry(id, Seq(0)).await?.actor == name {
+            true => Ok(()),
+            false => Err(self.no_such_run(id).await),
+        }
+    }
+
+    fn own_runs(&self) -> RunFilter {
+        RunFilter { starter: self.caller.confined_to(Right::ReadRuns).map(str::to_owned), ..RunFilter::default() }
+    }
+
+    pub(super) async fn no_such_run(&self, id: &RunId) -> Error {
+        let recent = self.store.runs(self.own_runs(), MAX_PAGE).await.unwrap_or_default();
         let likeness = |other: &RunId| strsim::jaro_winkler(id.as_str(), other.as_str());
         let mut near: Vec<_> =
             recent.iter().map(|row| (likeness(&row.id), &row.id)).filter(|(like, _)| *like > 0.8).collect();

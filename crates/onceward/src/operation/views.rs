@@ -1,11 +1,13 @@
 //! What the operations that people use return.
 
+use onceward_core::access::{Caller, Role};
 use onceward_core::run::{CallKind, Origin, Status};
-use onceward_core::{Outcome, RunId, Seq, Timestamp, Value, Wait, WaitKind};
+use onceward_core::{Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 /// How a run stands. `state` is its latest checkpoint, and `entries` the length of its journal.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RunView {
     pub id: RunId,
@@ -23,7 +25,7 @@ pub struct RunView {
 }
 
 /// A call, and how it ended if it has.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct CallView {
     pub seq: Seq,
@@ -34,7 +36,7 @@ pub struct CallView {
 }
 
 /// An effect that has happened. `undo` says whether the run at hand undoes it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct EffectView {
     pub completed: Origin,
@@ -46,7 +48,7 @@ pub struct EffectView {
 }
 
 /// The entry that a run now goes on from, and the effects since then, oldest first.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Rewound {
     pub at: Seq,
@@ -54,7 +56,7 @@ pub struct Rewound {
 }
 
 /// What a cancelled run had done. Effects `in_flight` are still executing, and will have their outcomes recorded.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Cancellation {
     pub happened: Vec<EffectView>,
@@ -63,7 +65,7 @@ pub struct Cancellation {
 }
 
 /// One page of runs. If there may be more, `next` says where to go on from.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RunPage {
     pub runs: Vec<RunSummary>,
@@ -71,7 +73,7 @@ pub struct RunPage {
 }
 
 /// A run in a list.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct RunSummary {
     pub id: RunId,
@@ -83,11 +85,47 @@ pub struct RunSummary {
 }
 
 /// What was checked, and under which public key.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Verified {
     pub ledger: String,
     pub public_key: String,
     pub journals: u64,
     pub entries: u64,
+}
+
+/// An API key. The `key` itself is there only in the reply that made it.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct KeyView {
+    pub name: String,
+    pub role: Role,
+    pub owner: String,
+    pub issued: Time,
+    pub revoked: bool,
+    pub key: Option<String>,
+}
+
+impl std::fmt::Debug for KeyView {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("KeyView").field("name", &self.name).field("role", &self.role).finish_non_exhaustive()
+    }
+}
+
+/// One page of keys.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct KeyPage {
+    pub items: Vec<KeyView>,
+    pub next_cursor: Option<String>,
+}
+
+/// What a caller needs to know of an engine before it begins.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Welcome {
+    pub caller: Caller,
+    pub ledger: String,
+    pub public_key: String,
+    pub limits: Limits,
 }

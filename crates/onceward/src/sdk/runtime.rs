@@ -12,6 +12,7 @@ use super::undo::Undos;
 use super::{Context, Probe, Run, codec};
 use crate::driver::{Driver, Opened, Place};
 use crate::operation::{RunSummary, Start};
+use crate::records::Records;
 use crate::{Client, Options};
 
 /// An agent function, under the name that its runs are recorded with.
@@ -65,6 +66,11 @@ impl Runtime {
     /// A runtime on any backend.
     pub fn over(client: Client) -> Self {
         Self { client, probe: None }
+    }
+
+    /// Signed intent: records and their contracts.
+    pub fn records(&self) -> Records {
+        Records(self.client.clone())
     }
 
     /// The way to its engine, for operations that have no method here.

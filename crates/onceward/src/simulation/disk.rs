@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
-use onceward_ledger::Envelope;
-use onceward_store::{Head, Row, Write};
+use onceward_ledger::{Envelope, Header};
+use onceward_store::{Head, Listing, Row, Write};
 
 /// A lease, as the agent that runs under it knows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,10 +34,16 @@ pub(super) struct Disk {
     /// The latest lease that each process took.
     pub(super) grants: BTreeMap<usize, Grant>,
     pub(super) log: Log,
+    /// Whether a process has written under a lease that was not its own.
+    pub(super) trespassed: bool,
+}
+
+fn headers(write: &Write) -> impl Iterator<Item = Header> {
+    write.entries.iter().filter_map(|(envelope, _)| Envelope::parse(envelope)?.header())
 }
 
 pub(super) fn kinds(write: &Write) -> impl Iterator<Item = String> {
-    write.entries.iter().filter_map(|(envelope, _)| Some(Envelope::parse(envelope)?.header()?.kind))
+    headers(write).map(|header| header.kind)
 }
 
 impl Disk {
@@ -64,10 +70,14 @@ impl Disk {
     }
 
     fn index(&mut self, process: usize, run: RunId, write: &Write, now: Timestamp) {
-        if matches!(write.run, Some((_, _, false))) {
+        let held = self.leases.get(&run).filter(|lease| lease.process == process).map(|lease| lease.grant.epoch);
+        let held = write.lease.map(|lease| lease.epoch).or(held);
+        let needs_lease = |it: &Header| it.epoch.is_some() && !["run.edited", "run.forked"].contains(&it.kind.as_str());
+        self.trespassed |= headers(write).filter(needs_lease).any(|header| header.epoch != held);
+        if matches!(write.listing, Some(Listing::Run { leased: false, .. })) {
             self.leases.remove(&run);
         }
-        if let Some((epoch, ttl)) = write.lease {
+        if let Some(onceward_store::Lease { epoch, ttl, .. }) = write.lease {
             let grant = Grant { run: run.clone(), epoch, edits: self.edits(&run) };
             self.grants.insert(process, grant.clone());
             self.leases.insert(run, Lease { grant, process, until: now + ttl.into(), lapsed: false });

@@ -163,6 +163,9 @@ impl Simulation {
 
     async fn audit(&self) {
         sleep(bank::TIMEOUT).await;
+        if self.world.disk.lock().trespassed {
+            self.complain("G8: a process wrote under a lease that was not its own".to_owned());
+        }
         self.world.witness.lock().count_payments(&self.world.bank.lock());
         self.in_process(async |runtime, process| {
             for run in self.runs.iter().filter(|run| self.exists(run)) {
@@ -227,7 +230,10 @@ fn every_seed_keeps_the_guarantees() {
     }
     assert_eq!(failed, [0; 0], "these seeds failed");
     if chosen_seeds().is_none() {
-        let unwritten: Vec<_> = Event::KINDS.iter().filter(|kind| !kinds.contains(**kind)).copied().collect();
+        let is_of_runs =
+            |kind: &str| !["record.", "contract.", "key.", "server."].iter().any(|it| kind.starts_with(it));
+        let unwritten: Vec<_> =
+            Event::KINDS.iter().filter(|kind| is_of_runs(kind) && !kinds.contains(**kind)).copied().collect();
         assert_eq!(unwritten, ["run.excused", "call.kept"], "only a change of code should be needed for any entry");
     }
 }

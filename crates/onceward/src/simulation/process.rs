@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::FutureExt;
-use onceward_core::run::Status;
-use onceward_core::{Epoch, Error, JournalId, Result, RunId, Seq, StoreFault};
-use onceward_store::{Head, Row, RunRow, Store, Write};
+use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
+use onceward_store::{Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, Write};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -102,7 +101,7 @@ fn failure() -> Error {
 
 #[async_trait]
 impl Store for Process {
-    async fn append(&self, writes: Vec<Write>) -> Result<bool> {
+    async fn append(&self, writes: Vec<Write>, _: Option<Memo>) -> Result<bool> {
         let stall =
             self.world.stall_after.lock().take_if(|(kind, _)| writes.iter().flat_map(kinds).any(|it| it == *kind));
         let stall = stall.map(|(_, stall)| stall);
@@ -144,7 +143,23 @@ impl Store for Process {
         self.visit(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
     }
 
-    async fn runs(&self, _: &[Status], _: Option<u64>, _: usize) -> Result<Vec<RunRow>> {
-        Err(Error::Invalid("the simulated store has no index of runs".to_owned()))
+    async fn memo(&self, _: Digest) -> Result<Option<Memo>> {
+        Err(unsimulated())
     }
+
+    async fn runs(&self, _: RunFilter, _: usize) -> Result<Vec<RunRow>> {
+        Err(unsimulated())
+    }
+
+    async fn records(&self, _: RecordFilter, _: usize) -> Result<Vec<(u64, RecordId)>> {
+        Err(unsimulated())
+    }
+
+    async fn count_records(&self, _: RecordFilter) -> Result<u64> {
+        Err(unsimulated())
+    }
+}
+
+fn unsimulated() -> Error {
+    Error::Invalid("the simulated store has only journals and leases".to_owned())
 }

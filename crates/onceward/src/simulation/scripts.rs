@@ -7,7 +7,7 @@ use futures_util::FutureExt;
 use futures_util::future::{Either, select, try_join};
 use tokio::time::sleep;
 
-use super::agent::Code::{self, Ask, InOrder, Loop, Map, Pay, Receive, Select, Sleep, Step, Together};
+use super::agent::Code::{self, Ask, First, InOrder, Loop, Map, Pay, Receive, Select, Sleep, Step, Together};
 use super::agent::{Terms, agent};
 use super::world::{Stall, World};
 use super::{Simulation, in_virtual_time, run_id};
@@ -23,7 +23,8 @@ fn tell(code: Code, story: impl AsyncFnOnce(&Simulation)) {
     in_virtual_time(async {
         let simulation = Simulation { world: World::new(0, &folder.path().join("key")), code, runs: vec![run_id("r")] };
         story(&simulation).await;
-        assert!(simulation.world.stall_after.lock().is_none(), "the commit to hold up never came");
+        let unused = simulation.world.stall_after.lock().take();
+        assert!(unused.is_none(), "the commit to hold up never came: {}", simulation.story().await);
         simulation.calm().await;
         simulation.audit().await;
         let complaints = simulation.world.witness.lock().complaints.clone();
@@ -183,5 +184,27 @@ fn a_fork_of_a_cancelled_run_makes_the_effect_that_was_given_up() {
         it.in_process(async |runtime, _| runtime.get("r").await?.fork("fork").live().create().await).await;
         it.drive(&run_id("fork")).await;
         assert_eq!(it.world.bank.lock().payments.len(), 1);
+    });
+}
+
+#[test]
+fn a_call_that_was_held_by_a_branch_goes_on_when_the_branch_loses() {
+    let race = First(vec![Sleep(ms(3_000)), Pay(Terms { approval: true, ..Terms::default() })]);
+    tell(Together(vec![race, InOrder(vec![Sleep(ms(2_500)), Pay(Terms::default())])]), async |it| {
+        it.go().await;
+        sleep(ms(5_000)).await;
+        it.go().await;
+    });
+}
+
+#[test]
+fn a_replay_check_lets_either_branch_win_a_race_that_was_never_decided() {
+    let steps = Loop { turns: 2, turn: Box::new(Step { retries: 0, caught: true }) };
+    tell(InOrder(vec![First(vec![steps, Sleep(ms(20_000))])]), async |it| {
+        it.stall("first.decided", Stall::Refused);
+        it.go().await;
+        sleep(ms(30_000)).await;
+        it.in_process(async |runtime, _| runtime.get("r").await?.pause().await).await;
+        it.in_process(async |runtime, _| runtime.get("r").await?.cancel(None).await).await;
     });
 }

@@ -4,19 +4,22 @@ use onceward_core::once::{self, Holder, Key};
 use onceward_core::run::{Call, CallRecord, Fact, Keys, Origin, Report, Ruling, Run, Stage};
 use onceward_core::{Digest, Failure, Outcome, Result};
 
+use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
-use super::{Engine, LOCAL_PRINCIPAL};
-use crate::operation::{Receipt, Record, Recorded};
+use crate::operation::{Receipt, ReportCalls, Reported};
 
 impl Engine {
-    pub(super) async fn record(&self, Record { run, epoch, seen, reports }: Record) -> Result<Recorded> {
+    pub(super) async fn report_calls(
+        &self,
+        ReportCalls { run, epoch, seen, reports }: ReportCalls,
+    ) -> Result<Reported> {
         loop {
             let mut change = Change::under_lease(self, &run, epoch).await?;
             let others_wrote = change.run.stored() != seen;
             let mut refusals = Vec::with_capacity(reports.len());
             for report in &reports {
-                refusals.push(self.record_one(&mut change, report).await?);
+                refusals.push(self.take_report(&mut change, report).await?);
             }
             let followed = change.follow_up().await?;
             change.run.bookmark(self)?;
@@ -29,26 +32,29 @@ impl Engine {
                     record().map_or(Receipt::Noted, |record| Receipt::Record(Box::new(record.clone())))
                 })
             };
-            let recorded = Recorded {
+            let reported = Reported {
                 receipts: refusals.into_iter().zip(&reports).map(receipt).collect(),
                 news: if others_wrote || followed { state.changed_since(seen).cloned().collect() } else { Vec::new() },
                 len: change.run.tip.next,
                 paused: state.paused.is_some(),
                 cancelled: state.cancellation(&run),
             };
-            if change.commit().await? {
-                return Ok(recorded);
+            if change.commit(&reported).await? {
+                return Ok(reported);
             }
         }
     }
 
     /// Returns a receipt only if the report could not be taken.
-    async fn record_one(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
+    async fn take_report(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
         let mut keys = Keys::new();
         loop {
             return match change.run.state.rule(report, &keys, change.now)? {
                 Ruling::Needs(key) => {
-                    let hash = self.hash_of(&key);
+                    let hash = match &key {
+                        Key::Business(key) => self.key.hash_key("once", &[&change.run.state.owner, key]),
+                        Key::Undo(effect) => self.undo_key(effect),
+                    };
                     let mut holder = change.once(hash).await?.state.holder.clone();
                     // An outcome can be read, and so handed on, only once it is stored.
                     if let Some(own) = holder.as_mut().filter(|holder| holder.run == *change.id) {
@@ -75,12 +81,9 @@ impl Engine {
         }
     }
 
-    /// The name under which a key is stored.
-    pub(super) fn hash_of(&self, key: &Key) -> Digest {
-        match key {
-            Key::Business(key) => self.key.hash_key("once", &[LOCAL_PRINCIPAL, key]),
-            Key::Undo(Origin { run, seq }) => self.key.hash_key("undo", &[run.as_str(), &seq.to_string()]),
-        }
+    /// The key under which an effect is undone, once, by whichever run gets there first.
+    pub(super) fn undo_key(&self, Origin { run, seq }: &Origin) -> Digest {
+        self.key.hash_key("undo", &[run.as_str(), &seq.to_string()])
     }
 
     /// Ends an effect without attempting it: with `refusal`, or else with the outcome that `completed` records.

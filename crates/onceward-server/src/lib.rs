@@ -1,0 +1,162 @@
+//! The server: a thin face on the operation table. It holds no state of its own, and makes no decisions.
+//!
+//! `routes` lists what can be asked, and both the router and the OpenAPI document are made from that list. `request`
+//! takes any one of them from its key to its reply.
+
+mod openapi;
+mod problem;
+mod request;
+mod routes;
+
+use std::io;
+use std::net::{SocketAddr, TcpListener};
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Bytes;
+use axum::extract::{RawPathParams, Request};
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{MethodFilter, get, on};
+use axum_server::Handle;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use governor::{Quota, RateLimiter};
+use hyper_util::rt::TokioTimer;
+use onceward::host::Host;
+use onceward::{Error, Result, Seq};
+
+use self::request::Shared;
+
+/// How long requests that have begun are given to finish, once the server is asked to stop.
+const DRAIN: Duration = Duration::from_secs(20);
+/// How long a connection may take to send the head of its next request.
+const IDLE: Duration = Duration::from_secs(30);
+/// How often deadlines are looked at.
+const SWEEP: Duration = Duration::from_secs(1);
+
+/// How to serve.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Where to listen. Port 0 is any free one.
+    pub listen: SocketAddr,
+    /// The PEM files of a certificate chain and its private key.
+    pub tls: Option<(PathBuf, PathBuf)>,
+    /// How many requests each key may make in a second.
+    pub rate: NonZeroU32,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let rate = NonZeroU32::new(5_000).unwrap_or(NonZeroU32::MAX);
+        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate }
+    }
+}
+
+/// A server that has its address, and has signed its start.
+pub struct Server {
+    shared: Arc<Shared>,
+    listener: TcpListener,
+    tls: Option<RustlsConfig>,
+    url: String,
+    started: Seq,
+}
+
+impl Server {
+    /// Takes the address. Requests wait until the server is [run](Self::run).
+    pub async fn bind(host: Host, Settings { listen, tls, rate }: Settings) -> Result<Self> {
+        let tls = match tls {
+            Some((chain, key)) => Some(RustlsConfig::from_pem_file(&chain, &key).await.map_err(|error| {
+                Error::Invalid(format!("{} and {} cannot be used for TLS: {error}", chain.display(), key.display()))
+            })?),
+            None => None,
+        };
+        let unbound = |error| Error::Invalid(format!("{listen} cannot be listened on: {error}"));
+        let listener = listen_on(listen).map_err(unbound)?;
+        let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().map_err(unbound)?);
+        let started = host.started(&url).await?;
+        let shared = Shared { host, rate, throttle: RateLimiter::hashmap(Quota::per_second(rate)) };
+        Ok(Self { shared: Arc::new(shared), listener, tls, url, started })
+    }
+
+    /// Its address, for clients.
+    pub fn url(&self) -> &str {
+        &self.url
+    }
+
+    /// Serves until `stop` is ready, finishes the requests that have begun, and signs that it has stopped.
+    pub async fn run(self, stop: impl Future) -> Result<()> {
+        let Self { shared, listener, tls, started, .. } = self;
+        let (handle, service) = (Handle::new(), router(&shared).into_make_service());
+        let serve = async {
+            let mut server = axum_server::from_tcp(listener)?.handle(handle.clone()).http1_only();
+            server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
+            let quick = axum_server::accept::NoDelayAcceptor::new();
+            match tls {
+                Some(tls) => {
+                    server.acceptor(RustlsAcceptor::new(only_http1(&tls)).acceptor(quick)).serve(service).await
+                }
+                None => server.acceptor(quick).serve(service).await,
+            }
+        };
+        let drain = async {
+            tokio::select! {
+                _ = stop => handle.graceful_shutdown(Some(DRAIN)),
+                () = sweep(&shared.host) => {}
+            }
+            std::future::pending().await
+        };
+        let served: io::Result<()> = tokio::select! { served = serve => served, never = drain => never };
+        served.map_err(|error| Error::Invalid(format!("the server cannot go on: {error}")))?;
+        shared.host.stopped(started).await
+    }
+}
+
+fn listen_on(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = if address.is_ipv4() { tokio::net::TcpSocket::new_v4() } else { tokio::net::TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(1_024)?.into_std()
+}
+
+fn only_http1(tls: &RustlsConfig) -> RustlsConfig {
+    let mut config = (*tls.get_inner()).clone();
+    config.alpn_protocols = vec![b"http/1.1".to_vec()];
+    RustlsConfig::from_config(Arc::new(config))
+}
+
+async fn sweep(host: &Host) {
+    let mut complained = None;
+    loop {
+        let error = host.expire_records().await.err();
+        error.iter().filter(|_| error != complained).for_each(problem::log);
+        complained = error;
+        tokio::time::sleep(SWEEP).await;
+    }
+}
+
+fn router(shared: &Arc<Shared>) -> Router {
+    let routes = routes::all();
+    let page = |kind: &'static str, text: Bytes| get(async move || ([(CONTENT_TYPE, kind)], text));
+    let text = "text/plain; charset=utf-8";
+    let (health, missing, misused) = (Arc::clone(shared), Arc::clone(shared), Arc::clone(shared));
+    let mut router = Router::new()
+        .route("/", page(text, "This is an Onceward server. Read /llms.txt to use it, or /openapi.json.\n".into()))
+        .route("/llms.txt", page(text, include_str!("llms.txt").into()))
+        .route("/openapi.json", page("application/json", openapi::document(&routes).to_string().into()))
+        .route("/healthz", get(async move || health.health().await));
+    for route in routes.into_iter().map(Arc::new) {
+        let (shared, path) = (Arc::clone(shared), route.path.clone());
+        let method = if route.body.is_some() { MethodFilter::POST } else { MethodFilter::GET };
+        let answer = async move |params: Result<RawPathParams, _>, request: Request| {
+            let name = params.iter().flatten().next().map(|(_, value)| value.to_owned());
+            shared.answer(&route, name.unwrap_or_default(), request).await
+        };
+        router = router.route(&path, on(method, answer));
+    }
+    router
+        .fallback(async move |request: Request| missing.lost(request, false).await)
+        .method_not_allowed_fallback(async move |request: Request| misused.lost(request, true).await)
+}

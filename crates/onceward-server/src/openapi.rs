@@ -1,0 +1,98 @@
+//! The OpenAPI document, made from the routes and the types that they read and write.
+
+use onceward::Json;
+use schemars::SchemaGenerator;
+use schemars::generate::SchemaSettings;
+use serde_json::json;
+
+use crate::problem::Problem;
+use crate::request::{IDEMPOTENCY_KEY, REPLAYED};
+use crate::routes::Route;
+
+const REFUSALS: [(&str, &str); 10] = [
+    ("400", "The Idempotency-Key was first used for another request."),
+    ("401", "The API key is missing, unknown or revoked."),
+    ("403", "This is for another role or party."),
+    ("404", "There is no such thing, as far as this key can see."),
+    ("408", "The body did not arrive."),
+    ("409", "It is out of turn, or contradicts what is recorded."),
+    ("413", "The body is too large."),
+    ("422", "The input is malformed. Nothing was stored."),
+    ("429", "The key has made too many requests."),
+    ("5XX", "The store is in trouble. A write may have been made: send it again with its Idempotency-Key."),
+];
+
+pub(crate) fn document(routes: &[Route]) -> Json {
+    let settings = SchemaSettings::draft2020_12().with(|it| it.definitions_path = "/components/schemas".into());
+    let (mut generator, mut paths) = (settings.into_generator(), json!({}));
+    for route in routes {
+        paths[&route.path][if route.body.is_some() { "post" } else { "get" }] = operation(route, &mut generator);
+    }
+    let problem = json!({"application/problem+json": {"schema": generator.subschema_for::<Problem>()}});
+    let refusal = |(status, why): (&str, &str)| (status.to_owned(), json!({"description": why, "content": problem}));
+    json!({
+        "openapi": "3.1.0",
+        "info": {
+            "title": "Onceward",
+            "version": env!("CARGO_PKG_VERSION"),
+            "description": "Signed intent, and durable runs. /llms.txt is the short way in.",
+        },
+        "security": [{"key": []}],
+        "paths": paths,
+        "components": {
+            "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+            "responses": REFUSALS.map(refusal).into_iter().collect::<Json>(),
+            "schemas": generator.take_definitions(true),
+        },
+    })
+}
+
+fn operation(route: &Route, generator: &mut SchemaGenerator) -> Json {
+    let mut responses: Json = REFUSALS
+        .iter()
+        .map(|(status, _)| (*status, json!({"$ref": format!("#/components/responses/{status}")})))
+        .collect();
+    let mut success =
+        json!({"description": "Done.", "content": {"application/json": {"schema": (route.row.reply)(generator)}}});
+    let names = route.path.split('/').filter_map(|step| step.strip_prefix('{')?.strip_suffix('}'));
+    let mut parameters: Vec<_> =
+        names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}})).collect();
+    if let Some(query) = route.query.as_ref().map(|query| query(generator).to_value()) {
+        let fields = query["properties"].as_object().into_iter().flatten();
+        parameters
+            .extend(fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": never_null(schema)})));
+    }
+    if route.row.writes {
+        parameters.push(json!({
+            "name": IDEMPOTENCY_KEY, "in": "header", "schema": {"type": "string"},
+            "description": "For 30 days, the same request with the same key gets the first reply, and writes nothing.",
+        }));
+        success["headers"] =
+            json!({REPLAYED: {"description": "Set if this is that first reply.", "schema": {"const": "true"}}});
+    }
+    responses[route.success.as_str()] = success;
+    let mut operation = json!({
+        "operationId": route.id,
+        "summary": route.row.summary,
+        "tags": [route.path.split('/').nth(2)],
+        "parameters": parameters,
+        "responses": responses,
+    });
+    if let Some(body) = route.body.as_ref().map(|body| body(generator).to_value()) {
+        let required = body.get("required").or(body.get("$ref")).is_some();
+        operation["requestBody"] = json!({"required": required, "content": {"application/json": {"schema": body}}});
+    }
+    operation
+}
+
+/// A query cannot say null: an optional parameter is left out.
+fn never_null(schema: &Json) -> Json {
+    let mut schema = schema.clone();
+    if let Some(kind) = schema["type"].get(0).cloned() {
+        schema["type"] = kind;
+    }
+    if let Some(choices) = schema.get_mut("anyOf").and_then(Json::as_array_mut) {
+        choices.retain(|choice| choice["type"] != "null");
+    }
+    schema
+}

@@ -1,0 +1,105 @@
+//! Errors, as RFC 9457 has them.
+
+use std::io::Write;
+
+use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::{HeaderValue, StatusCode};
+use axum::response::{IntoResponse, Response};
+use onceward::operation::{NextStep, Outlook};
+use onceward::{Error, StoreFault};
+use schemars::JsonSchema;
+use serde::Serialize;
+
+/// Why a request was refused, and what to do instead.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Problem {
+    /// The status in words.
+    title: &'static str,
+    status: u16,
+    /// What is wrong, and how to mend it.
+    detail: String,
+    /// A name for the cause that programs can rely on.
+    code: &'static str,
+    /// A JSON Pointer to the part of the body or query that is at fault.
+    field: Option<String>,
+    /// Where to read how this server is used.
+    help: &'static str,
+    /// How many records wait for the caller, if it is known who that is.
+    remaining: Option<u64>,
+    next_steps: Vec<NextStep>,
+    /// The same error, for SDKs. Only the routes under `/v1/operations` have it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<Error>,
+}
+
+impl Problem {
+    pub(crate) fn new(status: StatusCode, code: &'static str, detail: impl Into<String>) -> Self {
+        let (title, status, detail) = (status.canonical_reason().unwrap_or_default(), status.as_u16(), detail.into());
+        Self {
+            title,
+            status,
+            detail,
+            code,
+            field: None,
+            help: "/llms.txt",
+            remaining: None,
+            next_steps: Vec::new(),
+            error: None,
+        }
+    }
+
+    /// Makes it one for people and models, who are also told what is left for them to do.
+    pub(crate) fn guided(mut self, outlook: Option<Outlook>) -> Self {
+        self.error = None;
+        if let Some(Outlook { remaining, next_steps, .. }) = outlook {
+            (self.remaining, self.next_steps) = (Some(remaining), next_steps);
+        }
+        self
+    }
+}
+
+impl From<Error> for Problem {
+    fn from(error: Error) -> Self {
+        let status = match &error {
+            Error::KeyReused => StatusCode::BAD_REQUEST,
+            Error::Unauthorized(_) => StatusCode::UNAUTHORIZED,
+            Error::Forbidden(_) => StatusCode::FORBIDDEN,
+            Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::Invalid(_) | Error::InvalidField { .. } => StatusCode::UNPROCESSABLE_ENTITY,
+            Error::Store { fault: StoreFault::Unavailable, .. } => StatusCode::SERVICE_UNAVAILABLE,
+            Error::Store { fault: StoreFault::Full, .. } => StatusCode::INSUFFICIENT_STORAGE,
+            Error::Store { .. } | Error::Tampered { .. } | Error::Key(_) | Error::Stopped => {
+                StatusCode::INTERNAL_SERVER_ERROR
+            }
+            _ => StatusCode::CONFLICT,
+        };
+        if status.is_server_error() {
+            log(&error);
+        }
+        let field = if let Error::InvalidField { field, .. } = &error { Some(field.clone()) } else { None };
+        Self { field, error: Some(error.clone()), ..Self::new(status, error.code(), error.to_string()) }
+    }
+}
+
+impl IntoResponse for Problem {
+    fn into_response(mut self) -> Response {
+        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        if [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND].contains(&status) {
+            self.detail += ". GET /llms.txt says how to use this server.";
+        }
+        let body = serde_json::to_string(&self).unwrap_or_default();
+        let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
+        let advice = match status {
+            StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer")),
+            StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
+            _ => None,
+        };
+        response.headers_mut().extend(advice.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+/// Tells the operator of trouble that is not the caller's doing.
+pub(crate) fn log(error: &Error) {
+    writeln!(std::io::stderr(), "error: {}", error.to_string().replace(char::is_control, " ")).ok();
+}

@@ -1,0 +1,75 @@
+//! What lists are answered from. It follows from the journals, and is not signed.
+
+use onceward_core::record::{self, RecordStatus};
+use onceward_core::run::{Standing, Status};
+use onceward_core::{RecordId, RunId, Timestamp};
+
+/// What the index holds about one journal.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of the folds")]
+pub enum Listing {
+    Run { agent: String, starter: String, standing: Standing, leased: bool },
+    Record(record::Standing),
+}
+
+/// Which runs to list.
+#[derive(Clone, Debug, Default)]
+pub struct RunFilter {
+    /// Those with one of these statuses, if any are given.
+    pub statuses: Vec<Status>,
+    /// Those that this caller started.
+    pub starter: Option<String>,
+    /// Those with a lower number.
+    pub before: Option<u64>,
+}
+
+/// A run in a list.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RunRow {
+    /// Its place in the order in which runs were started.
+    pub number: u64,
+    /// Its id.
+    pub id: RunId,
+    /// Its agent.
+    pub agent: String,
+    /// Its status and waits, going by its journal.
+    pub standing: Standing,
+    /// See [`Store::is_driven`](crate::Store::is_driven).
+    pub driven: bool,
+    /// The length of its journal.
+    pub entries: u64,
+    /// The time of its last entry.
+    pub updated: Timestamp,
+}
+
+/// Which records to list or count. One whose deadline has passed is expired, whether or not its journal says so yet.
+#[derive(Clone, Debug, Default)]
+pub struct RecordFilter {
+    /// The time.
+    pub now: Timestamp,
+    /// Those of which this caller is the principal or the performer.
+    pub party: Option<String>,
+    /// Those that wait for somebody, or that do not.
+    pub turn: Option<Turn>,
+    /// Those with this status.
+    pub status: Option<RecordStatus>,
+    /// Only those that have stalled.
+    pub stalled: bool,
+    /// Only those that have expired, and whose journals do not say so yet.
+    pub overdue: bool,
+    /// Those delegated from this one.
+    pub parent: Option<RecordId>,
+    /// Not this one.
+    pub except: Option<RecordId>,
+    /// Those that come after the one with this number.
+    pub after: Option<u64>,
+}
+
+/// Whose move it is.
+#[derive(Clone, Debug)]
+pub enum Turn {
+    /// This caller's. These are listed oldest first, and all others newest first.
+    Of(String),
+    /// Anybody else's, or nobody's.
+    NotOf(String),
+}

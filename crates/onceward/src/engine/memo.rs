@@ -1,0 +1,64 @@
+//! Idempotency keys. A request's reply is worked out before its commit and stored in it, so there is never a write
+//! without its reply, or a reply without its write.
+
+use onceward_core::{Digest, Error, JournalId, Result};
+use onceward_store::{Memo, Write};
+use serde::Serialize;
+
+use super::Engine;
+use crate::operation::{Backend, Operation, Reply, wire};
+
+/// A request that may be sent again.
+#[derive(Clone, Copy)]
+pub(super) struct Repeatable {
+    key: Digest,
+    request: Digest,
+}
+
+impl Engine {
+    /// Carries out `operation`, unless it has been under this key. Also returns whether it had.
+    pub(crate) async fn execute_once(&self, operation: Operation, key: &str) -> Result<(Reply, bool)> {
+        self.limits.check_name("Idempotency-Key", key)?;
+        let row = operation.row();
+        self.caller.check(row.right, row.name)?;
+        let key = self.key.hash_key("idempotency", &[&self.caller.name, key]);
+        let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
+        let repeatable = Repeatable { key, request };
+        let recall = async || match self.store.memo(key).await? {
+            Some(memo) if memo.seal != self.seal(repeatable, &memo.reply) => Err(Error::KeyReused),
+            memo => memo.map(|memo| wire::named::<Reply>(row.name, &memo.reply)).transpose(),
+        };
+        if let Some(reply) = recall().await? {
+            return Ok((reply, true));
+        }
+        match (Self { repeatable: Some(repeatable), ..self.clone() }).execute(operation).await {
+            Ok(reply) => Ok((reply, false)),
+            // It may have been refused because its twin got there first.
+            Err(error) => recall().await?.map(|reply| (reply, true)).ok_or(error),
+        }
+    }
+
+    /// A memo is not signed, so this also shows that the reply is ours.
+    fn seal(&self, Repeatable { key, request }: Repeatable, reply: &str) -> Digest {
+        self.key.hash_key("reply", &[&key.to_string(), &request.to_string(), reply])
+    }
+
+    /// What to store with the commit that answers the request, if it has a key.
+    pub(super) fn memo_of(&self, about: JournalId, reply: &impl Serialize) -> Result<Option<Memo>> {
+        let Some(repeatable) = self.repeatable else { return Ok(None) };
+        let reply = serde_json::to_string(reply).map_err(|error| Error::Invalid(error.to_string()))?;
+        Ok(Some(Memo { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
+    }
+
+    /// Syncs `writes` and `memo`. Returns `false` if a journal has grown, and they must be decided again.
+    pub(super) async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let key = memo.as_ref().map(|memo| memo.key);
+        if (writes.is_empty() && key.is_none()) || self.crash.append(&*self.store, writes, memo).await? {
+            return Ok(true);
+        }
+        match key {
+            Some(key) if self.store.memo(key).await?.is_some() => Err(Error::KeyReused),
+            _ => Ok(false),
+        }
+    }
+}

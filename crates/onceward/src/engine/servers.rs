@@ -1,0 +1,30 @@
+//! A server's starts and stops, in the ledger's own journal. A start that nothing settles ended in a crash, unless that
+//! server is still running.
+
+use onceward_core::{Draft, Event, JournalId, Result, Seq};
+
+use super::Engine;
+use super::journal::Journal;
+use super::notary::System;
+
+impl Engine {
+    /// Returns the entry.
+    pub(crate) async fn server_started(&self, address: &str) -> Result<Seq> {
+        let version = env!("CARGO_PKG_VERSION").to_owned();
+        self.note(Event::ServerStarted { address: address.to_owned(), version }.into()).await
+    }
+
+    pub(crate) async fn server_stopped(&self, started: Seq) -> Result<()> {
+        self.note(Draft { epoch: None, settles: Some(started), event: Event::ServerStopped {} }).await.map(drop)
+    }
+
+    async fn note(&self, draft: Draft) -> Result<Seq> {
+        loop {
+            let mut system = Journal::<System>::load(self, JournalId::system()).await?;
+            let seq = system.tip.next;
+            if self.append(system.write(self, [draft.clone()])?, None).await? {
+                return Ok(seq);
+            }
+        }
+    }
+}

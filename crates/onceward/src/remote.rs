@@ -1,0 +1,163 @@
+//! The operation table, served by a server.
+//!
+//! A request whose reply is lost is sent again, until the server is back or our patience ends. That is safe because
+//! each write either is harmless to repeat or carries an idempotency key.
+
+use std::error::Error as _;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::run::{Ending, Report};
+use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
+use reqwest::{StatusCode, Url, redirect};
+use serde::Deserialize;
+use tokio::time::Instant;
+
+use crate::operation::{Backend, End, Hello, Operation, Reply, ReportCalls, wire};
+use crate::{Clock, Options, random};
+
+/// How long to try for when a wrong address is likelier than a restart, or when the process is leaving.
+const BRIEFLY: Duration = Duration::from_secs(3);
+/// A server gives up on a busy database after a minute.
+const SILENCE: Duration = Duration::from_secs(90);
+
+pub(crate) struct Remote {
+    http: reqwest::Client,
+    /// With no slash at its end.
+    address: String,
+    patience: Duration,
+    clock: Clock,
+}
+
+/// The part of an RFC 9457 problem that is meant for us.
+#[derive(Deserialize)]
+struct Problem {
+    detail: String,
+    error: Option<Error>,
+}
+
+enum Trouble {
+    /// It may go away.
+    Passing(String),
+    Final(Error),
+}
+
+impl Remote {
+    /// Checks the address and the key, and takes the server's limits and time into `options`.
+    pub(crate) async fn connect(options: &mut Options) -> Result<Self> {
+        let invalid = |why: &str| Error::Invalid(format!("the server's address {why}"));
+        let url = Url::parse(&options.store).map_err(|error| invalid(&format!("cannot be read: {error}")))?;
+        if !url.username().is_empty() || url.password().is_some() || url.query().is_some() || url.fragment().is_some() {
+            return Err(invalid("may have no user, password or query; put the key in ONCEWARD_API_KEY"));
+        }
+        let missing = || Error::Unauthorized("a server needs an API key; put one in ONCEWARD_API_KEY".to_owned());
+        let mut bearer =
+            HeaderValue::from_str(&format!("Bearer {}", options.api_key.as_ref().ok_or_else(missing)?.0.trim()))
+                .map_err(|_| Error::Unauthorized("the API key has characters that no key has".to_owned()))?;
+        bearer.set_sensitive(true);
+
+        let mut http = reqwest::Client::builder()
+            .default_headers(HeaderMap::from_iter([(AUTHORIZATION, bearer)]))
+            .redirect(redirect::Policy::none())
+            .connect_timeout(BRIEFLY)
+            .pool_idle_timeout(Duration::from_secs(15));
+        if url.scheme() == "http" {
+            // Reading the system's certificates is slow, and fails where there are none.
+            http = http.tls_certs_only([]);
+        }
+        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
+            http = http.no_proxy();
+        }
+        let http = http.build().map_err(|error| invalid(&format!("cannot be used: {}", cause(&error))))?;
+        let address = url.as_str().trim_end_matches('/').to_owned();
+        let remote = Self { http, address, patience: options.patience, clock: Clock::following() };
+        if let Reply::Hello(welcome) = remote.execute(Hello {}.into()).await? {
+            (options.limits, options.actor, options.clock) =
+                (welcome.limits, welcome.caller.name, remote.clock.clone());
+        }
+        Ok(remote)
+    }
+
+    async fn attempt(
+        &self,
+        name: &str,
+        body: &str,
+        key: Option<&str>,
+        timeout: Option<Duration>,
+    ) -> Result<Reply, Trouble> {
+        let mut request = self.http.post(format!("{}/v1/operations/{name}", self.address));
+        request = request.header(CONTENT_TYPE, "application/json").body(body.to_owned());
+        if let Some(key) = key {
+            request = request.header("idempotency-key", key);
+        }
+        if let Some(timeout) = timeout {
+            request = request.timeout(timeout);
+        }
+        let (sent, lost) = (Instant::now(), |error| Trouble::Passing(cause(&error)));
+        let response = request.send().await.map_err(lost)?;
+        let time = response.headers().get(wire::TIME_HEADER).and_then(|time| time.to_str().ok()?.parse().ok());
+        time.inspect(|time| self.clock.follow(Timestamp(*time), sent.elapsed()));
+        let (status, text) = (response.status(), response.text().await.map_err(lost)?);
+        let problem = || wire::parse::<Problem>(&text).ok();
+        match status {
+            StatusCode::OK if time.is_some() => wire::named(name, &text)
+                .map_err(|why| Trouble::Final(Error::newer_format(format_args!("the server's reply has {why}")))),
+            StatusCode::REQUEST_TIMEOUT
+            | StatusCode::TOO_MANY_REQUESTS
+            | StatusCode::BAD_GATEWAY
+            | StatusCode::SERVICE_UNAVAILABLE
+            | StatusCode::GATEWAY_TIMEOUT => {
+                Err(Trouble::Passing(problem().map_or(status.to_string(), |it| it.detail)))
+            }
+            _ => Err(Trouble::Final(match problem() {
+                Some(Problem { detail, error }) => {
+                    error.unwrap_or_else(|| Error::Invalid(format!("{} answered {status}: {detail}", self.address)))
+                }
+                None => Error::Store {
+                    fault: StoreFault::NotAStore,
+                    message: format!("{} answered {status}, and not as an Onceward server does", self.address),
+                },
+            })),
+        }
+    }
+}
+
+#[async_trait]
+impl Backend for Remote {
+    async fn execute(&self, operation: Operation) -> Result<Reply> {
+        let (row, body) = (operation.row(), wire::body(&operation)?);
+        let needs_key = match &operation {
+            Operation::ReportCalls(ReportCalls { reports, .. }) => reports.iter().any(Report::is_counted),
+            // A lease that nobody heard of runs out. Its reply would store the run's calls a second time.
+            Operation::Acquire(_) | Operation::Renew(_) | Operation::Start(_) | Operation::End(_) => false,
+            _ => row.writes,
+        };
+        let key = needs_key.then(random::uuid).transpose()?.map(|key| key.to_string());
+        let (patience, timeout) = match operation {
+            Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
+            Operation::Verify(_) => (self.patience, None),
+            _ => (self.patience, Some(self.patience.clamp(BRIEFLY, SILENCE))),
+        };
+        let (began, mut failures) = (Instant::now(), 0);
+        loop {
+            match self.attempt(row.name, &body, key.as_deref(), timeout).await {
+                Ok(reply) => return Ok(reply),
+                Err(Trouble::Final(error)) => return Err(error),
+                Err(Trouble::Passing(why)) if began.elapsed() >= patience => {
+                    let message = format!("the server at {} cannot be reached: {why}", self.address);
+                    return Err(Error::Store { fault: StoreFault::Unavailable, message });
+                }
+                Err(Trouble::Passing(_)) => failures += 1,
+            }
+            tokio::time::sleep(Millis(20).backoff(failures).min(Millis(500)).into()).await;
+        }
+    }
+}
+
+/// The innermost reason, which is the one that says something.
+fn cause(error: &reqwest::Error) -> String {
+    std::iter::successors(error.source(), |error| (*error).source())
+        .last()
+        .map_or(error.to_string(), ToString::to_string)
+}
