@@ -6,6 +6,7 @@ import sqlite3
 from contextlib import closing
 from datetime import timedelta
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import onceward as ow
@@ -13,7 +14,9 @@ import onceward as ow
 from .. import world
 from ..adapter import Adapter, Agent, Outcome
 
-LEDGER = world.STORE / "ledger.db"
+# A store may be shared by many trials, each of which has a folder of its own.
+RUN = Path.cwd().name
+FORK = f"{RUN}-fork"
 
 read = ow.step(world.read)
 draw = ow.step(world.draw)
@@ -72,44 +75,51 @@ AGENTS: dict[Agent, Any] = {
 class Onceward(Adapter):
     title = "Onceward"
     distribution = "onceward"
+    ledger = world.STORE / "ledger.db"
+
+    def store(self) -> str:
+        return str(self.ledger)
 
     @cached_property
     def runtime(self) -> ow.Runtime:
         # The default lease would keep a frozen process's successor waiting for 30 s.
-        return ow.Runtime(LEDGER, lease=3)
+        return ow.Runtime(self.store(), lease=3)
 
     def start(self) -> Outcome:
-        return self._run("run")
+        return self._run(RUN)
 
     def resume(self) -> Outcome:
-        return self._run("run")
+        return self._run(RUN)
 
     def answer(self, value: Any) -> Outcome:
-        run = self.runtime.get("run")
+        run = self.runtime.get(RUN)
         try:
             run.answer(self._question().id, value)
         except (ow.Conflict, ow.Invalid):
             return Outcome("refused")
-        return self._run("run")
+        return self._run(RUN)
 
     def fork(self, value: Any) -> Outcome:
-        self.runtime.get("run").fork("fork", at=self._question().seq, answer=value, effects="live")
-        return self._run("fork")
+        self.runtime.get(RUN).fork(FORK, at=self._question().seq, answer=value, effects="live")
+        return self._run(FORK)
 
     def recall(self) -> Outcome:
-        return Outcome("finished", self.runtime.get("run").result())
+        return Outcome("finished", self.runtime.get(RUN).result())
 
     def edit(self, old: str, new: str) -> None:
         with self.runtime:
-            entry = self.runtime.get("run").entries()[-1]
+            entry = self.runtime.get(RUN).entries()[-1]
         # Stored uncompressed, as docs/format.md allows, so that only the commitment can give the edit away.
         payload = b"\0" + json.dumps(entry.data, separators=(",", ":")).replace(old, new).encode()
-        with closing(sqlite3.connect(LEDGER)) as db, db:
-            db.execute("UPDATE entries SET payload = ? WHERE seq = ?", (payload, entry.seq))
+        self.overwrite(f"seq = {entry.seq} AND journal = (SELECT id FROM journals WHERE name = 'run/{RUN}')", payload)
+
+    def overwrite(self, where: str, payload: bytes) -> None:
+        with closing(sqlite3.connect(self.ledger)) as db, db:
+            db.execute(f"UPDATE entries SET payload = ? WHERE {where}", (payload,))
 
     def _question(self) -> ow.Wait:
         # Looked up in the past, so that the loser of a race still tries its answer.
-        run = self.runtime.get("run")
+        run = self.runtime.get(RUN)
         return next(wait for entry in run.entries() for wait in run.snapshot(entry.seq).waits)
 
     def _run(self, id: str) -> Outcome:

@@ -2,13 +2,15 @@
 
 use clap::{Parser, Subcommand};
 
-use crate::{contracts, crashtest, demo, diff, keys, log, ls, records, replay, rewind, serve, settle, show, steer};
+use crate::{
+    contracts, copy, crashtest, demo, diff, keys, log, ls, records, replay, rewind, serve, settle, show, steer,
+};
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
 #[command(name = "onceward", bin_name = "onceward", version)]
 pub(crate) struct Args {
-    /// The store's file, or a server's URL with its key in $ONCEWARD_API_KEY [default: $ONCEWARD_STORE, or else .onceward/ledger.db]
+    /// The store's file, a postgres:// URL, or a server's URL with its key in $ONCEWARD_API_KEY [default: $ONCEWARD_STORE, or else .onceward/ledger.db]
     #[arg(long, global = true)]
     pub(crate) store: Option<String>,
     /// Print JSON, for programs
@@ -36,7 +38,7 @@ pub(crate) enum Command {
     Signal(steer::Signal),
     /// Let a run's calls finish, and start no new one
     Pause(steer::Stop),
-    /// End a pause, or let changed steps keep their recorded results
+    /// End a pause, hand a stuck or failed run back to workers, or let changed steps keep their recorded results
     Resume(steer::Resume),
     /// End a run for good, and report what it had done
     Cancel(steer::Stop),
@@ -54,6 +56,10 @@ pub(crate) enum Command {
     Crashtest(crashtest::Args),
     /// Serve the store over HTTP, to the bearers of API keys
     Serve(serve::Args),
+    /// List the workers that are present
+    Workers,
+    /// Move a ledger from SQLite to PostgreSQL, and retire the source
+    Copy(copy::Args),
     /// List, make, replace and revoke API keys
     Keys(keys::Args),
     /// Declare intent, and take records from there to their verdicts

@@ -2,6 +2,7 @@
 
 mod args;
 mod contracts;
+mod copy;
 mod crashtest;
 mod demo;
 mod diff;
@@ -19,11 +20,13 @@ mod signals;
 mod steer;
 mod verify;
 mod words;
+mod workers;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 
 use clap::Parser;
+use onceward::host::may_hold_password;
 use onceward::{Client, Options};
 
 use self::args::{Args, Command};
@@ -31,10 +34,18 @@ use self::output::{Output, Problem};
 
 /// Runs the program with `args`, and returns its exit code. `this_program` is the command that starts it again.
 pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
-    let args = match Args::try_parse_from(args) {
+    let args = match Args::try_parse_from(&args) {
         Ok(args) => args,
         Err(usage) => {
-            usage.print().ok();
+            match usage.use_stderr() && args.iter().any(|arg| may_hold_password(&arg.to_string_lossy())) {
+                true => writeln!(
+                    std::io::stderr(),
+                    "error: {}; see --help. The arguments are not shown, as one may hold a password",
+                    usage.kind()
+                )
+                .ok(),
+                false => usage.print().ok(),
+            };
             return if usage.use_stderr() { 2 } else { 0 };
         }
     };
@@ -78,6 +89,8 @@ async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), P
         Command::Replay(args) => replay::run(args, &client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Serve(args) => serve::run(args, &options, out).await,
+        Command::Workers => workers::run(&client().await?, out).await,
+        Command::Copy(args) => copy::run(args, out).await,
         Command::Keys(args) => keys::run(args, &client().await?, out).await,
         Command::Records(args) => records::run(args, &client().await?, out).await,
         Command::Contracts(args) => contracts::run(args, &client().await?, out).await,

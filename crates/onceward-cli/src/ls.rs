@@ -24,10 +24,10 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if out.json {
         let runs: Vec<_> = runs
             .iter()
-            .map(|RunSummary { id, agent, status, waits, entries, updated, .. }| {
+            .map(|RunSummary { id, agent, queue, status, unattended, waits, entries, updated, .. }| {
                 json!({
-                    "id": id, "agent": agent, "status": status, "waits": waits, "entries": entries,
-                    "updated": time(*updated),
+                    "id": id, "agent": agent, "queue": queue, "status": status, "unattended": unattended,
+                    "waits": waits, "entries": entries, "updated": time(*updated),
                 })
             })
             .collect();
@@ -43,7 +43,7 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
             run.id.to_string(),
             run.agent.clone(),
             run.status.to_string(),
-            waits.join(", "),
+            if run.unattended { "no worker".to_owned() } else { waits.join(", ") },
             run.entries.to_string(),
             time(run.updated),
         ]

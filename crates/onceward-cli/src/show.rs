@@ -30,7 +30,12 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         (plain["started"], plain["updated"]) = (time(run.started).into(), time(run.updated).into());
         return out.object(&plain);
     }
-    let mut facts = vec![("id", run.id.to_string()), ("agent", run.agent.clone()), ("status", run.status.to_string())];
+    let mut facts = vec![
+        ("id", run.id.to_string()),
+        ("agent", run.agent.clone()),
+        ("queue", run.queue.clone()),
+        ("status", run.status.to_string()),
+    ];
     facts.extend(lineage(&run, client).await?.map(|lineage| ("fork of", lineage)));
     facts.extend([
         ("started", time(run.started)),
@@ -59,6 +64,13 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if calls.len() > 1 {
         out.say("")?;
         out.table(calls)?;
+    }
+    if run.unattended {
+        out.say("")?;
+        out.say(format_args!(
+            "No worker takes {} from the queue {}. Start one that does, or run it.",
+            run.agent, run.queue
+        ))?;
     }
     waits(&run.waits, &run.id, client, out)
 }
@@ -89,7 +101,7 @@ pub(crate) fn waits(waits: &[Wait], run: &RunId, client: &Client, out: Output) -
         out.say("")?;
         out.say(format_args!("{}: {}", wait.id, wait.reason()))?;
         out.table(wait.detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "reason").map(shown))?;
-        for remedy in wait.remedies(run, client.options().store_flag()) {
+        for remedy in wait.remedies(run, client.options().store_flag().as_deref()) {
             out.say(format_args!("  {remedy}"))?;
         }
     }

@@ -100,7 +100,7 @@ pub(crate) async fn resume(Resume { mut runs, keep_recorded, diverged }: Resume,
         match async { client.execute(operation::Resume { run: client.run_id(&run)?, keep_recorded }).await }.await {
             Ok(()) => {
                 out.say(format_args!(
-                    "Run {run} is not paused now. Unless it has other waits, it goes on when next run."
+                    "Run {run} is not paused now. Unless it has other waits, it goes on when it is next run, or a worker takes it."
                 ))?;
                 resumed.push(run);
             }

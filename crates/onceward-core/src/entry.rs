@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::access::Role;
 use crate::record::{Check, Data, Decision, Declaration, Terms};
-use crate::run::{Call, EffectTerms, Origin, Rewind, Witness};
+use crate::run::{Assignment, Call, EffectTerms, Origin, Rewind, Witness};
 use crate::{
     Digest, Epoch, Error, Failure, Json, Millis, Outcome, RecordId, Result, RunId, Seq, Timestamp, Value, Wait,
     is_default,
@@ -135,10 +135,10 @@ events! {
     "journal.bookmarked" => Bookmarked { spans: Vec<Span>, }
 
     /// The run was asked for.
-    "run.started" => RunStarted { agent: String, input: Value, }
-    /// A process began to drive the run.
-    "run.leased" => RunLeased {}
-    /// The lease ended with the run unfinished.
+    "run.started" => RunStarted { agent: String, input: Value, ; queue: Option<String>, }
+    /// A process began to drive the run. So many `lapses` of its lease came just before, with nothing achieved.
+    "run.leased" => RunLeased { ; lapses: u32, }
+    /// The run went back to its queue, unfinished.
     "run.released" => RunReleased {}
     /// The run stopped to wait: for these, and for its effects in doubt.
     "run.parked" => RunParked { ; waits: Vec<Wait>, }
@@ -281,6 +281,10 @@ events! {
     "server.started" => ServerStarted { address: String, version: String, }
     /// The server whose start this settles stopped in good order.
     "server.stopped" => ServerStopped {}
+    /// A worker of this release began to take runs.
+    "worker.started" => WorkerStarted { name: String, version: String, takes: Vec<Assignment>, }
+    /// The worker whose start this settles stopped in good order.
+    "worker.stopped" => WorkerStopped {}
 }
 
 impl Event {

@@ -105,6 +105,10 @@ pub enum StoreFault {
     ReadOnly,
     /// Something else is at that place.
     NotAStore,
+    /// The database turns this user away.
+    Refused,
+    /// It has been copied elsewhere, or is being.
+    Retired,
     /// A later release wrote it.
     NewerFormat,
     /// The database reports damage.
@@ -133,6 +137,8 @@ impl Error {
             Self::Tampered { .. } => "tampered",
             Self::Store { fault: StoreFault::Full, .. } => "store_full",
             Self::Store { fault: StoreFault::ReadOnly, .. } => "store_read_only",
+            Self::Store { fault: StoreFault::Refused, .. } => "store_refused",
+            Self::Store { fault: StoreFault::Retired, .. } => "store_retired",
             Self::Store { fault: StoreFault::NotAStore, .. } => "not_a_store",
             Self::Store { fault: StoreFault::NewerFormat, .. } => "newer_format",
             Self::Store { fault: StoreFault::Corrupt, .. } => "store_corrupt",
@@ -141,6 +147,11 @@ impl Error {
             Self::LeaseLost(_) => "lease_lost",
             Self::Stopped => "stopped",
         }
+    }
+
+    /// Whether the store could not be reached, so that asking again later may succeed.
+    pub fn is_outage(&self) -> bool {
+        matches!(self, Self::Store { fault: StoreFault::Unavailable, .. })
     }
 
     /// Reports what is wrong at `field`, a JSON Pointer into the request.

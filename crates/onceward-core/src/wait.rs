@@ -87,7 +87,7 @@ impl Wait {
             ],
             WaitKind::Question => vec![command("answer", &[&self.id, "ANSWER_JSON"], "")],
             WaitKind::Signal => vec![command("signal", &[&self.name, "VALUE_JSON"], "")],
-            WaitKind::Timer => vec!["run it again at its deadline".to_owned()],
+            WaitKind::Timer => vec!["run it again at its deadline, or leave it to a worker".to_owned()],
             WaitKind::Paused => vec![command("resume", &[], "")],
             WaitKind::Doubt => vec![
                 format!("if it happened:  {}", command("settle", &[&self.id], " --happened RESULT_JSON")),
@@ -98,7 +98,10 @@ impl Wait {
                     .to_owned(),
                 format!("or, to let changed steps keep their results:  {}", command("resume", &[], " --keep-recorded")),
             ],
-            WaitKind::Held => vec!["run it again once the cause has passed".to_owned()],
+            WaitKind::Held => vec![format!(
+                "once the cause has passed, run it again, or hand it to workers:  {}",
+                command("resume", &[], "")
+            )],
         }
     }
 }

@@ -26,6 +26,8 @@ pub(crate) const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
 pub(crate) const REPLAYED: &str = "x-idempotency-replayed";
 /// How long a body may take to arrive.
 const UPLOAD: Duration = Duration::from_secs(120);
+/// How long a health check waits for the store.
+const PROBE: Duration = Duration::from_secs(2);
 
 pub(crate) struct Shared {
     pub(crate) host: Host,
@@ -65,9 +67,9 @@ impl Shared {
 
     /// Whether the store answers.
     pub(crate) async fn health(&self) -> Response {
-        match self.host.authenticate("").await {
-            Ok(_) | Err(Error::Unauthorized(_)) => "ok\n".into_response(),
-            Err(_) => Problem::new(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", "the store does not answer")
+        match tokio::time::timeout(PROBE, self.host.authenticate("")).await {
+            Ok(Ok(_) | Err(Error::Unauthorized(_))) => "ok\n".into_response(),
+            _ => Problem::new(StatusCode::SERVICE_UNAVAILABLE, "store_unavailable", "the store does not answer")
                 .into_response(),
         }
     }

@@ -1,15 +1,72 @@
 //! What lists are answered from. It follows from the journals, and is not signed.
 
 use onceward_core::record::{self, RecordStatus};
-use onceward_core::run::{Standing, Status};
-use onceward_core::{RecordId, RunId, Timestamp};
+use onceward_core::run::{Assignment, Phase, Run, Standing, Status};
+use onceward_core::{RecordId, RunId, Seq, Timestamp};
+use serde::{Deserialize, Serialize};
 
 /// What the index holds about one journal.
 #[derive(Clone, Debug, PartialEq, Eq)]
-#[allow(missing_docs, reason = "the fields are those of the folds")]
 pub enum Listing {
-    Run { agent: String, starter: String, standing: Standing, leased: bool },
+    /// It is a run's.
+    Run(RunListing),
+    /// It is a record's.
     Record(record::Standing),
+}
+
+/// What the index holds about a run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the fields are those of the fold")]
+pub struct RunListing {
+    pub agent: String,
+    pub queue: String,
+    pub starter: String,
+    pub standing: Standing,
+    pub leased: bool,
+    pub due: Option<Timestamp>,
+}
+
+impl From<&Run> for RunListing {
+    fn from(run: &Run) -> Self {
+        Self {
+            agent: run.agent.clone(),
+            queue: run.queue().to_owned(),
+            starter: run.starter.clone(),
+            standing: run.standing(),
+            leased: run.phase == Phase::Leased,
+            due: run.due(),
+        }
+    }
+}
+
+/// Which due runs a worker wants.
+#[derive(Clone, Debug)]
+pub struct Claim {
+    /// Those of these agents and queues.
+    pub takes: Vec<Assignment>,
+    /// Those that this caller started.
+    pub starter: Option<String>,
+    /// How many at most.
+    pub limit: usize,
+    /// The time.
+    pub now: Timestamp,
+    /// When they are due again, unless something is written about them first.
+    pub until: Timestamp,
+}
+
+/// A worker that is at work. This is also the form in which it is stored.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct WorkerRow {
+    /// The entry of its start, in the ledger's own journal.
+    pub started: Seq,
+    /// The time of that.
+    pub since: Timestamp,
+    /// What it calls itself.
+    pub name: String,
+    /// The runs that it takes.
+    pub takes: Vec<Assignment>,
+    /// The only caller whose runs it may take, unless it may take anybody's.
+    pub starter: Option<String>,
 }
 
 /// Which runs to list.
@@ -32,6 +89,10 @@ pub struct RunRow {
     pub id: RunId,
     /// Its agent.
     pub agent: String,
+    /// Its queue.
+    pub queue: String,
+    /// Who started it.
+    pub starter: String,
     /// Its status and waits, going by its journal.
     pub standing: Standing,
     /// See [`Store::is_driven`](crate::Store::is_driven).

@@ -6,6 +6,8 @@
 //! lease makes the journal longer.
 
 mod index;
+mod postgres;
+mod records;
 mod sqlite;
 
 use std::ops::Range;
@@ -14,8 +16,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
-pub use index::{Listing, RecordFilter, RunFilter, RunRow, Turn};
-pub use sqlite::Sqlite;
+pub use index::{Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
+pub use postgres::{Address, Postgres, Timekeeper};
+pub use sqlite::{Retirement, Sqlite};
 
 /// What every database must provide.
 #[async_trait]
@@ -45,6 +48,16 @@ pub trait Store: Send + Sync {
 
     /// Up to `limit` runs from the index, newest first.
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>>;
+
+    /// Finds runs that are due, those that have been so for longest first, and hides them from other claims for a while.
+    /// That only spares workers a race: it is the lease that makes a run theirs.
+    async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>>;
+
+    /// Lists a worker for `ttl` from now.
+    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()>;
+
+    /// The workers that are listed, oldest first.
+    async fn workers(&self) -> Result<Vec<WorkerRow>>;
 
     /// Up to `limit` records from the index, each with its place in the order in which they were made.
     async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>>;
@@ -127,4 +140,12 @@ pub struct Row {
     pub envelope: Vec<u8>,
     /// Its erasable part.
     pub payload: Option<Vec<u8>>,
+}
+
+/// A read stops once it holds this much.
+const PAGE_BYTES: usize = 8 << 20;
+
+/// The databases' integers are signed.
+fn bounded(number: u64) -> i64 {
+    number.try_into().unwrap_or(i64::MAX)
 }

@@ -28,7 +28,7 @@ impl Client {
             let remote = Remote::connect(&mut options).await?;
             return Ok(Self::over(Arc::new(remote), options));
         }
-        Ok(Self::over(Arc::new(Engine::open(&options).await?), options))
+        Ok(Self::over(Arc::new(Engine::open(&mut options).await?), options))
     }
 
     /// A client of any backend.
@@ -46,6 +46,22 @@ impl Client {
     pub async fn execute<R: Request>(&self, request: R) -> Result<R::Reply> {
         R::reply(self.send(request.into()).await?)
             .ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+    }
+
+    /// The same for an operation on which a run depends, and which is harmless to repeat.
+    pub(crate) async fn persist<R: Request + Clone>(&self, request: R) -> Result<R::Reply> {
+        while self.options.outlasts_outages() && !self.is_closed() {
+            match self.execute(request.clone()).await {
+                Err(error) if error.is_outage() => {}
+                reply => return reply,
+            }
+            tokio::time::sleep(poll_pause(u32::MAX)).await;
+        }
+        self.execute(request).await
+    }
+
+    pub(crate) fn is_closed(&self) -> bool {
+        self.backend.read().is_none()
     }
 
     /// Carries out an operation whose kind is not known until the program runs.
@@ -75,7 +91,9 @@ impl Client {
         let mut lines = vec![format!("run {run} is waiting")];
         for wait in waits.iter().take(SHOWN) {
             lines.push(format!("  {}: {}", wait.id, wait.reason().replace(char::is_control, " ")));
-            lines.extend(wait.remedies(run, self.options.store_flag()).iter().map(|remedy| format!("    {remedy}")));
+            lines.extend(
+                wait.remedies(run, self.options.store_flag().as_deref()).iter().map(|remedy| format!("    {remedy}")),
+            );
         }
         if waits.len() > SHOWN {
             lines.push(format!("  and {} more, which `onceward show` lists", waits.len() - SHOWN));

@@ -1,11 +1,14 @@
 //! An engine that serves callers in other processes. A server is a face on this.
 
+use std::time::Duration;
+
 use onceward_core::access::Caller;
 use onceward_core::{Limits, RecordId, Result, Seq, Timestamp};
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, Operation, Outlook, Reply};
+use crate::operation::{Backend, Operation, Outlook, Reply, Verified};
+pub use crate::options::may_hold_password;
 
 /// An open store, with its notary key. Cloning is cheap.
 #[derive(Clone)]
@@ -19,7 +22,9 @@ impl Host {
     /// Opens the store that `options` names.
     pub async fn open(options: &Options) -> Result<Self> {
         options.check()?;
-        Engine::open(options).await.map(Self)
+        // A server's callers try again by themselves, and had better hear why.
+        let mut options = Options { patience: options.patience.or(Some(Duration::from_secs(15))), ..options.clone() };
+        Engine::open(&mut options).await.map(|engine| Self(engine.newly_reachable()))
     }
 
     /// Admits the bearer of `api_key`. A session is for one request: it does not notice a revocation.
@@ -73,4 +78,28 @@ impl Session {
     pub async fn outlook(&self, record: Option<&RecordId>) -> Result<Outlook> {
         self.0.outlook(record).await
     }
+}
+
+/// Moves the ledger in the SQLite store that `from` names into the PostgreSQL store `to`, checks every entry there, and
+/// retires the source. At no time can both be written. If it is cut short, calling it again finishes the move.
+pub async fn copy(from: &Options, to: &str) -> Result<Copied> {
+    from.check()?;
+    crate::engine::copy(from, to).await
+}
+
+/// Makes the source of a [`copy`] that was cut short writable again, unless it has been retired.
+pub async fn abort_copy(from: &Options) -> Result<()> {
+    crate::engine::abort_copy(from).await
+}
+
+/// What came of a [`copy`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Copied {
+    /// What the new store holds.
+    pub verified: Verified,
+    /// Its name, less any password.
+    pub store: String,
+    /// Where this machine has its notary key.
+    pub key_file: std::path::PathBuf,
 }

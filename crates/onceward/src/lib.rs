@@ -54,4 +54,4 @@ pub use onceward_core::{
 };
 pub use operation::Moment;
 pub use options::{Options, Secret};
-pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step};
+pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker};

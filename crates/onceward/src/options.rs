@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use onceward_core::{Error, Limits, Result};
+use onceward_store::Address;
 
 use crate::Clock;
 
@@ -33,19 +34,20 @@ impl std::fmt::Debug for Secret {
 }
 
 /// How to open a store and drive runs on it.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 #[non_exhaustive]
 pub struct Options {
     /// The store's name.
     pub store: String,
     /// Whether to make the store if there is none.
     pub create: bool,
-    /// The notary key. By default it lies beside the store.
+    /// The notary key. By default it lies beside a file, and in the user's data folder for PostgreSQL.
     pub key_file: Option<PathBuf>,
     /// The key to show a server.
     pub api_key: Option<Secret>,
-    /// How long a server may be away before an operation fails.
-    pub patience: Duration,
+    /// How long a server or PostgreSQL may be away before an operation fails. If this is not set, runs wait for as long
+    /// as it takes, and anything else for two minutes.
+    pub patience: Option<Duration>,
     /// The name under which entries are reported. A server goes by the API key instead.
     pub actor: String,
     /// How long a holder that has gone silent keeps a run.
@@ -67,7 +69,7 @@ impl Options {
         read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
         read_limit("ONCEWARD_MAX_DEPTH", &mut limits.depth, ceiling.depth)?;
         read_limit("ONCEWARD_MAX_NAME_BYTES", &mut limits.name_bytes, ceiling.name_bytes)?;
-        let mut patience = 120;
+        let mut patience = 0;
         read_limit("ONCEWARD_PATIENCE_SECONDS", &mut patience, 86_400)?;
         let replay = variable("ONCEWARD_REPLAY").zip(variable("ONCEWARD_REPLAY_VERDICT"));
         let replay = replay.map(|(run, file)| ReplayRequest { run, verdict_file: file.into() });
@@ -83,7 +85,7 @@ impl Options {
             key_file: variable("ONCEWARD_KEY_FILE").map(|name| expand_home(&name)),
             actor: variable("ONCEWARD_ACTOR").or_else(|| variable("USER")).unwrap_or("local".to_owned()),
             api_key: variable("ONCEWARD_API_KEY").map(Secret),
-            patience: Duration::from_secs(patience as u64),
+            patience: (patience > 0).then(|| Duration::from_secs(patience as u64)),
             lease: Duration::from_secs(30),
             grace: Duration::from_secs(2),
             limits,
@@ -103,23 +105,75 @@ impl Options {
             .is_some_and(|(scheme, _)| ["http", "https"].iter().any(|it| scheme.eq_ignore_ascii_case(it)))
     }
 
-    /// The file that the store's name stands for.
-    pub(crate) fn store_file(&self) -> Result<PathBuf> {
-        // Only the scheme is quoted: the rest of a URL may hold a password.
-        let problem = match self.store.split_once("://") {
-            Some(_) if self.is_remote() => "a server cannot serve another server".to_owned(),
-            Some((scheme, _)) => format!("there is no {scheme}:// store in this release"),
-            None if self.store.is_empty() => "the store's name is empty".to_owned(),
-            None if self.store == ":memory:" => "a store in memory would not be durable".to_owned(),
-            None => return Ok(expand_home(&self.store)),
-        };
-        Err(Error::Invalid(format!("{problem}; give the path of a file")))
+    pub(crate) fn patience(&self) -> Duration {
+        self.patience.unwrap_or(Duration::from_secs(120))
     }
 
-    /// The store's name, unless a command would find it without being told.
-    pub fn store_flag(&self) -> Option<&str> {
-        Some(self.store.as_str()).filter(|store| *store != DEFAULT_STORE)
+    /// Whether a run waits for its store without limit.
+    pub(crate) fn outlasts_outages(&self) -> bool {
+        self.patience.is_none() && (self.is_remote() || Address::is_meant_by(&self.store))
     }
+
+    /// The database that the store's name stands for.
+    pub(crate) fn database(&self) -> Result<Database> {
+        if Address::is_meant_by(&self.store) {
+            return Address::parse(&self.store, variable).map(|address| Database::Postgres(Box::new(address)));
+        }
+        // Only the scheme is quoted: the rest of a URL may hold a password.
+        let problem = match self.store.split_once("://") {
+            Some(_) if self.is_remote() => "this needs the store itself, and not a server".to_owned(),
+            Some((scheme, _)) if scheme.chars().all(char::is_alphanumeric) => {
+                format!("there is no {scheme}:// store in this release")
+            }
+            Some(_) => "the store's URL cannot be read".to_owned(),
+            None if self.store.starts_with("postgres:") || self.store.starts_with("postgresql:") => {
+                "the store's URL lacks its //".to_owned()
+            }
+            None if may_hold_password(&self.store) => {
+                "the store's name seems to hold a password, and is not a URL".to_owned()
+            }
+            None if self.store.is_empty() => "the store's name is empty".to_owned(),
+            None if self.store == ":memory:" => "a store in memory would not be durable".to_owned(),
+            None => return Ok(Database::Sqlite(expand_home(&self.store))),
+        };
+        Err(Error::Invalid(format!("{problem}; give the path of a file, or a postgres:// URL")))
+    }
+
+    /// The store's name, less any password.
+    pub fn shown_store(&self) -> String {
+        match self.database() {
+            Ok(Database::Postgres(address)) => address.to_string(),
+            Ok(Database::Sqlite(_)) => self.store.clone(),
+            Err(_) if self.is_remote() && !self.store.contains(['@', '?']) => self.store.clone(),
+            Err(_) => "…".to_owned(),
+        }
+    }
+
+    /// The same, unless a command would find the store without being told. One whose name has a password is best found so.
+    pub fn store_flag(&self) -> Option<String> {
+        let is_inherited =
+            Address::is_meant_by(&self.store) && variable("ONCEWARD_STORE").as_ref() == Some(&self.store);
+        (self.store != DEFAULT_STORE && !is_inherited).then(|| self.shown_store())
+    }
+}
+
+impl std::fmt::Debug for Options {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Options")
+            .field("store", &self.shown_store())
+            .field("actor", &self.actor)
+            .finish_non_exhaustive()
+    }
+}
+
+pub(crate) enum Database {
+    Sqlite(PathBuf),
+    Postgres(Box<Address>),
+}
+
+/// Whether `text` looks like a way to connect to a database, password and all.
+pub fn may_hold_password(text: &str) -> bool {
+    text.to_ascii_lowercase().contains("password=") || text.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
 }
 
 pub(crate) fn check_span(name: &str, span: Duration) -> Result<()> {

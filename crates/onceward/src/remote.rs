@@ -71,7 +71,7 @@ impl Remote {
         }
         let http = http.build().map_err(|error| invalid(&format!("cannot be used: {}", cause(&error))))?;
         let address = url.as_str().trim_end_matches('/').to_owned();
-        let remote = Self { http, address, patience: options.patience, clock: Clock::following() };
+        let remote = Self { http, address, patience: options.patience(), clock: Clock::following() };
         if let Reply::Hello(welcome) = remote.execute(Hello {}.into()).await? {
             (options.limits, options.actor, options.clock) =
                 (welcome.limits, welcome.caller.name, remote.clock.clone());
@@ -130,7 +130,12 @@ impl Backend for Remote {
         let needs_key = match &operation {
             Operation::ReportCalls(ReportCalls { reports, .. }) => reports.iter().any(Report::is_counted),
             // A lease that nobody heard of runs out. Its reply would store the run's calls a second time.
-            Operation::Acquire(_) | Operation::Renew(_) | Operation::Start(_) | Operation::End(_) => false,
+            Operation::Acquire(_) | Operation::PickUp(_) => false,
+            Operation::Renew(_)
+            | Operation::Start(_)
+            | Operation::End(_)
+            | Operation::FindDue(_)
+            | Operation::RenewWorker(_) => false,
             _ => row.writes,
         };
         let key = needs_key.then(random::uuid).transpose()?.map(|key| key.to_string());

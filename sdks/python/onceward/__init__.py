@@ -37,6 +37,7 @@ from ._runtime import Runtime
 from ._step import step
 from ._views import Cancellation, Effect, Entry, RunSummary, Snapshot, Wait
 from ._waits import ask, receive, sleep
+from ._worker import Worker
 
 __all__ = [
     "Agent",
@@ -70,6 +71,7 @@ __all__ = [
     "Wait",
     "Waiting",
     "Winner",
+    "Worker",
     "__version__",
     "agent",
     "aio",

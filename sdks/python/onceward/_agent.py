@@ -1,5 +1,6 @@
 """Agents."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
@@ -7,7 +8,7 @@ from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 from ._arguments import Parameters
 from ._context import in_agent
 from ._modes import is_async
-from ._options import name_of
+from ._options import name_of, text
 from ._values import Hints
 
 P = ParamSpec("P")
@@ -25,6 +26,13 @@ class Agent(Generic[P, T_co]):
         self._parameters = Parameters(function, self.name, ignore)
         self._is_async = is_async(function)
         self._returns = Hints.of(function)
+        self._queue: str | None = None
+
+    def options(self, *, queue: str) -> "Agent[P, T_co]":
+        """The same agent, with its runs in `queue`. A worker that is given it takes them from there."""
+        changed = copy.copy(self)
+        changed._queue = text("a queue's name", queue)
+        return changed
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co:
         in_agent(self.name)

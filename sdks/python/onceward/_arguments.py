@@ -27,6 +27,10 @@ class Parameters:
         if self.keywords is None and (unknown := self.ignored - self.signature.parameters.keys()):
             raise Invalid(f"ignore names {min(unknown)!r}, which is not a parameter of {name}")
 
+    def needs(self) -> frozenset[str]:
+        """The ignored parameters that have no default."""
+        return self.ignored.intersection(self.signature.parameters).difference(self.defaults)
+
     def recorded(self, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """The arguments by name, less those that are ignored or equal to their defaults."""
         if self._positional is not None and not kwargs and len(args) == len(self._positional):

@@ -39,26 +39,35 @@ class Launch:
         parameters = self.agent._parameters
         return parameters.encode(self.store, parameters.recorded(self.store, self.args, self.kwargs))
 
+    async def start(self, mode: Mode) -> str:
+        """Queues the run. Ignored arguments may be left out, as whoever drives it brings its own."""
+        parameters = self.agent._parameters
+        with contextlib.suppress(TypeError):
+            given = parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
+            self.kwargs = self.kwargs | dict.fromkeys(parameters.needs() - given.keys())
+        await mode.wait(self.store.start(self.id, self.agent.name, self.input(), self.agent._queue))
+        return self.id
+
     async def run(self, mode: Mode) -> Any:
         """Returns the result, or an error to `Raise`."""
         if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (self.store, self.id):
             raise Invalid(f"run {self.id} was run from inside itself, and would wait for itself for ever")
         input, retry = self.input(), True
         while True:
-            opened = await mode.wait(self.store.drive(self.id, self.agent.name, input, retry))
+            opened = await mode.wait(self.store.drive(self.id, self.agent.name, input, self.agent._queue, retry))
             if isinstance(opened, Outcome):
                 return answer_of_run(self.id, opened, self.agent._returns)
             with contextlib.suppress(LeaseLost):
-                return await self._drive(mode, Drive(self.store, self.id, opened, self.probe))
+                return await self.drive(mode, Drive(self.store, self.id, opened, self.probe))
             retry = False
 
     async def replay(self, mode: Mode) -> None:
         driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))
         # The record of an unfinished run ends in a wait.
         with contextlib.suppress(Waiting):
-            await self._drive(mode, Drive(self.store, self.id, driver, None))
+            await self.drive(mode, Drive(self.store, self.id, driver, None))
 
-    async def _drive(self, mode: Mode, drive: Drive) -> Any:
+    async def drive(self, mode: Mode, drive: Drive) -> Any:
         try:
             answer, ending = await self._call_agent(mode, drive)
             await mode.wait(drive.driver.finish(ending))
@@ -68,6 +77,8 @@ class Launch:
         except BaseException as interruption:
             # Asking why the driver halted raises the reason. It is `Stopped` if the interruption was the only one.
             unwound = not isinstance(interruption, KeyboardInterrupt | SystemExit) and not drive.abandoned()
+            if unwound:
+                drive.driver.blame(ascii(drive.fatal or interruption))
             try:
                 await mode.wait(drive.driver.release())
             except (OncewardError, LeaseLost, Stopped) as reason:

@@ -123,7 +123,10 @@ class _Handle:
         await self._mode.wait(self._store.pause(self.id, reason and text("reason", reason)))
 
     async def _resume(self, *, keep_recorded: bool = False) -> None:
-        """Ends a pause. With `keep_recorded`, the steps so far keep their results even for other arguments."""
+        """Ends a pause, and hands a run that is stuck or has failed back to workers.
+
+        With `keep_recorded`, the steps so far keep their results even for other arguments.
+        """
         await self._mode.wait(self._store.resume(self.id, bool(keep_recorded)))
 
     async def _cancel(self, *, reason: str | None = None) -> Cancellation:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ._agent import Agent
@@ -16,6 +16,7 @@ from ._options import Duration, count, millis, text
 from ._records import AwaitedRecords, BlockingRecords
 from ._run import AsyncRun, Run
 from ._views import RunSummary, read_summaries
+from ._worker import Worker, work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,8 +26,8 @@ class Runtime:
     """An open store, on which runs are driven. Threads and tasks may share one.
 
     Args:
-        store: The store's file, which is made if need be, or a server's URL. By default `$ONCEWARD_STORE`, or
-            `.onceward/ledger.db`.
+        store: A file or a `postgres://` URL, where the store is made if need be, or a server's URL. By default
+            `$ONCEWARD_STORE`, or `.onceward/ledger.db`.
         lease: How long a process that has frozen keeps its runs. Thirty seconds by default.
         grace: How long a replay may stand still before it counts as diverged. Two seconds by default.
         api_key: The key to show a server. By default `$ONCEWARD_API_KEY`.
@@ -78,8 +79,28 @@ class Runtime:
         _block_on(agent, Launch(self._store, None, id, agent, (), ignored).replay)
 
     def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
-        """Queues the run `id` without driving it."""
-        return Run(self._store, complete(_start(BLOCKING, Launch(self._store, self._probe, id, agent, args, kwargs))))
+        """Queues the run `id` for a worker. Arguments that the agent ignores may be left out."""
+        return Run(self._store, complete(Launch(self._store, self._probe, id, agent, args, kwargs).start(BLOCKING)))
+
+    def work(
+        self,
+        *agents: Agent[..., Any],
+        queues: str | Iterable[str] | None = None,
+        concurrency: int | None = None,
+        dependencies: Mapping[str, Any] | None = None,
+        drain: Duration | None = None,
+        name: str | None = None,
+    ) -> None:
+        """Drives the runs of `agents` as they come due, until SIGTERM or Ctrl-C. A second signal ends the process.
+
+        Args:
+            queues: Where to take runs from. By default, each agent's own queue.
+            concurrency: How many runs to drive at once. Sixteen by default.
+            dependencies: Values for the parameters that the agents `ignore`, such as a pool. They are never recorded.
+            drain: How long steps get to finish at the end. Twenty seconds by default. Effects are always waited for.
+            name: What the worker is listed as. By default, the machine's name and the process id.
+        """
+        work(Worker(self._store, agents, queues, concurrency, dependencies, drain, name))
 
     def get(self, id: str) -> Run:
         """A handle on the run `id`. Raises `NotFound` if there is none."""
@@ -120,7 +141,19 @@ class AsyncRuntime:
         await Launch(self._store, None, id, agent, (), ignored).replay(AWAITING)
 
     async def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> AsyncRun:
-        return AsyncRun(self._store, await _start(AWAITING, Launch(self._store, self._probe, id, agent, args, kwargs)))
+        return AsyncRun(self._store, await Launch(self._store, self._probe, id, agent, args, kwargs).start(AWAITING))
+
+    def worker(
+        self,
+        *agents: Agent[..., Any],
+        queues: str | Iterable[str] | None = None,
+        concurrency: int | None = None,
+        dependencies: Mapping[str, Any] | None = None,
+        drain: Duration | None = None,
+        name: str | None = None,
+    ) -> Worker:
+        """Like `Runtime.work`, but it works for the length of an `async with` block, and handles no signals."""
+        return Worker(self._store, agents, queues, concurrency, dependencies, drain, name)
 
     async def get(self, id: str) -> AsyncRun:
         return AsyncRun(self._store, await _find(AWAITING, self._store, id))
@@ -135,11 +168,6 @@ def _block_on(agent: Agent[Any, Any], work: Callable[[Mode], Coroutine[Any, Any,
     if asyncio._get_running_loop() is not None:
         raise Invalid(f"{agent.name} is async and an event loop is running; await the twin in rt.aio instead")
     return asyncio.run(work(AWAITING))
-
-
-async def _start(mode: Mode, launch: Launch) -> str:
-    await mode.wait(launch.store.start(launch.id, launch.agent.name, launch.input()))
-    return launch.id
 
 
 async def _find(mode: Mode, store: Store, id: str) -> str:

@@ -36,11 +36,16 @@ class Entry:
 
 @dataclass(frozen=True)
 class RunSummary:
-    """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal."""
+    """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal.
+
+    It is `unattended` if it is queued, and no worker that is present would take it.
+    """
 
     id: str
     agent: str
+    queue: str
     status: str
+    unattended: bool
     waits: list[str]
     entries: int
     updated: datetime
@@ -56,7 +61,9 @@ class Snapshot:
 
     id: str
     agent: str
+    queue: str
     status: str
+    unattended: bool
     started: datetime
     updated: datetime
     entries: int

@@ -163,6 +163,10 @@ impl Driver {
         self.0.get().map(|driver| driver.stop())
     }
 
+    fn blame(&self, why: &str) -> PyResult<()> {
+        self.0.get().map(|driver| driver.blame(why))
+    }
+
     fn halted(&self) -> PyResult<Op> {
         self.0.op(|driver| async move {
             driver.halted().await;

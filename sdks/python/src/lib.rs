@@ -8,6 +8,7 @@ mod op;
 mod process;
 mod store;
 mod values;
+mod worker;
 
 use std::ffi::OsString;
 
@@ -30,6 +31,8 @@ mod _native {
     use super::store::{Moment, Store};
     #[pymodule_export]
     use super::values::{Failure, Outcome, Value};
+    #[pymodule_export]
+    use super::worker::Worker;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -2,10 +2,10 @@
 
 use std::time::Duration;
 
-use onceward::driver::{self, Opened};
+use onceward::driver::{self, Opened, WorkerSpec};
 use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Start, wire};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
-use onceward_core::run::{Amendment, ForkEffects};
+use onceward_core::run::{Amendment, Assignment, DEFAULT_QUEUE, ForkEffects};
 use onceward_core::{RunId, Timestamp};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -16,6 +16,7 @@ use crate::call::Driver;
 use crate::op::Op;
 use crate::process::{Opening, Owned};
 use crate::values::{Outcome, Value, raise};
+use crate::worker::Worker;
 
 #[pyclass(frozen)]
 pub(crate) struct Store {
@@ -107,18 +108,35 @@ impl Store {
         onceward::Value::from_plain(json, &self.client()?.options().limits).map(Value).map_err(raise)
     }
 
-    fn drive(&self, run: &str, agent: String, input: Value, retry: bool) -> PyResult<Op> {
+    fn drive(&self, run: &str, agent: String, input: Value, queue: Option<String>, retry: bool) -> PyResult<Op> {
         let tasks = self.tasks.clone();
         self.on(run, |client, run| async move {
-            Ok(match driver::Driver::open(&client, &run, &agent, &input.0, retry).await? {
+            Ok(match driver::Driver::open(&client, &Start { run, agent, input: input.0, queue }, retry).await? {
                 Opened::Driving(driver) => Either::Driving(Driver::new(driver, tasks)),
                 Opened::Ended(outcome) => Either::Ended(outcome.into()),
             })
         })
     }
 
-    fn start(&self, run: &str, agent: String, input: Value) -> PyResult<Op> {
-        self.on(run, |client, run| async move { client.execute(Start { run, agent, input: input.0 }).await })
+    fn start(&self, run: &str, agent: String, input: Value, queue: Option<String>) -> PyResult<Op> {
+        self.on(run, |client, run| async move { client.execute(Start { run, agent, input: input.0, queue }).await })
+    }
+
+    fn worker(
+        &self,
+        takes: Vec<(String, Option<String>)>,
+        name: Option<String>,
+        concurrency: Option<usize>,
+        drain_ms: Option<u64>,
+    ) -> PyResult<Op> {
+        let (client, tasks, mut spec) = (self.client()?.clone(), self.tasks.clone(), WorkerSpec::default());
+        let assign =
+            |(agent, queue): (_, Option<_>)| Assignment { agent, queue: queue.unwrap_or(DEFAULT_QUEUE.to_owned()) };
+        spec.takes = takes.into_iter().map(assign).collect();
+        spec.name = name.unwrap_or(spec.name);
+        spec.concurrency = concurrency.unwrap_or(spec.concurrency);
+        spec.drain = drain_ms.map_or(spec.drain, Duration::from_millis);
+        Ok(Op::new(&self.tasks, async move { Ok(Worker::new(driver::Worker::start(&client, spec).await?, tasks)) }))
     }
 
     fn rehearse(&self, run: &str, agent: String) -> PyResult<Op> {

@@ -3,14 +3,16 @@ import os
 import pytest
 
 import onceward as ow
+from postgres import Postgres
 from serving import Server
 from stage import Stage
 
 
 @pytest.fixture(autouse=True)
-def no_settings_from_outside(monkeypatch):
-    for name in [name for name in os.environ if name.startswith("ONCEWARD_")]:
+def no_settings_from_outside(monkeypatch, tmp_path):
+    for name in [name for name in os.environ if name.startswith(("ONCEWARD_", "PG"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "data"))
 
 
 @pytest.fixture
@@ -28,3 +30,16 @@ def rt(stage):
 @pytest.fixture
 def server(stage):
     return Server(stage)
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    """A server that tests share, and so must not stop."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def own_postgres():
+    with Postgres() as server:
+        yield server

@@ -68,9 +68,9 @@ class Caller:
 class Server:
     """`onceward serve`, with an `operator` and a `stranger` who has no key."""
 
-    def __init__(self, stage, *flags, **env):
+    def __init__(self, stage, *flags, name="operator", **env):
         self.stage, self.flags, self.url = stage, flags, "http://127.0.0.1:0"
-        made = stage.cli("keys", "create", "operator", "--role", "operator", "--owner", "operations", "--json")
+        made = stage.cli("keys", "create", name, "--role", "operator", "--owner", "operations", "--json")
         self.operator, self.stranger = Caller(self, json.loads(made)["key"]), Caller(self, None)
         self.start(**env)
 

@@ -11,8 +11,8 @@ from conformance import world
 from conformance.adapter import Adapter, Outcome
 from conformance.probes import PROBES
 from conformance.trial import Broken
+from postgres import url
 
-ONCEWARD = [sys.executable, "-m", "conformance.adapters.onceward"]
 BY_NAME = {probe.stage.__name__: probe for probe in PROBES}
 RESULT = world.STORE / "result"
 
@@ -63,8 +63,13 @@ class Bare(Careless):
     answer = Adapter.answer
 
 
-def judge(name, adapter=None):
-    command = [sys.executable, __file__, adapter.__name__] if adapter else ONCEWARD
+def judge(name, adapter):
+    """`adapter` is one of the classes here, or the name of a module in `conformance.adapters`."""
+    is_module = isinstance(adapter, str)
+    command = [
+        sys.executable,
+        *(["-m", f"conformance.adapters.{adapter}"] if is_module else [__file__, adapter.__name__]),
+    ]
     return replace(BY_NAME[name], trials=1).judge(command)
 
 
@@ -74,8 +79,13 @@ def judge_all(adapter_for):
         return dict(zip(BY_NAME, pool.map(lambda name: judge(name, adapter_for(name)), BY_NAME), strict=True))
 
 
-def test_onceward_passes_every_probe():
-    verdicts = judge_all(lambda name: None)
+@pytest.mark.parametrize("adapter", ["onceward", "onceward_postgres", "onceward_server"])
+def test_onceward_passes_every_probe(adapter, postgres, server, monkeypatch):
+    monkeypatch.setenv("CONFORMANCE_POSTGRES", url(postgres.port))
+    monkeypatch.setenv("CONFORMANCE_SERVER", server.url)
+    monkeypatch.setenv("CONFORMANCE_LEDGER", str(server.stage.store))
+    monkeypatch.setenv("ONCEWARD_API_KEY", server.operator.key)
+    verdicts = judge_all(lambda name: adapter)
     assert {name: verdict for name, verdict in verdicts.items() if verdict.kind != "holds"} == {}
 
 

@@ -37,9 +37,7 @@ class Api:
     def check(self, case, caller=None):
         key = (caller or self.server.operator).key
         response = case.call(headers={"Authorization": f"Bearer {key}"}, timeout=PATIENCE)
-        # Not covered: the body of this reply. Schemathesis 4.32 cannot load a reply's schema that is a bare tuple.
-        is_tuple = (case.operation.path, response.status_code) == ("/v1/operations/amendable", 200)
-        case.validate_response(response, checks=CHECKS[:-1] if is_tuple else CHECKS)
+        case.validate_response(response, checks=CHECKS)
         self.statuses[case.operation.label, response.status_code] += 1
         return response
 

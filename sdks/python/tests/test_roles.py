@@ -26,6 +26,7 @@ EVERYBODY = (ANY, ANY, ANY, ANY, ANY)
 
 LAUNCH = {"agent": "a", "input": None}
 LEASE = LAUNCH | {"ttl": 600_000, "retry": False}
+TAKES = {"takes": [{"agent": "a", "queue": "default"}]}
 FORK = {"effects": {"live": False, "undo": False}, "dry_run": False}
 
 # For each operation: what each of `ROLES` gets, and a sound request about some `Things`.
@@ -35,6 +36,12 @@ OPERATIONS = {
     "renew": (DRIVE, lambda it: it.leased() | {"ttl": 600_000}),
     "report_calls": (DRIVE, lambda it: it.leased() | {"seen": 0, "reports": []}),
     "end": (DRIVE, lambda it: it.leased() | {"ending": "release"}),
+    "find_due": ((ANY, ANY, NO, NO, ANY), lambda it: TAKES | {"limit": 1, "wait": 0}),
+    "pick_up": (DRIVE, lambda it: it.queued() | {"ttl": 600_000, "suspects": False}),
+    "start_worker": ((ANY, ANY, NO, NO, ANY), lambda it: TAKES | {"name": "w"}),
+    "renew_worker": ((OWN, OWN, NO, NO, OWN), lambda it: it.worker() | {"ttl": 600_000}),
+    "stop_worker": ((OWN, OWN, NO, NO, OWN), lambda it: it.worker()),
+    "list_workers": (AUDIT, lambda it: {}),
     "settle": (OPERATE, lambda it: it.waiting(doubter) | {"finding": "not_happened"}),
     "answer": ((NO, NO, ANY, NO, ANY), lambda it: it.waiting(asker) | {"answer": True}),
     "signal": (INTERRUPT, lambda it: it.looping() | {"name": "go", "value": 1}),
@@ -110,6 +117,9 @@ class Things:
         self.driver.server.operator.post("/v1/operations/pause", run)
         return run
 
+    def worker(self):
+        return {"worker": self.driver.post("/v1/operations/start_worker", TAKES | {"name": "w"})}
+
     def record(self):
         return {"record": self.rt.records.declare("Pay").id}
 
@@ -158,8 +168,7 @@ class TestOperations:
         me, other = server.caller("me"), server.caller("other")
         with other.runtime() as rt:
             things = Things(rt, other)
-            # Not covered: `report_calls` and `end`, which answer 409 for a missing run.
-            names = {name for name, (row, _) in OPERATIONS.items() if row[0] == OWN} - {"report_calls", "end"}
+            names = {name for name, (row, _) in OPERATIONS.items() if row[0] == OWN and not name.endswith("_worker")}
             hidden = [(f"/v1/operations/{name}", OPERATIONS[name][1](things)) for name in sorted(names)]
             id = things.record()["record"]
         requests = [("POST", path, json.dumps(body), body.get("run") or body["record"]) for path, body in hidden]

@@ -39,7 +39,9 @@ pub(crate) enum Part {
     Durable { payments: SocketAddr, run: String },
 }
 
-pub(crate) async fn play(part: Part, options: Options) -> Done {
+pub(crate) async fn play(part: Part, mut options: Options) -> Done {
+    // On any store but a file, this is how long a death takes to be noticed.
+    options.lease = Duration::from_secs(2);
     match part {
         Part::Service => service::serve(process::input()?)?,
         Part::Plain { payments } => agent::plain(process::input()?, payments).await?,
@@ -60,10 +62,11 @@ pub(crate) async fn run(args: Args, options: Options, this_program: &[OsString],
     out.say("Its model is a stand-in that looks for words such as \"refund\", \"twice\" and \"broken\". The payment")?;
     out.say("service is a stand-in too: it runs in another process, and pays whatever it is asked to.")?;
 
-    let trial = Trial { this_program, tickets: &tickets, kill_at: owed.len() / 2 + 1, out };
+    let trial =
+        Trial { this_program, store: &client.options().store, tickets: &tickets, kill_at: owed.len() / 2 + 1, out };
     out.say("")?;
     out.say("With Onceward")?;
-    let durable = trial.run("durable", &[&run, &format!("--store={}", client.options().store)])?;
+    let durable = trial.run("durable", &[&run])?;
     out.say("With a plain restart")?;
     let plain = trial.run("plain", &[])?;
     let verified = client.execute(Verify {}).await?;
@@ -85,10 +88,10 @@ pub(crate) async fn run(args: Args, options: Options, this_program: &[OsString],
     out.say(format_args!(
         "The ledger verifies: {} signed entries in {}. To look at the run:",
         verified.entries,
-        client.options().store
+        client.options().shown_store()
     ))?;
     let store =
-        client.options().store_flag().map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
+        client.options().store_flag().map(|store| format!(" --store={}", shell_word(&store))).unwrap_or_default();
     let program = if std::env::var_os("CARGO").is_some() { "cargo run --release --" } else { "onceward" };
     ["show", "log"].iter().try_for_each(|command| out.say(format_args!("  {program} {command} {run}{store}")))
 }
@@ -96,6 +99,7 @@ pub(crate) async fn run(args: Args, options: Options, this_program: &[OsString],
 /// One agent against a payment service of its own.
 struct Trial<'a> {
     this_program: &'a [OsString],
+    store: &'a str,
     tickets: &'a [Ticket],
     /// The payment after which the agent is killed, from 1.
     kill_at: usize,
@@ -105,14 +109,20 @@ struct Trial<'a> {
 impl Trial<'_> {
     /// Runs the agent, kills it, starts it again, and returns the service's books.
     fn run(&self, part: &str, args: &[&str]) -> Result<Vec<Payment>, Problem> {
-        let mut service = Process::start(self.this_program, &["service"], &self.kill_at)?;
+        let mut service = Process::start(self.this_program, self.store, &["service"], &self.kill_at)?;
         let mut announcements = service.output()?;
         let address: SocketAddr = read_line(&mut announcements)?;
         let (announce, withheld) = mpsc::channel();
         std::thread::spawn(move || read_line::<Payment>(&mut announcements).map(|payment| announce.send(payment)));
 
-        let start =
-            || Process::start(self.this_program, &[&[part, &address.to_string()], args].concat(), &self.tickets);
+        let start = || {
+            Process::start(
+                self.this_program,
+                self.store,
+                &[&[part, &address.to_string()], args].concat(),
+                &self.tickets,
+            )
+        };
         let mut agent = start()?;
         self.out.say(format_args!("  The agent starts, as process {}.", agent.id()))?;
         let status = loop {

@@ -13,12 +13,23 @@ use super::service::{read_line, send};
 pub(super) struct Process(Child);
 
 impl Process {
-    /// Starts a part, and sends it `input`.
-    pub(super) fn start(this_program: &[OsString], args: &[&str], input: &impl Serialize) -> io::Result<Self> {
+    /// Starts a part, and sends it `input`. The store is not among its arguments, where all could see a password.
+    pub(super) fn start(
+        this_program: &[OsString],
+        store: &str,
+        args: &[&str],
+        input: &impl Serialize,
+    ) -> io::Result<Self> {
         let (program, leading) =
             this_program.split_first().ok_or_else(|| io::Error::other("this program cannot find itself"))?;
         let mut command = Command::new(program);
-        command.args(leading).arg("demo-part").args(args).stdin(Stdio::piped()).stdout(Stdio::piped());
+        command
+            .args(leading)
+            .arg("demo-part")
+            .args(args)
+            .env("ONCEWARD_STORE", store)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped());
         let process = Self(command.spawn()?);
         process.0.stdin.as_ref().map_or(Ok(()), |stdin| send(stdin, input))?;
         Ok(process)

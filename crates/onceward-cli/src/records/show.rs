@@ -66,7 +66,7 @@ pub(super) fn record(it: &RecordView, client: &Client, out: Output) -> Done {
         statement.iter().for_each(|it| add(label, format!("{}: {}", it.by, it.reason.as_deref().unwrap_or_default())));
     }
     let store =
-        client.options().store_flag().map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
+        client.options().store_flag().map(|store| format!(" --store={}", shell_word(&store))).unwrap_or_default();
     for step in it.next_steps.iter().filter(|step| step.body_schema.is_some()) {
         add("you can", format!("onceward records {} {}{}{store}", step.action, it.id, operands(step, it)));
     }

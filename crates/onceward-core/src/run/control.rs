@@ -56,10 +56,12 @@ impl Run {
         Ok(self.paused.is_none().then(|| Event::RunPaused { reason: reason.map(str::to_owned) }.into()))
     }
 
-    /// The entry that ends a pause. With `keep_recorded`, it also lets the steps so far stand for changed ones.
-    pub fn resume(&self, id: &RunId, keep_recorded: bool) -> Result<Option<Draft>> {
-        if keep_recorded { self.check_mendable(id) } else { self.check_unfinished(id) }?;
-        Ok((keep_recorded || self.paused.is_some()).then(|| Event::RunResumed { keep_recorded }.into()))
+    /// The entries that end a pause, and have workers try again a run that is stuck or has failed. With `keep_recorded`,
+    /// they also let the steps so far stand for changed ones.
+    pub fn resume(&self, id: &RunId, keep_recorded: bool) -> Result<Vec<Draft>> {
+        self.check_mendable(id)?;
+        let resumed = (keep_recorded || self.paused.is_some()).then(|| Event::RunResumed { keep_recorded }.into());
+        Ok(resumed.into_iter().chain(self.requeue(id)?).collect())
     }
 
     /// The entries that cancel the run, unless it is cancelled.

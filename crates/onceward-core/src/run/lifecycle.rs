@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Witness, effect};
-use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
+use super::{CallKind, CallRecord, DEFAULT_QUEUE, Effect, Finding, Phase, Run, Stage, Witness, effect};
+use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind, check_slug};
 
 /// A run's status, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -103,15 +103,19 @@ pub enum Ending {
     },
     /// The process is leaving.
     Release,
+    /// A worker cannot drive the run, for this reason, and no other should try.
+    Hold(String),
 }
 
 impl Run {
-    /// The entry that starts the run, or nothing if this same run has already started.
-    pub fn start(&self, id: &RunId, agent: &str, input: &Value) -> Result<Option<Draft>> {
+    /// The entry that starts the run, or nothing if this same run has already started, in whichever queue.
+    pub fn start(&self, id: &RunId, agent: &str, input: &Value, queue: Option<&str>) -> Result<Option<Draft>> {
+        queue.map(|queue| check_slug("/queue", queue)).transpose()?;
         let differs =
             |what: String| Err(Error::Conflict(format!("run {id} was started with {what}; choose another id")));
         if self.phase == Phase::Absent {
-            Ok(Some(Event::RunStarted { agent: agent.to_owned(), input: input.clone() }.into()))
+            let queue = queue.filter(|queue| *queue != DEFAULT_QUEUE).map(str::to_owned);
+            Ok(Some(Event::RunStarted { agent: agent.to_owned(), input: input.clone(), queue }.into()))
         } else if self.agent != agent {
             differs(format!("the agent {}, not {agent}", self.agent))
         } else if self.input != *input && self.input.digest()? != input.digest()? {
@@ -138,7 +142,11 @@ impl Run {
             _ => None,
         };
         let epoch = Some(Epoch(self.epoch.0 + 1));
-        let own = [Event::RunLeased {}].into_iter().chain(retried).map(|event| Draft { epoch, settles: None, event });
+        let own = [Event::RunLeased { lapses: self.lapses_by_now() }].into_iter().chain(retried).map(|event| Draft {
+            epoch,
+            settles: None,
+            event,
+        });
         Ok(Acquisition::Lease(own.chain(self.doubt_in_flight(epoch)).collect()))
     }
 
@@ -162,6 +170,7 @@ impl Run {
             Ending::Park { waits, .. } if waits.is_empty() && self.paused.is_some() => Event::RunReleased {},
             Ending::Park { waits, .. } => Event::RunParked { waits: waits.clone() },
             Ending::Release => Event::RunReleased {},
+            Ending::Hold(why) => self.hold(why),
         };
         let epoch = Some(self.epoch);
         let mut drafts: Vec<_> = self.doubt_in_flight(epoch).collect();
@@ -249,7 +258,7 @@ impl Run {
     }
 
     /// The waits that the holder gave when it parked, less a divergence that a person has since answered.
-    fn parked_for(&self) -> impl Iterator<Item = &Wait> {
+    pub(super) fn parked_for(&self) -> impl Iterator<Item = &Wait> {
         let waits = if let Phase::Parked(waits) = &self.phase { waits.as_slice() } else { &[] };
         waits
             .iter()
@@ -261,7 +270,7 @@ impl Run {
     }
 
     /// When a lease ends, nobody is left who could report on its attempts.
-    fn doubt_in_flight(&self, epoch: Option<Epoch>) -> impl Iterator<Item = Draft> {
+    pub(super) fn doubt_in_flight(&self, epoch: Option<Epoch>) -> impl Iterator<Item = Draft> {
         self.unsettled_effects().filter(|(_, effect)| matches!(effect.stage, Stage::InFlight { .. })).map(
             move |(record, _)| Draft {
                 epoch,

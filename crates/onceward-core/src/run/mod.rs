@@ -4,7 +4,7 @@
 //! matched against the journal ([`Replay`]). A recorded one returns its outcome; a new one executes, and the process
 //! reports what came of it (`report`). Steps (`step`) are recorded after they execute, and effects (`effect`) before
 //! and after. People come in through questions and signals (`waiting`), by pausing and cancelling (`control`), and by
-//! editing and forking (`rewind`, `leftover`).
+//! editing and forking (`rewind`, `leftover`). Workers take the runs that can go on (`queue`).
 //!
 //! [`Run`] is the fold. It keeps only the calls that a replay can still make: when a turn or item ends (`frame`), the
 //! calls inside it are dropped, which is why resuming a long loop costs no more than resuming a short one.
@@ -17,6 +17,7 @@ mod keys;
 mod leftover;
 mod lifecycle;
 mod matching;
+mod queue;
 mod report;
 mod retry;
 mod rewind;
@@ -37,6 +38,7 @@ pub use keys::Keys;
 pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
+pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
 pub use report::{Attempt, Fact, Report, Ruling};
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
 pub use script::{Cue, Script};
@@ -68,6 +70,9 @@ pub struct Run {
     pub keep_before: Option<Seq>,
     /// Where the run was forked from.
     pub parent: Option<Origin>,
+    queue: Option<String>,
+    /// How many leases in a row had lapsed before the latest, with nothing achieved.
+    lapses: u32,
     gate: Gate,
     /// The effects left behind that no call has claimed.
     leftovers: Vec<Leftover>,
@@ -213,12 +218,13 @@ impl Fold for Run {
             return Err("it was written under an old lease");
         }
         self.phase = match &entry.event {
-            Event::RunStarted { agent, input } => {
-                (self.agent, self.input) = (agent.clone(), input.clone());
+            Event::RunStarted { agent, input, queue } => {
+                (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());
                 (self.starter, self.owner) = (entry.actor.clone(), entry.principal.clone());
                 Phase::Queued
             }
-            Event::RunLeased {} => {
+            Event::RunLeased { lapses } => {
+                self.lapses = *lapses;
                 (self.epoch, self.leased_at) = (entry.epoch.ok_or("a lease has no epoch")?, entry.seq);
                 Phase::Leased
             }

@@ -185,8 +185,11 @@ impl Run {
 
     /// When a run that waits for nothing but timers is next due.
     pub fn asleep_until(&self) -> Option<Timestamp> {
-        let only_timers = self.standing().waits == [WaitKind::Timer];
-        self.waiting().filter(|_| only_timers).filter_map(|(_, pending)| pending.deadline).min()
+        self.next_deadline().filter(|_| self.standing().waits == [WaitKind::Timer])
+    }
+
+    pub(super) fn next_deadline(&self) -> Option<Timestamp> {
+        self.waiting().filter_map(|(_, pending)| pending.deadline).min()
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.

@@ -32,7 +32,7 @@ pub(crate) struct Story {
 impl Story {
     pub(crate) fn begin() -> Self {
         let mut story = Self::default();
-        story.write(story.run.start(&id(), "agent", &value("null")).expect("the run is new"));
+        story.write(story.run.start(&id(), "agent", &value("null"), None).expect("the run is new"));
         story.take_over();
         story
     }

@@ -114,8 +114,8 @@ impl System {
                 state.settle(id, &wait, &finding, driven).unwrap_or_default()
             }
             Deed::Pause => vec![state.pause(id, None).ok()??],
-            Deed::Resume => vec![state.resume(id, false).ok()??],
-            Deed::KeepRecorded => vec![state.resume(id, true).ok()??],
+            Deed::Resume => Some(state.resume(id, false).ok()?).filter(|it| !it.is_empty())?,
+            Deed::KeepRecorded => state.resume(id, true).ok()?,
             Deed::Cancel => state.cancel(id, None, driven).ok()?,
         };
         self.ledger.append(run, drafts);

@@ -220,7 +220,7 @@ fn can_be_ended(journal: &Journal, wait: &Wait) -> bool {
     match wait.kind {
         WaitKind::Question => matches!(run.answer(&wait.id, &value(true), None, validate), Ok(Some(_))),
         WaitKind::Doubt => run.settle(id, &wait.id, &Finding::NotHappened, false).is_ok(),
-        WaitKind::Paused => matches!(run.resume(id, false), Ok(Some(_))),
+        WaitKind::Paused => run.resume(id, false).is_ok_and(|drafts| !drafts.is_empty()),
         _ => run.acquire(id, false, true).is_ok(),
     }
 }
@@ -233,7 +233,7 @@ impl Model for Check {
         let mut system = System { left: self.scenario.allowance, ..System::default() };
         for _ in 0..=self.scenario.other_runs {
             let run = system.ledger.add(Seq(0));
-            let started = Run::default().start(&system.ledger.journals[run].id, "agent", &value(()));
+            let started = Run::default().start(&system.ledger.journals[run].id, "agent", &value(()), None);
             system.ledger.append(run, started.expect("the run is new"));
         }
         vec![system]

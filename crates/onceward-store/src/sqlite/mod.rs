@@ -8,6 +8,8 @@ mod holders;
 mod lists;
 mod open;
 mod queries;
+mod queue;
+mod retire;
 mod writer;
 
 use std::ops::Range;
@@ -21,8 +23,10 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 
 use self::holders::Holders;
+pub use self::retire::Retirement;
 use self::writer::Writer;
-use crate::{Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, Write};
+use crate::records::Query;
+use crate::{Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 
 /// A store in one SQLite file.
 pub struct Sqlite {
@@ -105,11 +109,40 @@ impl Store for Sqlite {
         self.query(move |db| lists::runs(db, &filter, limit, |holder| holders.is_alive(holder))).await
     }
 
+    async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {
+        // Mostly nothing is due, and finding that out takes no lock.
+        let (holders, looking, claim) = (Arc::clone(&self.holders), claim.clone(), claim.clone());
+        let look = move |db: &Connection| {
+            Ok((queue::dead_holders(db, |holder| holders.is_alive(holder))?, queue::due(db, &looking)?))
+        };
+        let (dead, due) = self.query(look).await?;
+        if dead.is_empty() && due.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.writer
+            .submit(move |db| {
+                dead.iter().try_for_each(|holder| queue::evict(db, holder))?;
+                queue::claim(db, &claim)
+            })
+            .await
+    }
+
+    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()> {
+        let worker = worker.clone();
+        self.writer.submit(move |db| queue::attend(db, &worker, ttl)).await
+    }
+
+    async fn workers(&self) -> Result<Vec<WorkerRow>> {
+        self.query(queue::workers).await
+    }
+
     async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>> {
-        self.query(move |db| lists::records(db, &filter, limit)).await
+        let query = Query::list(&filter, limit);
+        self.query(|db| lists::records(db, query, |row| Ok((row.get(0)?, RecordId(row.get(1)?))))).await
     }
 
     async fn count_records(&self, filter: RecordFilter) -> Result<u64> {
-        self.query(move |db| lists::count_records(db, &filter)).await
+        let query = Query::count(&filter);
+        Ok(self.query(|db| lists::records(db, query, |row| row.get::<_, u64>(0))).await?.into_iter().sum())
     }
 }

@@ -7,15 +7,7 @@ use onceward_core::{Digest, Epoch, JournalId, Seq};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use super::lists;
-use crate::{Head, Lease, Memo, Row, Write};
-
-/// A read stops once it holds this much.
-const PAGE_BYTES: usize = 8 << 20;
-
-/// SQLite's integers are signed.
-pub(super) fn bounded(number: u64) -> i64 {
-    number.try_into().unwrap_or(i64::MAX)
-}
+use crate::{Head, Lease, Memo, PAGE_BYTES, Row, Write, bounded};
 
 pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, holder: Option<&str>) -> Result<bool> {
     let mut ids = Vec::with_capacity(writes.len());
@@ -34,8 +26,8 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
     }
     for (write, id) in writes.iter().zip(ids) {
         let id = grow(db, write, id)?;
-        write.listing.iter().try_for_each(|listing| lists::update(db, id, &write.journal, listing))?;
-        write.lease.iter().try_for_each(|lease| grant(db, id, lease, holder))?;
+        write.listing.iter().try_for_each(|listing| lists::update(db, id, write, listing))?;
+        write.lease.iter().try_for_each(|lease| grant(db, id, write, lease, holder))?;
     }
     Ok(true)
 }
@@ -65,12 +57,13 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
     Ok(id)
 }
 
-fn grant(db: &Connection, id: i64, Lease { epoch, ttl, .. }: &Lease, holder: Option<&str>) -> Result<()> {
-    db.prepare_cached(
-        "UPDATE runs SET epoch = ?, holder = ?, expires_ms = unixepoch('subsec') * 1000 + ? WHERE journal = ?",
-    )?
-    .execute(params![epoch.0, holder, ttl.as_secs_f64() * 1000.0, id])
-    .map(drop)
+fn grant(db: &Connection, id: i64, write: &Write, lease: &Lease, holder: Option<&str>) -> Result<()> {
+    db.prepare_cached("UPDATE runs SET epoch = ?, holder = ? WHERE journal = ?")?.execute(params![
+        lease.epoch.0,
+        holder,
+        id
+    ])?;
+    renew(db, &write.journal, lease.epoch, lease.ttl).map(drop)
 }
 
 /// Returns `false` if the key is taken. Each new memo clears away a few old ones.
@@ -97,8 +90,9 @@ pub(super) fn memo(db: &Connection, key: Digest) -> Result<Option<Memo>> {
 
 pub(super) fn renew(db: &Connection, journal: &JournalId, epoch: Epoch, ttl: Duration) -> Result<bool> {
     let mut renew = db.prepare_cached(
-        "UPDATE runs SET expires_ms = unixepoch('subsec') * 1000 + ?
-         WHERE journal = (SELECT id FROM journals WHERE name = ?) AND epoch = ? AND holder IS NOT NULL",
+        "UPDATE runs SET expires_ms = unixepoch('subsec') * 1000 + ?1,
+             due_ms = iif(due_ms IS NULL, NULL, unixepoch('subsec') * 1000 + ?1)
+         WHERE journal = (SELECT id FROM journals WHERE name = ?2) AND epoch = ?3 AND holder IS NOT NULL",
     )?;
     Ok(renew.execute(params![ttl.as_secs_f64() * 1000.0, journal.0, epoch.0])? == 1)
 }

@@ -22,9 +22,11 @@ CREATE TABLE entries (
 CREATE TABLE runs (
     journal    INTEGER PRIMARY KEY,
     agent      TEXT NOT NULL,
+    queue      TEXT NOT NULL,
     starter    TEXT NOT NULL,
     status     TEXT NOT NULL,
     waits      TEXT NOT NULL,
+    due_ms     INTEGER,
     epoch      INTEGER,
     holder     TEXT,
     expires_ms INTEGER
@@ -32,6 +34,14 @@ CREATE TABLE runs (
 
 CREATE INDEX runs_by_status ON runs (status, journal);
 CREATE INDEX runs_by_starter ON runs (starter, journal);
+CREATE INDEX runs_by_due ON runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL;
+CREATE INDEX runs_by_holder ON runs (holder) WHERE holder IS NOT NULL;
+
+CREATE TABLE workers (
+    started    INTEGER PRIMARY KEY,
+    about      TEXT NOT NULL,
+    expires_ms INTEGER NOT NULL
+);
 
 -- An index of the records' journals. `principal_due` and `performer_due` name a party whose turn it is.
 CREATE TABLE records (
@@ -63,4 +73,11 @@ CREATE TABLE memos (
     reply   TEXT NOT NULL,
     about   TEXT NOT NULL,
     made_ms INTEGER NOT NULL
+);
+
+-- While this has a row, nothing else may be written: the ledger is being copied to `target`, or has been.
+CREATE TABLE retirement (
+    attempt INTEGER NOT NULL,
+    target  TEXT NOT NULL,
+    final   INTEGER NOT NULL
 );

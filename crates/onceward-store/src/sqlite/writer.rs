@@ -9,14 +9,14 @@ use onceward_core::Result;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
-use super::fault;
+use super::{Retirement, fault};
 
 /// Bounds how long other processes wait for the write lock.
 const MAX_BATCH: usize = 1024;
 
-/// A change that first checks whether it applies. If not, it returns `false` having written nothing.
-type Change = Box<dyn Fn(&Connection) -> rusqlite::Result<bool> + Send>;
-type Request = (Change, oneshot::Sender<Result<bool>>);
+/// A change, which is told if the store has been retired.
+type Change = Box<dyn FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<()> + Send>;
+type Request = (Change, oneshot::Sender<Result<()>>);
 
 pub(super) struct Writer {
     path: PathBuf,
@@ -29,12 +29,11 @@ impl Writer {
         let file = path.clone();
         let serve = move || {
             while let Ok(first) = requests.recv() {
-                let batch: Vec<_> = [first].into_iter().chain(requests.try_iter()).take(MAX_BATCH).collect();
+                let (changes, replies): (Vec<_>, Vec<_>) =
+                    [first].into_iter().chain(requests.try_iter()).take(MAX_BATCH).unzip();
                 // Dying before this returns leaves all of the batch or none, and none of it acknowledged.
-                let outcome = commit(&db, &batch).map_err(|error| fault::of(&file, &error));
-                for (index, (_, reply)) in batch.into_iter().enumerate() {
-                    reply.send(outcome.as_ref().map(|applied| applied[index]).map_err(Clone::clone)).ok();
-                }
+                let outcome = commit(&db, changes).map_err(|error| fault::of(&file, &error));
+                replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
             }
         };
         let thread = std::thread::Builder::new().name("onceward-sqlite".to_owned()).spawn(serve);
@@ -43,22 +42,38 @@ impl Writer {
     }
 
     /// Commits `change`. Once this has been polled, dropping it does not take the change back.
-    pub(super) async fn submit(
+    pub(super) async fn submit<T: Send + 'static>(
         &self,
-        change: impl Fn(&Connection) -> rusqlite::Result<bool> + Send + 'static,
-    ) -> Result<bool> {
-        let (reply, replied) = oneshot::channel();
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.send(|db, retirement| retirement.map_or_else(|| change(db).map(Ok), |it| Ok(Err(it.refusal())))).await?
+    }
+
+    pub(super) async fn submit_even_if_retired<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.send(|db, _| change(db)).await
+    }
+
+    async fn send<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let ((found, finding), (reply, replied)) = (oneshot::channel(), oneshot::channel());
+        let change: Change = Box::new(|db, retirement| change(db, retirement).map(|it| drop(found.send(it))));
         if let Some((queue, _)) = &self.running {
-            queue.send((Box::new(change), reply)).ok();
+            queue.send((change, reply)).ok();
         }
-        replied.await.map_err(|_| fault::closed(&self.path))?
+        replied.await.map_err(|_| fault::closed(&self.path))??;
+        finding.await.map_err(|_| fault::closed(&self.path))
     }
 }
 
-fn commit(db: &Connection, batch: &[Request]) -> rusqlite::Result<Vec<bool>> {
+fn commit(db: &Connection, changes: Vec<Change>) -> rusqlite::Result<()> {
     db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-    let applied = batch.iter().map(|(change, _)| change(db)).collect::<rusqlite::Result<Vec<_>>>();
-    let outcome = applied.and_then(|applied| db.prepare_cached("COMMIT")?.execute([]).map(|_| applied));
+    let made = Retirement::read(db).and_then(|it| changes.into_iter().try_for_each(|change| change(db, it.as_ref())));
+    let outcome = made.and_then(|()| db.prepare_cached("COMMIT")?.execute([]).map(drop));
     if !db.is_autocommit() {
         db.execute_batch("ROLLBACK").ok();
     }

@@ -14,10 +14,12 @@ mod first;
 mod frame;
 mod outbox;
 mod rehearsal;
+mod shift;
 mod spec;
 mod state;
 mod supervisor;
 mod waits;
+mod worker;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -34,8 +36,9 @@ pub use self::frame::{LoopAt, Turn};
 pub use self::spec::{Action, CallSpec, Delivery, Policy};
 use self::state::{Activity, State};
 pub use self::waits::WaitPolicy;
+pub use self::worker::{Job, Notice, Worker, WorkerSpec};
 use crate::client::{Client, poll_pause};
-use crate::operation::{Acquire, Acquired, EffectView};
+use crate::operation::{Acquire, Acquired, EffectView, Lease, Start};
 
 /// How often a caller that sleeps through a timer looks whether the run has been paused or cancelled.
 const LOOK_WHILE_ASLEEP: Duration = Duration::from_secs(1);
@@ -99,15 +102,15 @@ impl Driver {
     /// Starts or resumes a run, waiting for as long as a live process has it or it is asleep.
     ///
     /// A failed run is retried if `retry` is set, unless it failed while we waited: that failure is our outcome too.
-    pub async fn open(client: &Client, run: &RunId, agent: &str, input: &Value, mut retry: bool) -> Result<Opened> {
+    pub async fn open(client: &Client, start: &Start, mut retry: bool) -> Result<Opened> {
+        let Start { run, agent, input, queue } = start.clone();
         if let Some(request) = &client.options().replay {
-            let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, agent).await }.await;
+            let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, &agent).await }.await;
             return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| request.conclude(&Err(error)))));
         }
-        let mut round = 0;
+        let (mut round, first) = (0, Acquire { run, agent, input, queue, ttl: client.options().lease.into(), retry });
         loop {
-            let ttl = client.options().lease.into();
-            let request = Acquire { run: run.clone(), agent: agent.to_owned(), input: input.clone(), ttl, retry };
+            let request = Acquire { retry, ..first.clone() };
             (retry, round) = (false, round + 1);
             // In a task of its own, a lease that is granted after the caller has gone is dropped, and so given back.
             let asked = tokio::spawn(Self::acquire(client.clone(), request, round));
@@ -121,7 +124,7 @@ impl Driver {
     /// Asks for the lease once. If it is too soon, says how long to pause.
     async fn acquire(client: Client, request: Acquire, round: u32) -> Result<ControlFlow<Opened, Duration>> {
         let (run, input) = (request.run.clone(), request.input.clone());
-        Ok(match client.execute(request).await? {
+        Ok(match client.persist(request).await? {
             Acquired::Busy => ControlFlow::Continue(poll_pause(round)),
             Acquired::Asleep(due) => {
                 client.options().clock.skip_to(due);
@@ -129,11 +132,13 @@ impl Driver {
             }
             Acquired::Waiting(waits) => return Err(client.waiting(&run, waits)),
             Acquired::Ended(outcome) => ControlFlow::Break(Opened::Ended(outcome)),
-            Acquired::Lease(lease) => {
-                let state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
-                ControlFlow::Break(Opened::Driving(Self::new(client, run, lease.epoch, state, input, lease.undos)))
-            }
+            Acquired::Lease(lease) => ControlFlow::Break(Opened::Driving(Self::leased(client, run, lease, input))),
         })
+    }
+
+    fn leased(client: Client, run: RunId, lease: Lease, input: Value) -> Self {
+        let state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
+        Self::new(client, run, lease.epoch, state, input, lease.undos)
     }
 
     fn new(client: Client, run: RunId, epoch: Epoch, state: State, input: Value, undos: Vec<EffectView>) -> Self {
@@ -192,6 +197,12 @@ impl Driver {
         self.shared.until(|state| state.halted.as_ref().map(drop)).await;
     }
 
+    /// Halts and gives the lease back, when the code that would record its effects' outcomes is gone.
+    pub(crate) async fn abandon(&self) {
+        self.stop();
+        self.shared.leave().await;
+    }
+
     /// Halts, lets the effects that are executing record their outcomes, and gives the lease back. Returns why the
     /// driver halted. After [`Error::LeaseLost`], the caller should open the run again.
     pub async fn release(&self) -> Error {
@@ -202,7 +213,7 @@ impl Driver {
                 || state.slots.values().any(|slot| slot.activity == Activity::Affecting && !slot.unheard)
         };
         self.shared.until(|state| (state.released || !affecting(state)).then_some(())).await;
-        self.shared.end(Ending::Release, None).await;
+        self.shared.leave().await;
         self.shared.state.lock().halted.clone().unwrap_or(Error::Stopped)
     }
 }
@@ -212,7 +223,7 @@ impl Drop for Driver {
         self.stop();
         if !self.shared.state.lock().released {
             let shared = Arc::clone(&self.shared);
-            self.shared.tasks.spawn(async move { shared.end(Ending::Release, None).await });
+            self.shared.tasks.spawn(async move { shared.leave().await });
         }
     }
 }

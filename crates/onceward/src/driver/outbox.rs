@@ -9,15 +9,16 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use onceward_core::run::{Ending, Report};
-use onceward_core::{Error, Result, WaitKind};
+use onceward_core::{Error, Millis, Result, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
 use super::Shared;
+use super::shift::Parting;
 use super::state::{Activity, SlotId, State};
-use crate::operation::{End, Receipt, ReportCalls, Reported, Request};
+use crate::operation::{End, Receipt, Renew, ReportCalls, Reported, Request};
 
 /// What a report is taken to need besides its values.
 const LETTER_BYTES: usize = 2048;
@@ -39,6 +40,12 @@ impl State {
             self.unanswered += 1;
         }
         receipt
+    }
+
+    fn let_go(&mut self) {
+        self.released = true;
+        self.outbox.clear();
+        self.bell.notify_waiters();
     }
 
     /// Takes the first letter, and those after it that fit in `room` bytes: a server bounds a request's size.
@@ -134,15 +141,16 @@ impl Shared {
     }
 
     /// A caller that has been interrupted is not kept waiting for a store that is away. Its lease is left to run out.
-    async fn write<R: Request>(&self, request: R) -> Result<R::Reply> {
-        let mut written = pin!(self.client.execute(request));
+    async fn write<R: Request + Clone>(&self, request: R) -> Result<R::Reply> {
+        let mut written = pin!(self.client.persist(request));
         let mut was_stopped = false;
         while !self.state.lock().gave_up {
             if let Ok(reply) = timeout(LEAVE, &mut written).await {
                 return reply;
             }
             let mut state = self.state.lock();
-            (state.gave_up, was_stopped) = (was_stopped, state.halted == Some(Error::Stopped));
+            let hurries = state.is_in_a_hurry();
+            (state.gave_up, was_stopped) = (was_stopped && hurries, hurries);
         }
         Err(Error::Stopped)
     }
@@ -155,7 +163,7 @@ impl Shared {
         self.send_queued(false).await;
         {
             let mut state = self.state.lock();
-            let overtaken = state.halted.is_some() && ending != Ending::Release;
+            let overtaken = state.halted.is_some() && !matches!(ending, Ending::Release | Ending::Hold(_));
             if state.released || overtaken || unless_stirred.is_some_and(|stirs| stirs != state.stirred.1) {
                 return false;
             }
@@ -195,9 +203,23 @@ impl Shared {
             }
             Err(error) => state.halt(error),
         }
-        state.released = true;
-        state.outbox.clear();
+        state.let_go();
         finished
+    }
+
+    /// Ends the lease of a driver that has halted.
+    pub(super) async fn leave(&self) {
+        let parting = self.state.lock().parting();
+        match parting {
+            Parting::Release => drop(self.end(Ending::Release, None).await),
+            Parting::Hold(why) => drop(self.end(Ending::Hold(why), None).await),
+            Parting::Lapse { now } => {
+                if now && !self.state.lock().released {
+                    self.write(Renew { run: self.run.clone(), epoch: self.epoch, ttl: Millis(10) }).await.ok();
+                }
+                self.state.lock().let_go();
+            }
+        }
     }
 }
 

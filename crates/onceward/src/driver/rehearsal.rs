@@ -87,7 +87,7 @@ impl Shared {
                 Some(wait) => Err(script.differs(wait.seq, wait.reason())),
                 None => judge(None),
             },
-            Ending::Release => Err(state.halted.clone().unwrap_or(Error::Stopped)),
+            Ending::Release | Ending::Hold(_) => Err(state.halted.clone().unwrap_or(Error::Stopped)),
         };
         if let Some(request) = &self.client.options().replay {
             request.conclude(&verdict);

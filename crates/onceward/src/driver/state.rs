@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::Place;
 use super::outbox::Letter;
 use super::rehearsal::Rehearsal;
+use super::shift::Shift;
 
 pub(super) type SlotId = u64;
 
@@ -37,6 +38,8 @@ pub(super) struct State {
     /// The length of the journal, when last heard of.
     pub(super) seen: Seq,
     pub(super) paused: bool,
+    /// Set if a worker took the run.
+    pub(super) shift: Option<Shift>,
     /// Set if this is a replay check.
     pub(super) rehearsal: Option<Rehearsal>,
     /// Set while a park is being written, which no new call may race.
@@ -145,6 +148,7 @@ impl State {
             replay,
             seen,
             paused: false,
+            shift: None,
             rehearsal: None,
             slots: BTreeMap::new(),
             next_slot: 0,

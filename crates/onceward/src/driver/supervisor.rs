@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use onceward_core::run::Ending;
 use onceward_core::{Error, Seq, Wait};
+use tokio::task::JoinHandle;
 use tokio::time::{Instant, timeout_at};
 
 use super::Shared;
@@ -42,6 +43,7 @@ pub(super) async fn supervise(shared: Arc<Shared>) {
     let (lease, grace) = (shared.client.options().lease, shared.client.options().grace);
     let alarm = Arc::clone(&shared.state.lock().alarm);
     let (mut renew_at, mut looked) = (Instant::now() + lease / 3, Instant::now());
+    let mut look = None::<JoinHandle<()>>;
     while !shared.state.lock().released {
         let review = review(&mut shared.state.lock(), grace);
         let look_at = looked + if matches!(review, Review::Calm) { LOOK_WHILE_WORKING } else { LOOK_WHILE_WAITING };
@@ -52,7 +54,7 @@ pub(super) async fn supervise(shared: Arc<Shared>) {
         }
         if Instant::now() >= look_at {
             // Not awaited: the wire may be busy for longer than the lease can wait.
-            shared.look_for_news();
+            look = look.filter(|look| !look.is_finished()).or_else(|| Some(shared.look_for_news()));
             looked = Instant::now();
         }
         if Instant::now() >= renew_at && shared.state.lock().rehearsal.is_some() {
@@ -82,12 +84,18 @@ async fn park(shared: &Shared, Park { mut waits, mismatch, stirs }: Park) {
 fn review(state: &mut State, grace: Duration) -> Review {
     let any = |is: fn(&Activity) -> bool| state.slots.values().any(|slot| is(&slot.activity));
     let waiting = any(|it| matches!(it, Activity::Waiting(_)));
+    let working = state.unanswered > 0 || any(|it| matches!(it, Activity::Busy | Activity::Affecting));
+    if state.is_leaving() && state.halted.is_none() {
+        if !working && !state.parking && state.stirred.0.elapsed() >= QUIET {
+            state.halt(Error::Stopped);
+        }
+        return Review::Watch;
+    }
     let mismatch = divergence::find(state);
     if state.halted.is_some() || !(waiting || mismatch.is_some() || any(|it| *it == Activity::Queued)) {
         return Review::Calm;
     }
     let (still_for, stirs) = (state.stirred.0.elapsed(), state.stirred.1);
-    let working = state.unanswered > 0 || any(|it| matches!(it, Activity::Busy | Activity::Affecting));
     // An item that has begun, or an outcome on its way to the agent, will soon lead to more calls.
     let expecting =
         state.slots.values().any(|slot| slot.outcome_at().is_some() && !matches!(slot.activity, Activity::Waiting(_)))

@@ -90,11 +90,12 @@ impl Call {
             if let Some(unwanted) = state.unwanted(id).filter(|_| withdrawable) {
                 return Some(Err(unwanted));
             }
-            if state.paused {
+            let is_stopped = state.paused || state.is_leaving();
+            if is_stopped {
                 waited = true;
                 state.set(id, Activity::Waiting(Blocked::OnRecord));
             }
-            (!state.paused).then_some(Ok::<_, Error>(()))
+            (!is_stopped).then_some(Ok::<_, Error>(()))
         });
         unpaused.await??;
         if waited { self.rejoin().await } else { Ok(()) }

@@ -49,6 +49,7 @@ impl Engine {
                     Err(Error::field("/ending/park/waits", "one is malformed"))
                 }
             }
+            Operation::End(End { ending: Ending::Hold(why), .. }) => self.limits.check_size(why.len()),
             Operation::Edit(Edit { amendment: given, .. }) => amendment(given),
             Operation::Fork(Fork { new, amendment: given, .. }) => id(new).and(given.iter().try_for_each(amendment)),
             _ => Ok(()),

@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use onceward_core::access::Right;
 use onceward_core::once::{self, Once};
-use onceward_core::run::{Phase, Run, Standing};
+use onceward_core::run::{Phase, Run};
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Timestamp};
-use onceward_store::{Lease, Listing, Memo};
+use onceward_store::{Lease, Listing, Memo, RunListing};
 use serde::Serialize;
 
 use super::Engine;
@@ -22,7 +22,7 @@ pub(super) struct Change<'a> {
     /// The time of every entry in the change, and so the time at which it is decided.
     pub(super) now: Timestamp,
     onces: BTreeMap<Digest, Journal<Once>>,
-    indexed: Option<(Standing, bool)>,
+    indexed: Option<RunListing>,
     /// The lease that the change is made under, or that it takes.
     holder: Option<Epoch>,
     new_lease: Option<Duration>,
@@ -42,6 +42,9 @@ impl<'a> Change<'a> {
             Some(run) => Self { remembered: true, ..Self::of(engine, id, run) }.unless_hidden().await?,
             None => Self::load(engine, id).await?,
         };
+        if change.run.state.phase == Phase::Absent {
+            return Err(engine.no_such_run(id).await);
+        }
         change.run.state.check_lease(id, epoch)?;
         Ok(Self { holder: Some(epoch), ..change })
     }
@@ -67,8 +70,7 @@ impl<'a> Change<'a> {
             id,
             now: run.now(engine),
             onces: BTreeMap::new(),
-            indexed: (run.state.phase != Phase::Absent)
-                .then(|| (run.state.standing(), run.state.phase == Phase::Leased)),
+            indexed: (run.state.phase != Phase::Absent).then(|| RunListing::from(&run.state)),
             holder: None,
             new_lease: None,
             remembered: false,
@@ -148,14 +150,9 @@ impl<'a> Change<'a> {
         self.run.bookmark(engine)?;
         let current = match self.run.take_write() {
             Some(mut write) => {
-                let Run { agent, starter, phase, .. } = &self.run.state;
-                let now = (self.run.state.standing(), *phase == Phase::Leased);
-                write.listing = (self.indexed.as_ref() != Some(&now)).then(|| Listing::Run {
-                    agent: agent.clone(),
-                    starter: starter.clone(),
-                    standing: now.0,
-                    leased: now.1,
-                });
+                write.listing = Some(RunListing::from(&self.run.state))
+                    .filter(|now| self.indexed.as_ref() != Some(now))
+                    .map(Listing::Run);
                 write.lease = self.holder.zip(self.new_lease).map(|(epoch, ttl)| Lease { epoch, ttl, remote });
                 let onces = self.onces.values_mut().filter_map(Journal::take_write);
                 // Dying here leaves all of these journals grown or none, and nobody has been told either way.

@@ -7,9 +7,11 @@
 mod admit;
 mod change;
 mod contracts;
+mod copy;
 mod crash;
 mod guidance;
 mod journal;
+mod key_file;
 mod keys;
 mod leased;
 mod lineage;
@@ -24,21 +26,26 @@ mod rewind;
 mod runs;
 mod servers;
 mod views;
+mod workers;
 
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use onceward_core::access::Caller;
-use onceward_core::{Error, Limits, Result};
+use onceward_core::{Error, Limits, Result, StoreFault};
 use onceward_ledger::{LedgerId, NotaryKey};
-use onceward_store::{Sqlite, Store};
+use onceward_store::{Address, Postgres, Sqlite, Store};
 
+pub(crate) use self::copy::{abort_copy, copy};
 use self::crash::Crash;
+pub(crate) use self::key_file::KeyPlace;
 use self::leased::Leased;
 use self::memo::Repeatable;
 use self::records::Queues;
 use crate::operation::{Backend, Operation, Reply, Welcome};
+use crate::options::Database;
 use crate::{Clock, Options};
 
 /// The engine, as one caller has it. Cloning is cheap.
@@ -55,22 +62,41 @@ pub(crate) struct Engine {
     pub(crate) limits: Limits,
     pub(crate) clock: Clock,
     crash: Crash,
+    /// When it was opened, if its store may have been out of reach until then.
+    opened: Option<Instant>,
     leased: Arc<Leased>,
     queues: Arc<Queues>,
     known_keys: Arc<keys::Known>,
 }
 
 impl Engine {
-    pub(crate) async fn open(options: &Options) -> Result<Self> {
-        let (file, create) = (options.store_file()?, options.create);
-        let sqlite =
-            tokio::task::spawn_blocking(move || Sqlite::open(&file, create)).await.map_err(|_| Error::Stopped)??;
-        let key_file = options.key_file.clone().unwrap_or_else(|| notary::beside(sqlite.path()));
-        Self::on(Arc::new(sqlite), &key_file, options).await
+    pub(crate) async fn open(options: &mut Options) -> Result<Self> {
+        match options.database()? {
+            Database::Sqlite(file) => Ok(Self::on_sqlite(file, options).await?.0),
+            Database::Postgres(address) => {
+                let postgres = connect(*address, options).await?;
+                if postgres.importing().await?.is_some() {
+                    let message = format!(
+                        "the store {} holds an unfinished copy; run `onceward copy` again to finish it",
+                        options.shown_store()
+                    );
+                    return Err(Error::Store { fault: StoreFault::Unavailable, message });
+                }
+                Self::on(postgres, &KeyPlace::for_database(options)?, options).await.map(Self::newly_reachable)
+            }
+        }
     }
 
-    pub(crate) async fn on(store: Arc<dyn Store>, key_file: &Path, options: &Options) -> Result<Self> {
-        notary::open(store, key_file, options).await
+    async fn on_sqlite(file: PathBuf, options: &Options) -> Result<(Self, Arc<Sqlite>)> {
+        let create = options.create;
+        let sqlite =
+            tokio::task::spawn_blocking(move || Sqlite::open(&file, create)).await.map_err(|_| Error::Stopped)??;
+        let (place, sqlite) = (KeyPlace::beside(sqlite.path(), options), Arc::new(sqlite));
+        Ok((Self::on(Arc::clone(&sqlite) as _, &place, options).await?, sqlite))
+    }
+
+    pub(crate) async fn on(store: Arc<dyn Store>, key: &KeyPlace, options: &Options) -> Result<Self> {
+        notary::open(store, key, options).await
     }
 
     fn new(store: Arc<dyn Store>, (key, ledger): (NotaryKey, LedgerId), crash: Crash, options: &Options) -> Self {
@@ -84,16 +110,36 @@ impl Engine {
             limits: options.limits,
             clock: options.clock.clone(),
             crash,
+            opened: None,
             leased: Arc::default(),
             queues: Arc::default(),
             known_keys: Arc::default(),
         }
     }
 
+    pub(crate) fn newly_reachable(self) -> Self {
+        Self { opened: Some(Instant::now()), ..self }
+    }
+
+    /// Whether a holder that could not renew its lease while the store was out of reach may not have had time to since.
+    fn is_newly_reachable(&self) -> bool {
+        self.opened.is_some_and(|opened| opened.elapsed() < Duration::from_secs(2))
+    }
+
     fn welcome(&self) -> Welcome {
         let (ledger, public_key) = (self.ledger.to_string(), self.key.public().to_string());
         Welcome { caller: self.caller.clone(), ledger, public_key, limits: self.limits }
     }
+}
+
+/// Opens a PostgreSQL store, and takes its time into `options`: machines that share it must agree on the time.
+async fn connect(address: Address, options: &mut Options) -> Result<Arc<Postgres>> {
+    let clock = Clock::following();
+    if !options.clock.is_virtual() {
+        options.clock = clock.clone();
+    }
+    let timekeeper = Arc::new(move |time, since| clock.follow(time, since));
+    Postgres::open(address, options.create, options.patience(), timekeeper).await.map(Arc::new)
 }
 
 #[async_trait]
@@ -116,6 +162,12 @@ impl Backend for Engine {
             Renew => renew,
             ReportCalls => report_calls,
             End => end,
+            FindDue => find_due,
+            PickUp => pick_up,
+            StartWorker => start_worker,
+            RenewWorker => renew_worker,
+            StopWorker => stop_worker,
+            ListWorkers => list_workers,
             Settle => settle,
             Answer => answer,
             Signal => signal,

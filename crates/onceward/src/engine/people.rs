@@ -111,7 +111,7 @@ impl Engine {
     }
 
     pub(super) async fn resume(&self, Resume { run, keep_recorded }: Resume) -> Result<()> {
-        self.steer(&run, |state, _| Ok(state.resume(&run, keep_recorded)?.into_iter().collect())).await
+        self.steer(&run, |state, _| state.resume(&run, keep_recorded)).await
     }
 
     pub(super) async fn cancel(&self, Cancel { run, reason }: Cancel) -> Result<Cancellation> {

@@ -103,7 +103,7 @@ impl Engine {
     }
 
     /// Whether the holder of a business key is worth waiting for here and now.
-    async fn is_in_flight(&self, change: &Change<'_>, holder: &Holder) -> Result<bool> {
+    pub(super) async fn is_in_flight(&self, change: &Change<'_>, holder: &Holder) -> Result<bool> {
         let stuck = |run: &Run| {
             let stage = run.call(holder.effect).and_then(CallRecord::effect).map(|effect| &effect.stage);
             matches!(stage, Some(Stage::InDoubt { .. } | Stage::Cleared { .. }))

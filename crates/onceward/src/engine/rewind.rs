@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 
 use onceward_core::once::Once;
 use onceward_core::run::{Aftermath, Amendment, Leftover, Rewind, Run, Target, Witness};
-use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
+use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq};
 
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
-use crate::operation::{Amendable, Edit, EffectView, Fork, Rewound};
+use crate::operation::{Amendable, Edit, EffectView, Fork, Original, Rewound};
 use crate::schema::validate;
 
 impl Engine {
@@ -74,10 +74,10 @@ impl Engine {
         Ok(rewound)
     }
 
-    pub(super) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<(Seq, Value)> {
+    pub(super) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<Original> {
         let change = self.existing(&run).await?;
         let (target, then) = self.locate(&change, at, &Amendment::Patch(Json::Null)).await?;
-        Ok((target.at, then.state.amendable(target.call).cloned().unwrap_or_default()))
+        Ok(Original { at: target.at, value: then.state.amendable(target.call).cloned().unwrap_or_default() })
     }
 
     /// Finds what an amendment at `at` is about, and loads the run as it stood there.

@@ -1,25 +1,25 @@
 //! The operations that move a run through its life.
 
 use onceward_core::run::{Acquisition, Phase};
-use onceward_core::{Error, Result, RunId, Wait};
+use onceward_core::{Error, Millis, Result, RunId, Wait};
 
 use super::Engine;
 use super::change::Change;
 use crate::operation::{Acquire, Acquired, End, Lease, Renew, Start};
 
 impl Engine {
-    pub(super) async fn start(&self, Start { run, agent, input }: Start) -> Result<()> {
+    pub(super) async fn start(&self, Start { run, agent, input, queue }: Start) -> Result<()> {
         self.limits.check_name("agent's name", &agent)?;
         loop {
             let mut change = self.own_or_new(&run).await?;
-            change.push(change.run.state.start(&run, &agent, &input)?).await?;
+            change.push(change.run.state.start(&run, &agent, &input, queue.as_deref())?).await?;
             if change.commit(&()).await? {
                 return Ok(());
             }
         }
     }
 
-    pub(super) async fn acquire(&self, Acquire { run, agent, input, ttl, retry }: Acquire) -> Result<Acquired> {
+    pub(super) async fn acquire(&self, Acquire { run, agent, input, queue, ttl, retry }: Acquire) -> Result<Acquired> {
         self.limits.check_name("agent's name", &agent)?;
         // A caller that is only waiting its turn need not load the journal to hear that it must wait on.
         if !retry && self.store.is_driven(&run).await? && self.check_visible(&run).await.is_ok() {
@@ -27,9 +27,10 @@ impl Engine {
         }
         loop {
             let mut change = self.own_or_new(&run).await?;
-            change.push(change.run.state.start(&run, &agent, &input)?).await?;
+            change.push(change.run.state.start(&run, &agent, &input, queue.as_deref())?).await?;
             change.follow_up().await?;
-            let driven = change.is_driven().await?;
+            let is_spared = self.is_remote && self.is_newly_reachable();
+            let driven = is_spared || change.is_driven().await?;
             match change.run.state.acquire(&run, driven, retry)? {
                 Acquisition::Lease(drafts) => change.push(drafts).await?,
                 Acquisition::Busy => return Ok(Acquired::Busy),
@@ -37,20 +38,25 @@ impl Engine {
                 Acquisition::Asleep(due) => return Ok(Acquired::Asleep(due)),
                 Acquisition::Ended(outcome) => return Ok(Acquired::Ended(outcome)),
             }
-            change.hold(ttl.into());
-            change.run.bookmark(self)?;
-            let state = &change.run.state;
-            let lease = Acquired::Lease(Lease {
-                epoch: state.epoch,
-                len: change.run.tip.next,
-                calls: state.calls().cloned().collect(),
-                keep_before: state.keep_before,
-                undos: self.effect_views(&state.undos()).await?,
-            });
+            let lease = Acquired::Lease(self.grant(&mut change, ttl).await?);
             if change.commit(&lease).await? {
                 return Ok(lease);
             }
         }
+    }
+
+    /// Completes a change that has taken the run's lease.
+    pub(super) async fn grant(&self, change: &mut Change<'_>, ttl: Millis) -> Result<Lease> {
+        change.hold(ttl.into());
+        change.run.bookmark(self)?;
+        let state = &change.run.state;
+        Ok(Lease {
+            epoch: state.epoch,
+            len: change.run.tip.next,
+            calls: state.calls().cloned().collect(),
+            keep_before: state.keep_before,
+            undos: self.effect_views(&state.undos()).await?,
+        })
     }
 
     /// Loads a run that is to be started if it does not exist. Ids are shared, so another's cannot just look absent.

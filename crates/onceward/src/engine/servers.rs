@@ -18,11 +18,11 @@ impl Engine {
         self.note(Draft { epoch: None, settles: Some(started), event: Event::ServerStopped {} }).await.map(drop)
     }
 
-    async fn note(&self, draft: Draft) -> Result<Seq> {
+    pub(super) async fn note(&self, draft: Draft) -> Result<Seq> {
         loop {
             let mut system = Journal::<System>::load(self, JournalId::system()).await?;
             let seq = system.tip.next;
-            if self.append(system.write(self, [draft.clone()])?, None).await? {
+            if self.append(system.write(self, [draft.clone()])?, self.memo_of(JournalId::system(), &seq)?).await? {
                 return Ok(seq);
             }
         }

@@ -14,6 +14,7 @@ use super::journal::Journal;
 use super::lineage::Lineage;
 use super::notary::System;
 use super::reader::Reader;
+use super::workers::is_unattended;
 use crate::operation::{CallView, Describe, Entries, List, Moment, RunPage, RunSummary, RunView, Verified};
 
 const MAX_PAGE: usize = 1000;
@@ -49,10 +50,16 @@ impl Engine {
                 outcome: record.outcome(),
             });
         }
+        let status = run.standing().given(driven).status;
+        let unattended = at.is_none()
+            && status == Status::Queued
+            && is_unattended(&self.store.workers().await?, status, &run.agent, run.queue(), &run.starter);
         Ok(Box::new(RunView {
             id: id.clone(),
             agent: run.agent.clone(),
-            status: run.standing().given(driven).status,
+            queue: run.queue().to_owned(),
+            status,
+            unattended,
             input: run.input.clone(),
             waits: run.waits(driven),
             state: run.state().cloned(),
@@ -103,7 +110,7 @@ impl Engine {
             Some(idle @ (Status::Queued | Status::Waiting)) => vec![idle, Status::Running],
             status => status.into_iter().collect(),
         };
-        let (mut runs, limit) = (Vec::new(), limit.clamp(1, MAX_PAGE));
+        let (mut runs, limit, workers) = (Vec::new(), limit.clamp(1, MAX_PAGE), self.store.workers().await?);
         loop {
             let rows = self
                 .store
@@ -120,8 +127,10 @@ impl Engine {
                     }
                     let (status, waits) = (standing.status, standing.waits);
                     runs.push(RunSummary {
+                        unattended: is_unattended(&workers, status, &row.agent, &row.queue, &row.starter),
                         id: row.id,
                         agent: row.agent,
+                        queue: row.queue,
                         status,
                         waits,
                         entries: row.entries,

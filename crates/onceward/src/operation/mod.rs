@@ -13,7 +13,7 @@ pub mod wire;
 use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
-use onceward_core::run::{Amendment, CallRecord, Ending, Finding, ForkEffects, Report, Status};
+use onceward_core::run::{Amendment, Assignment, CallRecord, Ending, Finding, ForkEffects, Report, Status};
 use onceward_core::{Entry, Epoch, Error, Millis, Outcome, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -23,7 +23,8 @@ pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
 pub use self::views::{
-    CallView, Cancellation, EffectView, KeyPage, KeyView, Rewound, RunPage, RunSummary, RunView, Verified, Welcome,
+    CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage, RunSummary, RunView, Verified,
+    Welcome, WorkerView,
 };
 
 /// Something that serves the table.
@@ -121,15 +122,29 @@ macro_rules! operations {
 
 operations! {
     /// Queues a run, unless the same one exists.
-    "start" writes Drive: Start { run: RunId, agent: String, input: Value } -> ();
+    "start" writes Drive: Start { run: RunId, agent: String, input: Value, queue: Option<String> } -> ();
     /// Starts a run if need be, and takes its lease for `ttl`. `retry` takes up a failed run again.
-    "acquire" writes Drive: Acquire { run: RunId, agent: String, input: Value, ttl: Millis, retry: bool } -> Acquired;
+    "acquire" writes Drive: Acquire {
+        run: RunId, agent: String, input: Value, queue: Option<String>, ttl: Millis, retry: bool
+    } -> Acquired;
     /// Makes a lease last for `ttl` from now.
     "renew" writes Drive: Renew { run: RunId, epoch: Epoch, ttl: Millis } -> ();
     /// Records what the holder of a lease reports, with one sync, and tells it what is new since entry `seen`.
     "report_calls" writes Drive: ReportCalls { run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report> } -> Reported;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
+    /// Finds up to `limit` runs that are due, waiting up to two seconds for one. No other caller finds them for a moment.
+    "find_due" writes Drive: FindDue { takes: Vec<Assignment>, limit: usize, wait: Millis } -> Vec<RunId>;
+    /// Takes a run's lease for `ttl`, if it is due. Unless `suspects` is set, not if it may be what kills workers.
+    "pick_up" writes Drive: PickUp { run: RunId, ttl: Millis, suspects: bool } -> Picked;
+    /// Signs that a worker has started. That entry is its id.
+    "start_worker" writes Drive: StartWorker { name: String, takes: Vec<Assignment> } -> Seq;
+    /// Counts a worker as present for `ttl` from now.
+    "renew_worker" writes Drive: RenewWorker { worker: Seq, ttl: Millis } -> ();
+    /// Signs that a worker has stopped, and returns that entry.
+    "stop_worker" writes Drive: StopWorker { worker: Seq } -> Seq;
+    /// Lists the workers that are present.
+    "list_workers" reads Audit: ListWorkers {} -> Vec<WorkerView>;
     /// Says, as a person, whether an effect in doubt happened.
     "settle" writes Operate: Settle { run: RunId, wait: String, finding: Finding } -> ();
     /// Answers a question or an approval, perhaps on behalf of `by`.
@@ -138,14 +153,14 @@ operations! {
     "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Seq;
     /// Lets a run's calls finish, and starts no new one.
     "pause" writes Operate: Pause { run: RunId, reason: Option<String> } -> ();
-    /// Ends a pause. `keep_recorded` lets the steps so far stand for calls whose arguments have changed.
+    /// Ends a pause, and queues a stuck or failed run again. `keep_recorded` lets the steps so far stand for changed ones.
     "resume" writes Operate: Resume { run: RunId, keep_recorded: bool } -> ();
     /// Ends a run for good.
     "cancel" writes Interrupt: Cancel { run: RunId, reason: Option<String> } -> Cancellation;
     /// Changes the checkpoint or step's result at `at`, or else the latest checkpoint. The run goes on from there.
     "edit" writes Operate: Edit { run: RunId, at: Option<Seq>, amendment: Amendment } -> Rewound;
     /// Returns what an edit at `at` would change, and the entry that holds it.
-    "amendable" reads ReadRuns: Amendable { run: RunId, at: Option<Seq> } -> (Seq, Value);
+    "amendable" reads ReadRuns: Amendable { run: RunId, at: Option<Seq> } -> Original;
     /// Makes the run `new`, which goes on from `at`. A `dry_run` only says what that would leave behind.
     "fork" writes Operate: Fork {
         run: RunId, new: RunId, at: Option<Moment>, amendment: Option<Amendment>, effects: ForkEffects, dry_run: bool
@@ -210,6 +225,20 @@ pub enum Acquired {
     Busy,
     /// The run is over.
     Ended(Outcome),
+}
+
+/// The reply to [`PickUp`].
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Picked {
+    /// The caller has the lease.
+    Lease { agent: String, input: Value, lease: Lease },
+    /// The run may be what kills workers, and is given only to one that asks for it as such.
+    Suspect,
+    /// It has killed too many, and has now been parked.
+    Held,
+    /// It is not due.
+    Nothing,
 }
 
 /// A lease on a run whose journal has `len` entries: the `calls` to replay, and the effects to undo before that.

@@ -33,7 +33,8 @@ impl RunView {
             with_outcome(json!({"seq": seq, "kind": kind, "name": name, "args": args.plain()?}), outcome.as_ref())
         };
         let run = json!({
-            "id": self.id, "agent": self.agent, "status": self.status, "forked_from": self.forked_from,
+            "id": self.id, "agent": self.agent, "queue": self.queue, "status": self.status,
+            "unattended": self.unattended, "forked_from": self.forked_from,
             "started": self.started, "updated": self.updated, "entries": self.entries, "input": self.input.plain()?,
             "state": self.state.as_ref().map(Value::plain).transpose()?, "waits": self.waits,
             "calls": self.calls.iter().map(call).collect::<Result<Json>>()?,
@@ -73,7 +74,7 @@ impl RunView {
         }
         plain["calls"] = calls.into();
         plain["waits"] = self.waits.iter().map(|wait| format!("{} {}", wait.kind, wait.name)).collect();
-        let incidental = ["id", "forked_from", "started", "updated", "entries"];
+        let incidental = ["id", "unattended", "forked_from", "started", "updated", "entries"];
         plain
             .as_object_mut()
             .into_iter()

@@ -1,7 +1,7 @@
 //! What the operations that people use return.
 
 use onceward_core::access::{Caller, Role};
-use onceward_core::run::{CallKind, Origin, Status};
+use onceward_core::run::{Assignment, CallKind, Origin, Status};
 use onceward_core::{Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -12,7 +12,10 @@ use serde::{Deserialize, Serialize};
 pub struct RunView {
     pub id: RunId,
     pub agent: String,
+    pub queue: String,
     pub status: Status,
+    /// Whether it is queued, and no worker that is present would take it.
+    pub unattended: bool,
     pub input: Value,
     pub waits: Vec<Wait>,
     pub state: Option<Value>,
@@ -47,6 +50,14 @@ pub struct EffectView {
     pub undo: bool,
 }
 
+/// What an edit would change, and the entry that holds it.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Original {
+    pub at: Seq,
+    pub value: Value,
+}
+
 /// The entry that a run now goes on from, and the effects since then, oldest first.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -78,10 +89,23 @@ pub struct RunPage {
 pub struct RunSummary {
     pub id: RunId,
     pub agent: String,
+    pub queue: String,
     pub status: Status,
+    /// Whether it is queued, and no worker that is present would take it.
+    pub unattended: bool,
     pub waits: Vec<WaitKind>,
     pub entries: u64,
     pub updated: Timestamp,
+}
+
+/// A worker that is present. Its `id` is the entry of its start, in the ledger's own journal.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct WorkerView {
+    pub id: Seq,
+    pub name: String,
+    pub since: Time,
+    pub takes: Vec<Assignment>,
 }
 
 /// What was checked, and under which public key.

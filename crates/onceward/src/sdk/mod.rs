@@ -12,6 +12,7 @@ mod step;
 mod turns;
 mod undo;
 mod waits;
+mod worker;
 
 pub use context::Context;
 pub use effect::Effect;
@@ -22,3 +23,4 @@ pub use runtime::{Agent, Runtime};
 pub use step::Step;
 pub use turns::{Flow, Loop};
 pub use waits::Branch;
+pub use worker::Worker;

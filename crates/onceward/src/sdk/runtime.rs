@@ -4,12 +4,12 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use onceward_core::run::Status;
-use onceward_core::{Error, Outcome, Result, Seq};
+use onceward_core::{Error, Outcome, Result, RunId, Seq, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::undo::Undos;
-use super::{Context, Probe, Run, codec};
+use super::{Context, Probe, Run, Worker, codec};
 use crate::driver::{Driver, Opened, Place};
 use crate::operation::{RunSummary, Start};
 use crate::records::Records;
@@ -18,9 +18,10 @@ use crate::{Client, Options};
 /// An agent function, under the name that its runs are recorded with.
 #[derive(Clone)]
 pub struct Agent<'a, F> {
-    name: &'a str,
-    function: F,
-    undos: Undos,
+    pub(super) name: &'a str,
+    pub(super) queue: Option<&'a str>,
+    pub(super) function: F,
+    pub(super) undos: Undos,
 }
 
 impl<'a, F> Agent<'a, F> {
@@ -29,7 +30,16 @@ impl<'a, F> Agent<'a, F> {
     where
         F: Fn(Context, I) -> R,
     {
-        Self { name, function, undos: Undos::default() }
+        Self { name, queue: None, function, undos: Undos::default() }
+    }
+
+    /// Names the queue that its runs go in, and that a worker takes them from.
+    pub fn queue(self, queue: &'a str) -> Self {
+        Self { queue: Some(queue), ..self }
+    }
+
+    fn start(&self, run: RunId, input: Value) -> Start {
+        Start { run, agent: self.name.to_owned(), input, queue: self.queue.map(str::to_owned) }
     }
 
     /// Gives a way to undo the effects called `effect`. A revert calls `undo` with an effect's arguments and result,
@@ -97,11 +107,11 @@ impl Runtime {
         R: Future<Output = Result<O>>,
     {
         let (id, input) = (self.client.run_id(id)?, codec::encode_result(&input, &self.client.options().limits)?);
-        let mut retry = true;
+        let (start, mut retry) = (agent.start(id, input), true);
         loop {
-            let outcome = match Driver::open(&self.client, &id, agent.name, &input, retry).await? {
+            let outcome = match Driver::open(&self.client, &start, retry).await? {
                 Opened::Ended(outcome) => Ok(outcome),
-                Opened::Driving(driver) => self.drive(driver, agent).await,
+                Opened::Driving(driver) => self.drive(Arc::new(driver), agent).await,
             };
             match outcome {
                 Err(Error::LeaseLost(_)) => retry = false,
@@ -119,20 +129,21 @@ impl Runtime {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        match self.drive(Driver::rehearse(&self.client, &self.client.run_id(id)?, agent.name).await?, agent).await {
+        let driver = Driver::rehearse(&self.client, &self.client.run_id(id)?, agent.name).await?;
+        match self.drive(Arc::new(driver), agent).await {
             Ok(_) | Err(Error::Waiting { .. }) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    async fn drive<I, O, F, R>(&self, driver: Driver, agent: &Agent<'_, F>) -> Result<Outcome>
+    pub(super) async fn drive<I, O, F, R>(&self, driver: Arc<Driver>, agent: &Agent<'_, F>) -> Result<Outcome>
     where
         I: DeserializeOwned,
         O: Serialize + DeserializeOwned,
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        let (driver, undos) = (Arc::new(driver), Arc::new(agent.undos.clone()));
+        let undos = Arc::new(agent.undos.clone());
         let cx = Context { driver, place: Place::default(), undos, probe: self.probe.clone() };
         let work = async {
             cx.undo_all().await?;
@@ -150,8 +161,13 @@ impl Runtime {
         input: I,
     ) -> Result<Run> {
         let (id, input) = (self.client.run_id(id)?, codec::encode(&input, &self.client.options().limits)?);
-        self.client.execute(Start { run: id.clone(), agent: agent.name.to_owned(), input }).await?;
+        self.client.execute(agent.start(id.clone(), input)).await?;
         Ok(Run { client: self.client.clone(), id })
+    }
+
+    /// A worker, which drives the runs of the agents that it is given as they come due.
+    pub fn worker(&self) -> Worker {
+        Worker::new(self.clone())
     }
 
     /// A handle on the run `id`, which must exist.
@@ -188,7 +204,10 @@ async fn drive<O: Serialize + DeserializeOwned>(
         result = agent => Some(result.and_then(|result| codec::encode_result(&result, driver.limits()))),
     };
     let outcome = match result {
-        None | Some(Err(Error::Stopped)) => return Err(driver.release().await),
+        None | Some(Err(Error::Stopped)) => {
+            driver.blame("its agent returned Error::Stopped");
+            return Err(driver.release().await);
+        }
         Some(Ok(result)) => Outcome::Result(result),
         Some(Err(error)) => Outcome::Error(error.into()),
     };

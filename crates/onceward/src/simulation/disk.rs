@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
 use onceward_ledger::{Envelope, Header};
-use onceward_store::{Head, Listing, Row, Write};
+use onceward_store::{Claim, Head, Listing, Row, Write};
 
 /// A lease, as the agent that runs under it knows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -31,6 +31,7 @@ struct Lease {
 pub(super) struct Disk {
     journals: BTreeMap<JournalId, (Head, Vec<Row>)>,
     leases: BTreeMap<RunId, Lease>,
+    due: BTreeMap<RunId, Option<Timestamp>>,
     /// The latest lease that each process took.
     pub(super) grants: BTreeMap<usize, Grant>,
     pub(super) log: Log,
@@ -74,14 +75,28 @@ impl Disk {
         let held = write.lease.map(|lease| lease.epoch).or(held);
         let needs_lease = |it: &Header| it.epoch.is_some() && !["run.edited", "run.forked"].contains(&it.kind.as_str());
         self.trespassed |= headers(write).filter(needs_lease).any(|header| header.epoch != held);
-        if matches!(write.listing, Some(Listing::Run { leased: false, .. })) {
-            self.leases.remove(&run);
+        if let Some(Listing::Run(listing)) = &write.listing {
+            self.due.insert(run.clone(), listing.due);
+            self.leases.retain(|of, _| listing.leased || *of != run);
         }
         if let Some(onceward_store::Lease { epoch, ttl, .. }) = write.lease {
             let grant = Grant { run: run.clone(), epoch, edits: self.edits(&run) };
             self.grants.insert(process, grant.clone());
             self.leases.insert(run, Lease { grant, process, until: now + ttl.into(), lapsed: false });
         }
+    }
+
+    pub(super) fn claim(&mut self, Claim { limit, now, until, .. }: &Claim) -> Vec<RunId> {
+        let is_free = |run: &RunId| self.leases.get(run).is_none_or(|lease| lease.until <= *now);
+        let mut found: Vec<_> = self
+            .due
+            .iter()
+            .filter_map(|(run, due)| Some((due.filter(|due| due <= now && is_free(run))?, run.clone())))
+            .collect();
+        found.sort_unstable();
+        found.truncate(*limit);
+        self.due.extend(found.iter().map(|(_, run)| (run.clone(), Some(*until))));
+        found.into_iter().map(|(_, run)| run).collect()
     }
 
     pub(super) fn edits(&self, run: &RunId) -> usize {

@@ -30,7 +30,7 @@ use self::world::{Fault, World};
 use crate::operation::Verify;
 use crate::{Error, Event, Result, Runtime, Status};
 
-const SEEDS: Range<u64> = 0..300;
+const SEEDS: Range<u64> = 0..400;
 const STORM: Duration = Duration::from_secs(40);
 /// No agent here takes nearly this long once it is left alone.
 const PATIENCE: Duration = Duration::from_secs(1_800);
@@ -40,6 +40,8 @@ struct Simulation {
     code: Code,
     /// The last is for a fork.
     runs: Vec<RunId>,
+    /// Whether runs are left to workers, and nobody runs one by its id.
+    by_workers: bool,
 }
 
 fn run_id(id: &str) -> RunId {
@@ -55,7 +57,7 @@ impl Simulation {
     fn new(world: Arc<World>) -> Self {
         let code = Code::InOrder((0..2).map(|_| Code::random(&world, 2)).collect());
         let ids: &[_] = if world.one_in(3) { &["one", "two", "fork"] } else { &["one", "fork"] };
-        Self { runs: ids.iter().copied().map(run_id).collect(), code, world }
+        Self { runs: ids.iter().copied().map(run_id).collect(), code, world, by_workers: false }
     }
 
     fn exists(&self, run: &RunId) -> bool {
@@ -86,6 +88,11 @@ impl Simulation {
 
     async fn drive(&self, run: &RunId) {
         self.in_process(async |runtime, process| {
+            if self.by_workers {
+                let worker =
+                    runtime.worker().agent(agent(process, &self.code)).name("worker").concurrency(1).log(|_| ());
+                return worker.run_until(sleep(self.world.span(6_000))).await;
+            }
             match runtime.run::<_, u64, _, _>(run.as_str(), &agent(process, &self.code), ()).await {
                 Err(Error::Waiting { waits, .. }) if !waits.is_empty() => Ok(()),
                 Err(Error::Failed(failure)) if ["Error", "onceward.Failed"].contains(&&*failure.class) => Ok(()),
@@ -97,8 +104,10 @@ impl Simulation {
     }
 
     async fn help(&self, run: &RunId) {
-        self.in_process(async |runtime, _| people::help(&self.world, &runtime.get(run.as_str()).await?, run).await)
-            .await;
+        self.in_process(async |runtime, _| {
+            people::help(&self.world, &runtime.get(run.as_str()).await?, run, self.by_workers).await
+        })
+        .await;
     }
 
     /// Does `deed` to a random run now and then, until the storm is over.
@@ -194,7 +203,7 @@ impl Simulation {
 /// Plays one seed. Returns its commits, or its complaints and its story.
 fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
     in_virtual_time(async {
-        let simulation = Simulation::new(World::new(seed, key_file));
+        let simulation = Simulation { by_workers: seed % 400 >= 300, ..Simulation::new(World::new(seed, key_file)) };
         simulation.storm().await;
         simulation.calm().await;
         simulation.audit().await;

@@ -7,7 +7,7 @@ use super::world::World;
 use crate::{Entry, Error, Finding, Result, Run, Seq, WaitKind};
 
 /// Ends each of the run's waits that a person can end.
-pub(super) async fn help(world: &World, run: &Run, id: &RunId) -> Result<()> {
+pub(super) async fn help(world: &World, run: &Run, id: &RunId, by_workers: bool) -> Result<()> {
     let timeline = || (id.clone(), world.disk.lock().edits(id));
     let before = timeline();
     for wait in run.describe().await?.waits {
@@ -32,6 +32,8 @@ pub(super) async fn help(world: &World, run: &Run, id: &RunId) -> Result<()> {
                 }
                 run.settle(&wait.id, finding).await
             }
+            // One that waits for a business key must go on by itself.
+            WaitKind::Held if by_workers && wait.detail.get("holder").is_none() => run.resume().await,
             WaitKind::Diverged => Err(Error::Diverged(format!("run {id}: {}", wait.reason()))),
             _ => Ok(()),
         };
@@ -64,7 +66,11 @@ pub(super) async fn meddle(world: &World, run: &Run, id: &RunId, spare: &RunId) 
         _ if world.disk.lock().head(&spare.journal()).is_some() => Ok(()),
         _ => {
             rewinding((spare.clone(), 0));
-            let fork = run.fork(spare.as_str()).at(pick(&entries).expect("a run has entries").seq);
+            // Just after an approval is where a fork is likeliest to repeat an effect.
+            let answers: Vec<_> =
+                entries.iter().filter(|entry| entry.event.kind() == "question.answered").cloned().collect();
+            let at = pick(&answers).filter(|_| world.one_in(2)).or_else(|| pick(&entries)).expect("a run has entries");
+            let fork = run.fork(spare.as_str()).at(at.seq);
             let fork = if world.one_in(2) { fork.live() } else { fork };
             if world.one_in(2) { fork.undoing() } else { fork }.create().await.map(drop)
         }
@@ -74,5 +80,5 @@ pub(super) async fn meddle(world: &World, run: &Run, id: &RunId, spare: &RunId) 
 
 /// Others act at the same time, so a refusal is no failure.
 fn overtaken(error: Error) -> Result<()> {
-    if matches!(error, Error::Conflict(_) | Error::NotFound(_)) { Ok(()) } else { Err(error) }
+    if matches!(error, Error::Conflict(_) | Error::NotFound(_) | Error::Failed(_)) { Ok(()) } else { Err(error) }
 }

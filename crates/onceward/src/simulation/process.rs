@@ -8,14 +8,14 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
-use onceward_store::{Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, Write};
+use onceward_store::{Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::disk::kinds;
 use super::world::{Fault, Stall, World};
-use crate::engine::Engine;
+use crate::engine::{Engine, KeyPlace};
 use crate::{Client, Options, Runtime};
 
 pub(super) const LEASE: Duration = Duration::from_secs(3);
@@ -38,7 +38,8 @@ impl Process {
         let mut options = Options::new(Some("simulated")).expect("the settings are valid");
         (options.clock, options.lease) = (self.world.clock.clone(), LEASE);
         let life = async {
-            let engine = Engine::on(Arc::clone(self) as _, &self.world.key_file, &options).await?;
+            let engine =
+                Engine::on(Arc::clone(self) as _, &KeyPlace::File(self.world.key_file.clone()), &options).await?;
             work(Runtime::over(Client::over(Arc::new(engine), options))).await
         };
         let ended = tokio::select! {
@@ -143,6 +144,18 @@ impl Store for Process {
         self.visit(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
     }
 
+    async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {
+        self.visit(|| self.world.disk.lock().claim(claim)).await
+    }
+
+    async fn attend(&self, _: &WorkerRow, _: Duration) -> Result<()> {
+        self.visit(|| ()).await
+    }
+
+    async fn workers(&self) -> Result<Vec<WorkerRow>> {
+        Ok(Vec::new())
+    }
+
     async fn memo(&self, _: Digest) -> Result<Option<Memo>> {
         Err(unsimulated())
     }
@@ -161,5 +174,5 @@ impl Store for Process {
 }
 
 fn unsimulated() -> Error {
-    Error::Invalid("the simulated store has only journals and leases".to_owned())
+    Error::Invalid("the simulated store has only journals, leases and due runs".to_owned())
 }

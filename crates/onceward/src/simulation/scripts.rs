@@ -21,7 +21,12 @@ const fn ms(span: u64) -> Duration {
 fn tell(code: Code, story: impl AsyncFnOnce(&Simulation)) {
     let folder = tempfile::tempdir().unwrap();
     in_virtual_time(async {
-        let simulation = Simulation { world: World::new(0, &folder.path().join("key")), code, runs: vec![run_id("r")] };
+        let simulation = Simulation {
+            world: World::new(0, &folder.path().join("key")),
+            code,
+            runs: vec![run_id("r")],
+            by_workers: false,
+        };
         story(&simulation).await;
         let unused = simulation.world.stall_after.lock().take();
         assert!(unused.is_none(), "the commit to hold up never came: {}", simulation.story().await);

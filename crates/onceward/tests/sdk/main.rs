@@ -2,3 +2,4 @@
 
 mod people;
 mod runs;
+mod workers;

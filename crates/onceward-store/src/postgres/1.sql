@@ -1,0 +1,201 @@
+-- `@` is the store's schema. The tables are those of the SQLite store, which describes them.
+
+-- One row. While `importing` is set, the store holds part of a copy, and cannot be opened.
+CREATE TABLE @.onceward (
+    version   integer NOT NULL,
+    importing bigint
+);
+INSERT INTO @.onceward VALUES (0, NULL);
+
+CREATE TABLE @.journals (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    name       text COLLATE "C" NOT NULL UNIQUE,
+    secret     bytea,
+    parent     text,
+    first      bigint NOT NULL,
+    len        bigint NOT NULL,
+    bookmark   bigint,
+    updated_ms bigint NOT NULL
+) WITH (fillfactor = 80);
+
+-- `token` is the random number of the request that wrote the row.
+CREATE TABLE @.entries (
+    journal  bigint NOT NULL,
+    seq      bigint NOT NULL,
+    token    bigint NOT NULL,
+    envelope bytea NOT NULL,
+    payload  bytea,
+    PRIMARY KEY (journal, seq)
+);
+ALTER TABLE @.entries ALTER payload SET STORAGE EXTERNAL;
+
+CREATE TABLE @.runs (
+    journal    bigint PRIMARY KEY,
+    agent      text COLLATE "C" NOT NULL,
+    queue      text COLLATE "C" NOT NULL,
+    starter    text COLLATE "C" NOT NULL,
+    status     text COLLATE "C" NOT NULL,
+    waits      text NOT NULL,
+    due_ms     bigint,
+    epoch      bigint,
+    expires_ms bigint
+) WITH (autovacuum_vacuum_scale_factor = 0.01);
+
+CREATE INDEX ON @.runs (status, journal);
+CREATE INDEX ON @.runs (starter, journal);
+CREATE INDEX ON @.runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL;
+
+CREATE TABLE @.workers (
+    started    bigint PRIMARY KEY,
+    about      text NOT NULL,
+    expires_ms bigint NOT NULL
+);
+
+CREATE TABLE @.records (
+    journal       bigint PRIMARY KEY,
+    name          text NOT NULL,
+    status        text NOT NULL,
+    principal     text COLLATE "C" NOT NULL,
+    performer     text COLLATE "C" NOT NULL,
+    principal_due text COLLATE "C",
+    performer_due text COLLATE "C",
+    parent        text COLLATE "C",
+    expires_ms    bigint,
+    stalls_ms     bigint
+);
+
+CREATE INDEX ON @.records (principal, journal);
+CREATE INDEX ON @.records (performer, journal);
+CREATE INDEX ON @.records (principal_due) WHERE principal_due IS NOT NULL;
+CREATE INDEX ON @.records (performer_due) WHERE performer_due IS NOT NULL;
+CREATE INDEX ON @.records (parent) WHERE parent IS NOT NULL;
+CREATE INDEX ON @.records (expires_ms) WHERE expires_ms IS NOT NULL;
+CREATE INDEX ON @.records (stalls_ms) WHERE stalls_ms IS NOT NULL;
+
+CREATE TABLE @.memos (
+    key     bytea PRIMARY KEY,
+    token   bigint NOT NULL,
+    seal    bytea NOT NULL,
+    reply   bytea NOT NULL,
+    about   text NOT NULL,
+    made_ms bigint NOT NULL
+);
+
+CREATE INDEX ON @.memos (made_ms);
+
+CREATE FUNCTION @.now_ms() RETURNS bigint LANGUAGE sql AS
+    'SELECT floor(date_part(''epoch'', clock_timestamp()) * 1000)::bigint';
+
+-- Compares and appends, for each of `requests`. A write's entries are a slice of `envelopes` and `payloads`, and a memo's
+-- seal and reply are one item of each. Returns which requests have been made, now or by an earlier try.
+CREATE FUNCTION @.append(names text[], requests jsonb, envelopes bytea[], payloads bytea[]) RETURNS boolean[]
+LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    made boolean[] := '{}';
+    request jsonb; own bigint; writes jsonb; memo jsonb; w jsonb; it jsonb;
+    ids bigint[]; this bigint; length bigint; at bigint; fits boolean; writer bigint;
+BEGIN
+    -- In order, so that two batches cannot wait for each other.
+    PERFORM FROM @.journals WHERE name = ANY (names) ORDER BY name FOR UPDATE;
+    FOR r IN 0 .. jsonb_array_length(requests) - 1 LOOP
+        request := requests -> r;
+        own := request -> 'token';
+        writes := request -> 'writes';
+        memo := request -> 'memo';
+        ids := '{}';
+        fits := true;
+        writer := NULL;
+        FOR n IN 0 .. jsonb_array_length(writes) - 1 LOOP
+            w := writes -> n;
+            SELECT id, len INTO this, length FROM @.journals WHERE name = w ->> 'name' FOR UPDATE;
+            fits := length IS NOT DISTINCT FROM (w ->> 'expect')::bigint;
+            IF NOT fits THEN
+                SELECT token INTO writer FROM @.entries WHERE journal = this AND seq = (w -> 'at')::bigint;
+                EXIT;
+            END IF;
+            ids := ids || this;
+        END LOOP;
+        IF fits AND memo IS NOT NULL THEN
+            SELECT token INTO writer FROM @.memos WHERE key = decode(memo ->> 'key', 'hex') FOR UPDATE;
+            fits := NOT FOUND;
+        END IF;
+        made := made || (fits OR writer IS NOT DISTINCT FROM own);
+        CONTINUE WHEN NOT fits;
+
+        IF memo IS NOT NULL THEN
+            INSERT INTO @.memos VALUES (decode(memo ->> 'key', 'hex'), own, envelopes[(memo -> 'item')::int],
+                payloads[(memo -> 'item')::int], memo ->> 'about', @.now_ms());
+            at := @.now_ms() - (memo -> 'lifetime_ms')::bigint;
+            DELETE FROM @.memos WHERE key = ANY (ARRAY(
+                SELECT key FROM @.memos WHERE made_ms < at ORDER BY made_ms LIMIT 4 FOR UPDATE SKIP LOCKED));
+        END IF;
+        FOR n IN 0 .. jsonb_array_length(writes) - 1 LOOP
+            w := writes -> n;
+            this := ids[n + 1];
+            at := w -> 'at';
+            length := at + (w -> 'count')::int;
+            IF this IS NULL THEN
+                INSERT INTO @.journals (name, secret, parent, first, len, bookmark, updated_ms)
+                VALUES (w ->> 'name', decode(w ->> 'secret', 'hex'), w ->> 'parent', at, length,
+                    (w ->> 'bookmark')::bigint, (w -> 'time')::bigint)
+                RETURNING id INTO this;
+            ELSE
+                UPDATE @.journals SET len = length, bookmark = coalesce((w ->> 'bookmark')::bigint, bookmark),
+                    updated_ms = (w -> 'time')::bigint
+                WHERE id = this;
+            END IF;
+            FOR item IN (w -> 'item')::int .. (w -> 'item')::int + (w -> 'count')::int - 1 LOOP
+                INSERT INTO @.entries VALUES (this, at, own, envelopes[item], payloads[item]);
+                at := at + 1;
+            END LOOP;
+
+            it := w -> 'run';
+            IF it IS NOT NULL THEN
+                INSERT INTO @.runs AS old VALUES (this, it ->> 'agent', it ->> 'queue', it ->> 'starter',
+                    it ->> 'status', it ->> 'waits', (it ->> 'due')::bigint)
+                ON CONFLICT (journal) DO UPDATE SET status = excluded.status, waits = excluded.waits,
+                    expires_ms = CASE WHEN (it -> 'leased')::boolean THEN old.expires_ms END,
+                    due_ms = CASE WHEN (it -> 'leased')::boolean AND old.expires_ms > excluded.due_ms
+                        THEN old.expires_ms ELSE excluded.due_ms END;
+            END IF;
+            it := w -> 'lease';
+            IF it IS NOT NULL THEN
+                at := @.now_ms() + (it -> 'ttl_ms')::bigint;
+                UPDATE @.runs SET epoch = (it -> 'epoch')::bigint, expires_ms = at,
+                    due_ms = CASE WHEN due_ms IS NOT NULL THEN at END
+                WHERE journal = this;
+            END IF;
+            it := w -> 'record';
+            IF it IS NOT NULL THEN
+                DELETE FROM @.records WHERE journal = this;
+                INSERT INTO @.records
+                SELECT * FROM jsonb_populate_record(NULL::@.records, it || jsonb_build_object('journal', this));
+            END IF;
+        END LOOP;
+    END LOOP;
+    RETURN made;
+END
+$$;
+
+-- A function only so that its plan is kept, as an idle worker calls nothing else.
+CREATE FUNCTION @.claim(queues text[], agents text[], whose text, most bigint, now_ms bigint, until_ms bigint)
+RETURNS text[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    ids bigint[];
+BEGIN
+    ids := ARRAY(
+        SELECT journal FROM unnest(queues, agents) AS wanted (queue, agent), LATERAL (
+            SELECT journal, due_ms FROM @.runs
+            WHERE queue = wanted.queue AND agent = wanted.agent AND due_ms <= now_ms
+                AND (whose IS NULL OR starter = whose)
+            ORDER BY due_ms LIMIT most FOR UPDATE SKIP LOCKED
+        ) AS due ORDER BY due_ms, journal LIMIT most);
+    IF ids = '{}' THEN
+        RETURN '{}';
+    END IF;
+    -- A claim that is lost in a crash does no harm.
+    PERFORM set_config('synchronous_commit', 'off', true);
+    UPDATE @.runs SET due_ms = until_ms WHERE journal = ANY (ids);
+    RETURN ARRAY(SELECT name FROM @.journals WHERE id = ANY (ids) ORDER BY array_position(ids, id));
+END
+$$;

@@ -1,0 +1,167 @@
+//! Group commit. The appends that are queued go in one statement, and so share a round trip and a sync.
+//!
+//! When a connection is lost, the statement may or may not have committed, so it is sent again. Each request has a random
+//! token, which is stored with what it writes, and a second try that finds its own token has succeeded. Comparing the
+//! entries would not do: two processes that take a lease in one millisecond sign the very same bytes. The second try
+//! locks the rows that it finds, so it too waits for the disk and for any synchronous replica.
+
+use std::sync::Arc;
+
+use onceward_core::{Error, Json, Result, Seq};
+use serde_json::json;
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::time::Instant;
+use tokio_postgres::types::{self, Type};
+
+use super::pool::{Parameter, Pool};
+use super::{fault, millis};
+use crate::{Listing, Memo, Write, bounded};
+
+/// How many batches may be on their way at once.
+const LANES: usize = 2;
+/// A batch takes no more requests once it has this many, or this many bytes.
+const MAX_REQUESTS: usize = 512;
+const MAX_BYTES: usize = 16 << 20;
+
+/// Whatever the database is set to, the commit waits for its disk and for any synchronous replica's, and says
+/// so if that wait is cut short.
+const APPEND: &str = "SELECT @.append($1, $2, $3, $4),
+    CASE WHEN current_setting('synchronous_commit') NOT IN ('on', 'remote_apply')
+        THEN set_config('synchronous_commit', 'on', true) END,
+    set_config('client_min_messages', 'warning', true),
+    @.now_ms()";
+
+struct Request {
+    writes: Vec<Write>,
+    memo: Option<Memo>,
+    token: i64,
+    deadline: Instant,
+    reply: oneshot::Sender<Result<bool>>,
+}
+
+pub(super) struct Committer {
+    pool: Arc<Pool>,
+    queue: mpsc::UnboundedSender<Request>,
+}
+
+impl Committer {
+    pub(super) fn start(pool: Arc<Pool>) -> Self {
+        let (queue, requests) = mpsc::unbounded_channel();
+        tokio::spawn(dispatch(Arc::clone(&pool), requests));
+        Self { pool, queue }
+    }
+
+    /// Once this has been polled, dropping it does not take the writes back.
+    pub(super) async fn submit(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let token =
+            getrandom::u64().map_err(|error| Error::Invalid(format!("there is no randomness: {error}")))? as i64;
+        let (deadline, (reply, replied)) = (Instant::now() + self.pool.patience, oneshot::channel());
+        self.queue.send(Request { writes, memo, token, deadline, reply }).ok();
+        replied.await.map_err(|_| Error::Stopped)?
+    }
+}
+
+async fn dispatch(pool: Arc<Pool>, mut requests: mpsc::UnboundedReceiver<Request>) {
+    let lanes = Arc::new(Semaphore::new(LANES));
+    while let Ok(lane) = Arc::clone(&lanes).acquire_owned().await
+        && let Some(first) = requests.recv().await
+    {
+        let (pool, deadline, mut batch) = (Arc::clone(&pool), first.deadline, Batch::default());
+        batch.add(first);
+        while batch.replies.len() < MAX_REQUESTS
+            && batch.bytes < MAX_BYTES
+            && let Ok(request) = requests.try_recv()
+        {
+            batch.add(request);
+        }
+        tokio::spawn(async move {
+            let made = batch.commit(&pool, deadline).await;
+            drop(lane);
+            for (index, reply) in batch.replies.into_iter().enumerate() {
+                reply.send(made.as_ref().map(|made| made[index]).map_err(Clone::clone)).ok();
+            }
+        });
+    }
+}
+
+/// The arguments of the function `append`.
+#[derive(Default)]
+struct Batch {
+    names: Vec<String>,
+    requests: Vec<Json>,
+    envelopes: Vec<Vec<u8>>,
+    payloads: Vec<Vec<u8>>,
+    bytes: usize,
+    replies: Vec<oneshot::Sender<Result<bool>>>,
+}
+
+impl Batch {
+    fn add(&mut self, Request { writes, memo, token, reply, .. }: Request) {
+        let writes: Vec<_> = writes.into_iter().map(|write| self.describe(write)).collect();
+        let mut request = json!({"token": token, "writes": writes});
+        if let Some(Memo { key, seal, reply, about }) = memo {
+            let item = self.keep([(seal.0.to_vec(), reply.into_bytes())]);
+            request["memo"] = json!({"key": key, "item": item, "about": about, "lifetime_ms": millis(Memo::LIFETIME)});
+        }
+        self.requests.push(request);
+        self.replies.push(reply);
+    }
+
+    /// Adds to the two arrays, and returns the position of the first new item, from 1.
+    fn keep(&mut self, items: impl IntoIterator<Item = (Vec<u8>, Vec<u8>)>) -> usize {
+        let first = self.envelopes.len() + 1;
+        for (envelope, payload) in items {
+            self.bytes += envelope.len() + payload.len();
+            self.envelopes.push(envelope);
+            self.payloads.push(payload);
+        }
+        first
+    }
+
+    fn describe(
+        &mut self,
+        Write { journal, at, secret, parent, entries, time, bookmark, listing, lease }: Write,
+    ) -> Json {
+        let (count, item) = (entries.len(), self.keep(entries));
+        let mut write =
+            json!({"name": journal, "at": at, "item": item, "count": count, "time": time, "bookmark": bookmark});
+        match at > Seq(0) && parent.is_none() {
+            true => write["expect"] = json!(at),
+            false => (write["secret"], write["parent"]) = (hex::encode(secret).into(), json!(parent)),
+        }
+        match listing {
+            Some(Listing::Run(it)) => {
+                write["run"] = json!({
+                    "agent": it.agent, "queue": it.queue, "starter": it.starter, "status": it.standing.status,
+                    "waits": it.standing.waits, "leased": it.leased, "due": it.due.map(|due| bounded(due.max(time).0)),
+                });
+            }
+            Some(Listing::Record(it)) => {
+                write["record"] = json!({
+                    "name": journal.parts().1, "status": it.status, "principal": it.principal, "performer": it.performer,
+                    "principal_due": it.turns.0.then_some(&it.principal),
+                    "performer_due": it.turns.1.then_some(&it.performer), "parent": it.parent,
+                    "expires_ms": it.expires.map(|at| bounded(at.0)), "stalls_ms": it.stalls.map(|at| bounded(at.0)),
+                });
+            }
+            None => {}
+        }
+        if let Some(lease) = lease {
+            write["lease"] = json!({"epoch": lease.epoch, "ttl_ms": millis(lease.ttl)});
+        }
+        self.names.push(journal.0);
+        write
+    }
+
+    async fn commit(&self, pool: &Pool, deadline: Instant) -> Result<Vec<bool>> {
+        let values: [Parameter<'_>; 4] = [
+            (&self.names, Type::TEXT_ARRAY),
+            (&types::Json(&self.requests), Type::JSONB),
+            (&self.envelopes, Type::BYTEA_ARRAY),
+            (&self.payloads, Type::BYTEA_ARRAY),
+        ];
+        let rows = pool.query_until(deadline, APPEND, &values).await?;
+        let made = rows.first().and_then(|row| row.try_get::<_, Vec<bool>>(0).ok());
+        made.filter(|made| made.len() == self.replies.len()).ok_or_else(|| fault::unreadable(&pool.address))
+    }
+}

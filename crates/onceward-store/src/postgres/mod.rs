@@ -1,0 +1,239 @@
+//! The PostgreSQL store: one schema, shared by any number of machines.
+//!
+//! Each operation is one statement, and no state is kept in a session. So it works behind a transaction pooler, and a
+//! process that freezes holds no lock. Each is also safe to send again, which is how a lost connection is ridden out
+//! (`pool`). Appends are batched (`committer`).
+
+mod address;
+mod committer;
+mod fault;
+mod pool;
+mod schema;
+mod tls;
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use onceward_core::run::Standing;
+use onceward_core::{Digest, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp};
+use tokio_postgres::types::{FromSql, Type};
+
+pub use self::address::Address;
+use self::committer::Committer;
+pub use self::pool::Timekeeper;
+use self::pool::{Parameter, Pool};
+use crate::records::{Query, Value};
+use crate::{Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write, bounded};
+
+/// A store in one schema of a PostgreSQL database.
+pub struct Postgres {
+    pool: Arc<Pool>,
+    committer: Committer,
+}
+
+impl Postgres {
+    /// Opens the store at `address`. If there is none, `create` says whether to make it. From then on an operation waits
+    /// up to `patience` for a database that is away, and `timekeeper` is told the database's time.
+    pub async fn open(address: Address, create: bool, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
+        let pool = Arc::new(Pool::new(address, patience, timekeeper)?);
+        schema::prepare(&pool, create).await?;
+        Ok(Self { committer: Committer::start(Arc::clone(&pool)), pool })
+    }
+
+    /// The rows of a query, each as `read` makes it. One that it cannot read is damage.
+    async fn select<T>(
+        &self,
+        sql: &str,
+        values: &[Parameter<'_>],
+        read: impl Fn(Cells) -> Option<T>,
+    ) -> Result<Vec<T>> {
+        let rows = self.pool.query(sql, values).await?;
+        rows.into_iter().map(|row| read(Cells(row)).ok_or_else(|| fault::unreadable(&self.pool.address))).collect()
+    }
+
+    async fn select_records<T>(&self, Query { sql, values }: Query, read: fn(Cells) -> Option<T>) -> Result<Vec<T>> {
+        let mend = |value| if let Value::Text(text) = value { Value::Text(name(&text)) } else { value };
+        let values: Vec<_> = values.into_iter().map(mend).collect();
+        let values = values.iter().map(|value| match value {
+            Value::Number(number) => int(number),
+            Value::Text(text) => (text as _, Type::TEXT),
+        });
+        self.select(&sql.replace('@', "@.records"), &values.collect::<Vec<_>>(), read).await
+    }
+}
+
+struct Cells(tokio_postgres::Row);
+
+impl Cells {
+    fn get<'a, T: FromSql<'a>>(&'a self, column: usize) -> Option<T> {
+        self.0.try_get(column).ok()
+    }
+
+    fn number(&self, column: usize) -> Option<u64> {
+        self.get::<i64>(column)?.try_into().ok()
+    }
+
+    fn hash(&self, column: usize) -> Option<[u8; 32]> {
+        self.get::<&[u8]>(column)?.try_into().ok()
+    }
+}
+
+fn int(number: &i64) -> Parameter<'_> {
+    (number, Type::INT8)
+}
+
+fn text(text: &String) -> Parameter<'_> {
+    (text, Type::TEXT)
+}
+
+/// A name to look for. PostgreSQL's text cannot hold NUL, and no name that is stored has any control character.
+fn name(asked: &str) -> String {
+    asked.replace('\0', "\u{1}")
+}
+
+fn millis(span: Duration) -> i64 {
+    bounded(Millis::from(span).0)
+}
+
+#[async_trait]
+impl Store for Postgres {
+    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        self.committer.submit(writes, memo).await
+    }
+
+    async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
+        let read = |row: Cells| {
+            let reply = String::from_utf8(row.get(1)?).ok()?;
+            Some(Memo { key, seal: Digest(row.hash(0)?), reply, about: JournalId(row.get(2)?) })
+        };
+        let sql = "SELECT seal, reply, about FROM @.memos WHERE key = $1";
+        Ok(self.select(sql, &[(&key.0.as_slice(), Type::BYTEA)], read).await?.pop())
+    }
+
+    async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
+        let read = |row: Cells| {
+            let parent = row.get(3).map(JournalId).zip(row.number(4).map(Seq));
+            Some(Head { len: Seq(row.number(0)?), bookmark: row.number(1).map(Seq), secret: row.hash(2)?, parent })
+        };
+        // Every decision begins here, so this is where the clock is set, even if there is no such journal.
+        let sql =
+            "SELECT len, bookmark, secret, parent, first, now_ms FROM @.now_ms() LEFT JOIN @.journals ON name = $1";
+        let found = |row: Cells| if row.number(0).is_some() { read(row).map(Some) } else { Some(None) };
+        Ok(self.select(sql, &[text(&name(&journal.0))], found).await?.pop().flatten())
+    }
+
+    async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {
+        let sql = "SELECT seq, envelope, payload FROM (
+                       SELECT *, sum(length(envelope) + coalesce(length(payload), 0))
+                           OVER (ORDER BY seq ROWS BETWEEN UNBOUNDED PRECEDING AND 1 PRECEDING) AS bytes
+                       FROM @.entries WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND seq >= $2 AND seq < $3
+                       ORDER BY seq LIMIT 1024
+                   ) AS page WHERE coalesce(bytes, 0) < $4 ORDER BY seq";
+        let (journal, from, to, most) =
+            (name(&journal.0), bounded(range.start.0), bounded(range.end.0), PAGE_BYTES as i64);
+        let read = |row: Cells| Some(Row { seq: Seq(row.number(0)?), envelope: row.get(1)?, payload: row.get(2)? });
+        self.select(sql, &[text(&journal), int(&from), int(&to), int(&most)], read).await
+    }
+
+    async fn journals(&self, after: Option<&JournalId>, limit: usize) -> Result<Vec<JournalId>> {
+        let (after, limit) = (after.map(|journal| name(&journal.0)).unwrap_or_default(), bounded(limit as u64));
+        let sql = "SELECT name FROM @.journals WHERE name > $1 ORDER BY name LIMIT $2";
+        self.select(sql, &[text(&after), int(&limit)], |row| row.get(0).map(JournalId)).await
+    }
+
+    async fn is_driven(&self, run: &RunId) -> Result<bool> {
+        let sql = "SELECT expires_ms > @.now_ms() FROM @.runs
+                   WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND expires_ms IS NOT NULL";
+        let unexpired: Option<bool> = self.select(sql, &[text(&name(&run.journal().0))], |row| row.get(0)).await?.pop();
+        // Nobody can renew a lease during an outage, so its holder is given a moment to do so after one.
+        Ok(unexpired.is_some_and(|unexpired| unexpired || self.pool.has_just_recovered()))
+    }
+
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
+        let sql =
+            "UPDATE @.runs SET expires_ms = now_ms + $3, due_ms = CASE WHEN due_ms IS NOT NULL THEN now_ms + $3 END
+                   FROM @.now_ms()
+                   WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND epoch = $2 AND expires_ms IS NOT NULL
+                   RETURNING epoch";
+        let (journal, epoch, ttl) = (name(&run.journal().0), bounded(epoch.0), millis(ttl));
+        Ok(!self.pool.query(sql, &[text(&journal), int(&epoch), int(&ttl)]).await?.is_empty())
+    }
+
+    async fn runs(&self, RunFilter { statuses, starter, before }: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
+        // One walk of the index for each status: given them all at once, PostgreSQL may read every run.
+        let walk = |filter: &str| {
+            format!(
+                "(SELECT * FROM @.runs WHERE {filter} AND ($1 IS NULL OR starter = $1) AND journal < $2
+                  ORDER BY journal DESC LIMIT $3)"
+            )
+        };
+        let walks: Vec<_> = statuses.iter().map(|status| walk(&format!("status = '{status}'"))).collect();
+        let sql = format!(
+            "SELECT journal, name, agent, queue, starter, status, waits, coalesce(expires_ms > @.now_ms(), false), len,
+                    updated_ms
+             FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $3) AS page,
+                  LATERAL (SELECT * FROM @.journals WHERE id = journal OFFSET 0) AS own
+             ORDER BY journal DESC",
+            if walks.is_empty() { walk("true") } else { walks.join(" UNION ALL ") }
+        );
+        let read = |row: Cells| {
+            let (status, waits) = (row.get::<&str>(5)?.parse().ok()?, serde_json::from_str(row.get(6)?).ok()?);
+            Some(RunRow {
+                number: row.number(0)?,
+                id: JournalId(row.get(1)?).run()?,
+                agent: row.get(2)?,
+                queue: row.get(3)?,
+                starter: row.get(4)?,
+                standing: Standing { status, waits },
+                driven: row.get(7)?,
+                entries: row.number(8)?,
+                updated: Timestamp(row.number(9)?),
+            })
+        };
+        let (before, limit) = (bounded(before.unwrap_or(u64::MAX)), bounded(limit as u64));
+        self.select(&sql, &[(&starter, Type::TEXT), int(&before), int(&limit)], read).await
+    }
+
+    async fn claim(&self, Claim { takes, starter, limit, now, until }: &Claim) -> Result<Vec<RunId>> {
+        let (queues, agents): (Vec<_>, Vec<_>) = takes.iter().map(|it| (&it.queue, &it.agent)).unzip();
+        let (limit, now, until) = (bounded(*limit as u64), bounded(now.0), bounded(until.0));
+        let values: [Parameter<'_>; 6] = [
+            (&queues, Type::TEXT_ARRAY),
+            (&agents, Type::TEXT_ARRAY),
+            (starter, Type::TEXT),
+            int(&limit),
+            int(&now),
+            int(&until),
+        ];
+        let sql = "SELECT @.claim($1, $2, $3, $4, $5, $6), @.now_ms()";
+        let names = self.select(sql, &values, |row| row.get::<Vec<String>>(0)).await?;
+        Ok(names.into_iter().flatten().filter_map(|name| JournalId(name).run()).collect())
+    }
+
+    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()> {
+        let sql = "WITH gone AS (
+                       DELETE FROM @.workers WHERE started IN (
+                           SELECT started FROM @.workers WHERE started != $1 AND expires_ms < @.now_ms() - 60000
+                           FOR UPDATE SKIP LOCKED)
+                   )
+                   INSERT INTO @.workers VALUES ($1, $2, @.now_ms() + $3)
+                   ON CONFLICT (started) DO UPDATE SET expires_ms = excluded.expires_ms";
+        let (started, about, ttl) = (bounded(worker.started.0), serde_json::json!(worker).to_string(), millis(ttl));
+        self.pool.query(sql, &[int(&started), text(&about), int(&ttl)]).await.map(drop)
+    }
+
+    async fn workers(&self) -> Result<Vec<WorkerRow>> {
+        let sql = "SELECT about FROM @.workers WHERE expires_ms > @.now_ms() ORDER BY started";
+        self.select(sql, &[], |row| serde_json::from_str(row.get(0)?).ok()).await
+    }
+
+    async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>> {
+        self.select_records(Query::list(&filter, limit), |row| Some((row.number(0)?, RecordId(row.get(1)?)))).await
+    }
+
+    async fn count_records(&self, filter: RecordFilter) -> Result<u64> {
+        Ok(self.select_records(Query::count(&filter), |row| row.number(0)).await?.into_iter().sum())
+    }
+}

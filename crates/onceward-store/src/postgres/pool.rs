@@ -1,0 +1,140 @@
+//! Connections, and sending a statement again until the database answers.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::{Error, Millis, Result, Timestamp};
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tokio::task::AbortHandle;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_postgres::types::{ToSql, Type};
+use tokio_postgres::{AsyncMessage, Client, Row};
+use tokio_postgres_rustls::MakeRustlsConnect;
+
+use super::{Address, fault, tls};
+
+/// The most connections that one store opens.
+const CONNECTIONS: usize = 6;
+/// How long to try for when a wrong address is likelier than a restart.
+pub(super) const BRIEFLY: Duration = Duration::from_secs(3);
+/// A connection that is silent for this long is given up.
+const SILENCE: Duration = Duration::from_secs(60);
+/// How long after an outage the other processes may take to notice its end.
+const RECOVERY: Duration = Duration::from_secs(2);
+
+/// Is told the database's time, and how long ago that may have been.
+pub type Timekeeper = Arc<dyn Fn(Timestamp, Duration) + Send + Sync>;
+
+pub(super) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
+
+pub(super) struct Pool {
+    pub(super) address: Address,
+    pub(super) patience: Duration,
+    tls: MakeRustlsConnect,
+    timekeeper: Timekeeper,
+    room: Semaphore,
+    idle: Mutex<Vec<Connection>>,
+    /// When the database was last found to be away.
+    missed: Mutex<Option<Instant>>,
+}
+
+struct Connection {
+    client: Client,
+    task: AbortHandle,
+    is_busy: bool,
+}
+
+impl Drop for Connection {
+    /// An idle one says goodbye by itself. A busy one could wait for its reply for ever.
+    fn drop(&mut self) {
+        if self.is_busy {
+            self.task.abort();
+        }
+    }
+}
+
+impl Pool {
+    pub(super) fn new(address: Address, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
+        let (tls, room) = (MakeRustlsConnect::new(tls::settings(&address)?), Semaphore::new(CONNECTIONS));
+        Ok(Self { address, patience, tls, timekeeper, room, idle: Mutex::default(), missed: Mutex::default() })
+    }
+
+    pub(super) fn has_just_recovered(&self) -> bool {
+        self.missed.lock().is_some_and(|missed| missed.elapsed() < RECOVERY)
+    }
+
+    /// Runs a statement in which `@` is the schema. A last column that is called `now_ms` sets the clock.
+    pub(super) async fn query(&self, sql: &str, values: &[Parameter<'_>]) -> Result<Vec<Row>> {
+        self.query_until(Instant::now() + self.patience, sql, values).await
+    }
+
+    pub(super) async fn query_until(&self, deadline: Instant, sql: &str, values: &[Parameter<'_>]) -> Result<Vec<Row>> {
+        self.insist(deadline, &self.address.qualify(sql), Some(values)).await
+    }
+
+    /// Runs several statements, which reach the database together.
+    pub(super) async fn script(&self, deadline: Instant, sql: &str) -> Result<()> {
+        self.insist(deadline, &self.address.qualify(sql), None).await.map(drop)
+    }
+
+    async fn insist(&self, deadline: Instant, sql: &str, values: Option<&[Parameter<'_>]>) -> Result<Vec<Row>> {
+        let mut failures = 0;
+        loop {
+            let allowed = deadline.saturating_duration_since(Instant::now()).clamp(BRIEFLY, SILENCE);
+            let attempt = timeout(allowed, self.attempt(sql, values)).await;
+            match attempt.unwrap_or_else(|_| Err(fault::silent(&self.address, allowed))) {
+                Err(error) if error.is_outage() => {
+                    // The idle ones have most likely gone the same way.
+                    self.idle.lock().clear();
+                    *self.missed.lock() = Some(Instant::now());
+                    if Instant::now() >= deadline {
+                        return Err(error);
+                    }
+                }
+                outcome => return outcome,
+            }
+            failures += 1;
+            sleep(Millis(5).backoff(failures).min(Millis(500)).into()).await;
+        }
+    }
+
+    async fn attempt(&self, sql: &str, values: Option<&[Parameter<'_>]>) -> Result<Vec<Row>> {
+        let _room = self.room.acquire().await.map_err(|_| Error::Stopped)?;
+        let idle = self.idle.lock().pop();
+        let mut connection = match idle {
+            Some(connection) => connection,
+            None => self.connect().await?,
+        };
+        connection.is_busy = true;
+        let sent = Instant::now();
+        let rows = match values {
+            // This names no prepared statement, which a pooler would lose.
+            Some(values) => connection.client.query_typed(sql, values).await,
+            None => connection.client.batch_execute(sql).await.map(|()| Vec::new()),
+        };
+        let rows = rows.map_err(|error| fault::of(&self.address, &error))?;
+        connection.is_busy = false;
+        self.idle.lock().push(connection);
+        let timed = rows.first().filter(|row| row.columns().last().is_some_and(|column| column.name() == "now_ms"));
+        if let Some(now) = timed.and_then(|row| row.try_get::<_, i64>(row.len() - 1).ok()?.try_into().ok()) {
+            (self.timekeeper)(Timestamp(now), sent.elapsed());
+        }
+        Ok(rows)
+    }
+
+    async fn connect(&self) -> Result<Connection> {
+        let connected = self.address.config.connect(self.tls.clone()).await;
+        let (client, mut link) = connected.map_err(|error| fault::of(&self.address, &error))?;
+        let task = tokio::spawn(async move {
+            while let Some(Ok(message)) = poll_fn(|context| link.poll_message(context)).await {
+                // A commit that stops waiting for its replica is reported as a success, after this warning.
+                if matches!(message, AsyncMessage::Notice(notice) if notice.routine() == Some("SyncRepWaitForLSN")) {
+                    break;
+                }
+            }
+        });
+        Ok(Connection { client, task: task.abort_handle(), is_busy: false })
+    }
+}

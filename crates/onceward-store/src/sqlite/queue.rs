@@ -1,0 +1,66 @@
+//! The SQL for due runs, and for the workers that take them.
+
+use std::time::Duration;
+
+use onceward_core::run::Assignment;
+use onceward_core::{JournalId, RunId};
+use rusqlite::{Connection, Result, params};
+
+use crate::{Claim, WorkerRow, bounded};
+
+/// The holders of leases that have died.
+pub(super) fn dead_holders(db: &Connection, is_alive: impl Fn(&str) -> bool) -> Result<Vec<String>> {
+    let mut next = db.prepare_cached("SELECT min(holder) FROM runs WHERE holder > ?")?;
+    let (mut dead, mut last) = (Vec::new(), String::new());
+    while let Some(holder) = next.query_row([&last], |row| row.get::<_, Option<String>>(0))? {
+        dead.extend((!is_alive(&holder)).then(|| holder.clone()));
+        last = holder;
+    }
+    Ok(dead)
+}
+
+/// Makes the runs of a dead holder due now, and not only when its leases run out.
+pub(super) fn evict(db: &Connection, holder: &str) -> Result<()> {
+    let mut evict = db.prepare_cached(
+        "UPDATE runs SET holder = NULL, due_ms = min(due_ms, (SELECT updated_ms FROM journals WHERE id = journal))
+         WHERE holder = ?",
+    )?;
+    evict.execute([holder]).map(drop)
+}
+
+/// The runs that `claim` would get, each with the number of its journal.
+pub(super) fn due(db: &Connection, claim: &Claim) -> Result<Vec<(i64, RunId)>> {
+    let mut select = db.prepare_cached(
+        "SELECT due_ms, journal, name FROM runs INDEXED BY runs_by_due JOIN journals ON id = journal
+         WHERE queue = ?1 AND agent = ?2 AND due_ms <= ?3 AND (?4 IS NULL OR starter = ?4) ORDER BY due_ms LIMIT ?5",
+    )?;
+    let mut found: Vec<(i64, i64, String)> = Vec::new();
+    for Assignment { agent, queue } in &claim.takes {
+        let values = params![queue, agent, bounded(claim.now.0), claim.starter, claim.limit];
+        for row in select.query_map(values, |row| row.try_into())? {
+            found.push(row?);
+        }
+    }
+    found.sort_unstable();
+    found.dedup();
+    Ok(found.into_iter().take(claim.limit).filter_map(|(_, id, name)| Some((id, JournalId(name).run()?))).collect())
+}
+
+pub(super) fn claim(db: &Connection, claim: &Claim) -> Result<Vec<RunId>> {
+    let mut hide = db.prepare_cached("UPDATE runs SET due_ms = ? WHERE journal = ?")?;
+    due(db, claim)?.into_iter().map(|(id, run)| hide.execute([bounded(claim.until.0), id]).map(|_| run)).collect()
+}
+
+pub(super) fn attend(db: &Connection, worker: &WorkerRow, ttl: Duration) -> Result<()> {
+    db.prepare_cached("DELETE FROM workers WHERE expires_ms <= unixepoch('subsec') * 1000")?.execute([])?;
+    db.prepare_cached("REPLACE INTO workers VALUES (?, ?, unixepoch('subsec') * 1000 + ?)")?
+        .execute(params![worker.started.0, serde_json::json!(worker).to_string(), ttl.as_secs_f64() * 1000.0])
+        .map(drop)
+}
+
+pub(super) fn workers(db: &Connection) -> Result<Vec<WorkerRow>> {
+    let mut select =
+        db.prepare_cached("SELECT about FROM workers WHERE expires_ms > unixepoch('subsec') * 1000 ORDER BY started")?;
+    let rows = select.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>>>()?;
+    Ok(rows.iter().filter_map(|about| serde_json::from_str(about).ok()).collect())
+}

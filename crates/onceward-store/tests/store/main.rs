@@ -1,0 +1,7 @@
+//! The stores' tests.
+
+#![allow(clippy::unwrap_used, reason = "the suite's tests are plain functions")]
+
+mod addresses;
+mod place;
+mod suite;

@@ -1,0 +1,251 @@
+//! A worker: it keeps taking the runs that are due, and hands each to its SDK with a driver.
+//!
+//! Asked to stop, it takes no more. Its runs finish the calls that are executing, begin no others, and go back to their
+//! queues.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward_core::run::Assignment;
+use onceward_core::{Error, Millis, Result, RunId, Seq, StoreFault};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::time::{sleep, timeout};
+
+use super::shift::{Parting, Shift, Stage};
+use super::{Driver, Shared};
+use crate::Client;
+use crate::operation::{FindDue, PickUp, Picked, RenewWorker, StartWorker, StopWorker};
+
+const MAX_CONCURRENCY: usize = 100_000;
+/// How long one request for due runs waits, and how long to pause after one that failed.
+const WAIT: Duration = Duration::from_secs(1);
+/// How long the store may be silent before that is reported, or before a worker that is leaving does without it.
+const SILENCE: Duration = Duration::from_secs(5);
+/// How long a suspect keeps other suspects out. One that has lasted so long is unlikely to be the culprit.
+const QUARANTINE: Duration = Duration::from_secs(60);
+
+/// What a worker takes, and how.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct WorkerSpec {
+    /// What it is listed as. By default, its machine's name and its process id.
+    pub name: String,
+    /// Its agents, and their queues.
+    pub takes: Vec<Assignment>,
+    /// How many runs it drives at once.
+    pub concurrency: usize,
+    /// How long the steps that are executing get to finish, once it is asked to stop. Effects are always waited for.
+    pub drain: Duration,
+}
+
+impl Default for WorkerSpec {
+    fn default() -> Self {
+        let name = format!("{}:{}", rustix::system::uname().nodename().to_string_lossy(), std::process::id());
+        Self { name, takes: Vec::new(), concurrency: 16, drain: Duration::from_secs(20) }
+    }
+}
+
+/// A run that a worker has taken.
+#[non_exhaustive]
+pub struct Job {
+    /// Its id.
+    pub run: RunId,
+    /// The name of the agent to call.
+    pub agent: String,
+    /// Its lease.
+    pub driver: Driver,
+}
+
+/// What a worker has for its SDK.
+pub enum Notice {
+    /// A run to drive.
+    Job(Job),
+    /// Something to log. The worker goes on.
+    Trouble(String),
+}
+
+/// A worker that has started. Dropping it stops it.
+pub struct Worker {
+    notices: Mutex<mpsc::UnboundedReceiver<Result<Notice>>>,
+    stop: watch::Sender<Stage>,
+}
+
+#[derive(Clone)]
+struct Foreman {
+    client: Client,
+    spec: Arc<WorkerSpec>,
+    notices: mpsc::UnboundedSender<Result<Notice>>,
+    stop: watch::Receiver<Stage>,
+    quarantine: Arc<Semaphore>,
+}
+
+impl Worker {
+    /// Signs the worker's start, and begins to take runs.
+    pub async fn start(client: &Client, mut spec: WorkerSpec) -> Result<Self> {
+        if !(1..=MAX_CONCURRENCY).contains(&spec.concurrency) {
+            return Err(Error::Invalid(format!("a worker's concurrency must be from 1 to {MAX_CONCURRENCY}")));
+        }
+        spec.takes.sort_unstable();
+        spec.takes.dedup();
+        let id = client.execute(StartWorker { name: spec.name.clone(), takes: spec.takes.clone() }).await?;
+        let ((notices, heard), (stop, stopping)) = (mpsc::unbounded_channel(), watch::channel(Stage::Working));
+        let quarantine = Arc::new(Semaphore::new(1));
+        let foreman = Foreman { client: client.clone(), spec: Arc::new(spec), notices, stop: stopping, quarantine };
+        foreman.attend(id).await?;
+        tokio::spawn(foreman.work(id, stop.clone()));
+        Ok(Self { notices: Mutex::new(heard), stop })
+    }
+
+    /// The next notice, or nothing once the worker has stopped and holds no run. An error is why it stopped by itself.
+    pub async fn next(&self) -> Result<Option<Notice>> {
+        self.notices.lock().await.recv().await.transpose()
+    }
+
+    /// Asks it to stop.
+    pub fn stop(&self) {
+        Stage::Leaving.reach(&self.stop);
+    }
+
+    /// Says that the process is going down with no time to drain. That counts against its runs, as a death does.
+    pub fn desert(&self) {
+        Stage::Dying.reach(&self.stop);
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}
+
+impl Foreman {
+    async fn work(self, id: Seq, stop: watch::Sender<Stage>) {
+        let slots = Arc::new(Semaphore::new(self.spec.concurrency));
+        let stay_listed = async {
+            loop {
+                sleep(self.client.options().lease / 3).await;
+                // Whatever is wrong, the search for due runs meets it too.
+                self.attend(id).await.ok();
+            }
+        };
+        let ended = tokio::select! {
+            biased;
+            () = self.stopping() => Ok(()),
+            ended = self.take_runs(&slots) => ended,
+            never = stay_listed => never,
+        };
+        Stage::Leaving.reach(&stop);
+        drop(slots.acquire_many(self.spec.concurrency as u32).await);
+        let signed = timeout(SILENCE, self.client.execute(StopWorker { worker: id })).await;
+        match ended {
+            Err(error) => drop(self.notices.send(Err(error))),
+            Ok(()) if !matches!(signed, Ok(Ok(_))) => self.report("the worker's stop could not be signed".to_owned()),
+            Ok(()) => {}
+        }
+    }
+
+    async fn attend(&self, worker: Seq) -> Result<()> {
+        self.client.execute(RenewWorker { worker, ttl: self.client.options().lease.into() }).await
+    }
+
+    async fn stopping(&self) {
+        self.stop.clone().wait_for(|stage| *stage != Stage::Working).await.ok();
+    }
+
+    fn report(&self, trouble: String) {
+        self.notices.send(Ok(Notice::Trouble(trouble))).ok();
+    }
+
+    /// Returns only with an error that waiting would not mend.
+    async fn take_runs(&self, slots: &Arc<Semaphore>) -> Result<()> {
+        let (mut last_trouble, slot) =
+            (None, async || Arc::clone(slots).acquire_owned().await.map_err(|_| Error::Stopped));
+        loop {
+            drop(slot().await?);
+            let request =
+                FindDue { takes: self.spec.takes.clone(), limit: slots.available_permits(), wait: Millis::from(WAIT) };
+            let mut search = pin!(self.client.execute(request));
+            let found = match timeout(SILENCE, &mut search).await {
+                Ok(found) => found,
+                Err(_) => {
+                    if last_trouble.is_none() {
+                        self.report("the store does not answer; runs wait until it does".to_owned());
+                    }
+                    search.await
+                }
+            };
+            let trouble = found.as_ref().err().cloned();
+            match found {
+                Ok(runs) => {
+                    for run in runs {
+                        tokio::spawn(self.clone().take(run, slot().await?));
+                    }
+                }
+                Err(error @ Error::Store { fault: StoreFault::Unavailable | StoreFault::Full, .. })
+                    if !self.client.is_closed() =>
+                {
+                    if trouble != last_trouble {
+                        self.report(error.to_string());
+                    }
+                    sleep(WAIT).await;
+                }
+                Err(error) => return Err(error),
+            }
+            last_trouble = trouble;
+        }
+    }
+
+    /// Takes one run, and keeps its slot until its lease has ended.
+    async fn take(self, run: RunId, _slot: OwnedSemaphorePermit) {
+        let picked = tokio::select! {
+            biased;
+            picked = self.pick_up(&run) => picked,
+            () = async { self.stopping().await; sleep(SILENCE).await } => return,
+        };
+        let (agent, driver, quarantine) = match picked {
+            Ok((Picked::Lease { agent, input, lease }, quarantine)) => {
+                (agent, Driver::leased(self.client.clone(), run.clone(), lease, input), quarantine)
+            }
+            Ok((Picked::Held, _)) => return self.report(format!("run {run} is held: its workers keep dying")),
+            Ok((Picked::Suspect | Picked::Nothing, _)) => return,
+            Err(error) => return self.report(format!("run {run} cannot be taken: {error}")),
+        };
+        let shared = Arc::clone(&driver.shared);
+        shared.state.lock().shift = Some(Shift::new(self.stop.clone()));
+        self.notices.send(Ok(Notice::Job(Job { run, agent, driver }))).ok();
+        let watch = async {
+            tokio::join!(biased; self.drain(&shared), async { sleep(QUARANTINE).await; drop(quarantine) });
+            pending().await
+        };
+        tokio::select! {
+        biased;
+        () = shared.until(|state| state.released.then_some(())) => {}
+        () = watch => {} }
+        let parting = shared.state.lock().parting();
+        if let Parting::Hold(why) = parting {
+            self.report(format!("run {} is held: {why}", shared.run));
+        }
+    }
+
+    async fn pick_up(&self, run: &RunId) -> Result<(Picked, Option<OwnedSemaphorePermit>)> {
+        let ask = |suspects| {
+            self.client.execute(PickUp { run: run.clone(), ttl: self.client.options().lease.into(), suspects })
+        };
+        match ask(false).await? {
+            Picked::Suspect => match Arc::clone(&self.quarantine).try_acquire_owned() {
+                Ok(quarantine) => Ok((ask(true).await?, Some(quarantine))),
+                Err(_) => Ok((Picked::Suspect, None)),
+            },
+            picked => Ok((picked, None)),
+        }
+    }
+
+    async fn drain(&self, shared: &Shared) {
+        self.stopping().await;
+        shared.state.lock().alarm.notify_one();
+        sleep(self.spec.drain).await;
+        shared.state.lock().halt(Error::Stopped);
+    }
+}

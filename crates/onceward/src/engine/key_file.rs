@@ -1,0 +1,98 @@
+//! The file that holds the notary key.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+
+use onceward_core::{Error, Result};
+use onceward_ledger::{LedgerId, NotaryKey};
+
+use crate::options::variable;
+use crate::{Options, random};
+
+/// Where a ledger's key is looked for.
+pub(crate) enum KeyPlace {
+    File(PathBuf),
+    /// In this folder, under the ledger's id.
+    Folder(PathBuf),
+}
+
+impl KeyPlace {
+    pub(super) fn beside(store: &Path, options: &Options) -> Self {
+        let mut name = store.as_os_str().to_owned();
+        name.push(".key");
+        Self::File(options.key_file.clone().unwrap_or(name.into()))
+    }
+
+    pub(super) fn for_database(options: &Options) -> Result<Self> {
+        let data =
+            variable("XDG_DATA_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+        let place =
+            options.key_file.clone().map(Self::File).or(data.map(|data| Self::Folder(data.join("onceward/keys"))));
+        place.ok_or_else(|| {
+            Error::Key("there is no home folder for the notary key; name its file in ONCEWARD_KEY_FILE".to_owned())
+        })
+    }
+
+    pub(super) fn file(&self, ledger: LedgerId) -> PathBuf {
+        match self {
+            Self::File(file) => file.clone(),
+            Self::Folder(folder) => folder.join(format!("{ledger}.key")),
+        }
+    }
+
+    /// The key that is there, or else `key`, or else a new one. It is on disk when this returns.
+    pub(super) fn keep(&self, ledger: LedgerId, key: Option<&NotaryKey>) -> Result<NotaryKey> {
+        let path = self.file(ledger);
+        let unwritten = |error| Error::Key(format!("the notary key {} cannot be written: {error}", path.display()));
+        let whole = std::path::absolute(&path).map_err(unwritten)?;
+        let (folder, mut new_folders) = (whole.parent().unwrap_or(&whole), 0);
+        if matches!(self, Self::Folder(_)) {
+            DirBuilder::new().recursive(true).mode(0o700).create(folder).map_err(unwritten)?;
+            new_folders = 4;
+        }
+        if read(&path)?.is_none() {
+            let fresh = NotaryKey::new(random::bytes()?, random::bytes()?);
+            write_new(folder, &whole, &key.unwrap_or(&fresh).to_file()).map_err(unwritten)?;
+        }
+        // Another process may have won the race to make it, or have died before syncing its name.
+        match folder.ancestors().take(1 + new_folders).try_for_each(|folder| File::open(folder)?.sync_all()) {
+            // A read-only mount may refuse, and has nothing to sync.
+            Err(error) if !matches!(error.kind(), ReadOnlyFilesystem | InvalidInput | PermissionDenied) => {
+                Err(unwritten(error))
+            }
+            _ => read(&path)?.ok_or_else(|| unwritten(io::ErrorKind::NotFound.into())),
+        }
+    }
+
+    /// Removes the key that was made for a ledger which lost the race to exist.
+    pub(super) fn discard(&self, ledger: LedgerId) {
+        if matches!(self, Self::Folder(_)) {
+            fs::remove_file(self.file(ledger)).ok();
+        }
+    }
+}
+
+pub(super) fn read(path: &Path) -> Result<Option<NotaryKey>> {
+    let mut contents = Vec::new();
+    match File::open(path).and_then(|file| file.take(4096).read_to_end(&mut contents)) {
+        Ok(_) => NotaryKey::from_file(&contents).map(Some).ok_or_else(|| {
+            Error::Key(format!("{} is not a notary key, and was left as it is; see ONCEWARD_KEY_FILE", path.display()))
+        }),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Error::Key(format!("the notary key {} cannot be read: {error}", path.display()))),
+    }
+}
+
+/// Makes a file that only its owner can read, whole or not at all, unless it exists.
+fn write_new(folder: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(contents)?;
+    draft.as_file().sync_all()?;
+    match draft.persist_noclobber(path) {
+        Err(failed) if !fs::exists(path)? => Err(failed.error),
+        _ => Ok(()),
+    }
+}

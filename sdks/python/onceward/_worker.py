@@ -1,0 +1,182 @@
+"""Workers."""
+
+import asyncio
+import contextlib
+import copy
+import logging
+import signal
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from . import _native
+from ._agent import Agent
+from ._call import Raise
+from ._context import Drive
+from ._drive import Launch
+from ._errors import Cancelled, Invalid, LeaseLost, Stopped, Waiting
+from ._modes import AWAITING
+from ._options import Duration, count, millis, text
+
+_log = logging.getLogger("onceward")
+_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+class Worker:
+    """Drives runs on the current event loop, for the length of an `async with` block. Leaving the block drains it.
+
+    An agent that is not async gets a thread. Trouble goes to the logger `onceward`.
+    """
+
+    def __init__(
+        self,
+        store: _native.Store,
+        agents: Sequence[Agent[..., Any]],
+        queues: str | Iterable[str] | None,
+        concurrency: int | None,
+        dependencies: Mapping[str, Any] | None,
+        drain: Duration | None,
+        name: str | None,
+    ) -> None:
+        self._store, self._dependencies = store, dict(dependencies or {})
+        self._agents = _by_name(agents, self._dependencies)
+        named = [text("a queue's name", it) for it in ([queues] if isinstance(queues, str) else queues or ())]
+        takes = [(agent.name, queue) for agent in agents for queue in ([agent._queue] if queues is None else named)]
+        limit = None if concurrency is None else count("concurrency", concurrency)
+        self._settings = takes, None if name is None else text("a worker's name", name), limit, millis("drain", drain)
+        self._running: tuple[_native.Worker, asyncio.Task[None]] | None = None
+
+    async def __aenter__(self) -> "Worker":
+        if self._running is not None:
+            raise Invalid("this worker is already at work")
+        started = await AWAITING.wait(self._store.worker(*self._settings))
+        self._running = started, asyncio.create_task(self._serve(started))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        try:
+            await self.wait()
+        finally:
+            self._running = None
+
+    def stop(self) -> None:
+        """Has it take no more runs, and hand back those that it has once their calls have finished."""
+        if self._running is not None:
+            self._running[0].stop()
+
+    async def wait(self) -> None:
+        """Waits until it has stopped. Raises the reason if it stopped by itself, as it does if its key is revoked."""
+        if self._running is not None:
+            await asyncio.shield(self._running[1])
+
+    async def _serve(self, started: _native.Worker) -> None:
+        jobs: set[asyncio.Task[None]] = set()
+        try:
+            while notice := await AWAITING.wait(started.next()):
+                if isinstance(notice, str):
+                    _log.warning("%s", notice)
+                else:
+                    jobs.add(job := asyncio.create_task(self._drive(*notice)))
+                    job.add_done_callback(jobs.discard)
+        except asyncio.CancelledError:
+            # Only the end of the event loop cancels this task, and then the runs' tasks are cancelled too.
+            started.desert()
+            raise
+        except Exception as error:
+            _log.error("the worker has stopped: %s", error)
+            raise
+        finally:
+            if jobs:
+                await asyncio.wait(jobs)
+
+    async def _drive(self, id: str, name: str, driver: _native.Driver) -> None:
+        agent = self._agents[name]
+        given = {key: it for key, it in self._dependencies.items() if key in agent._parameters.ignored}
+        launch = Launch(self._store, None, id, agent, (), given)
+        try:
+            answer = await launch.drive(AWAITING, Drive(self._store, id, driver, None))
+        except (Waiting, Cancelled, LeaseLost, Stopped, asyncio.CancelledError):
+            return
+        except BaseException as error:
+            _log.error("run %s has stopped on this worker", id, exc_info=error)
+        else:
+            if isinstance(answer, Raise):
+                _log.warning("run %s has failed", id, exc_info=answer.error)
+
+
+def _by_name(agents: Sequence[Agent[..., Any]], dependencies: Mapping[str, Any]) -> dict[str, Agent[..., Any]]:
+    known: dict[str, Agent[..., Any]] = {}
+    for agent in agents:
+        if not isinstance(agent, Agent):
+            raise Invalid(f"a worker takes agents, and not {agent!r}; decorate its function with @agent")
+        if known.setdefault(agent.name, agent)._function is not agent._function:
+            raise Invalid(f"two agents are called {agent.name}; give one another name=")
+        if missing := agent._parameters.needs() - dependencies.keys():
+            raise Invalid(f"{agent.name} needs {min(missing)}, which is not recorded; give it in dependencies=")
+    if unused := set(dependencies).difference(*(agent._parameters.ignored for agent in agents)):
+        raise Invalid(f"no agent has the dependency {min(unused)}; name that parameter in @agent(ignore=...)")
+    return {name: _contained(agent) for name, agent in known.items()}
+
+
+class Exited(BaseException):
+    """An agent tried to end the process, which is other runs' too."""
+
+
+@contextlib.contextmanager
+def _no_exit() -> Iterator[None]:
+    try:
+        yield
+    except SystemExit as exit:
+        raise Exited(f"the agent called sys.exit({exit.code!r})") from exit
+
+
+def _contained(agent: Agent[..., Any]) -> Agent[..., Any]:
+    async def awaited(*args: Any, **kwargs: Any) -> Any:
+        with _no_exit():
+            return await agent._function(*args, **kwargs)
+
+    contained = copy.copy(agent)
+    contained._function = awaited if agent._is_async else _no_exit()(agent._function)
+    return contained
+
+
+def work(worker: Worker) -> None:
+    """Runs `worker` on an event loop of its own, until a signal comes."""
+    if asyncio._get_running_loop() is not None or threading.current_thread() is not threading.main_thread():
+        raise Invalid("work() needs the main thread to itself; use `async with rt.aio.worker(...)` instead")
+    before = {number: signal.getsignal(number) for number in _SIGNALS}
+
+    async def main() -> None:
+        loop, signalled = asyncio.get_running_loop(), asyncio.Event()
+
+        def stop() -> None:
+            signalled.set()
+            worker.stop()
+            for number in _SIGNALS:
+                loop.remove_signal_handler(number)
+                signal.signal(number, signal.SIG_DFL)
+
+        for number in _SIGNALS:
+            loop.add_signal_handler(number, stop)
+        async with worker:
+            if not signalled.is_set():
+                await worker.wait()
+
+    loop = asyncio.new_event_loop()
+    try:
+        task = loop.create_task(main())
+        while not task.done():
+            # It passes out of the loop from each task that it ends, on its way to its agent.
+            with contextlib.suppress(SystemExit):
+                loop.run_until_complete(asyncio.wait([task]))
+        task.result()
+    finally:
+        if left := asyncio.all_tasks(loop):
+            for stray in left:
+                stray.cancel()
+            loop.run_until_complete(asyncio.wait(left))
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)
