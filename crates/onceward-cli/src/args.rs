@@ -3,14 +3,16 @@
 use clap::{Parser, Subcommand};
 
 use crate::{
-    contracts, copy, crashtest, demo, diff, keys, log, ls, records, replay, rewind, serve, settle, show, steer,
+    budget, contracts, copy, crashtest, demo, diff, feeds, keys, log, ls, records, replay, rewind, serve, settle, show,
+    steer,
 };
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
 #[command(name = "onceward", bin_name = "onceward", version)]
 pub(crate) struct Args {
-    /// The store's file, a postgres:// URL, or a server's URL with its key in $ONCEWARD_API_KEY [default: $ONCEWARD_STORE, or else .onceward/ledger.db]
+    /// The store's file, a postgres:// URL, or a server's URL with its key in $ONCEWARD_API_KEY [default:
+    /// $ONCEWARD_STORE, or else .onceward/ledger.db]
     #[arg(long, global = true)]
     pub(crate) store: Option<String>,
     /// Print JSON, for programs
@@ -40,8 +42,16 @@ pub(crate) enum Command {
     Pause(steer::Stop),
     /// End a pause, hand a stuck or failed run back to workers, or let changed steps keep their recorded results
     Resume(steer::Resume),
-    /// End a run for good, and report what it had done
+    /// End a run and its descendants for good, and report what it had done
     Cancel(steer::Stop),
+    /// Add to a run's budget
+    TopUp(budget::Args),
+    /// Print what a run emits, as it comes
+    Stream(feeds::Stream),
+    /// Print lifecycle events
+    Events(feeds::EventArgs),
+    /// List, add and remove the webhooks that servers send events to
+    Webhooks(feeds::Webhooks),
     /// Change a checkpoint or a step's result; with no --set or --patch, in $EDITOR
     Edit(rewind::Edit),
     /// Make a new run that goes on from one of a run's entries

@@ -1,11 +1,13 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
 mod args;
+mod budget;
 mod contracts;
 mod copy;
 mod crashtest;
 mod demo;
 mod diff;
+mod feeds;
 mod keys;
 mod log;
 mod ls;
@@ -82,6 +84,10 @@ async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), P
         Command::Pause(args) => steer::pause(args, &client().await?, out).await,
         Command::Resume(args) => steer::resume(args, &client().await?, out).await,
         Command::Cancel(args) => steer::cancel(args, &client().await?, out).await,
+        Command::TopUp(args) => budget::run(args, &client().await?, out).await,
+        Command::Stream(args) => feeds::stream(args, &client().await?, out).await,
+        Command::Events(args) => feeds::events(args, &client().await?, out).await,
+        Command::Webhooks(args) => feeds::webhooks(args, &client().await?, out).await,
         Command::Edit(args) => rewind::edit(args, &client().await?, out).await,
         Command::Fork(args) => rewind::fork(*args, &client().await?, out).await,
         Command::Revert(args) => rewind::revert(args, &client().await?, out).await,

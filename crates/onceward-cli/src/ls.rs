@@ -24,10 +24,10 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if out.json {
         let runs: Vec<_> = runs
             .iter()
-            .map(|RunSummary { id, agent, queue, status, unattended, waits, entries, updated, .. }| {
+            .map(|RunSummary { id, agent, queue, status, unattended, waits, spent, entries, updated, .. }| {
                 json!({
                     "id": id, "agent": agent, "queue": queue, "status": status, "unattended": unattended,
-                    "waits": waits, "entries": entries, "updated": time(*updated),
+                    "waits": waits, "spent": spent, "entries": entries, "updated": time(*updated),
                 })
             })
             .collect();
@@ -44,11 +44,12 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
             run.agent.clone(),
             run.status.to_string(),
             if run.unattended { "no worker".to_owned() } else { waits.join(", ") },
+            run.spent.to_string(),
             run.entries.to_string(),
             time(run.updated),
         ]
     };
-    let heading = ["RUN", "AGENT", "STATUS", "WAITS", "ENTRIES", "UPDATED"].map(String::from);
+    let heading = ["RUN", "AGENT", "STATUS", "WAITS", "SPENT", "ENTRIES", "UPDATED"].map(String::from);
     out.table([heading].into_iter().chain(runs.iter().map(row)))?;
     if more { out.say("There are more: raise --limit to see them.") } else { Ok(()) }
 }

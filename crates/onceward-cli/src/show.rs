@@ -1,11 +1,11 @@
 //! `onceward show`
 
-use onceward::operation::{Describe, EffectView, RunView};
-use onceward::{Client, Json, Moment, Outcome, Result, Wait};
+use onceward::operation::{BranchView, Describe, EffectView, RunView, Tree};
+use onceward::{Client, Cost, Json, Moment, Outcome, Result, Wait};
 use onceward_core::{RunId, Timestamp};
 
 use crate::output::{Done, Output, clipped, time};
-use crate::words;
+use crate::{budget, words};
 
 /// Longer values are cut short for people. `--json` has them whole.
 const WIDTH: usize = 400;
@@ -21,9 +21,15 @@ pub(crate) struct Args {
     /// How many of its latest calls to show. Those of turns and items that had ended are only in the log
     #[arg(long, default_value_t = 20, value_name = "N")]
     calls: usize,
+    /// Show it with all its descendants, a line for each
+    #[arg(long, conflicts_with = "calls")]
+    tree: bool,
 }
 
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
+    if args.tree {
+        return tree(&client.execute(Tree { run: client.run_id(&args.run)?, at: args.at }).await?, out);
+    }
     let run = client.execute(Describe { run: client.run_id(&args.run)?, at: args.at, calls: args.calls }).await?;
     if out.json {
         let mut plain = run.plain()?;
@@ -42,6 +48,9 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         ("updated", time(run.updated)),
         ("entries", run.entries.to_string()),
     ]);
+    facts.extend(run.parent.as_ref().map(|parent| ("parent", parent.to_string())));
+    facts.extend((run.spent != Cost::default()).then(|| ("spent", run.spent.to_string())));
+    facts.extend(run.budgets.iter().map(|it| ("budget", budget::words(it))));
     facts.push(("input", clipped(run.input.plain()?, WIDTH)));
     if let Some(state) = &run.state {
         facts.push(("state", clipped(state.plain()?, WIDTH)));
@@ -73,6 +82,21 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         ))?;
     }
     waits(&run.waits, &run.id, client, out)
+}
+
+fn tree(branches: &[BranchView], out: Output) -> Done {
+    let spent = branches.iter().fold(Cost::default(), |sum, branch| sum + branch.spent);
+    if out.json {
+        return out.object(&serde_json::json!({"runs": branches, "spent": spent}));
+    }
+    let row = |it: &BranchView| {
+        let waits: Vec<_> = it.waits.iter().map(ToString::to_string).collect();
+        let (id, latest) = (format!("{}{}", "  ".repeat(it.depth), it.id), it.latest.clone().unwrap_or_default());
+        [id, it.agent.clone(), it.status.to_string(), waits.join(", "), latest, it.spent.to_string()]
+    };
+    let heading = ["RUN", "AGENT", "STATUS", "WAITS", "LATEST CALL", "SPENT"].map(String::from);
+    out.table([heading].into_iter().chain(branches.iter().map(row)))?;
+    if spent == Cost::default() { Ok(()) } else { out.say(format_args!("In all, they have spent {spent}.")) }
 }
 
 /// The run's ancestors, nearest first.

@@ -45,8 +45,12 @@ pub(crate) struct Signal {
 
 pub(crate) async fn signal(Signal { run, name, value, key }: Signal, client: &Client, out: Output) -> Done {
     let value = words::value(client, value)?;
-    let seq = client.execute(operation::Signal { run: client.run_id(&run)?, name: name.clone(), value, key }).await?;
-    out.report(json!({"run": run, "seq": seq}), format_args!("Run {run} has the signal {name}, in entry {seq}."))
+    let operation::Signalled { seq, cursor, .. } =
+        client.execute(operation::Signal { run: client.run_id(&run)?, name: name.clone(), value, key }).await?;
+    out.report(
+        json!({"run": run, "seq": seq, "cursor": cursor}),
+        format_args!("Run {run} has the signal {name}, in entry {seq}."),
+    )
 }
 
 #[derive(clap::Args)]
@@ -67,6 +71,9 @@ pub(crate) async fn cancel(Stop { run, reason }: Stop, client: &Client, out: Out
     let id = client.run_id(&run)?;
     let cancellation = client.execute(operation::Cancel { run: id.clone(), reason }).await?;
     out.report(cancellation.plain()?, format_args!("Run {run} is cancelled, and no effect of it will begin."))?;
+    if cancellation.descendants > 0 {
+        out.say(format_args!("So are the unfinished runs below it ({}).", cancellation.descendants))?;
+    }
     show::effects("These effects had happened:", cancellation.happened.iter(), out)?;
     for executing in &cancellation.in_flight {
         out.say(format_args!(

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Error, Result};
 
+/// The owner of all who open a store directly.
+pub(crate) const LOCAL: &str = "local";
+
 /// What a key is for.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
@@ -88,7 +91,7 @@ impl Role {
 impl Caller {
     /// Whoever can open a store and its notary key directly is an operator, and all such are one owner.
     pub fn local(name: &str) -> Self {
-        Self { name: name.to_owned(), owner: "local".to_owned(), role: Role::Operator }
+        Self { name: name.to_owned(), owner: LOCAL.to_owned(), role: Role::Operator }
     }
 
     /// Refuses a caller that lacks `right`, which it needs in order to do `what`.

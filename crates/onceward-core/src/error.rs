@@ -178,6 +178,7 @@ impl From<Failure> for Error {
             Failure::ALREADY_DONE => Self::AlreadyDone(failure.message),
             Failure::DENIED => Self::Denied(failure.message),
             Failure::EXPIRED => Self::Expired(failure.message),
+            Failure::CANCELLED => Self::Cancelled(failure.message),
             _ => Self::Failed(Box::new(failure)),
         }
     }
@@ -191,6 +192,7 @@ impl From<Error> for Failure {
             Error::AlreadyDone(_) => Self::ALREADY_DONE,
             Error::Denied(_) => Self::DENIED,
             Error::Expired(_) => Self::EXPIRED,
+            Error::Cancelled(_) => Self::CANCELLED,
             _ => error.code(),
         };
         Self::new(class, error.to_string())

@@ -40,7 +40,7 @@ impl Digest {
 
 /// The id that a caller chose for a run.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
-pub struct RunId(String);
+pub struct RunId(pub(crate) String);
 
 impl RunId {
     /// Accepts `id` if it is a valid name.
@@ -99,6 +99,21 @@ impl JournalId {
     /// The journal of the contract of this name.
     pub fn contract(name: &str) -> Self {
         Self(format!("contract/{name}"))
+    }
+
+    /// The journal of the budget that this run was given.
+    pub fn budget(run: &RunId) -> Self {
+        Self(format!("budget/{run}"))
+    }
+
+    /// The journal of the dependency with this keyed hash.
+    pub fn breaker(key: Digest) -> Self {
+        Self(format!("breaker/{key}"))
+    }
+
+    /// The journal of the webhook of this name.
+    pub fn webhook(name: &str) -> Self {
+        Self(format!("webhook/{name}"))
     }
 
     /// Its kind and its name.

@@ -5,11 +5,16 @@
 //! journal always gives the same decisions, whoever asks.
 
 pub mod access;
+pub mod account;
 pub mod api_key;
+pub mod breaker;
+mod cost;
 mod entry;
 mod error;
+mod event;
 mod id;
 mod limits;
+pub mod notice;
 pub mod once;
 mod outcome;
 pub mod record;
@@ -17,9 +22,12 @@ pub mod run;
 mod time;
 mod value;
 mod wait;
+pub mod webhook;
 
-pub use entry::{Draft, Entry, Event, Fold, Span};
+pub use cost::{Budget, Cost, Usage, Usd};
+pub use entry::{Draft, Entry, Fold, Span};
 pub use error::{Error, Result, StoreFault};
+pub use event::Event;
 pub use id::{Digest, Epoch, JournalId, RecordId, RunId, Seq};
 pub use limits::{Limits, check_slug};
 pub use outcome::{Failure, Outcome};

@@ -44,6 +44,9 @@ impl Failure {
     /// The class under which [`Error::Expired`](crate::Error::Expired) is recorded.
     pub const EXPIRED: &str = "onceward.Expired";
 
+    /// The class under which [`Error::Cancelled`](crate::Error::Cancelled) is recorded.
+    pub const CANCELLED: &str = "onceward.Cancelled";
+
     /// A failure with no data.
     pub fn new(class: impl Into<String>, message: impl Into<String>) -> Self {
         Self { class: class.into(), message: message.into(), data: None, steps: Vec::new() }

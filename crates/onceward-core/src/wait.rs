@@ -18,6 +18,12 @@ pub enum WaitKind {
     Signal,
     /// The agent sleeps.
     Timer,
+    /// The agent waits for another run.
+    Child,
+    /// A call must wait until its budget is topped up.
+    Budget,
+    /// A call's dependency keeps failing.
+    Breaker,
     /// A person has paused the run.
     Paused,
     /// An effect was begun and its outcome is not known.
@@ -26,6 +32,13 @@ pub enum WaitKind {
     Diverged,
     /// The engine holds a call back, for the reason given.
     Held,
+}
+
+impl WaitKind {
+    /// Whether time alone ends it.
+    pub fn passes(self) -> bool {
+        matches!(self, Self::Timer | Self::Breaker)
+    }
 }
 
 impl fmt::Display for WaitKind {
@@ -65,6 +78,16 @@ impl Wait {
         id.rsplit_once('-').and_then(|(_, seq)| seq.parse().ok()).map(Seq).filter(|seq| Self::id_of(kind, *seq) == id)
     }
 
+    /// The same wait, as one of a run above `descendant`, whose wait it is.
+    pub fn of_descendant(self, descendant: &RunId) -> Self {
+        Self { id: format!("{}@{descendant}", self.id), ..self }
+    }
+
+    /// The run that `id` is a wait of, given that it was found on `run`, and its id there.
+    pub fn locate(run: RunId, id: &str) -> (RunId, String) {
+        id.split_once('@').map_or((run, id.to_owned()), |(id, run)| (RunId(run.to_owned()), id.to_owned()))
+    }
+
     /// The cause, in one sentence.
     pub fn reason(&self) -> &str {
         self.detail["reason"].as_str().unwrap_or_default()
@@ -72,26 +95,42 @@ impl Wait {
 
     /// What ends this wait, a line for each way. `store` is given where commands would not find it by themselves.
     pub fn remedies(&self, run: &RunId, store: Option<&str>) -> Vec<String> {
-        let command = |verb: &str, words: &[&str], flags: &str| {
-            let words: Vec<_> = [run.as_str()].iter().chain(words).map(|word| shell_word(word)).collect();
+        let (run, id) = Self::locate(run.clone(), &self.id);
+        let command_for = |run: &str, verb: &str, words: &[&str], flags: &str| {
+            let words: Vec<_> = [run].iter().chain(words).map(|word| shell_word(word)).collect();
             let store = store.map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
             match words.iter().any(|word| word.starts_with('-')) {
                 true => format!("onceward {verb}{store}{flags} -- {}", words.join(" ")),
                 false => format!("onceward {verb} {}{store}{flags}", words.join(" ")),
             }
         };
+        let command = |verb: &str, words: &[&str], flags: &str| command_for(run.as_str(), verb, words, flags);
         match self.kind {
             WaitKind::Question if self.detail["schema"]["type"] == "boolean" => vec![
-                format!("for yes:  {}", command("answer", &[&self.id, "true"], "")),
-                format!("for no:   {}", command("answer", &[&self.id, "false"], "")),
+                format!("for yes:  {}", command("answer", &[&id, "true"], "")),
+                format!("for no:   {}", command("answer", &[&id, "false"], "")),
             ],
-            WaitKind::Question => vec![command("answer", &[&self.id, "ANSWER_JSON"], "")],
+            WaitKind::Question => vec![command("answer", &[&id, "ANSWER_JSON"], "")],
             WaitKind::Signal => vec![command("signal", &[&self.name, "VALUE_JSON"], "")],
-            WaitKind::Timer => vec!["run it again at its deadline, or leave it to a worker".to_owned()],
+            WaitKind::Child => {
+                vec!["run it again, or leave it to workers; `onceward show --tree` shows its children".to_owned()]
+            }
+            WaitKind::Budget => {
+                let flag = match self.detail["lacks"].as_str() {
+                    Some("money") => " --usd AMOUNT",
+                    Some("tokens") => " --tokens N",
+                    Some("calls") => " --calls N",
+                    _ => " --seconds N",
+                };
+                vec![command_for(&self.name, "top-up", &[], flag)]
+            }
+            WaitKind::Timer | WaitKind::Breaker => {
+                vec!["run it again at its deadline, or leave it to a worker".to_owned()]
+            }
             WaitKind::Paused => vec![command("resume", &[], "")],
             WaitKind::Doubt => vec![
-                format!("if it happened:  {}", command("settle", &[&self.id], " --happened RESULT_JSON")),
-                format!("if it did not:   {}", command("settle", &[&self.id], " --not-happened")),
+                format!("if it happened:  {}", command("settle", &[&id], " --happened RESULT_JSON")),
+                format!("if it did not:   {}", command("settle", &[&id], " --not-happened")),
             ],
             WaitKind::Diverged => vec![
                 "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)"

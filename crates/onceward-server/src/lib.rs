@@ -3,6 +3,7 @@
 //! `routes` lists what can be asked, and both the router and the OpenAPI document are made from that list. `request`
 //! takes any one of them from its key to its reply.
 
+mod feeds;
 mod openapi;
 mod problem;
 mod request;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 use axum::Router;
 use axum::body::Bytes;
+use axum::extract::rejection::RawPathParamsRejection;
 use axum::extract::{RawPathParams, Request};
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::{MethodFilter, get, on};
@@ -77,7 +79,12 @@ impl Server {
         let listener = listen_on(listen).map_err(unbound)?;
         let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().map_err(unbound)?);
         let started = host.started(&url).await?;
-        let shared = Shared { host, rate, throttle: RateLimiter::hashmap(Quota::per_second(rate)) };
+        let shared = Shared {
+            host,
+            rate,
+            stopping: Default::default(),
+            throttle: RateLimiter::hashmap(Quota::per_second(rate)),
+        };
         Ok(Self { shared: Arc::new(shared), listener, tls, url, started })
     }
 
@@ -103,7 +110,11 @@ impl Server {
         };
         let drain = async {
             tokio::select! {
-                _ = stop => handle.graceful_shutdown(Some(DRAIN)),
+                _ = stop => {
+                    shared.stopping.send_replace(true);
+                    handle.graceful_shutdown(Some(DRAIN));
+                }
+                () = shared.host.deliver_events() => {}
                 () = sweep(&shared.host) => {}
             }
             std::future::pending().await
@@ -147,16 +158,28 @@ fn router(shared: &Arc<Shared>) -> Router {
         .route("/llms.txt", page(text, include_str!("llms.txt").into()))
         .route("/openapi.json", page("application/json", openapi::document(&routes).to_string().into()))
         .route("/healthz", get(async move || health.health().await));
+    for path in [feeds::STREAM, feeds::EVENTS] {
+        let shared = Arc::clone(shared);
+        let open = async move |params: Result<RawPathParams, _>, request: Request| {
+            let run = (path == feeds::STREAM).then(|| first_of(params));
+            feeds::open(shared, run, request.into_parts().0).await
+        };
+        router = router.route(path, get(open));
+    }
     for route in routes.into_iter().map(Arc::new) {
         let (shared, path) = (Arc::clone(shared), route.path.clone());
         let method = if route.body.is_some() { MethodFilter::POST } else { MethodFilter::GET };
         let answer = async move |params: Result<RawPathParams, _>, request: Request| {
-            let name = params.iter().flatten().next().map(|(_, value)| value.to_owned());
-            shared.answer(&route, name.unwrap_or_default(), request).await
+            shared.answer(&route, first_of(params), request).await
         };
         router = router.route(&path, on(method, answer));
     }
     router
         .fallback(async move |request: Request| missing.lost(request, false).await)
         .method_not_allowed_fallback(async move |request: Request| misused.lost(request, true).await)
+}
+
+/// The name in a path.
+fn first_of(params: Result<RawPathParams, RawPathParamsRejection>) -> String {
+    params.iter().flatten().next().map(|(_, value)| value.to_owned()).unwrap_or_default()
 }

@@ -1,10 +1,11 @@
 //! The OpenAPI document, made from the routes and the types that they read and write.
 
 use onceward::Json;
-use schemars::SchemaGenerator;
 use schemars::generate::SchemaSettings;
+use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::json;
 
+use crate::feeds;
 use crate::problem::Problem;
 use crate::request::{IDEMPOTENCY_KEY, REPLAYED};
 use crate::routes::Route;
@@ -28,6 +29,19 @@ pub(crate) fn document(routes: &[Route]) -> Json {
     for route in routes {
         paths[&route.path][if route.body.is_some() { "post" } else { "get" }] = operation(route, &mut generator);
     }
+    for (path, id, summary) in [
+        (
+            feeds::STREAM,
+            "stream",
+            "Follows a run's stream: a `chunk` or `superseded` event for each chunk, and then `end`.",
+        ),
+        (feeds::EVENTS, "events", "Follows lifecycle events, each under its type."),
+    ] {
+        let mut responses = refusals();
+        responses["200"] = json!({"description": "Server-sent events.", "content": {"text/event-stream": {}}});
+        let parameters = parameters(path, Some(feeds::Query::json_schema(&mut generator)));
+        paths[path]["get"] = json!({"operationId": id, "summary": summary, "tags": ["feeds"], "parameters": parameters, "responses": responses});
+    }
     let problem = json!({"application/problem+json": {"schema": generator.subschema_for::<Problem>()}});
     let refusal = |(status, why): (&str, &str)| (status.to_owned(), json!({"description": why, "content": problem}));
     json!({
@@ -47,21 +61,25 @@ pub(crate) fn document(routes: &[Route]) -> Json {
     })
 }
 
+fn refusals() -> Json {
+    REFUSALS.iter().map(|(status, _)| (*status, json!({"$ref": format!("#/components/responses/{status}")}))).collect()
+}
+
+fn parameters(path: &str, query: Option<Schema>) -> Vec<Json> {
+    let names = path.split('/').filter_map(|step| step.strip_prefix('{')?.strip_suffix('}'));
+    let named = names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}));
+    let query = query.map(Schema::to_value).unwrap_or_default();
+    let fields = query["properties"].as_object().into_iter().flatten();
+    named
+        .chain(fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": never_null(schema)})))
+        .collect()
+}
+
 fn operation(route: &Route, generator: &mut SchemaGenerator) -> Json {
-    let mut responses: Json = REFUSALS
-        .iter()
-        .map(|(status, _)| (*status, json!({"$ref": format!("#/components/responses/{status}")})))
-        .collect();
+    let mut responses = refusals();
     let mut success =
         json!({"description": "Done.", "content": {"application/json": {"schema": (route.row.reply)(generator)}}});
-    let names = route.path.split('/').filter_map(|step| step.strip_prefix('{')?.strip_suffix('}'));
-    let mut parameters: Vec<_> =
-        names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}})).collect();
-    if let Some(query) = route.query.as_ref().map(|query| query(generator).to_value()) {
-        let fields = query["properties"].as_object().into_iter().flatten();
-        parameters
-            .extend(fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": never_null(schema)})));
-    }
+    let mut parameters = parameters(&route.path, route.query.as_ref().map(|query| query(generator)));
     if route.row.writes {
         parameters.push(json!({
             "name": IDEMPOTENCY_KEY, "in": "header", "schema": {"type": "string"},

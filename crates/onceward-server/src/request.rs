@@ -32,6 +32,7 @@ const PROBE: Duration = Duration::from_secs(2);
 pub(crate) struct Shared {
     pub(crate) host: Host,
     pub(crate) rate: NonZeroU32,
+    pub(crate) stopping: tokio::sync::watch::Sender<bool>,
     pub(crate) throttle: RateLimiter<String, HashMapStateStore<String>, DefaultClock>,
 }
 
@@ -74,11 +75,15 @@ impl Shared {
         }
     }
 
-    async fn admit(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
+    pub(crate) async fn authenticate(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
         let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
         let key = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
         let missing = Error::Unauthorized("send your API key in the header `Authorization: Bearer KEY`".to_owned());
-        let session = self.host.authenticate(key.ok_or(missing).map_err(refusal)?).await.map_err(refusal)?;
+        self.host.authenticate(key.ok_or(missing).map_err(refusal)?).await.map_err(refusal)
+    }
+
+    pub(crate) async fn admit(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
+        let session = self.authenticate(headers).await?;
         if self.throttle.check_key(&session.caller().name).is_err() {
             let detail =
                 format!("this key is over its limit of {} requests a second; try again in a second", self.rate);
@@ -115,7 +120,7 @@ impl Shared {
         Ok(response)
     }
 
-    fn stamp(&self, mut response: Response) -> Response {
+    pub(crate) fn stamp(&self, mut response: Response) -> Response {
         let headers = response.headers_mut();
         headers.insert(wire::TIME_HEADER, self.host.now().0.into());
         headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
@@ -124,7 +129,7 @@ impl Shared {
     }
 }
 
-fn refusal(error: Error) -> Box<Problem> {
+pub(crate) fn refusal(error: Error) -> Box<Problem> {
     Box::new(error.into())
 }
 

@@ -115,7 +115,7 @@ pub(crate) fn all() -> Vec<Route> {
 }
 
 /// A parameter with no value is taken to be left out.
-fn read_query<Q: DeserializeOwned>(query: &str) -> Result<Q> {
+pub(crate) fn read_query<Q: DeserializeOwned>(query: &str) -> Result<Q> {
     let given: Vec<_> =
         query.split('&').filter(|pair| pair.split_once('=').is_none_or(|(_, it)| !it.is_empty())).collect();
     let given = given.join("&");

@@ -2,7 +2,7 @@
 
 use onceward_core::record::{self, RecordStatus};
 use onceward_core::run::{Assignment, Phase, Run, Standing, Status};
-use onceward_core::{RecordId, RunId, Seq, Timestamp};
+use onceward_core::{Cost, RecordId, RunId, Seq, Timestamp};
 use serde::{Deserialize, Serialize};
 
 /// What the index holds about one journal.
@@ -24,6 +24,9 @@ pub struct RunListing {
     pub standing: Standing,
     pub leased: bool,
     pub due: Option<Timestamp>,
+    /// The run at the top of its tree, unless that is itself.
+    pub root: Option<RunId>,
+    pub spent: Cost,
 }
 
 impl From<&Run> for RunListing {
@@ -35,6 +38,8 @@ impl From<&Run> for RunListing {
             standing: run.standing(),
             leased: run.phase == Phase::Leased,
             due: run.due(),
+            root: run.ancestors.first().cloned(),
+            spent: run.spent,
         }
     }
 }
@@ -46,6 +51,8 @@ pub struct Claim {
     pub takes: Vec<Assignment>,
     /// Those that this caller started.
     pub starter: Option<String>,
+    /// Those that descend from this run.
+    pub root: Option<RunId>,
     /// How many at most.
     pub limit: usize,
     /// The time.
@@ -76,6 +83,8 @@ pub struct RunFilter {
     pub statuses: Vec<Status>,
     /// Those that this caller started.
     pub starter: Option<String>,
+    /// Those that descend from this run.
+    pub root: Option<RunId>,
     /// Those with a lower number.
     pub before: Option<u64>,
 }
@@ -97,6 +106,10 @@ pub struct RunRow {
     pub standing: Standing,
     /// See [`Store::is_driven`](crate::Store::is_driven).
     pub driven: bool,
+    /// When a worker is to look at it.
+    pub due: Option<Timestamp>,
+    /// What its own calls have cost.
+    pub spent: Cost,
     /// The length of its journal.
     pub entries: u64,
     /// The time of its last entry.
@@ -116,7 +129,7 @@ pub struct RecordFilter {
     pub status: Option<RecordStatus>,
     /// Only those that have stalled.
     pub stalled: bool,
-    /// Only those that have expired, and whose journals do not say so yet.
+    /// Only those that have expired or stalled, and whose journals do not say so yet.
     pub overdue: bool,
     /// Those delegated from this one.
     pub parent: Option<RecordId>,

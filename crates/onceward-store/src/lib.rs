@@ -49,8 +49,8 @@ pub trait Store: Send + Sync {
     /// Up to `limit` runs from the index, newest first.
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>>;
 
-    /// Finds runs that are due, those that have been so for longest first, and hides them from other claims for a while.
-    /// That only spares workers a race: it is the lease that makes a run theirs.
+    /// Finds runs that are due, those that have been so for longest first, and hides them from other claims for a
+    /// while. That only spares workers a race: it is the lease that makes a run theirs.
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>>;
 
     /// Lists a worker for `ttl` from now.
@@ -58,6 +58,22 @@ pub trait Store: Send + Sync {
 
     /// The workers that are listed, oldest first.
     async fn workers(&self) -> Result<Vec<WorkerRow>>;
+
+    /// The batches of a run's stream that go beyond `cursor`, in order. It may stop early, but not before the first.
+    async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>>;
+
+    /// The last batch of a run's stream.
+    async fn last_chunks(&self, run: &RunId) -> Result<Option<Chunks>>;
+
+    /// Up to `limit` notices with numbers above `after`, and the highest number so far. One that is committed later
+    /// never has a lower number. Each is kept for at least [`NOTICE_LIFETIME`].
+    async fn notices(&self, after: u64, limit: usize) -> Result<(Vec<(u64, String)>, u64)>;
+
+    /// A note that processes keep for each other.
+    async fn mark(&self, name: &str) -> Result<Option<String>>;
+
+    /// Replaces a mark, if it is still as it `was`. No two calls may give the same new text.
+    async fn set_mark(&self, name: &str, was: Option<&str>, text: &str) -> Result<bool>;
 
     /// Up to `limit` records from the index, each with its place in the order in which they were made.
     async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>>;
@@ -87,6 +103,22 @@ pub struct Write {
     pub listing: Option<Listing>,
     /// A lease that is taken on the run.
     pub lease: Option<Lease>,
+    /// More of the run's stream. A write may have these and no entries.
+    pub chunks: Vec<Chunks>,
+    /// Lifecycle events.
+    pub notices: Vec<String>,
+}
+
+/// How long lifecycle events are kept.
+pub const NOTICE_LIFETIME: Duration = Duration::from_secs(7 * 86_400);
+
+/// A batch of a run's stream. Storing one again does nothing.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Chunks {
+    /// The cursor after its last chunk.
+    pub end: u64,
+    /// The batch.
+    pub data: Vec<u8>,
 }
 
 /// A hold on a run.

@@ -20,7 +20,7 @@ impl Query {
     /// The number and name of each record.
     pub(crate) fn list(filter: &RecordFilter, limit: usize) -> Self {
         let order = match (filter.overdue, is_oldest_first(filter)) {
-            (true, _) => "expires_ms",
+            (true, _) => "due_ms",
             (_, true) => "journal",
             (_, false) => "journal DESC",
         };
@@ -59,7 +59,7 @@ impl Query {
             add(&format!("stalls_ms <= $1 AND {LIVE}"), None);
         }
         if filter.overdue {
-            add("expires_ms <= $1", None);
+            add("due_ms <= $1", None);
         }
         let beyond = if is_oldest_first(filter) { "journal > ?" } else { "journal < ?" };
         filter.after.iter().for_each(|after| add(beyond, Some(Value::Number(crate::bounded(*after)))));

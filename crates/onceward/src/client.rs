@@ -3,14 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::Status;
+use onceward_core::run::{Assignment, Status};
 use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, Describe, List, Operation, Reply, Request, RunSummary};
+use crate::operation::{
+    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
+    Surveyed,
+};
 use crate::remote::Remote;
 
 /// A way to the engine that serves one store. Cloning is cheap.
@@ -109,8 +112,17 @@ impl Client {
             if view.status == Status::Cancelled {
                 return Err(Error::Cancelled(format!("run {run} was cancelled")));
             }
-            if view.status == Status::Waiting && view.waits.iter().any(|wait| wait.kind != WaitKind::Timer) {
+            let needs = |wanted: fn(WaitKind) -> bool| {
+                view.status == Status::Waiting && view.waits.iter().any(|wait| wanted(wait.kind))
+            };
+            if needs(|kind| !kind.passes() && kind != WaitKind::Child) {
                 return Err(self.waiting(run, view.waits));
+            }
+            if needs(|kind| kind == WaitKind::Child)
+                && let Surveyed::Still { waits, .. } = self.survey(run, None).await?
+                && !waits.is_empty()
+            {
+                return Err(self.waiting(run, waits));
             }
             if view.outcome.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
                 return Ok(view.outcome);
@@ -120,11 +132,51 @@ impl Client {
         }
     }
 
+    /// Whether there is any run below `root`.
+    pub async fn has_descendants(&self, root: &RunId) -> Result<bool> {
+        let request = List { status: None, before: None, limit: 1, root: Some(root.clone()) };
+        Ok(!self.persist(request).await?.runs.is_empty())
+    }
+
+    /// Tells whether anything in the tree of `run` can go on, and makes sure of it if nothing can.
+    pub(crate) async fn survey(&self, run: &RunId, takes: Option<Vec<Assignment>>) -> Result<Surveyed> {
+        let request = Survey { run: run.clone(), takes };
+        match self.persist(request.clone()).await? {
+            still @ Surveyed::Still { .. } if self.persist(request).await? != still => Ok(Surveyed::Moving(None)),
+            surveyed => Ok(surveyed),
+        }
+    }
+
+    /// The next chunks of a run's stream after `cursor`, waiting for some. There are none only if the run is over or,
+    /// unless `follow` is set, if it needs somebody.
+    pub async fn chunks(&self, run: &RunId, cursor: u64, follow: bool) -> Result<Vec<Chunk>> {
+        loop {
+            let page = self.persist(ReadStream { run: run.clone(), cursor, wait: Millis(1_000) }).await?;
+            if !page.chunks.is_empty() || page.ended || (page.resting && !follow) {
+                return Ok(page.chunks);
+            }
+            if page.resting {
+                tokio::time::sleep(poll_pause(u32::MAX)).await;
+            }
+        }
+    }
+
+    /// The next lifecycle events after `cursor`, or else from now, waiting for some.
+    pub async fn events(&self, mut cursor: Option<u64>) -> Result<Vec<EventView>> {
+        loop {
+            let page = self.persist(Events { cursor, wait: Millis(1_000) }).await?;
+            if !page.events.is_empty() {
+                return Ok(page.events);
+            }
+            cursor = Some(page.cursor);
+        }
+    }
+
     /// Gathers the newest `limit` runs from as many pages as it takes.
     pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
         let (mut runs, mut before) = (Vec::new(), None);
         while runs.len() < limit {
-            let page = self.execute(List { status, before, limit: limit - runs.len() }).await?;
+            let page = self.execute(List { status, before, limit: limit - runs.len(), root: None }).await?;
             runs.extend(page.runs);
             before = page.next;
             if before.is_none() {

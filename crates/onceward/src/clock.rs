@@ -29,7 +29,8 @@ impl Clock {
         Self(Source::Virtual(Arc::new(Self::default().now().0.into())))
     }
 
-    /// A clock that keeps a server's or a database's time, since that is what a run's deadlines and doubts are reckoned in.
+    /// A clock that keeps a server's or a database's time, since that is what a run's deadlines and doubts are reckoned
+    /// in.
     pub(crate) fn following() -> Self {
         Self(Source::Following(Arc::new(Mutex::new((Timestamp(0), Instant::now())))))
     }

@@ -1,5 +1,6 @@
 //! An engine that serves callers in other processes. A server is a face on this.
 
+use std::collections::HashMap;
 use std::time::Duration;
 
 use onceward_core::access::Caller;
@@ -7,7 +8,7 @@ use onceward_core::{Limits, RecordId, Result, Seq, Timestamp};
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, Operation, Outlook, Reply, Verified};
+use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Verified};
 pub use crate::options::may_hold_password;
 
 /// An open store, with its notary key. Cloning is cheap.
@@ -42,10 +43,26 @@ impl Host {
         self.0.server_stopped(started).await
     }
 
-    /// Signs the expiry of the records whose deadlines have passed. They count as expired before that, too.
+    /// Signs the expiry or the stall of the records for which that is due. They count as such before that, too.
     pub async fn expire_records(&self) -> Result<()> {
         while self.0.expire_records().await? > 0 {}
         Ok(())
+    }
+
+    /// Sends webhooks the events that they are owed, for ever. It waits out trouble with the store.
+    pub async fn deliver_events(&self) {
+        let mut couriers = HashMap::<String, AbortOnDrop>::new();
+        loop {
+            couriers.retain(|_, courier| !courier.0.is_finished());
+            let owed = self.0.list_webhooks(ListWebhooks {}).await.unwrap_or_default();
+            for webhook in owed.into_iter().filter(|webhook| webhook.behind > 0) {
+                let (engine, name) = (self.0.clone(), webhook.name.clone());
+                couriers.entry(webhook.name).or_insert_with(|| {
+                    AbortOnDrop(tokio::spawn(async move { engine.deliver(&name).await }).abort_handle())
+                });
+            }
+            tokio::time::sleep(Duration::from_millis(500)).await;
+        }
     }
 
     /// The time by the engine's clock.
@@ -56,6 +73,14 @@ impl Host {
     /// The largest input that it accepts.
     pub fn limits(&self) -> &Limits {
         &self.0.limits
+    }
+}
+
+struct AbortOnDrop(tokio::task::AbortHandle);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
     }
 }
 

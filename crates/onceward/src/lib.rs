@@ -37,6 +37,7 @@ mod engine;
 pub mod host;
 pub mod operation;
 mod options;
+mod prices;
 mod random;
 pub mod records;
 mod remote;
@@ -48,10 +49,15 @@ pub mod testing;
 
 pub use client::Client;
 pub use clock::Clock;
+pub use onceward_core::breaker::Breaker;
 pub use onceward_core::run::{Finding, Status};
 pub use onceward_core::{
-    Entry, Error, Event, Failure, Json, Limits, Outcome, Result, Seq, StoreFault, Value, Wait, WaitKind,
+    Budget, Cost, Entry, Error, Event, Failure, Json, Limits, Millis, Outcome, Result, Seq, StoreFault, Usage, Usd,
+    Value, Wait, WaitKind,
 };
 pub use operation::Moment;
 pub use options::{Options, Secret};
-pub use sdk::{Agent, Branch, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker};
+pub use prices::{Tokens, price};
+pub use sdk::{
+    Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker, emit, spend,
+};

@@ -149,7 +149,8 @@ impl Options {
         }
     }
 
-    /// The same, unless a command would find the store without being told. One whose name has a password is best found so.
+    /// The same, unless a command would find the store without being told. One whose name has a password is best found
+    /// so.
     pub fn store_flag(&self) -> Option<String> {
         let is_inherited =
             Address::is_meant_by(&self.store) && variable("ONCEWARD_STORE").as_ref() == Some(&self.store);

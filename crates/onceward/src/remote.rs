@@ -57,19 +57,13 @@ impl Remote {
                 .map_err(|_| Error::Unauthorized("the API key has characters that no key has".to_owned()))?;
         bearer.set_sensitive(true);
 
-        let mut http = reqwest::Client::builder()
+        let http = reqwest::Client::builder()
             .default_headers(HeaderMap::from_iter([(AUTHORIZATION, bearer)]))
             .redirect(redirect::Policy::none())
             .connect_timeout(BRIEFLY)
             .pool_idle_timeout(Duration::from_secs(15));
-        if url.scheme() == "http" {
-            // Reading the system's certificates is slow, and fails where there are none.
-            http = http.tls_certs_only([]);
-        }
-        if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) {
-            http = http.no_proxy();
-        }
-        let http = http.build().map_err(|error| invalid(&format!("cannot be used: {}", cause(&error))))?;
+        let http =
+            suited(http, &url).build().map_err(|error| invalid(&format!("cannot be used: {}", cause(&error))))?;
         let address = url.as_str().trim_end_matches('/').to_owned();
         let remote = Self { http, address, patience: options.patience(), clock: Clock::following() };
         if let Reply::Hello(welcome) = remote.execute(Hello {}.into()).await? {
@@ -160,8 +154,17 @@ impl Backend for Remote {
     }
 }
 
+/// Sets a client up for requests to `url`.
+pub(crate) fn suited(mut http: reqwest::ClientBuilder, url: &Url) -> reqwest::ClientBuilder {
+    if url.scheme() == "http" {
+        // Reading the system's certificates is slow, and fails where there are none.
+        http = http.tls_certs_only([]);
+    }
+    if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) { http.no_proxy() } else { http }
+}
+
 /// The innermost reason, which is the one that says something.
-fn cause(error: &reqwest::Error) -> String {
+pub(crate) fn cause(error: &reqwest::Error) -> String {
     std::iter::successors(error.source(), |error| (*error).source())
         .last()
         .map_or(error.to_string(), ToString::to_string)

@@ -6,7 +6,9 @@ your choice. If the process dies, run the same id again: the agent goes on from 
 
 from . import aio
 from ._agent import Agent, agent
+from ._children import AsyncChild, Child, handoff, signal, spawn
 from ._context import bind, effect_key, scope
+from ._costs import Breaker, Budget, Cost, price
 from ._effect import effect
 from ._errors import (
     AlreadyDone,
@@ -25,31 +27,43 @@ from ._errors import (
     Tampered,
     Waiting,
 )
+from ._executing import emit, spend
+from ._feeds import Chunk, Event
 from ._findings import Happened, NotHappened, Unknown
 from ._first import Winner, first
 from ._loop import Done, loop
 from ._map import map
 from ._native import VERSION as __version__
-from ._recorded import now, random, uuid
+from ._recorded import now, random, run_id, uuid
 from ._records import Record, RecordPage
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
-from ._views import Cancellation, Effect, Entry, RunSummary, Snapshot, Wait
+from ._views import Account, Branch, Cancellation, Effect, Entry, RunSummary, Snapshot
+from ._wait import Wait
 from ._waits import ask, receive, sleep
 from ._worker import Worker
 
 __all__ = [
+    "Account",
     "Agent",
     "AlreadyDone",
+    "AsyncChild",
+    "Branch",
+    "Breaker",
+    "Budget",
     "Cancellation",
     "Cancelled",
+    "Child",
+    "Chunk",
     "Conflict",
+    "Cost",
     "Denied",
     "Diverged",
     "Done",
     "Effect",
     "Entry",
+    "Event",
     "Expired",
     "Failed",
     "Forbidden",
@@ -79,14 +93,21 @@ __all__ = [
     "bind",
     "effect",
     "effect_key",
+    "emit",
     "first",
+    "handoff",
     "loop",
     "map",
     "now",
+    "price",
     "random",
     "receive",
+    "run_id",
     "scope",
+    "signal",
     "sleep",
+    "spawn",
+    "spend",
     "step",
     "uuid",
 ]

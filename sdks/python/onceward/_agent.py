@@ -1,19 +1,28 @@
 """Agents."""
 
+import contextlib
 import copy
 import functools
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
 
 from ._arguments import Parameters
 from ._context import in_agent
+from ._costs import Budget, written
+from ._errors import Invalid
 from ._modes import is_async
+from ._native import Store, Task
 from ._options import name_of, text
 from ._values import Hints
 
 P = ParamSpec("P")
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
+
+
+# The last agent that was defined under each name, by which `run` finds children and the targets of hand-offs.
+known: "weakref.WeakValueDictionary[str, Agent[..., Any]]" = weakref.WeakValueDictionary()
 
 
 class Agent(Generic[P, T_co]):
@@ -27,12 +36,34 @@ class Agent(Generic[P, T_co]):
         self._is_async = is_async(function)
         self._returns = Hints.of(function)
         self._queue: str | None = None
+        self._budget: Budget | None = None
+        known[self.name] = self
 
-    def options(self, *, queue: str) -> "Agent[P, T_co]":
-        """The same agent, with its runs in `queue`. A worker that is given it takes them from there."""
+    def options(self, *, queue: str | None = None, budget: Budget | None = None) -> "Agent[P, T_co]":
+        """The same agent, with other settings for its runs.
+
+        Args:
+            queue: Where they wait for a worker. A worker that is given this agent takes them from there.
+            budget: What each of them may spend, together with its descendants.
+        """
+        if not isinstance(budget, Budget | None):
+            raise Invalid(f"budget must be a Budget; it is {budget!r}")
         changed = copy.copy(self)
-        changed._queue = text("a queue's name", queue)
+        changed._queue = self._queue if queue is None else text("a queue's name", queue)
+        changed._budget = budget or self._budget
         return changed
+
+    def _task(self, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Task:
+        """What a run of it is asked for with. Ignored arguments may be left out: its driver brings its own."""
+        input = self._parameters.encode(store, self._recorded(store, args, kwargs))
+        return Task(self.name, input, self._queue, written(self._budget) if self._budget else None)
+
+    def _recorded(self, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        if needs := self._parameters.needs():
+            with contextlib.suppress(TypeError):
+                given = self._parameters.signature.bind_partial(*args, **kwargs).arguments
+                kwargs = kwargs | dict.fromkeys(needs - given.keys())
+        return self._parameters.recorded(store, args, kwargs)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co:
         in_agent(self.name)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar
 from . import _causes, _schema
 from ._arguments import Parameters, can_change, changed_in_place, has_changed
 from ._context import Drive, InAgent, InCall, at
+from ._costs import Ceiling, Unpriced, written
 from ._errors import Invalid, Retry, Stopped
 from ._findings import Happened, NotHappened, Unknown
 from ._modes import Mode, is_async
@@ -38,6 +39,7 @@ class Definition:
     fails: Callable[[Exception], bool]
     lookup: Callable[..., Any] | None = None
     is_effect: bool = False
+    cost: Ceiling | None = None
 
     @functools.cached_property
     def returns(self) -> Hints:
@@ -97,6 +99,8 @@ class Invocation:
         self.name, self.store = definition.parameters.name, here.drive.store
         self.recorded = definition.parameters.recorded(self.store, args, kwargs)
         self.encoded = definition.parameters.encode(self.store, self.recorded)
+        if callable(definition.cost):
+            policy = policy.costing(written(definition.parameters.pass_to(definition.cost, args, kwargs)))
         self.call = here.open(policy, self.name, self.encoded, mode.ordered)
         self.original: Exception | None = None
         self.executed = False
@@ -128,7 +132,7 @@ class Invocation:
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
         self.original, self.executed = None, True
         try:
-            with at(InCall(self.drive, self.name, key)):
+            with at(InCall(self.drive, self.name, key, self.call.execution())):
                 if (self.mode.ordered and (not stub or is_async(stub))) or (self.definition.timeout_ms and not stub):
                     result = await self.mode.call(function, self.definition.timeout_ms)
                 else:
@@ -144,6 +148,8 @@ class Invocation:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
             # It may have happened, so the agent must not take this for its failure, nor a retry send the change.
             self.drive.abort(Invalid(f"{changed_in_place(self.name)}. Its outcome is on record; the run can go on"))
+        if isinstance(self.original, Unpriced) and key is None:
+            return self.call.unrecordable(str(self.original))
         if self.original is not None:
             return self._raised(self.original)
         try:

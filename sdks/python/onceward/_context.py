@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
 from ._errors import Invalid
 from ._modes import is_async
-from ._native import Call, Driver, Place, Policy, Store, Value
+from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
 
 P = ParamSpec("P")
@@ -34,6 +34,9 @@ class Drive:
     id: str
     driver: Driver
     probe: Probe | None
+    # Has whoever runs this by its id drive its children too, among them those of the agent that is given.
+    muster: Callable[[Any], None] = lambda agent: None
+    introduce: Callable[[Any], None] = lambda agent: None
     abandoned: Callable[[], bool] = lambda: False
     fatal: BaseException | None = None
 
@@ -60,11 +63,12 @@ class InAgent:
 
 @dataclass(frozen=True)
 class InCall:
-    """Inside the function of a step or an effect. Only an effect has a key."""
+    """Inside the function of a step or an effect. Only an effect has a key, and a lookup has no execution."""
 
     drive: Drive
     name: str
     key: str | None
+    execution: Execution | None = None
 
 
 current: contextvars.ContextVar[InAgent | InCall | None] = contextvars.ContextVar("onceward", default=None)

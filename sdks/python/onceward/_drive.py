@@ -3,13 +3,13 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _causes
 from ._agent import Agent
 from ._call import Raise, answer_of
-from ._context import Drive, InAgent, Probe, at, current
+from ._context import Drive, InAgent, Probe, at
 from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
 from ._modes import AWAITING, Mode, in_thread
 from ._native import Failure, Outcome, Place, Store, Value
@@ -35,31 +35,29 @@ class Launch:
         self.store, self.probe, self.id, self.agent = store, probe, text("a run's id", id), agent
         self.args, self.kwargs = args, kwargs
 
-    def input(self) -> Value:
-        parameters = self.agent._parameters
-        return parameters.encode(self.store, parameters.recorded(self.store, self.args, self.kwargs))
+    @classmethod
+    def of(
+        cls, store: Store, probe: Probe | None, id: str, agent: Agent[Any, Any], dependencies: Mapping[str, Any]
+    ) -> "Launch":
+        """For a run whose input is on record. The agent gets those of `dependencies` that it ignores."""
+        return cls(
+            store,
+            probe,
+            id,
+            agent,
+            (),
+            {name: it for name, it in dependencies.items() if name in agent._parameters.ignored},
+        )
 
     async def start(self, mode: Mode) -> str:
-        """Queues the run. Ignored arguments may be left out, as whoever drives it brings its own."""
-        parameters = self.agent._parameters
-        with contextlib.suppress(TypeError):
-            given = parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
-            self.kwargs = self.kwargs | dict.fromkeys(parameters.needs() - given.keys())
-        await mode.wait(self.store.start(self.id, self.agent.name, self.input(), self.agent._queue))
+        await mode.wait(self.store.start(self.id, self.agent._task(self.store, self.args, self.kwargs)))
         return self.id
 
-    async def run(self, mode: Mode) -> Any:
-        """Returns the result, or an error to `Raise`."""
-        if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (self.store, self.id):
-            raise Invalid(f"run {self.id} was run from inside itself, and would wait for itself for ever")
-        input, retry = self.input(), True
-        while True:
-            opened = await mode.wait(self.store.drive(self.id, self.agent.name, input, self.agent._queue, retry))
-            if isinstance(opened, Outcome):
-                return answer_of_run(self.id, opened, self.agent._returns)
-            with contextlib.suppress(LeaseLost):
-                return await self.drive(mode, Drive(self.store, self.id, opened, self.probe))
-            retry = False
+    def dependencies(self) -> dict[str, Any]:
+        """The ignored arguments that the caller gave."""
+        parameters = self.agent._parameters
+        given = parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
+        return {name: it for name, it in given.items() if name in parameters.ignored}
 
     async def replay(self, mode: Mode) -> None:
         driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))

@@ -8,6 +8,7 @@ from . import _undo
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
 from ._context import in_agent
+from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._findings import Happened, NotHappened, Unknown
 from ._modes import AWAITING, BLOCKING, Mode, Shielded, complete, is_async
@@ -38,6 +39,9 @@ def effect(
     retries: int | None = None,
     backoff: Duration | None = None,
     ignore: str | Iterable[str] = (),
+    cost: Ceiling | None = None,
+    breaker: Breaker | str | None = None,
+    max_repeats: int | None = 100,
 ) -> Callable[[F], F]: ...
 def effect(
     function: F | None = None,
@@ -54,6 +58,9 @@ def effect(
     retries: int | None = None,
     backoff: Duration | None = None,
     ignore: str | Iterable[str] = (),
+    cost: Ceiling | None = None,
+    breaker: Breaker | str | None = None,
+    max_repeats: int | None = 100,
 ) -> F | Callable[[F], F]:
     """Guards a function that changes the world, such as a payment or an email.
 
@@ -72,6 +79,9 @@ def effect(
         retries: Further attempts, where those are safe, and further lookups, before the run waits. Three by default.
         backoff: The first pause between them, which then doubles. Half a second by default.
         ignore: Arguments that are neither compared nor stored, such as a client or a credential.
+        cost: The most that one attempt may cost, or a function of the arguments that says so. It is reserved first.
+        breaker: The dependency that it uses, or that one's name. While it keeps failing, its callers wait.
+        max_repeats: How often it may be called with the same arguments, with no wait between, before its run is held.
     """
     for option, helper in (("lookup", lookup), ("once", once), ("undo", undo)):
         if helper is not None and not callable(helper):
@@ -84,6 +94,7 @@ def effect(
         lookup is not None,
         undo is not None,
     )
+    policy = guarded(policy, cost, breaker, max_repeats)
 
     def decorate(function: F) -> F:
         parameters = Parameters(function, name_of(function, name), ignore)
@@ -91,7 +102,7 @@ def effect(
         if lookup is not None and is_async(lookup) and not awaited:
             raise Invalid(f"{parameters.name} is not async, so its lookup cannot be")
         definition = Definition(
-            function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup, True
+            function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup, True, cost
         )
         if undo is not None:
             declared = getattr(undo, "_definition", None)

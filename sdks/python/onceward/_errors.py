@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Sequence
 from datetime import timedelta
 
-from ._views import Wait, read_waits
+from ._wait import Wait, read_waits
 
 
 class OncewardError(Exception):

@@ -33,6 +33,14 @@ def random() -> float:
     return _random.SystemRandom().random()
 
 
+@step(name="onceward.run_id")
+def run_id() -> str:
+    """The id of the run, recorded. A fork that comes after this call is given its parent's."""
+    where = current.get()
+    assert where is not None
+    return where.drive.id
+
+
 def _twin(source: Callable[[], T]) -> Callable[[], Coroutine[Any, Any, T]]:
     async def twin() -> T:
         return source()
@@ -42,3 +50,4 @@ def _twin(source: Callable[[], T]) -> Callable[[], Coroutine[Any, Any, T]]:
 
 
 now_async, uuid_async, random_async = _twin(now), _twin(uuid), _twin(random)
+run_id_async = _twin(run_id)

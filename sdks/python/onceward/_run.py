@@ -2,29 +2,36 @@
 
 import functools
 import json
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from datetime import datetime
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
+from . import _feeds
 from ._call import unwrap
+from ._costs import Budget, written
 from ._drive import answer_of_run
 from ._errors import Invalid
+from ._feeds import Chunk
 from ._findings import Happened, NotHappened
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Moment, Store
 from ._options import Duration, count, millis, text
 from ._values import Hints, encode
 from ._views import (
+    Account,
+    Branch,
     Cancellation,
     Effect,
     Entry,
     Snapshot,
-    Wait,
+    read_account,
+    read_branches,
     read_cancellation,
     read_effects,
     read_entries,
     read_snapshot,
 )
+from ._wait import Wait
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -111,12 +118,25 @@ class _Handle:
         await self._mode.wait(self._store.answer(self.id, text("a wait's id", wait_id), answer, by and text("by", by)))
 
     async def _signal(self, name: str, value: object = None, *, key: str | None = None) -> int:
-        """Sends a signal, which is kept until the agent receives it, and returns its entry. Sending it again with the
-        same `key` does nothing."""
+        """Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.
+
+        Returns the cursor from which `stream` gives whatever the run emits in reply.
+        """
         name, signal = text("a signal's name", name), encode(self._store, value, "the signal")
         return await self._mode.wait(
             self._store.signal(self.id, name, signal, None if key is None else text("key", key))
         )
+
+    async def _tree(self, at: int | datetime | None = None) -> list[Branch]:
+        """The run and its descendants, each before its own children, just after entry `at`, at that time, or now."""
+        return read_branches(await self._mode.wait(self._store.tree(self.id, _moment(at))))
+
+    async def _top_up(self, more: Budget | None = None, /, **amounts: Any) -> Account:
+        """Adds a `Budget`, or the `usd`, `tokens`, `calls` and `seconds` given, to the nearest budget over the run."""
+        if more is not None and amounts:
+            raise Invalid("top_up takes a Budget or amounts, and not both")
+        request = {"run": self.id, "more": json.loads(written(more or Budget(**amounts)))}
+        return read_account(json.loads(await self._mode.wait(self._store.send("top_up", json.dumps(request)))))
 
     async def _pause(self, *, reason: str | None = None) -> None:
         """Lets the calls that are executing finish, and starts no new one."""
@@ -130,7 +150,7 @@ class _Handle:
         await self._mode.wait(self._store.resume(self.id, bool(keep_recorded)))
 
     async def _cancel(self, *, reason: str | None = None) -> Cancellation:
-        """Ends the run for good, and reports what it had done. No effect begins after this has returned."""
+        """Ends the run and its descendants, and reports what it had done. No effect begins after this returns."""
         return read_cancellation(await self._mode.wait(self._store.cancel(self.id, reason and text("reason", reason))))
 
     async def _edit(self, patch: Sequence[dict[str, Any]], *, at: int | None = None) -> list[Effect]:
@@ -214,6 +234,15 @@ class Run(_Handle):
         """Waits for whoever drives the run to end it. Raises its error, `Waiting`, `Cancelled` or `TimeoutError`."""
         return unwrap(complete(self._result(timeout=timeout)))
 
+    def stream(self, cursor: int = 0, *, follow: bool = False) -> Iterator[Chunk]:
+        """What the run emits after `cursor`, as it is synced.
+
+        It ends when the run does or, unless `follow` is set, when the run waits for a person or a signal.
+        """
+        return _feeds.follow(functools.partial(_feeds.next_chunks, self._store, self.id, bool(follow)), cursor)
+
+    tree = _blocking(_Handle._tree)
+    top_up = _blocking(_Handle._top_up)
     state = _blocking(_Handle._state)
     snapshot = _blocking(_Handle._snapshot)
     diff = _blocking(_Handle._diff)
@@ -243,6 +272,11 @@ class AsyncRun(_Handle):
     async def result(self, *, timeout: Duration | None = None) -> Any:
         return unwrap(await self._result(timeout=timeout))
 
+    def stream(self, cursor: int = 0, *, follow: bool = False) -> AsyncIterator[Chunk]:
+        return _feeds.follow_async(functools.partial(_feeds.next_chunks, self._store, self.id, bool(follow)), cursor)
+
+    tree = _Handle._tree
+    top_up = _Handle._top_up
     state = _Handle._state
     snapshot = _Handle._snapshot
     diff = _Handle._diff

@@ -1,15 +1,18 @@
 """Runtimes."""
 
 import asyncio
+import functools
 import os
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
 from ._agent import Agent
 from ._call import unwrap
 from ._context import Probe
+from ._crew import run
 from ._drive import Launch
 from ._errors import Invalid
+from ._feeds import Event, follow, follow_async, latest_event, next_events
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Store
 from ._options import Duration, count, millis, text
@@ -65,11 +68,11 @@ class Runtime:
         """Starts the run `id`, resumes it, or returns its result.
 
         If another process drives it, this waits for that one's outcome, and takes over if it dies. It sleeps through
-        timers. Raises the agent's own error, `Waiting` if the run needs somebody else, or `Conflict` if the id is
-        another run's.
+        timers, and drives the run's descendants. Raises the agent's own error, `Waiting` if the run needs somebody
+        else, or `Conflict` if the id is another run's.
         """
         launch = Launch(self._store, self._probe, id, agent, args, kwargs)
-        return unwrap(_block_on(agent, launch.run))
+        return unwrap(_block_on(agent, functools.partial(run, launch)))
 
     def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
         """Plays `agent` through the whole record of the run `id`, executing no step or effect and writing nothing.
@@ -110,6 +113,11 @@ class Runtime:
         """The newest runs, and only those with `status` if one is given."""
         return complete(_list(BLOCKING, self._store, status, limit))
 
+    def events(self, cursor: int | None = None) -> Iterator[Event]:
+        """The lifecycle events after `cursor`, or else from now, as they come. It never ends by itself."""
+        start = complete(latest_event(BLOCKING, self._store)) if cursor is None else cursor
+        return follow(functools.partial(next_events, self._store), start)
+
     def close(self) -> None:
         """Closes the store. Nothing is lost by leaving it open."""
         self._store.close()
@@ -135,7 +143,7 @@ class AsyncRuntime:
     @overload
     async def run(self, id: str, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-        return unwrap(await Launch(self._store, self._probe, id, agent, args, kwargs).run(AWAITING))
+        return unwrap(await run(Launch(self._store, self._probe, id, agent, args, kwargs), AWAITING))
 
     async def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
         await Launch(self._store, None, id, agent, (), ignored).replay(AWAITING)
@@ -157,6 +165,11 @@ class AsyncRuntime:
 
     async def get(self, id: str) -> AsyncRun:
         return AsyncRun(self._store, await _find(AWAITING, self._store, id))
+
+    async def events(self, cursor: int | None = None) -> AsyncIterator[Event]:
+        start = await latest_event(AWAITING, self._store) if cursor is None else cursor
+        async for event in follow_async(functools.partial(next_events, self._store), start):
+            yield event
 
     async def list(self, *, status: str | None = None, limit: int = 100) -> Sequence[RunSummary]:
         return await _list(AWAITING, self._store, status, limit)

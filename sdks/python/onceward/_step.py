@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeVar, cast, overload
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
 from ._context import InCall, current, in_agent
+from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._native import Policy
@@ -27,6 +28,9 @@ def step(
     fails: Fails = (),
     ignore: str | Iterable[str] = (),
     on_change: Literal["diverge", "keep"] = "diverge",
+    cost: Ceiling | None = None,
+    breaker: Breaker | str | None = None,
+    max_repeats: int | None = 100,
 ) -> Callable[[F], F]: ...
 def step(
     function: F | None = None,
@@ -39,6 +43,9 @@ def step(
     fails: Fails = (),
     ignore: str | Iterable[str] = (),
     on_change: Literal["diverge", "keep"] = "diverge",
+    cost: Ceiling | None = None,
+    breaker: Breaker | str | None = None,
+    max_repeats: int | None = 100,
 ) -> F | Callable[[F], F]:
     """Records the outcome of a function that is safe to repeat, such as a model call or a read.
 
@@ -50,14 +57,20 @@ def step(
         fails: Errors that are not worth a retry: classes, or a function of the error.
         ignore: Arguments that are neither compared nor stored, such as a client or a credential.
         on_change: With "keep", a replay takes the recorded result though the arguments have changed.
+        cost: The most that one attempt may cost, or a function of the arguments that says so. It is reserved first.
+        breaker: The dependency that it uses, or that one's name. While it keeps failing, its callers wait.
+        max_repeats: How often it may be called with the same arguments, with no wait between, before its run is held.
     """
     if on_change not in ("diverge", "keep"):
         raise Invalid(f'on_change must be "diverge" or "keep"; it is {on_change!r}')
     policy = Policy.step(count("retries", retries), millis("backoff", backoff), on_change == "keep")
+    policy = guarded(policy, cost, breaker, max_repeats)
 
     def decorate(function: F) -> F:
         parameters = Parameters(function, name_of(function, name), ignore)
-        definition = Definition(function, parameters, policy, millis("timeout", timeout, least=1), error_test(fails))
+        definition = Definition(
+            function, parameters, policy, millis("timeout", timeout, least=1), error_test(fails), cost=cost
+        )
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             if isinstance(current.get(), InCall):

@@ -5,19 +5,8 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
-
-@dataclass(frozen=True)
-class Wait:
-    """One reason why a run is not moving.
-
-    `kind` is `question`, `signal`, `timer`, `paused`, `doubt`, `diverged` or `held`. Later releases add more.
-    """
-
-    id: str
-    kind: str
-    name: str
-    seq: int
-    detail: dict[str, Any]
+from ._costs import Budget, Cost, read
+from ._wait import Wait
 
 
 @dataclass(frozen=True)
@@ -47,8 +36,31 @@ class RunSummary:
     status: str
     unattended: bool
     waits: list[str]
+    spent: Cost
     entries: int
     updated: datetime
+
+
+@dataclass(frozen=True)
+class Account:
+    """The budget that `run` was given, and what the runs that share it have spent or reserved."""
+
+    run: str
+    limit: Budget
+    spent: Cost
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A run in a tree, `depth` levels below the top. `latest` is the last call that it had made."""
+
+    depth: int
+    id: str
+    agent: str
+    status: str
+    waits: list[str]
+    latest: str | None
+    spent: Cost
 
 
 @dataclass(frozen=True)
@@ -57,6 +69,7 @@ class Snapshot:
 
     Each of `calls` has `seq`, `kind`, `name` and `args`, and `result` or `error` if it had ended. The calls of turns
     and items that had ended are not among them. `forked_from` has the `run` and `seq` of a fork's starting point.
+    `spent` is what its own calls have cost, and `budgets` are those over it now, outermost first.
     """
 
     id: str
@@ -68,6 +81,9 @@ class Snapshot:
     updated: datetime
     entries: int
     forked_from: dict[str, Any] | None
+    parent: str | None
+    spent: Cost
+    budgets: list[Account]
     input: Any
     state: Any
     calls: list[dict[str, Any]]
@@ -97,28 +113,38 @@ class Cancellation:
     happened: list[Effect]
     in_doubt: list[Wait]
     in_flight: list[Wait]
+    descendants: int
 
 
 def moment(ms: int) -> datetime:
     return datetime(1970, 1, 1, tzinfo=timezone.utc) + timedelta(milliseconds=ms)
 
 
-def read_waits(text: str) -> list[Wait]:
-    return [Wait(**wait) for wait in json.loads(text)]
-
-
 def read_entries(text: str) -> list[Entry]:
     return [Entry(**entry | {"time": moment(entry["time"])}) for entry in json.loads(text)]
 
 
+def _costed(view: dict[str, Any]) -> Any:
+    return view | {"spent": Cost(**read(view["spent"]))}
+
+
+def read_account(view: dict[str, Any]) -> Account:
+    return Account(**_costed(view) | {"limit": Budget(**read(view["limit"]))})
+
+
+def read_branches(text: str) -> list[Branch]:
+    return [Branch(**_costed(branch)) for branch in json.loads(text)]
+
+
 def read_summaries(text: str) -> list[RunSummary]:
-    return [RunSummary(**run | {"updated": moment(run["updated"])}) for run in json.loads(text)]
+    return [RunSummary(**_costed(run) | {"updated": moment(run["updated"])}) for run in json.loads(text)]
 
 
 def read_snapshot(text: str) -> Snapshot:
     run = json.loads(text)
     times = {"started": moment(run["started"]), "updated": moment(run["updated"])}
-    return Snapshot(**run | times | {"waits": [Wait(**wait) for wait in run["waits"]]})
+    run["budgets"] = list(map(read_account, run["budgets"]))
+    return Snapshot(**_costed(run) | times | {"waits": [Wait(**wait) for wait in run["waits"]]})
 
 
 def read_effects(text: str) -> list[Effect]:
@@ -128,4 +154,4 @@ def read_effects(text: str) -> list[Effect]:
 def read_cancellation(text: str) -> Cancellation:
     report = json.loads(text)
     in_doubt, in_flight = ([Wait(**wait) for wait in report[name]] for name in ("in_doubt", "in_flight"))
-    return Cancellation([Effect(**effect) for effect in report["happened"]], in_doubt, in_flight)
+    return Cancellation([Effect(**effect) for effect in report["happened"]], in_doubt, in_flight, report["descendants"])

@@ -6,13 +6,14 @@ import copy
 import logging
 import signal
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from . import _native
 from ._agent import Agent
 from ._call import Raise
-from ._context import Drive
+from ._context import Drive, Probe
 from ._drive import Launch
 from ._errors import Cancelled, Invalid, LeaseLost, Stopped, Waiting
 from ._modes import AWAITING
@@ -38,8 +39,8 @@ class Worker:
         drain: Duration | None,
         name: str | None,
     ) -> None:
-        self._store, self._dependencies = store, dict(dependencies or {})
-        self._agents = _by_name(agents, self._dependencies)
+        given = dict(dependencies or {})
+        self._store, self._shift = store, Shift(store, _by_name(agents, given), given)
         named = [text("a queue's name", it) for it in ([queues] if isinstance(queues, str) else queues or ())]
         takes = [(agent.name, queue) for agent in agents for queue in ([agent._queue] if queues is None else named)]
         limit = None if concurrency is None else count("concurrency", concurrency)
@@ -50,7 +51,7 @@ class Worker:
         if self._running is not None:
             raise Invalid("this worker is already at work")
         started = await AWAITING.wait(self._store.worker(*self._settings))
-        self._running = started, asyncio.create_task(self._serve(started))
+        self._running = started, asyncio.create_task(self._shift.serve(started))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -70,14 +71,26 @@ class Worker:
         if self._running is not None:
             await asyncio.shield(self._running[1])
 
-    async def _serve(self, started: _native.Worker) -> None:
+
+@dataclass
+class Shift:
+    """Drives the runs that a worker takes."""
+
+    store: _native.Store
+    agents: Mapping[str, Agent[..., Any]]
+    dependencies: Mapping[str, Any]
+    probe: Probe | None = None
+    muster: Callable[[Any], None] = lambda agent: None
+    logs_failures: bool = True
+
+    async def serve(self, started: _native.Worker) -> None:
         jobs: set[asyncio.Task[None]] = set()
         try:
             while notice := await AWAITING.wait(started.next()):
                 if isinstance(notice, str):
                     _log.warning("%s", notice)
                 else:
-                    jobs.add(job := asyncio.create_task(self._drive(*notice)))
+                    jobs.add(job := asyncio.create_task(self._drive(notice)))
                     job.add_done_callback(jobs.discard)
         except asyncio.CancelledError:
             # Only the end of the event loop cancels this task, and then the runs' tasks are cancelled too.
@@ -90,18 +103,18 @@ class Worker:
             if jobs:
                 await asyncio.wait(jobs)
 
-    async def _drive(self, id: str, name: str, driver: _native.Driver) -> None:
-        agent = self._agents[name]
-        given = {key: it for key, it in self._dependencies.items() if key in agent._parameters.ignored}
-        launch = Launch(self._store, None, id, agent, (), given)
+    async def _drive(self, driver: _native.Driver) -> None:
+        id = driver.run
+        launch = Launch.of(self.store, self.probe, id, _contained(self.agents[driver.agent]), self.dependencies)
         try:
-            answer = await launch.drive(AWAITING, Drive(self._store, id, driver, None))
+            answer = await launch.drive(AWAITING, Drive(self.store, id, driver, self.probe, self.muster, self.muster))
         except (Waiting, Cancelled, LeaseLost, Stopped, asyncio.CancelledError):
             return
         except BaseException as error:
             _log.error("run %s has stopped on this worker", id, exc_info=error)
         else:
-            if isinstance(answer, Raise):
+            # A child's failure is its parent's to tell, where that is being run right here.
+            if isinstance(answer, Raise) and self.logs_failures:
                 _log.warning("run %s has failed", id, exc_info=answer.error)
 
 
@@ -116,7 +129,7 @@ def _by_name(agents: Sequence[Agent[..., Any]], dependencies: Mapping[str, Any])
             raise Invalid(f"{agent.name} needs {min(missing)}, which is not recorded; give it in dependencies=")
     if unused := set(dependencies).difference(*(agent._parameters.ignored for agent in agents)):
         raise Invalid(f"no agent has the dependency {min(unused)}; name that parameter in @agent(ignore=...)")
-    return {name: _contained(agent) for name, agent in known.items()}
+    return known
 
 
 class Exited(BaseException):

@@ -1,10 +1,15 @@
 """The twins, for asyncio, of everything that can block."""
 
+from ._children import AsyncChild as Child
+from ._children import handoff_async as handoff
+from ._children import signal_async as signal
+from ._children import spawn_async as spawn
 from ._first import first_async as first
 from ._loop import loop_async as loop
 from ._map import map_async as map
 from ._recorded import now_async as now
 from ._recorded import random_async as random
+from ._recorded import run_id_async as run_id
 from ._recorded import uuid_async as uuid
 from ._run import AsyncRun as Run
 from ._runtime import AsyncRuntime as Runtime
@@ -12,4 +17,21 @@ from ._waits import ask_async as ask
 from ._waits import receive_async as receive
 from ._waits import sleep_async as sleep
 
-__all__ = ["Run", "Runtime", "ask", "first", "loop", "map", "now", "random", "receive", "sleep", "uuid"]
+__all__ = [
+    "Child",
+    "Run",
+    "Runtime",
+    "ask",
+    "first",
+    "handoff",
+    "loop",
+    "map",
+    "now",
+    "random",
+    "receive",
+    "run_id",
+    "signal",
+    "sleep",
+    "spawn",
+    "uuid",
+]

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
-use onceward::driver::{self, Action, CallSpec, LoopAt, WaitPolicy};
-use onceward::{Finding, Result};
-use onceward_core::run::{Attempt, CallKind, EffectPolicy, Pairing, StepPolicy};
-use onceward_core::{Millis, Timestamp};
+use onceward::driver::{self, Action, CallSpec, LoopAt};
+use onceward::{Finding, Result, Usage};
+use onceward_core::run::Attempt;
+use onceward_core::{Millis, RunId};
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
 use crate::op::Op;
+use crate::policy::Policy;
 use crate::process::Owned;
-use crate::values::{Ending, Failure, Outcome, Value, raise};
+use crate::values::{Ending, Failure, Outcome, Task, Value, raise};
 
 #[pyclass(frozen)]
 #[derive(Default)]
@@ -26,80 +27,6 @@ impl Place {
 
     fn scope(&self, name: &str) -> Self {
         Self(self.0.scope(name))
-    }
-}
-
-/// What is declared about a call. A setting that is `None` takes the core's default.
-#[pyclass(frozen)]
-pub(crate) struct Policy(driver::Policy, Pairing);
-
-#[pymethods]
-impl Policy {
-    #[staticmethod]
-    fn step(retries: u32, backoff_ms: Option<u64>, keep: bool) -> Self {
-        let backoff = backoff_ms.map_or(StepPolicy::default().backoff, Millis);
-        Self(driver::Policy::Step(StepPolicy { retries, backoff }), if keep { Pairing::Keep } else { Pairing::Exact })
-    }
-
-    #[staticmethod]
-    fn effect(
-        retries: Option<u32>,
-        backoff_ms: Option<u64>,
-        timeout_ms: Option<u64>,
-        keyed_ms: Option<u64>,
-        lookup: bool,
-        undoable: bool,
-    ) -> Self {
-        let mut policy = EffectPolicy { lookup, ..EffectPolicy::default() };
-        policy.retries = retries.unwrap_or(policy.retries);
-        policy.backoff = backoff_ms.map_or(policy.backoff, Millis);
-        policy.terms.timeout_ms = timeout_ms.map_or(policy.terms.timeout_ms, Millis);
-        policy.terms.keyed_ms = keyed_ms.map(Millis);
-        policy.terms.undoable = undoable;
-        Self(driver::Policy::Effect { policy, once: None, approval: false }, Pairing::Exact)
-    }
-
-    /// An effect's policy for one call of it.
-    fn for_call(&self, once: Option<String>, approval: bool) -> Self {
-        match &self.0 {
-            driver::Policy::Effect { policy, .. } => {
-                Self(driver::Policy::Effect { policy: *policy, once, approval }, self.1)
-            }
-            other => Self(other.clone(), self.1),
-        }
-    }
-
-    #[staticmethod]
-    fn wait(kind: &str, schema: Value, deadline_ms: Option<u64>) -> Self {
-        let kind = match kind {
-            "question" => CallKind::Question,
-            "signal" => CallKind::Signal,
-            _ => CallKind::Timer,
-        };
-        Self(
-            driver::Policy::Wait(WaitPolicy { kind, schema: schema.0, deadline: deadline_ms.map(Timestamp) }),
-            Pairing::Exact,
-        )
-    }
-
-    #[staticmethod]
-    fn first() -> Self {
-        Self(driver::Policy::First, Pairing::Exact)
-    }
-
-    #[staticmethod]
-    fn map() -> Self {
-        Self(driver::Policy::Map, Pairing::Exact)
-    }
-
-    #[staticmethod]
-    fn turns(upgrade_to: Option<u32>) -> Self {
-        Self(driver::Policy::Loop, upgrade_to.map_or(Pairing::Exact, Pairing::Upgrade))
-    }
-
-    #[getter]
-    fn timeout_ms(&self) -> Option<u64> {
-        if let driver::Policy::Effect { policy, .. } = &self.0 { Some(policy.terms.timeout_ms.0) } else { None }
     }
 }
 
@@ -134,10 +61,27 @@ impl Driver {
     pub(crate) fn new(driver: driver::Driver, tasks: Handle) -> Self {
         Self(Shared::new(driver, tasks))
     }
+
+    fn open(&self, place: &Place, spec: CallSpec) -> PyResult<Call> {
+        Ok(Call(Shared::new(self.0.get()?.call(&place.0, spec).map_err(raise)?, self.0.tasks.clone())))
+    }
+
+    fn id(&self, run: &str) -> PyResult<RunId> {
+        RunId::new(run, self.0.get()?.limits()).map_err(raise)
+    }
 }
 
 #[pymethods]
 impl Driver {
+    #[getter]
+    fn run(&self) -> PyResult<String> {
+        Ok(self.0.get()?.run().to_string())
+    }
+
+    #[getter]
+    fn agent(&self) -> PyResult<String> {
+        Ok(self.0.get()?.agent().to_owned())
+    }
     fn input(&self) -> PyResult<Value> {
         Ok(Value(self.0.get()?.input().clone()))
     }
@@ -151,8 +95,33 @@ impl Driver {
     }
 
     fn call(&self, place: &Place, policy: &Policy, name: String, args: Value, ordered: bool) -> PyResult<Call> {
-        let spec = CallSpec { name, args: args.0, ordered, pairing: policy.1, policy: policy.0.clone() };
-        Ok(Call(Shared::new(self.0.get()?.call(&place.0, spec).map_err(raise)?, self.0.tasks.clone())))
+        self.open(
+            place,
+            CallSpec {
+                name,
+                args: args.0,
+                ordered,
+                pairing: policy.1,
+                policy: policy.0.clone(),
+                tolls: policy.2.clone(),
+            },
+        )
+    }
+
+    fn spawn(&self, place: &Place, task: Task, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::spawn(task.0, ordered))
+    }
+
+    fn signal(&self, place: &Place, run: &str, name: &str, value: Value, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::signal(self.id(run)?, name, value.0, ordered).map_err(raise)?)
+    }
+
+    fn join(&self, place: &Place, run: &str, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::join(&self.id(run)?, ordered).map_err(raise)?)
+    }
+
+    fn hand_off(&self, task: Task) -> PyResult<Op> {
+        self.0.op(|driver| async move { driver.hand_off(task.0).await })
     }
 
     fn finish(&self, ending: Ending) -> PyResult<Op> {
@@ -269,6 +238,21 @@ impl From<LoopAt> for Next {
 }
 
 #[pyclass(frozen)]
+pub(crate) struct Execution(Owned<driver::Execution>);
+
+#[pymethods]
+impl Execution {
+    fn emit(&self, value: Value) -> PyResult<()> {
+        self.0.get().and_then(|it| it.emit(value.0)).map_err(raise)
+    }
+
+    fn spend(&self, usd: Option<&str>, tokens: Option<u64>) -> PyResult<()> {
+        let usd = usd.map(str::parse).transpose().map_err(raise)?;
+        self.0.get().map(|it| it.spend(Usage { usd, tokens })).map_err(raise)
+    }
+}
+
+#[pyclass(frozen)]
 pub(crate) struct Call(Shared<driver::Call>);
 
 impl Call {
@@ -285,6 +269,10 @@ impl Call {
 impl Call {
     fn start(&self) -> PyResult<Op> {
         self.0.op(|call| async move { call.start().await.map(Next::from) })
+    }
+
+    fn execution(&self) -> PyResult<Execution> {
+        Ok(Execution(Owned::new(self.0.get()?.execution())))
     }
 
     fn returned(&self, result: Value) -> PyResult<Op> {

@@ -5,6 +5,7 @@
 
 mod call;
 mod op;
+mod policy;
 mod process;
 mod store;
 mod values;
@@ -19,20 +20,29 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, this_program: Vec<OsString>
     py.detach(|| onceward_cli::main(args, this_program))
 }
 
+#[pyfunction]
+fn price(model: &str, provider: Option<&str>, tokens: [u64; 4]) -> PyResult<String> {
+    let [input, output, cache_read, cache_write] = tokens;
+    let usage = onceward::price(model, provider, onceward::Tokens { input, output, cache_read, cache_write });
+    Ok(usage.map_err(values::raise)?.usd.unwrap_or_default().to_string())
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Driver, Execute, Lookup, Place, Policy, Turn, Undo};
-    #[pymodule_export]
-    use super::command_line;
+    use super::call::{Call, Driver, Execute, Execution, Lookup, Place, Turn, Undo};
     #[pymodule_export]
     use super::op::{Bell, Op};
     #[pymodule_export]
+    use super::policy::Policy;
+    #[pymodule_export]
     use super::store::{Moment, Store};
     #[pymodule_export]
-    use super::values::{Failure, Outcome, Value};
+    use super::values::{Failure, Outcome, Task, Value};
     #[pymodule_export]
     use super::worker::Worker;
+    #[pymodule_export]
+    use super::{command_line, price};
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");

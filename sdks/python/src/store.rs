@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use onceward::driver::{self, Opened, WorkerSpec};
-use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Start, wire};
+use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
 use onceward_core::run::{Amendment, Assignment, DEFAULT_QUEUE, ForkEffects};
 use onceward_core::{RunId, Timestamp};
@@ -15,7 +15,7 @@ use tokio::runtime::Handle;
 use crate::call::Driver;
 use crate::op::Op;
 use crate::process::{Opening, Owned};
-use crate::values::{Outcome, Value, raise};
+use crate::values::{Outcome, Task, Value, raise};
 use crate::worker::Worker;
 
 #[pyclass(frozen)]
@@ -108,18 +108,18 @@ impl Store {
         onceward::Value::from_plain(json, &self.client()?.options().limits).map(Value).map_err(raise)
     }
 
-    fn drive(&self, run: &str, agent: String, input: Value, queue: Option<String>, retry: bool) -> PyResult<Op> {
+    fn drive(&self, run: &str, task: Task, retry: bool) -> PyResult<Op> {
         let tasks = self.tasks.clone();
         self.on(run, |client, run| async move {
-            Ok(match driver::Driver::open(&client, &Start { run, agent, input: input.0, queue }, retry).await? {
+            Ok(match driver::Driver::open(&client, &task.start(run), retry).await? {
                 Opened::Driving(driver) => Either::Driving(Driver::new(driver, tasks)),
                 Opened::Ended(outcome) => Either::Ended(outcome.into()),
             })
         })
     }
 
-    fn start(&self, run: &str, agent: String, input: Value, queue: Option<String>) -> PyResult<Op> {
-        self.on(run, |client, run| async move { client.execute(Start { run, agent, input: input.0, queue }).await })
+    fn start(&self, run: &str, task: Task) -> PyResult<Op> {
+        self.on(run, |client, run| async move { client.execute(task.start(run)).await })
     }
 
     fn worker(
@@ -137,6 +137,34 @@ impl Store {
         spec.concurrency = concurrency.unwrap_or(spec.concurrency);
         spec.drain = drain_ms.map_or(spec.drain, Duration::from_millis);
         Ok(Op::new(&self.tasks, async move { Ok(Worker::new(driver::Worker::start(&client, spec).await?, tasks)) }))
+    }
+
+    fn crew(&self, root: &str, agents: Vec<String>) -> PyResult<Worker> {
+        let (client, _inside) = (self.client()?, self.tasks.enter());
+        let takes = agents.into_iter().map(|agent| Assignment { agent, queue: DEFAULT_QUEUE.to_owned() }).collect();
+        Ok(Worker::new(driver::Worker::crew(client, client.run_id(root).map_err(raise)?, takes), self.tasks.clone()))
+    }
+
+    fn has_descendants(&self, root: &str) -> PyResult<Op> {
+        self.on(root, |client, root| async move { client.has_descendants(&root).await })
+    }
+
+    fn chunks(&self, run: &str, cursor: u64, follow: bool) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            let chunks = client.chunks(&run, cursor, follow).await?.into_iter();
+            Ok(chunks.map(|it| (it.cursor, it.call, it.name, Value(it.value), it.superseded)).collect::<Vec<_>>())
+        })
+    }
+
+    fn events(&self, cursor: u64) -> PyResult<Op> {
+        let client = self.client()?.clone();
+        Ok(Op::new(&self.tasks, async move { Ok(json!(client.events(Some(cursor)).await?).to_string()) }))
+    }
+
+    fn tree(&self, run: &str, at: Option<Moment>) -> PyResult<Op> {
+        self.on(run, |client, run| async move {
+            Ok(json!(client.execute(Tree { run, at: at.map(|at| at.0) }).await?).to_string())
+        })
     }
 
     fn rehearse(&self, run: &str, agent: String) -> PyResult<Op> {
@@ -172,10 +200,9 @@ impl Store {
     }
 
     fn signal(&self, run: &str, name: String, value: Value, key: Option<String>) -> PyResult<Op> {
-        self.on(
-            run,
-            |client, run| async move { Ok(client.execute(Signal { run, name, value: value.0, key }).await?.0) },
-        )
+        self.on(run, |client, run| async move {
+            Ok(client.execute(Signal { run, name, value: value.0, key }).await?.cursor)
+        })
     }
 
     fn pause(&self, run: &str, reason: Option<String>) -> PyResult<Op> {

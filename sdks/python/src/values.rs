@@ -105,3 +105,24 @@ impl From<Delivery> for Outcome {
         Self { ending, by_hand }
     }
 }
+
+/// What a run is asked for with.
+#[pyclass(frozen, from_py_object)]
+#[derive(Clone)]
+pub(crate) struct Task(pub(crate) onceward_core::run::Task);
+
+#[pymethods]
+impl Task {
+    #[new]
+    fn new(agent: String, input: Value, queue: Option<String>, budget: Option<&str>) -> PyResult<Self> {
+        let budget = budget.map(onceward::operation::wire::parse).transpose().map_err(raise)?;
+        Ok(Self(onceward_core::run::Task { agent, input: input.0, queue, budget }))
+    }
+}
+
+impl Task {
+    pub(crate) fn start(self, run: onceward_core::RunId) -> onceward::operation::Start {
+        let onceward_core::run::Task { agent, input, queue, budget } = self.0;
+        onceward::operation::Start { run, agent, input, queue, budget }
+    }
+}

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use onceward::driver::{self, Job, Notice};
+use onceward::driver::{self, Notice};
+use onceward_core::run::{Assignment, DEFAULT_QUEUE};
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
@@ -16,7 +17,7 @@ pub(crate) struct Worker(Owned<Arc<driver::Worker>>, Handle);
 
 #[derive(IntoPyObject)]
 enum News {
-    Job((String, String, Driver)),
+    Job(Driver),
     Trouble(String),
 }
 
@@ -32,12 +33,22 @@ impl Worker {
         let (worker, tasks) = (Arc::clone(self.0.get().map_err(raise)?), self.1.clone());
         Ok(Op::new(&self.1, async move {
             Ok(worker.next().await?.map(|notice| match notice {
-                Notice::Job(Job { run, agent, driver, .. }) => {
-                    News::Job((run.to_string(), agent, Driver::new(driver, tasks)))
-                }
+                Notice::Job(driver) => News::Job(Driver::new(driver, tasks)),
                 Notice::Trouble(trouble) => News::Trouble(trouble),
             }))
         }))
+    }
+
+    fn take_also(&self, agent: String) -> PyResult<()> {
+        self.0
+            .get()
+            .map(|worker| worker.take_also(Assignment { agent, queue: DEFAULT_QUEUE.to_owned() }))
+            .map_err(raise)
+    }
+
+    fn settle(&self) -> PyResult<Op> {
+        let worker = Arc::clone(self.0.get().map_err(raise)?);
+        Ok(Op::new(&self.1, async move { worker.settle().await }))
     }
 
     fn desert(&self) -> PyResult<()> {

@@ -43,3 +43,16 @@ def postgres():
 def own_postgres():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(params=["sqlite", "postgres", "server"])
+def anywhere(request, stage, monkeypatch):
+    """A runtime on each kind of store, which the stage's programs use too."""
+    if request.param == "postgres":
+        stage.store = request.getfixturevalue("postgres").store()
+    if request.param == "server":
+        server = Server(stage)
+        stage.store = server.url
+        monkeypatch.setenv("ONCEWARD_API_KEY", server.operator.key)
+    with ow.Runtime(stage.store, grace=0.4) as rt:
+        yield rt

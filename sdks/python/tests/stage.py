@@ -1,5 +1,6 @@
 """Running real processes against one store, and interrupting agents inside this one."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -55,6 +56,26 @@ def eventually(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return found
+
+
+def beside_a_worker(rt, test, *agents, **options):
+    """Calls `test` on a thread, while a worker is at work on an event loop."""
+
+    async def main():
+        async with rt.aio.worker(*agents, **options):
+            return await asyncio.to_thread(test)
+
+    return asyncio.run(main())
+
+
+def result(run):
+    eventually(lambda: run.status in ("completed", "failed"))
+    return run.result()
+
+
+def only_wait(run, kind):
+    (wait,) = eventually(lambda: run.status == "waiting" and [wait for wait in run.waits if wait.kind == kind])
+    return wait
 
 
 class Stage(contextlib.ExitStack):

@@ -80,15 +80,18 @@ def test_every_run_finishes_unattended_and_no_effect_happens_twice(own_postgres,
             # Each fault strikes while the bank is being called.
             eventually(lambda first=first: any(2 * invoice >= first for invoice, _ in stage.notes("charges")))
             fleet.fail_over() if replicated and first == RUNS // WAVE // 2 * WAVE else next(faults)()
-        eventually(lambda: len(rt.list(status="completed", limit=RUNS)) == RUNS)
+        eventually(lambda: len(rt.list(status="completed", limit=3 * RUNS)) == 2 * RUNS)
         results = [rt.get(f"order {number}").result() for number in range(RUNS)]
-        kinds = [entry.kind for run in rt.list(limit=RUNS) for entry in rt.get(run.id).entries()]
+        kinds = [entry.kind for run in rt.list(limit=3 * RUNS) for entry in rt.get(run.id).entries()]
         stage.cli("verify")
 
     charges = sorted(set(map(tuple, stage.notes("charges"))))
     assert [invoice for invoice, _ in charges] == list(range(RUNS // 2))
     assert sorted(stage.notes("parcels")) == list(range(RUNS))
     assert results == [[10 * number, charges[number // 2][1], number] for number in range(RUNS)]
-    takeovers = kinds.count("run.leased") - sum(map(kinds.count, ["run.parked", "run.released", "run.completed"]))
+    handed = ["child.started", "signal.sent", "run.handed_off"]
+    assert [*map(kinds.count, handed), kinds.count("run.started")] == [RUNS, RUNS, RUNS, 2 * RUNS]
+    ends = ["run.parked", "run.released", "run.handed_off", "run.completed"]
+    takeovers = kinds.count("run.leased") - sum(map(kinds.count, ends))
     assert takeovers, "no fault caught a run in the middle"
     print(f"{RUNS} runs, {takeovers} takeovers, {len(stage.notes('charges'))} requests for {len(charges)} charges")

@@ -16,6 +16,10 @@ from test_records import DELIVERY
 from test_roles import OPERATIONS, STATES, Things, body_for, record_in, rights_in
 
 EXAMPLES = 3
+# Their replies need never end. `test_streams.py` and `test_events.py` read them.
+FEEDS = {"GET /v1/runs/{id}/stream", "GET /v1/events"}
+# The server would send requests to whatever host was made up.
+NEVER_GENERATED = {"POST /v1/operations/add_webhook"}
 CHECKS = [
     not_a_server_error,
     checks.status_code_conformance,
@@ -32,7 +36,9 @@ class Api:
         self.server, self.things, self.statuses = server, Things(rt, server.operator), Counter()
         config = schemathesis.Config.from_dict({"generation": {"with-security-parameters": False}})
         self.schema = schemathesis.openapi.from_url(f"{server.url}/openapi.json", config=config)
-        self.operations = [result.ok() for result in self.schema.get_all_operations()]
+        operations = [result.ok() for result in self.schema.get_all_operations()]
+        assert {operation.label for operation in operations} >= FEEDS | NEVER_GENERATED
+        self.operations = [operation for operation in operations if operation.label not in FEEDS]
 
     def check(self, case, caller=None):
         key = (caller or self.server.operator).key
@@ -83,12 +89,15 @@ def test_no_generated_request_gets_a_server_error_or_a_reply_outside_the_documen
     contract = api.things.rt.records.publish(DELIVERY)["name"]
     api.server.caller(contract)
     for operation in api.operations:
+        if operation.label in NEVER_GENERATED:
+            continue
         record = api.things.record()["record"]
         seeds = api.things.looping() | {"id": record, "record": record, "name": contract, "performer": contract}
         fuzz(api, operation, GenerationMode.POSITIVE, seeds)
         # With only a name in its path, a request cannot be malformed.
         if operation.method == "post" or list(operation.query):
             fuzz(api, operation, GenerationMode.NEGATIVE, seeds)
+    assert api.server.operator.post("/v1/operations/list_webhooks") == []
     statuses = {status for _, status in api.statuses}
     assert statuses >= {200, 201, 404, 409, 422} and 401 not in statuses
     assert len(api.succeeded) >= len(api.operations) / 2

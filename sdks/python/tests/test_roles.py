@@ -53,6 +53,14 @@ OPERATIONS = {
     "fork": (OPERATE, lambda it: it.looping() | FORK | {"new": it.name()}),
     "describe": (READ_RUN, lambda it: it.looping() | {"calls": 10}),
     "entries": (READ_RUN, lambda it: it.looping() | {"from": 0, "limit": 100}),
+    "tree": (READ_RUN, lambda it: it.looping()),
+    "survey": (READ_RUN, lambda it: it.looping()),
+    "top_up": (OPERATE, lambda it: it.budgeted() | {"more": {"calls": 1}}),
+    "read_stream": (READ_RUN, lambda it: it.looping() | {"cursor": 0, "wait": 0}),
+    "events": (AUDIT, lambda it: {"cursor": 0, "wait": 0}),
+    "add_webhook": (OPERATE, lambda it: it.unused_webhook()),
+    "remove_webhook": (OPERATE, lambda it: it.webhook()),
+    "list_webhooks": (OPERATE, lambda it: {}),
     "list": (EVERYBODY, lambda it: {"limit": 10}),
     "declare": ((ANY, ANY, NO, NO, ANY), lambda it: {"declaration": {"intent": "Pay"}}),
     "act": ((OWN, OWN, NO, NO, ANY), lambda it: it.record() | {"action": {"cancel": {"reason": "No need"}}}),
@@ -101,6 +109,11 @@ class Things:
         self.driver.post("/v1/operations/start", run | LAUNCH)
         return run
 
+    def budgeted(self):
+        run = {"run": self.name()}
+        self.driver.post("/v1/operations/start", run | LAUNCH | {"budget": {"calls": 1}})
+        return run
+
     def leased(self):
         run = self.queued()
         return run | {"epoch": self.driver.post("/v1/operations/acquire", run | LEASE)["lease"]["epoch"]}
@@ -129,6 +142,13 @@ class Things:
     def key(self):
         self.driver.server.caller(name := self.name())
         return {"name": name}
+
+    def unused_webhook(self):
+        """It points at the test's own server, and wants an event that never comes."""
+        return {"name": self.name(), "url": f"{self.driver.server.url}/nowhere", "types": ["run.breaker"]}
+
+    def webhook(self):
+        return {"name": self.driver.server.operator.post("/v1/operations/add_webhook", self.unused_webhook())["name"]}
 
 
 def entry_count(server):
@@ -170,9 +190,10 @@ class TestOperations:
             things = Things(rt, other)
             names = {name for name, (row, _) in OPERATIONS.items() if row[0] == OWN and not name.endswith("_worker")}
             hidden = [(f"/v1/operations/{name}", OPERATIONS[name][1](things)) for name in sorted(names)]
-            id = things.record()["record"]
+            id, run = things.record()["record"], things.looping()["run"]
         requests = [("POST", path, json.dumps(body), body.get("run") or body["record"]) for path, body in hidden]
         requests += [("GET", f"/v1/records/{id}{rest}", "", id) for rest in ("", "/entries")]
+        requests += [("GET", f"/v1/runs/{run}/stream", "", run)]
         requests += [("POST", f"/v1/records/{id}/{action}", json.dumps(body), id) for action, body in ACTIONS.items()]
         for method, path, body, name in requests:
             missing = name[:-1] + "z"

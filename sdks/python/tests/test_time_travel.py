@@ -196,11 +196,14 @@ class TestForks:
         pay = ow.effect(name="pay", approval=True)(lambda: pytest.fail("it fired"))
         agent = version(lambda: pay())
         rt.start("r", agent).answer(waits_of(rt, "r", agent)[0].id, True)
-        shared = rt.get("r").signal("m", key="shared")
+        rt.get("r").signal("m", key="shared")
         fork = rt.get("r").fork("f")
-        later = rt.get("r").signal("m", key="later")
+        rt.get("r").signal("m", key="later")
         assert [wait.kind for wait in waits_of(rt, "f", agent)] == ["question"]
-        assert fork.signal("m", key="shared") == shared and fork.signal("m", key="later") > later
+        for key, added in [("shared", 0), ("later", 1)]:
+            before = len(list(fork.entries()))
+            fork.signal("m", key=key)
+            assert len(list(fork.entries())) == before + added
 
     def test_an_effect_whose_undo_is_in_doubt_is_not_claimed(self, rt):
         def refund(result):

@@ -11,25 +11,11 @@ import sys
 import pytest
 
 import onceward as ow
-from serving import Server
-from stage import PATIENCE, eventually, kinds, waits_of
+from stage import PATIENCE, beside_a_worker, eventually, kinds, only_wait, result, waits_of
 
 patient = ow.agent(name="patient")(lambda topic: None)
 payer = ow.agent(name="payer")(lambda: None)
 poison = ow.agent(name="poison")(lambda: None)
-
-
-@pytest.fixture(params=["sqlite", "postgres", "server"])
-def anywhere(request, stage, monkeypatch):
-    """A runtime on each kind of store, which the stage's programs use too."""
-    if request.param == "postgres":
-        stage.store = request.getfixturevalue("postgres").store()
-    if request.param == "server":
-        server = Server(stage)
-        stage.store = server.url
-        monkeypatch.setenv("ONCEWARD_API_KEY", server.operator.key)
-    with ow.Runtime(stage.store, grace=0.4) as rt:
-        yield rt
 
 
 def hire(stage, lease=30, **options):
@@ -38,26 +24,6 @@ def hire(stage, lease=30, **options):
 
 def note(stage, topic):
     (stage.folder / f"{topic}.jsonl").write_text("true\n")
-
-
-def beside_a_worker(rt, test, *agents, **options):
-    """Calls `test` on a thread, while a worker is at work on an event loop."""
-
-    async def main():
-        async with rt.aio.worker(*agents, **options):
-            return await asyncio.to_thread(test)
-
-    return asyncio.run(main())
-
-
-def result(run):
-    eventually(lambda: run.status in ("completed", "failed"))
-    return run.result()
-
-
-def only_wait(run, kind):
-    (wait,) = eventually(lambda: run.status == "waiting" and [wait for wait in run.waits if wait.kind == kind])
-    return wait
 
 
 def test_a_worker_takes_a_run_on_after_each_kind_of_wait(anywhere):

@@ -67,6 +67,11 @@ impl Record {
         self.standing().expires.filter(|due| *due <= now).map(|_| Event::RecordExpired {}.into())
     }
 
+    /// The entry that notes a stall, once. It changes nothing that a party can do.
+    pub fn flag(&self, now: Timestamp) -> Option<Draft> {
+        self.standing().due.filter(|due| *due <= now).map(|_| Event::RecordStalled {}.into())
+    }
+
     /// The entry for an action, unless it changes nothing. [`judge`](Self::judge) must be asked next.
     pub fn act(
         &self,

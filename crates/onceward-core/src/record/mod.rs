@@ -72,6 +72,8 @@ pub struct Record {
     frozen: bool,
     /// When it last showed progress, or became active.
     stirred: Timestamp,
+    /// The entry that last noted a stall, and its time.
+    flagged: Option<(Seq, Timestamp)>,
     /// Its entries, apart from notes of progress.
     entries: Vec<Seq>,
 }
@@ -229,6 +231,10 @@ impl Fold for Record {
                 self.stirred = entry.time;
                 return Ok(());
             }
+            Event::RecordStalled {} => {
+                self.flagged = Some((seq, entry.time));
+                return Ok(());
+            }
             Event::RecordAmended { criteria } if !self.frozen => self.criteria = criteria.clone(),
             Event::RecordTied { run } => self.runs.push(run.clone()),
             Event::RecordDelegated { child } => self.children.push(child.clone()),
@@ -250,6 +256,7 @@ impl Fold for Record {
 
     fn needed(&self) -> Option<Vec<Seq>> {
         let mut needed: Vec<_> = self.entries.iter().copied().chain(self.progress.iter().map(|it| it.seq)).collect();
+        needed.extend(self.flagged.map(|(seq, _)| seq));
         needed.sort_unstable();
         Some(needed)
     }

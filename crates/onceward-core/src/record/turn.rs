@@ -50,6 +50,8 @@ pub struct Standing {
     pub expires: Option<Timestamp>,
     /// When it counts as stalled, if it is active.
     pub stalls: Option<Timestamp>,
+    /// When time alone next gives it an entry: its expiry, or a stall that has not been noted.
+    pub due: Option<Timestamp>,
 }
 
 impl Record {
@@ -58,14 +60,18 @@ impl Record {
         use RecordStatus::*;
         let patience = Millis(u64::from(self.declaration.stall_after_seconds.unwrap_or(STALL_AFTER_SECONDS)) * 1_000);
         let principals = matches!(self.status, Accepted | Submitted) || self.cancel_request.is_some();
+        let expires = self.deadline.filter(|_| matches!(self.status, Proposed | Accepted | Active));
+        let stalls = (self.status == Active).then(|| self.stirred + patience);
+        let unflagged = stalls.filter(|stalls| self.flagged.is_none_or(|(_, time)| time < *stalls));
         Standing {
             status: self.status,
             principal: self.principal.clone(),
             performer: self.performer.clone(),
             parent: self.declaration.parent.clone(),
             turns: (principals, matches!(self.status, Proposed | Active)),
-            expires: self.deadline.filter(|_| matches!(self.status, Proposed | Accepted | Active)),
-            stalls: (self.status == Active).then(|| self.stirred + patience),
+            expires,
+            stalls,
+            due: expires.into_iter().chain(unflagged).min(),
         }
     }
 

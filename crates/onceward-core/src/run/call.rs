@@ -27,6 +27,8 @@ pub enum CallKind {
     Signal,
     /// Waits for a time.
     Timer,
+    /// Waits for another run.
+    Child,
 }
 
 impl std::fmt::Display for CallKind {

@@ -56,8 +56,8 @@ impl Run {
         Ok(self.paused.is_none().then(|| Event::RunPaused { reason: reason.map(str::to_owned) }.into()))
     }
 
-    /// The entries that end a pause, and have workers try again a run that is stuck or has failed. With `keep_recorded`,
-    /// they also let the steps so far stand for changed ones.
+    /// The entries that end a pause, and have workers try again a run that is stuck or has failed. With
+    /// `keep_recorded`, they also let the steps so far stand for changed ones.
     pub fn resume(&self, id: &RunId, keep_recorded: bool) -> Result<Vec<Draft>> {
         self.check_mendable(id)?;
         let resumed = (keep_recorded || self.paused.is_some()).then(|| Event::RunResumed { keep_recorded }.into());
@@ -77,7 +77,9 @@ impl Run {
     pub fn follow_up(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
         match (&self.cancelled, &self.phase) {
             (None, Phase::Ended(_)) | (Some(_), Phase::Leased) => None,
-            (None, _) => self.next_wait_to_end(now, validate),
+            (None, _) => self
+                .next_wait_to_end(now, validate)
+                .or_else(|| self.parked_until().filter(|due| *due <= now).map(|_| Event::RunReleased {}.into())),
             (Some(_), _) => self.abandon_cleared("its run was cancelled", |_| true).next(),
         }
     }

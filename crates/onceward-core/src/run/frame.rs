@@ -127,9 +127,9 @@ impl Run {
         loops.max_by_key(|record| record.key.site.frame.is_none())
     }
 
-    /// That loop's latest checkpoint.
+    /// That loop's latest checkpoint, or else what the run was handed off with.
     pub fn state(&self) -> Option<&Value> {
-        self.amendable(self.main_loop()?.seq)
+        self.main_loop().map_or(self.handed_at.and(Some(&self.input)), |record| self.amendable(record.seq))
     }
 
     /// Whether calls can still be recorded in `frame`.

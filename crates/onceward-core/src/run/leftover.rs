@@ -81,7 +81,7 @@ impl Aftermath {
             }
             // Only a fork brings in effects that this journal has not seen happen.
             Event::RunForked { rewind } => self.effects.extend(rewind.left_behind.iter().cloned()),
-            Event::SignalSent { name, value } => {
+            Event::SignalSent { name, value, .. } => {
                 self.signals.push(Event::SignalReturned { sent: entry.seq, name: name.clone(), value: value.clone() });
             }
             _ => {}

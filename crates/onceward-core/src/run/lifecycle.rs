@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CallKind, CallRecord, DEFAULT_QUEUE, Effect, Finding, Phase, Run, Stage, Witness, effect};
-use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind, check_slug};
+use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Task, Witness, effect};
+use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Wait, WaitKind};
 
 /// A run's status, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -94,6 +94,8 @@ pub enum Acquisition {
 pub enum Ending {
     /// The agent returned or raised.
     Finish(Outcome),
+    /// The agent passes the run on.
+    HandOff(Task),
     /// The run cannot go on.
     Park {
         /// Its waits, other than those that its journal shows.
@@ -108,17 +110,16 @@ pub enum Ending {
 }
 
 impl Run {
-    /// The entry that starts the run, or nothing if this same run has already started, in whichever queue.
-    pub fn start(&self, id: &RunId, agent: &str, input: &Value, queue: Option<&str>) -> Result<Option<Draft>> {
-        queue.map(|queue| check_slug("/queue", queue)).transpose()?;
+    /// The entry that starts the run, or nothing if this same run has already started, with whichever queue and budget.
+    pub fn start(&self, id: &RunId, task: &Task) -> Result<Option<Draft>> {
         let differs =
             |what: String| Err(Error::Conflict(format!("run {id} was started with {what}; choose another id")));
+        let (agent, input) = &self.began;
         if self.phase == Phase::Absent {
-            let queue = queue.filter(|queue| *queue != DEFAULT_QUEUE).map(str::to_owned);
-            Ok(Some(Event::RunStarted { agent: agent.to_owned(), input: input.clone(), queue }.into()))
-        } else if self.agent != agent {
-            differs(format!("the agent {}, not {agent}", self.agent))
-        } else if self.input != *input && self.input.digest()? != input.digest()? {
+            task.started(id, None).map(Some)
+        } else if *agent != task.agent {
+            differs(format!("the agent {agent}, not {}", task.agent))
+        } else if *input != task.input && input.digest()? != task.input.digest()? {
             differs("other arguments".to_owned())
         } else {
             Ok(None)
@@ -157,15 +158,16 @@ impl Run {
 
     /// The entries that end the lease, when the journal has `len` entries. There are none if a park was decided on
     /// before the last of those, which may have ended one of its waits.
-    pub fn end(&self, ending: &Ending, len: Seq) -> Vec<Draft> {
+    pub fn end(&self, ending: &Ending, len: Seq) -> Result<Vec<Draft>> {
         let event = match ending {
             _ if self.cancelled.is_some() => Event::RunReleased {},
-            Ending::Finish(_) if self.unsettled_effects().any(|(_, it)| !it.is_cleared()) => {
+            Ending::Finish(_) | Ending::HandOff(_) if self.unsettled_effects().any(|(_, it)| !it.is_cleared()) => {
                 Event::RunParked { waits: Vec::new() }
             }
             Ending::Finish(Outcome::Result(result)) => Event::RunCompleted { result: result.clone() },
             Ending::Finish(Outcome::Error(error)) => Event::RunFailed { error: error.clone() },
-            Ending::Park { seen, .. } if *seen != len => return Vec::new(),
+            Ending::Park { seen, .. } if *seen != len => return Ok(Vec::new()),
+            Ending::HandOff(task) => Self::hand_off(task)?,
             // Not a park, which would say that the run has nothing to do once the pause is over.
             Ending::Park { waits, .. } if waits.is_empty() && self.paused.is_some() => Event::RunReleased {},
             Ending::Park { waits, .. } => Event::RunParked { waits: waits.clone() },
@@ -176,6 +178,7 @@ impl Run {
         let mut drafts: Vec<_> = self.doubt_in_flight(epoch).collect();
         match &event {
             Event::RunCompleted { .. } => drafts.extend(self.abandon_cleared("its run completed without it", |_| true)),
+            Event::RunHandedOff { .. } => drafts.extend(self.abandon_cleared("its run was handed off", |_| true)),
             // Code that diverges may be rolled back, and what it added must not then stand in the old code's way.
             Event::RunParked { waits } if waits.iter().any(|wait| wait.kind == WaitKind::Diverged) => {
                 let added = self
@@ -191,7 +194,7 @@ impl Run {
             _ => {}
         }
         drafts.push(Draft { epoch, settles: None, event });
-        drafts
+        Ok(drafts)
     }
 
     /// The entries by which a person settles the doubt `wait`.
@@ -229,6 +232,12 @@ impl Run {
         doubts.chain(others.filter(|_| !self.is_over())).collect()
     }
 
+    /// The waits that it has parked for, other than those of its open calls.
+    pub(crate) fn stuck_on(&self) -> impl Iterator<Item = Wait> {
+        let doubts = self.unsettled_effects().filter_map(|(record, effect)| effect.doubt(&record.key.site.name, false));
+        doubts.chain(self.parked_for().cloned())
+    }
+
     /// What lists show of the run.
     pub fn standing(&self) -> Standing {
         let paused = self.paused.as_ref().map(|_| WaitKind::Paused);
@@ -253,7 +262,8 @@ impl Run {
         self.is_over() && self.unsettled_effects().all(|(_, effect)| effect.is_cleared())
     }
 
-    fn is_over(&self) -> bool {
+    /// Whether it has completed, failed or been cancelled.
+    pub fn is_over(&self) -> bool {
         self.cancelled.is_some() || matches!(self.phase, Phase::Ended(_))
     }
 

@@ -4,12 +4,14 @@
 //! matched against the journal ([`Replay`]). A recorded one returns its outcome; a new one executes, and the process
 //! reports what came of it (`report`). Steps (`step`) are recorded after they execute, and effects (`effect`) before
 //! and after. People come in through questions and signals (`waiting`), by pausing and cancelling (`control`), and by
-//! editing and forking (`rewind`, `leftover`). Workers take the runs that can go on (`queue`).
+//! editing and forking (`rewind`, `leftover`). Workers take the runs that can go on (`queue`). Runs
+//! start and await others (`child`), and what they spend is counted (`meter`).
 //!
 //! [`Run`] is the fold. It keeps only the calls that a replay can still make: when a turn or item ends (`frame`), the
 //! calls inside it are dropped, which is why resuming a long loop costs no more than resuming a short one.
 
 mod call;
+mod child;
 mod control;
 mod effect;
 mod frame;
@@ -17,6 +19,7 @@ mod keys;
 mod leftover;
 mod lifecycle;
 mod matching;
+mod meter;
 mod queue;
 mod report;
 mod retry;
@@ -31,6 +34,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, Progress, Site};
+pub use child::{Deed, Descent, Task};
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
@@ -38,6 +42,7 @@ pub use keys::Keys;
 pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
+pub use meter::{Bill, Rider, ceiling};
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
 pub use report::{Attempt, Fact, Report, Ruling};
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
@@ -45,7 +50,7 @@ pub use script::{Cue, Script};
 pub use step::StepPolicy;
 pub use waiting::{Pending, Validate, late_answer};
 
-use crate::{Entry, Epoch, Event, Fold, Outcome, Seq, Value, Wait};
+use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait};
 
 /// What a run's journal adds up to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -70,6 +75,20 @@ pub struct Run {
     pub keep_before: Option<Seq>,
     /// Where the run was forked from.
     pub parent: Option<Origin>,
+    /// The runs above it, from the root down to its parent. A fork has none.
+    pub ancestors: Vec<RunId>,
+    /// The runs whose budgets it shares, outermost first.
+    pub budgets: Vec<RunId>,
+    /// What its own calls have cost.
+    pub spent: Cost,
+    spent_at: Seq,
+    /// The reservations of this lease that have not been corrected.
+    reserved: BTreeMap<Seq, Cost>,
+    /// The runs other than its parent that have awaited it.
+    watchers: BTreeMap<RunId, Seq>,
+    /// The agent and the input that it was started with, and the entry that last handed it to another.
+    began: (String, Value),
+    handed_at: Option<Seq>,
     queue: Option<String>,
     /// How many leases in a row had lapsed before the latest, with nothing achieved.
     lapses: u32,
@@ -115,6 +134,17 @@ impl Run {
     /// The call with this identity.
     pub fn find(&self, key: &CallKey) -> Option<&CallRecord> {
         self.call(*self.by_key.get(key)?)
+    }
+
+    /// Whether the step or effect with this identity may yet be executed.
+    pub fn may_execute(&self, key: &CallKey) -> bool {
+        let has_returned = |it: &CallRecord| matches!(&it.ended, Some(Ended { outcome: Outcome::Result(_), .. }));
+        key.site.frame.is_none_or(|frame| self.is_open(frame)) && !self.find(key).is_some_and(has_returned)
+    }
+
+    /// Whether it has passed to another agent than it was started with.
+    pub fn is_handed_off(&self) -> bool {
+        self.handed_at.is_some()
     }
 
     /// The calls that a replay can still make, oldest first.
@@ -203,9 +233,18 @@ impl Run {
                 self.leftovers.retain(|effect| effect.completed != *completed);
                 self.rewound_at.push(entry.seq);
             }
-            Event::SignalSent { name, value } => drop(self.signals.insert(entry.seq, buffered(name, value))),
+            Event::RunWatched { by } => drop(self.watchers.insert(by.clone(), entry.seq)),
+            Event::CostReserved { cost, spent, .. } => {
+                self.reserved.insert(entry.seq, *cost);
+                (self.spent, self.spent_at) = (*spent, entry.seq);
+            }
+            Event::CostCharged { spent, reservation, .. } => {
+                reservation.map(|seq| self.reserved.remove(&seq));
+                (self.spent, self.spent_at) = (*spent, entry.seq);
+            }
+            Event::SignalSent { name, value, .. } => drop(self.signals.insert(entry.seq, buffered(name, value))),
             Event::SignalReturned { sent, name, value } => drop(self.signals.insert(*sent, buffered(name, value))),
-            Event::Bookmarked { .. } => {}
+            Event::Bookmarked { .. } | Event::ChildStarted { .. } | Event::ChildEnded { outcome: None, .. } => {}
             _ => return self.apply_to_call(entry),
         }
         Ok(())
@@ -218,9 +257,21 @@ impl Fold for Run {
             return Err("it was written under an old lease");
         }
         self.phase = match &entry.event {
-            Event::RunStarted { agent, input, queue } => {
+            Event::RunStarted { agent, input, queue, budget, descent } => {
+                self.began = (agent.clone(), input.clone());
                 (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());
                 (self.starter, self.owner) = (entry.actor.clone(), entry.principal.clone());
+                descent.iter().for_each(|descent| self.inherit(descent.clone()));
+                self.budgets.extend(budget.clone());
+                Phase::Queued
+            }
+            Event::RunHandedOff { agent, input, queue } => {
+                (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());
+                // An undo is the run's, and not its agent's.
+                self.drop_calls(
+                    &self.calls().filter(|it| it.key.site.undoes.is_none()).map(|it| it.seq).collect::<Vec<_>>(),
+                );
+                self.handed_at = Some(entry.seq);
                 Phase::Queued
             }
             Event::RunLeased { lapses } => {
@@ -235,11 +286,13 @@ impl Fold for Run {
             _ => return self.apply_within_phase(entry),
         };
         self.phase_at = entry.seq;
+        self.reserved.clear();
         Ok(())
     }
 
     fn needed(&self) -> Option<Vec<Seq>> {
-        let mut needed = vec![Seq(0), self.leased_at, self.phase_at];
+        let mut needed = vec![Seq(0), self.leased_at, self.phase_at, self.spent_at];
+        needed.extend(self.reserved.keys().chain(self.watchers.values()).chain(&self.handed_at));
         needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
         needed.extend(self.rewound_at.iter().copied().chain(self.signals.values().map(|signal| signal.at)));
         for record in self.calls() {

@@ -52,6 +52,11 @@ impl Run {
         self.due_given(self.blockers().next().is_some())
     }
 
+    /// When its own journal next gives it something to do.
+    pub fn next_move(&self) -> Option<Timestamp> {
+        self.due_given(false)
+    }
+
     fn due_given(&self, unblocked: bool) -> Option<Timestamp> {
         match self.phase {
             _ if self.cancelled.is_some() || self.paused.is_some() => None,
@@ -113,9 +118,23 @@ impl Run {
         }
     }
 
+    /// The budgets that `waits` are for, each with the entry that had then last set its limit.
+    pub fn short_of(waits: &[Wait]) -> impl Iterator<Item = Origin> {
+        waits.iter().filter(|wait| wait.kind == WaitKind::Budget).filter_map(|wait| {
+            Some(Origin { run: serde_json::from_value(wait.detail.get("budget")?.clone()).ok()?, seq: wait.seq })
+        })
+    }
+
+    /// The entry that puts it back in its queue after a top-up, if it is still parked for a budget.
+    pub fn topped_up(&self) -> Option<Draft> {
+        let waits = self.cancelled.is_none() && self.parked_for().any(|wait| wait.kind == WaitKind::Budget);
+        waits.then(|| Event::RunReleased {}.into())
+    }
+
     /// The entries that put a run back in its queue, if it has failed or has parked for what another try may mend.
-    pub(super) fn requeue(&self, id: &RunId) -> Result<Vec<Draft>> {
+    pub fn requeue(&self, id: &RunId) -> Result<Vec<Draft>> {
         let retried = match &self.phase {
+            _ if self.cancelled.is_some() => return Ok(Vec::new()),
             Phase::Ended(Outcome::Error(error)) => self.retry(id, error)?,
             Phase::Parked(waits) if !waits.is_empty() || !self.unsettled.is_empty() => None,
             _ => return Ok(Vec::new()),

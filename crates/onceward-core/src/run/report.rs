@@ -7,7 +7,9 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Origin, Progress, Run, StepPolicy, step};
+use super::{
+    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, Origin, Progress, Rider, Run, StepPolicy, step,
+};
 use crate::once::{Holder, Key};
 use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
@@ -34,6 +36,9 @@ pub struct Report {
     pub call: Call,
     /// The fact.
     pub fact: Fact,
+    /// What else goes with it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rider: Option<Box<Rider>>,
 }
 
 /// What can be reported.
@@ -47,6 +52,10 @@ pub enum Fact {
     Kept { recorded: Seq },
     /// The agent has made a call that was excused, perhaps after it was given a later outcome.
     Reclaimed { late: bool },
+    /// A step that has a cost, a breaker or a budget over it wants to execute.
+    Stepping,
+    /// The call has nothing to tell but its bill.
+    Billed,
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
@@ -57,7 +66,7 @@ pub enum Fact {
     Attempted { begun: Seq, attempt: Attempt },
     /// A lookup, asked at `asked` about the attempt that entry `begun` began, answered.
     LookedUp { begun: Seq, finding: Finding, asked: Timestamp, terms: EffectTerms },
-    /// A question, a `receive` or a timer wants to open.
+    /// A question, a `receive`, a timer or a wait for a child wants to open.
     Await { schema: Value, deadline: Option<Timestamp> },
     /// The agent's code refuses the answer or signal that ended a wait.
     Rejected { reason: String },
@@ -96,15 +105,25 @@ impl Report {
             Fact::Checkpoint { state, schema, .. } => [Some(state), Some(schema)],
             _ => [None; 2],
         };
-        own.into_iter().flatten().chain([&self.call.args])
+        let given = self.deed().map(|deed| match deed {
+            Deed::Spawn(task) => &task.input,
+            Deed::Signal { value, .. } => value,
+        });
+        own.into_iter().flatten().chain(given).chain([&self.call.args])
+    }
+
+    /// What its effect does inside the ledger.
+    pub fn deed(&self) -> Option<&Deed> {
+        self.rider.as_ref()?.deed.as_ref()
     }
 
     /// Whether recording it twice would count twice.
     pub fn is_counted(&self) -> bool {
-        matches!(
-            self.fact,
-            Fact::Rejected { .. } | Fact::Stepped { attempt: Attempt::Raised(_) | Attempt::Retry(..), .. }
-        )
+        self.rider.as_ref().is_some_and(|rider| rider.deed.is_none())
+            || matches!(
+                self.fact,
+                Fact::Rejected { .. } | Fact::Stepped { attempt: Attempt::Raised(_) | Attempt::Retry(..), .. }
+            )
     }
 }
 
@@ -113,6 +132,8 @@ impl Report {
 pub enum Ruling {
     /// These entries are to be written.
     Write(Vec<Draft>),
+    /// The step may execute, as far as its own run is concerned.
+    Proceed,
     /// The record stands as it is.
     Unchanged,
     /// The call's turn or item has ended without it.
@@ -137,7 +158,7 @@ pub enum Ruling {
 impl Run {
     /// Rules on a report by this run's journal alone. `once` is the hash of a key that is taken to be free.
     pub(super) fn rule_alone(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
-        let Report { call, fact } = report;
+        let Report { call, fact, .. } = report;
         if call.key.site.frame.is_some_and(|frame| !self.is_open(frame)) {
             return Ok(Ruling::TooLate);
         }
@@ -167,10 +188,14 @@ impl Run {
             Fact::Stepped { attempt, took, policy } if is(CallKind::Step) => {
                 Some(step::decide(record, opening, (attempt, *took), *policy, now))
             }
-            Fact::Begin { .. } | Fact::Again { .. } if stopped => None,
+            Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping if stopped => None,
+            Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
+            Fact::Billed => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
             Fact::Begin { key, terms, approval, .. } if is(CallKind::Effect) => {
-                let gated = *approval || (self.is_gated() && call.key.site.undoes.is_none());
+                // A child is gated itself.
+                let is_exempt = call.key.site.undoes.is_some() || matches!(report.deed(), Some(Deed::Spawn(_)));
+                let gated = *approval || (self.is_gated() && !is_exempt);
                 let call = Some(call.clone());
                 match record.map_or(&Progress::None, |record| &record.progress) {
                     Progress::None if gated => {
@@ -190,6 +215,10 @@ impl Run {
                     CallKind::Question => Event::QuestionAsked { schema, deadline, call: made },
                     CallKind::Signal => Event::SignalAwaited { schema, deadline, call: made },
                     CallKind::Timer => Event::TimerStarted { deadline: deadline.unwrap_or(now), call: made },
+                    CallKind::Child => Event::ChildAwaited {
+                        run: serde_json::from_str(call.args.text()).map_err(|_| misfit(call))?,
+                        call: made,
+                    },
                     _ => return Err(misfit(call)),
                 })
             }
@@ -279,7 +308,7 @@ impl Run {
         Ok(self.write(Some(record), Event::CallKept { alias: call.clone() }))
     }
 
-    fn rule_on_frame(&self, record: &CallRecord, Report { call, fact }: &Report) -> Result<Ruling> {
+    fn rule_on_frame(&self, record: &CallRecord, Report { call, fact, .. }: &Report) -> Result<Ruling> {
         let index = match (fact, &record.progress) {
             (Fact::MapCompleted, Progress::Map(_)) => return Ok(self.write(Some(record), Event::MapCompleted {})),
             (Fact::Decided { .. }, Progress::Map(map)) if map.winner.is_some() => return Ok(Ruling::Unchanged),

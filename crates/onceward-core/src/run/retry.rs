@@ -1,8 +1,9 @@
 //! Running a failed run again.
 //!
-//! The steps behind the failure lose their outcome and execute afresh. That rewrites what the agent saw, so it is
-//! allowed only if the agent has not acted on the failure: no effect may have followed from it. A call follows from a
-//! failure if it came later and could have known of it. One item of a map cannot know what another saw.
+//! The steps behind the failure lose their outcome and execute afresh, and its failed children are awaited again. That
+//! rewrites what the agent saw, so it is allowed only if the agent has not acted on the failure: no effect may have
+//! followed from it. A call follows from a failure if it came later and could have known of it. One item of a map
+//! cannot know what another saw.
 
 use std::collections::{HashMap, HashSet};
 
@@ -42,7 +43,8 @@ impl Run {
         let mut steps = Vec::new();
         for record in error.steps.iter().filter_map(|seq| self.call(*seq)) {
             let Some(ended) = &record.ended else { continue };
-            if record.key.kind == CallKind::Step && matches!(ended.outcome, Outcome::Error(_)) {
+            if matches!(record.key.kind, CallKind::Step | CallKind::Child) && matches!(ended.outcome, Outcome::Error(_))
+            {
                 steps.push(record.seq);
                 failures.passed.extend(self.frames_of(record).map(|frame| frame.of));
                 for frame in self.frames_of(record).map(Some).chain([None]) {

@@ -12,7 +12,8 @@ use super::control::ABANDONED;
 use super::waiting::check;
 use super::{Aftermath, CallKind, CallRecord, Frame, Leftover, Origin, Phase, Progress, Run, Validate};
 use crate::{
-    Draft, Entry, Error, Event, Json, Limits, Outcome, Result, RunId, Seq, Span, Value, Wait, WaitKind, is_default,
+    Cost, Draft, Entry, Error, Event, Json, Limits, Outcome, Result, RunId, Seq, Span, Value, Wait, WaitKind,
+    is_default,
 };
 
 /// What an edit or a fork records.
@@ -31,6 +32,9 @@ pub struct Rewind {
     /// Where the run was forked from, if it is a fork.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<Origin>,
+    /// What the run has spent: all that it had before an edit, and nothing for a new fork.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub spent: Cost,
 }
 
 /// Which new effects need approval, whatever their code says.
@@ -175,7 +179,7 @@ impl Run {
         };
         let round =
             |record| std::iter::once(record).chain(then.frames_of(record).filter_map(|frame| then.call(frame.of)));
-        rewind.parent = self.parent.clone();
+        (rewind.parent, rewind.spent) = (self.parent.clone(), self.spent);
         rewind.gate = match self.gate {
             Gate::Always => Gate::Always,
             _ if rewind.left_behind.is_empty() => Gate::Open,
@@ -191,7 +195,11 @@ impl Run {
         // The epoch is restated so that the next lease is above every earlier one.
         let edited = Draft { epoch: Some(self.epoch), settles: None, event: Event::RunEdited { rewind } };
         let change = [edited].into_iter().chain(since.signals.into_iter().map(Draft::from)).chain([amended]);
-        change.chain(then.revoke_approvals()).chain(kept.into_iter().chain(paused).map(Draft::from)).collect()
+        let watched = self.watchers.keys().map(|by| Event::RunWatched { by: by.clone() });
+        change
+            .chain(then.revoke_approvals())
+            .chain(kept.into_iter().chain(paused).chain(watched).map(Draft::from))
+            .collect()
     }
 
     /// An approval is for one firing, and the timeline that is being left may use it, or have used it.
@@ -231,13 +239,17 @@ impl Run {
         (self.paused, self.cancelled, self.phase) = (None, None, Phase::Queued);
         (self.epoch, self.leased_at, self.phase_at) = (entry.epoch.unwrap_or(self.epoch), entry.seq, entry.seq);
         (self.rewound_at, self.lapses) = (vec![entry.seq], 0);
+        (self.spent, self.spent_at) = (rewind.spent, entry.seq);
+        self.reserved.clear();
+        self.watchers.clear();
+        self.ancestors.retain(|_| rewind.parent.is_none());
     }
 }
 
 impl Rewind {
     /// Goes back to `at`, where `spans` fold to the run's state.
     pub fn to(at: Seq, spans: Vec<Span>, left_behind: Vec<Leftover>) -> Self {
-        Self { at, spans, left_behind, gate: Gate::Open, parent: None }
+        Self { at, spans, left_behind, gate: Gate::Open, parent: None, spent: Cost::default() }
     }
 
     /// The first entries of a fork of `parent`, which stood as `then`, with the change `amended` if there is one.

@@ -5,7 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Replay, Report, Run};
+use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Replay, Report, Run, Task};
 use crate::{Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
 
 /// What a script makes of a report that does not contradict it.
@@ -31,11 +31,14 @@ pub struct Script {
     starts: HashMap<Frame, Loop>,
     /// The entries that ended frames, until the code ends those frames too.
     ends: HashMap<Frame, Entry>,
+    /// The entry by which the agent handed the run off, if it did.
+    handed: Option<Entry>,
 }
 
 impl Script {
-    /// Lays out a run from all of its entries, in order. Those that an edit or a fork left behind are skipped.
-    pub fn new(id: &RunId, entries: &[Entry]) -> Result<Self> {
+    /// Lays out a run from all of its entries, in order. Those that an edit or a fork left behind are skipped. If the
+    /// run was handed from agent to agent, only the last part that was `agent`'s is kept.
+    pub fn new(id: &RunId, agent: &str, entries: &[Entry]) -> Result<Self> {
         let before = |entry: &&Entry| {
             let seq = entry.event.rewind().map_or(entry.seq.0.checked_sub(1), |rewind| Some(rewind.at.0))?;
             entries.get(usize::try_from(seq).ok()?)
@@ -43,10 +46,18 @@ impl Script {
         // The agent saw nothing that came after a cancellation.
         let since_rewind = entries.iter().rev().take_while(|entry| entry.event.rewind().is_none());
         let last = since_rewind.filter(|it| matches!(it.event, Event::RunCancelled { .. })).last().or(entries.last());
-        let timeline: Vec<_> = std::iter::successors(last, before).collect();
+        let mut timeline: Vec<_> = std::iter::successors(last, before).collect();
+        let is_handoff = |entry: &&Entry| matches!(entry.event, Event::RunHandedOff { .. });
+        let gives_it = |entry: &&Entry| matches!(&entry.event, Event::RunStarted { agent: to, .. } | Event::RunHandedOff { agent: to, .. } if to == agent);
+        let from = timeline.iter().position(gives_it).unwrap_or(0);
+        let handed =
+            timeline[..from].iter().rposition(is_handoff).and_then(|at| timeline.drain(..=at).next_back()).cloned();
         let (mut run, mut calls, mut starts, mut ends) =
             (Run::default(), BTreeMap::new(), HashMap::new(), HashMap::new());
         for entry in timeline.into_iter().rev() {
+            if is_handoff(&entry) {
+                (calls, starts, ends) = Default::default();
+            }
             let of = entry.settles.unwrap_or(entry.seq);
             let turn = |run: &Run| Some(Frame { of, index: turns(run.call(of)?)?.turn });
             let ended = match entry.event {
@@ -72,7 +83,7 @@ impl Script {
         }
         ends.retain(|frame, _| played.get(&frame.of).is_some_and(|outer| !outer.has_lost(frame.index)));
         let by_key = played.values().flat_map(|record| record.keys().map(|key| (key.clone(), record.seq))).collect();
-        Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends })
+        Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends, handed })
     }
 
     /// Starts a replay with every map and loop back at its beginning.
@@ -110,7 +121,7 @@ impl Script {
     }
 
     /// Compares a report with the record.
-    pub fn rule(&mut self, Report { call, fact }: &Report) -> Result<Cue> {
+    pub fn rule(&mut self, Report { call, fact, .. }: &Report) -> Result<Cue> {
         if let Fact::Kept { recorded } = fact {
             self.by_key.insert(call.key.clone(), *recorded);
         }
@@ -166,6 +177,9 @@ impl Script {
         if let Some((seq, recorded)) = call.into_iter().chain(ends).min() {
             return Err(self.differs(seq, &format!("the record has {recorded}, but {instead}")));
         }
+        if let Some(handed) = &self.handed {
+            return Err(self.differs(handed.seq, &format!("the run was handed off, but {instead}")));
+        }
         match (&self.run.phase, ended) {
             (Phase::Ended(Outcome::Result(then)), Some(Outcome::Result(now))) => {
                 self.compare(self.run.phase_at, "the agent", then, now)
@@ -182,6 +196,20 @@ impl Script {
                 Err(self.differs(self.run.phase_at, &format!("the run is unfinished, but {instead}")))
             }
             _ => Ok(()),
+        }
+    }
+
+    /// Judges a replay whose agent hands the run off.
+    pub fn judge_handoff(&mut self, task: &Task, unclaimed: Option<Seq>) -> Result<()> {
+        match self.handed.take().map(|entry| (entry.seq, entry.event)) {
+            Some((seq, Event::RunHandedOff { agent, .. })) if agent != task.agent => {
+                Err(self.differs(seq, &format!("the run was handed to {agent}, and now is to {}", task.agent)))
+            }
+            Some((seq, Event::RunHandedOff { input, .. })) => {
+                self.compare(seq, "the hand-off", &input, &task.input)?;
+                self.judge(None, unclaimed, None)
+            }
+            _ => self.judge(None, unclaimed, None),
         }
     }
 

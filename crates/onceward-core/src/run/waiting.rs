@@ -30,6 +30,8 @@ pub struct Pending {
     pub approved: bool,
     /// The entry that sent the signal which it took.
     pub took: Option<Seq>,
+    /// The run that it waits for.
+    pub child: Option<RunId>,
 }
 
 /// A signal that no `receive` has taken.
@@ -56,6 +58,7 @@ impl CallRecord {
         match self.key.kind {
             CallKind::Signal => WaitKind::Signal,
             CallKind::Timer => WaitKind::Timer,
+            CallKind::Child => WaitKind::Child,
             _ => WaitKind::Question,
         }
     }
@@ -78,6 +81,8 @@ pub(super) fn is_about_a_wait(event: &Event) -> bool {
             | SignalAwaited { .. }
             | SignalReceived { .. }
             | TimerStarted { .. }
+            | ChildAwaited { .. }
+            | ChildEnded { .. }
             | WaitExpired {}
             | WaitReopened { .. }
     )
@@ -89,6 +94,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             Some((schema.clone(), *deadline, call))
         }
         Event::TimerStarted { deadline, call } => Some((Value::default(), Some(*deadline), call)),
+        Event::ChildAwaited { call, .. } => Some((Value::default(), None, call)),
         _ => None,
     };
     if let (Some((schema, deadline, call)), Progress::None) = (opened, &record.progress) {
@@ -100,6 +106,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             rejected: None,
             approved: false,
             took: None,
+            child: if let Event::ChildAwaited { run, .. } = &entry.event { Some(run.clone()) } else { None },
         }));
         record.cancelled = None;
         return Ok(());
@@ -127,13 +134,14 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             pending.took = Some(*sent);
             Outcome::Result(value.clone())
         }
+        (Event::ChildEnded { outcome: Some(outcome), .. }, CallKind::Child) => outcome.clone(),
         (Event::WaitExpired {}, CallKind::Timer) => Outcome::Result(Value::default()),
         (Event::WaitExpired {}, _) => {
             Outcome::Error(Failure::new(Failure::EXPIRED, format!("nothing came for {name} in time")))
         }
         _ => return Err("it cannot happen to this wait"),
     };
-    record.ended = Some(Ended { seq: entry.seq, outcome, by_hand: true });
+    record.ended = Some(Ended { seq: entry.seq, outcome, by_hand: record.key.kind != CallKind::Child });
     Ok(())
 }
 
@@ -154,7 +162,7 @@ pub(super) fn check(
 }
 
 impl Run {
-    fn waiting(&self) -> impl Iterator<Item = (&CallRecord, &Pending)> {
+    pub(super) fn waiting(&self) -> impl Iterator<Item = (&CallRecord, &Pending)> {
         self.open_waits
             .iter()
             .filter_map(|seq| self.call(*seq))
@@ -183,13 +191,19 @@ impl Run {
         Some(Draft { epoch: None, settles: Some(seq), event })
     }
 
-    /// When a run that waits for nothing but timers is next due.
+    /// When a run that waits for nothing but time is next due.
     pub fn asleep_until(&self) -> Option<Timestamp> {
-        self.next_deadline().filter(|_| self.standing().waits == [WaitKind::Timer])
+        self.next_deadline().filter(|_| self.standing().waits.into_iter().all(WaitKind::passes))
     }
 
     pub(super) fn next_deadline(&self) -> Option<Timestamp> {
-        self.waiting().filter_map(|(_, pending)| pending.deadline).min()
+        self.waiting().filter_map(|(_, pending)| pending.deadline).chain(self.parked_until()).min()
+    }
+
+    /// When the first of the breakers that it has parked for is worth another look.
+    pub(super) fn parked_until(&self) -> Option<Timestamp> {
+        let breakers = self.parked_for().filter(|wait| wait.kind == WaitKind::Breaker);
+        breakers.filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.
@@ -204,7 +218,7 @@ impl Run {
     }
 
     /// The entry that sends a signal. If a `receive` is open for it, it must be of the type that this wants.
-    pub fn signal(&self, id: &RunId, name: &str, value: &Value, validate: Validate) -> Result<Draft> {
+    pub fn signal(&self, id: &RunId, name: &str, value: &Value, cursor: u64, validate: Validate) -> Result<Draft> {
         self.check_unfinished(id)?;
         let receives =
             |(record, _): &(&CallRecord, _)| record.key.kind == CallKind::Signal && record.key.site.name == name;
@@ -212,11 +226,16 @@ impl Run {
         let verdicts =
             self.waiting().filter(receives).map(|(_, pending)| check(validate, &what, &pending.schema, value, None));
         verdicts.reduce(Result::or).transpose()?;
-        Ok(Event::SignalSent { name: name.to_owned(), value: value.clone() }.into())
+        Ok(Event::SignalSent { name: name.to_owned(), value: value.clone(), cursor }.into())
     }
 
     pub(super) fn describe_waits(&self) -> impl Iterator<Item = Wait> {
-        self.waiting().map(|(record, pending)| {
+        self.open_waits.iter().filter_map(|seq| self.wait_at(*seq))
+    }
+
+    /// The open wait of the call that entry `seq` opened.
+    pub(crate) fn wait_at(&self, seq: Seq) -> Option<Wait> {
+        self.call(seq).and_then(|record| Some((record, record.open_wait()?))).map(|(record, pending)| {
             let name = &record.key.site.name;
             let (subject, schema) = (pending.subject.plain().ok(), pending.schema.plain().ok());
             let mut detail = match record.key.kind {
@@ -225,6 +244,10 @@ impl Run {
                 }
                 CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": schema}),
                 CallKind::Timer => json!({"reason": "it is asleep"}),
+                CallKind::Child => {
+                    let run = pending.child.as_ref().map_or("", RunId::as_str);
+                    json!({"reason": format!("it waits for run {run}"), "run": run})
+                }
                 _ => json!({"reason": format!("{name} needs an answer"), "question": subject, "schema": schema}),
             };
             let unfit =

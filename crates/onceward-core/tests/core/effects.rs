@@ -72,9 +72,9 @@ fn a_park_is_dropped_if_its_doubt_has_just_been_settled() {
     let (mut story, _) = paying(None);
     story.take_over();
     let park = Ending::Park { waits: Vec::new(), seen: Seq(story.entries.len() as u64) };
-    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).len(), 1);
+    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park").len(), 1);
     story.write(story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true).unwrap());
-    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)), []);
+    assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park"), []);
 }
 
 #[test]

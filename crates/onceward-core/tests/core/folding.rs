@@ -23,7 +23,7 @@ fn intervene(story: &mut Story, subject: &Call, how: u8) {
     let drafts = match how % 8 {
         0 => run.pause(&id(), None),
         1 | 2 => return story.write(run.resume(&id(), how % 16 == 1).unwrap_or_default()),
-        3 | 4 => run.signal(&id(), "signal", &truth, ANYTHING).map(Some),
+        3 | 4 => run.signal(&id(), "signal", &truth, 0, ANYTHING).map(Some),
         5 if how < 128 => return story.edit(record),
         _ => run.answer(&format!("question-{record}"), &truth, None, ANYTHING),
     };

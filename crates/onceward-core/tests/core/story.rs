@@ -32,7 +32,12 @@ pub(crate) struct Story {
 impl Story {
     pub(crate) fn begin() -> Self {
         let mut story = Self::default();
-        story.write(story.run.start(&id(), "agent", &value("null"), None).expect("the run is new"));
+        story.write(
+            story
+                .run
+                .start(&id(), &onceward_core::run::Task { agent: "agent".to_owned(), ..Default::default() })
+                .expect("the run is new"),
+        );
         story.take_over();
         story
     }
@@ -58,7 +63,8 @@ impl Story {
 
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
-        let Ok(Ruling::Write(drafts)) = self.run.rule(&Report { call: call.clone(), fact }, &Keys::new(), self.now)
+        let Ok(Ruling::Write(drafts)) =
+            self.run.rule(&Report { call: call.clone(), fact, rider: None }, &Keys::new(), self.now)
         else {
             return None;
         };
@@ -95,7 +101,7 @@ impl Story {
     }
 
     pub(crate) fn end(&mut self, ending: Ending) {
-        self.write(self.run.end(&ending, Seq(self.entries.len() as u64)));
+        self.write(self.run.end(&ending, Seq(self.entries.len() as u64)).expect("the ending is allowed"));
     }
 
     pub(crate) fn record(&self, call: &Call) -> &CallRecord {

@@ -145,7 +145,7 @@ impl Ledger {
                     break skip(completed, refusal, false);
                 }
                 Ruling::Held(_) => return false,
-                Ruling::Unchanged | Ruling::TooLate | Ruling::Unsettled => return true,
+                Ruling::Proceed | Ruling::Unchanged | Ruling::TooLate | Ruling::Unsettled => return true,
             }
         };
         self.append(run, drafts);

@@ -8,6 +8,7 @@
 mod ledger;
 mod people;
 mod scenario;
+mod swarm;
 mod system;
 mod target;
 mod witness;
@@ -109,9 +110,12 @@ fn explore(scenario: Scenario, until: HasDiscoveries) -> Vec<(&'static str, Stri
     found
 }
 
+fn depth() -> u8 {
+    std::env::var("ONCEWARD_MODEL_DEPTH").map_or(0, |text| text.parse().expect("the depth is a number"))
+}
+
 fn holds(mut scenario: Scenario) {
-    let deeper = std::env::var("ONCEWARD_MODEL_DEPTH").map(|text| text.parse::<u8>().expect("the depth is a number"));
-    scenario.allowance.crashes += deeper.unwrap_or(0);
+    scenario.allowance.crashes += depth();
     if let Some((guarantee, how)) = explore(scenario, HasDiscoveries::AnyFailures).pop() {
         panic!("{guarantee} is broken:\n{how}");
     }

@@ -233,7 +233,10 @@ impl Model for Check {
         let mut system = System { left: self.scenario.allowance, ..System::default() };
         for _ in 0..=self.scenario.other_runs {
             let run = system.ledger.add(Seq(0));
-            let started = Run::default().start(&system.ledger.journals[run].id, "agent", &value(()), None);
+            let started = Run::default().start(
+                &system.ledger.journals[run].id,
+                &onceward_core::run::Task { agent: "agent".to_owned(), ..Default::default() },
+            );
             system.ledger.append(run, started.expect("the run is new"));
         }
         vec![system]

@@ -199,7 +199,7 @@ impl Worker {
 
     fn report(mut self, scenario: &Scenario, system: &mut System, at: usize, fact: Fact) -> Option<Self> {
         let begins = matches!(fact, Fact::Begin { .. });
-        let report = Report { call: self.tasks[at].call.0.clone(), fact };
+        let report = Report { call: self.tasks[at].call.0.clone(), fact, rider: None };
         let taken = self.under_lease(scenario, system, |system| system.ledger.record(scenario, self.run, &report))?;
         self.hear(system)?;
         let task = &mut self.tasks[at];
@@ -232,7 +232,7 @@ impl Worker {
     fn hear(&mut self, system: &mut System) -> Option<()> {
         let journal = system.ledger.journals[self.run].clone();
         if journal.run().cancelled.is_some() {
-            system.ledger.append(self.run, journal.run().end(&Ending::Release, journal.len()));
+            system.ledger.append(self.run, journal.run().end(&Ending::Release, journal.len()).expect("it may end"));
             return None;
         }
         for record in journal.run().changed_since(self.seen) {
@@ -266,7 +266,7 @@ impl Worker {
     fn end(mut self, scenario: &Scenario, system: &mut System, ending: &Ending) -> Option<Self> {
         let came_too_late = self.under_lease(scenario, system, |system| {
             let journal = &system.ledger.journals[self.run];
-            let drafts = journal.run().end(ending, journal.len());
+            let drafts = journal.run().end(ending, journal.len()).expect("it may end");
             let dropped = drafts.is_empty();
             system.ledger.append(self.run, drafts);
             dropped

@@ -1,11 +1,13 @@
 -- `@` is the store's schema. The tables are those of the SQLite store, which describes them.
 
--- One row. While `importing` is set, the store holds part of a copy, and cannot be opened.
+-- One row. While `importing` is set, the store holds part of a copy, and cannot be opened. `notices` is the
+-- number of the latest of those.
 CREATE TABLE @.onceward (
     version   integer NOT NULL,
-    importing bigint
+    importing bigint,
+    notices   bigint NOT NULL
 );
-INSERT INTO @.onceward VALUES (0, NULL);
+INSERT INTO @.onceward VALUES (0, NULL, 0);
 
 CREATE TABLE @.journals (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
@@ -37,12 +39,15 @@ CREATE TABLE @.runs (
     status     text COLLATE "C" NOT NULL,
     waits      text NOT NULL,
     due_ms     bigint,
+    root       text COLLATE "C",
+    spent      text NOT NULL,
     epoch      bigint,
     expires_ms bigint
 ) WITH (autovacuum_vacuum_scale_factor = 0.01);
 
 CREATE INDEX ON @.runs (status, journal);
 CREATE INDEX ON @.runs (starter, journal);
+CREATE INDEX ON @.runs (root, status, journal) WHERE root IS NOT NULL;
 CREATE INDEX ON @.runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL;
 
 CREATE TABLE @.workers (
@@ -61,7 +66,8 @@ CREATE TABLE @.records (
     performer_due text COLLATE "C",
     parent        text COLLATE "C",
     expires_ms    bigint,
-    stalls_ms     bigint
+    stalls_ms     bigint,
+    due_ms        bigint
 );
 
 CREATE INDEX ON @.records (principal, journal);
@@ -69,8 +75,29 @@ CREATE INDEX ON @.records (performer, journal);
 CREATE INDEX ON @.records (principal_due) WHERE principal_due IS NOT NULL;
 CREATE INDEX ON @.records (performer_due) WHERE performer_due IS NOT NULL;
 CREATE INDEX ON @.records (parent) WHERE parent IS NOT NULL;
-CREATE INDEX ON @.records (expires_ms) WHERE expires_ms IS NOT NULL;
+CREATE INDEX ON @.records (due_ms) WHERE due_ms IS NOT NULL;
 CREATE INDEX ON @.records (stalls_ms) WHERE stalls_ms IS NOT NULL;
+
+CREATE TABLE @.chunks (
+    journal bigint NOT NULL,
+    cursor  bigint NOT NULL,
+    data    bytea NOT NULL,
+    PRIMARY KEY (journal, cursor)
+);
+
+-- Ids are not committed in order, so a notice gets its number afterwards, from the first reader to see it.
+CREATE TABLE @.notices (
+    id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    number  bigint UNIQUE,
+    journal bigint NOT NULL,
+    data    bytea NOT NULL,
+    made_ms bigint NOT NULL
+);
+
+CREATE TABLE @.marks (
+    name text PRIMARY KEY,
+    data text NOT NULL
+);
 
 CREATE TABLE @.memos (
     key     bytea PRIMARY KEY,
@@ -87,7 +114,8 @@ CREATE FUNCTION @.now_ms() RETURNS bigint LANGUAGE sql AS
     'SELECT floor(date_part(''epoch'', clock_timestamp()) * 1000)::bigint';
 
 -- Compares and appends, for each of `requests`. A write's entries are a slice of `envelopes` and `payloads`, and a memo's
--- seal and reply are one item of each. Returns which requests have been made, now or by an earlier try.
+-- seal and reply are one item of each. A batch of chunks or a notice is one of `payloads`.
+-- Returns which requests have been made, now or by an earlier try.
 CREATE FUNCTION @.append(names text[], requests jsonb, envelopes bytea[], payloads bytea[]) RETURNS boolean[]
 LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -152,8 +180,9 @@ BEGIN
             it := w -> 'run';
             IF it IS NOT NULL THEN
                 INSERT INTO @.runs AS old VALUES (this, it ->> 'agent', it ->> 'queue', it ->> 'starter',
-                    it ->> 'status', it ->> 'waits', (it ->> 'due')::bigint)
-                ON CONFLICT (journal) DO UPDATE SET status = excluded.status, waits = excluded.waits,
+                    it ->> 'status', it ->> 'waits', (it ->> 'due')::bigint, it ->> 'root', it ->> 'spent')
+                ON CONFLICT (journal) DO UPDATE SET agent = excluded.agent, queue = excluded.queue,
+                    status = excluded.status, waits = excluded.waits, spent = excluded.spent,
                     expires_ms = CASE WHEN (it -> 'leased')::boolean THEN old.expires_ms END,
                     due_ms = CASE WHEN (it -> 'leased')::boolean AND old.expires_ms > excluded.due_ms
                         THEN old.expires_ms ELSE excluded.due_ms END;
@@ -164,6 +193,21 @@ BEGIN
                 UPDATE @.runs SET epoch = (it -> 'epoch')::bigint, expires_ms = at,
                     due_ms = CASE WHEN due_ms IS NOT NULL THEN at END
                 WHERE journal = this;
+            END IF;
+            FOR c IN 0 .. coalesce(jsonb_array_length(w -> 'chunks'), 0) - 1 LOOP
+                it := w -> 'chunks' -> c;
+                INSERT INTO @.chunks VALUES (this, (it -> 'end')::bigint, payloads[(it -> 'item')::int])
+                ON CONFLICT DO NOTHING;
+            END LOOP;
+            it := w -> 'notices';
+            IF it IS NOT NULL THEN
+                at := @.now_ms();
+                INSERT INTO @.notices (journal, data, made_ms)
+                SELECT this, unnest(payloads[(it -> 'item')::int : (it -> 'last')::int]), at;
+                DELETE FROM @.notices WHERE id = ANY (ARRAY(
+                    SELECT id FROM @.notices WHERE id = ANY (ARRAY(SELECT id FROM @.notices ORDER BY id LIMIT 4))
+                        AND made_ms < at - (it -> 'lifetime_ms')::bigint
+                    FOR UPDATE SKIP LOCKED));
             END IF;
             it := w -> 'record';
             IF it IS NOT NULL THEN
@@ -178,7 +222,8 @@ END
 $$;
 
 -- A function only so that its plan is kept, as an idle worker calls nothing else.
-CREATE FUNCTION @.claim(queues text[], agents text[], whose text, most bigint, now_ms bigint, until_ms bigint)
+CREATE FUNCTION @.claim(queues text[], agents text[], whose text, tree text, most bigint, now_ms bigint,
+    until_ms bigint)
 RETURNS text[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     ids bigint[];
@@ -187,7 +232,7 @@ BEGIN
         SELECT journal FROM unnest(queues, agents) AS wanted (queue, agent), LATERAL (
             SELECT journal, due_ms FROM @.runs
             WHERE queue = wanted.queue AND agent = wanted.agent AND due_ms <= now_ms
-                AND (whose IS NULL OR starter = whose)
+                AND (whose IS NULL OR starter = whose) AND (tree IS NULL OR root = tree)
             ORDER BY due_ms LIMIT most FOR UPDATE SKIP LOCKED
         ) AS due ORDER BY due_ms, journal LIMIT most);
     IF ids = '{}' THEN
@@ -197,5 +242,23 @@ BEGIN
     PERFORM set_config('synchronous_commit', 'off', true);
     UPDATE @.runs SET due_ms = until_ms WHERE journal = ANY (ids);
     RETURN ARRAY(SELECT name FROM @.journals WHERE id = ANY (ids) ORDER BY array_position(ids, id));
+END
+$$;
+
+-- Numbers the notices that have been committed since the last call, and returns the highest number.
+CREATE FUNCTION @.number_notices() RETURNS bigint LANGUAGE plpgsql SET lock_timeout = '10s' AS $$
+DECLARE
+    last bigint; added bigint;
+BEGIN
+    IF EXISTS (SELECT FROM @.notices WHERE number IS NULL) THEN
+        SELECT notices INTO last FROM @.onceward FOR UPDATE;
+        UPDATE @.notices SET number = last + place
+        FROM (SELECT id AS fresh, row_number() OVER (ORDER BY id) AS place FROM @.notices WHERE number IS NULL) AS unnumbered
+        WHERE id = fresh;
+        GET DIAGNOSTICS added = ROW_COUNT;
+        UPDATE @.onceward SET notices = last + added;
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    RETURN (SELECT notices FROM @.onceward);
 END
 $$;

@@ -1,5 +1,5 @@
-//! Where a database is, in the forms that libpq reads: a URL or `key=value` pairs, filled in from the `PG*` variables and
-//! the password file.
+//! Where a database is, in the forms that libpq reads: a URL or `key=value` pairs, filled in from the `PG*` variables
+//! and the password file.
 //!
 //! No error here quotes what was given. In a name that cannot be read, any part may be a piece of the password.
 

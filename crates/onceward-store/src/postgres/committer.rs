@@ -1,9 +1,9 @@
 //! Group commit. The appends that are queued go in one statement, and so share a round trip and a sync.
 //!
-//! When a connection is lost, the statement may or may not have committed, so it is sent again. Each request has a random
-//! token, which is stored with what it writes, and a second try that finds its own token has succeeded. Comparing the
-//! entries would not do: two processes that take a lease in one millisecond sign the very same bytes. The second try
-//! locks the rows that it finds, so it too waits for the disk and for any synchronous replica.
+//! When a connection is lost, the statement may or may not have committed, so it is sent again. Each request has a
+//! random token, which is stored with what it writes, and a second try that finds its own token has succeeded.
+//! Comparing the entries would not do: two processes that take a lease in one millisecond sign the very same bytes. The
+//! second try locks the rows that it finds, so it too waits for the disk and for any synchronous replica.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use tokio_postgres::types::{self, Type};
 
 use super::pool::{Parameter, Pool};
 use super::{fault, millis};
-use crate::{Listing, Memo, Write, bounded};
+use crate::{Chunks, Listing, Memo, NOTICE_LIFETIME, Write, bounded};
 
 /// How many batches may be on their way at once.
 const LANES: usize = 2;
@@ -120,7 +120,7 @@ impl Batch {
 
     fn describe(
         &mut self,
-        Write { journal, at, secret, parent, entries, time, bookmark, listing, lease }: Write,
+        Write { journal, at, secret, parent, entries, time, bookmark, listing, lease, chunks, notices }: Write,
     ) -> Json {
         let (count, item) = (entries.len(), self.keep(entries));
         let mut write =
@@ -134,6 +134,7 @@ impl Batch {
                 write["run"] = json!({
                     "agent": it.agent, "queue": it.queue, "starter": it.starter, "status": it.standing.status,
                     "waits": it.standing.waits, "leased": it.leased, "due": it.due.map(|due| bounded(due.max(time).0)),
+                    "root": it.root, "spent": it.spent,
                 });
             }
             Some(Listing::Record(it)) => {
@@ -142,12 +143,22 @@ impl Batch {
                     "principal_due": it.turns.0.then_some(&it.principal),
                     "performer_due": it.turns.1.then_some(&it.performer), "parent": it.parent,
                     "expires_ms": it.expires.map(|at| bounded(at.0)), "stalls_ms": it.stalls.map(|at| bounded(at.0)),
+                    "due_ms": it.due.map(|at| bounded(at.0)),
                 });
             }
             None => {}
         }
         if let Some(lease) = lease {
             write["lease"] = json!({"epoch": lease.epoch, "ttl_ms": millis(lease.ttl)});
+        }
+        if !chunks.is_empty() {
+            let describe = |Chunks { end, data }| json!({"end": bounded(end), "item": self.keep([(Vec::new(), data)])});
+            write["chunks"] = chunks.into_iter().map(describe).collect();
+        }
+        if !notices.is_empty() {
+            let item = self.keep(notices.into_iter().map(|notice| (Vec::new(), notice.into_bytes())));
+            write["notices"] =
+                json!({"item": item, "last": self.payloads.len(), "lifetime_ms": millis(NOTICE_LIFETIME)});
         }
         self.names.push(journal.0);
         write

@@ -25,7 +25,9 @@ use self::committer::Committer;
 pub use self::pool::Timekeeper;
 use self::pool::{Parameter, Pool};
 use crate::records::{Query, Value};
-use crate::{Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write, bounded};
+use crate::{
+    Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write, bounded,
+};
 
 /// A store in one schema of a PostgreSQL database.
 pub struct Postgres {
@@ -34,8 +36,8 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    /// Opens the store at `address`. If there is none, `create` says whether to make it. From then on an operation waits
-    /// up to `patience` for a database that is away, and `timekeeper` is told the database's time.
+    /// Opens the store at `address`. If there is none, `create` says whether to make it. From then on an operation
+    /// waits up to `patience` for a database that is away, and `timekeeper` is told the database's time.
     pub async fn open(address: Address, create: bool, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let pool = Arc::new(Pool::new(address, patience, timekeeper)?);
         schema::prepare(&pool, create).await?;
@@ -73,6 +75,10 @@ impl Cells {
 
     fn number(&self, column: usize) -> Option<u64> {
         self.get::<i64>(column)?.try_into().ok()
+    }
+
+    fn chunks(self) -> Option<Chunks> {
+        Some(Chunks { end: self.number(0)?, data: self.get(1)? })
     }
 
     fn hash(&self, column: usize) -> Option<[u8; 32]> {
@@ -161,18 +167,23 @@ impl Store for Postgres {
         Ok(!self.pool.query(sql, &[text(&journal), int(&epoch), int(&ttl)]).await?.is_empty())
     }
 
-    async fn runs(&self, RunFilter { statuses, starter, before }: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
+    async fn runs(
+        &self,
+        RunFilter { statuses, starter, root, before }: RunFilter,
+        limit: usize,
+    ) -> Result<Vec<RunRow>> {
         // One walk of the index for each status: given them all at once, PostgreSQL may read every run.
         let walk = |filter: &str| {
             format!(
-                "(SELECT * FROM @.runs WHERE {filter} AND ($1 IS NULL OR starter = $1) AND journal < $2
+                "(SELECT * FROM @.runs WHERE {filter} AND ($1 IS NULL OR starter = $1) AND ($4 IS NULL OR root = $4)
+                  AND journal < $2
                   ORDER BY journal DESC LIMIT $3)"
             )
         };
         let walks: Vec<_> = statuses.iter().map(|status| walk(&format!("status = '{status}'"))).collect();
         let sql = format!(
             "SELECT journal, name, agent, queue, starter, status, waits, coalesce(expires_ms > @.now_ms(), false), len,
-                    updated_ms
+                    updated_ms, due_ms, spent
              FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $3) AS page,
                   LATERAL (SELECT * FROM @.journals WHERE id = journal OFFSET 0) AS own
              ORDER BY journal DESC",
@@ -190,24 +201,29 @@ impl Store for Postgres {
                 driven: row.get(7)?,
                 entries: row.number(8)?,
                 updated: Timestamp(row.number(9)?),
+                due: row.number(10).map(Timestamp),
+                spent: serde_json::from_str(row.get(11)?).ok()?,
             })
         };
         let (before, limit) = (bounded(before.unwrap_or(u64::MAX)), bounded(limit as u64));
-        self.select(&sql, &[(&starter, Type::TEXT), int(&before), int(&limit)], read).await
+        let root = root.map(|root| name(root.as_str()));
+        self.select(&sql, &[(&starter, Type::TEXT), int(&before), int(&limit), (&root, Type::TEXT)], read).await
     }
 
-    async fn claim(&self, Claim { takes, starter, limit, now, until }: &Claim) -> Result<Vec<RunId>> {
+    async fn claim(&self, Claim { takes, starter, root, limit, now, until }: &Claim) -> Result<Vec<RunId>> {
         let (queues, agents): (Vec<_>, Vec<_>) = takes.iter().map(|it| (&it.queue, &it.agent)).unzip();
         let (limit, now, until) = (bounded(*limit as u64), bounded(now.0), bounded(until.0));
-        let values: [Parameter<'_>; 6] = [
+        let root = root.as_ref().map(|root| name(root.as_str()));
+        let values: [Parameter<'_>; 7] = [
             (&queues, Type::TEXT_ARRAY),
             (&agents, Type::TEXT_ARRAY),
             (starter, Type::TEXT),
+            (&root, Type::TEXT),
             int(&limit),
             int(&now),
             int(&until),
         ];
-        let sql = "SELECT @.claim($1, $2, $3, $4, $5, $6), @.now_ms()";
+        let sql = "SELECT @.claim($1, $2, $3, $4, $5, $6, $7), @.now_ms()";
         let names = self.select(sql, &values, |row| row.get::<Vec<String>>(0)).await?;
         Ok(names.into_iter().flatten().filter_map(|name| JournalId(name).run()).collect())
     }
@@ -227,6 +243,43 @@ impl Store for Postgres {
     async fn workers(&self) -> Result<Vec<WorkerRow>> {
         let sql = "SELECT about FROM @.workers WHERE expires_ms > @.now_ms() ORDER BY started";
         self.select(sql, &[], |row| serde_json::from_str(row.get(0)?).ok()).await
+    }
+
+    async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>> {
+        let sql = "SELECT cursor, data FROM (
+                       SELECT *, sum(length(data)) OVER (ORDER BY cursor) - length(data) AS bytes
+                       FROM @.chunks WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND cursor > $2
+                       ORDER BY cursor LIMIT 1024
+                   ) AS page WHERE bytes < $3 ORDER BY cursor";
+        let (journal, cursor, most) = (name(&run.journal().0), bounded(cursor), PAGE_BYTES as i64);
+        self.select(sql, &[text(&journal), int(&cursor), int(&most)], Cells::chunks).await
+    }
+
+    async fn last_chunks(&self, run: &RunId) -> Result<Option<Chunks>> {
+        let sql = "SELECT cursor, data FROM @.chunks WHERE journal = (SELECT id FROM @.journals WHERE name = $1)
+                   ORDER BY cursor DESC LIMIT 1";
+        Ok(self.select(sql, &[text(&name(&run.journal().0))], Cells::chunks).await?.pop())
+    }
+
+    async fn notices(&self, after: u64, limit: usize) -> Result<(Vec<(u64, String)>, u64)> {
+        let last = self.select("SELECT @.number_notices()", &[], |row| row.number(0)).await?.pop().unwrap_or(0);
+        if last <= after || limit == 0 {
+            return Ok((Vec::new(), last));
+        }
+        let sql = "SELECT number, data FROM @.notices WHERE number > $1 AND number <= $2 ORDER BY number LIMIT $3";
+        let (after, until, limit) = (bounded(after), bounded(last), bounded(limit as u64));
+        let read = |row: Cells| Some((row.number(0)?, String::from_utf8(row.get(1)?).ok()?));
+        Ok((self.select(sql, &[int(&after), int(&until), int(&limit)], read).await?, last))
+    }
+
+    async fn mark(&self, mark: &str) -> Result<Option<String>> {
+        Ok(self.select("SELECT data FROM @.marks WHERE name = $1", &[text(&name(mark))], |row| row.get(0)).await?.pop())
+    }
+
+    async fn set_mark(&self, mark: &str, was: Option<&str>, new: &str) -> Result<bool> {
+        let sql = "INSERT INTO @.marks AS old VALUES ($1, $3)
+                   ON CONFLICT (name) DO UPDATE SET data = $3 WHERE old.data IN ($2, $3) RETURNING name";
+        Ok(!self.pool.query(sql, &[text(&name(mark)), (&was, Type::TEXT), (&new, Type::TEXT)]).await?.is_empty())
     }
 
     async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>> {

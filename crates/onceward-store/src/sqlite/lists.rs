@@ -1,7 +1,7 @@
 //! The SQL for the indexes of runs and records.
 
 use onceward_core::run::Standing;
-use onceward_core::{JournalId, Timestamp};
+use onceward_core::{JournalId, RunId, Timestamp};
 use rusqlite::types::Value as Sql;
 use rusqlite::{Connection, Error, Result, params, params_from_iter};
 
@@ -10,11 +10,21 @@ use crate::{Listing, RunFilter, RunListing, RunRow, Write, bounded};
 
 pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Write, listing: &Listing) -> Result<()> {
     match listing {
-        Listing::Run(RunListing { agent, queue, starter, standing: Standing { status, waits }, leased, due }) => db
+        Listing::Run(RunListing {
+            agent,
+            queue,
+            starter,
+            standing: Standing { status, waits },
+            leased,
+            due,
+            root,
+            spent,
+        }) => db
             .prepare_cached(
-                "INSERT INTO runs (journal, agent, queue, starter, status, waits, due_ms)
-                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7)
-                 ON CONFLICT DO UPDATE SET status = ?5, waits = ?6, holder = iif(?8, holder, NULL),
+                "INSERT INTO runs (journal, agent, queue, starter, status, waits, due_ms, root, spent)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?9, ?10)
+                 ON CONFLICT DO UPDATE SET agent = ?2, queue = ?3, status = ?5, waits = ?6, spent = ?10,
+                     holder = iif(?8, holder, NULL),
                      due_ms = max(?7, iif(?8 AND holder IS NOT NULL, expires_ms, 0))",
             )?
             .execute(params![
@@ -25,10 +35,12 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
                 status.to_string(),
                 serde_json::json!(waits).to_string(),
                 due.map(|due| bounded(due.max(*time).0)),
-                leased
+                leased,
+                root.as_ref().map(RunId::as_str),
+                serde_json::json!(spent).to_string()
             ]),
         Listing::Record(it) => {
-            db.prepare_cached("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
+            db.prepare_cached("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
                 id,
                 journal.parts().1,
                 it.status.to_string(),
@@ -39,6 +51,7 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
                 it.parent.as_ref().map(|parent| &parent.0),
                 it.expires.map(|time| bounded(time.0)),
                 it.stalls.map(|time| bounded(time.0)),
+                it.due.map(|time| bounded(time.0)),
             ])
         }
     }
@@ -47,17 +60,18 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
 
 pub(super) fn runs(
     db: &Connection,
-    RunFilter { statuses, starter, before }: &RunFilter,
+    RunFilter { statuses, starter, root, before }: &RunFilter,
     limit: usize,
     is_alive: impl Fn(&str) -> bool,
 ) -> Result<Vec<RunRow>> {
     let whose = if starter.is_some() { "starter = ?4" } else { "?4 IS NULL" };
+    let (tree, root) = (if root.is_some() { "root = ?5" } else { "?5 IS NULL" }, root.as_ref().map(RunId::as_str));
     let select = |filter: &str| {
         db.prepare_cached(&format!(
             "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                    len, updated_ms, queue, starter
+                    len, updated_ms, queue, starter, due_ms, spent
              FROM runs JOIN journals ON id = journal
-             WHERE {filter} AND {whose} AND journal < ?2 ORDER BY journal DESC LIMIT ?3"
+             WHERE {filter} AND {whose} AND {tree} AND journal < ?2 ORDER BY journal DESC LIMIT ?3"
         ))
     };
     let run = |row: &rusqlite::Row<'_>| {
@@ -70,6 +84,8 @@ pub(super) fn runs(
             agent: row.get(2)?,
             queue: row.get(8)?,
             starter: row.get(9)?,
+            due: row.get::<_, Option<u64>>(10)?.map(Timestamp),
+            spent: serde_json::from_str(&row.get::<_, String>(11)?).map_err(|_| unreadable(11))?,
             standing: Standing { status, waits },
             driven: row.get::<_, Option<String>>(5)?.is_some_and(|holder| is_alive(&holder)),
             entries: row.get(6)?,
@@ -78,12 +94,12 @@ pub(super) fn runs(
     };
     let before = bounded(before.unwrap_or(u64::MAX));
     if statuses.is_empty() {
-        return select("?1")?.query_map(params![true, before, limit, starter], run)?.collect();
+        return select("?1")?.query_map(params![true, before, limit, starter, root], run)?.collect();
     }
     // One walk of the index for each status: given them all at once, SQLite would sort every run that matches.
     let mut found = Vec::new();
     for status in statuses {
-        for row in select("status = ?1")?.query_map(params![status.to_string(), before, limit, starter], run)? {
+        for row in select("status = ?1")?.query_map(params![status.to_string(), before, limit, starter, root], run)? {
             found.push(row?);
         }
     }

@@ -4,6 +4,7 @@
 //! their own, and in WAL mode never wait for a writer.
 
 mod fault;
+mod feeds;
 mod holders;
 mod lists;
 mod open;
@@ -26,7 +27,7 @@ use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
 use crate::records::Query;
-use crate::{Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
+use crate::{Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 
 /// A store in one SQLite file.
 pub struct Sqlite {
@@ -115,7 +116,12 @@ impl Store for Sqlite {
         let look = move |db: &Connection| {
             Ok((queue::dead_holders(db, |holder| holders.is_alive(holder))?, queue::due(db, &looking)?))
         };
-        let (dead, due) = self.query(look).await?;
+        // It is so little work that going to another thread would be most of it.
+        let here = self.reader.try_lock().map(|db| look(&db).map_err(|error| fault::of(&self.path, &error)));
+        let (dead, due) = match here {
+            Some(found) => found?,
+            None => self.query(look).await?,
+        };
         if dead.is_empty() && due.is_empty() {
             return Ok(Vec::new());
         }
@@ -134,6 +140,30 @@ impl Store for Sqlite {
 
     async fn workers(&self) -> Result<Vec<WorkerRow>> {
         self.query(queue::workers).await
+    }
+
+    async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>> {
+        let journal = run.journal();
+        self.query(move |db| feeds::chunks(db, &journal, cursor, "LIMIT 1024")).await
+    }
+
+    async fn last_chunks(&self, run: &RunId) -> Result<Option<Chunks>> {
+        let journal = run.journal();
+        Ok(self.query(move |db| feeds::chunks(db, &journal, 0, "DESC LIMIT 1")).await?.pop())
+    }
+
+    async fn notices(&self, after: u64, limit: usize) -> Result<(Vec<(u64, String)>, u64)> {
+        self.query(move |db| feeds::notices(db, after, limit)).await
+    }
+
+    async fn mark(&self, name: &str) -> Result<Option<String>> {
+        let name = name.to_owned();
+        self.query(move |db| feeds::mark(db, &name)).await
+    }
+
+    async fn set_mark(&self, name: &str, was: Option<&str>, text: &str) -> Result<bool> {
+        let (name, was, text) = (name.to_owned(), was.map(str::to_owned), text.to_owned());
+        self.writer.submit(move |db| feeds::set_mark(db, &name, was.as_deref(), &text)).await
     }
 
     async fn records(&self, filter: RecordFilter, limit: usize) -> Result<Vec<(u64, RecordId)>> {

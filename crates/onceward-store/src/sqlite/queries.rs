@@ -6,7 +6,7 @@ use std::time::Duration;
 use onceward_core::{Digest, Epoch, JournalId, Seq};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
-use super::lists;
+use super::{feeds, lists};
 use crate::{Head, Lease, Memo, PAGE_BYTES, Row, Write, bounded};
 
 pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, holder: Option<&str>) -> Result<bool> {
@@ -28,6 +28,7 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
         let id = grow(db, write, id)?;
         write.listing.iter().try_for_each(|listing| lists::update(db, id, write, listing))?;
         write.lease.iter().try_for_each(|lease| grant(db, id, write, lease, holder))?;
+        feeds::add(db, id, write)?;
     }
     Ok(true)
 }

@@ -32,11 +32,20 @@ pub(super) fn evict(db: &Connection, holder: &str) -> Result<()> {
 pub(super) fn due(db: &Connection, claim: &Claim) -> Result<Vec<(i64, RunId)>> {
     let mut select = db.prepare_cached(
         "SELECT due_ms, journal, name FROM runs INDEXED BY runs_by_due JOIN journals ON id = journal
-         WHERE queue = ?1 AND agent = ?2 AND due_ms <= ?3 AND (?4 IS NULL OR starter = ?4) ORDER BY due_ms LIMIT ?5",
+         WHERE queue = ?1 AND agent = ?2 AND due_ms <= ?3 AND (?4 IS NULL OR starter = ?4)
+             AND (?6 IS NULL OR root = ?6)
+         ORDER BY due_ms LIMIT ?5",
     )?;
     let mut found: Vec<(i64, i64, String)> = Vec::new();
     for Assignment { agent, queue } in &claim.takes {
-        let values = params![queue, agent, bounded(claim.now.0), claim.starter, claim.limit];
+        let values = params![
+            queue,
+            agent,
+            bounded(claim.now.0),
+            claim.starter,
+            claim.limit,
+            claim.root.as_ref().map(RunId::as_str)
+        ];
         for row in select.query_map(values, |row| row.try_into())? {
             found.push(row?);
         }

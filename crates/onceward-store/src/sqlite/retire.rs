@@ -40,7 +40,8 @@ impl Retirement {
 }
 
 impl Sqlite {
-    /// Stops all writing, in every process, taking over from any other copy. If the store has been retired, returns how.
+    /// Stops all writing, in every process, taking over from any other copy. If the store has been retired, returns
+    /// how.
     pub async fn freeze(&self, attempt: i64, target: String) -> Result<Option<Retirement>> {
         let freeze = move |db: &Connection| {
             db.execute("DELETE FROM retirement WHERE NOT final", [])?;

@@ -27,6 +27,8 @@ CREATE TABLE runs (
     status     TEXT NOT NULL,
     waits      TEXT NOT NULL,
     due_ms     INTEGER,
+    root       TEXT,
+    spent      TEXT NOT NULL,
     epoch      INTEGER,
     holder     TEXT,
     expires_ms INTEGER
@@ -35,6 +37,7 @@ CREATE TABLE runs (
 CREATE INDEX runs_by_status ON runs (status, journal);
 CREATE INDEX runs_by_starter ON runs (starter, journal);
 CREATE INDEX runs_by_due ON runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL;
+CREATE INDEX runs_by_root ON runs (root, status, journal) WHERE root IS NOT NULL;
 CREATE INDEX runs_by_holder ON runs (holder) WHERE holder IS NOT NULL;
 
 CREATE TABLE workers (
@@ -54,7 +57,8 @@ CREATE TABLE records (
     performer_due TEXT,
     parent        TEXT,
     expires_ms    INTEGER,
-    stalls_ms     INTEGER
+    stalls_ms     INTEGER,
+    due_ms        INTEGER
 );
 
 CREATE INDEX records_by_principal ON records (principal);
@@ -62,8 +66,29 @@ CREATE INDEX records_by_performer ON records (performer);
 CREATE INDEX records_by_principal_due ON records (principal_due) WHERE principal_due IS NOT NULL;
 CREATE INDEX records_by_performer_due ON records (performer_due) WHERE performer_due IS NOT NULL;
 CREATE INDEX records_by_parent ON records (parent) WHERE parent IS NOT NULL;
-CREATE INDEX records_by_expiry ON records (expires_ms) WHERE expires_ms IS NOT NULL;
+CREATE INDEX records_by_due ON records (due_ms) WHERE due_ms IS NOT NULL;
 CREATE INDEX records_by_stall ON records (stalls_ms) WHERE stalls_ms IS NOT NULL;
+
+-- The runs' streams. `cursor` is the one after the batch.
+CREATE TABLE chunks (
+    journal INTEGER NOT NULL,
+    cursor  INTEGER NOT NULL,
+    data    BLOB NOT NULL,
+    UNIQUE (journal, cursor)
+);
+
+-- Lifecycle events, and how far each webhook has come through them.
+CREATE TABLE notices (
+    number  INTEGER PRIMARY KEY AUTOINCREMENT,
+    journal INTEGER NOT NULL,
+    data    TEXT NOT NULL,
+    made_ms INTEGER NOT NULL
+);
+
+CREATE TABLE marks (
+    name TEXT PRIMARY KEY,
+    data TEXT NOT NULL
+);
 
 -- Replies to requests that had an idempotency key.
 CREATE TABLE memos (

@@ -6,7 +6,9 @@ use std::time::Duration;
 use onceward_core::record::{self, RecordStatus};
 use onceward_core::run::{Assignment, Standing, Status};
 use onceward_core::{Digest, Epoch, JournalId, Limits, RecordId, RunId, Seq, Timestamp};
-use onceward_store::{Claim, Lease, Listing, Memo, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write};
+use onceward_store::{
+    Chunks, Claim, Lease, Listing, Memo, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write,
+};
 
 use crate::place::Place;
 
@@ -28,6 +30,8 @@ fn write(id: &str, at: u64, payload: &[u8]) -> Write {
         bookmark: None,
         listing: None,
         lease: None,
+        chunks: Vec::new(),
+        notices: Vec::new(),
     }
 }
 
@@ -40,6 +44,8 @@ fn with_status(status: Status, write: Write) -> Write {
             starter: "me".to_owned(),
             standing: Standing { status, waits: Vec::new() },
             leased: status == Status::Running,
+            root: None,
+            spent: Default::default(),
         })),
         ..write
     }
@@ -123,7 +129,7 @@ async fn a_lease_taken_through_a_server_outlives_the_server(place: Place) {
 
 fn claim(now: Timestamp, limit: usize) -> Claim {
     let takes = vec![Assignment { agent: "agent".to_owned(), queue: "default".to_owned() }];
-    Claim { takes, starter: None, limit, now, until: now + HOUR.into() }
+    Claim { takes, starter: None, root: None, limit, now, until: now + HOUR.into() }
 }
 
 fn now() -> Timestamp {
@@ -231,6 +237,7 @@ async fn records_are_found_by_turn_status_and_time(place: Place) {
             turns: (false, turns),
             expires: expires.map(Timestamp),
             stalls: stalls.map(Timestamp),
+            due: expires.map(Timestamp),
         };
         let write = Write {
             journal: RecordId(name.to_owned()).journal(),
@@ -253,6 +260,58 @@ async fn records_are_found_by_turn_status_and_time(place: Place) {
         assert_eq!(found.into_iter().map(|(_, id)| id.0).collect::<String>(), expected);
         assert_eq!(store.count_records(filter).await, Ok(expected.len() as u64));
     }
+}
+
+async fn chunks_are_fenced_by_their_journal_and_stored_once(place: Place) {
+    let (store, id) = (place.open().await, run("a"));
+    let batch = |end: u64, data: &[u8]| Chunks { end, data: data.to_vec() };
+    let more = |at, chunks| vec![Write { entries: Vec::new(), chunks: vec![chunks], ..write("a", at, b"") }];
+    store.append(vec![write("a", 0, b"")], None).await.unwrap();
+    for (at, chunks, is_made) in [
+        (1, batch(2, b"first"), true),
+        (1, batch(2, b"again"), true),
+        (1, batch(5, b"second"), true),
+        (9, batch(6, b"stale"), false),
+    ] {
+        assert_eq!(store.append(more(at, chunks), None).await, Ok(is_made));
+    }
+    assert_eq!(store.chunks(&id, 1).await, Ok(vec![batch(2, b"first"), batch(5, b"second")]));
+    assert_eq!(store.chunks(&id, 2).await.unwrap().first(), store.last_chunks(&id).await.unwrap().as_ref());
+}
+
+async fn a_reader_of_notices_misses_none_however_their_commits_race(place: Place) {
+    let stores = [place.open().await, place.open().await, place.open().await];
+    let mut writers = tokio::task::JoinSet::new();
+    for writer in 0..8 {
+        let store = Arc::clone(&stores[writer % 3]);
+        writers.spawn(async move {
+            for at in 0..25 {
+                let write = Write { notices: vec![format!("{writer} {at:02}")], ..write(&writer.to_string(), at, b"") };
+                store.append(vec![write], None).await.unwrap();
+            }
+        });
+    }
+    let (mut seen, mut cursor) = (std::collections::BTreeSet::new(), 0);
+    loop {
+        while writers.try_join_next().is_some() {}
+        let (was_done, (page, last)) = (writers.is_empty(), stores[seen.len() % 3].notices(cursor, 7).await.unwrap());
+        for (number, notice) in page {
+            assert!(number > cursor && seen.insert(notice));
+            cursor = number;
+        }
+        if was_done && cursor == last {
+            break;
+        }
+    }
+    assert_eq!(seen.len(), 200);
+}
+
+async fn a_mark_changes_only_from_what_it_was(place: Place) {
+    let store = place.open().await;
+    for (was, new, is_set) in [(None, "a", true), (None, "b", false), (Some("b"), "c", false), (Some("a"), "d", true)] {
+        assert_eq!(store.set_mark("m", was, new).await, Ok(is_set));
+    }
+    assert_eq!(store.mark("m").await, Ok(Some("d".to_owned())));
 }
 
 async fn a_worker_is_listed_for_as_long_as_it_says(place: Place) {
@@ -292,6 +351,9 @@ macro_rules! on_both {
 }
 
 on_both! {
+    chunks_are_fenced_by_their_journal_and_stored_once,
+    a_reader_of_notices_misses_none_however_their_commits_race,
+    a_mark_changes_only_from_what_it_was,
     an_append_to_several_journals_is_whole_or_nothing,
     of_many_appends_at_one_place_exactly_one_is_made,
     a_lease_lasts_until_it_expires_or_is_replaced,

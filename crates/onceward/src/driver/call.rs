@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use super::meter::Meter;
 use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Admission, Blocked, Slot, SlotId, State, outlived};
 use super::{Place, Shared, WaitPolicy, divergence};
@@ -27,10 +28,11 @@ pub struct Call {
 
 impl Call {
     pub(super) fn open(shared: &Arc<Shared>, place: &Place, spec: CallSpec) -> Result<Self> {
-        let CallSpec { name, args, ordered, pairing, policy } = spec;
+        let CallSpec { name, args, ordered, pairing, policy, tolls } = spec;
         let (ordered, limits) = (ordered && place.undoes.is_none(), &shared.client.options().limits);
         limits.check_name("call's name", &name)?;
         place.scope.iter().try_for_each(|scope| limits.check_name("scope's name", scope))?;
+        tolls.breaker.iter().try_for_each(|breaker| limits.check_name("breaker's name", &breaker.name))?;
         let kind = match policy {
             Policy::Step(_) => CallKind::Step,
             Policy::Effect { .. } => CallKind::Effect,
@@ -83,6 +85,7 @@ impl Call {
             call: run::Call { key, ordered, overlapped: false, args },
             place: place.clone(),
             record: None,
+            meter: Meter::new(tolls),
             news: 0,
             admission,
             activity: Activity::Busy,
@@ -105,6 +108,7 @@ impl Call {
     pub async fn start(&self) -> Result<Action> {
         self.admit().await?;
         self.stay_on_record(|slot| slot.outcome_at().is_some()).await?;
+        self.check_repeats().await?;
         self.advance().await
     }
 
@@ -128,7 +132,7 @@ impl Call {
         let on_record = slot.record.as_ref().map(|record| (record.seq, record.cancelled.is_some()));
         let is_news =
             slot.admission == Admission::Admitted && !over(&state, slot) && !matches!(on_record, Some((_, true)));
-        let report = is_news.then(|| report_of(&state, slot, fact));
+        let report = is_news.then(|| report_of(&mut state, self.id, fact)).flatten();
         state.slots.entry(self.id).and_modify(|slot| slot.cancelled = true);
         state.leave_order(self.id);
         if let (Policy::Map | Policy::First | Policy::Loop, Some((seq, _))) = (&self.policy, on_record) {
@@ -152,7 +156,17 @@ impl Call {
     /// Ends the call, and lets the next outcome be delivered.
     pub fn close(&self) {
         self.marker.lock().take();
-        self.shared.state.lock().close(self.id);
+        let mut state = self.shared.state.lock();
+        // An attempt that is given up half way has still cost something.
+        let is_metered = state.is_metered;
+        let rider = state.slots.get_mut(&self.id).and_then(|slot| slot.rider(&Fact::Billed, is_metered));
+        if let Some(report) =
+            rider.and_then(|rider| Some(Report { rider: Some(rider), ..report_of(&mut state, self.id, Fact::Billed)? }))
+        {
+            drop(state.post(self.id, report));
+            self.shared.flush();
+        }
+        state.close(self.id);
     }
 
     /// In a replay check, stops a call here for good unless the record can take it further.
@@ -184,8 +198,9 @@ impl Call {
         };
         let Some(due) = self.slot(progress)? else { return self.deliver().await.map(Action::Deliver) };
         self.sleep_until(due).await?;
-        self.may_begin().await?;
+        self.pass_tolls().await?;
         self.note_called()?;
+        self.note_executing()?;
         Ok(Action::Execute(None))
     }
 
@@ -250,7 +265,7 @@ impl Call {
                 return None;
             }
             let mut outcome = ended.outcome.clone();
-            if let (Outcome::Error(error), CallKind::Step) = (&mut outcome, record.key.kind) {
+            if let (Outcome::Error(error), CallKind::Step | CallKind::Child) = (&mut outcome, record.key.kind) {
                 error.steps = vec![record.seq];
             }
             let delivery = Delivery { outcome, by_hand: ended.by_hand };
@@ -267,8 +282,8 @@ impl Call {
         let item = if let Fact::Item { index, .. } = fact { Some(index) } else { None };
         let (receipt, ordered) = {
             let mut state = self.shared.state.lock();
-            let slot = state.slots.get(&self.id).ok_or(Error::Stopped)?;
-            let (report, ordered) = (report_of(&state, slot, fact), slot.call.ordered);
+            let report = report_of(&mut state, self.id, fact).ok_or(Error::Stopped)?;
+            let ordered = report.call.ordered;
             (state.post(self.id, report), ordered)
         };
         if ordered {
@@ -301,7 +316,7 @@ impl Call {
         self.until(|state, id| (!state.parking).then(|| state.set(id, Activity::Busy))).await
     }
 
-    async fn wait_for_ever(&self, blocked: Blocked) -> Error {
+    pub(super) async fn wait_for_ever(&self, blocked: Blocked) -> Error {
         let stay = |state: &mut State, id| {
             state.set(id, Activity::Waiting(blocked.clone()));
             state
@@ -355,8 +370,10 @@ impl Call {
     }
 }
 
-fn report_of(state: &State, slot: &Slot, fact: Fact) -> Report {
-    Report { call: run::Call { overlapped: state.replay.overlapped(&slot.call.key.site), ..slot.call.clone() }, fact }
+fn report_of(state: &mut State, id: SlotId, fact: Fact) -> Option<Report> {
+    let slot = state.slots.get_mut(&id)?;
+    let call = run::Call { overlapped: state.replay.overlapped(&slot.call.key.site), ..slot.call.clone() };
+    Some(Report { call, rider: slot.rider(&fact, state.is_metered), fact })
 }
 
 impl Drop for Call {

@@ -1,7 +1,5 @@
 //! Carrying out the core's moves for one effect.
 
-use std::time::Duration;
-
 use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
 use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
@@ -9,13 +7,9 @@ use tokio::time::Instant;
 
 use super::call::Call;
 use super::spec::{Action, Policy};
-use super::state::{Activity, Blocked, Slot};
-use crate::client::poll_pause;
+use super::state::{Blocked, Slot};
 use crate::operation::Receipt;
 use crate::random;
-
-/// How often an effect asks again for a business key whose holder is stuck, while the rest of its run goes on.
-const CHECK_EVERY: Duration = Duration::from_millis(250);
 
 impl Call {
     /// Records what a lookup found, and says what to do next.
@@ -53,13 +47,17 @@ impl Call {
                 Move::Execute if announced.take().is_some_and(|at| at.elapsed() > lease / 3) => {
                     self.shared.look_for_news().await.map_err(|_| Error::Stopped)?;
                 }
-                Move::Execute if self.shared.state.lock().halted.is_none() => return Ok(Action::Execute(Some(key))),
+                Move::Execute if self.shared.state.lock().halted.is_none() => {
+                    return self.note_executing().map(|()| Action::Execute(Some(key)));
+                }
                 Move::Execute => return self.withhold(attempt, "the run was stopping").await.and(Err(Error::Stopped)),
                 Move::Withhold => self.withhold(attempt, "its key ran out before it could be sent").await?,
                 Move::Attempt(due) if self.is_still_due(due, news).await? => {
                     announced = Some(Instant::now());
-                    self.report(Fact::Again { after: attempt }).await?;
-                    self.slot(|slot| slot.tries.attempted())?;
+                    match self.report(Fact::Again { after: attempt }).await? {
+                        Receipt::Blocked(wait) => self.stand_by(wait, u32::MAX).await?,
+                        _ => self.slot(|slot| slot.tries.attempted())?,
+                    }
                 }
                 Move::Lookup(due) if self.is_still_due(due, news).await? => {
                     self.note_called()?;
@@ -102,21 +100,22 @@ impl Call {
             self.may_begin().await?;
             sent = Instant::now();
             let begin = Fact::Begin { key: key.clone(), terms: policy.terms, once: once.clone(), approval: *approval };
-            let Receipt::OnceHeld { run, effect, in_flight } = self.report(begin).await? else { break };
-            if in_flight {
-                self.set(Activity::Busy);
-                self.nap(poll_pause(round)).await?;
-            } else {
-                let name = self.slot(|slot| slot.call.key.site.name.clone())?;
-                let reason = format!(
-                    "{name} depends on the effect at entry {effect} of run {run}, which had no outcome when this run looked"
-                );
-                let mut wait = Wait::new(WaitKind::Held, &name, effect, json!({"reason": reason, "holder": run}));
-                // The entry is another run's, so it may not tell this wait from others.
-                wait.id = format!("{}-{}", wait.id, self.id);
-                self.set(Activity::Waiting(Blocked::Wait(Box::new(wait))));
-                self.nap(CHECK_EVERY).await?;
-            }
+            let wait = match self.report(begin).await? {
+                Receipt::Blocked(wait) => wait,
+                Receipt::OnceHeld { in_flight: true, .. } => None,
+                Receipt::OnceHeld { run, effect, .. } => {
+                    let name = self.slot(|slot| slot.call.key.site.name.clone())?;
+                    let reason = format!(
+                        "{name} depends on the effect at entry {effect} of run {run}, which had no outcome when this run looked"
+                    );
+                    let mut wait = Wait::new(WaitKind::Held, &name, effect, json!({"reason": reason, "holder": run}));
+                    // The entry is another run's, so it may not tell this wait from others.
+                    wait.id = format!("{}-{}", wait.id, self.id);
+                    Some(wait)
+                }
+                _ => break,
+            };
+            self.stand_by(wait, round).await?;
         }
         self.shared.state.lock().occupy(&self.place, true);
         self.slot(|slot| slot.tries.attempts = 1).map(|()| sent)

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use onceward_core::run::{Attempt, Fact, Frame, Loop, Pairing, Progress, Replay, StepPolicy};
+use onceward_core::run::{Attempt, Fact, Frame, Loop, Progress, Replay, StepPolicy};
 use onceward_core::{Error, Result, Seq, Value};
 
 use super::Place;
@@ -124,8 +124,7 @@ impl Call {
         if !self.slot(|slot| slot.call.ordered && slot.record.is_some())? {
             return Ok(());
         }
-        let (name, policy) = (Replay::RAISED.to_owned(), Policy::Step(StepPolicy::default()));
-        let spec = CallSpec { name, args: Value::default(), ordered: true, pairing: Pairing::Exact, policy };
+        let spec = CallSpec::new(Replay::RAISED, Value::default(), true, Policy::Step(StepPolicy::default()));
         let marker = Self::open(&self.shared, &self.place.scope(&self.seq()?.to_string()), spec)?;
         if let Action::Execute(_) = marker.start().await? {
             marker.attempted(Attempt::Returned(Value::default())).await?;

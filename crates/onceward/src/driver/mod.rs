@@ -12,11 +12,13 @@ mod divergence;
 mod effect;
 mod first;
 mod frame;
+mod meter;
 mod outbox;
 mod rehearsal;
 mod shift;
 mod spec;
 mod state;
+mod stream;
 mod supervisor;
 mod waits;
 mod worker;
@@ -25,7 +27,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Ending, Frame, Origin, Replay};
+use onceward_core::run::{Ending, Frame, Origin, Replay, Task};
 use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Timestamp, Value};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -33,12 +35,13 @@ use tokio::sync::Notify;
 
 pub use self::call::Call;
 pub use self::frame::{LoopAt, Turn};
+pub use self::meter::{Execution, Tolls};
 pub use self::spec::{Action, CallSpec, Delivery, Policy};
 use self::state::{Activity, State};
 pub use self::waits::WaitPolicy;
-pub use self::worker::{Job, Notice, Worker, WorkerSpec};
+pub use self::worker::{Notice, Worker, WorkerSpec};
 use crate::client::{Client, poll_pause};
-use crate::operation::{Acquire, Acquired, EffectView, Lease, Start};
+use crate::operation::{Acquire, Acquired, Calling, EffectView, Lease, Start};
 
 /// How often a caller that sleeps through a timer looks whether the run has been paused or cancelled.
 const LOOK_WHILE_ASLEEP: Duration = Duration::from_secs(1);
@@ -84,7 +87,7 @@ pub enum Opened {
 /// A lease on a run. Dropping it gives the lease back, in the background.
 pub struct Driver {
     shared: Arc<Shared>,
-    input: Value,
+    agent: Calling,
     undos: Vec<EffectView>,
 }
 
@@ -103,12 +106,13 @@ impl Driver {
     ///
     /// A failed run is retried if `retry` is set, unless it failed while we waited: that failure is our outcome too.
     pub async fn open(client: &Client, start: &Start, mut retry: bool) -> Result<Opened> {
-        let Start { run, agent, input, queue } = start.clone();
+        let Start { run, agent, input, queue, budget } = start.clone();
         if let Some(request) = &client.options().replay {
             let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, &agent).await }.await;
             return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| request.conclude(&Err(error)))));
         }
-        let (mut round, first) = (0, Acquire { run, agent, input, queue, ttl: client.options().lease.into(), retry });
+        let (mut round, first) =
+            (0, Acquire { run, agent, input, queue, budget, ttl: client.options().lease.into(), retry });
         loop {
             let request = Acquire { retry, ..first.clone() };
             (retry, round) = (false, round + 1);
@@ -123,7 +127,7 @@ impl Driver {
 
     /// Asks for the lease once. If it is too soon, says how long to pause.
     async fn acquire(client: Client, request: Acquire, round: u32) -> Result<ControlFlow<Opened, Duration>> {
-        let (run, input) = (request.run.clone(), request.input.clone());
+        let (run, agent) = (request.run.clone(), Calling { name: request.agent.clone(), input: request.input.clone() });
         Ok(match client.persist(request).await? {
             Acquired::Busy => ControlFlow::Continue(poll_pause(round)),
             Acquired::Asleep(due) => {
@@ -132,25 +136,37 @@ impl Driver {
             }
             Acquired::Waiting(waits) => return Err(client.waiting(&run, waits)),
             Acquired::Ended(outcome) => ControlFlow::Break(Opened::Ended(outcome)),
-            Acquired::Lease(lease) => ControlFlow::Break(Opened::Driving(Self::leased(client, run, lease, input))),
+            Acquired::Lease(lease) => ControlFlow::Break(Opened::Driving(Self::leased(client, run, *lease, agent))),
         })
     }
 
-    fn leased(client: Client, run: RunId, lease: Lease, input: Value) -> Self {
-        let state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
-        Self::new(client, run, lease.epoch, state, input, lease.undos)
+    /// `asked` is what to call, unless the lease says otherwise.
+    fn leased(client: Client, run: RunId, lease: Lease, asked: Calling) -> Self {
+        let mut state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
+        (state.is_metered, state.stream) = (lease.metered, stream::Stream::from(lease.stream));
+        Self::new(client, run, lease.epoch, state, lease.agent.unwrap_or(asked), lease.undos)
     }
 
-    fn new(client: Client, run: RunId, epoch: Epoch, state: State, input: Value, undos: Vec<EffectView>) -> Self {
+    fn new(client: Client, run: RunId, epoch: Epoch, state: State, agent: Calling, undos: Vec<EffectView>) -> Self {
         let (state, tasks) = (Mutex::new(state), Handle::current());
         let shared = Arc::new(Shared { client, run, epoch, state, wire: Default::default(), tasks });
         tokio::spawn(supervisor::supervise(Arc::clone(&shared)));
-        Self { shared, input, undos }
+        Self { shared, agent, undos }
+    }
+
+    /// The run's id.
+    pub fn run(&self) -> &RunId {
+        &self.shared.run
+    }
+
+    /// The name of the agent to call. After a hand-off it is not the one that the run was started with.
+    pub fn agent(&self) -> &str {
+        &self.agent.name
     }
 
     /// What the agent is to be called with.
     pub fn input(&self) -> &Value {
-        &self.input
+        &self.agent.input
     }
 
     /// The effects to undo, in this order, before the agent is called. Each undo is an effect at [`Place::undoing`].
@@ -185,6 +201,15 @@ impl Driver {
             return Ok(());
         }
         Err(self.release().await)
+    }
+
+    /// Passes the run to another agent, once its effects have ended. Returns when the driver has halted.
+    pub async fn hand_off(&self, task: Task) -> Result<()> {
+        // What the core would refuse must not halt the driver: it is the agent's error.
+        self.limits().check_name("agent's name", &task.agent).and(onceward_core::run::Run::hand_off(&task))?;
+        self.shared.drain(&Place::default(), format!("the agent handed the run to {}", task.agent)).await?;
+        self.shared.end(Ending::HandOff(task), None).await;
+        Err(Error::Stopped)
     }
 
     /// Halts the driver. From now on no call begins, and no cancellation is recorded.

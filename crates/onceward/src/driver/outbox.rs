@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use onceward_core::run::{Ending, Report};
+use onceward_core::run::{CallKind, Ending, Report};
 use onceward_core::{Error, Millis, Result, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -22,6 +22,8 @@ use crate::operation::{End, Receipt, Renew, ReportCalls, Reported, Request};
 
 /// What a report is taken to need besides its values.
 const LETTER_BYTES: usize = 2048;
+/// How many other runs one batch may touch. Any of them may overtake it.
+const MAX_RUNS: usize = 64;
 /// The least time that a write is given once the caller has been interrupted.
 const LEAVE: Duration = Duration::from_secs(2);
 
@@ -50,10 +52,11 @@ impl State {
 
     /// Takes the first letter, and those after it that fit in `room` bytes: a server bounds a request's size.
     fn take_batch(&mut self, room: usize) -> Vec<Letter> {
-        let mut bytes = 0;
-        let fits = |letter: &&Letter| {
-            bytes += LETTER_BYTES + letter.report.values().map(|value| value.text().len()).sum::<usize>();
-            bytes <= room
+        let (mut bytes, mut runs) = (0, 0);
+        let fits = |Letter { report, .. }: &&Letter| {
+            bytes += LETTER_BYTES + report.values().map(|value| value.text().len()).sum::<usize>();
+            runs += usize::from(report.deed().is_some() || report.call.key.kind == CallKind::Child);
+            bytes <= room && runs <= MAX_RUNS
         };
         let count = self.outbox.iter().take_while(fits).count().max(1).min(self.outbox.len());
         self.overflows = count < self.outbox.len();
@@ -96,19 +99,38 @@ impl Shared {
     }
 
     async fn send_batch(&self, even_nothing: bool) {
-        let (letters, seen, released) = {
+        let (letters, stream, seen, released) = {
             let mut state = self.state.lock();
-            (state.take_batch(self.client.options().limits.payload_bytes), state.seen, state.released)
+            let (stream, goes_alone) = state.stream.take();
+            state.overflows = goes_alone;
+            let letters =
+                if goes_alone { Vec::new() } else { state.take_batch(self.client.options().limits.payload_bytes) };
+
+            (letters, stream, state.seen, state.released)
         };
-        if released || (letters.is_empty() && !even_nothing) {
+        if released || (letters.is_empty() && stream.is_none() && !even_nothing) {
             return;
         }
-        let (reports, senders): (Vec<_>, Vec<_>) =
-            letters.into_iter().map(|it| (it.report, (it.from, it.reply))).unzip();
+        let (reports, senders): (Vec<_>, Vec<_>) = letters
+            .into_iter()
+            .map(|it| {
+                let call = it.report.rider.as_ref().map(|_| it.report.call.clone());
+                (it.report, (it.from, call, it.reply))
+            })
+            .unzip();
         let rehearsed = self.state.lock().rehearsal.as_mut().map(|rehearsal| rehearsal.record(&reports));
         let recorded = match rehearsed {
             Some(recorded) => recorded,
-            None => self.write(ReportCalls { run: self.run.clone(), epoch: self.epoch, seen, reports }).await,
+            None => {
+                self.write(ReportCalls {
+                    run: self.run.clone(),
+                    epoch: self.epoch,
+                    seen,
+                    reports,
+                    stream: stream.clone(),
+                })
+                .await
+            }
         };
         let mut state = self.state.lock();
         state.unanswered -= senders.len();
@@ -119,7 +141,10 @@ impl Shared {
             Ok(recorded) => recorded,
             // A write that failed may have been made. Only a fresh load can tell, so the agent must not go on from
             // here.
-            Err(error) => return state.halt(error),
+            Err(error) => {
+                stream.into_iter().for_each(|unsent| state.stream.put_back(unsent));
+                return state.halt(error);
+            }
         };
         state.seen = len;
         if std::mem::replace(&mut state.paused, paused) != paused {
@@ -128,11 +153,16 @@ impl Shared {
         }
         news.into_iter().for_each(|record| state.hear(record));
         cancelled.into_iter().for_each(|cancelled| state.halt(cancelled));
-        for ((from, reply), receipt) in senders.into_iter().zip(receipts) {
+        for ((from, call, reply), receipt) in senders.into_iter().zip(receipts) {
             let receipt = match receipt {
                 Receipt::Record(record) => {
                     state.learn(from, *record);
                     Receipt::Noted
+                }
+                Receipt::Begun { record, reservation } => {
+                    call.into_iter().for_each(|call| state.begin(from, call, reservation));
+                    record.into_iter().for_each(|record| state.learn(from, *record));
+                    Receipt::Begun { record: None, reservation }
                 }
                 receipt => receipt,
             };
@@ -175,7 +205,7 @@ impl Shared {
         if let Some(finished) = self.end_rehearsal(&ending) {
             return finished;
         }
-        let finishing = matches!(ending, Ending::Finish(_));
+        let (finishing, handing) = (matches!(ending, Ending::Finish(_)), matches!(ending, Ending::HandOff(_)));
         let ended: Result<_> = self.write(End { run: self.run.clone(), epoch: self.epoch, ending }).await;
         if matches!(ended, Ok(None)) {
             self.send_queued(true).await;
@@ -194,7 +224,8 @@ impl Shared {
                 // A renewal that raced this ending may have taken it for a lost lease.
                 state.halted.take_if(|reason| matches!(reason, Error::LeaseLost(_)));
                 // A run that needs nobody is opened again, which sleeps through its timers.
-                let needs_nobody = waits.iter().all(|wait| wait.kind == WaitKind::Timer);
+                let needs_nobody =
+                    waits.iter().all(|wait| wait.kind.passes() || (handing && wait.kind == WaitKind::Paused));
                 state.halt(if needs_nobody {
                     Error::LeaseLost(self.run.clone())
                 } else {

@@ -12,7 +12,7 @@ use onceward_core::{Epoch, Error, Result, RunId, Seq, WaitKind};
 use super::state::State;
 use super::{Driver, Shared};
 use crate::Client;
-use crate::operation::{Entries, Receipt, Reported};
+use crate::operation::{Calling, Entries, Receipt, Reported};
 use crate::options::ReplayRequest;
 
 pub(super) struct Rehearsal {
@@ -44,13 +44,20 @@ impl Driver {
             }
             entries.extend(page);
         }
-        let script = Script::new(run, &entries)?;
+        let script = Script::new(run, agent, &entries)?;
         if script.run.agent != agent {
             return Err(Error::Conflict(format!("run {run} is of the agent {}, not {agent}", script.run.agent)));
         }
         let (mut state, input) = (State::new(script.replay(), Seq(0)), script.run.input.clone());
         state.rehearsal = Some(Rehearsal { script, beyond: None, latest: HashMap::new() });
-        Ok(Self::new(client.clone(), run.clone(), Epoch(0), state, input, Vec::new()))
+        Ok(Self::new(
+            client.clone(),
+            run.clone(),
+            Epoch(0),
+            state,
+            Calling { name: agent.to_owned(), input },
+            Vec::new(),
+        ))
     }
 }
 
@@ -78,11 +85,12 @@ impl Rehearsal {
 impl Shared {
     /// Ends a replay check, if this is one, and returns whether its agent finished as recorded.
     pub(super) fn end_rehearsal(&self, ending: &Ending) -> Option<bool> {
-        let mut state = self.state.lock();
-        let Rehearsal { script, beyond, .. } = state.rehearsal.as_ref()?;
+        let state = &mut *self.state.lock();
+        let Rehearsal { script, beyond, .. } = state.rehearsal.as_mut()?;
         let judge = |ended| script.judge(ended, state.replay.first_unclaimed(), beyond.as_ref());
         let verdict = match ending {
             Ending::Finish(outcome) => judge(Some(outcome)),
+            Ending::HandOff(task) => script.judge_handoff(task, state.replay.first_unclaimed()),
             Ending::Park { waits, .. } => match waits.iter().find(|wait| wait.kind == WaitKind::Diverged) {
                 Some(wait) => Err(script.differs(wait.seq, wait.reason())),
                 None => judge(None),

@@ -1,5 +1,5 @@
-//! How a run that has no outcome leaves its worker. It must not simply go back to its queue if the next worker would meet
-//! the same trouble at once.
+//! How a run that has no outcome leaves its worker. It must not simply go back to its queue if the next worker would
+//! meet the same trouble at once.
 
 use onceward_core::Error;
 use tokio::sync::watch;

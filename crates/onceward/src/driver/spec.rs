@@ -1,11 +1,11 @@
 //! What an SDK and the driver say to each other about a call.
 
-use onceward_core::run::{EffectPolicy, Pairing, StepPolicy};
-use onceward_core::{Outcome, Value};
+use onceward_core::run::{CallKind, Deed, EffectPolicy, Pairing, StepPolicy, Task};
+use onceward_core::{Limits, Outcome, Result, RunId, Value};
 
 #[cfg(doc)]
 use super::Call;
-use super::WaitPolicy;
+use super::{Tolls, WaitPolicy};
 
 /// A call as an SDK describes it.
 #[derive(Clone, Debug)]
@@ -20,6 +20,45 @@ pub struct CallSpec {
     pub pairing: Pairing,
     /// What sort of call it is.
     pub policy: Policy,
+    /// What a step or an effect declares besides.
+    pub tolls: Tolls,
+}
+
+impl CallSpec {
+    /// A call with nothing but its policy.
+    pub fn new(name: impl Into<String>, args: Value, ordered: bool, policy: Policy) -> Self {
+        Self { name: name.into(), args, ordered, pairing: Pairing::Exact, policy, tolls: Tolls::default() }
+    }
+
+    /// The effect that starts a child, and returns its id.
+    pub fn spawn(task: Task, ordered: bool) -> Self {
+        Self::deed(format!("spawn {}", task.agent), task.input.clone(), Deed::Spawn(task), ordered)
+    }
+
+    /// The effect that sends another run a signal.
+    pub fn signal(run: RunId, name: &str, value: Value, ordered: bool) -> Result<Self> {
+        let args = Value::parse(
+            format!(r#"{{"run":{},"value":{}}}"#, serde_json::json!(run), value.text()),
+            &Limits::CEILING,
+        )?;
+        Ok(Self::deed(format!("signal {name}"), args, Deed::Signal { run, name: name.to_owned(), value }, ordered))
+    }
+
+    /// The wait for the outcome of another run.
+    pub fn join(run: &RunId, ordered: bool) -> Result<Self> {
+        let policy = Policy::Wait(WaitPolicy { kind: CallKind::Child, schema: Value::default(), deadline: None });
+        Ok(Self::new("result", Value::from_plain(run.as_str().into(), &Limits::CEILING)?, ordered, policy))
+    }
+
+    fn deed(name: String, args: Value, deed: Deed, ordered: bool) -> Self {
+        let policy = Policy::Effect { policy: EffectPolicy::default(), once: None, approval: false };
+        // Many children on one task is a way to sample, and not a loop.
+        let max_repeats = Tolls::default().max_repeats.filter(|_| !matches!(deed, Deed::Spawn(_)));
+        Self {
+            tolls: Tolls { deed: Some(deed), max_repeats, ..Tolls::default() },
+            ..Self::new(name, args, ordered, policy)
+        }
+    }
 }
 
 /// The sort of a call, with what is declared about it.

@@ -9,9 +9,11 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::Place;
+use super::meter::{Meter, Repeat};
 use super::outbox::Letter;
 use super::rehearsal::Rehearsal;
 use super::shift::Shift;
+use super::stream::Stream;
 
 pub(super) type SlotId = u64;
 
@@ -38,6 +40,11 @@ pub(super) struct State {
     /// The length of the journal, when last heard of.
     pub(super) seen: Seq,
     pub(super) paused: bool,
+    /// Whether there is a budget over the run.
+    pub(super) is_metered: bool,
+    /// How often each call has been made since a wait last ended.
+    pub(super) repeats: HashMap<Repeat, u32>,
+    pub(super) stream: Stream,
     /// Set if a worker took the run.
     pub(super) shift: Option<Shift>,
     /// Set if this is a replay check.
@@ -60,6 +67,7 @@ pub(super) struct Slot {
     pub(super) call: run::Call,
     pub(super) place: Place,
     pub(super) record: Option<CallRecord>,
+    pub(super) meter: Meter,
     /// How many times the record has changed.
     pub(super) news: u64,
     pub(super) admission: Admission,
@@ -148,6 +156,9 @@ impl State {
             replay,
             seen,
             paused: false,
+            is_metered: false,
+            repeats: HashMap::new(),
+            stream: Stream::default(),
             shift: None,
             rehearsal: None,
             slots: BTreeMap::new(),
@@ -213,6 +224,9 @@ impl State {
             self.replay.enqueue(&record);
         }
         self.by_record.insert(record.seq, id);
+        if matches!(&record.ended, Some(it) if matches!(it.outcome, onceward_core::Outcome::Result(_))) {
+            self.stream.finish(&record.key);
+        }
         let effect = record.effect().map(|effect| (&effect.stage, effect.once.is_some()));
         let (affecting, has_once) =
             effect.map_or((false, false), |(stage, once)| (matches!(stage, run::Stage::InFlight { .. }), once));

@@ -2,6 +2,7 @@
 //!
 //! It runs on a thread of the engine's, so an agent that blocks its interpreter keeps its lease.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -110,7 +111,11 @@ fn review(state: &mut State, grace: Duration) -> Review {
         Activity::Waiting(Blocked::Wait(wait)) => Some((**wait).clone()),
         _ => None,
     };
-    Review::Park(Box::new(Park { waits: state.slots.values().filter_map(own_wait).collect(), mismatch, stirs }))
+    let mut waits: Vec<_> = state.slots.values().filter_map(own_wait).collect();
+    // Many calls may wait for one budget or breaker.
+    let mut seen = HashSet::new();
+    waits.retain(|wait| seen.insert((wait.id.clone(), wait.name.clone())));
+    Review::Park(Box::new(Park { waits, mismatch, stirs }))
 }
 
 /// Stops waiting for recorded steps that the code no longer makes, where they only hold up the order of delivery.

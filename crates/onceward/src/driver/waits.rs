@@ -47,7 +47,10 @@ impl Call {
             let is_short =
                 |due: &Timestamp| Duration::from(clock.now().until(*due)) <= SHORT_TIMER && !clock.is_virtual();
             match open.map(|due| due.filter(|due| *kind == CallKind::Timer && is_short(due))) {
-                _ if ended => return self.deliver().await.map(Action::Deliver),
+                _ if ended => {
+                    self.shared.state.lock().repeats.clear();
+                    return self.deliver().await.map(Action::Deliver);
+                }
                 None => {
                     self.may_begin().await?;
                     self.report(Fact::Await { schema: schema.clone(), deadline: *deadline }).await?;

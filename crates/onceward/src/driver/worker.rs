@@ -16,7 +16,8 @@ use tokio::time::{sleep, timeout};
 use super::shift::{Parting, Shift, Stage};
 use super::{Driver, Shared};
 use crate::Client;
-use crate::operation::{FindDue, PickUp, Picked, RenewWorker, StartWorker, StopWorker};
+use crate::client::poll_pause;
+use crate::operation::{Calling, FindDue, PickUp, Picked, RenewWorker, StartWorker, StopWorker, Surveyed};
 
 const MAX_CONCURRENCY: usize = 100_000;
 /// How long one request for due runs waits, and how long to pause after one that failed.
@@ -47,21 +48,10 @@ impl Default for WorkerSpec {
     }
 }
 
-/// A run that a worker has taken.
-#[non_exhaustive]
-pub struct Job {
-    /// Its id.
-    pub run: RunId,
-    /// The name of the agent to call.
-    pub agent: String,
-    /// Its lease.
-    pub driver: Driver,
-}
-
 /// What a worker has for its SDK.
 pub enum Notice {
     /// A run to drive.
-    Job(Job),
+    Job(Driver),
     /// Something to log. The worker goes on.
     Trouble(String),
 }
@@ -70,12 +60,18 @@ pub enum Notice {
 pub struct Worker {
     notices: Mutex<mpsc::UnboundedReceiver<Result<Notice>>>,
     stop: watch::Sender<Stage>,
+    client: Client,
+    takes: watch::Sender<Vec<Assignment>>,
+    root: Option<RunId>,
 }
 
 #[derive(Clone)]
 struct Foreman {
     client: Client,
     spec: Arc<WorkerSpec>,
+    takes: watch::Receiver<Vec<Assignment>>,
+    /// If set, it takes only the descendants of this run.
+    root: Option<RunId>,
     notices: mpsc::UnboundedSender<Result<Notice>>,
     stop: watch::Receiver<Stage>,
     quarantine: Arc<Semaphore>,
@@ -90,12 +86,59 @@ impl Worker {
         spec.takes.sort_unstable();
         spec.takes.dedup();
         let id = client.execute(StartWorker { name: spec.name.clone(), takes: spec.takes.clone() }).await?;
+        client.execute(RenewWorker { worker: id, ttl: client.options().lease.into() }).await?;
+        Ok(Self::new(client, spec, Some(id), None))
+    }
+
+    /// A worker for the descendants of `root` alone, for whoever runs that by its id. It is not listed, and gives its
+    /// steps no time to drain.
+    pub fn crew(client: &Client, root: RunId, takes: Vec<Assignment>) -> Self {
+        Self::new(client, WorkerSpec { takes, drain: Duration::ZERO, ..WorkerSpec::default() }, None, Some(root))
+    }
+
+    fn new(client: &Client, spec: WorkerSpec, id: Option<Seq>, root: Option<RunId>) -> Self {
         let ((notices, heard), (stop, stopping)) = (mpsc::unbounded_channel(), watch::channel(Stage::Working));
-        let quarantine = Arc::new(Semaphore::new(1));
-        let foreman = Foreman { client: client.clone(), spec: Arc::new(spec), notices, stop: stopping, quarantine };
-        foreman.attend(id).await?;
+        let (takes, quarantine) = (watch::Sender::new(spec.takes.clone()), Arc::new(Semaphore::new(1)));
+        let foreman = Foreman {
+            client: client.clone(),
+            spec: Arc::new(spec),
+            takes: takes.subscribe(),
+            root: root.clone(),
+            notices,
+            stop: stopping,
+            quarantine,
+        };
         tokio::spawn(foreman.work(id, stop.clone()));
-        Ok(Self { notices: Mutex::new(heard), stop })
+        Self { notices: Mutex::new(heard), stop, client: client.clone(), takes, root }
+    }
+
+    /// Has a crew take these runs too.
+    pub fn take_also(&self, more: Assignment) {
+        self.takes.send_if_modified(|takes| {
+            !takes.contains(&more) && {
+                takes.push(more);
+                true
+            }
+        });
+    }
+
+    /// Waits until the crew's root can go on, and returns `true`; or until nothing in its tree can, and returns
+    /// [`Error::Waiting`] if something there waits, and otherwise `false`.
+    pub async fn settle(&self) -> Result<bool> {
+        let Some(root) = self.root.as_ref().filter(|_| self.client.options().replay.is_none()) else {
+            return Ok(false);
+        };
+        for round in 1.. {
+            let takes = self.takes.borrow().clone();
+            match self.client.survey(root, Some(takes)).await? {
+                Surveyed::Due => return Ok(true),
+                Surveyed::Moving(next) => next.into_iter().for_each(|next| self.client.options().clock.skip_to(next)),
+                Surveyed::Still { waits, .. } if waits.is_empty() => break,
+                Surveyed::Still { waits, .. } => return Err(self.client.waiting(root, waits)),
+            }
+            sleep(poll_pause(round)).await;
+        }
+        Ok(false)
     }
 
     /// The next notice, or nothing once the worker has stopped and holds no run. An error is why it stopped by itself.
@@ -121,13 +164,14 @@ impl Drop for Worker {
 }
 
 impl Foreman {
-    async fn work(self, id: Seq, stop: watch::Sender<Stage>) {
+    async fn work(self, id: Option<Seq>, stop: watch::Sender<Stage>) {
         let slots = Arc::new(Semaphore::new(self.spec.concurrency));
         let stay_listed = async {
+            let Some(worker) = id else { return pending().await };
             loop {
                 sleep(self.client.options().lease / 3).await;
                 // Whatever is wrong, the search for due runs meets it too.
-                self.attend(id).await.ok();
+                self.client.execute(RenewWorker { worker, ttl: self.client.options().lease.into() }).await.ok();
             }
         };
         let ended = tokio::select! {
@@ -138,16 +182,12 @@ impl Foreman {
         };
         Stage::Leaving.reach(&stop);
         drop(slots.acquire_many(self.spec.concurrency as u32).await);
-        let signed = timeout(SILENCE, self.client.execute(StopWorker { worker: id })).await;
-        match ended {
-            Err(error) => drop(self.notices.send(Err(error))),
-            Ok(()) if !matches!(signed, Ok(Ok(_))) => self.report("the worker's stop could not be signed".to_owned()),
-            Ok(()) => {}
+        if let Some(worker) = id
+            && !matches!(timeout(SILENCE, self.client.execute(StopWorker { worker })).await, Ok(Ok(_)))
+        {
+            self.report("the worker's stop could not be signed".to_owned());
         }
-    }
-
-    async fn attend(&self, worker: Seq) -> Result<()> {
-        self.client.execute(RenewWorker { worker, ttl: self.client.options().lease.into() }).await
+        ended.err().map(|error| self.notices.send(Err(error)));
     }
 
     async fn stopping(&self) {
@@ -162,10 +202,21 @@ impl Foreman {
     async fn take_runs(&self, slots: &Arc<Semaphore>) -> Result<()> {
         let (mut last_trouble, slot) =
             (None, async || Arc::clone(slots).acquire_owned().await.map_err(|_| Error::Stopped));
+        // A replay check writes nothing, and so has no use for a crew.
+        if self.root.is_some() && self.client.options().replay.is_some() {
+            return Ok(());
+        }
         loop {
             drop(slot().await?);
-            let request =
-                FindDue { takes: self.spec.takes.clone(), limit: slots.available_permits(), wait: Millis::from(WAIT) };
+            self.takes.clone().wait_for(|takes| !takes.is_empty()).await.ok();
+            // What a crew takes may change.
+            let wait = Millis::from(if self.root.is_some() { WAIT / 10 } else { WAIT });
+            let request = FindDue {
+                takes: self.takes.borrow().clone(),
+                root: self.root.clone(),
+                limit: slots.available_permits(),
+                wait,
+            };
             let mut search = pin!(self.client.execute(request));
             let found = match timeout(SILENCE, &mut search).await {
                 Ok(found) => found,
@@ -204,9 +255,10 @@ impl Foreman {
             picked = self.pick_up(&run) => picked,
             () = async { self.stopping().await; sleep(SILENCE).await } => return,
         };
-        let (agent, driver, quarantine) = match picked {
-            Ok((Picked::Lease { agent, input, lease }, quarantine)) => {
-                (agent, Driver::leased(self.client.clone(), run.clone(), lease, input), quarantine)
+        let (driver, quarantine) = match picked {
+            Ok((Picked::Lease(lease), quarantine)) => {
+                let unnamed = Calling { name: String::new(), input: Default::default() };
+                (Driver::leased(self.client.clone(), run.clone(), *lease, unnamed), quarantine)
             }
             Ok((Picked::Held, _)) => return self.report(format!("run {run} is held: its workers keep dying")),
             Ok((Picked::Suspect | Picked::Nothing, _)) => return,
@@ -214,7 +266,7 @@ impl Foreman {
         };
         let shared = Arc::clone(&driver.shared);
         shared.state.lock().shift = Some(Shift::new(self.stop.clone()));
-        self.notices.send(Ok(Notice::Job(Job { run, agent, driver }))).ok();
+        self.notices.send(Ok(Notice::Job(driver))).ok();
         let watch = async {
             tokio::join!(biased; self.drain(&shared), async { sleep(QUARANTINE).await; drop(quarantine) });
             pending().await

@@ -28,7 +28,11 @@ impl Engine {
                 id(run).and(value(input)).and(check_span("lease", (*ttl).into()))
             }
             Operation::Renew(Renew { ttl, .. }) => check_span("lease", (*ttl).into()),
-            Operation::ReportCalls(ReportCalls { reports, .. }) => {
+            Operation::End(End { ending: Ending::HandOff(task), .. }) => {
+                self.limits.check_name("agent's name", &task.agent).and(value(&task.input))
+            }
+            Operation::ReportCalls(ReportCalls { reports, stream, .. }) => {
+                stream.iter().flat_map(|batch| &batch.chunks).try_for_each(|chunk| value(&chunk.value))?;
                 reports.iter().try_for_each(|it| self.check_report(it))
             }
             Operation::End(End { ending: Ending::Finish(Outcome::Error(error)), .. }) => {
@@ -60,6 +64,11 @@ impl Engine {
         let key = &report.call.key;
         self.limits.check_name("call's name", &key.site.name)?;
         key.site.scope.iter().try_for_each(|scope| self.limits.check_name("scope's name", scope))?;
+        report
+            .rider
+            .iter()
+            .flat_map(|it| &it.breaker)
+            .try_for_each(|it| self.limits.check_name("breaker's name", &it.name))?;
         report.values().try_for_each(|value| value.check(&self.limits))?;
         // An approval shows the arguments, and binds their digest.
         match report.call.args.digest()? == key.digest {

@@ -1,47 +1,89 @@
-//! One atomic change to a run, and to the business keys of its effects.
+//! One atomic change to a run, and to whatever that touches: business keys, budgets, breakers and other runs.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 use std::time::Duration;
 
 use onceward_core::access::Right;
+use onceward_core::account::Account;
+use onceward_core::breaker::Circuit;
+use onceward_core::notice::Notice;
 use onceward_core::once::{self, Once};
 use onceward_core::run::{Phase, Run};
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Timestamp};
-use onceward_store::{Lease, Listing, Memo, RunListing};
+use onceward_store::{Chunks, Lease, Listing, Memo, RunListing, Write};
 use serde::Serialize;
 
 use super::Engine;
 use super::journal::Journal;
+use super::shelf::Place;
 use crate::schema::validate;
 
 pub(super) struct Change<'a> {
-    engine: &'a Engine,
-    pub(super) id: &'a RunId,
+    pub(super) engine: &'a Engine,
+    pub(super) id: RunId,
     pub(super) run: Journal<Run>,
     /// The time of every entry in the change, and so the time at which it is decided.
     pub(super) now: Timestamp,
+    /// The other runs that it touches.
+    pub(super) kin: BTreeMap<RunId, Change<'a>>,
+    /// The budgets over the run, outermost first, once they have been needed.
+    pub(super) accounts: Vec<(Journal<Account>, Place<Account>)>,
+    pub(super) circuits: BTreeMap<Digest, Journal<Circuit>>,
+    /// The first entries of new budgets.
+    pub(super) others: Vec<Write>,
+    pub(super) chunks: Option<Chunks>,
     onces: BTreeMap<Digest, Journal<Once>>,
+    notices: Vec<String>,
+    /// How the run stood before.
     indexed: Option<RunListing>,
+    was: (Option<Epoch>, bool),
     /// The lease that the change is made under, or that it takes.
     holder: Option<Epoch>,
     new_lease: Option<Duration>,
+    place: Option<Place<Run>>,
+    /// Whether the run came off the shelf unchecked.
     remembered: bool,
+}
+
+/// The run's lease if it has one, and whether it is over.
+fn stage(run: &Run) -> (Option<Epoch>, bool) {
+    ((run.phase == Phase::Leased).then_some(run.epoch), run.is_over())
 }
 
 impl<'a> Change<'a> {
     /// Starts from the run as the store has it.
-    pub(super) async fn load(engine: &'a Engine, id: &'a RunId) -> Result<Self> {
-        Self::of(engine, id, Journal::load(engine, id.journal()).await?).unless_hidden().await
+    pub(super) async fn load(engine: &'a Engine, id: &RunId) -> Result<Self> {
+        Self::unseen(engine, id).await?.unless_hidden().await
     }
 
-    /// Starts from the run as the holder of lease `epoch` last left it.
-    pub(super) async fn under_lease(engine: &'a Engine, id: &'a RunId, epoch: Epoch) -> Result<Self> {
-        let remembered = engine.leased.take(id, epoch);
-        let change = match remembered {
-            Some(run) => Self { remembered: true, ..Self::of(engine, id, run) }.unless_hidden().await?,
-            None => Self::load(engine, id).await?,
+    /// The same, whether or not the caller may read the run.
+    pub(super) async fn unseen(engine: &'a Engine, id: &RunId) -> Result<Self> {
+        Ok(Self::of(engine, id, Journal::load(engine, id.journal()).await?))
+    }
+
+    /// The same, by way of the shelf.
+    pub(super) async fn shelved(engine: &'a Engine, id: &RunId) -> Result<Self> {
+        let (run, place) = engine.runs.fetch(engine, id.journal()).await?;
+        Ok(Self { place: Some(place), ..Self::of(engine, id, run) })
+    }
+
+    /// Starts from the run as the holder of lease `epoch` last left it, or as it is now if others may well have
+    /// written.
+    pub(super) async fn under_lease(engine: &'a Engine, id: &RunId, epoch: Epoch, is_watching: bool) -> Result<Self> {
+        let mut place = engine.runs.borrow(id.journal()).await;
+        let (run, remembered) = match place.take() {
+            Some(kept)
+                if !is_watching
+                    && kept.state.awaited().next().is_none()
+                    && kept.state.check_lease(id, epoch).is_ok() =>
+            {
+                (kept, true)
+            }
+            Some(kept) => (kept.catch_up(engine).await?, false),
+            None => (Journal::load(engine, id.journal()).await?, false),
         };
+        let change = Self { remembered, place: Some(place), ..Self::of(engine, id, run) }.unless_hidden().await?;
         if change.run.state.phase == Phase::Absent {
             return Err(engine.no_such_run(id).await);
         }
@@ -55,24 +97,32 @@ impl<'a> Change<'a> {
         if is_visible || self.run.state.phase == Phase::Absent {
             Ok(self)
         } else {
-            Err(self.engine.no_such_run(self.id).await)
+            Err(self.engine.no_such_run(&self.id).await)
         }
     }
 
     /// Starts from a fork that the store does not have yet.
-    pub(super) fn of_new(engine: &'a Engine, id: &'a RunId, run: Journal<Run>) -> Self {
-        Self { indexed: None, ..Self::of(engine, id, run) }
+    pub(super) fn of_new(engine: &'a Engine, id: &RunId, run: Journal<Run>) -> Self {
+        Self { indexed: None, was: (None, false), ..Self::of(engine, id, run) }
     }
 
-    fn of(engine: &'a Engine, id: &'a RunId, run: Journal<Run>) -> Self {
+    fn of(engine: &'a Engine, id: &RunId, run: Journal<Run>) -> Self {
         Self {
             engine,
-            id,
+            id: id.clone(),
             now: run.now(engine),
+            kin: BTreeMap::new(),
+            accounts: Vec::new(),
+            circuits: BTreeMap::new(),
+            others: Vec::new(),
+            chunks: None,
             onces: BTreeMap::new(),
+            notices: Vec::new(),
             indexed: (run.state.phase != Phase::Absent).then(|| RunListing::from(&run.state)),
+            was: stage(&run.state),
             holder: None,
             new_lease: None,
+            place: None,
             remembered: false,
             run,
         }
@@ -81,7 +131,7 @@ impl<'a> Change<'a> {
     /// Whether a live process drives the run. This is asked after the load: if a lease is taken in between, the journal
     /// has grown and the commit fails.
     pub(super) async fn is_driven(&self) -> Result<bool> {
-        Ok(self.run.state.phase == Phase::Leased && self.engine.store.is_driven(self.id).await?)
+        Ok(self.run.state.phase == Phase::Leased && self.engine.store.is_driven(&self.id).await?)
     }
 
     /// The state of a business key, with what this change has done to it.
@@ -92,16 +142,33 @@ impl<'a> Change<'a> {
         })
     }
 
+    /// The part of this change that is to the run `id`, which may be this one.
+    pub(super) async fn reach(&mut self, id: &RunId) -> Result<&mut Self> {
+        if *id == self.id {
+            return Ok(self);
+        }
+        Ok(match self.kin.entry(id.clone()) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(unloaded) => unloaded.insert(Self::unseen(self.engine, id).await?),
+        })
+    }
+
     /// Adds entries to the run, and what follows from them to the journals of business keys.
     pub(super) async fn push(&mut self, drafts: impl IntoIterator<Item = Draft>) -> Result<()> {
         for draft in drafts {
             let entry = self.run.push(self.engine, draft, self.now)?;
-            if let Some((key, event)) = once::consequence(self.id, &self.run.state, &entry) {
+            if let Some((key, event)) = once::consequence(&self.id, &self.run.state, &entry) {
                 self.push_once(key, event).await?;
             }
             if let Some(key) = once::undone(&self.run.state, &entry).and_then(|effect| effect.once) {
                 self.push_once(key, Event::OnceFreed {}).await?;
             }
+            let mut notices = Notice::of_run(&self.id, &self.run.state, &entry, None);
+            if !notices.is_empty() && matches!(entry.event, Event::RunParked { .. }) {
+                let earlier = Box::pin(self.engine.recent_park(&self.id, self.run.stored())).await?;
+                notices = Notice::of_run(&self.id, &self.run.state, &entry, earlier.as_ref());
+            }
+            self.notices.extend(notices.iter().map(|notice| serde_json::json!(notice).to_string()));
         }
         Ok(())
     }
@@ -133,8 +200,8 @@ impl<'a> Change<'a> {
         (self.holder, self.new_lease) = (Some(self.run.state.epoch), Some(ttl));
     }
 
-    /// Syncs the change, with `reply` for whoever repeats the request. Returns `false` if it was decided on a state that
-    /// has since moved, and must be decided again.
+    /// Syncs the change, with `reply` for whoever repeats the request. Returns `false` if it was decided on a state
+    /// that has since moved, and must be decided again.
     pub(super) async fn commit(self, reply: &(impl Serialize + Sync)) -> Result<bool> {
         let memo = self.engine.memo_of(self.id.journal(), reply)?;
         self.commit_with(memo).await
@@ -146,24 +213,59 @@ impl<'a> Change<'a> {
     }
 
     async fn commit_with(mut self, memo: Option<Memo>) -> Result<bool> {
-        let (engine, remote) = (self.engine, self.engine.is_remote);
-        self.run.bookmark(engine)?;
-        let current = match self.run.take_write() {
-            Some(mut write) => {
-                write.listing = Some(RunListing::from(&self.run.state))
-                    .filter(|now| self.indexed.as_ref() != Some(now))
-                    .map(Listing::Run);
-                write.lease = self.holder.zip(self.new_lease).map(|(epoch, ttl)| Lease { epoch, ttl, remote });
-                let onces = self.onces.values_mut().filter_map(Journal::take_write);
-                // Dying here leaves all of these journals grown or none, and nobody has been told either way.
-                engine.append([write].into_iter().chain(onces).collect(), memo).await?
-            }
-            None if self.remembered && !self.is_current().await? => false,
-            None => engine.append(Vec::new(), memo).await?,
-        };
-        if let Some(epoch) = self.holder.filter(|_| current && self.run.state.phase == Phase::Leased) {
-            engine.leased.keep(self.id, epoch, self.run);
+        let (engine, (lease, is_over)) = (self.engine, stage(&self.run.state));
+        if is_over && !self.was.1 {
+            Box::pin(self.announce_end()).await?;
         }
-        Ok(current)
+        if self.was.0.is_some() && self.was.0 != lease {
+            Box::pin(self.forfeit()).await?;
+        }
+        let mut writes = self.writes()?;
+        for relative in self.kin.values_mut() {
+            writes.extend(relative.writes()?);
+        }
+        // Dying here leaves all of these journals grown or none, and nobody has been told either way.
+        let is_stale = writes.is_empty() && self.remembered && !self.is_current().await?;
+        if is_stale || !engine.append(writes, memo).await? {
+            return Ok(false);
+        }
+        std::mem::take(&mut self.kin).into_values().chain([self]).for_each(Self::put_back);
+        Ok(true)
+    }
+
+    fn writes(&mut self) -> Result<Vec<Write>> {
+        let (engine, mut writes) = (self.engine, Vec::new());
+        self.run.bookmark(engine)?;
+        for (account, _) in &mut self.accounts {
+            writes.extend(account.write(engine, [])?);
+        }
+        for circuit in self.circuits.values_mut() {
+            writes.extend(circuit.write(engine, [])?);
+        }
+        writes.extend(self.onces.values_mut().filter_map(Journal::take_write).chain(self.others.drain(..)));
+        // All of it was decided on the run as it was loaded, so the run is held to that even if it gets no entry.
+        if self.run.has_staged() || self.chunks.is_some() || !writes.is_empty() {
+            let listing = Some(RunListing::from(&self.run.state)).filter(|now| self.indexed.as_ref() != Some(now));
+            let lease =
+                self.holder.zip(self.new_lease).map(|(epoch, ttl)| Lease { epoch, ttl, remote: engine.is_remote });
+            let (chunks, notices) = (self.chunks.take().into_iter().collect(), std::mem::take(&mut self.notices));
+            writes.insert(
+                0,
+                Write { listing: listing.map(Listing::Run), lease, chunks, notices, ..self.run.hand_over() },
+            );
+        }
+        Ok(writes)
+    }
+
+    fn put_back(self) {
+        self.accounts.into_iter().for_each(|(account, mut place)| *place = Some(account));
+        let is_leased = self.run.state.phase == Phase::Leased;
+        match self.place {
+            Some(mut place) if is_leased || self.holder.is_none() || self.run.state.awaited().next().is_some() => {
+                *place = Some(self.run)
+            }
+            None if is_leased && self.holder.is_some() => self.engine.runs.offer(self.id.journal(), self.run),
+            _ => {}
+        }
     }
 }

@@ -9,13 +9,14 @@ use std::sync::Arc;
 
 use onceward_core::record::Record;
 use onceward_core::run::{Run, Status};
-use onceward_core::{Error, JournalId, Result, Seq};
+use onceward_core::{Error, JournalId, Result, RunId, Seq};
 use onceward_ledger::Envelope;
 use onceward_store::{Head, Listing, Postgres, RunFilter, Sqlite, Store, Write};
 
 use super::journal::Journal;
 use super::{Engine, KeyPlace, connect, notary};
 use crate::host::Copied;
+use crate::operation::{ListWebhooks, WebhookView};
 use crate::options::Database;
 use crate::{Options, random};
 
@@ -48,6 +49,7 @@ pub(crate) async fn copy(from: &Options, to: &str) -> Result<Copied> {
 
     let is_open = job.check_target().await?;
     job.check_idle().await?;
+    job.check_webhooks().await?;
     place.keep(job.old.ledger, Some(&job.old.key))?;
     let verified = match job.source.freeze(job.attempt, job.shown.clone()).await? {
         None => match job.fill().await {
@@ -104,9 +106,20 @@ impl Move {
         }
     }
 
+    /// Events are not copied, so any that a webhook is owed would be lost.
+    async fn check_webhooks(&self) -> Result<()> {
+        match self.old.list_webhooks(ListWebhooks {}).await?.iter().find(|webhook| webhook.behind > 0) {
+            Some(WebhookView { name, .. }) => Err(Error::Conflict(format!(
+                "webhook {name} is behind, and events are not copied; let a server send them, or remove it"
+            ))),
+            None => Ok(()),
+        }
+    }
+
     /// Fills the target from the frozen source, checks it, and retires the source.
     async fn fill(&self) -> Result<crate::operation::Verified> {
         self.check_idle().await?;
+        self.check_webhooks().await?;
         if !self.target.begin_import(self.attempt).await? {
             return Err(self.occupied());
         }
@@ -147,9 +160,22 @@ impl Move {
                 }
             }
             self.send(writes).await?;
+            for run in journals.iter().filter_map(|(_, id)| id.run()) {
+                self.copy_stream(&run).await?;
+            }
             after = *last;
         }
         Ok(copied)
+    }
+
+    async fn copy_stream(&self, run: &RunId) -> Result<()> {
+        let mut cursor = 0;
+        while let chunks @ [.., last] = self.source.chunks(run, cursor).await?.as_slice() {
+            let write = Journal::<Run>::load(&self.old, run.journal()).await?.hand_over();
+            self.send(vec![Write { chunks: chunks.to_vec(), ..write }]).await?;
+            cursor = last.end;
+        }
+        Ok(())
     }
 
     /// Some entries from `at`, exactly as they are stored. The index is made afresh, from the fold.
@@ -175,6 +201,8 @@ impl Move {
             bookmark: head.bookmark,
             listing,
             lease: None,
+            chunks: Vec::new(),
+            notices: Vec::new(),
         })
     }
 

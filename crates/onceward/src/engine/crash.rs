@@ -3,8 +3,8 @@
 //! With `ONCEWARD_CRASH=before:3` the process sends itself SIGKILL just before its third commit. With `after:3` it does
 //! so once that commit is synced, before anybody hears of it.
 //!
-//! With `ONCEWARD_CRASH_LOG=FILE` each commit first adds a line to that file, and it is the lines that are counted, so a
-//! command may be several processes.
+//! With `ONCEWARD_CRASH_LOG=FILE` each commit first adds a line to that file, and it is the lines that are counted, so
+//! a command may be several processes.
 
 use std::fs::File;
 use std::io::{self, Write as _};

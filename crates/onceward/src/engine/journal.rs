@@ -33,6 +33,7 @@ pub(super) struct Journal<S> {
     review_at: usize,
     staged: Vec<Signed>,
     staged_bookmark: Option<Seq>,
+    last_kind: &'static str,
     /// For a fork that is not stored yet, the journal that stores the entry before its first.
     parent: Option<JournalId>,
 }
@@ -54,6 +55,7 @@ impl<S: Fold + Send> Journal<S> {
             review_at: BOOKMARK_COST,
             staged: Vec::new(),
             staged_bookmark: None,
+            last_kind: "",
             parent: None,
         }
     }
@@ -62,6 +64,30 @@ impl<S: Fold + Send> Journal<S> {
     pub(super) async fn load(engine: &Engine, id: JournalId) -> Result<Self> {
         let Some(head) = engine.store.head(&id).await? else { return Self::new(engine, id) };
         Self::read(engine, &Lineage::trace(engine, id, &head).await?, head.bookmark, head.len, false).await
+    }
+
+    /// Reads what others have appended since. It must have nothing staged.
+    pub(super) async fn catch_up(mut self, engine: &Engine) -> Result<Self> {
+        let (id, from) = (self.chain.journal.clone(), self.tip.next);
+        let head = engine.store.head(&id).await?;
+        let Some(head) = head.filter(|head| from > Seq(0) && head.len >= from) else {
+            return Self::load(engine, id).await;
+        };
+        if head.len == from {
+            return Ok(self);
+        }
+        let mut reader = Reader::new(engine, Lineage::trace(engine, id.clone(), &head).await?);
+        reader.packer = std::mem::take(&mut self.packer);
+        let onwards = |entry: Entry, checked: &Checked| {
+            let follows = entry.event.rewind().is_none() && checked.header.prev == self.tip.hash;
+            if follows { self.fold(&entry, checked) } else { Ok(false) }
+        };
+        reader.scan(from..head.len, onwards).await?;
+        if self.tip.next == head.len {
+            Ok(Self { packer: reader.packer, ..self })
+        } else {
+            Self::load(engine, id).await
+        }
     }
 
     /// Reads a run's journal as it stood just after entry `at`.
@@ -178,6 +204,7 @@ impl<S: Fold + Send> Journal<S> {
         })?;
         self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &engine.key)?);
         self.note(&entry);
+        self.last_kind = entry.event.kind();
         self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);
         Ok(entry)
     }
@@ -226,7 +253,21 @@ impl<S: Fold + Send> Journal<S> {
 
     /// Hands over the staged entries, if there are any.
     pub(super) fn take_write(&mut self) -> Option<Write> {
-        (!self.staged.is_empty()).then(|| Write {
+        self.has_staged().then(|| self.hand_over())
+    }
+
+    /// The kind of the last entry that is staged.
+    pub(super) fn last_staged(&self) -> Option<&'static str> {
+        self.has_staged().then_some(self.last_kind)
+    }
+
+    pub(super) fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// The same, though with no entries it only holds the journal to its length.
+    pub(super) fn hand_over(&mut self) -> Write {
+        Write {
             journal: self.chain.journal.clone(),
             at: self.stored(),
             secret: self.chain.secret.0,
@@ -236,6 +277,8 @@ impl<S: Fold + Send> Journal<S> {
             bookmark: self.staged_bookmark.take(),
             listing: None,
             lease: None,
-        })
+            chunks: Vec::new(),
+            notices: Vec::new(),
+        }
     }
 }

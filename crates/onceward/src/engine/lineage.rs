@@ -39,6 +39,11 @@ impl Lineage {
         &self.0[0].0
     }
 
+    /// The first entry that it stores itself.
+    pub(super) fn first(&self) -> Seq {
+        self.0[0].1
+    }
+
     /// The run and its ancestors, each with the position at which the next one takes over.
     pub(super) fn runs(&self) -> Vec<(RunId, Seq)> {
         self.0.iter().filter_map(|(chain, first)| Some((chain.journal.run()?, self.holder_of(*first).1))).collect()

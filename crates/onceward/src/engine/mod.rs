@@ -9,11 +9,11 @@ mod change;
 mod contracts;
 mod copy;
 mod crash;
+mod feeds;
 mod guidance;
 mod journal;
 mod key_file;
 mod keys;
-mod leased;
 mod lineage;
 mod memo;
 mod notary;
@@ -25,7 +25,12 @@ mod reports;
 mod rewind;
 mod runs;
 mod servers;
+mod shelf;
+mod swarm;
+mod tolls;
+mod tree;
 mod views;
+mod webhooks;
 mod workers;
 
 use std::path::PathBuf;
@@ -34,6 +39,8 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use onceward_core::access::Caller;
+use onceward_core::account::Account;
+use onceward_core::run::Run;
 use onceward_core::{Error, Limits, Result, StoreFault};
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::{Address, Postgres, Sqlite, Store};
@@ -41,9 +48,9 @@ use onceward_store::{Address, Postgres, Sqlite, Store};
 pub(crate) use self::copy::{abort_copy, copy};
 use self::crash::Crash;
 pub(crate) use self::key_file::KeyPlace;
-use self::leased::Leased;
 use self::memo::Repeatable;
 use self::records::Queues;
+use self::shelf::Shelf;
 use crate::operation::{Backend, Operation, Reply, Welcome};
 use crate::options::Database;
 use crate::{Clock, Options};
@@ -64,7 +71,8 @@ pub(crate) struct Engine {
     crash: Crash,
     /// When it was opened, if its store may have been out of reach until then.
     opened: Option<Instant>,
-    leased: Arc<Leased>,
+    runs: Arc<Shelf<Run>>,
+    accounts: Arc<Shelf<Account>>,
     queues: Arc<Queues>,
     known_keys: Arc<keys::Known>,
 }
@@ -111,7 +119,8 @@ impl Engine {
             clock: options.clock.clone(),
             crash,
             opened: None,
-            leased: Arc::default(),
+            runs: Arc::default(),
+            accounts: Arc::default(),
             queues: Arc::default(),
             known_keys: Arc::default(),
         }
@@ -168,6 +177,14 @@ impl Backend for Engine {
             RenewWorker => renew_worker,
             StopWorker => stop_worker,
             ListWorkers => list_workers,
+            TopUp => top_up,
+            Tree => tree,
+            Survey => survey,
+            ReadStream => read_stream,
+            Events => events,
+            AddWebhook => add_webhook,
+            RemoveWebhook => remove_webhook,
+            ListWebhooks => list_webhooks,
             Settle => settle,
             Answer => answer,
             Signal => signal,

@@ -6,11 +6,12 @@ use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKi
 
 use super::Engine;
 use super::change::Change;
-use crate::operation::{Answer, Cancel, Cancellation, Pause, Resume, Settle, Signal};
+use crate::operation::{Answer, Cancel, Cancellation, Pause, Resume, Settle, Signal, Signalled};
 use crate::schema::validate;
 
 impl Engine {
     pub(super) async fn answer(&self, Answer { run, wait, answer, by }: Answer) -> Result<()> {
+        let (run, wait) = Wait::locate(run, &wait);
         by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
         loop {
             let mut change = self.existing(&run).await?;
@@ -44,7 +45,7 @@ impl Engine {
     /// The last entry about the question `wait`, which may be in a turn that has ended.
     async fn last_word_on(&self, change: &Change<'_>, wait: &str) -> Result<Option<Entry>> {
         let Some(asked) = Wait::seq_in(wait, WaitKind::Question) else { return Ok(None) };
-        let mut reader = self.reader(change.id).await?;
+        let mut reader = self.reader(&change.id).await?;
         reader.only = Some(&["question.asked", "question.answered", "wait.expired", "wait.reopened", "run.edited"]);
         let (mut last, mut is_question) = (None::<Entry>, false);
         let note = |entry: Entry, _: &_| {
@@ -60,7 +61,7 @@ impl Engine {
         Ok(last.filter(|_| is_question))
     }
 
-    pub(super) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Seq> {
+    pub(super) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Signalled> {
         self.limits.check_name("signal's name", &name)?;
         let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
         loop {
@@ -74,8 +75,9 @@ impl Engine {
                 if let Some(first) = change.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until)
                 {
                     earlier = match self.entry(&owner, first.effect).await?.event {
-                        Event::SignalSent { value: sent, .. } if sent.digest()? == value.digest()? => {
-                            Some(first.effect)
+                        Event::SignalSent { value: sent, cursor, .. } if sent.digest()? == value.digest()? => {
+                            // A fork has a stream of its own.
+                            Some(Signalled { seq: first.effect, cursor: if owner == run { cursor } else { 0 } })
                         }
                         _ => {
                             let why =
@@ -87,11 +89,12 @@ impl Engine {
                 }
             }
             change.follow_up().await?;
-            let sent = earlier.unwrap_or(change.run.tip.next);
+            let sent =
+                earlier.unwrap_or(Signalled { seq: change.run.tip.next, cursor: self.stream_cursor(&run).await? });
             if earlier.is_none() {
-                change.push([change.run.state.signal(&run, &name, &value, validate)?]).await?;
+                change.push([change.run.state.signal(&run, &name, &value, sent.cursor, validate)?]).await?;
                 if let Some(key) = hash(&run) {
-                    change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent }).await?;
+                    change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent.seq }).await?;
                 }
                 change.follow_up().await?;
             }
@@ -102,6 +105,7 @@ impl Engine {
     }
 
     pub(super) async fn settle(&self, Settle { run, wait, finding }: Settle) -> Result<()> {
+        let (run, wait) = Wait::locate(run, &wait);
         self.steer(&run, |state, driven| state.settle(&run, &wait, &finding, driven)).await
     }
 
@@ -120,20 +124,40 @@ impl Engine {
             let mut change = self.existing(&run).await?;
             self.check_may_interrupt(&change)?;
             let driven = change.is_driven().await?;
-            change.push(change.run.state.cancel(&run, reason.as_deref(), driven)?).await?;
+            // A run that has ended cannot be cancelled, but the children that it has left running can.
+            let drafts = change.run.state.cancel(&run, reason.as_deref(), driven);
+            let refusal = drafts.as_ref().err().cloned();
+            change.push(drafts.unwrap_or_default()).await?;
             change.follow_up().await?;
             let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
-            let in_doubt = change.run.state.waits(driven);
-            let in_flight = change.run.state.waits(false).into_iter().filter(|wait| !in_doubt.contains(wait)).collect();
-            let cancellation = Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight };
-            if change.commit(&cancellation).await? {
-                return Ok(cancellation);
+            let (in_doubt, in_flight) = change.unsettled(driven);
+            let mut cancellation =
+                Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight, descendants: 0 };
+            let children: Vec<_> = change.children().await?.into_iter().map(|(_, child)| child).collect();
+            if let Some(refusal) = refusal {
+                drop(change);
+                self.cancel_descendants(&run, children, &mut cancellation).await?;
+                return if cancellation.descendants > 0 { Ok(cancellation) } else { Err(refusal) };
+            }
+            if children.is_empty() {
+                match change.commit(&cancellation).await? {
+                    true => return Ok(cancellation),
+                    false => continue,
+                }
+            }
+            change.mark_cancelled().await?;
+            if change.commit_aside().await? {
+                self.cancel_descendants(&run, children, &mut cancellation).await?;
+                return self
+                    .append(Vec::new(), self.memo_of(run.journal(), &cancellation)?)
+                    .await
+                    .map(|_| cancellation);
             }
         }
     }
 
     fn check_may_interrupt(&self, change: &Change<'_>) -> Result<()> {
-        let (id, starter) = (change.id, &change.run.state.starter);
+        let (id, starter) = (&change.id, &change.run.state.starter);
         match self.caller.reaches(Right::Interrupt, starter) {
             true => Ok(()),
             false => Err(Error::Forbidden(format!("only {starter} or an operator may signal or cancel run {id}"))),

@@ -3,6 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 
 use onceward_core::access::Right;
+use onceward_core::notice::Notice;
 use onceward_core::once::Once;
 use onceward_core::record::{Action, Record, Results};
 use onceward_core::run::{Aftermath, Run};
@@ -55,7 +56,7 @@ impl Engine {
                     let mut parent =
                         self.visible_record(parent_id).await.map_err(|error| at_fault("/parent", error))?;
                     parent.push(self, parent.state.delegate(parent_id, &self.caller, &id)?, now)?;
-                    writes.extend(self.record_write(&mut parent)?);
+                    writes.extend(self.record_write(parent_id, &mut parent)?);
                 }
             } else if !journal.state.is_visible_to(&self.caller) {
                 return Err(no_such_record(&id));
@@ -71,7 +72,7 @@ impl Engine {
         loop {
             let mut journal = self.visible_record(&id).await?;
             // A refusal for lateness must not be taken back by a clock that is set back.
-            if let Some(expiry) = self.record_write(&mut journal)? {
+            if let Some(expiry) = self.record_write(&id, &mut journal)? {
                 self.append(vec![expiry], None).await?;
                 continue;
             }
@@ -98,12 +99,15 @@ impl Engine {
         }
     }
 
-    /// Writes down the expiry of some of the records whose deadlines have passed, and returns how many.
+    /// Writes down the expiry or the stall of some of the records for which that is due, and returns how many.
     pub(crate) async fn expire_records(&self) -> Result<usize> {
         let overdue = RecordFilter { now: self.clock.now(), overdue: true, ..RecordFilter::default() };
         let mut expired = 0;
         for (_, id) in self.store.records(overdue, 100).await? {
-            if let Some(write) = self.record_write(&mut self.load_record(&id).await?)? {
+            let mut journal = self.load_record(&id).await?;
+            let now = journal.now(self);
+            journal.state.flag(now).map(|stall| journal.push(self, stall, now)).transpose()?;
+            if let Some(write) = self.record_write(&id, &mut journal)? {
                 expired += usize::from(self.append(vec![write], None).await?);
             }
         }
@@ -124,10 +128,13 @@ impl Engine {
             .ok_or_else(|| no_such_record(id))
     }
 
-    fn record_write(&self, journal: &mut Journal<Record>) -> Result<Option<Write>> {
+    fn record_write(&self, id: &RecordId, journal: &mut Journal<Record>) -> Result<Option<Write>> {
+        let notice =
+            journal.last_staged().and_then(|kind| Notice::of_record(id, &journal.state, kind, journal.tip.time));
         journal.bookmark(self)?;
         let listing = Some(Listing::Record(journal.state.standing()));
-        Ok(journal.take_write().map(|write| Write { listing, ..write }))
+        let notices = notice.iter().map(|notice| serde_json::json!(notice).to_string()).collect();
+        Ok(journal.take_write().map(|write| Write { listing, notices, ..write }))
     }
 
     /// Syncs the record with `others`. Returns nothing if they must be decided again.
@@ -137,7 +144,7 @@ impl Engine {
         mut journal: Journal<Record>,
         others: Vec<Write>,
     ) -> Result<Option<Box<RecordView>>> {
-        let writes = self.record_write(&mut journal)?.into_iter().chain(others).collect();
+        let writes = self.record_write(id, &mut journal)?.into_iter().chain(others).collect();
         let view = self.view_alone(id, &journal).await?;
         Ok(self.append(writes, self.memo_of(id.journal(), &view)?).await?.then_some(view))
     }

@@ -1,8 +1,9 @@
 //! Recording what the holder of a lease reports.
 
 use onceward_core::once::{self, Holder, Key};
-use onceward_core::run::{Call, CallRecord, Fact, Keys, Origin, Report, Ruling, Run, Stage};
-use onceward_core::{Digest, Failure, Outcome, Result};
+use onceward_core::run::{Call, CallKind, CallRecord, Fact, Keys, Origin, Report, Ruling, Run, Stage};
+use onceward_core::{Digest, Draft, Error, Event, Failure, Outcome, Result};
+use onceward_store::Chunks;
 
 use super::Engine;
 use super::change::Change;
@@ -12,10 +13,21 @@ use crate::operation::{Receipt, ReportCalls, Reported};
 impl Engine {
     pub(super) async fn report_calls(
         &self,
-        ReportCalls { run, epoch, seen, reports }: ReportCalls,
+        ReportCalls { run, epoch, seen, reports, stream }: ReportCalls,
     ) -> Result<Reported> {
+        let begins =
+            reports.iter().any(|it| matches!(it.fact, Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping));
+        let data =
+            stream.as_ref().map(serde_json::to_vec).transpose().map_err(|error| Error::Invalid(error.to_string()))?;
+        let chunks = stream.zip(data).map(|(batch, data)| Chunks { end: batch.end, data });
         loop {
-            let mut change = Change::under_lease(self, &run, epoch).await?;
+            let is_watching = (reports.is_empty() && chunks.is_none()) || reports.iter().any(|it| it.deed().is_some());
+            let mut change = Change::under_lease(self, &run, epoch, is_watching).await?;
+            if begins && change.follow_ancestors().await? {
+                change.commit_aside().await?;
+                continue;
+            }
+            change.chunks.clone_from(&chunks);
             let others_wrote = change.run.stored() != seen;
             let mut refusals = Vec::with_capacity(reports.len());
             for report in &reports {
@@ -28,13 +40,20 @@ impl Engine {
             let receipt = |(refusal, report): (Option<Receipt>, &Report)| {
                 // A map's record grows with its items, and the reporter of an item has no use for it.
                 let record = || state.find(&report.call.key).filter(|_| !matches!(report.fact, Fact::Item { .. }));
-                refusal.unwrap_or_else(|| {
-                    record().map_or(Receipt::Noted, |record| Receipt::Record(Box::new(record.clone())))
-                })
+                let record = || record().cloned().map(Box::new);
+                match refusal {
+                    Some(Receipt::Begun { reservation, .. }) => Receipt::Begun { record: record(), reservation },
+                    Some(refusal) => refusal,
+                    None => record().map_or(Receipt::Noted, Receipt::Record),
+                }
             };
             let reported = Reported {
                 receipts: refusals.into_iter().zip(&reports).map(receipt).collect(),
-                news: if others_wrote || followed { state.changed_since(seen).cloned().collect() } else { Vec::new() },
+                news: if others_wrote || followed || reports.iter().any(|it| it.deed().is_some()) {
+                    state.changed_since(seen).cloned().collect()
+                } else {
+                    Vec::new()
+                },
                 len: change.run.tip.next,
                 paused: state.paused.is_some(),
                 cancelled: state.cancellation(&run),
@@ -45,8 +64,34 @@ impl Engine {
         }
     }
 
-    /// Returns a receipt only if the report could not be taken.
+    /// Returns a receipt only if there is more to say than how the call now stands.
     async fn take_report(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
+        let Some(rider) = &report.rider else { return self.rule_on(change, report).await };
+        if let Some(bill) = rider.bill {
+            change.charge(&report.call.key.site.name, bill).await?;
+        }
+        if let (Some(breaker), Fact::Stepped { attempt, .. } | Fact::Attempted { attempt, .. }) =
+            (&rider.breaker, &report.fact)
+        {
+            change.inform(breaker, attempt).await?;
+        }
+        self.rule_on(change, report).await
+    }
+
+    /// Adds `drafts`, which begin an attempt, if budgets and breakers allow one.
+    async fn attempt(&self, change: &mut Change<'_>, report: &Report, drafts: Vec<Draft>) -> Result<Option<Receipt>> {
+        let reservation = match change.admit(report).await? {
+            Ok(reservation) => reservation,
+            Err(blocked) => return Ok(Some(blocked)),
+        };
+        change.push(drafts).await?;
+        if let Some((deed, record)) = report.deed().zip(change.run.state.find(&report.call.key)) {
+            Box::pin(change.carry_out(record.seq, deed)).await?;
+        }
+        Ok(Some(Receipt::Begun { record: None, reservation }))
+    }
+
+    async fn rule_on(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
         let mut keys = Keys::new();
         loop {
             return match change.run.state.rule(report, &keys, change.now)? {
@@ -57,13 +102,29 @@ impl Engine {
                     };
                     let mut holder = change.once(hash).await?.state.holder.clone();
                     // An outcome can be read, and so handed on, only once it is stored.
-                    if let Some(own) = holder.as_mut().filter(|holder| holder.run == *change.id) {
+                    if let Some(own) = holder.as_mut().filter(|holder| holder.run == change.id) {
                         own.completed.take_if(|seq| *seq >= change.run.stored());
                     }
                     keys.insert(key, (hash, holder));
                     continue;
                 }
-                Ruling::Write(drafts) => change.push(drafts).await.map(|()| None),
+                Ruling::Proceed => self.attempt(change, report, Vec::new()).await,
+                Ruling::Write(drafts)
+                    if drafts
+                        .iter()
+                        .any(|it| matches!(it.event, Event::EffectBegun { .. } | Event::EffectRetried {})) =>
+                {
+                    self.attempt(change, report, drafts).await
+                }
+                Ruling::Write(drafts) => {
+                    let again = change.run.state.is_awaiting_again(&report.call.key);
+                    change.push(drafts).await?;
+                    let child = || change.run.state.find(&report.call.key)?.open_wait()?.child.clone();
+                    if let Some(child) = (report.call.key.kind == CallKind::Child).then(child).flatten() {
+                        Box::pin(change.look_in_on(&child, again)).await?;
+                    }
+                    Ok(None)
+                }
                 Ruling::Unchanged => Ok(None),
                 Ruling::TooLate => Ok(Some(Receipt::TooLate)),
                 Ruling::Unsettled => Ok(Some(Receipt::Unsettled)),
@@ -108,7 +169,7 @@ impl Engine {
             let stage = run.call(holder.effect).and_then(CallRecord::effect).map(|effect| &effect.stage);
             matches!(stage, Some(Stage::InDoubt { .. } | Stage::Cleared { .. }))
         };
-        if holder.run == *change.id {
+        if holder.run == change.id {
             return Ok(!stuck(&change.run.state));
         }
         // In this order, an effect that ends between the two reads is seen to be over, and not to be orphaned.

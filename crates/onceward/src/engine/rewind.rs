@@ -29,6 +29,7 @@ impl Engine {
                 change.run.state.edit(&then.state, amended, Rewind::to(target.at, then.spans()?, left_behind), since);
             change.run.go_back_to(then);
             change.push(drafts).await?;
+            change.look_in_on_all().await?;
             change.follow_up().await?;
             if change.commit(&rewound).await? {
                 return Ok(rewound);
@@ -67,6 +68,7 @@ impl Engine {
         let holder = self.reader(&run).await?.lineage.holder_of(at).0.journal.clone();
         let mut change = Change::of_new(self, &new, then.into_fork(new.journal(), holder));
         change.push(forked).await?;
+        change.look_in_on_all().await?;
         let rewound = Rewound { at, left_behind };
         if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit(&rewound).await?) {
             return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
@@ -85,15 +87,15 @@ impl Engine {
         let target = match at {
             None => run.run.state.target(None, amendment)?,
             Some(at) => {
-                let then = Journal::<Run>::load_at(self, run.id, at).await?;
-                let target = then.state.target(Some(&self.entry(run.id, at).await?), amendment)?;
+                let then = Journal::<Run>::load_at(self, &run.id, at).await?;
+                let target = then.state.target(Some(&self.entry(&run.id, at).await?), amendment)?;
                 if target.at == at {
                     return Ok((target, then));
                 }
                 target
             }
         };
-        Ok((target, Journal::load_at(self, run.id, target.at).await?))
+        Ok((target, Journal::load_at(self, &run.id, target.at).await?))
     }
 
     /// Reads on from `from`. Also returns the effects found that have not been undone.
@@ -103,10 +105,10 @@ impl Engine {
         mut since: Aftermath,
         from: Seq,
     ) -> Result<(Aftermath, Vec<Leftover>)> {
-        let mut reader = self.reader(run.id).await?;
+        let mut reader = self.reader(&run.id).await?;
         reader.only = Some(Aftermath::KINDS);
         let see = |entry, checked: &onceward_ledger::Checked| {
-            since.see(checked.header.journal.run().as_ref().unwrap_or(run.id), &entry);
+            since.see(checked.header.journal.run().as_ref().unwrap_or(&run.id), &entry);
             Ok(true)
         };
         reader.scan(from..run.run.stored(), see).await?;

@@ -1,33 +1,41 @@
 //! The operations that move a run through its life.
 
-use onceward_core::run::{Acquisition, Phase};
-use onceward_core::{Error, Millis, Result, RunId, Wait};
+use onceward_core::run::{Acquisition, Phase, Task};
+use onceward_core::{Epoch, Error, Event, Millis, Result, RunId, Value, Wait};
+use serde::Serialize;
 
 use super::Engine;
 use super::change::Change;
-use crate::operation::{Acquire, Acquired, End, Lease, Renew, Start};
+use crate::operation::{Acquire, Acquired, Calling, End, Lease, Renew, Start, StreamBatch};
 
 impl Engine {
-    pub(super) async fn start(&self, Start { run, agent, input, queue }: Start) -> Result<()> {
-        self.limits.check_name("agent's name", &agent)?;
+    pub(super) async fn start(&self, Start { run, agent, input, queue, budget }: Start) -> Result<()> {
+        let task = Task { agent, input, queue, budget };
         loop {
             let mut change = self.own_or_new(&run).await?;
-            change.push(change.run.state.start(&run, &agent, &input, queue.as_deref())?).await?;
+            change.start(&task).await?;
             if change.commit(&()).await? {
                 return Ok(());
             }
         }
     }
 
-    pub(super) async fn acquire(&self, Acquire { run, agent, input, queue, ttl, retry }: Acquire) -> Result<Acquired> {
-        self.limits.check_name("agent's name", &agent)?;
+    pub(super) async fn acquire(
+        &self,
+        Acquire { run, agent, input, queue, budget, ttl, retry }: Acquire,
+    ) -> Result<Acquired> {
+        let task = Task { agent, input, queue, budget };
         // A caller that is only waiting its turn need not load the journal to hear that it must wait on.
         if !retry && self.store.is_driven(&run).await? && self.check_visible(&run).await.is_ok() {
             return Ok(Acquired::Busy);
         }
         loop {
             let mut change = self.own_or_new(&run).await?;
-            change.push(change.run.state.start(&run, &agent, &input, queue.as_deref())?).await?;
+            change.start(&task).await?;
+            if change.follow_ancestors().await? {
+                change.commit_aside().await?;
+                continue;
+            }
             change.follow_up().await?;
             let is_spared = self.is_remote && self.is_newly_reachable();
             let driven = is_spared || change.is_driven().await?;
@@ -38,29 +46,51 @@ impl Engine {
                 Acquisition::Asleep(due) => return Ok(Acquired::Asleep(due)),
                 Acquisition::Ended(outcome) => return Ok(Acquired::Ended(outcome)),
             }
-            let lease = Acquired::Lease(self.grant(&mut change, ttl).await?);
-            if change.commit(&lease).await? {
+            let (state, has_children) = (&change.run.state, change.run.state.awaited().next().is_some());
+            let handed = state.is_handed_off().then(|| (state.agent.clone(), state.input.clone()));
+            if let Some(lease) = self.grant(change, ttl, handed, Acquired::Lease).await? {
+                if retry && has_children {
+                    self.requeue_descendants(&run).await?;
+                }
                 return Ok(lease);
             }
         }
     }
 
-    /// Completes a change that has taken the run's lease.
-    pub(super) async fn grant(&self, change: &mut Change<'_>, ttl: Millis) -> Result<Lease> {
+    /// Commits a change that has taken the run's lease, and returns the `reply` made of that, unless it was overtaken.
+    pub(super) async fn grant<T: Serialize + Sync>(
+        &self,
+        mut change: Change<'_>,
+        ttl: Millis,
+        agent: Option<(String, Value)>,
+        reply: fn(Box<Lease>) -> T,
+    ) -> Result<Option<T>> {
         change.hold(ttl.into());
         change.run.bookmark(self)?;
-        let state = &change.run.state;
-        Ok(Lease {
+        let (run, state) = (change.id.clone(), &change.run.state);
+        let mut lease = Box::new(Lease {
             epoch: state.epoch,
             len: change.run.tip.next,
             calls: state.calls().cloned().collect(),
             keep_before: state.keep_before,
             undos: self.effect_views(&state.undos()).await?,
-        })
+            agent: agent.map(|(name, input)| Calling { name, input }),
+            metered: !state.budgets.is_empty(),
+            stream: StreamBatch::default(),
+        });
+        let committed = if self.repeatable.is_some() {
+            change.commit(&reply(lease.clone())).await?
+        } else {
+            change.commit_aside().await?
+        };
+        if committed && lease.epoch > Epoch(1) {
+            lease.stream = self.stream_end(&run).await?;
+        }
+        Ok(committed.then(|| reply(lease)))
     }
 
     /// Loads a run that is to be started if it does not exist. Ids are shared, so another's cannot just look absent.
-    async fn own_or_new<'a>(&'a self, id: &'a RunId) -> Result<Change<'a>> {
+    async fn own_or_new(&self, id: &RunId) -> Result<Change<'_>> {
         Change::load(self, id).await.map_err(|error| match error {
             Error::NotFound(_) => Error::Conflict(format!("the id {id} is not available to this key; choose another")),
             error => error,
@@ -72,14 +102,21 @@ impl Engine {
         if self.store.renew(&run, epoch, ttl.into()).await? {
             return Ok(());
         }
-        self.leased.take(&run, epoch);
+
         Err(Error::LeaseLost(run))
     }
 
     pub(super) async fn end(&self, End { run, epoch, ending }: End) -> Result<Option<Vec<Wait>>> {
         loop {
-            let mut change = Change::under_lease(self, &run, epoch).await?;
-            change.push(change.run.state.end(&ending, change.run.stored())).await?;
+            let mut change = Change::under_lease(self, &run, epoch, false).await?;
+            let drafts = change.run.state.end(&ending, change.run.stored())?;
+            let parked = match drafts.last().map(|draft| &draft.event) {
+                Some(Event::RunParked { waits }) => waits.as_slice(),
+                _ => &[],
+            };
+            if change.await_top_up(parked).await? {
+                change.push(drafts).await?;
+            }
             let cancelled = change.run.state.cancellation(&run);
             if cancelled.is_some() {
                 change.follow_up().await?;

@@ -1,11 +1,14 @@
 //! The operations that only read runs, and the one that reads everything.
 
 use onceward_core::access::Right;
+use onceward_core::account::Account;
 use onceward_core::api_key::ApiKey;
+use onceward_core::breaker::Circuit;
 use onceward_core::once::Once;
 use onceward_core::record::{Record, Versions};
 use onceward_core::run::{Phase, Run, Status};
-use onceward_core::{Entry, Error, Result, RunId, Seq};
+use onceward_core::webhook::Webhook;
+use onceward_core::{Entry, Error, Event, Result, RunId, Seq};
 use onceward_store::RunFilter;
 
 use super::Engine;
@@ -68,6 +71,9 @@ impl Engine {
             started: *began,
             updated: tip.time,
             forked_from,
+            parent: run.ancestors.last().cloned(),
+            spent: run.spent,
+            budgets: if at.is_none() { self.budget_views(run).await? } else { Vec::new() },
             calls: views,
         }))
     }
@@ -78,7 +84,7 @@ impl Engine {
             Moment::Seq(seq) => return Ok(seq),
             Moment::Time(time) => time,
         };
-        let lineage = self.reader(run.id).await?.lineage;
+        let lineage = self.reader(&run.id).await?.lineage;
         let (mut low, mut high) = (0, run.run.stored().0);
         while low < high {
             let middle = low.midpoint(high);
@@ -104,7 +110,7 @@ impl Engine {
         Ok(entries)
     }
 
-    pub(super) async fn list(&self, List { status, mut before, limit }: List) -> Result<RunPage> {
+    pub(super) async fn list(&self, List { status, mut before, limit, root }: List) -> Result<RunPage> {
         // The index has a run as running until somebody notices that its holder is dead.
         let indexed_as = match status {
             Some(idle @ (Status::Queued | Status::Waiting)) => vec![idle, Status::Running],
@@ -114,7 +120,10 @@ impl Engine {
         loop {
             let rows = self
                 .store
-                .runs(RunFilter { statuses: indexed_as.clone(), before, ..self.own_runs() }, limit + 1)
+                .runs(
+                    RunFilter { statuses: indexed_as.clone(), before, root: root.clone(), ..self.own_runs() },
+                    limit + 1,
+                )
                 .await?;
             if rows.is_empty() {
                 return Ok(RunPage { runs, next: None });
@@ -133,6 +142,7 @@ impl Engine {
                         queue: row.queue,
                         status,
                         waits,
+                        spent: row.spent,
                         entries: row.entries,
                         updated: row.updated,
                     });
@@ -153,6 +163,9 @@ impl Engine {
                     "once" => Journal::<Once>::audit(self, id).await?,
                     "record" => Journal::<Record>::audit(self, id).await?,
                     "contract" => Journal::<Versions>::audit(self, id).await?,
+                    "budget" => Journal::<Account>::audit(self, id).await?,
+                    "breaker" => Journal::<Circuit>::audit(self, id).await?,
+                    "webhook" => Journal::<Webhook>::audit(self, id).await?,
                     "key" => Journal::<ApiKey>::audit(self, id).await?,
                     _ => Journal::<System>::audit(self, id).await?,
                 };
@@ -171,14 +184,18 @@ impl Engine {
 
     /// A reader of a run that is known to exist.
     pub(super) async fn reader(&self, run: &RunId) -> Result<Reader<'_>> {
-        let journal = run.journal();
+        self.reader_of(run.journal()).await
+    }
+
+    /// The same, for any journal.
+    pub(super) async fn reader_of(&self, journal: onceward_core::JournalId) -> Result<Reader<'_>> {
         let head =
             self.store.head(&journal).await?.ok_or_else(|| Error::tampered(&journal, Seq(0), "it is missing"))?;
         Ok(Reader::new(self, Lineage::trace(self, journal, &head).await?))
     }
 
     /// Loads a run that must exist.
-    pub(super) async fn existing<'a>(&'a self, id: &'a RunId) -> Result<Change<'a>> {
+    pub(super) async fn existing(&self, id: &RunId) -> Result<Change<'_>> {
         let change = Change::load(self, id).await?;
         if change.run.state.phase == Phase::Absent { Err(self.no_such_run(id).await) } else { Ok(change) }
     }
@@ -186,7 +203,11 @@ impl Engine {
     /// Hides a run that is not the caller's to read, without loading it.
     pub(super) async fn check_visible(&self, id: &RunId) -> Result<()> {
         let Some(name) = self.caller.confined_to(Right::ReadRuns) else { return Ok(()) };
-        match self.store.head(&id.journal()).await?.is_some() && self.entry(id, Seq(0)).await?.actor == name {
+        let starter = |first: Entry| match first.event {
+            Event::RunStarted { descent: Some(descent), .. } => descent.starter,
+            _ => first.actor,
+        };
+        match self.store.head(&id.journal()).await?.is_some() && starter(self.entry(id, Seq(0)).await?) == name {
             true => Ok(()),
             false => Err(self.no_such_run(id).await),
         }

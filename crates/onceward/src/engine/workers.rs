@@ -18,9 +18,9 @@ use crate::options::check_span;
 /// How often an idle worker looks for due runs. A look is one probe of an index, and works through any pooler.
 const POLL: Duration = Duration::from_millis(50);
 /// The longest that one request waits, so that a server can stop.
-const MAX_WAIT: Duration = Duration::from_secs(2);
+pub(super) const MAX_WAIT: Duration = Duration::from_secs(2);
 /// How long a run that one worker has found is hidden from the others.
-const HIDDEN_FOR: Millis = Millis(3_000);
+pub(super) const HIDDEN_FOR: Millis = Millis(3_000);
 /// The most runs that one request finds, and the most agents and queues that it may name.
 const MAX_COUNT: usize = 1_000;
 
@@ -40,11 +40,11 @@ impl Engine {
         self.caller.confined_to(Right::Drive).map(str::to_owned)
     }
 
-    pub(super) async fn find_due(&self, FindDue { takes, limit, wait }: FindDue) -> Result<Vec<RunId>> {
+    pub(super) async fn find_due(&self, FindDue { takes, root, limit, wait }: FindDue) -> Result<Vec<RunId>> {
         self.check_takes(&takes)?;
         let (limit, now, deadline) =
             (limit.clamp(1, MAX_COUNT), self.clock.now(), Instant::now() + MAX_WAIT.min(wait.into()));
-        let mut claim = Claim { takes, starter: self.starter(), limit, now, until: now + HIDDEN_FOR };
+        let mut claim = Claim { takes, starter: self.starter(), root, limit, now, until: now + HIDDEN_FOR };
         loop {
             let found = self.store.claim(&claim).await?;
             if !found.is_empty() || Instant::now() >= deadline {
@@ -60,6 +60,10 @@ impl Engine {
         check_span("lease", ttl.into())?;
         loop {
             let mut change = self.existing(&run).await?;
+            if change.follow_ancestors().await? {
+                change.commit_aside().await?;
+                continue;
+            }
             change.follow_up().await?;
             let is_spared = change.run.state.phase == Phase::Leased && self.is_newly_reachable();
             let (driven, mut unblocked) = (is_spared || change.is_driven().await?, false);
@@ -68,16 +72,19 @@ impl Engine {
                 unblocked = unblocked || self.is_in_flight(&change, &holder).await?;
             }
             let picked = match change.run.state.pick_up(&run, change.now, driven, unblocked, suspects)? {
-                Pick::Nothing => return Ok(Picked::Nothing),
-                Pick::Suspect => return Ok(Picked::Suspect),
-                Pick::Hold(drafts) => change.push(drafts).await.map(|()| Picked::Held)?,
+                Pick::Nothing => Some(Picked::Nothing),
+                Pick::Suspect => Some(Picked::Suspect),
+                Pick::Hold(drafts) => {
+                    change.push(drafts).await?;
+                    change.commit(&Picked::Held).await?.then_some(Picked::Held)
+                }
                 Pick::Lease(drafts) => {
                     change.push(drafts).await?;
-                    let (agent, input) = (change.run.state.agent.clone(), change.run.state.input.clone());
-                    Picked::Lease { agent, input, lease: self.grant(&mut change, ttl).await? }
+                    let agent = (change.run.state.agent.clone(), change.run.state.input.clone());
+                    self.grant(change, ttl, Some(agent), Picked::Lease).await?
                 }
             };
-            if change.commit(&picked).await? {
+            if let Some(picked) = picked {
                 return Ok(picked);
             }
         }

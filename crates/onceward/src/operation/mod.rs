@@ -5,6 +5,8 @@
 
 #![allow(missing_docs, reason = "each operation and view describes its own fields")]
 
+mod driving;
+mod feeds;
 mod plain;
 mod records;
 mod views;
@@ -13,18 +15,20 @@ pub mod wire;
 use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
-use onceward_core::run::{Amendment, Assignment, CallRecord, Ending, Finding, ForkEffects, Report, Status};
-use onceward_core::{Entry, Epoch, Error, Millis, Outcome, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
+use onceward_core::run::{Amendment, Assignment, Ending, Finding, ForkEffects, Report, Status};
+use onceward_core::{Budget, Entry, Epoch, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
+pub use self::driving::{Acquired, Calling, Lease, Picked, Receipt, Reported, Surveyed};
+pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::plain::Difference;
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
 pub use self::views::{
-    CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage, RunSummary, RunView, Verified,
-    Welcome, WorkerView,
+    BranchView, BudgetView, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage,
+    RunSummary, RunView, Signalled, Verified, Welcome, WorkerView,
 };
 
 /// Something that serves the table.
@@ -122,19 +126,25 @@ macro_rules! operations {
 
 operations! {
     /// Queues a run, unless the same one exists.
-    "start" writes Drive: Start { run: RunId, agent: String, input: Value, queue: Option<String> } -> ();
+    "start" writes Drive: Start {
+        run: RunId, agent: String, input: Value, queue: Option<String>, budget: Option<Budget>
+    } -> ();
     /// Starts a run if need be, and takes its lease for `ttl`. `retry` takes up a failed run again.
     "acquire" writes Drive: Acquire {
-        run: RunId, agent: String, input: Value, queue: Option<String>, ttl: Millis, retry: bool
+        run: RunId, agent: String, input: Value, queue: Option<String>, budget: Option<Budget>, ttl: Millis, retry: bool
     } -> Acquired;
     /// Makes a lease last for `ttl` from now.
     "renew" writes Drive: Renew { run: RunId, epoch: Epoch, ttl: Millis } -> ();
     /// Records what the holder of a lease reports, with one sync, and tells it what is new since entry `seen`.
-    "report_calls" writes Drive: ReportCalls { run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report> } -> Reported;
+    "report_calls" writes Drive: ReportCalls {
+        run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report>, stream: Option<StreamBatch>
+    } -> Reported;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
-    /// Finds up to `limit` runs that are due, waiting up to two seconds for one. No other caller finds them for a moment.
-    "find_due" writes Drive: FindDue { takes: Vec<Assignment>, limit: usize, wait: Millis } -> Vec<RunId>;
+    /// Finds up to `limit` runs that are due, waiting up to two seconds for one. Each is briefly hidden from others.
+    "find_due" writes Drive: FindDue {
+        takes: Vec<Assignment>, root: Option<RunId>, limit: usize, wait: Millis
+    } -> Vec<RunId>;
     /// Takes a run's lease for `ttl`, if it is due. Unless `suspects` is set, not if it may be what kills workers.
     "pick_up" writes Drive: PickUp { run: RunId, ttl: Millis, suspects: bool } -> Picked;
     /// Signs that a worker has started. That entry is its id.
@@ -149,13 +159,13 @@ operations! {
     "settle" writes Operate: Settle { run: RunId, wait: String, finding: Finding } -> ();
     /// Answers a question or an approval, perhaps on behalf of `by`.
     "answer" writes Answer: Answer { run: RunId, wait: String, answer: Value, by: Option<String> } -> ();
-    /// Sends a signal, and returns its entry. Sending it again with the same `key` does nothing.
-    "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Seq;
+    /// Sends a signal. Sending it again with the same `key` does nothing.
+    "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Signalled;
     /// Lets a run's calls finish, and starts no new one.
     "pause" writes Operate: Pause { run: RunId, reason: Option<String> } -> ();
-    /// Ends a pause, and queues a stuck or failed run again. `keep_recorded` lets the steps so far stand for changed ones.
+    /// Ends a pause, and requeues a stuck or failed run. `keep_recorded` lets the steps so far stand for changed ones.
     "resume" writes Operate: Resume { run: RunId, keep_recorded: bool } -> ();
-    /// Ends a run for good.
+    /// Ends a run for good, and its descendants.
     "cancel" writes Interrupt: Cancel { run: RunId, reason: Option<String> } -> Cancellation;
     /// Changes the checkpoint or step's result at `at`, or else the latest checkpoint. The run goes on from there.
     "edit" writes Operate: Edit { run: RunId, at: Option<Seq>, amendment: Amendment } -> Rewound;
@@ -169,8 +179,24 @@ operations! {
     "describe" reads ReadRuns: Describe { run: RunId, at: Option<Moment>, calls: usize } -> Box<RunView>;
     /// Reads up to `limit` entries of a run from `from`. It may return fewer, and returns none only at the end.
     "entries" reads ReadRuns: Entries { run: RunId, from: Seq, limit: usize } -> Vec<Entry>;
-    /// Lists runs, newest first, going on from the `next` of an earlier page.
-    "list" reads ReadRuns: List { status: Option<Status>, before: Option<u64>, limit: usize } -> RunPage;
+    /// Lists a run and its descendants, each before its own children, as they stand or as they stood `at` a moment.
+    "tree" reads ReadRuns: Tree { run: RunId, at: Option<Moment> } -> Vec<BranchView>;
+    /// Tells whether anything in a run's tree can go on. A caller that drives some of it itself says what it `takes`.
+    "survey" reads ReadRuns: Survey { run: RunId, takes: Option<Vec<Assignment>> } -> Surveyed;
+    /// Adds to the nearest budget over a run, and wakes the runs that wait for it.
+    "top_up" writes Operate: TopUp { run: RunId, more: Budget } -> BudgetView;
+    /// Reads a run's stream from `cursor`, waiting up to two seconds for a chunk.
+    "read_stream" reads ReadRuns: ReadStream { run: RunId, cursor: u64, wait: Millis } -> StreamPage;
+    /// Reads the lifecycle events after `cursor`, waiting up to two seconds for one. With no cursor, gives the latest.
+    "events" reads Audit: Events { cursor: Option<u64>, wait: Millis } -> EventPage;
+    /// Has servers send events to `url` from now on. The secret that signs them is shown only in this reply.
+    "add_webhook" writes Operate: AddWebhook { name: String, url: String, types: Option<Vec<String>> } -> WebhookView;
+    /// Stops that.
+    "remove_webhook" writes Operate: RemoveWebhook { name: String } -> ();
+    /// Lists the webhooks, and how far behind each is.
+    "list_webhooks" reads Operate: ListWebhooks {} -> Vec<WebhookView>;
+    /// Lists runs, or the descendants of a `root`, newest first, going on from the `next` of an earlier page.
+    "list" reads ReadRuns: List { status: Option<Status>, before: Option<u64>, limit: usize, root: Option<RunId> } -> RunPage;
 
     /// Declares an intent. The caller is its principal.
     "declare" writes Work: Declare { declaration: Declaration } -> Box<RecordView>;
@@ -209,71 +235,4 @@ operations! {
 pub enum Moment {
     Seq(Seq),
     Time(Timestamp),
-}
-
-/// The reply to [`Acquire`].
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Acquired {
-    /// The caller has the lease.
-    Lease(Lease),
-    /// The run is paused.
-    Waiting(Vec<Wait>),
-    /// The run waits for nothing but this time.
-    Asleep(Timestamp),
-    /// A live process has it.
-    Busy,
-    /// The run is over.
-    Ended(Outcome),
-}
-
-/// The reply to [`PickUp`].
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Picked {
-    /// The caller has the lease.
-    Lease { agent: String, input: Value, lease: Lease },
-    /// The run may be what kills workers, and is given only to one that asks for it as such.
-    Suspect,
-    /// It has killed too many, and has now been parked.
-    Held,
-    /// It is not due.
-    Nothing,
-}
-
-/// A lease on a run whose journal has `len` entries: the `calls` to replay, and the effects to undo before that.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Lease {
-    pub epoch: Epoch,
-    pub len: Seq,
-    pub calls: Vec<CallRecord>,
-    pub keep_before: Option<Seq>,
-    pub undos: Vec<EffectView>,
-}
-
-/// A receipt for each report, and the `news`: the calls that somebody else, or time, has changed.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct Reported {
-    pub receipts: Vec<Receipt>,
-    pub news: Vec<CallRecord>,
-    pub len: Seq,
-    pub paused: bool,
-    pub cancelled: Option<Error>,
-}
-
-/// What came of one report.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "snake_case")]
-pub enum Receipt {
-    /// The call's record as it now stands.
-    Record(Box<CallRecord>),
-    /// There is nothing to send back.
-    Noted,
-    /// The call's turn or item has ended without it.
-    TooLate,
-    /// The turn or item cannot end: an effect in it has no outcome.
-    Unsettled,
-    /// The effect cannot begin, as the one at entry `effect` of `run` has its business key. That one is either
-    /// `in_flight` in a live process, or stuck.
-    OnceHeld { run: RunId, effect: Seq, in_flight: bool },
 }

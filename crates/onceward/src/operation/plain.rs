@@ -4,7 +4,7 @@ use onceward_core::{Json, Outcome, Result, Value};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{CallView, Cancellation, EffectView, Rewound, RunView};
+use super::{CallView, Cancellation, Chunk, EffectView, Rewound, RunView};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {
@@ -34,7 +34,8 @@ impl RunView {
         };
         let run = json!({
             "id": self.id, "agent": self.agent, "queue": self.queue, "status": self.status,
-            "unattended": self.unattended, "forked_from": self.forked_from,
+            "unattended": self.unattended, "forked_from": self.forked_from, "parent": self.parent,
+            "spent": self.spent, "budgets": self.budgets,
             "started": self.started, "updated": self.updated, "entries": self.entries, "input": self.input.plain()?,
             "state": self.state.as_ref().map(Value::plain).transpose()?, "waits": self.waits,
             "calls": self.calls.iter().map(call).collect::<Result<Json>>()?,
@@ -74,7 +75,8 @@ impl RunView {
         }
         plain["calls"] = calls.into();
         plain["waits"] = self.waits.iter().map(|wait| format!("{} {}", wait.kind, wait.name)).collect();
-        let incidental = ["id", "unattended", "forked_from", "started", "updated", "entries"];
+        let incidental =
+            ["id", "unattended", "parent", "spent", "budgets", "forked_from", "started", "updated", "entries"];
         plain
             .as_object_mut()
             .into_iter()
@@ -97,6 +99,14 @@ pub struct Difference {
     pub after: Option<Json>,
 }
 
+impl Chunk {
+    /// The view as plain JSON.
+    pub fn plain(&self) -> Result<Json> {
+        let Self { cursor, call, name, value, superseded } = self;
+        Ok(json!({"cursor": cursor, "call": call, "name": name, "value": value.plain()?, "superseded": superseded}))
+    }
+}
+
 impl Rewound {
     /// The view as plain JSON.
     pub fn plain(&self) -> Result<Json> {
@@ -107,6 +117,9 @@ impl Rewound {
 impl Cancellation {
     /// The view as plain JSON.
     pub fn plain(&self) -> Result<Json> {
-        Ok(json!({"happened": effects(&self.happened)?, "in_doubt": self.in_doubt, "in_flight": self.in_flight}))
+        let Self { happened, in_doubt, in_flight, descendants } = self;
+        Ok(
+            json!({"happened": effects(happened)?, "in_doubt": in_doubt, "in_flight": in_flight, "descendants": descendants}),
+        )
     }
 }

@@ -2,7 +2,7 @@
 
 use onceward_core::access::{Caller, Role};
 use onceward_core::run::{Assignment, CallKind, Origin, Status};
-use onceward_core::{Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
+use onceward_core::{Budget, Cost, Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -24,7 +24,43 @@ pub struct RunView {
     pub started: Timestamp,
     pub updated: Timestamp,
     pub forked_from: Option<Origin>,
+    /// The run that started it, if it is a child.
+    pub parent: Option<RunId>,
+    /// What its own calls have cost.
+    pub spent: Cost,
+    /// The budgets over it, outermost first. A past moment has none.
+    pub budgets: Vec<BudgetView>,
     pub calls: Vec<CallView>,
+}
+
+/// The budget that `run` was given, and what the runs that share it have spent or reserved.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct BudgetView {
+    pub run: RunId,
+    pub limit: Budget,
+    pub spent: Cost,
+}
+
+/// A run in a tree, `depth` levels below the top. `latest` is the last call that it had made.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct BranchView {
+    pub depth: usize,
+    pub id: RunId,
+    pub agent: String,
+    pub status: Status,
+    pub waits: Vec<WaitKind>,
+    pub latest: Option<String>,
+    pub spent: Cost,
+}
+
+/// A signal's entry, and the cursor from which whatever the run emits in reply will come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct Signalled {
+    pub seq: Seq,
+    pub cursor: u64,
 }
 
 /// A call, and how it ended if it has.
@@ -73,6 +109,8 @@ pub struct Cancellation {
     pub happened: Vec<EffectView>,
     pub in_doubt: Vec<Wait>,
     pub in_flight: Vec<Wait>,
+    /// How many unfinished runs below it were cancelled with it.
+    pub descendants: u64,
 }
 
 /// One page of runs. If there may be more, `next` says where to go on from.
@@ -94,6 +132,7 @@ pub struct RunSummary {
     /// Whether it is queued, and no worker that is present would take it.
     pub unattended: bool,
     pub waits: Vec<WaitKind>,
+    pub spent: Cost,
     pub entries: u64,
     pub updated: Timestamp,
 }

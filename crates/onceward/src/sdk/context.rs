@@ -4,19 +4,20 @@ use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use onceward_core::run::{Attempt, Pairing};
-use onceward_core::{Error, Json, Limits, Outcome, Result};
+use onceward_core::{Error, Json, Limits, Outcome, Result, Usage};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
+use super::crew::Crew;
 use super::undo::Undos;
 use super::{Fault, Probe, codec};
-use crate::driver::{Call, CallSpec, Delivery, Driver, Place, Policy};
+use crate::driver::{Call, CallSpec, Delivery, Driver, Execution, Place, Policy, Tolls};
 use crate::random;
 
 tokio::task_local! {
     /// Set while a step's or an effect's function runs.
-    static EXECUTING: ();
+    static EXECUTING: Option<(Execution, Limits)>;
 }
 
 /// Makes recorded calls. Cloning is cheap, and clones may go to other tasks.
@@ -26,6 +27,7 @@ pub struct Context {
     pub(super) place: Place,
     pub(super) undos: Arc<Undos>,
     pub(super) probe: Option<Arc<Probe>>,
+    pub(super) crew: Option<Arc<Crew>>,
 }
 
 impl Context {
@@ -53,6 +55,16 @@ impl Context {
         self.step("onceward.random", ()).run(draw).await
     }
 
+    /// The id of the run, recorded. A fork that comes after this call is given its parent's.
+    pub async fn run_id(&self) -> Result<String> {
+        self.step("onceward.run_id", ()).run(|()| async { Ok(self.driver.run().to_string()) }).await
+    }
+
+    /// Adds a chunk to the run's stream, once however often the run is replayed. Inside a call, use [`emit`].
+    pub async fn emit(&self, value: impl Serialize + Clone) -> Result<()> {
+        self.step("onceward.emit", value).run(|value| std::future::ready(emit(value).map_err(Fault::from))).await
+    }
+
     pub(super) fn at(&self, place: Place) -> Self {
         Self { place, ..self.clone() }
     }
@@ -64,7 +76,7 @@ impl Context {
     /// Makes one attempt at a step or an effect. `work` is not started if a test has a stub for it.
     pub(super) async fn attempt<T, F>(
         &self,
-        name: &str,
+        (call, name): (&Call, &str),
         args: Option<Json>,
         timeout: Option<Duration>,
         work: impl FnOnce() -> F,
@@ -76,7 +88,7 @@ impl Context {
         let stubbed = self.probe.as_ref().zip(args).and_then(|(probe, args)| probe.before(name, args, self.limits()));
         let attempt = match stubbed {
             Some(attempt) => attempt,
-            None => execute(timeout, work())
+            None => execute(Some((call.execution(), *self.limits())), timeout, work)
                 .await
                 .map_or_else(|Fault(it)| it, |result| codec::returned(&result, self.limits())),
         };
@@ -90,30 +102,61 @@ impl Context {
     }
 
     pub(super) fn open(&self, name: &str, args: &impl Serialize, pairing: Pairing, policy: Policy) -> Result<Pending> {
-        if is_executing() {
-            return Err(Error::Invalid(format!("{name} is called inside a step or an effect; call it from the agent")));
-        }
-        let spec = CallSpec {
-            name: name.to_owned(),
-            args: codec::encode(args, self.limits())?,
-            ordered: true,
-            pairing,
-            policy,
-        };
+        self.open_with(name, args, pairing, policy, Tolls::default())
+    }
+
+    pub(super) fn open_with(
+        &self,
+        name: &str,
+        args: &impl Serialize,
+        pairing: Pairing,
+        policy: Policy,
+        tolls: Tolls,
+    ) -> Result<Pending> {
+        self.make(CallSpec { pairing, tolls, ..CallSpec::new(name, codec::encode(args, self.limits())?, true, policy) })
+    }
+
+    pub(super) fn make(&self, spec: CallSpec) -> Result<Pending> {
+        check_in_agent(&spec.name)?;
         Ok(Pending { call: Arc::new(self.driver.call(&self.place, spec)?), answered: false })
     }
 }
 
 pub(super) fn is_executing() -> bool {
-    EXECUTING.try_with(|()| ()).is_ok()
+    EXECUTING.try_with(|_| ()).is_ok()
+}
+
+pub(super) fn check_in_agent(name: &str) -> Result<()> {
+    match is_executing() {
+        true => Err(Error::Invalid(format!("{name} is called inside a step or an effect; call it from the agent"))),
+        false => Ok(()),
+    }
+}
+
+fn execution(name: &str) -> Result<(Execution, Limits)> {
+    let found = EXECUTING.try_with(Clone::clone).ok().flatten();
+    found.ok_or_else(|| Error::Invalid(format!("{name} was called outside the task of a step or an effect")))
+}
+
+/// Inside a step or an effect, adds a chunk to the run's stream. It does not wait for that to be synced.
+pub fn emit(value: impl Serialize) -> Result<()> {
+    let (execution, limits) = execution("emit")?;
+    execution.emit(codec::encode(&value, &limits)?)
+}
+
+/// Inside a step or an effect, adds to what this attempt has used. That takes the place of its declared cost.
+pub fn spend(usage: Usage) -> Result<()> {
+    execution("spend").map(|(execution, _)| execution.spend(usage))
 }
 
 /// Runs a user's function for no longer than `timeout`.
-pub(super) async fn execute<T>(
+pub(super) async fn execute<T, F: Future<Output = Result<T, Fault>>>(
+    execution: Option<(Execution, Limits)>,
     timeout: Option<Duration>,
-    work: impl Future<Output = Result<T, Fault>>,
+    work: impl FnOnce() -> F,
 ) -> Result<T, Fault> {
-    let work = EXECUTING.scope((), work);
+    let work = EXECUTING.sync_scope(execution.clone(), work);
+    let work = EXECUTING.scope(execution, work);
     match timeout {
         Some(timeout) => tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(Fault::timed_out(timeout))),
         None => work.await,

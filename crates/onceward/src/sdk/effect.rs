@@ -3,14 +3,15 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
+use onceward_core::breaker::Breaker;
 use onceward_core::run::{EffectPolicy, Finding, Pairing};
-use onceward_core::{Error, Result};
+use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::context::execute;
 use super::{Context, Fault, codec};
-use crate::driver::{Action, Policy};
+use crate::driver::{Action, Policy, Tolls};
 
 type Lookup<A, T> = Box<dyn FnMut(String, A) -> BoxFuture<'static, Result<Finding<T>, Fault>> + Send>;
 
@@ -24,13 +25,23 @@ pub struct Effect<'a, A, T> {
     once: Option<String>,
     approval: bool,
     lookup: Option<Lookup<A, T>>,
+    tolls: Tolls,
 }
 
 impl Context {
     /// A call that changes the world, such as a payment. If its outcome is lost, it is attempted again only as
     /// [`keyed`](Effect::keyed) or [`lookup`](Effect::lookup) allow. With neither, the run waits for a person.
     pub fn effect<'a, A, T>(&'a self, name: &'a str, args: A) -> Effect<'a, A, T> {
-        Effect { cx: self, name, args, policy: EffectPolicy::default(), once: None, approval: false, lookup: None }
+        Effect {
+            cx: self,
+            name,
+            args,
+            policy: EffectPolicy::default(),
+            once: None,
+            approval: false,
+            lookup: None,
+            tolls: Tolls::default(),
+        }
     }
 }
 
@@ -82,15 +93,33 @@ where
         self
     }
 
+    /// The most that one attempt may cost. That is reserved first, at the price of a second sync.
+    pub fn cost(mut self, ceiling: Cost) -> Self {
+        self.tolls.cost = Some(ceiling);
+        self
+    }
+
+    /// The dependency that it uses. While that keeps failing, its callers wait.
+    pub fn breaker(mut self, breaker: Breaker) -> Self {
+        self.tolls.breaker = Some(breaker);
+        self
+    }
+
+    /// How often it may be made with the same arguments, with no wait between, before the run is held: 100 by default.
+    pub fn max_repeats(mut self, most: Option<u32>) -> Self {
+        self.tolls.max_repeats = most;
+        self
+    }
+
     /// Returns the recorded outcome, calling `function` with the effect's key to get one if there is none. Once begun,
     /// the effect goes on to its end even if this future is dropped.
     pub async fn run<F>(self, mut function: impl FnMut(String, A) -> F + Send + 'static) -> Result<T>
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
-        let Self { cx, name, args, mut policy, once, approval, mut lookup } = self;
+        let Self { cx, name, args, mut policy, once, approval, mut lookup, tolls } = self;
         policy.terms.undoable = cx.undos.has(name);
-        let pending = cx.open(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval })?;
+        let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, tolls)?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
         let (cx, name) = (cx.clone(), name.to_owned());
         let shielded = tokio::spawn(async move {
@@ -100,13 +129,15 @@ where
                     (Action::Deliver(delivery), _) => return Ok(delivery),
                     (Action::Execute(key), _) => {
                         let (shown, given, function) = (cx.shown(&args), args.clone(), &mut function);
-                        let attempt =
-                            cx.attempt(&name, shown, timeout, move || function(key.unwrap_or_default(), given)).await;
+                        let attempt = cx
+                            .attempt((&call, &name), shown, timeout, move || function(key.unwrap_or_default(), given))
+                            .await;
                         let attempt = attempt.inspect_err(|_| call.close())?;
                         call.attempted(attempt).await?
                     }
                     (Action::Lookup(key), Some(lookup)) => {
-                        let finding = match execute(timeout, lookup(key, args.clone())).await {
+                        let given = args.clone();
+                        let finding = match execute(None, timeout, || lookup(key, given)).await {
                             Ok(Finding::Happened(result)) => {
                                 codec::encode_result(&result, &limits).map_or(Finding::Unknown, Finding::Happened)
                             }

@@ -1,7 +1,9 @@
 //! The Rust SDK: typed values and async closures over the driver.
 
+mod children;
 mod codec;
 mod context;
+mod crew;
 mod effect;
 mod fault;
 mod map;
@@ -14,7 +16,8 @@ mod undo;
 mod waits;
 mod worker;
 
-pub use context::Context;
+pub use children::Child;
+pub use context::{Context, emit, spend};
 pub use effect::Effect;
 pub use fault::Fault;
 pub(crate) use probe::Probe;

@@ -1,13 +1,13 @@
 //! Looking after one run.
 
 use onceward_core::run::{Amendment, Finding, ForkEffects};
-use onceward_core::{Entry, Error, Json, Result, RunId, Seq, Value};
+use onceward_core::{Budget, Entry, Error, Json, Result, RunId, Seq, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::codec;
 use crate::Client;
-use crate::operation::{self, Cancellation, Moment, Rewound, RunView};
+use crate::operation::{self, BranchView, BudgetView, Cancellation, Chunk, Moment, Rewound, RunView, Signalled};
 
 /// A handle on one run.
 #[derive(Clone)]
@@ -54,9 +54,25 @@ impl Run {
     }
 
     /// Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.
-    pub async fn signal(&self, name: &str, value: impl Serialize, key: Option<&str>) -> Result<Seq> {
+    pub async fn signal(&self, name: &str, value: impl Serialize, key: Option<&str>) -> Result<Signalled> {
         let (name, value, key) = (name.to_owned(), self.encode(&value)?, key.map(str::to_owned));
         self.client.execute(operation::Signal { run: self.id.clone(), name, value, key }).await
+    }
+
+    /// The next chunks of its stream after `cursor`, waiting for some. There are none only if it is over or, unless
+    /// `follow` is set, if it needs somebody.
+    pub async fn chunks(&self, cursor: u64, follow: bool) -> Result<Vec<Chunk>> {
+        self.client.chunks(&self.id, cursor, follow).await
+    }
+
+    /// It and its descendants, each before its own children, as they stood `at` a moment or else now.
+    pub async fn tree(&self, at: Option<Moment>) -> Result<Vec<BranchView>> {
+        self.client.execute(operation::Tree { run: self.id.clone(), at }).await
+    }
+
+    /// Adds to the nearest budget over it.
+    pub async fn top_up(&self, more: Budget) -> Result<BudgetView> {
+        self.client.execute(operation::TopUp { run: self.id.clone(), more }).await
     }
 
     /// Lets its running calls finish, and starts no new one.
@@ -74,7 +90,7 @@ impl Run {
         self.client.execute(operation::Resume { run: self.id.clone(), keep_recorded: true }).await
     }
 
-    /// Ends it for good. No effect begins after this has returned.
+    /// Ends it for good, with its descendants. No effect begins after this has returned.
     pub async fn cancel(&self, reason: Option<&str>) -> Result<Cancellation> {
         self.client.execute(operation::Cancel { run: self.id.clone(), reason: reason.map(str::to_owned) }).await
     }

@@ -3,15 +3,16 @@
 use std::pin::pin;
 use std::sync::Arc;
 
-use onceward_core::run::Status;
-use onceward_core::{Error, Outcome, Result, RunId, Seq, Value};
+use onceward_core::run::{Status, Task};
+use onceward_core::{Budget, Error, Outcome, Result, RunId, Seq, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::crew::{Crew, Roster};
 use super::undo::Undos;
 use super::{Context, Probe, Run, Worker, codec};
 use crate::driver::{Driver, Opened, Place};
-use crate::operation::{RunSummary, Start};
+use crate::operation::{EventView, RunSummary, Start};
 use crate::records::Records;
 use crate::{Client, Options};
 
@@ -20,6 +21,7 @@ use crate::{Client, Options};
 pub struct Agent<'a, F> {
     pub(super) name: &'a str,
     pub(super) queue: Option<&'a str>,
+    pub(super) budget: Option<Budget>,
     pub(super) function: F,
     pub(super) undos: Undos,
 }
@@ -30,7 +32,7 @@ impl<'a, F> Agent<'a, F> {
     where
         F: Fn(Context, I) -> R,
     {
-        Self { name, queue: None, function, undos: Undos::default() }
+        Self { name, queue: None, budget: None, function, undos: Undos::default() }
     }
 
     /// Names the queue that its runs go in, and that a worker takes them from.
@@ -38,8 +40,9 @@ impl<'a, F> Agent<'a, F> {
         Self { queue: Some(queue), ..self }
     }
 
-    fn start(&self, run: RunId, input: Value) -> Start {
-        Start { run, agent: self.name.to_owned(), input, queue: self.queue.map(str::to_owned) }
+    /// Gives each of its runs a budget, which that run's descendants share.
+    pub fn budget(self, budget: Budget) -> Self {
+        Self { budget: Some(budget), ..self }
     }
 
     /// Gives a way to undo the effects called `effect`. A revert calls `undo` with an effect's arguments and result,
@@ -55,11 +58,23 @@ impl<'a, F> Agent<'a, F> {
     }
 }
 
+impl<F> Agent<'_, F> {
+    pub(super) fn task(&self, input: Value) -> Task {
+        Task { agent: self.name.to_owned(), input, queue: self.queue.map(str::to_owned), budget: self.budget }
+    }
+
+    fn start(&self, run: RunId, input: Value) -> Start {
+        let Task { agent, input, queue, budget } = self.task(input);
+        Start { run, agent, input, queue, budget }
+    }
+}
+
 /// An open store, on which runs are driven. Cloning is cheap.
 #[derive(Clone)]
 pub struct Runtime {
     client: Client,
     probe: Option<Arc<Probe>>,
+    pub(super) roster: Arc<Roster>,
 }
 
 impl Runtime {
@@ -75,7 +90,24 @@ impl Runtime {
 
     /// A runtime on any backend.
     pub fn over(client: Client) -> Self {
-        Self { client, probe: None }
+        Self { client, probe: None, roster: Arc::default() }
+    }
+
+    /// Lets [`run`](Self::run) call `agent` by its name: as a child, or after a hand-off.
+    pub fn knowing<I, O, F, R>(mut self, agent: Agent<'_, F>) -> Self
+    where
+        I: DeserializeOwned + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+        F: Fn(Context, I) -> R + Send + Sync + 'static,
+        R: Future<Output = Result<O>> + Send + 'static,
+    {
+        Arc::make_mut(&mut self.roster).add(agent);
+        self
+    }
+
+    /// The next lifecycle events after `cursor`, or else from now, waiting for some.
+    pub async fn events(&self, cursor: Option<u64>) -> Result<Vec<EventView>> {
+        self.client.events(cursor).await
     }
 
     /// Signed intent: records and their contracts.
@@ -99,6 +131,8 @@ impl Runtime {
 
     /// Starts the run `id`, resumes it, or returns its result. If another process drives it, waits for that one's
     /// outcome, and takes over if it dies. Returns [`Error::Waiting`] when the run needs somebody else.
+    ///
+    /// It also drives those of the run's descendants whose agents it is [`knowing`](Self::knowing).
     pub async fn run<I, O, F, R>(&self, id: &str, agent: &Agent<'_, F>, input: I) -> Result<O>
     where
         I: Serialize + DeserializeOwned,
@@ -107,15 +141,38 @@ impl Runtime {
         R: Future<Output = Result<O>>,
     {
         let (id, input) = (self.client.run_id(id)?, codec::encode_result(&input, &self.client.options().limits)?);
-        let (start, mut retry) = (agent.start(id, input), true);
+        let crew = Dismissing(Arc::new(Crew::new(self.clone(), id.clone())));
+        let outcome = self.see_through(&agent.start(id, input), agent, &crew.0).await;
+        crew.0.dismiss().await;
+        codec::unwrap(outcome?)
+    }
+
+    async fn see_through<I, O, F, R>(&self, start: &Start, agent: &Agent<'_, F>, crew: &Arc<Crew>) -> Result<Outcome>
+    where
+        I: DeserializeOwned,
+        O: Serialize + DeserializeOwned,
+        F: Fn(Context, I) -> R,
+        R: Future<Output = Result<O>>,
+    {
+        let mut retry = true;
         loop {
-            let outcome = match Driver::open(&self.client, &start, retry).await? {
-                Opened::Ended(outcome) => Ok(outcome),
-                Opened::Driving(driver) => self.drive(Arc::new(driver), agent).await,
+            let outcome = match Driver::open(&self.client, start, std::mem::take(&mut retry)).await {
+                Err(error) => Err(error),
+                Ok(Opened::Ended(outcome)) => Ok(outcome),
+                Ok(Opened::Driving(driver)) if driver.agent() == agent.name => {
+                    self.drive(Arc::new(driver), agent, Some(Arc::clone(crew))).await
+                }
+                Ok(Opened::Driving(driver)) => self.roster.drive(self, Arc::new(driver), Some(Arc::clone(crew))).await,
             };
             match outcome {
-                Err(Error::LeaseLost(_)) => retry = false,
-                outcome => return codec::unwrap(outcome?),
+                Err(Error::LeaseLost(_)) => {}
+                Err(Error::Waiting { .. }) if crew.settle().await? => {}
+                // Children that it has not waited for go as far as they can.
+                Ok(Outcome::Result(_)) => {
+                    crew.settle().await.ok();
+                    return outcome;
+                }
+                outcome => return outcome,
             }
         }
     }
@@ -130,13 +187,18 @@ impl Runtime {
         R: Future<Output = Result<O>>,
     {
         let driver = Driver::rehearse(&self.client, &self.client.run_id(id)?, agent.name).await?;
-        match self.drive(Arc::new(driver), agent).await {
+        match self.drive(Arc::new(driver), agent, None).await {
             Ok(_) | Err(Error::Waiting { .. }) => Ok(()),
             Err(error) => Err(error),
         }
     }
 
-    pub(super) async fn drive<I, O, F, R>(&self, driver: Arc<Driver>, agent: &Agent<'_, F>) -> Result<Outcome>
+    pub(super) async fn drive<I, O, F, R>(
+        &self,
+        driver: Arc<Driver>,
+        agent: &Agent<'_, F>,
+        crew: Option<Arc<Crew>>,
+    ) -> Result<Outcome>
     where
         I: DeserializeOwned,
         O: Serialize + DeserializeOwned,
@@ -144,7 +206,7 @@ impl Runtime {
         R: Future<Output = Result<O>>,
     {
         let undos = Arc::new(agent.undos.clone());
-        let cx = Context { driver, place: Place::default(), undos, probe: self.probe.clone() };
+        let cx = Context { driver, place: Place::default(), undos, probe: self.probe.clone(), crew };
         let work = async {
             cx.undo_all().await?;
             let input = codec::decode(cx.driver.input())?;
@@ -179,6 +241,15 @@ impl Runtime {
     /// The newest runs, up to `limit` of them, and only those with `status` if one is given.
     pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
         self.client.list(status, limit).await
+    }
+}
+
+/// Stops a crew when it goes out of scope.
+struct Dismissing(Arc<Crew>);
+
+impl Drop for Dismissing {
+    fn drop(&mut self) {
+        self.0.stop();
     }
 }
 

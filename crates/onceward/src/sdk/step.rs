@@ -2,14 +2,15 @@
 
 use std::time::Duration;
 
+use onceward_core::breaker::Breaker;
 use onceward_core::run::{Pairing, StepPolicy};
-use onceward_core::{Error, Result};
+use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::context::is_executing;
 use super::{Context, Fault};
-use crate::driver::{Action, Policy};
+use crate::driver::{Action, Policy, Tolls};
 
 /// A step, being described. See [`Context::step`].
 #[must_use = "a step does nothing until it is run"]
@@ -20,13 +21,22 @@ pub struct Step<'a, A> {
     policy: StepPolicy,
     timeout: Option<Duration>,
     pairing: Pairing,
+    tolls: Tolls,
 }
 
 impl Context {
     /// A call that is safe to repeat, such as a model call or a read. It is identified by `name` and `args`; whatever
     /// else its function captures (a client, a credential) is neither compared nor stored.
     pub fn step<'a, A>(&'a self, name: &'a str, args: A) -> Step<'a, A> {
-        Step { cx: self, name, args, policy: StepPolicy::default(), timeout: None, pairing: Pairing::Exact }
+        Step {
+            cx: self,
+            name,
+            args,
+            policy: StepPolicy::default(),
+            timeout: None,
+            pairing: Pairing::Exact,
+            tolls: Tolls::default(),
+        }
     }
 }
 
@@ -53,6 +63,24 @@ impl<A: Serialize + Clone> Step<'_, A> {
         Self { pairing: Pairing::Keep, ..self }
     }
 
+    /// The most that one attempt may cost. That is reserved first, at the price of a second sync.
+    pub fn cost(mut self, ceiling: Cost) -> Self {
+        self.tolls.cost = Some(ceiling);
+        self
+    }
+
+    /// The dependency that it uses. While that keeps failing, its callers wait.
+    pub fn breaker(mut self, breaker: Breaker) -> Self {
+        self.tolls.breaker = Some(breaker);
+        self
+    }
+
+    /// How often it may be made with the same arguments, with no wait between, before the run is held: 100 by default.
+    pub fn max_repeats(mut self, most: Option<u32>) -> Self {
+        self.tolls.max_repeats = most;
+        self
+    }
+
     /// Returns the recorded outcome, calling `function` to get one if there is none.
     pub async fn run<T, F>(self, mut function: impl FnMut(A) -> F) -> Result<T>
     where
@@ -62,7 +90,7 @@ impl<A: Serialize + Clone> Step<'_, A> {
         if is_executing() {
             return function(self.args).await.map_err(Fault::unrecorded);
         }
-        let pending = self.cx.open(self.name, &self.args, self.pairing, Policy::Step(self.policy))?;
+        let pending = self.cx.open_with(self.name, &self.args, self.pairing, Policy::Step(self.policy), self.tolls)?;
         let mut action = pending.call.start().await?;
         loop {
             let attempt = match action {
@@ -70,7 +98,9 @@ impl<A: Serialize + Clone> Step<'_, A> {
                 Action::Lookup(_) => return Err(Error::Stopped),
                 Action::Execute(_) => {
                     let args = self.args.clone();
-                    self.cx.attempt(self.name, self.cx.shown(&args), self.timeout, || function(args)).await?
+                    self.cx
+                        .attempt((&pending.call, self.name), self.cx.shown(&args), self.timeout, || function(args))
+                        .await?
                 }
             };
             action = pending.call.attempted(attempt).await?;

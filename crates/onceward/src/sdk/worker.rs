@@ -1,24 +1,17 @@
 //! Workers.
 
-use std::collections::HashMap;
 use std::io::Write;
-use std::panic::AssertUnwindSafe;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
-use futures_util::future::BoxFuture;
-use onceward_core::run::{Assignment, DEFAULT_QUEUE};
-use onceward_core::{Error, Outcome, Result};
+use onceward_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
 
+use super::crew::Roster;
 use super::{Agent, Context, Runtime};
-use crate::driver::{self, Driver, Job, Notice, WorkerSpec};
-
-type Drive = Box<dyn Fn(Arc<Driver>) -> BoxFuture<'static, Result<Outcome>> + Send + Sync>;
+use crate::driver::{self, WorkerSpec};
 
 /// Takes the runs of its agents as they come due: new ones, those whose waits have ended, and those of the dead.
 ///
@@ -27,7 +20,7 @@ type Drive = Box<dyn Fn(Arc<Driver>) -> BoxFuture<'static, Result<Outcome>> + Se
 pub struct Worker {
     runtime: Runtime,
     spec: WorkerSpec,
-    agents: HashMap<String, Drive>,
+    roster: Roster,
     log: Box<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -35,7 +28,7 @@ impl Worker {
     pub(super) fn new(runtime: Runtime) -> Self {
         let log =
             |trouble: &str| drop(writeln!(std::io::stderr(), "onceward: {}", trouble.replace(char::is_control, " ")));
-        Self { runtime, spec: WorkerSpec::default(), agents: HashMap::new(), log: Box::new(log) }
+        Self { runtime, spec: WorkerSpec::default(), roster: Roster::default(), log: Box::new(log) }
     }
 
     /// Takes the runs of `agent` from its queue. Of several functions under one name, the last is called for all.
@@ -46,14 +39,8 @@ impl Worker {
         F: Fn(Context, I) -> R + Send + Sync + 'static,
         R: Future<Output = Result<O>> + Send + 'static,
     {
-        let Agent { name, queue, function, undos } = agent;
-        self.spec.takes.push(Assignment { agent: name.to_owned(), queue: queue.unwrap_or(DEFAULT_QUEUE).to_owned() });
-        let both = Arc::new((self.runtime.clone(), Agent { name: "", queue: None, function, undos }));
-        let drive = move |driver| {
-            let both = Arc::clone(&both);
-            async move { both.0.drive(driver, &both.1).await }.boxed()
-        };
-        self.agents.insert(name.to_owned(), Box::new(drive));
+        self.roster.add(agent);
+        self.spec.takes.clone_from(&self.roster.takes);
         self
     }
 
@@ -97,31 +84,12 @@ impl Worker {
     /// Works until `stop` is ready, and then drains. It installs no signal handlers.
     pub async fn run_until(self, stop: impl Future) -> Result<()> {
         let worker = driver::Worker::start(self.runtime.client(), self.spec).await?;
-        let mut stop = pin!(stop.map(drop).fuse());
-        loop {
-            let notice = tokio::select! {
-                biased;
-                () = &mut stop => { worker.stop(); continue }
-                notice = worker.next() => notice?,
-            };
-            match notice {
-                None => return Ok(()),
-                Some(Notice::Trouble(trouble)) => (self.log)(&trouble),
-                Some(Notice::Job(Job { agent, driver, .. })) => {
-                    let driver = Arc::new(driver);
-                    let Some(drive) = self.agents.get(&agent) else { continue };
-                    tokio::spawn(contain(drive(Arc::clone(&driver)), driver));
-                }
-            }
-        }
-    }
-}
-
-/// Keeps an agent's panic to its own run.
-async fn contain(work: BoxFuture<'static, Result<Outcome>>, driver: Arc<Driver>) {
-    if let Err(panic) = AssertUnwindSafe(work).catch_unwind().await {
-        let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
-        driver.blame(&format!("its agent panicked: {}", message.unwrap_or_default()));
-        driver.abandon().await;
+        let stop = async {
+            stop.await;
+            worker.stop();
+            std::future::pending().await
+        };
+        let roster = Arc::new(self.roster);
+        tokio::select! { biased; never = stop => never, ended = roster.serve(&self.runtime, &worker, &*self.log) => ended }
     }
 }

@@ -104,6 +104,11 @@ pub(super) fn agent(process: &Arc<Process>, code: &Code) -> Agent<'static, impl 
     })
 }
 
+/// Plays `code` as a part of another agent.
+pub(super) async fn play(process: &Arc<Process>, cx: &Context, code: &Code, place: &str) -> Result<u64> {
+    Player::of(process).play(cx.clone(), code, (place.to_owned(), 0)).await
+}
+
 #[derive(Clone)]
 struct Player {
     process: Arc<Process>,

@@ -10,6 +10,7 @@ mod disk;
 mod people;
 mod process;
 mod scripts;
+mod swarm;
 mod witness;
 mod world;
 
@@ -170,12 +171,16 @@ impl Simulation {
         self.complain(format!("G13: {unfinished:?} never end"));
     }
 
-    async fn audit(&self) {
+    async fn count_outside(&self) {
         sleep(bank::TIMEOUT).await;
         if self.world.disk.lock().trespassed {
             self.complain("G8: a process wrote under a lease that was not its own".to_owned());
         }
         self.world.witness.lock().count_payments(&self.world.bank.lock());
+    }
+
+    async fn audit(&self) {
+        self.count_outside().await;
         self.in_process(async |runtime, process| {
             for run in self.runs.iter().filter(|run| self.exists(run)) {
                 runtime.replay::<(), u64, _, _>(run.as_str(), &agent(process, &self.code)).await?;
@@ -183,6 +188,14 @@ impl Simulation {
             runtime.client().execute(Verify {}).await
         })
         .await;
+    }
+
+    async fn verdict(&self) -> Result<disk::Log, String> {
+        let complaint = self.world.witness.lock().complaints.first().cloned();
+        match complaint {
+            Some(complaint) => Err(format!("{complaint}\n{}", self.story().await)),
+            None => Ok(std::mem::take(&mut self.world.disk.lock().log)),
+        }
     }
 
     async fn story(&self) -> String {
@@ -207,11 +220,7 @@ fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
         simulation.storm().await;
         simulation.calm().await;
         simulation.audit().await;
-        let complaint = simulation.world.witness.lock().complaints.first().cloned();
-        match complaint {
-            Some(complaint) => Err(format!("{complaint}\n{}", simulation.story().await)),
-            None => Ok(std::mem::take(&mut simulation.world.disk.lock().log)),
-        }
+        simulation.verdict().await
     })
 }
 
@@ -221,10 +230,10 @@ fn chosen_seeds() -> Option<Range<u64>> {
     Some(range.expect("ONCEWARD_SEEDS is FROM..TO"))
 }
 
-#[test]
-fn every_seed_keeps_the_guarantees() {
+/// Plays each seed, and returns the kinds of entry that were written, unless the seeds were chosen by hand.
+fn play_all(seeds: Range<u64>, play: fn(u64, &Path) -> Result<disk::Log, String>) -> Option<BTreeSet<String>> {
     let (folder, mut kinds, mut failed) = (tempfile::tempdir().unwrap(), BTreeSet::new(), Vec::new());
-    for seed in chosen_seeds().unwrap_or(SEEDS) {
+    for seed in chosen_seeds().unwrap_or(seeds) {
         // On a thread of its own, so that even a seed that panics or spins is named.
         let ((done, played), key_file) = (std::sync::mpsc::channel(), folder.path().join("key"));
         std::thread::spawn(move || done.send(play(seed, &key_file)));
@@ -238,9 +247,14 @@ fn every_seed_keeps_the_guarantees() {
         }
     }
     assert_eq!(failed, [0; 0], "these seeds failed");
-    if chosen_seeds().is_none() {
-        let is_of_runs =
-            |kind: &str| !["record.", "contract.", "key.", "server."].iter().any(|it| kind.starts_with(it));
+    chosen_seeds().is_none().then_some(kinds)
+}
+
+#[test]
+fn every_seed_keeps_the_guarantees() {
+    if let Some(kinds) = play_all(SEEDS, play) {
+        let others = ["record.", "contract.", "key.", "server.", "webhook."];
+        let is_of_runs = |kind: &str| !others.iter().chain(swarm::KINDS).any(|it| kind.starts_with(it));
         let unwritten: Vec<_> =
             Event::KINDS.iter().filter(|kind| is_of_runs(kind) && !kinds.contains(**kind)).copied().collect();
         assert_eq!(unwritten, ["run.excused", "call.kept"], "only a change of code should be needed for any entry");

@@ -8,9 +8,20 @@ use crate::{Entry, Error, Finding, Result, Run, Seq, WaitKind};
 
 /// Ends each of the run's waits that a person can end.
 pub(super) async fn help(world: &World, run: &Run, id: &RunId, by_workers: bool) -> Result<()> {
+    help_with(world, run, id, by_workers, |_| true).await
+}
+
+/// The same, for only some kinds of wait.
+pub(super) async fn help_with(
+    world: &World,
+    run: &Run,
+    id: &RunId,
+    by_workers: bool,
+    kinds: fn(WaitKind) -> bool,
+) -> Result<()> {
     let timeline = || (id.clone(), world.disk.lock().edits(id));
     let before = timeline();
-    for wait in run.describe().await?.waits {
+    for wait in run.describe().await?.waits.into_iter().filter(|wait| kinds(wait.kind)) {
         let helped = match wait.kind {
             WaitKind::Question if wait.name == "ask" => {
                 let answer = world.below(1_000_000);

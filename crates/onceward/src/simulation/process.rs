@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
-use onceward_store::{Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
+use onceward_store::{Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -156,12 +156,33 @@ impl Store for Process {
         Ok(Vec::new())
     }
 
+    async fn last_chunks(&self, _: &RunId) -> Result<Option<Chunks>> {
+        Ok(None)
+    }
+
+    async fn chunks(&self, _: &RunId, _: u64) -> Result<Vec<Chunks>> {
+        Err(unsimulated())
+    }
+
+    async fn notices(&self, _: u64, _: usize) -> Result<(Vec<(u64, String)>, u64)> {
+        Err(unsimulated())
+    }
+
+    async fn mark(&self, _: &str) -> Result<Option<String>> {
+        Err(unsimulated())
+    }
+
+    async fn set_mark(&self, _: &str, _: Option<&str>, _: &str) -> Result<bool> {
+        Err(unsimulated())
+    }
+
     async fn memo(&self, _: Digest) -> Result<Option<Memo>> {
         Err(unsimulated())
     }
 
-    async fn runs(&self, _: RunFilter, _: usize) -> Result<Vec<RunRow>> {
-        Err(unsimulated())
+    /// Swarms are left to workers, so a run that is run by its id has no descendants.
+    async fn runs(&self, filter: RunFilter, _: usize) -> Result<Vec<RunRow>> {
+        filter.root.map(|_| Vec::new()).ok_or_else(unsimulated)
     }
 
     async fn records(&self, _: RecordFilter, _: usize) -> Result<Vec<(u64, RecordId)>> {

@@ -14,6 +14,9 @@ pub(super) type Args = (String, u64);
 #[derive(Default)]
 pub(super) struct Witness {
     pub(super) complaints: Vec<String>,
+    /// The tokens that people may have granted, and those that calls have used.
+    pub(super) granted: u64,
+    used: u64,
     /// What each call returned to the agent, or what a person was told that it would.
     outcomes: BTreeMap<(Timeline, Args), u64>,
     /// The receipts of the payments that had been made when an edit or a fork began each timeline.
@@ -31,6 +34,13 @@ impl Witness {
         let first = *self.outcomes.entry((timeline.clone(), args.clone())).or_insert(outcome);
         if first != outcome {
             self.complaints.push(format!("G4, G7 or G9: {args:?} of {timeline:?} was {first}, and then {outcome}"));
+        }
+    }
+
+    pub(super) fn used(&mut self, tokens: u64) {
+        self.used += tokens;
+        if self.used > self.granted {
+            self.complaints.push(format!("G10: {} tokens were used, of {}", self.used, self.granted));
         }
     }
 

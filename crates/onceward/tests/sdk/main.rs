@@ -2,4 +2,5 @@
 
 mod people;
 mod runs;
+mod swarms;
 mod workers;

@@ -1,4 +1,4 @@
-"""A worker for orders. The bank acts once on a key, and the courier acts on every request."""
+"""A worker for orders, each a small swarm. The bank acts once on a key, and the courier acts on every request."""
 
 import os
 import time
@@ -40,12 +40,24 @@ def ship(order):
 
 
 @ow.agent
-def order(number):
-    world.note("begun", os.getpid())
-    cents, receipt = price(number), charge(number // 2)
-    if number % 5 == 0:
-        ow.sleep(2.1)
+def cashier():
+    return charge(ow.receive("invoice"))
+
+
+@ow.agent
+def courier(number, cents, receipt):
     return [cents, receipt, ship(number)]
 
 
-ow.Runtime(lease=1.5).work(order, concurrency=4)
+@ow.agent
+def order(number):
+    world.note("begun", os.getpid())
+    child = ow.spawn(cashier)
+    ow.signal(child, "invoice", number // 2)
+    cents, receipt = price(number), child.result()
+    if number % 5 == 0:
+        ow.sleep(2.1)
+    ow.handoff(courier, number, cents, receipt)
+
+
+ow.Runtime(lease=1.5).work(order, cashier, courier, concurrency=4)

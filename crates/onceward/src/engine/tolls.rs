@@ -1,0 +1,161 @@
+//! What an attempt must pass before it begins, and settle when it ends: budgets and breakers.
+
+use std::collections::BTreeSet;
+use std::collections::btree_map::Entry;
+
+use onceward_core::breaker::{Breaker, Circuit, Passage};
+use onceward_core::run::{Attempt, Bill, Report, Run, ceiling};
+use onceward_core::{Cost, Draft, Error, Event, JournalId, Result, RunId, Seq, Wait};
+
+use super::Engine;
+use super::change::Change;
+use super::journal::Journal;
+use crate::operation::{BudgetView, Receipt, TopUp};
+
+impl Change<'_> {
+    async fn load_accounts(&mut self) -> Result<()> {
+        while let Some(owner) = self.run.state.budgets.get(self.accounts.len()) {
+            self.accounts.push(self.engine.accounts.fetch(self.engine, JournalId::budget(owner)).await?);
+        }
+        Ok(())
+    }
+
+    async fn circuit(&mut self, breaker: &Breaker) -> Result<&mut Journal<Circuit>> {
+        let key = self.engine.key.hash_key("breaker", &[&self.run.state.owner, &breaker.name]);
+        Ok(match self.circuits.entry(key) {
+            Entry::Occupied(loaded) => loaded.into_mut(),
+            Entry::Vacant(unloaded) => unloaded.insert(Journal::load(self.engine, JournalId::breaker(key)).await?),
+        })
+    }
+
+    /// Lets an attempt begin, and returns its reservation if it needs one; or else returns why it must wait.
+    pub(super) async fn admit(&mut self, report: &Report) -> Result<Result<Option<Seq>, Receipt>> {
+        let (engine, now, rider) = (self.engine, self.now, report.rider.as_deref());
+        self.load_accounts().await?;
+        let cost = ceiling(rider.and_then(|it| it.cost), self.accounts.iter().map(|(it, _)| &it.state));
+        let cost = cost.filter(|_| report.deed().is_none());
+        if let Some(blocked) = self.shortage(cost.unwrap_or_default()).await? {
+            return Ok(Err(blocked));
+        }
+        if let Some(breaker) = rider.and_then(|it| it.breaker.as_ref()) {
+            let circuit = self.circuit(breaker).await?;
+            match circuit.state.admit(breaker, now) {
+                Passage::Closed => {}
+                Passage::Probe(probed) => drop(circuit.push(engine, probed.into(), now)?),
+                Passage::Open(wait) => return Ok(Err(Receipt::Blocked(Some(wait)))),
+            }
+        }
+        let reserved = cost.map(|cost| self.run.state.reserve(&report.call.key.site.name, cost));
+        reserved.map(|draft| self.meter(draft, Cost::default())).transpose().map(Ok)
+    }
+
+    /// A budget that would have room if the attempts now executing cost nothing is worth waiting for in place.
+    async fn shortage(&self, need: Cost) -> Result<Option<Receipt>> {
+        let mut blocked = None;
+        for ((account, _), owner) in self.accounts.iter().zip(&self.run.state.budgets) {
+            let account = &account.state;
+            let Some(thing) = account.lacks(need, |_| false) else { continue };
+            let mut live = BTreeSet::new();
+            for run in account.reservers().collect::<BTreeSet<_>>() {
+                if account.lacks(need, |_| true).is_none() && self.engine.store.is_driven(run).await? {
+                    live.insert(run);
+                }
+            }
+            if account.lacks(need, |run| live.contains(run)).is_some() {
+                return Ok(Some(Receipt::Blocked(Some(account.wait(owner, thing, need)))));
+            }
+            blocked = Some(Receipt::Blocked(None));
+        }
+        Ok(blocked)
+    }
+
+    /// Charges an attempt that has ended.
+    pub(super) async fn charge(&mut self, name: &str, bill: Bill) -> Result<()> {
+        self.load_accounts().await?;
+        let is_timed = self.accounts.iter().any(|(account, _)| account.state.limit.ms.is_some());
+        let charged = self.run.state.charge(name, bill, is_timed);
+        charged.map(|(draft, reserved)| self.meter(draft, reserved)).transpose().map(drop)
+    }
+
+    fn meter(&mut self, draft: Draft, reserved: Cost) -> Result<Seq> {
+        let entry = self.run.push(self.engine, draft, self.now)?;
+        for (account, _) in &mut self.accounts {
+            let event = account.state.follow(&self.id, &entry, reserved);
+            event.map(|event| account.push(self.engine, event.into(), self.now)).transpose()?;
+        }
+        Ok(entry.seq)
+    }
+
+    /// Tells a breaker how an attempt ended.
+    pub(super) async fn inform(&mut self, breaker: &Breaker, attempt: &Attempt) -> Result<()> {
+        let (engine, now) = (self.engine, self.now);
+        let circuit = self.circuit(breaker).await?;
+        let event = circuit.state.attempted(breaker, attempt, now);
+        event.map(|event| circuit.push(engine, event.into(), now)).transpose().map(drop)
+    }
+
+    /// Closes the reservations of a lease that has ended.
+    pub(super) async fn forfeit(&mut self) -> Result<()> {
+        self.load_accounts().await?;
+        for (account, _) in &mut self.accounts {
+            let event = account.state.forfeit(&self.id);
+            event.map(|event| account.push(self.engine, event.into(), self.now)).transpose()?;
+        }
+        Ok(())
+    }
+
+    /// Has the budgets that the run parks for wake it at their next top-up. Returns `false` if one has had that
+    /// already.
+    pub(super) async fn await_top_up(&mut self, waits: &[Wait]) -> Result<bool> {
+        let short: Vec<_> = Run::short_of(waits).collect();
+        if !short.is_empty() {
+            self.load_accounts().await?;
+        }
+        let wanted = |owner: &RunId| short.iter().filter(|it| it.run == *owner).map(|it| it.seq).min();
+        let mut accounts: Vec<_> = (self.accounts.iter_mut().zip(&self.run.state.budgets))
+            .filter_map(|((account, _), owner)| Some((account, wanted(owner)?)))
+            .collect();
+        if accounts.iter().any(|(account, seen)| account.state.limit_at != *seen) {
+            return Ok(false);
+        }
+        for (account, _) in &mut accounts {
+            account.push(self.engine, Event::BudgetAwaited { run: self.id.clone() }.into(), self.now)?;
+        }
+        Ok(true)
+    }
+}
+
+impl Engine {
+    pub(super) async fn top_up(&self, TopUp { run, more }: TopUp) -> Result<BudgetView> {
+        let owner = self.existing(&run).await?.run.state.budgets.pop();
+        let owner = owner.ok_or_else(|| Error::Conflict(format!("run {run} has no budget")))?;
+        loop {
+            let mut change = Change::unseen(self, &owner).await?;
+            let (mut account, place) = self.accounts.fetch(self, JournalId::budget(&owner)).await?;
+            let (raised, waiting) = account.state.top_up(more)?;
+            account.push(self, raised.into(), change.now)?;
+            for run in &waiting {
+                let waiter = change.reach(run).await?;
+                waiter.push(waiter.run.state.topped_up()).await?;
+            }
+            let view = BudgetView { run: owner.clone(), limit: account.state.limit, spent: account.state.spent };
+            change.accounts.push((account, place));
+            if change.commit(&view).await? {
+                return Ok(view);
+            }
+        }
+    }
+
+    pub(super) async fn budget_views(&self, run: &Run) -> Result<Vec<BudgetView>> {
+        let mut views = Vec::new();
+        for owner in &run.budgets {
+            let view = |it: &onceward_core::account::Account| BudgetView {
+                run: owner.clone(),
+                limit: it.limit,
+                spent: it.spent,
+            };
+            views.push(self.accounts.read(self, JournalId::budget(owner), view).await?);
+        }
+        Ok(views)
+    }
+}

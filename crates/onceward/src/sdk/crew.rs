@@ -1,0 +1,136 @@
+//! The agents that a runtime knows by name, and the driving of a run's children for whoever runs it by its id.
+
+use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
+use std::sync::{Arc, OnceLock};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use onceward_core::run::{Assignment, DEFAULT_QUEUE};
+use onceward_core::{Error, Outcome, Result, RunId};
+use parking_lot::Mutex;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::task::JoinHandle;
+
+use super::{Agent, Context, Runtime};
+use crate::driver::{self, Driver, Notice};
+
+type Drive = Arc<dyn Fn(Runtime, Arc<Driver>, Option<Arc<Crew>>) -> BoxFuture<'static, Result<Outcome>> + Send + Sync>;
+
+/// Agents, whatever their types.
+#[derive(Clone, Default)]
+pub(super) struct Roster {
+    agents: HashMap<String, Drive>,
+    pub(super) takes: Vec<Assignment>,
+}
+
+impl Roster {
+    pub(super) fn add<I, O, F, R>(&mut self, Agent { name, queue, function, undos, .. }: Agent<'_, F>)
+    where
+        I: DeserializeOwned + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+        F: Fn(Context, I) -> R + Send + Sync + 'static,
+        R: Future<Output = Result<O>> + Send + 'static,
+    {
+        self.takes.push(Assignment { agent: name.to_owned(), queue: queue.unwrap_or(DEFAULT_QUEUE).to_owned() });
+        let agent = Arc::new(Agent { name: "", queue: None, budget: None, function, undos });
+        let drive = move |runtime: Runtime, driver, crew| {
+            let agent = Arc::clone(&agent);
+            async move { runtime.drive(driver, &agent, crew).await }.boxed()
+        };
+        self.agents.insert(name.to_owned(), Arc::new(drive));
+    }
+
+    /// Calls the agent that `driver` names.
+    pub(super) async fn drive(
+        &self,
+        runtime: &Runtime,
+        driver: Arc<Driver>,
+        crew: Option<Arc<Crew>>,
+    ) -> Result<Outcome> {
+        if let Some(drive) = self.agents.get(driver.agent()) {
+            return drive(runtime.clone(), driver, crew).await;
+        }
+        driver.release().await;
+        let (run, agent) = (driver.run(), driver.agent());
+        Err(Error::Invalid(format!(
+            "run {run} has been handed to {agent}; give that to Runtime::knowing, or to a worker"
+        )))
+    }
+
+    /// Drives a worker's runs until it has stopped.
+    pub(super) async fn serve(
+        self: &Arc<Self>,
+        runtime: &Runtime,
+        worker: &driver::Worker,
+        log: &(dyn Fn(&str) + Sync),
+    ) -> Result<()> {
+        while let Some(notice) = worker.next().await? {
+            match notice {
+                Notice::Trouble(trouble) => log(&trouble),
+                Notice::Job(driver) => drop(tokio::spawn(Arc::clone(self).contain(runtime.clone(), Arc::new(driver)))),
+            }
+        }
+        Ok(())
+    }
+
+    /// Keeps an agent's panic to its own run.
+    async fn contain(self: Arc<Self>, runtime: Runtime, driver: Arc<Driver>) {
+        if let Err(panic) = AssertUnwindSafe(self.drive(&runtime, Arc::clone(&driver), None)).catch_unwind().await {
+            let message = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref().copied());
+            driver.blame(&format!("its agent panicked: {}", message.unwrap_or_default()));
+            driver.abandon().await;
+        }
+    }
+}
+
+/// Drives the descendants of one run. It does nothing until that has some.
+pub(super) struct Crew {
+    runtime: Runtime,
+    root: RunId,
+    worker: OnceLock<Arc<driver::Worker>>,
+    serving: Mutex<Option<JoinHandle<Result<()>>>>,
+}
+
+impl Crew {
+    pub(super) fn new(runtime: Runtime, root: RunId) -> Self {
+        Self { runtime, root, worker: OnceLock::new(), serving: Mutex::default() }
+    }
+
+    pub(super) fn muster(&self) {
+        self.worker.get_or_init(|| {
+            let (runtime, takes) = (self.runtime.clone(), self.runtime.roster.takes.clone());
+            let worker = Arc::new(driver::Worker::crew(runtime.client(), self.root.clone(), takes));
+            let serving = Arc::clone(&worker);
+            let serve = async move { runtime.roster.serve(&runtime, &serving, &|_| ()).await };
+            *self.serving.lock() = Some(tokio::spawn(serve));
+            worker
+        });
+    }
+
+    /// See [`driver::Worker::settle`].
+    pub(super) async fn settle(&self) -> Result<bool> {
+        // This drive may have begun after the calls that started them.
+        if self.worker.get().is_none() && self.runtime.client().has_descendants(&self.root).await? {
+            self.muster();
+        }
+        match self.worker.get() {
+            Some(worker) => worker.settle().await,
+            None => Ok(false),
+        }
+    }
+
+    pub(super) fn stop(&self) {
+        self.worker.get().inspect(|worker| worker.stop());
+    }
+
+    /// Stops it, and waits for its effects.
+    pub(super) async fn dismiss(&self) {
+        self.stop();
+        let serving = self.serving.lock().take();
+        if let Some(serving) = serving {
+            serving.await.ok();
+        }
+    }
+}

@@ -1,0 +1,122 @@
+"""Running a run by its id: through its hand-offs, and with its descendants."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+from concurrent.futures import Future
+from typing import Any
+
+from . import _native
+from ._agent import Agent, known
+from ._call import Raise
+from ._context import Drive, current
+from ._drive import Launch, answer_of_run
+from ._errors import Invalid, LeaseLost, Waiting
+from ._modes import AWAITING, Mode, in_thread
+from ._worker import Shift
+
+
+async def run(launch: Launch, mode: Mode) -> Any:
+    """Returns the result, or an error to `Raise`."""
+    if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (launch.store, launch.id):
+        raise Invalid(f"run {launch.id} was run from inside itself, and would wait for itself for ever")
+    task, retry, crew = launch.agent._task(launch.store, launch.args, launch.kwargs), True, Crew(launch, mode)
+    try:
+        while True:
+            try:
+                opening, retry = launch.store.drive(launch.id, task, retry), False
+                opened = await mode.wait(opening)
+                if isinstance(opened, _native.Outcome):
+                    answer = answer_of_run(launch.id, opened, launch.agent._returns)
+                else:
+                    answer = await crew.drive_root(opened)
+            except LeaseLost:
+                continue
+            except Waiting:
+                if await crew.settle():
+                    continue
+                raise
+            if not isinstance(answer, Raise):
+                # Children that it has not waited for go as far as they can.
+                with contextlib.suppress(Waiting):
+                    await crew.settle()
+            return answer
+    finally:
+        await crew.dismiss()
+
+
+class Crew:
+    """Drives the descendants of one run. It does nothing until that has some."""
+
+    def __init__(self, launch: Launch, mode: Mode) -> None:
+        self._launch, self._mode = launch, mode
+        self._loop = asyncio.get_running_loop() if mode.ordered else None
+        self._agents: dict[str, Agent[..., Any]] = {}
+        self._lock, self._is_dismissed = threading.Lock(), False
+        self._running: tuple[_native.Worker, Future[None]] | None = None
+
+    async def drive_root(self, driver: _native.Driver) -> Any:
+        launch = self._launch
+        if driver.agent != launch.agent.name:
+            if (agent := self._agents.get(driver.agent) or known.get(driver.agent)) is None:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await self._mode.wait(driver.release())
+                raise Invalid(f"run {launch.id} has been handed to {driver.agent}; import that, or give it to a worker")
+            launch = Launch.of(launch.store, launch.probe, launch.id, agent, launch.dependencies())
+        drive = Drive(launch.store, launch.id, driver, launch.probe, muster=self.muster, introduce=self.introduce)
+        if launch.agent._is_async and not self._mode.ordered:
+            return _on_a_loop(functools.partial(launch.drive, AWAITING, drive))
+        return await launch.drive(self._mode, drive)
+
+    def introduce(self, agent: Agent[..., Any]) -> None:
+        """Notes the agent that the root is being handed to, as another may be known by the same name."""
+        self._agents[agent.name] = agent
+
+    def muster(self, agent: Agent[..., Any] | None) -> None:
+        """Any thread of the run or of a descendant may call this."""
+        with self._lock:
+            if self._running is None and not self._is_dismissed:
+                self._start()
+            if agent is not None and self._running is not None:
+                self._agents[agent.name] = agent
+                self._running[0].take_also(agent.name)
+
+    def _start(self) -> None:
+        launch = self._launch
+        # The newest, should there be more than a worker can name.
+        self._agents.update(dict(list(known.items())[-500:]) | self._agents)
+        worker = launch.store.crew(launch.id, list(self._agents))
+        shift = Shift(launch.store, self._agents, launch.dependencies(), launch.probe, self.muster, logs_failures=False)
+        # The children are no part of the call that happens to be first.
+        outside = contextvars.Context()
+        if self._loop is None:
+            self._running = worker, outside.run(in_thread, lambda: asyncio.run(shift.serve(worker)))
+        else:
+            self._running = worker, outside.run(asyncio.run_coroutine_threadsafe, shift.serve(worker), self._loop)
+
+    async def settle(self) -> bool:
+        """Waits until the root can go on, or until nothing can. Raises `Waiting` if something then waits."""
+        # This drive may have begun after the calls that started them.
+        if self._running is None and await self._mode.wait(self._launch.store.has_descendants(self._launch.id)):
+            self.muster(None)
+        return self._running is not None and await self._mode.wait(self._running[0].settle())
+
+    async def dismiss(self) -> None:
+        with self._lock:
+            self._is_dismissed = True
+        if self._running is not None:
+            worker, serving = self._running
+            worker.stop()
+            if self._loop is None:
+                serving.result()
+            else:
+                await asyncio.shield(asyncio.wrap_future(serving))
+
+
+def _on_a_loop(work: Any) -> Any:
+    """A plain agent has handed its run to one that is async."""
+    if asyncio._get_running_loop() is None:
+        return asyncio.run(work())
+    return in_thread(lambda: asyncio.run(work())).result()

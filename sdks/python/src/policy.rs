@@ -1,0 +1,103 @@
+//! What is declared about calls.
+
+use onceward::Breaker;
+use onceward::driver::{self, Tolls, WaitPolicy};
+use onceward::operation::wire;
+use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::{Millis, Timestamp};
+use pyo3::prelude::*;
+
+use crate::values::{Value, raise};
+
+/// What is declared about a call. A setting that is `None` takes the core's default.
+#[pyclass(frozen)]
+pub(crate) struct Policy(pub(crate) driver::Policy, pub(crate) Pairing, pub(crate) Tolls);
+
+#[pymethods]
+impl Policy {
+    #[staticmethod]
+    fn step(retries: u32, backoff_ms: Option<u64>, keep: bool) -> Self {
+        let backoff = backoff_ms.map_or(StepPolicy::default().backoff, Millis);
+        Self(
+            driver::Policy::Step(StepPolicy { retries, backoff }),
+            if keep { Pairing::Keep } else { Pairing::Exact },
+            Tolls::default(),
+        )
+    }
+
+    #[staticmethod]
+    fn effect(
+        retries: Option<u32>,
+        backoff_ms: Option<u64>,
+        timeout_ms: Option<u64>,
+        keyed_ms: Option<u64>,
+        lookup: bool,
+        undoable: bool,
+    ) -> Self {
+        let mut policy = EffectPolicy { lookup, ..EffectPolicy::default() };
+        policy.retries = retries.unwrap_or(policy.retries);
+        policy.backoff = backoff_ms.map_or(policy.backoff, Millis);
+        policy.terms.timeout_ms = timeout_ms.map_or(policy.terms.timeout_ms, Millis);
+        policy.terms.keyed_ms = keyed_ms.map(Millis);
+        policy.terms.undoable = undoable;
+        Self(driver::Policy::Effect { policy, once: None, approval: false }, Pairing::Exact, Tolls::default())
+    }
+
+    fn guarded(&self, breaker: Option<(String, u32, u64)>, max_repeats: Option<u32>) -> Self {
+        let mut tolls = self.2.clone();
+        tolls.breaker =
+            breaker.map(|(name, failures, cooldown)| Breaker { name, failures, cooldown: Millis(cooldown) });
+        tolls.max_repeats = max_repeats;
+        Self(self.0.clone(), self.1, tolls)
+    }
+
+    fn costing(&self, cost: &str) -> PyResult<Self> {
+        let mut tolls = self.2.clone();
+        tolls.cost = Some(wire::parse(cost).map_err(raise)?);
+        Ok(Self(self.0.clone(), self.1, tolls))
+    }
+
+    /// An effect's policy for one call of it.
+    fn for_call(&self, once: Option<String>, approval: bool) -> Self {
+        match &self.0 {
+            driver::Policy::Effect { policy, .. } => {
+                Self(driver::Policy::Effect { policy: *policy, once, approval }, self.1, self.2.clone())
+            }
+            other => Self(other.clone(), self.1, self.2.clone()),
+        }
+    }
+
+    #[staticmethod]
+    fn wait(kind: &str, schema: Value, deadline_ms: Option<u64>) -> Self {
+        let kind = match kind {
+            "question" => CallKind::Question,
+            "signal" => CallKind::Signal,
+            _ => CallKind::Timer,
+        };
+        Self(
+            driver::Policy::Wait(WaitPolicy { kind, schema: schema.0, deadline: deadline_ms.map(Timestamp) }),
+            Pairing::Exact,
+            Tolls::default(),
+        )
+    }
+
+    #[staticmethod]
+    fn first() -> Self {
+        Self(driver::Policy::First, Pairing::Exact, Tolls::default())
+    }
+
+    #[staticmethod]
+    fn map() -> Self {
+        Self(driver::Policy::Map, Pairing::Exact, Tolls::default())
+    }
+
+    #[staticmethod]
+    fn turns(upgrade_to: Option<u32>) -> Self {
+        Self(driver::Policy::Loop, upgrade_to.map_or(Pairing::Exact, Pairing::Upgrade), Tolls::default())
+    }
+
+    #[getter]
+    fn timeout_ms(&self) -> Option<u64> {
+        if let driver::Policy::Effect { policy, .. } = &self.0 { Some(policy.terms.timeout_ms.0) } else { None }
+    }
+}
