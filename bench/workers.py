@@ -2,18 +2,19 @@
 
 import argparse
 import asyncio
+import contextlib
 import multiprocessing
 import os
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import onceward as ow
 
-IDLE_SECONDS, ANSWERS, BURST, LISTS = 20, 100, 1000, 50
+IDLE_SECONDS, ANSWERS, BURSTS, BURST, LISTS = 20, 100, 5, 1000, 50
 
 
 @ow.agent
@@ -70,28 +71,41 @@ def wake_ms(runtime: ow.Runtime, id: str) -> float:
     return 1000 * (float(run.result()) - began)
 
 
-def measure(runtime: ow.Runtime, store: str, label: str) -> dict[str, float]:
-    ids = [f"{label} answered {number}" for number in range(ANSWERS)]
-    asyncio.run(park(runtime, ids))
-    burst = [runtime.start(f"{label} burst {number}", quick) for number in range(BURST)]
+@contextlib.contextmanager
+def a_worker(store: str) -> Iterator[int]:
     worker = multiprocessing.get_context("spawn").Process(target=work, args=(store,))
     worker.start()
     assert worker.pid
     try:
+        yield worker.pid
+    finally:
+        worker.terminate()
+        worker.join()
+
+
+def runs_a_second(runtime: ow.Runtime, store: str, label: str) -> float:
+    burst = [runtime.start(f"{label} {number}", quick) for number in range(BURST)]
+    with a_worker(store):
         burst[-1].result()
         times = [float(run.result()) for run in burst]
-        before = cpu_seconds(worker.pid)
+    return BURST / (max(times) - min(times))
+
+
+def measure(runtime: ow.Runtime, store: str, label: str) -> dict[str, float]:
+    ids = [f"{label} answered {number}" for number in range(ANSWERS)]
+    asyncio.run(park(runtime, ids))
+    rate = statistics.median(runs_a_second(runtime, store, f"{label} burst {number}") for number in range(BURSTS))
+    with a_worker(store) as pid:
+        runtime.start(f"{label} ready", quick).result()
+        before = cpu_seconds(pid)
         time.sleep(IDLE_SECONDS)
         return {
-            "idle worker, % of a core": 100 * (cpu_seconds(worker.pid) - before) / IDLE_SECONDS,
-            "queued runs finished a second": BURST / (max(times) - min(times)),
+            "idle worker, % of a core": 100 * (cpu_seconds(pid) - before) / IDLE_SECONDS,
+            "queued runs finished a second": rate,
             "answer to wake-up, ms": statistics.median(wake_ms(runtime, id) for id in ids),
             "list of 100 runs, ms": median_ms(runtime.list),
             "list of the failed runs, ms": median_ms(lambda: runtime.list(status="failed")),
         }
-    finally:
-        worker.terminate()
-        worker.join()
 
 
 def main() -> None:
