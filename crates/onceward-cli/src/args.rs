@@ -3,8 +3,8 @@
 use clap::{Parser, Subcommand};
 
 use crate::{
-    budget, contracts, copy, crashtest, demo, diff, feeds, keys, log, ls, records, replay, rewind, serve, settle, show,
-    steer,
+    audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind, serve,
+    settle, show, steer, upkeep,
 };
 
 /// A durable runtime and signed ledger for AI agents.
@@ -76,8 +76,24 @@ pub(crate) enum Command {
     Records(records::Args),
     /// List, publish and show the contracts that records are judged by
     Contracts(contracts::Args),
-    /// Check every signature, chain and commitment in the store
-    Verify,
+    /// Print the latest seal, to keep somewhere else
+    Seal,
+    /// Write a bundle of the whole ledger, or of some runs and records, that can be verified offline
+    Export(audit::Export),
+    /// Check a bundle, or else the store: signatures, chains, proofs and guarantees
+    Verify(audit::Verify),
+    /// Remove what finished runs or records hold, for good. The ledger still verifies
+    Erase(erase::Erase),
+    /// Erase all finished work of some age, unless other work needs it
+    Prune(erase::Prune),
+    /// Copy the store to a SQLite file while it is in use. The copy holds all effects until it is released
+    Backup(upkeep::Backup),
+    /// Let no effect begin, in any run
+    Hold(upkeep::Hold),
+    /// Let effects begin again, after a hold or a restore
+    Release,
+    /// Have the notary sign with a new key. Old entries still verify
+    Rotate(upkeep::Rotate),
     #[command(subcommand, hide = true)]
     DemoPart(demo::Part),
 }

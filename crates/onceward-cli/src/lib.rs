@@ -1,12 +1,14 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
 mod args;
+mod audit;
 mod budget;
 mod contracts;
 mod copy;
 mod crashtest;
 mod demo;
 mod diff;
+mod erase;
 mod feeds;
 mod keys;
 mod log;
@@ -20,12 +22,13 @@ mod settle;
 mod show;
 mod signals;
 mod steer;
-mod verify;
+mod upkeep;
 mod words;
 mod workers;
 
 use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
+use std::sync::OnceLock;
 
 use clap::Parser;
 use onceward::host::may_hold_password;
@@ -72,35 +75,59 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
 async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), Problem> {
     let mut options = Options::new(args.store.as_deref())?;
     options.create = args.command.makes_a_store();
-    let client = || Client::open(options.clone());
-    match args.command {
+    let opened = OnceLock::new();
+    let done = carry_out(args.command, options, &opened, out, this_program).await;
+    if let Some(client) = opened.get() {
+        client.wind_up().await;
+    }
+    done
+}
+
+/// The client is left in `opened`, if the command needs one.
+async fn carry_out(
+    command: Command,
+    options: Options,
+    opened: &OnceLock<Client>,
+    out: Output,
+    this_program: &[OsString],
+) -> Result<(), Problem> {
+    let client = async || Client::open(options.clone()).await.map(|client| opened.get_or_init(|| client));
+    match command {
         Command::Demo(args) => demo::run(args, options, this_program, out).await,
-        Command::Ls(args) => ls::run(args, &client().await?, out).await,
-        Command::Show(args) => show::run(args, &client().await?, out).await,
-        Command::Log(args) => log::run(args, &client().await?, out).await,
-        Command::Settle(args) => settle::run(args, &client().await?, out).await,
-        Command::Answer(args) => steer::answer(args, &client().await?, out).await,
-        Command::Signal(args) => steer::signal(args, &client().await?, out).await,
-        Command::Pause(args) => steer::pause(args, &client().await?, out).await,
-        Command::Resume(args) => steer::resume(args, &client().await?, out).await,
-        Command::Cancel(args) => steer::cancel(args, &client().await?, out).await,
-        Command::TopUp(args) => budget::run(args, &client().await?, out).await,
-        Command::Stream(args) => feeds::stream(args, &client().await?, out).await,
-        Command::Events(args) => feeds::events(args, &client().await?, out).await,
-        Command::Webhooks(args) => feeds::webhooks(args, &client().await?, out).await,
-        Command::Edit(args) => rewind::edit(args, &client().await?, out).await,
-        Command::Fork(args) => rewind::fork(*args, &client().await?, out).await,
-        Command::Revert(args) => rewind::revert(args, &client().await?, out).await,
-        Command::Diff(args) => diff::run(args, &client().await?, out).await,
-        Command::Replay(args) => replay::run(args, &client().await?, out).await,
+        Command::Ls(args) => ls::run(args, client().await?, out).await,
+        Command::Show(args) => show::run(args, client().await?, out).await,
+        Command::Log(args) => log::run(args, client().await?, out).await,
+        Command::Settle(args) => settle::run(args, client().await?, out).await,
+        Command::Answer(args) => steer::answer(args, client().await?, out).await,
+        Command::Signal(args) => steer::signal(args, client().await?, out).await,
+        Command::Pause(args) => steer::pause(args, client().await?, out).await,
+        Command::Resume(args) => steer::resume(args, client().await?, out).await,
+        Command::Cancel(args) => steer::cancel(args, client().await?, out).await,
+        Command::TopUp(args) => budget::run(args, client().await?, out).await,
+        Command::Stream(args) => feeds::stream(args, client().await?, out).await,
+        Command::Events(args) => feeds::events(args, client().await?, out).await,
+        Command::Webhooks(args) => feeds::webhooks(args, client().await?, out).await,
+        Command::Edit(args) => rewind::edit(args, client().await?, out).await,
+        Command::Fork(args) => rewind::fork(*args, client().await?, out).await,
+        Command::Revert(args) => rewind::revert(args, client().await?, out).await,
+        Command::Diff(args) => diff::run(args, client().await?, out).await,
+        Command::Replay(args) => replay::run(args, client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Serve(args) => serve::run(args, &options, out).await,
-        Command::Workers => workers::run(&client().await?, out).await,
+        Command::Workers => workers::run(client().await?, out).await,
         Command::Copy(args) => copy::run(args, out).await,
-        Command::Keys(args) => keys::run(args, &client().await?, out).await,
-        Command::Records(args) => records::run(args, &client().await?, out).await,
-        Command::Contracts(args) => contracts::run(args, &client().await?, out).await,
-        Command::Verify => verify::run(&client().await?, out).await,
+        Command::Keys(args) => keys::run(args, client().await?, out).await,
+        Command::Records(args) => records::run(args, client().await?, out).await,
+        Command::Contracts(args) => contracts::run(args, client().await?, out).await,
+        Command::Seal => audit::seal(client().await?, out).await,
+        Command::Export(args) => audit::export(args, client().await?, out).await,
+        Command::Verify(args) => audit::verify(args, &options, out).await,
+        Command::Erase(args) => erase::erase(args, client().await?, out).await,
+        Command::Prune(args) => erase::prune(args, client().await?, out).await,
+        Command::Backup(args) => upkeep::backup(args, &options, out).await,
+        Command::Hold(args) => upkeep::hold(args, client().await?, out).await,
+        Command::Release => upkeep::release(client().await?, out).await,
+        Command::Rotate(args) => upkeep::rotate(args, &options, out).await,
         Command::DemoPart(part) => demo::play(part, options).await,
     }
 }

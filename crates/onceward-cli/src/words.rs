@@ -1,11 +1,12 @@
-//! Reading values and moments from the command line.
+//! Reading values, moments and spans from the command line.
 
 use std::path::Path;
 
+use jiff::SpanRelativeTo;
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
 use onceward::records::Data;
-use onceward::{Client, Json, Moment, Seq, Value};
+use onceward::{Client, Json, Millis, Moment, Seq, Value};
 use onceward_core::Timestamp;
 use serde::de::DeserializeOwned;
 
@@ -51,6 +52,14 @@ pub(crate) fn moment(text: &str) -> Result<Moment, String> {
     let time =
         time.map_err(|_| "it is neither an entry's number nor a time such as 2026-03-01T09:30:00.250Z".to_owned())?;
     Ok(Moment::Time(Timestamp(time.as_millisecond().try_into().unwrap_or(0))))
+}
+
+/// A span with its units, such as `90d` or `1h 30m`. A day is 24 hours.
+pub(crate) fn age(text: &str) -> Result<Millis, String> {
+    let days = SpanRelativeTo::days_are_24_hours();
+    let span = text.parse::<jiff::Span>().and_then(|span| span.to_duration(days)).ok();
+    let millis = span.and_then(|span| span.as_millis().try_into().ok()).map(Millis);
+    millis.ok_or_else(|| "it is not a number of weeks, days, hours, minutes or seconds, such as 90d or 12h".to_owned())
 }
 
 pub(crate) fn value(client: &Client, json: Json) -> Result<Value, Problem> {

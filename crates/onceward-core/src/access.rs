@@ -55,9 +55,9 @@ pub enum Right {
     ReadRecords,
     /// Being a party to records, and publishing contracts.
     Work,
-    /// Verifying the ledger, and listing its keys.
+    /// Sealing, exporting and verifying the ledger, and listing its keys.
     Audit,
-    /// Settling, pausing, editing and forking runs, and managing keys.
+    /// Settling, pausing, editing and forking runs, erasing, holding effects, and managing keys.
     Operate,
 }
 

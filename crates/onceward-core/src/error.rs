@@ -39,6 +39,9 @@ pub enum Error {
     /// There is no such store, run or wait.
     #[error("{0}")]
     NotFound(String),
+    /// The run or record has been erased. Its id stays taken.
+    #[error("{0}")]
+    Erased(String),
     /// The effect's business key was already used for something else.
     #[error("{0}")]
     AlreadyDone(String),
@@ -66,7 +69,7 @@ pub enum Error {
     #[error("{0}")]
     Failed(Box<Failure>),
     /// What the store holds is not what was signed.
-    #[error("entry {seq} of {journal} is not as it was written: {reason}; restore the store from a backup")]
+    #[error("entry {seq} of {journal} is not as it was written: {reason}; get an undamaged copy, such as a backup")]
     Tampered {
         /// The damaged journal.
         journal: JournalId,
@@ -75,6 +78,19 @@ pub enum Error {
         /// What is wrong with it.
         reason: String,
     },
+    /// An entry is as the notary signed it, and should never have been written.
+    #[error("entry {seq} of {journal} breaks a guarantee: {reason}")]
+    Violation {
+        /// Its journal.
+        journal: JournalId,
+        /// The entry.
+        seq: Seq,
+        /// The guarantee.
+        reason: String,
+    },
+    /// A bundle, a seal or a key fails a check that no one entry is to blame for.
+    #[error("{0}")]
+    Unverified(String),
     /// The store could not be opened, read or written.
     #[error("{message}")]
     Store {
@@ -134,7 +150,10 @@ impl Error {
             Self::Diverged(_) => "diverged",
             Self::Waiting { .. } => "waiting",
             Self::Failed(_) => "failed",
+            Self::Erased(_) => "erased",
             Self::Tampered { .. } => "tampered",
+            Self::Violation { .. } => "violation",
+            Self::Unverified(_) => "unverified",
             Self::Store { fault: StoreFault::Full, .. } => "store_full",
             Self::Store { fault: StoreFault::ReadOnly, .. } => "store_read_only",
             Self::Store { fault: StoreFault::Refused, .. } => "store_refused",

@@ -37,7 +37,7 @@ macro_rules! events {
             pub const KINDS: &[&str] = &[$($kind),*];
 
             /// The kinds that have [`spans`](Self::spans).
-            pub const BOOKMARKS: &[&str] = &["journal.bookmarked", "run.edited", "run.forked"];
+            pub const BOOKMARKS: &[&str] = &["journal.bookmarked", "journal.erased", "run.edited", "run.forked"];
 
             /// The name under which the event is signed.
             pub fn kind(&self) -> &'static str {
@@ -53,6 +53,16 @@ macro_rules! events {
 events! {
     /// The ledger began, under this notary.
     "ledger.created" => LedgerCreated { public_key: String, secret_check: Digest, }
+    /// The notary hands over to this key. The outgoing key signs this, and nothing after it.
+    "ledger.rotated" => LedgerRotated { public_key: String, }
+    /// The new key confirms that. All that the outgoing one signed is under the first so many `leaves` of the tree.
+    "ledger.key_retired" => KeyRetired { leaves: u64, }
+    /// No effect may begin anywhere in the ledger.
+    "ledger.held" => LedgerHeld { reason: String, }
+    /// Effects may begin again.
+    "ledger.released" => LedgerReleased {}
+    /// The payloads of all the entries before this one are gone. The journal was that of these `parties`.
+    "journal.erased" => Erased { reason: String, parties: Vec<String>, }
     /// Of the entries before this one, only these still matter to the journal's state.
     "journal.bookmarked" => Bookmarked { spans: Vec<Span>, }
 
@@ -288,10 +298,10 @@ impl Event {
 
     /// The only earlier entries that matter from here on, if this event lists them.
     pub fn spans(&self) -> Option<&[Span]> {
-        if let Self::Bookmarked { spans } = self {
-            Some(spans)
-        } else {
-            self.rewind().map(|rewind| rewind.spans.as_slice())
+        match self {
+            Self::Bookmarked { spans } => Some(spans),
+            Self::Erased { .. } => Some(&[]),
+            _ => self.rewind().map(|rewind| rewind.spans.as_slice()),
         }
     }
 

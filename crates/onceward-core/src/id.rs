@@ -76,12 +76,17 @@ impl RecordId {
     }
 }
 
-/// The name of a journal: `system`, or a kind and a name, as in `run/ID`.
+/// The name of a journal: `ledger`, `system`, or a kind and a name, as in `run/ID`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct JournalId(pub String);
 
 impl JournalId {
-    /// The journal of the ledger itself.
+    /// The journal of the ledger itself: its notary's keys, and holds.
+    pub fn ledger() -> Self {
+        Self("ledger".to_owned())
+    }
+
+    /// The journal of the starts and stops of servers and workers.
     pub fn system() -> Self {
         Self("system".to_owned())
     }

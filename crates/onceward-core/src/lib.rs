@@ -7,9 +7,12 @@
 pub mod access;
 pub mod account;
 pub mod api_key;
+pub mod audit;
 pub mod breaker;
+pub mod charter;
 mod cost;
 mod entry;
+pub mod erasure;
 mod error;
 mod event;
 mod id;

@@ -28,6 +28,11 @@ impl Limits {
     /// the stack.
     pub const CEILING: Self = Self { payload_bytes: 384 << 20, depth: 256, name_bytes: 2048 };
 
+    /// The most bytes that one entry or request may have: a call's arguments, a value and a schema.
+    pub fn entry_bytes(&self) -> usize {
+        3 * self.payload_bytes + (1 << 20)
+    }
+
     /// Refuses a name that is empty or too long, or that could not be typed back into a command.
     pub fn check_name(&self, what: &str, name: &str) -> Result<()> {
         let problem = if name.is_empty() {

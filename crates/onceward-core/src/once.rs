@@ -71,9 +71,14 @@ pub fn undone<'a>(run: &'a Run, entry: &Entry) -> Option<&'a Leftover> {
     run.leftover(origin).filter(|_| matches!(entry.event, Event::EffectCompleted { .. }))
 }
 
-/// Why `second` may not have the outcome of the effect that used its key, which `opened` records in `run`.
-pub fn refusal(second: &Call, run: &RunId, opened: &Entry) -> Option<Failure> {
+/// Why `second` may not have the outcome of the effect that used its key, which `opened` records in `run` unless that
+/// has been erased.
+pub fn refusal(second: &Call, run: &RunId, opened: Option<&Entry>) -> Option<Failure> {
     let name = &second.key.site.name;
+    let Some(opened) = opened else {
+        let why = format!("the once key of {name} was used by run {run}, which has been erased");
+        return Some(Failure::new(Failure::ALREADY_DONE, why));
+    };
     let same = |first: &Call| first.key.site.name == *name && first.key.digest == second.key.digest;
     if second.key.site.undoes.is_some() || opened.event.call().is_some_and(same) {
         return None;

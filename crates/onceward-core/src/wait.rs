@@ -96,9 +96,9 @@ impl Wait {
     /// What ends this wait, a line for each way. `store` is given where commands would not find it by themselves.
     pub fn remedies(&self, run: &RunId, store: Option<&str>) -> Vec<String> {
         let (run, id) = Self::locate(run.clone(), &self.id);
+        let store = store.map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
         let command_for = |run: &str, verb: &str, words: &[&str], flags: &str| {
             let words: Vec<_> = [run].iter().chain(words).map(|word| shell_word(word)).collect();
-            let store = store.map(|store| format!(" --store={}", shell_word(store))).unwrap_or_default();
             match words.iter().any(|word| word.starts_with('-')) {
                 true => format!("onceward {verb}{store}{flags} -- {}", words.join(" ")),
                 false => format!("onceward {verb} {}{store}{flags}", words.join(" ")),
@@ -137,6 +137,9 @@ impl Wait {
                     .to_owned(),
                 format!("or, to let changed steps keep their results:  {}", command("resume", &[], " --keep-recorded")),
             ],
+            WaitKind::Held if crate::charter::is_hold(self) => {
+                vec![format!("once you have checked what happened since:  onceward release{store}")]
+            }
             WaitKind::Held => vec![format!(
                 "once the cause has passed, run it again, or hand it to workers:  {}",
                 command("resume", &[], "")

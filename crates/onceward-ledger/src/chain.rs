@@ -2,6 +2,7 @@
 
 use onceward_core::{Digest, Entry, Error, Event, JournalId, Result, Seq, Timestamp};
 
+use crate::payload::{read_whole, write_whole};
 use crate::{Envelope, FORMAT, Header, LedgerId, NotaryKey, Packer, PublicKey, Secret};
 
 /// The fixed facts of one journal.
@@ -35,7 +36,7 @@ pub struct Signed {
     pub payload: Vec<u8>,
 }
 
-/// An envelope that is known to be the notary's, and to commit to the payload stored with it.
+/// An envelope that is known to be the notary's, and to be in its place.
 #[derive(Clone, Debug)]
 pub struct Checked {
     /// What it signs.
@@ -45,6 +46,46 @@ pub struct Checked {
 }
 
 impl Checked {
+    /// Reads the envelope that is stored at a place. If `signers` are given, one must have signed it, and this says
+    /// which.
+    pub fn open(
+        envelope: &[u8],
+        (ledger, journal, seq): (LedgerId, &JournalId, Seq),
+        signers: Option<&[PublicKey]>,
+    ) -> Result<(Self, Option<usize>)> {
+        let bad = |reason: &str| Error::tampered(journal, seq, reason);
+        let envelope = Envelope::parse(envelope).ok_or_else(|| bad("its envelope cannot be read"))?;
+        let signer = signers.map(|keys| envelope.signer(keys).ok_or_else(|| bad("its signature is not the notary's")));
+        let signer = signer.transpose()?;
+        if let Some(format) = envelope.format().filter(|format| *format > FORMAT) {
+            return Err(Error::newer_format(format_args!("entry {seq} of {journal} is in format {format}")));
+        }
+        let header = envelope.header().ok_or_else(|| bad("its envelope lacks a field"))?;
+        if header.ledger != ledger {
+            return Err(bad("it was signed for another ledger"));
+        }
+        if (&header.journal, header.seq) != (journal, seq) {
+            return Err(bad(&format!("in its place is what was signed as entry {} of {}", header.seq, header.journal)));
+        }
+        Ok((Self { header, hash: envelope.hash }, signer))
+    }
+
+    pub(crate) fn check_link(&self, prev: Option<Digest>) -> Result<()> {
+        match self.header.prev == prev {
+            true => Ok(()),
+            false => {
+                Err(Error::tampered(&self.header.journal, self.header.seq, "it does not follow the entry before it"))
+            }
+        }
+    }
+
+    /// The entry, given a stored payload that borrows from no other. A stranger may have signed it, so its text may
+    /// have no more than `most` bytes.
+    pub(crate) fn standalone_entry(&self, payload: &[u8], most: usize) -> Result<Entry> {
+        let unreadable = || Error::tampered(&self.header.journal, self.header.seq, "its payload cannot be read");
+        self.entry(&read_whole(payload, most).ok_or_else(unreadable)?)
+    }
+
     /// The end of the chain, if this is its last entry.
     pub fn tip(&self) -> Tip {
         Tip { next: self.header.seq.next(), hash: Some(self.hash), time: self.header.time }
@@ -61,7 +102,9 @@ impl Checked {
 impl Chain {
     /// Packs, commits to and signs `entry`, and moves `tip` on to it.
     pub fn extend(&self, tip: &mut Tip, entry: &Entry, packer: &mut Packer, key: &NotaryKey) -> Result<Signed> {
-        let payload = packer.pack(entry.seq, entry.event.payload()?.into_bytes());
+        // Only a run repeats itself. Other payloads stand alone, so that a verifier need keep none to read the next.
+        let text = entry.event.payload()?.into_bytes();
+        let payload = if self.journal.parts().0 == "run" { packer.pack(entry.seq, text) } else { write_whole(&text) };
         let header = Header {
             ledger: self.ledger,
             journal: self.journal.clone(),
@@ -87,17 +130,17 @@ impl Chain {
     /// `every_signature` is set, or in order to name the first bad entry.
     pub fn check(
         &self,
-        key: &PublicKey,
+        keys: &[PublicKey],
         (first, prev): (Seq, Option<Digest>),
         stored: &[(&[u8], Option<&[u8]>)],
         every_signature: bool,
     ) -> Result<Vec<Checked>> {
         let mut checked: Vec<Checked> = Vec::with_capacity(stored.len());
         for (seq, (envelope, payload)) in (first.0..).map(Seq).zip(stored) {
-            let signer = (every_signature || checked.len() + 1 == stored.len()).then_some(key);
+            let signer = (every_signature || checked.len() + 1 == stored.len()).then_some(keys);
             match self.check_one(signer, seq, checked.last().map(|last| last.hash).or(prev), envelope, *payload) {
                 Ok(entry) => checked.push(entry),
-                Err(_) if !every_signature => return self.check(key, (first, prev), stored, true),
+                Err(_) if !every_signature => return self.check(keys, (first, prev), stored, true),
                 Err(error) => return Err(error),
             }
         }
@@ -106,31 +149,25 @@ impl Chain {
 
     fn check_one(
         &self,
-        signer: Option<&PublicKey>,
+        signers: Option<&[PublicKey]>,
         seq: Seq,
         prev: Option<Digest>,
         envelope: &[u8],
         payload: Option<&[u8]>,
     ) -> Result<Checked> {
-        let bad = |reason: &str| Error::tampered(&self.journal, seq, reason);
-        let envelope = Envelope::parse(envelope).ok_or_else(|| bad("its envelope cannot be read"))?;
-        if signer.is_some_and(|key| !envelope.is_signed_by(key)) {
-            return Err(bad("its signature is not the notary's"));
+        let (checked, _) = Checked::open(envelope, (self.ledger, &self.journal, seq), signers)?;
+        if prev.is_some() {
+            checked.check_link(prev)?;
         }
-        if let Some(format) = envelope.format().filter(|format| *format > FORMAT) {
-            return Err(Error::newer_format(format_args!("entry {seq} of {} is in format {format}", self.journal)));
-        }
-        let header = envelope.header().ok_or_else(|| bad("its envelope lacks a field"))?;
-        if (header.ledger, &header.journal, header.seq) != (self.ledger, &self.journal, seq) {
-            return Err(bad("it was signed for another place"));
-        }
-        if prev.is_some() && header.prev != prev {
-            return Err(bad("it does not follow the entry before it"));
-        }
+        self.check_payload(&checked, payload).map(|()| checked)
+    }
+
+    pub(crate) fn check_payload(&self, Checked { header, .. }: &Checked, payload: Option<&[u8]>) -> Result<()> {
+        let bad = |reason: &str| Error::tampered(&self.journal, header.seq, reason);
         let payload = payload.ok_or_else(|| bad("its payload is missing"))?;
-        if self.secret.commit(&self.journal, seq, payload) != header.commitment {
-            return Err(bad("its payload is not the one that was signed"));
+        match self.secret.commit(&self.journal, header.seq, payload) == header.commitment {
+            true => Ok(()),
+            false => Err(bad("its payload is not the one that was signed")),
         }
-        Ok(Checked { header, hash: envelope.hash })
     }
 }

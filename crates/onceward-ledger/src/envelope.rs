@@ -10,6 +10,9 @@ use crate::{NotaryKey, PublicKey};
 /// The version of the ledger format that this release writes.
 pub const FORMAT: u64 = 1;
 
+/// No envelope is longer, as it holds only three names that a user chose.
+const MAX_BYTES: usize = 16 << 10;
+
 /// COSE's two names for our signatures: -8, which we write, and the fully specified -19.
 const ALGORITHMS: [Algorithm; 2] = [Algorithm::EdDSA, Algorithm::Ed25519];
 
@@ -97,13 +100,19 @@ pub struct Envelope {
 impl Envelope {
     /// Reads an envelope, if these bytes are one.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
-        let message = CoseSign1::from_tagged_slice(bytes).ok()?;
+        let message = CoseSign1::from_tagged_slice(Some(bytes).filter(|it| it.len() <= MAX_BYTES)?).ok()?;
         let fields = ciborium::from_reader::<Cbor, _>(message.payload.as_deref()?).ok()?.into_map().ok()?;
         Some(Self { message, fields, hash: Digest::of(bytes) })
     }
 
+    /// Which of `keys` signed it.
+    pub fn signer(&self, keys: &[PublicKey]) -> Option<usize> {
+        let id = &self.message.protected.header.key_id;
+        keys.iter().position(|key| (id.is_empty() || id == key.id()) && self.is_signed_by(key))
+    }
+
     /// Whether `key` signed it, and none of the bytes that a COSE signature leaves out has been added or respelled.
-    pub fn is_signed_by(&self, key: &PublicKey) -> bool {
+    fn is_signed_by(&self, key: &PublicKey) -> bool {
         ALGORITHMS
             .iter()
             .any(|ours| self.message.protected.header.alg == Some(RegisteredLabelWithPrivate::Assigned(*ours)))

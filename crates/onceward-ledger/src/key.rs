@@ -15,13 +15,50 @@ pub struct NotaryKey {
     secret: Secret,
 }
 
-#[derive(Serialize, Deserialize)]
-struct KeyFile {
+/// The file that holds a notary's keys. It keeps the earlier ones, so that it also opens a backup made under those.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct KeyFile {
     onceward_notary_key: u32,
-    #[serde(with = "hex")]
-    ed25519_seed: [u8; 32],
-    #[serde(with = "hex")]
-    secret: [u8; 32],
+    ed25519_seed: Hex,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    earlier_seeds: Vec<Hex>,
+    secret: Hex,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+struct Hex(#[serde(with = "hex")] [u8; 32]);
+
+impl KeyFile {
+    /// Makes one from two independent, uniformly random strings.
+    pub fn new(seed: [u8; 32], secret: [u8; 32]) -> Self {
+        Self { onceward_notary_key: 1, ed25519_seed: Hex(seed), earlier_seeds: Vec::new(), secret: Hex(secret) }
+    }
+
+    /// Reads one. No reason is given for a failure, as it could quote the key.
+    pub fn parse(contents: &[u8]) -> Option<Self> {
+        serde_json::from_slice::<Self>(contents).ok().filter(|file| file.onceward_notary_key == 1)
+    }
+
+    /// Its contents.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        format!("{}\n", serde_json::json!(self)).into_bytes()
+    }
+
+    /// Adds a key.
+    pub fn add(&mut self, seed: [u8; 32]) {
+        self.earlier_seeds.push(std::mem::replace(&mut self.ed25519_seed, Hex(seed)));
+    }
+
+    /// The key that was added last.
+    pub fn newest(&self) -> NotaryKey {
+        NotaryKey::new(self.ed25519_seed.0, self.secret.0)
+    }
+
+    /// The key whose public half is `public`.
+    pub fn find(&self, public: &PublicKey) -> Option<NotaryKey> {
+        let seeds = self.earlier_seeds.iter().chain([&self.ed25519_seed]).rev();
+        seeds.map(|seed| NotaryKey::new(seed.0, self.secret.0)).find(|key| key.public == *public)
+    }
 }
 
 impl NotaryKey {
@@ -29,18 +66,6 @@ impl NotaryKey {
     pub fn new(seed: [u8; 32], secret: [u8; 32]) -> Self {
         let signing = SigningKey::from_bytes(&seed);
         Self { public: PublicKey::new(signing.verifying_key()), signing, secret: Secret(secret) }
-    }
-
-    /// Reads a key file. No reason is given for a failure, as it could quote the key.
-    pub fn from_file(contents: &[u8]) -> Option<Self> {
-        let file: KeyFile = serde_json::from_slice(contents).ok()?;
-        (file.onceward_notary_key == 1).then(|| Self::new(file.ed25519_seed, file.secret))
-    }
-
-    /// The contents of a key file.
-    pub fn to_file(&self) -> Vec<u8> {
-        let file = KeyFile { onceward_notary_key: 1, ed25519_seed: self.signing.to_bytes(), secret: self.secret.0 };
-        format!("{}\n", serde_json::json!(file)).into_bytes()
     }
 
     /// The half that checks signatures.
@@ -78,6 +103,10 @@ impl PublicKey {
     /// Reads the form that `Display` writes.
     pub fn from_hex(text: &str) -> Option<Self> {
         VerifyingKey::try_from(hex::decode(text).ok()?.as_slice()).ok().map(Self::new)
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8; 32] {
+        self.key.as_bytes()
     }
 
     pub(crate) fn id(&self) -> &[u8] {

@@ -35,7 +35,7 @@ use self::request::Shared;
 const DRAIN: Duration = Duration::from_secs(20);
 /// How long a connection may take to send the head of its next request.
 const IDLE: Duration = Duration::from_secs(30);
-/// How often deadlines are looked at.
+/// How often deadlines are looked at, and what other processes have left is sealed.
 const SWEEP: Duration = Duration::from_secs(1);
 
 /// How to serve.
@@ -141,7 +141,7 @@ fn only_http1(tls: &RustlsConfig) -> RustlsConfig {
 async fn sweep(host: &Host) {
     let mut complained = None;
     loop {
-        let error = host.expire_records().await.err();
+        let error = host.expire_records().await.and(host.seal().await).err();
         error.iter().filter(|_| error != complained).for_each(problem::log);
         complained = error;
         tokio::time::sleep(SWEEP).await;

@@ -10,13 +10,14 @@ use crate::problem::Problem;
 use crate::request::{IDEMPOTENCY_KEY, REPLAYED};
 use crate::routes::Route;
 
-const REFUSALS: [(&str, &str); 10] = [
+const REFUSALS: [(&str, &str); 11] = [
     ("400", "The Idempotency-Key was first used for another request."),
     ("401", "The API key is missing, unknown or revoked."),
     ("403", "This is for another role or party."),
     ("404", "There is no such thing, as far as this key can see."),
     ("408", "The body did not arrive."),
     ("409", "It is out of turn, or contradicts what is recorded."),
+    ("410", "It has been erased."),
     ("413", "The body is too large."),
     ("422", "The input is malformed. Nothing was stored."),
     ("429", "The key has made too many requests."),
@@ -70,9 +71,9 @@ fn parameters(path: &str, query: Option<Schema>) -> Vec<Json> {
     let named = names.map(|name| json!({"name": name, "in": "path", "required": true, "schema": {"type": "string"}}));
     let query = query.map(Schema::to_value).unwrap_or_default();
     let fields = query["properties"].as_object().into_iter().flatten();
-    named
-        .chain(fields.map(|(name, schema)| json!({"name": name, "in": "query", "schema": never_null(schema)})))
-        .collect()
+    let is_required = |name: &str| query["required"].as_array().is_some_and(|all| all.iter().any(|it| it == name));
+    let field = |(name, schema): (&String, _)| json!({"name": name, "in": "query", "required": is_required(name), "schema": never_null(schema)});
+    named.chain(fields.map(field)).collect()
 }
 
 fn operation(route: &Route, generator: &mut SchemaGenerator) -> Json {

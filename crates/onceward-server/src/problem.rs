@@ -65,12 +65,16 @@ impl From<Error> for Problem {
             Error::Unauthorized(_) => StatusCode::UNAUTHORIZED,
             Error::Forbidden(_) => StatusCode::FORBIDDEN,
             Error::NotFound(_) => StatusCode::NOT_FOUND,
+            Error::Erased(_) => StatusCode::GONE,
             Error::Invalid(_) | Error::InvalidField { .. } => StatusCode::UNPROCESSABLE_ENTITY,
             Error::Store { fault: StoreFault::Unavailable, .. } => StatusCode::SERVICE_UNAVAILABLE,
             Error::Store { fault: StoreFault::Full, .. } => StatusCode::INSUFFICIENT_STORAGE,
-            Error::Store { .. } | Error::Tampered { .. } | Error::Key(_) | Error::Stopped => {
-                StatusCode::INTERNAL_SERVER_ERROR
-            }
+            Error::Store { .. }
+            | Error::Tampered { .. }
+            | Error::Violation { .. }
+            | Error::Unverified(_)
+            | Error::Key(_)
+            | Error::Stopped => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::CONFLICT,
         };
         if status.is_server_error() {

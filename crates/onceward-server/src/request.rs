@@ -102,7 +102,7 @@ impl Shared {
     ) -> Result<Response, Box<Problem>> {
         // Before the body is read, so that only a caller who may send a large one can.
         session.caller().check(route.row.right, route.row.name).map_err(refusal)?;
-        let limit = if route.is_raw() { wire::max_request_bytes(self.host.limits()) } else { MAX_BYTES };
+        let limit = if route.is_raw() { self.host.limits().entry_bytes() } else { MAX_BYTES };
         let input = match route.body {
             Some(_) => read(&head.headers, body, limit).await?,
             None => head.uri.query().unwrap_or_default().to_owned(),

@@ -1,10 +1,10 @@
-//! What can be asked over HTTP. Every operation is at `/v1/operations/NAME`, and records and contracts also have routes
-//! of their own, for people and models.
+//! What can be asked over HTTP. Every operation is at `/v1/operations/NAME`, and records, contracts and proofs also
+//! have routes of their own, for people and models.
 
 use axum::http::StatusCode;
 use onceward::operation::{
-    Act, Declare, ListContracts, ListRecords, Operation, Publish, RecordEntries, RecordQuery, Request, Row,
-    ShowContract, ShowRecord, wire,
+    Act, Declare, LatestSeal, ListContracts, ListRecords, Operation, ProveConsistency, ProveInclusion, Publish,
+    RecordEntries, RecordQuery, Request, Row, ShowContract, ShowRecord, wire,
 };
 use onceward::{Result, Seq};
 use onceward_core::RecordId;
@@ -108,6 +108,9 @@ pub(crate) fn all() -> Vec<Route> {
         Route::get("/v1/contracts", |_, page: ListContracts| page),
         Route::create("/v1/contracts", |contract: Contract| Publish { contract }),
         Route::get("/v1/contracts/{name}", |name, Version { version }| ShowContract { name, version }),
+        Route::get("/v1/seal", |_, Nothing {}| LatestSeal {}),
+        Route::get("/v1/proofs/inclusion", |_, query: ProveInclusion| query),
+        Route::get("/v1/proofs/consistency", |_, query: ProveConsistency| query),
     ];
     routes.extend(Verb::ALL.iter().copied().map(Route::action));
     routes.extend(Operation::TABLE.iter().copied().map(Route::operation));

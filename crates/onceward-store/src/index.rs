@@ -64,7 +64,7 @@ pub struct Claim {
 /// A worker that is at work. This is also the form in which it is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct WorkerRow {
-    /// The entry of its start, in the ledger's own journal.
+    /// The entry of its start, in the journal `system`.
     pub started: Seq,
     /// The time of that.
     pub since: Timestamp,

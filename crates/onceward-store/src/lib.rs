@@ -5,6 +5,7 @@
 //! That compare-and-append is all the concurrency control there is. It fences old lease holders too, since taking a
 //! lease makes the journal longer.
 
+mod archive;
 mod index;
 mod postgres;
 mod records;
@@ -16,15 +17,17 @@ use std::time::Duration;
 use async_trait::async_trait;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
+pub use archive::{Archive, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
 pub use index::{Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite};
 
 /// What every database must provide.
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait Store: Archive {
     /// Makes all of `writes` or none, and returns only once they are synced to disk. Returns `false`, having written
-    /// nothing, if a journal has grown or the `memo`'s key is taken. After an error they may or may not have been made.
+    /// nothing, if a journal has grown, a [`term`](Write::term) is over or the `memo`'s key is taken. After an error
+    /// they may or may not have been made.
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool>;
 
     /// The memo under `key`. One is kept for at least [`Memo::LIFETIME`].
@@ -91,8 +94,14 @@ pub struct Write {
     pub at: Seq,
     /// The journal's secret, stored when the journal is created.
     pub secret: [u8; 32],
-    /// For a new fork, the journal that stores the entry before `at`.
+    /// For a new fork, the journal that it is forked from.
     pub parent: Option<JournalId>,
+    /// The length that the ledger's own journal had when this was decided, and must still have. Such a write is also
+    /// refused if it forks a journal that is erased, or erases one with a fork that is not. A copy has no term.
+    pub term: Option<Seq>,
+    /// Whether `secret` replaces the journal's, and all is removed that the store holds of the journal but its
+    /// envelopes and its last payload.
+    pub erases: bool,
     /// The envelope and payload of each entry.
     pub entries: Vec<(Vec<u8>, Vec<u8>)>,
     /// The time of the last of them.
@@ -107,6 +116,20 @@ pub struct Write {
     pub chunks: Vec<Chunks>,
     /// Lifecycle events.
     pub notices: Vec<String>,
+}
+
+impl Write {
+    /// A write of nothing but `entries`, with no term.
+    pub fn new(
+        journal: JournalId,
+        at: Seq,
+        secret: [u8; 32],
+        entries: Vec<(Vec<u8>, Vec<u8>)>,
+        time: Timestamp,
+    ) -> Self {
+        let (parent, term, erases, bookmark, listing, lease, chunks, notices) = Default::default();
+        Self { journal, at, secret, parent, term, erases, entries, time, bookmark, listing, lease, chunks, notices }
+    }
 }
 
 /// How long lifecycle events are kept.
@@ -139,7 +162,7 @@ pub struct Memo {
     pub key: Digest,
     /// The keyed hash of the request and the reply.
     pub seal: Digest,
-    /// The reply.
+    /// The reply. It is empty once its journal has been erased.
     pub reply: String,
     /// The journal whose payloads the reply may quote.
     pub about: JournalId,
@@ -153,7 +176,7 @@ impl Memo {
 /// The end of a journal. Readers check it against the signed entries.
 #[derive(Clone)]
 pub struct Head {
-    /// For a fork, the journal that stores its earlier entries, and the first entry that it stores itself.
+    /// For a fork, the journal that it was forked from, and the first entry that it stores itself.
     pub parent: Option<(JournalId, Seq)>,
     /// How many entries it has.
     pub len: Seq,
@@ -161,6 +184,10 @@ pub struct Head {
     pub bookmark: Option<Seq>,
     /// Its secret.
     pub secret: [u8; 32],
+    /// Whether it has been erased.
+    pub erased: bool,
+    /// The length of the ledger's own journal.
+    pub term: Seq,
 }
 
 /// One stored entry.

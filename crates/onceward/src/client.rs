@@ -45,6 +45,14 @@ impl Client {
         drop(backend);
     }
 
+    /// Seals what this process has written, which would otherwise be done within a second. Call it before ending.
+    pub async fn wind_up(&self) {
+        let backend = self.backend.read().clone();
+        if let Some(backend) = backend {
+            backend.wind_up().await;
+        }
+    }
+
     /// Carries out one operation.
     pub async fn execute<R: Request>(&self, request: R) -> Result<R::Reply> {
         R::reply(self.send(request.into()).await?)
@@ -188,6 +196,13 @@ impl Client {
 
     pub(crate) fn now(&self) -> Timestamp {
         self.options.clock.now()
+    }
+}
+
+#[async_trait::async_trait]
+impl Backend for Client {
+    async fn execute(&self, operation: Operation) -> Result<Reply> {
+        self.send(operation).await
     }
 }
 

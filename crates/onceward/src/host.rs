@@ -1,6 +1,7 @@
 //! An engine that serves callers in other processes. A server is a face on this.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use onceward_core::access::Caller;
@@ -40,7 +41,32 @@ impl Host {
 
     /// Signs that the server of the entry `started` has stopped.
     pub async fn stopped(&self, started: Seq) -> Result<()> {
-        self.0.server_stopped(started).await
+        self.0.server_stopped(started).await?;
+        self.0.wind_up().await;
+        Ok(())
+    }
+
+    /// Seals whatever is not, such as the last entries of a process that has died.
+    pub async fn seal(&self) -> Result<()> {
+        self.0.seal_pending().await
+    }
+
+    /// Writes a held copy of the store as it is now to the new SQLite file `out`, and verifies it. Others may go on
+    /// writing.
+    pub async fn backup(&self, out: &Path) -> Result<BackedUp> {
+        self.0.backup(out).await
+    }
+
+    /// Adds the notary's next key to the key file without using it, so that the file can first go to every machine.
+    pub async fn prepare_rotation(&self) -> Result<Rotated> {
+        self.0.prepare_rotation().await
+    }
+
+    /// Has the notary sign with a new key from now on. If it is cut short, calling it again finishes it.
+    pub async fn rotate(&self) -> Result<Rotated> {
+        let rotated = self.0.rotate().await;
+        self.0.wind_up().await;
+        rotated
     }
 
     /// Signs the expiry or the stall of the records for which that is due. They count as such before that, too.
@@ -126,5 +152,27 @@ pub struct Copied {
     /// Its name, less any password.
     pub store: String,
     /// Where this machine has its notary key.
-    pub key_file: std::path::PathBuf,
+    pub key_file: PathBuf,
+}
+
+/// What came of a [backup](Host::backup).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackedUp {
+    /// What it holds.
+    pub verified: Verified,
+    /// The notary key, which it needs and does not hold.
+    pub key_file: PathBuf,
+}
+
+/// What came of a [rotation](Host::rotate).
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Rotated {
+    /// The new key.
+    pub public_key: String,
+    /// The one that it replaces.
+    pub previous_key: String,
+    /// The file that has both.
+    pub key_file: PathBuf,
 }

@@ -27,9 +27,10 @@
 //! # }
 //! ```
 //!
-//! The names at the top of this crate are the Rust SDK. [`records`] has signed intent. [`operation`] and [`driver`] are
-//! what other SDKs are built on, and [`host`] what servers are.
+//! The names at the top of this crate are the Rust SDK. [`records`] has signed intent, and [`audit`] exports and
+//! verifies. [`operation`] and [`driver`] are what other SDKs are built on, and [`host`] what servers are.
 
+pub mod audit;
 mod client;
 mod clock;
 pub mod driver;

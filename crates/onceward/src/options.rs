@@ -99,7 +99,7 @@ impl Options {
     }
 
     /// Whether the store's name is a server's address.
-    pub(crate) fn is_remote(&self) -> bool {
+    pub fn is_remote(&self) -> bool {
         self.store
             .split_once("://")
             .is_some_and(|(scheme, _)| ["http", "https"].iter().any(|it| scheme.eq_ignore_ascii_case(it)))

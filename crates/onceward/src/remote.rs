@@ -135,7 +135,9 @@ impl Backend for Remote {
         let key = needs_key.then(random::uuid).transpose()?.map(|key| key.to_string());
         let (patience, timeout) = match operation {
             Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
-            Operation::Verify(_) => (self.patience, None),
+            Operation::Verify(_) | Operation::Erase(_) | Operation::Prune(_) | Operation::Release(_) => {
+                (self.patience, None)
+            }
             _ => (self.patience, Some(self.patience.clamp(BRIEFLY, SILENCE))),
         };
         let (began, mut failures) = (Instant::now(), 0);

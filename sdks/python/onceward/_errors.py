@@ -25,6 +25,12 @@ class Conflict(OncewardError):
     code = "conflict"
 
 
+class Erased(Conflict):
+    """The run or record has been erased. Its id stays taken."""
+
+    code = "erased"
+
+
 class NotFound(OncewardError):
     """There is no such run or wait."""
 
@@ -117,7 +123,10 @@ _BY_CODE: dict[str, type[BaseException]] = {
     },
     "forbidden": Forbidden,
     "unauthorized": Forbidden,
+    "erased": Erased,
     "store_corrupt": Tampered,
+    "unverified": Tampered,
+    "violation": Tampered,
     "stopped": Stopped,
     "lease_lost": LeaseLost,
 }

@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import os
+import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
@@ -48,6 +49,8 @@ class Runtime:
         if not isinstance(api_key, str | None):
             raise Invalid("an API key must be text")
         self._attach(Store(name, millis("lease", lease), millis("grace", grace), api_key, False), None)
+        # The last writes of a program would otherwise wait for another to seal them.
+        weakref.finalize(self, self._store.wind_up)
 
     def _attach(self, store: Store, probe: Probe | None) -> None:
         self._store, self._probe = store, probe

@@ -89,8 +89,18 @@ impl Store {
 
     fn close(&self, py: Python<'_>) {
         if let Ok((client, opening)) = self.open.get() {
+            self.wind_up(py);
             py.detach(|| client.close());
             opening.lock().take();
+        }
+    }
+
+    fn wind_up(&self, py: Python<'_>) {
+        // The collector may call this on one of our own threads, which must not wait for itself.
+        if let Ok((client, _)) = self.open.get()
+            && Handle::try_current().is_err()
+        {
+            py.detach(|| self.tasks.block_on(client.wind_up()));
         }
     }
 

@@ -85,7 +85,7 @@ def test_a_copy_that_is_killed_leaves_neither_store_writable_and_can_be_finished
 
 def test_the_key_is_put_where_the_target_is_to_have_it(rt, stage, postgres):
     stage.cli("copy", stage.store, target := postgres.store(), ONCEWARD_KEY_FILE="notary.key")
-    assert "holds" in stage.cli("verify", "--store", target, ONCEWARD_KEY_FILE="notary.key")
+    assert "verifies" in stage.cli("verify", "--store", target, ONCEWARD_KEY_FILE="notary.key")
 
 
 def test_a_refused_copy_leaves_the_source_as_it_was(rt, stage, postgres):

@@ -86,7 +86,7 @@ class TestOpening:
             refusal(name, ow.Invalid)
         assert "hunter2" not in stage.cli("ls", postgres.store(), code=2)
         ow.Runtime(f"schema=first host=127.0.0.1 port={postgres.port} user=postgres password={PASSWORD}").close()
-        assert postgres.sql("SELECT name FROM first.journals") == "system"
+        assert postgres.sql("SELECT name FROM first.journals") == "ledger"
 
     def test_the_commands_that_are_shown_have_no_password(self, postgres, stage):
         store = postgres.store()

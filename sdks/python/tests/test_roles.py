@@ -75,7 +75,15 @@ OPERATIONS = {
     "revoke_key": (OPERATE, lambda it: it.key()),
     "list_keys": (AUDIT, lambda it: {}),
     "hello": (EVERYBODY, lambda it: {}),
+    "seal": (AUDIT, lambda it: {}),
+    "prove_inclusion": (AUDIT, lambda it: {"journal": "ledger", "seq": 0}),
+    "prove_consistency": (AUDIT, lambda it: {"from": 1}),
+    "export": (AUDIT, lambda it: {}),
     "verify": (AUDIT, lambda it: {}),
+    "erase": (OPERATE, lambda it: {"ids": [it.cancelled()["run"]], "reason": "Asked"}),
+    "prune": (OPERATE, lambda it: {"older_than": 600_000}),
+    "hold": (OPERATE, lambda it: {"reason": "Checking"}),
+    "release": (OPERATE, lambda it: {}),
 }
 
 
@@ -128,6 +136,11 @@ class Things:
     def paused(self):
         run = self.looping()
         self.driver.server.operator.post("/v1/operations/pause", run)
+        return run
+
+    def cancelled(self):
+        run = self.queued()
+        self.driver.post("/v1/operations/cancel", run)
         return run
 
     def worker(self):

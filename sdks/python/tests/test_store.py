@@ -134,7 +134,7 @@ RUN = "journal = (SELECT id FROM journals WHERE name = 'run/r')"
         "UPDATE journals SET len = 0 WHERE name = 'run/r'",
         "UPDATE journals SET bookmark = 4 WHERE name = 'run/r'",
         "UPDATE journals SET secret = zeroblob(32)",
-        "DELETE FROM journals WHERE name = 'system'",
+        "DELETE FROM journals WHERE name = 'ledger'",
     ],
 )
 def test_an_altered_store_is_refused_before_any_call_executes(stage, statement):

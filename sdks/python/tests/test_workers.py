@@ -130,7 +130,9 @@ def test_a_step_gets_as_long_as_the_drain_to_finish(rt, stage, drain, finishes):
         note(stage, "go")
     assert stage.finish(worker) == "drained"
     assert ("step.completed" in kinds(rt), rt.get("r").status) == (finishes, "completed" if finishes else "queued")
-    signed = stage.sql("SELECT envelope FROM entries WHERE journal = 1 AND seq > 0 ORDER BY seq")
+    signed = stage.sql(
+        "SELECT envelope FROM entries JOIN journals j ON j.id = journal WHERE name = 'system' ORDER BY seq"
+    )
     assert [b"worker.started".hex() in signed[0][0], b"worker.stopped".hex() in signed[1][0]] == [True, True]
 
 

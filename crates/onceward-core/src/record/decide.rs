@@ -1,6 +1,6 @@
 //! The entries that a declaration or an action makes.
 
-use super::{Action, Data, Decision, Declaration, Gate, Record, Results, Rule, Terms, Verb, check_size};
+use super::{Action, Check, Data, Decision, Declaration, Gate, Record, Results, Rule, Terms, Verb, check_size};
 use crate::access::Caller;
 use crate::run::Validate;
 use crate::{Draft, Error, Event, Limits, RecordId, Result, RunId, Timestamp};
@@ -17,6 +17,10 @@ fn check_criteria(criteria: &Data, rules: &[Rule]) -> Result<()> {
 
 fn check_name(field: &str, name: Option<&str>, limits: &Limits) -> Result<()> {
     name.map_or(Ok(()), |name| limits.check_name("name", name)).map_err(|why| Error::field(field, why))
+}
+
+fn decision_on(checks: &[Check]) -> Decision {
+    if checks.iter().all(|check| check.passed) { Decision::Accept } else { Decision::Revise }
 }
 
 impl Record {
@@ -158,9 +162,22 @@ impl Record {
         let checks = self.rules().iter().map(|rule| rule.judge(&self.criteria, &evidence, results));
         let mut checks = checks.collect::<Result<Vec<_>>>()?;
         checks.iter_mut().filter(|it| it.rule.effect.is_some()).for_each(|it| it.passed &= reason.is_none());
-        let decision = if checks.iter().all(|check| check.passed) { Decision::Accept } else { Decision::Revise };
-        let event = Event::RecordJudged { decision, reason, checks, automatic: true };
+        let event = Event::RecordJudged { decision: decision_on(&checks), reason, checks, automatic: true };
         Ok(Some(Draft { epoch: None, settles: Some(completion.seq), event }))
+    }
+
+    /// Whether `event`, if it is a verdict, is one that the record's gate can have given.
+    pub(crate) fn warrants(&self, event: &Event) -> bool {
+        let Event::RecordJudged { decision, reason, checks, automatic } = event else { return true };
+        if !(*automatic && self.awaits_rules()) {
+            return *automatic == self.awaits_rules();
+        }
+        let evidence = self.completion.as_ref().and_then(|it| it.evidence.clone()).unwrap_or_default();
+        let runs_are_done = reason.is_none() && !self.runs.is_empty();
+        let follows = |(rule, check): (&Rule, _)| rule.gives(check, &self.criteria, &evidence, runs_are_done);
+        checks.len() == self.rules().len()
+            && self.rules().iter().zip(checks).all(follows)
+            && *decision == decision_on(checks)
     }
 
     /// Each rule of the gate, in words.

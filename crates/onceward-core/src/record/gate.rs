@@ -156,6 +156,21 @@ impl Rule {
         Ok(Check { rule: self.clone(), expected, found, passed })
     }
 
+    /// Whether `check` is what comes of the rule. What effects returned is in other journals, so that is taken from the
+    /// check, where a missing result and a null one look alike.
+    pub(super) fn gives(&self, check: &Check, criteria: &Data, evidence: &Data, runs_are_done: bool) -> bool {
+        let Some(effect) = &self.effect else {
+            return self.judge(criteria, evidence, &Results::new()).as_ref() == Ok(check);
+        };
+        let found = check.found.items().unwrap_or_default();
+        let may_be_missing = found.contains(&Data::default());
+        let on_found = Self { result: self.result.as_ref().map(|_| String::new()), ..self.clone() };
+        on_found.judge(criteria, evidence, &Results::from([(effect.clone(), found)])).is_ok_and(|ours| {
+            let agrees = check.passed == (ours.passed && runs_are_done) || (may_be_missing && !check.passed);
+            agrees && check.rule == *self && check.expected == ours.expected
+        })
+    }
+
     /// Nothing means that `found` is not the kind of thing that the rule is about.
     fn compare(&self, found: &Data, expected: &Data) -> Option<bool> {
         Some(match self.op {

@@ -30,6 +30,7 @@ pub use data::{Data, MAX_BYTES, MAX_DEPTH};
 pub use gate::{Check, Op, Results, Rule};
 pub use turn::{RecordStatus, Standing};
 
+use crate::erasure::Erasure;
 use crate::{Entry, Error, Event, Fold, RecordId, Result, RunId, Seq, Time, Timestamp};
 
 /// How many notes of progress a record shows. Its entries have them all.
@@ -68,6 +69,8 @@ pub struct Record {
     pub cancel_request: Option<Statement>,
     /// Who cancelled or declined it.
     pub given_up: Option<Statement>,
+    /// Its erasure, after which nothing is known of it but its parties.
+    pub erased: Option<Erasure>,
     /// Whether it has ever been accepted, after which its criteria cannot change.
     frozen: bool,
     /// When it last showed progress, or became active.
@@ -210,6 +213,12 @@ impl Fold for Record {
         let (by, at, seq, before) = (entry.actor.clone(), Time(entry.time), entry.seq, self.status);
         match &entry.event {
             Event::Bookmarked { .. } => return Ok(()),
+            Event::Erased { parties, .. } => {
+                let [principal, performer] = [0, 1].map(|at| parties.get(at).cloned().unwrap_or_default());
+                let (status, erased) = (RecordStatus::Cancelled, Erasure::of(entry));
+                *self = Self { principal, performer, status, erased, ..Self::default() };
+                return Ok(());
+            }
             Event::RecordCreated { declaration, terms } if !self.exists() => {
                 (self.declaration, self.terms) = (declaration.clone(), terms.clone());
                 (self.principal, self.owner) = (by, entry.principal.clone());

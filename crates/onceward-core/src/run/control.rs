@@ -85,7 +85,7 @@ impl Run {
     }
 
     /// Ends the effects that have not happened and now never will, which frees their business keys.
-    pub(super) fn abandon_cleared(&self, why: &str, which: impl Fn(Seq) -> bool) -> impl Iterator<Item = Draft> {
+    pub(crate) fn abandon_cleared(&self, why: &str, which: impl Fn(Seq) -> bool) -> impl Iterator<Item = Draft> {
         self.unsettled_effects().filter(move |(record, effect)| effect.is_cleared() && which(record.seq)).map(
             move |(record, _)| {
                 let event = Event::EffectFailed { error: Failure::new(ABANDONED, why) };

@@ -50,6 +50,7 @@ pub use script::{Cue, Script};
 pub use step::StepPolicy;
 pub use waiting::{Pending, Validate, late_answer};
 
+use crate::erasure::Erasure;
 use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait};
 
 /// What a run's journal adds up to.
@@ -71,6 +72,8 @@ pub struct Run {
     pub paused: Option<Order>,
     /// The cancellation, if there has been one.
     pub cancelled: Option<Order>,
+    /// Its erasure, after which nothing is known of it but whose it was.
+    pub erased: Option<Erasure>,
     /// Steps before this entry may stand for calls whose arguments have changed.
     pub keep_before: Option<Seq>,
     /// Where the run was forked from.
@@ -257,6 +260,11 @@ impl Fold for Run {
             return Err("it was written under an old lease");
         }
         self.phase = match &entry.event {
+            _ if self.erased.is_some() => return Err("its run has been erased"),
+            Event::Erased { parties, .. } => {
+                *self = Self::tombstone(entry, parties);
+                return Ok(());
+            }
             Event::RunStarted { agent, input, queue, budget, descent } => {
                 self.began = (agent.clone(), input.clone());
                 (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());

@@ -131,6 +131,12 @@ impl Run {
         waits.then(|| Event::RunReleased {}.into())
     }
 
+    /// The same after the end of a hold on all effects.
+    pub fn hold_ended(&self) -> Option<Draft> {
+        let waits = self.cancelled.is_none() && self.parked_for().any(crate::charter::is_hold);
+        waits.then(|| Event::RunReleased {}.into())
+    }
+
     /// The entries that put a run back in its queue, if it has failed or has parked for what another try may mend.
     pub fn requeue(&self, id: &RunId) -> Result<Vec<Draft>> {
         let retried = match &self.phase {

@@ -141,7 +141,7 @@ impl Ledger {
                 Ruling::Write(drafts) => break drafts,
                 Ruling::Claims(completed) => break skip(completed, None, true),
                 Ruling::Used { effect, completed } => {
-                    let refusal = once::refusal(&report.call, &completed.run, entry(&completed.run, effect));
+                    let refusal = once::refusal(&report.call, &completed.run, Some(entry(&completed.run, effect)));
                     break skip(completed, refusal, false);
                 }
                 Ruling::Held(_) => return false,

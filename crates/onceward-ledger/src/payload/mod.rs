@@ -14,7 +14,7 @@ use std::cell::RefCell;
 use std::io::Read;
 
 use ciborium::Value as Cbor;
-use onceward_core::{Digest, Seq};
+use onceward_core::{Digest, Limits, Seq};
 
 pub use pack::Packer;
 pub use unpack::Unpacking;
@@ -82,7 +82,7 @@ impl Stored {
     /// Parses the stored form, if these bytes are one.
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (&form, body) = bytes.split_first().filter(|(form, _)| **form <= COMPRESSED | SPLICED)?;
-        let body = if form & COMPRESSED == 0 { body.to_vec() } else { decompress(body)? };
+        let body = if form & COMPRESSED == 0 { body.to_vec() } else { decompress(body, MAX_TEXT_BYTES)? };
         if form & SPLICED == 0 {
             return Some(Self { depth: 0, hash: None, pieces: vec![(body.len(), Piece::Own(body))] });
         }
@@ -102,7 +102,19 @@ impl Stored {
     }
 }
 
-fn write_whole(text: &[u8]) -> Vec<u8> {
+/// The text of a payload that is no splice, if it has up to `most` bytes and can be walked on the stack.
+pub(crate) fn read_whole(bytes: &[u8], most: usize) -> Option<String> {
+    let body = match bytes.split_first()? {
+        (0, body) => body.to_vec(),
+        (&COMPRESSED, body) => decompress(body, most)?,
+        _ => return None,
+    };
+    let mut roomy = Limits::CEILING;
+    (roomy.payload_bytes, roomy.depth) = (most, roomy.depth + 16);
+    String::from_utf8(body).ok().filter(|text| roomy.check_text(text).is_ok())
+}
+
+pub(crate) fn write_whole(text: &[u8]) -> Vec<u8> {
     write(0, text)
 }
 
@@ -128,11 +140,11 @@ fn compress(body: &[u8]) -> Option<Vec<u8>> {
     (body.len() >= MIN_COMPRESSED_BYTES).then(|| COMPRESSOR.with_borrow_mut(|zstd| zstd.compress(body).ok()))?
 }
 
-fn decompress(body: &[u8]) -> Option<Vec<u8>> {
+fn decompress(body: &[u8], most: usize) -> Option<Vec<u8>> {
     DECOMPRESSOR.with_borrow_mut(|context| {
         context.reset(zstd::zstd_safe::ResetDirective::SessionOnly).ok()?;
         let mut text = Vec::new();
-        zstd::Decoder::with_context(body, context).take(MAX_TEXT_BYTES as u64 + 1).read_to_end(&mut text).ok()?;
-        (text.len() <= MAX_TEXT_BYTES).then_some(text)
+        zstd::Decoder::with_context(body, context).take(most as u64 + 1).read_to_end(&mut text).ok()?;
+        (text.len() <= most).then_some(text)
     })
 }

@@ -17,8 +17,13 @@ CREATE TABLE @.journals (
     first      bigint NOT NULL,
     len        bigint NOT NULL,
     bookmark   bigint,
-    updated_ms bigint NOT NULL
+    updated_ms bigint NOT NULL,
+    unsealed   bigint,
+    erased     boolean NOT NULL DEFAULT false
 ) WITH (fillfactor = 80);
+
+CREATE INDEX ON @.journals (id) WHERE unsealed IS NOT NULL;
+CREATE INDEX ON @.journals (parent) WHERE parent IS NOT NULL;
 
 -- `token` is the random number of the request that wrote the row.
 CREATE TABLE @.entries (
@@ -30,6 +35,21 @@ CREATE TABLE @.entries (
     PRIMARY KEY (journal, seq)
 );
 ALTER TABLE @.entries ALTER payload SET STORAGE EXTERNAL;
+
+CREATE TABLE @.leaves (
+    number  bigint PRIMARY KEY,
+    journal text COLLATE "C" NOT NULL,
+    seq     bigint NOT NULL,
+    hashes  bytea NOT NULL
+);
+
+CREATE INDEX ON @.leaves (journal, seq);
+
+CREATE TABLE @.seal (
+    size bigint NOT NULL,
+    note text
+);
+INSERT INTO @.seal VALUES (0, NULL);
 
 CREATE TABLE @.runs (
     journal    bigint PRIMARY KEY,
@@ -94,6 +114,8 @@ CREATE TABLE @.notices (
     made_ms bigint NOT NULL
 );
 
+CREATE INDEX ON @.notices (journal);
+
 CREATE TABLE @.marks (
     name text PRIMARY KEY,
     data text NOT NULL
@@ -109,6 +131,7 @@ CREATE TABLE @.memos (
 );
 
 CREATE INDEX ON @.memos (made_ms);
+CREATE INDEX ON @.memos (about);
 
 CREATE FUNCTION @.now_ms() RETURNS bigint LANGUAGE sql AS
     'SELECT floor(date_part(''epoch'', clock_timestamp()) * 1000)::bigint';
@@ -121,10 +144,12 @@ LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET plan_cach
 DECLARE
     made boolean[] := '{}';
     request jsonb; own bigint; writes jsonb; memo jsonb; w jsonb; it jsonb;
-    ids bigint[]; this bigint; length bigint; at bigint; fits boolean; writer bigint;
+    ids bigint[]; this bigint; length bigint; at bigint; fits boolean; writer bigint; term bigint;
 BEGIN
     -- In order, so that two batches cannot wait for each other.
     PERFORM FROM @.journals WHERE name = ANY (names) ORDER BY name FOR UPDATE;
+    -- Not locked, or all appends would take turns. Whoever ends a term waits for those that may have read it.
+    term := coalesce((SELECT len FROM @.journals WHERE name = 'ledger'), 0);
     FOR r IN 0 .. jsonb_array_length(requests) - 1 LOOP
         request := requests -> r;
         own := request -> 'token';
@@ -140,6 +165,16 @@ BEGIN
             IF NOT fits THEN
                 SELECT token INTO writer FROM @.entries WHERE journal = this AND seq = (w -> 'at')::bigint;
                 EXIT;
+            END IF;
+            IF w ->> 'term' IS NOT NULL THEN
+                fits := (w -> 'term')::bigint = term;
+                IF fits AND w ->> 'parent' IS NOT NULL THEN
+                    fits := NOT EXISTS (SELECT FROM @.journals WHERE name = w ->> 'parent' AND erased);
+                END IF;
+                IF fits AND w ? 'erases' THEN
+                    fits := NOT EXISTS (SELECT FROM @.journals WHERE parent = w ->> 'name' AND NOT erased);
+                END IF;
+                EXIT WHEN NOT fits;
             END IF;
             ids := ids || this;
         END LOOP;
@@ -163,14 +198,17 @@ BEGIN
             at := w -> 'at';
             length := at + (w -> 'count')::int;
             IF this IS NULL THEN
-                INSERT INTO @.journals (name, secret, parent, first, len, bookmark, updated_ms)
+                INSERT INTO @.journals (name, secret, parent, first, len, bookmark, updated_ms, unsealed)
                 VALUES (w ->> 'name', decode(w ->> 'secret', 'hex'), w ->> 'parent', at, length,
-                    (w ->> 'bookmark')::bigint, (w -> 'time')::bigint)
+                    (w ->> 'bookmark')::bigint, (w -> 'time')::bigint, at)
                 RETURNING id INTO this;
             ELSE
                 UPDATE @.journals SET len = length, bookmark = coalesce((w ->> 'bookmark')::bigint, bookmark),
-                    updated_ms = (w -> 'time')::bigint
+                    updated_ms = (w -> 'time')::bigint, unsealed = coalesce(unsealed, nullif(at, length))
                 WHERE id = this;
+            END IF;
+            IF w ->> 'name' = 'ledger' THEN
+                term := length;
             END IF;
             FOR item IN (w -> 'item')::int .. (w -> 'item')::int + (w -> 'count')::int - 1 LOOP
                 INSERT INTO @.entries VALUES (this, at, own, envelopes[item], payloads[item]);
@@ -215,9 +253,37 @@ BEGIN
                 INSERT INTO @.records
                 SELECT * FROM jsonb_populate_record(NULL::@.records, it || jsonb_build_object('journal', this));
             END IF;
+            IF w ? 'erases' THEN
+                UPDATE @.journals SET erased = true, secret = decode(w ->> 'erases', 'hex') WHERE id = this;
+                UPDATE @.entries SET payload = NULL WHERE journal = this AND seq < length - 1;
+                UPDATE @.memos SET reply = '' WHERE about = w ->> 'name';
+                UPDATE @.notices SET data = '' WHERE journal = this;
+                DELETE FROM @.runs WHERE journal = this;
+                DELETE FROM @.records WHERE journal = this;
+                DELETE FROM @.chunks WHERE journal = this;
+            END IF;
         END LOOP;
     END LOOP;
     RETURN made;
+END
+$$;
+
+-- Adds leaves to the tree, if it has `was` of them. A second try that finds its own note has succeeded.
+CREATE FUNCTION @.extend(was bigint, signed text, names text[], seqs bigint[], hashes bytea[]) RETURNS boolean
+LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    UPDATE @.seal SET size = was + cardinality(names), note = signed WHERE size = was;
+    IF NOT FOUND THEN
+        RETURN EXISTS (SELECT FROM @.seal WHERE size = was + cardinality(names) AND note = signed FOR UPDATE);
+    END IF;
+    INSERT INTO @.leaves SELECT was + place - 1, name, seq, hash
+    FROM unnest(names, seqs, hashes) WITH ORDINALITY AS new (name, seq, hash, place);
+    -- In the order that appends lock them.
+    PERFORM FROM @.journals WHERE name = ANY (names) ORDER BY name FOR UPDATE;
+    UPDATE @.journals SET unsealed = CASE WHEN len > next THEN next END
+    FROM (SELECT sealed, max(seq) + 1 AS next FROM unnest(names, seqs) AS new (sealed, seq) GROUP BY sealed) AS ends
+    WHERE name = sealed;
+    RETURN true;
 END
 $$;
 

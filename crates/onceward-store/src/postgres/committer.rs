@@ -23,13 +23,11 @@ const LANES: usize = 2;
 const MAX_REQUESTS: usize = 512;
 const MAX_BYTES: usize = 16 << 20;
 
-/// Whatever the database is set to, the commit waits for its disk and for any synchronous replica's, and says
-/// so if that wait is cut short.
-const APPEND: &str = "SELECT @.append($1, $2, $3, $4),
-    CASE WHEN current_setting('synchronous_commit') NOT IN ('on', 'remote_apply')
+/// Whatever the database is set to, a commit that selects this waits for its disk and for any synchronous replica's,
+/// and says so if that wait is cut short.
+pub(super) const DURABLY: &str = "CASE WHEN current_setting('synchronous_commit') NOT IN ('on', 'remote_apply')
         THEN set_config('synchronous_commit', 'on', true) END,
-    set_config('client_min_messages', 'warning', true),
-    @.now_ms()";
+    set_config('client_min_messages', 'warning', true)";
 
 struct Request {
     writes: Vec<Write>,
@@ -120,11 +118,15 @@ impl Batch {
 
     fn describe(
         &mut self,
-        Write { journal, at, secret, parent, entries, time, bookmark, listing, lease, chunks, notices }: Write,
+        Write { journal, at, secret, parent, term, erases, entries, time, bookmark, listing, lease, chunks, notices }: Write,
     ) -> Json {
         let (count, item) = (entries.len(), self.keep(entries));
-        let mut write =
-            json!({"name": journal, "at": at, "item": item, "count": count, "time": time, "bookmark": bookmark});
+        let mut write = json!({"name": journal, "at": at, "item": item, "count": count, "time": time, "bookmark": bookmark, "term": term});
+        // A fork locks its parent, so that this is not erased meanwhile.
+        self.names.extend(parent.iter().map(|parent| parent.0.clone()));
+        if erases {
+            write["erases"] = hex::encode(secret).into();
+        }
         match at > Seq(0) && parent.is_none() {
             true => write["expect"] = json!(at),
             false => (write["secret"], write["parent"]) = (hex::encode(secret).into(), json!(parent)),
@@ -171,7 +173,8 @@ impl Batch {
             (&self.envelopes, Type::BYTEA_ARRAY),
             (&self.payloads, Type::BYTEA_ARRAY),
         ];
-        let rows = pool.query_until(deadline, APPEND, &values).await?;
+        let sql = format!("SELECT @.append($1, $2, $3, $4), {DURABLY}, @.now_ms()");
+        let rows = pool.query_until(deadline, &sql, &values).await?;
         let made = rows.first().and_then(|row| row.try_get::<_, Vec<bool>>(0).ok());
         made.filter(|made| made.len() == self.replies.len()).ok_or_else(|| fault::unreadable(&pool.address))
     }

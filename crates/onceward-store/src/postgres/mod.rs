@@ -5,6 +5,7 @@
 //! (`pool`). Appends are batched (`committer`).
 
 mod address;
+mod archive;
 mod committer;
 mod fault;
 mod pool;
@@ -106,7 +107,14 @@ fn millis(span: Duration) -> i64 {
 #[async_trait]
 impl Store for Postgres {
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        self.committer.submit(writes, memo).await
+        let ends_term = writes.iter().any(|it| it.journal == JournalId::ledger() && it.term > Some(Seq(0)));
+        let made = self.committer.submit(writes, memo).await?;
+        if made && ends_term {
+            // This waits for the appends that began in that term, so that none of them lands after we return.
+            let sql = "BEGIN; LOCK @.journals IN EXCLUSIVE MODE; COMMIT";
+            self.pool.script(tokio::time::Instant::now() + self.pool.patience, sql).await?;
+        }
+        Ok(made)
     }
 
     async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
@@ -121,11 +129,13 @@ impl Store for Postgres {
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
         let read = |row: Cells| {
             let parent = row.get(3).map(JournalId).zip(row.number(4).map(Seq));
-            Some(Head { len: Seq(row.number(0)?), bookmark: row.number(1).map(Seq), secret: row.hash(2)?, parent })
+            let (len, bookmark, term) = (Seq(row.number(0)?), row.number(1).map(Seq), Seq(row.number(6).unwrap_or(0)));
+            Some(Head { len, bookmark, secret: row.hash(2)?, parent, erased: row.get(5)?, term })
         };
         // Every decision begins here, so this is where the clock is set, even if there is no such journal.
-        let sql =
-            "SELECT len, bookmark, secret, parent, first, now_ms FROM @.now_ms() LEFT JOIN @.journals ON name = $1";
+        let sql = "SELECT len, bookmark, secret, parent, first, erased,
+                          (SELECT len FROM @.journals WHERE name = 'ledger'), now_ms
+                   FROM @.now_ms() LEFT JOIN @.journals ON name = $1";
         let found = |row: Cells| if row.number(0).is_some() { read(row).map(Some) } else { Some(None) };
         Ok(self.select(sql, &[text(&name(&journal.0))], found).await?.pop().flatten())
     }

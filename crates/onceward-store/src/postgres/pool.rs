@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::{Error, Millis, Result, Timestamp};
+use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
@@ -38,6 +38,8 @@ pub(super) struct Pool {
     idle: Mutex<Vec<Connection>>,
     /// When the database was last found to be away.
     missed: Mutex<Option<Instant>>,
+    /// Whether it has one connection, in a transaction that no other could take up.
+    is_pinned: bool,
 }
 
 struct Connection {
@@ -58,7 +60,15 @@ impl Drop for Connection {
 impl Pool {
     pub(super) fn new(address: Address, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let (tls, room) = (MakeRustlsConnect::new(tls::settings(&address)?), Semaphore::new(CONNECTIONS));
-        Ok(Self { address, patience, tls, timekeeper, room, idle: Mutex::default(), missed: Mutex::default() })
+        let (idle, missed) = Default::default();
+        Ok(Self { address, patience, tls, timekeeper, room, idle, missed, is_pinned: false })
+    }
+
+    /// A pool that reads the database as it is now.
+    pub(super) async fn snapshot(&self) -> Result<Self> {
+        let pool = Self::new(self.address.clone(), Duration::ZERO, Arc::clone(&self.timekeeper))?;
+        pool.script(Instant::now(), "BEGIN ISOLATION LEVEL REPEATABLE READ READ ONLY; SELECT FROM @.seal").await?;
+        Ok(Self { room: Semaphore::new(1), patience: self.patience, is_pinned: true, ..pool })
     }
 
     pub(super) fn has_just_recovered(&self) -> bool {
@@ -105,6 +115,9 @@ impl Pool {
         let idle = self.idle.lock().pop();
         let mut connection = match idle {
             Some(connection) => connection,
+            None if self.is_pinned => {
+                return Err(fault::explain(StoreFault::Refused, &self.address, "the connection was lost part way"));
+            }
             None => self.connect().await?,
         };
         connection.is_busy = true;

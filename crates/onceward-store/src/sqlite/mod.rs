@@ -3,6 +3,7 @@
 //! Writes go through one thread (`writer`), which commits all that is queued with one sync. Reads use a connection of
 //! their own, and in WAL mode never wait for a writer.
 
+mod archive;
 mod fault;
 mod feeds;
 mod holders;

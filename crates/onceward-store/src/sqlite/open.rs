@@ -62,6 +62,19 @@ pub(super) fn connect(path: &Path) -> rusqlite::Result<Connection> {
     Ok(db)
 }
 
+/// Moves the log into the file, and cuts it to nothing. Returns `false` if others keep it in use for too long.
+pub(super) fn empty_log(db: &Connection) -> rusqlite::Result<bool> {
+    let deadline = Instant::now() + BUSY_TIMEOUT;
+    // SQLite waits for readers and writers, but not for another checkpoint.
+    while db.query_row("PRAGMA wal_checkpoint(TRUNCATE)", [], |row| row.get(0))? {
+        if Instant::now() >= deadline {
+            return Ok(false);
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    Ok(true)
+}
+
 fn no_store(path: &Path) -> Error {
     Error::NotFound(format!("there is no store at {}; name one with --store or ONCEWARD_STORE", path.display()))
 }

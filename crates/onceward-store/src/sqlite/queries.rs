@@ -6,7 +6,7 @@ use std::time::Duration;
 use onceward_core::{Digest, Epoch, JournalId, Seq};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
-use super::{feeds, lists};
+use super::{archive, feeds, lists};
 use crate::{Head, Lease, Memo, PAGE_BYTES, Row, Write, bounded};
 
 pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, holder: Option<&str>) -> Result<bool> {
@@ -15,6 +15,9 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
         let mut find = db.prepare_cached("SELECT id, len FROM journals WHERE name = ?")?;
         let found: Option<(i64, u64)> = find.query_row([&write.journal.0], |row| row.try_into()).optional()?;
         if found.map(|(_, len)| len) != (write.at > Seq(0) && write.parent.is_none()).then_some(write.at.0) {
+            return Ok(false);
+        }
+        if !is_timely(db, write)? {
             return Ok(false);
         }
         ids.push(found.map(|(id, _)| id));
@@ -29,8 +32,30 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
         write.listing.iter().try_for_each(|listing| lists::update(db, id, write, listing))?;
         write.lease.iter().try_for_each(|lease| grant(db, id, write, lease, holder))?;
         feeds::add(db, id, write)?;
+        if write.erases {
+            erase(db, id, write)?;
+        }
     }
     Ok(true)
+}
+
+/// See [`Write::term`].
+fn is_timely(db: &Connection, Write { term, journal, parent, erases, .. }: &Write) -> Result<bool> {
+    let Some(term) = term else { return Ok(true) };
+    let mut select = db.prepare_cached("SELECT coalesce(max(len), 0) FROM journals WHERE name = 'ledger'")?;
+    let is_erased = |journal| Ok::<_, rusqlite::Error>(head(db, journal)?.is_some_and(|head| head.erased));
+    Ok(select.query_row([], |row| row.get::<_, u64>(0))? == term.0
+        && !parent.as_ref().map_or(Ok(false), is_erased)?
+        && (!erases || archive::forks(db, journal)?.is_empty()))
+}
+
+fn erase(db: &Connection, id: i64, Write { journal, secret, at, entries, .. }: &Write) -> Result<()> {
+    let last = (at.0 + entries.len() as u64).saturating_sub(1);
+    db.execute("UPDATE journals SET erased = TRUE, secret = ? WHERE id = ?", params![secret, id])?;
+    db.execute("UPDATE entries SET payload = NULL WHERE journal = ? AND seq < ?", params![id, last])?;
+    db.execute("UPDATE memos SET reply = '' WHERE about = ?", [&journal.0])?;
+    let rest = ["UPDATE notices SET data = ''", "DELETE FROM runs", "DELETE FROM records", "DELETE FROM chunks"];
+    rest.iter().try_for_each(|change| db.execute(&format!("{change} WHERE journal = ?"), [id]).map(drop))
 }
 
 fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
@@ -55,6 +80,9 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
         "UPDATE journals SET len = len + ?, bookmark = coalesce(?, bookmark), updated_ms = ? WHERE id = ?",
     )?
     .execute(params![write.entries.len(), write.bookmark.map(|seq| seq.0), write.time.0, id])?;
+    // By itself, so that the index is written once for each seal and not for each entry.
+    db.prepare_cached("UPDATE journals SET unsealed = ?1 WHERE id = ?2 AND unsealed IS NULL AND len > ?1")?
+        .execute(params![write.at.0, id])?;
     Ok(id)
 }
 
@@ -110,18 +138,18 @@ pub(super) fn holder(db: &Connection, journal: &JournalId) -> Result<Option<Stri
 
 pub(super) fn head(db: &Connection, journal: &JournalId) -> Result<Option<Head>> {
     let head = |row: &rusqlite::Row<'_>| {
-        let (len, bookmark, secret, parent, first): (u64, Option<u64>, [u8; 32], Option<String>, u64) =
+        let (len, bookmark, secret, parent, first, erased, term): (_, Option<_>, _, Option<_>, _, _, _) =
             row.try_into()?;
-        Ok(Head {
-            len: Seq(len),
-            bookmark: bookmark.map(Seq),
-            secret,
-            parent: parent.map(|name| (JournalId(name), Seq(first))),
-        })
+        let parent = parent.map(|name| (JournalId(name), Seq(first)));
+        Ok(Head { len: Seq(len), bookmark: bookmark.map(Seq), secret, parent, erased, term: Seq(term) })
     };
-    db.prepare_cached("SELECT len, bookmark, secret, parent, first FROM journals WHERE name = ?")?
-        .query_row([&journal.0], head)
-        .optional()
+    db.prepare_cached(
+        "SELECT len, bookmark, secret, parent, first, erased,
+                (SELECT coalesce(max(len), 0) FROM journals WHERE name = 'ledger')
+         FROM journals WHERE name = ?",
+    )?
+    .query_row([&journal.0], head)
+    .optional()
 }
 
 pub(super) fn read(db: &Connection, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {

@@ -1,11 +1,10 @@
 //! Handing the ledger over to another store. The file is first frozen, which can be taken back, and then retired for
 //! good. Either way it can still be read.
 
-use onceward_core::{Digest, Error, JournalId, Result, StoreFault};
+use onceward_core::{Error, Result, StoreFault};
 use rusqlite::{Connection, OptionalExtension, params};
 
 use super::Sqlite;
-use crate::{Memo, bounded};
 
 /// Why a store takes no more writes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,29 +67,5 @@ impl Sqlite {
         let retire =
             move |db: &Connection| db.execute("UPDATE retirement SET final = TRUE WHERE attempt = ?", [attempt]);
         self.writer.submit_even_if_retired(retire).await.map(|rows| rows == 1)
-    }
-
-    /// Up to `limit` journals, each with its number, in the order in which they were made.
-    pub async fn journals_by_age(&self, after: u64, limit: usize) -> Result<Vec<(u64, JournalId)>> {
-        self.query(move |db| {
-            db.prepare_cached("SELECT id, name FROM journals WHERE id > ? ORDER BY id LIMIT ?")?
-                .query_map(params![bounded(after), limit], |row| Ok((row.get(0)?, JournalId(row.get(1)?))))?
-                .collect()
-        })
-        .await
-    }
-
-    /// Up to `limit` memos, each with its number, oldest first.
-    pub async fn memos(&self, after: u64, limit: usize) -> Result<Vec<(u64, Memo)>> {
-        self.query(move |db| {
-            let memo = |row: &rusqlite::Row<'_>| {
-                let (key, seal) = (Digest(row.get(1)?), Digest(row.get(2)?));
-                Ok((row.get(0)?, Memo { key, seal, reply: row.get(3)?, about: JournalId(row.get(4)?) }))
-            };
-            db.prepare_cached("SELECT id, key, seal, reply, about FROM memos WHERE id > ? ORDER BY id LIMIT ?")?
-                .query_map(params![bounded(after), limit], memo)?
-                .collect()
-        })
-        .await
     }
 }

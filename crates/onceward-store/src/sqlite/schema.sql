@@ -1,3 +1,4 @@
+-- `unsealed` is the first entry that no leaf covers, if there is one.
 CREATE TABLE journals (
     id         INTEGER PRIMARY KEY,
     name       TEXT NOT NULL UNIQUE,
@@ -6,8 +7,13 @@ CREATE TABLE journals (
     first      INTEGER NOT NULL,
     len        INTEGER NOT NULL,
     bookmark   INTEGER,
-    updated_ms INTEGER NOT NULL
+    updated_ms INTEGER NOT NULL,
+    unsealed   INTEGER,
+    erased     INTEGER NOT NULL DEFAULT FALSE
 );
+
+CREATE INDEX journals_unsealed ON journals (id) WHERE unsealed IS NOT NULL;
+CREATE INDEX journals_by_parent ON journals (parent) WHERE parent IS NOT NULL;
 
 CREATE TABLE entries (
     id       INTEGER PRIMARY KEY,
@@ -17,6 +23,24 @@ CREATE TABLE entries (
     payload  BLOB,
     UNIQUE (journal, seq)
 );
+
+-- The Merkle tree. A leaf names its journal, so that one which has gone can still be named.
+CREATE TABLE leaves (
+    number  INTEGER PRIMARY KEY,
+    journal TEXT NOT NULL,
+    seq     INTEGER NOT NULL,
+    hashes  BLOB NOT NULL
+);
+
+CREATE INDEX leaves_by_journal ON leaves (journal, seq);
+
+-- One row: the latest seal.
+CREATE TABLE seal (
+    size INTEGER NOT NULL,
+    note TEXT
+);
+
+INSERT INTO seal VALUES (0, NULL);
 
 -- An index of the runs' journals, and their leases. Nothing here is signed, and no guarantee rests on it.
 CREATE TABLE runs (
@@ -85,6 +109,8 @@ CREATE TABLE notices (
     made_ms INTEGER NOT NULL
 );
 
+CREATE INDEX notices_by_journal ON notices (journal);
+
 CREATE TABLE marks (
     name TEXT PRIMARY KEY,
     data TEXT NOT NULL
@@ -99,6 +125,8 @@ CREATE TABLE memos (
     about   TEXT NOT NULL,
     made_ms INTEGER NOT NULL
 );
+
+CREATE INDEX memos_by_journal ON memos (about);
 
 -- While this has a row, nothing else may be written: the ledger is being copied to `target`, or has been.
 CREATE TABLE retirement (

@@ -3,5 +3,6 @@
 #![allow(clippy::unwrap_used, reason = "the suite's tests are plain functions")]
 
 mod addresses;
+mod archive;
 mod place;
 mod suite;

@@ -43,3 +43,20 @@ impl Place {
         }
     }
 }
+
+/// Runs each test on both databases.
+macro_rules! on_both {
+    ($($test:ident,)*) => {
+        $crate::place::on_both!(@sqlite $($test)*);
+        $crate::place::on_both!(@postgres $($test)*);
+    };
+    (@$database:ident $($test:ident)*) => {
+        mod $database {$(
+            #[tokio::test(flavor = "multi_thread")]
+            async fn $test() {
+                super::$test(super::Place::$database()).await;
+            }
+        )*}
+    };
+}
+pub(crate) use on_both;

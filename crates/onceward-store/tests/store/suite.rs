@@ -10,32 +10,20 @@ use onceward_store::{
     Chunks, Claim, Lease, Listing, Memo, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write,
 };
 
-use crate::place::Place;
+use crate::place::{Place, on_both};
 
 const HOUR: Duration = Duration::from_secs(3600);
 
-fn run(id: &str) -> RunId {
+pub(crate) fn run(id: &str) -> RunId {
     RunId::new(id, &Limits::default()).expect("the id is valid")
 }
 
-fn write(id: &str, at: u64, payload: &[u8]) -> Write {
+pub(crate) fn write(id: &str, at: u64, payload: &[u8]) -> Write {
     let entries = vec![(b"envelope".to_vec(), payload.to_vec())];
-    Write {
-        journal: run(id).journal(),
-        at: Seq(at),
-        secret: [7; 32],
-        entries,
-        time: Timestamp(at),
-        parent: None,
-        bookmark: None,
-        listing: None,
-        lease: None,
-        chunks: Vec::new(),
-        notices: Vec::new(),
-    }
+    Write::new(run(id).journal(), Seq(at), [7; 32], entries, Timestamp(at))
 }
 
-fn with_status(status: Status, write: Write) -> Write {
+pub(crate) fn with_status(status: Status, write: Write) -> Write {
     Write {
         listing: Some(Listing::Run(RunListing {
             queue: "default".to_owned(),
@@ -333,21 +321,6 @@ async fn on_sqlite_a_lease_ends_with_its_holder() {
     drop(holder);
     assert_eq!(other.is_driven(&run("a")).await, Ok(false));
     assert_eq!(other.claim(&claim(now(), 1)).await, Ok(vec![run("a")]));
-}
-
-macro_rules! on_both {
-    ($($test:ident,)*) => {
-        on_both!(@sqlite $($test)*);
-        on_both!(@postgres $($test)*);
-    };
-    (@$database:ident $($test:ident)*) => {
-        mod $database {$(
-            #[tokio::test(flavor = "multi_thread")]
-            async fn $test() {
-                super::$test(super::Place::$database()).await;
-            }
-        )*}
-    };
 }
 
 on_both! {

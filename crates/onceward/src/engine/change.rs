@@ -91,11 +91,16 @@ impl<'a> Change<'a> {
         Ok(Self { holder: Some(epoch), ..change })
     }
 
-    /// To a caller that may not read it, a run is not there.
+    /// To a caller that may not read it, a run is not there. To any other, an erased one is an error.
     async fn unless_hidden(self) -> Result<Self> {
         let is_visible = self.engine.caller.reaches(Right::ReadRuns, &self.run.state.starter);
         if is_visible || self.run.state.phase == Phase::Absent {
-            Ok(self)
+            self.run
+                .state
+                .erased
+                .as_ref()
+                .map_or(Ok(()), |erasure| Err(erasure.refusal(&self.id.journal())))
+                .map(|()| self)
         } else {
             Err(self.engine.no_such_run(&self.id).await)
         }
@@ -155,6 +160,10 @@ impl<'a> Change<'a> {
 
     /// Adds entries to the run, and what follows from them to the journals of business keys.
     pub(super) async fn push(&mut self, drafts: impl IntoIterator<Item = Draft>) -> Result<()> {
+        // An erased run takes no news of its relatives, which must go on without it.
+        if self.run.state.erased.is_some() {
+            return Ok(());
+        }
         for draft in drafts {
             let entry = self.run.push(self.engine, draft, self.now)?;
             if let Some((key, event)) = once::consequence(&self.id, &self.run.state, &entry) {

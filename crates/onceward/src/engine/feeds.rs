@@ -64,6 +64,9 @@ impl Engine {
         loop {
             // The run is looked at first: chunks are stored no later than the entries that follow them.
             let Some(head) = self.store.head(&run.journal()).await? else { return Err(self.no_such_run(&run).await) };
+            if head.erased {
+                self.existing(&run).await?;
+            }
             let (resting, ended) = match judged {
                 Some((len, verdict)) if len == head.len => verdict,
                 _ => {

@@ -6,6 +6,7 @@
 //! shape of the fold never becomes a stored format.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result, RunId, Seq, Span, Timestamp};
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
@@ -13,6 +14,7 @@ use onceward_store::Write;
 
 use super::Engine;
 use super::lineage::Lineage;
+use super::notary::Term;
 use super::reader::Reader;
 use crate::random;
 
@@ -25,6 +27,8 @@ pub(super) struct Journal<S> {
     pub(super) tip: Tip,
     /// The time of the first entry.
     pub(super) began: Timestamp,
+    /// The term in which it was read, and so in which its new entries are decided and signed.
+    pub(super) term: Arc<Term>,
     chain: Chain,
     packer: Packer,
     /// The hashes of the entries that a load would read.
@@ -34,21 +38,22 @@ pub(super) struct Journal<S> {
     staged: Vec<Signed>,
     staged_bookmark: Option<Seq>,
     last_kind: &'static str,
-    /// For a fork that is not stored yet, the journal that stores the entry before its first.
+    /// For a fork that is not stored yet, the journal that it is forked from.
     parent: Option<JournalId>,
 }
 
 impl<S: Fold + Send> Journal<S> {
     /// A journal that has no entries yet.
     pub(super) fn new(engine: &Engine, journal: JournalId) -> Result<Self> {
-        Ok(Self::on(Chain { ledger: engine.ledger, journal, secret: Secret(random::bytes()?) }))
+        Ok(Self::on(engine, Chain { ledger: engine.ledger, journal, secret: Secret(random::bytes()?) }))
     }
 
-    fn on(chain: Chain) -> Self {
+    fn on(engine: &Engine, chain: Chain) -> Self {
         Self {
             state: S::default(),
             tip: Tip::default(),
             began: Timestamp::default(),
+            term: engine.notary.term(),
             chain,
             packer: Packer::default(),
             live: BTreeMap::new(),
@@ -63,7 +68,7 @@ impl<S: Fold + Send> Journal<S> {
     /// Reads what the fold needs of a journal.
     pub(super) async fn load(engine: &Engine, id: JournalId) -> Result<Self> {
         let Some(head) = engine.store.head(&id).await? else { return Self::new(engine, id) };
-        Self::read(engine, &Lineage::trace(engine, id, &head).await?, head.bookmark, head.len, false).await
+        Self::read(engine, &Lineage::trace(engine, id, &head).await?, head.bookmark, head.len).await
     }
 
     /// Reads what others have appended since. It must have nothing staged.
@@ -73,6 +78,7 @@ impl<S: Fold + Send> Journal<S> {
         let Some(head) = head.filter(|head| from > Seq(0) && head.len >= from) else {
             return Self::load(engine, id).await;
         };
+        self.term = engine.notary.term_from(head.term).await?;
         if head.len == from {
             return Ok(self);
         }
@@ -102,35 +108,15 @@ impl<S: Fold + Send> Journal<S> {
             Some(latest) if latest > at => Reader::new(engine, lineage.clone()).bookmark_before(at).await?,
             latest => latest,
         };
-        Self::read(engine, &lineage, bookmark, at.next(), false).await
-    }
-
-    /// Reads all the entries that a journal stores, checking every signature, and returns how many they are.
-    pub(super) async fn audit(engine: &Engine, id: JournalId) -> Result<u64> {
-        let head = engine.store.head(&id).await?.ok_or_else(|| Error::tampered(&id, Seq(0), "it is missing"))?;
-        let (lineage, first) = (Lineage::trace(engine, id.clone(), &head).await?, head.parent.map(|(_, first)| first));
-        Self::read(engine, &lineage, first, head.len, true).await?;
-        if head.bookmark != first {
-            Self::read(engine, &lineage, head.bookmark, head.len, false).await?;
-        }
-        let beyond = engine.store.read(&id, head.len..head.len.next()).await?;
-        if !beyond.is_empty() && engine.store.head(&id).await?.is_some_and(|now| now.len == head.len) {
-            return Err(Error::tampered(&id, head.len, "the store no longer counts it"));
-        }
-        Ok(head.len.0 - first.unwrap_or_default().0)
+        Self::read(engine, &lineage, bookmark, at.next()).await
     }
 
     /// Folds the entries that `bookmark` lists, and then those from it up to `end`.
-    async fn read(
-        engine: &Engine,
-        lineage: &Lineage,
-        mut bookmark: Option<Seq>,
-        end: Seq,
-        every_signature: bool,
-    ) -> Result<Self> {
+    async fn read(engine: &Engine, lineage: &Lineage, mut bookmark: Option<Seq>, end: Seq) -> Result<Self> {
         let bad = |seq, reason| Error::tampered(&lineage.own().journal, seq, reason);
         loop {
-            let (mut journal, mut reader) = (Self::on(lineage.own().clone()), Reader::new(engine, lineage.clone()));
+            let (mut journal, mut reader) =
+                (Self::on(engine, lineage.own().clone()), Reader::new(engine, lineage.clone()));
             let start = bookmark.unwrap_or_default();
             if end <= start {
                 return Err(bad(start, "the journal has been cut short"));
@@ -146,7 +132,6 @@ impl<S: Fold + Send> Journal<S> {
             }
             // An edit or a fork on the way sends the fold back, so it starts again from there.
             let mut rewind = None;
-            reader.every_signature = every_signature;
             let onwards = |entry: Entry, checked: &Checked| {
                 rewind = entry.event.rewind().and(Some(entry.seq)).filter(|seq| bookmark != Some(*seq));
                 if rewind.is_some() { Ok(false) } else { journal.fold(&entry, checked) }
@@ -189,11 +174,20 @@ impl<S: Fold + Send> Journal<S> {
         (self.state, self.live, self.review_at) = (then.state, then.live, then.review_at);
     }
 
-    /// Becomes a new journal that shares the entries so far, the last of which `parent` stores. The next entry must be
-    /// the fork that says so.
-    pub(super) fn into_fork(mut self, id: JournalId, parent: JournalId) -> Self {
-        (self.chain.journal, self.parent) = (id, Some(parent));
-        self
+    /// Becomes a new journal that shares the entries so far. The next entry must be the fork that says so.
+    pub(super) fn into_fork(mut self, id: JournalId) -> Result<Self> {
+        self.parent = Some(std::mem::replace(&mut self.chain.journal, id));
+        // A secret of its own, so that it can be erased and its parent kept.
+        self.chain.secret = Secret(random::bytes()?);
+        Ok(self)
+    }
+
+    /// The write that ends the journal with `erasure`. Its old secret goes too, so that no guess at a payload can be
+    /// tested against a commitment.
+    pub(super) fn erase(mut self, engine: &Engine, erasure: Event) -> Result<Write> {
+        (self.chain.secret, self.packer) = (Secret(random::bytes()?), Packer::default());
+        self.push(engine, erasure.into(), self.now(engine))?;
+        Ok(Write { erases: true, ..self.hand_over() })
     }
 
     /// Folds in, signs and stages a new entry. After an error the journal must be loaded again.
@@ -202,7 +196,7 @@ impl<S: Fold + Send> Journal<S> {
         self.state.apply(&entry).map_err(|reason| {
             Error::Conflict(format!("{} cannot take a {} entry: {reason}", self.chain.journal, entry.event.kind()))
         })?;
-        self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &engine.key)?);
+        self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &self.term.key)?);
         self.note(&entry);
         self.last_kind = entry.event.kind();
         self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);
@@ -267,18 +261,13 @@ impl<S: Fold + Send> Journal<S> {
 
     /// The same, though with no entries it only holds the journal to its length.
     pub(super) fn hand_over(&mut self) -> Write {
+        let (journal, at) = (self.chain.journal.clone(), self.stored());
+        let entries = self.staged.drain(..).map(|signed| (signed.envelope, signed.payload)).collect();
         Write {
-            journal: self.chain.journal.clone(),
-            at: self.stored(),
-            secret: self.chain.secret.0,
             parent: self.parent.take(),
-            entries: self.staged.drain(..).map(|signed| (signed.envelope, signed.payload)).collect(),
-            time: self.tip.time,
+            term: Some(self.term.number()),
             bookmark: self.staged_bookmark.take(),
-            listing: None,
-            lease: None,
-            chunks: Vec::new(),
-            notices: Vec::new(),
+            ..Write::new(journal, at, self.chain.secret.0, entries, self.tip.time)
         }
     }
 }

@@ -3,11 +3,11 @@
 use std::fs::{self, DirBuilder, File};
 use std::io::ErrorKind::{InvalidInput, PermissionDenied, ReadOnlyFilesystem};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use onceward_core::{Error, Result};
-use onceward_ledger::{LedgerId, NotaryKey};
+use onceward_ledger::{KeyFile, LedgerId, NotaryKey, PublicKey};
 
 use crate::options::variable;
 use crate::{Options, random};
@@ -21,9 +21,7 @@ pub(crate) enum KeyPlace {
 
 impl KeyPlace {
     pub(super) fn beside(store: &Path, options: &Options) -> Self {
-        let mut name = store.as_os_str().to_owned();
-        name.push(".key");
-        Self::File(options.key_file.clone().unwrap_or(name.into()))
+        Self::File(options.key_file.clone().unwrap_or(with_suffix(store, ".key")))
     }
 
     pub(super) fn for_database(options: &Options) -> Result<Self> {
@@ -44,7 +42,7 @@ impl KeyPlace {
     }
 
     /// The key that is there, or else `key`, or else a new one. It is on disk when this returns.
-    pub(super) fn keep(&self, ledger: LedgerId, key: Option<&NotaryKey>) -> Result<NotaryKey> {
+    pub(super) fn keep(&self, ledger: LedgerId, key: Option<&KeyFile>) -> Result<KeyFile> {
         let path = self.file(ledger);
         let unwritten = |error| Error::Key(format!("the notary key {} cannot be written: {error}", path.display()));
         let whole = std::path::absolute(&path).map_err(unwritten)?;
@@ -54,8 +52,8 @@ impl KeyPlace {
             new_folders = 4;
         }
         if read(&path)?.is_none() {
-            let fresh = NotaryKey::new(random::bytes()?, random::bytes()?);
-            write_new(folder, &whole, &key.unwrap_or(&fresh).to_file()).map_err(unwritten)?;
+            let fresh = KeyFile::new(random::bytes()?, random::bytes()?);
+            write_new(folder, &whole, &key.unwrap_or(&fresh).to_bytes()).map_err(unwritten)?;
         }
         // Another process may have won the race to make it, or have died before syncing its name.
         match folder.ancestors().take(1 + new_folders).try_for_each(|folder| File::open(folder)?.sync_all()) {
@@ -75,10 +73,16 @@ impl KeyPlace {
     }
 }
 
-pub(super) fn read(path: &Path) -> Result<Option<NotaryKey>> {
+pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
+    let mut name = path.as_os_str().to_owned();
+    name.push(suffix);
+    name.into()
+}
+
+pub(super) fn read(path: &Path) -> Result<Option<KeyFile>> {
     let mut contents = Vec::new();
-    match File::open(path).and_then(|file| file.take(4096).read_to_end(&mut contents)) {
-        Ok(_) => NotaryKey::from_file(&contents).map(Some).ok_or_else(|| {
+    match File::open(path).and_then(|file| file.take(1 << 20).read_to_end(&mut contents)) {
+        Ok(_) => KeyFile::parse(&contents).map(Some).ok_or_else(|| {
             Error::Key(format!("{} is not a notary key, and was left as it is; see ONCEWARD_KEY_FILE", path.display()))
         }),
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -86,12 +90,40 @@ pub(super) fn read(path: &Path) -> Result<Option<NotaryKey>> {
     }
 }
 
-/// Makes a file that only its owner can read, whole or not at all, unless it exists.
-fn write_new(folder: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
+/// The newest key in the file, unless that is among those `used`, and then a new one. It is on disk when this returns.
+pub(super) fn next_key(path: &Path, used: &[PublicKey]) -> Result<NotaryKey> {
+    let unwritten = |error| Error::Key(format!("the notary key {} cannot be written: {error}", path.display()));
+    let path = fs::canonicalize(path).map_err(unwritten)?;
+    let folder = path.parent().unwrap_or(&path);
+    // Two that add a key at once must not lose each other's.
+    let lock = File::open(folder).and_then(|folder| folder.lock().map(|()| folder)).map_err(unwritten)?;
+    let mut file = read(&path)?.ok_or_else(|| unwritten(io::ErrorKind::NotFound.into()))?;
+    if used.contains(file.newest().public()) {
+        file.add(random::bytes()?);
+        let replace = || {
+            let (was, new) = (fs::metadata(&path)?, draft(folder, &file.to_bytes())?);
+            // Root may be doing this for the user that a server runs as.
+            std::os::unix::fs::fchown(&new, Some(was.uid()), Some(was.gid()))?;
+            new.as_file().set_permissions(was.permissions())?;
+            new.persist(&path).map(drop).map_err(io::Error::from)
+        };
+        replace().map_err(unwritten)?;
+        lock.sync_all().map_err(unwritten)?;
+    }
+    // Whoever put it there may have died before syncing its name. A read-only mount may refuse.
+    lock.sync_all().ok();
+    Ok(file.newest())
+}
+
+fn draft(folder: &Path, contents: &[u8]) -> io::Result<tempfile::NamedTempFile> {
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
     draft.write_all(contents)?;
-    draft.as_file().sync_all()?;
-    match draft.persist_noclobber(path) {
+    draft.as_file().sync_all().map(|()| draft)
+}
+
+/// Makes a file that only its owner can read, whole or not at all, unless it exists.
+fn write_new(folder: &Path, path: &Path, contents: &[u8]) -> io::Result<()> {
+    match draft(folder, contents)?.persist_noclobber(path) {
         Err(failed) if !fs::exists(path)? => Err(failed.error),
         _ => Ok(()),
     }

@@ -13,24 +13,32 @@ pub(super) struct Lineage(Vec<(Chain, Seq)>);
 impl Lineage {
     /// Follows the store's pointers to ancestors, and checks each against the hash that the fork's first entry signs.
     pub(super) async fn trace(engine: &Engine, journal: JournalId, head: &Head) -> Result<Self> {
-        let (mut lineage, mut head, mut journal) = (Self(Vec::new()), head.clone(), journal);
+        engine.notary.term_from(head.term).await?;
+        let (mut lineage, mut head, mut journal, mut passed) = (Self(Vec::new()), head.clone(), journal, Vec::new());
         loop {
-            let chain = Chain { ledger: engine.ledger, journal, secret: Secret(head.secret) };
+            let chain = Chain { ledger: engine.ledger, journal: journal.clone(), secret: Secret(head.secret) };
             let first = head.parent.as_ref().map_or(Seq(0), |(_, first)| *first);
-            if let Some((child, child_first)) = lineage.0.last() {
-                let broken = || Error::tampered(&child.journal, *child_first, "it does not follow its parent");
-                let before =
-                    Seq(child_first.0.checked_sub(1).filter(|before| *before >= first.0).ok_or_else(broken)?);
-                let (last, next) = (check(engine, &chain, before).await?, check(engine, child, *child_first).await?);
-                if next.header.prev != Some(last.hash) {
-                    return Err(broken());
+            match lineage.0.last() {
+                None => lineage.0.push((chain, first)),
+                Some((child, child_first)) => {
+                    let broken = || Error::tampered(&child.journal, *child_first, "it does not follow its parent");
+                    let before =
+                        Seq(child_first.0.checked_sub(1).filter(|_| !passed.contains(&journal)).ok_or_else(broken)?);
+                    // A fork of a fork may go on from an entry that both have from further up.
+                    if before >= first {
+                        let (last, next) =
+                            (check(engine, &chain, before).await?, check(engine, child, *child_first).await?);
+                        (next.header.prev == Some(last.hash)).then_some(()).ok_or_else(broken)?;
+                        lineage.0.push((chain, first));
+                    }
                 }
             }
-            lineage.0.push((chain, first));
-            let Some((parent, _)) = head.parent else { return Ok(lineage) };
-            head =
-                engine.store.head(&parent).await?.ok_or_else(|| Error::tampered(&parent, Seq(0), "it is missing"))?;
-            journal = parent;
+            // An erased journal needs nothing of its ancestors, which may have been erased too.
+            let Some((parent, _)) = head.parent.filter(|_| !(head.erased && passed.is_empty())) else {
+                return Ok(lineage);
+            };
+            head = engine.head_of(&parent).await?;
+            passed.push(std::mem::replace(&mut journal, parent));
         }
     }
 
@@ -59,6 +67,6 @@ impl Lineage {
 async fn check(engine: &Engine, chain: &Chain, seq: Seq) -> Result<onceward_ledger::Checked> {
     let rows = engine.store.read(&chain.journal, seq..seq.next()).await?;
     let stored: Vec<_> = rows.iter().map(|row| (row.envelope.as_slice(), row.payload.as_deref())).collect();
-    let checked = chain.check(engine.key.public(), (seq, None), &stored, true)?.pop();
+    let checked = chain.check(engine.notary.term().ring.keys(), (seq, None), &stored, true)?.pop();
     checked.ok_or_else(|| Error::tampered(&chain.journal, seq, "it is missing"))
 }

@@ -25,6 +25,9 @@ impl Engine {
         let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
         let repeatable = Repeatable { key, request };
         let recall = async || match self.store.memo(key).await? {
+            Some(memo) if memo.reply.is_empty() => {
+                Err(Error::Erased(format!("that request was carried out, and {} has since been erased", memo.about)))
+            }
             Some(memo) if memo.seal != self.seal(repeatable, &memo.reply) => Err(Error::KeyReused),
             memo => memo.map(|memo| wire::named::<Reply>(row.name, &memo.reply)).transpose(),
         };
@@ -53,9 +56,16 @@ impl Engine {
     /// Syncs `writes` and `memo`. Returns `false` if a journal has grown, and they must be decided again.
     pub(super) async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
         let key = memo.as_ref().map(|memo| memo.key);
-        if (writes.is_empty() && key.is_none()) || self.crash.append(&*self.store, writes, memo).await? {
+        if writes.is_empty() && key.is_none() {
             return Ok(true);
         }
+        let made = self.crash.append(&*self.store, writes, memo).await;
+        if made != Ok(false) {
+            self.notary.seal_soon();
+            return made;
+        }
+        // It may be the term that has moved.
+        self.notary.refresh().await?;
         match key {
             Some(key) if self.store.memo(key).await?.is_some() => Err(Error::KeyReused),
             _ => Ok(false),

@@ -5,10 +5,13 @@
 //! stalls blocks nobody.
 
 mod admit;
+mod backup;
 mod change;
 mod contracts;
 mod copy;
 mod crash;
+mod erase;
+mod export;
 mod feeds;
 mod guidance;
 mod journal;
@@ -18,16 +21,20 @@ mod lineage;
 mod memo;
 mod notary;
 mod people;
+mod proofs;
 mod reader;
 mod record_views;
 mod records;
 mod reports;
 mod rewind;
 mod runs;
+mod sealer;
 mod servers;
 mod shelf;
 mod swarm;
+mod terms;
 mod tolls;
+mod transfer;
 mod tree;
 mod views;
 mod webhooks;
@@ -42,6 +49,7 @@ use onceward_core::access::Caller;
 use onceward_core::account::Account;
 use onceward_core::run::Run;
 use onceward_core::{Error, Limits, Result, StoreFault};
+use onceward_ledger::bundle::Trust;
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::{Address, Postgres, Sqlite, Store};
 
@@ -49,16 +57,19 @@ pub(crate) use self::copy::{abort_copy, copy};
 use self::crash::Crash;
 pub(crate) use self::key_file::KeyPlace;
 use self::memo::Repeatable;
+use self::notary::{Notary, Term};
 use self::records::Queues;
 use self::shelf::Shelf;
-use crate::operation::{Backend, Operation, Reply, Welcome};
+use crate::operation::{Backend, Hello, Operation, Reply, Verified, Verify, Welcome};
 use crate::options::Database;
-use crate::{Clock, Options};
+use crate::{Clock, Options, audit};
 
 /// The engine, as one caller has it. Cloning is cheap.
 #[derive(Clone)]
 pub(crate) struct Engine {
     store: Arc<dyn Store>,
+    notary: Arc<Notary>,
+    /// For keyed hashes, which are the same under every key that the notary has. It is the term's key that signs.
     key: Arc<NotaryKey>,
     ledger: LedgerId,
     pub(crate) caller: Caller,
@@ -107,11 +118,13 @@ impl Engine {
         notary::open(store, key, options).await
     }
 
-    fn new(store: Arc<dyn Store>, (key, ledger): (NotaryKey, LedgerId), crash: Crash, options: &Options) -> Self {
+    fn new(notary: Arc<Notary>, crash: Crash, options: &Options) -> Self {
+        let term = notary.term();
         Self {
-            store,
-            key: Arc::new(key),
-            ledger,
+            store: Arc::clone(&notary.store),
+            notary,
+            key: Arc::new(term.key.clone()),
+            ledger: term.ring.ledger(),
             caller: Caller::local(&options.actor),
             is_remote: false,
             repeatable: None,
@@ -126,6 +139,16 @@ impl Engine {
         }
     }
 
+    /// The same engine on another store of its ledger, which is in `term` or is to be.
+    fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
+        let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
+        Self { store, notary, runs: Arc::default(), accounts: Arc::default(), ..self.clone() }
+    }
+
+    pub(crate) async fn seal_pending(&self) -> Result<()> {
+        self.notary.seal().await.map(drop)
+    }
+
     pub(crate) fn newly_reachable(self) -> Self {
         Self { opened: Some(Instant::now()), ..self }
     }
@@ -135,9 +158,17 @@ impl Engine {
         self.opened.is_some_and(|opened| opened.elapsed() < Duration::from_secs(2))
     }
 
-    fn welcome(&self) -> Welcome {
-        let (ledger, public_key) = (self.ledger.to_string(), self.key.public().to_string());
-        Welcome { caller: self.caller.clone(), ledger, public_key, limits: self.limits }
+    async fn welcome(&self, Hello {}: Hello) -> Result<Welcome> {
+        let term = self.notary.refresh().await?;
+        let (ledger, public_key) = (self.ledger.to_string(), term.ring.current().to_string());
+        let hold = term.ring.charter.hold.as_ref().map(|wait| wait.reason().to_owned());
+        Ok(Welcome { caller: self.caller.clone(), ledger, public_key, hold, limits: self.limits })
+    }
+
+    async fn verify(&self, Verify {}: Verify) -> Result<Verified> {
+        let mut trust = Trust::default();
+        trust.key = Some(self.notary.term().ring.current().clone());
+        audit::verify(self, trust, &|_, _| {}).await
     }
 }
 
@@ -160,8 +191,6 @@ impl Backend for Engine {
                 match operation {
                     // Boxed, so that a step's future is not as large as the largest operation's.
                     $(Operation::$name(request) => Box::pin(self.$method(request)).await.map(Reply::$name),)*
-                    Operation::Hello(_) => Ok(Reply::Hello(self.welcome())),
-                    Operation::Verify(_) => Box::pin(self.verify()).await.map(Reply::Verify),
                 }
             };
         }
@@ -209,6 +238,20 @@ impl Backend for Engine {
             ReplaceKey => replace_key,
             RevokeKey => revoke_key,
             ListKeys => list_keys,
+            Hello => welcome,
+            LatestSeal => seal_view,
+            ProveInclusion => prove_inclusion,
+            ProveConsistency => prove_consistency,
+            Export => export,
+            Verify => verify,
+            Erase => erase,
+            Prune => prune,
+            Hold => hold,
+            Release => release,
         }
+    }
+
+    async fn wind_up(&self) {
+        self.notary.wind_up().await;
     }
 }

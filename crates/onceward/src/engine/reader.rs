@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use onceward_core::erasure::Erasure;
 use onceward_core::{Entry, Error, Event, Result, Seq};
 use onceward_ledger::{Checked, Envelope, Packer, Stored, Unpacking};
 use onceward_store::Row;
@@ -19,18 +20,39 @@ pub(super) struct Reader<'a> {
     pub(super) lineage: Lineage,
     /// The texts just read: the likeliest sources of the next ones.
     pub(super) packer: Packer,
-    pub(super) every_signature: bool,
     /// If set, entries of other kinds are checked and passed over.
     pub(super) only: Option<&'static [&'static str]>,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(engine: &'a Engine, lineage: Lineage) -> Self {
-        Self { engine, lineage, packer: Packer::default(), every_signature: false, only: None }
+        Self { engine, lineage, packer: Packer::default(), only: None }
     }
 
     /// Hands each entry in `range` to `each`, for as long as that returns `true`.
     pub(super) async fn scan(
+        &mut self,
+        range: Range<Seq>,
+        each: impl FnMut(Entry, &Checked) -> Result<bool> + Send,
+    ) -> Result<()> {
+        match self.scan_payloads(range, each).await {
+            // It may have been erased before it was read, or meanwhile.
+            Err(damage @ Error::Tampered { .. }) => Err(Box::pin(self.erasure()).await.unwrap_or(damage)),
+            scanned => scanned,
+        }
+    }
+
+    /// The refusal that the journal's last entry makes, if that is an erasure.
+    async fn erasure(&self) -> Option<Error> {
+        let journal = &self.lineage.own().journal;
+        let head = self.engine.store.head(journal).await.ok()?.filter(|head| head.erased)?;
+        let mut reader = Self::new(self.engine, Lineage::trace(self.engine, journal.clone(), &head).await.ok()?);
+        let (last, mut found) = (Seq(head.len.0.checked_sub(1)?), None);
+        reader.scan_payloads(last..head.len, |entry, _| Ok(found.replace(entry).is_some())).await.ok()?;
+        Some(Erasure::of(&found?)?.refusal(journal))
+    }
+
+    async fn scan_payloads(
         &mut self,
         range: Range<Seq>,
         mut each: impl FnMut(Entry, &Checked) -> Result<bool> + Send,
@@ -45,7 +67,7 @@ impl<'a> Reader<'a> {
             if page.is_empty() {
                 return Err(Error::tampered(&chain.journal, next, "it is missing"));
             }
-            let checked = chain.check(self.engine.key.public(), (next, prev), &page, self.every_signature)?;
+            let checked = chain.check(self.engine.notary.term().ring.keys(), (next, prev), &page, false)?;
             for (checked, row) in checked.iter().zip(&rows) {
                 (next, prev) = (row.seq.next(), Some(checked.hash));
                 if self.only.is_some_and(|kinds| !kinds.contains(&checked.header.kind.as_str())) {

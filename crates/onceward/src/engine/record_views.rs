@@ -124,7 +124,7 @@ impl Engine {
         for (_, id) in found.iter().take(size) {
             let journal = self.load_record(id).await?;
             read += 1;
-            if journal.state.is_visible_to(&self.caller) {
+            if journal.state.erased.is_none() && journal.state.is_visible_to(&self.caller) {
                 items.push(self.view(id, &journal, remaining, first.as_ref()));
                 bytes += serde_json::to_string(&items.last()).map_or(0, |text| text.len());
             }
@@ -144,7 +144,7 @@ impl Engine {
         let (len, id, from) =
             (self.visible_record(&record).await?.stored(), record.journal(), from.unwrap_or_default());
         let end = len.min(Seq(from.0.saturating_add(page_size(limit.or(Some(MAX_PAGE)))? as u64)));
-        let head = self.store.head(&id).await?.ok_or_else(|| Error::tampered(&id, Seq(0), "it is missing"))?;
+        let head = self.head_of(&id).await?;
         let (lineage, rows) = (Lineage::trace(self, id.clone(), &head).await?, self.store.read(&id, from..end).await?);
         let (secret, mut items) = (lineage.own().secret, Vec::new());
         let keep = |entry: Entry, _: &Checked| {
@@ -165,7 +165,9 @@ impl Engine {
         Reader::new(self, lineage).scan(from..end, keep).await?;
         let next_from = items.last().map(|last| last.seq.next()).filter(|next| *next < len);
         let Outlook { remaining, next_steps } = self.outlook(Some(&record)).await?;
-        Ok(SignedPage { public_key: self.key.public().to_string(), items, next_from, remaining, next_steps })
+        let term = self.notary.term();
+        let (public_key, earlier_keys) = (term.ring.current().to_string(), term.ring.earlier());
+        Ok(SignedPage { public_key, earlier_keys, items, next_from, remaining, next_steps })
     }
 }
 

@@ -46,6 +46,9 @@ impl Engine {
         let _turn = self.queues.join(declaration.parent.as_ref().unwrap_or(&id)).await;
         loop {
             let mut journal = self.load_record(&id).await?;
+            if journal.state.erased.is_some() {
+                self.visible_record(&id).await?;
+            }
             let (now, mut writes) = (journal.now(self), Vec::new());
             let created =
                 journal.state.declare((&id, &self.caller), &declaration, terms.as_ref(), (now, &self.limits))?;
@@ -123,9 +126,12 @@ impl Engine {
     }
 
     pub(super) async fn visible_record(&self, id: &RecordId) -> Result<Journal<Record>> {
-        Some(self.load_record(id).await?)
-            .filter(|it| it.state.is_visible_to(&self.caller))
-            .ok_or_else(|| no_such_record(id))
+        let journal = self.load_record(id).await?;
+        match &journal.state.erased {
+            _ if !journal.state.is_visible_to(&self.caller) => Err(no_such_record(id)),
+            Some(erasure) => Err(erasure.refusal(&id.journal())),
+            None => Ok(journal),
+        }
     }
 
     fn record_write(&self, id: &RecordId, journal: &mut Journal<Record>) -> Result<Option<Write>> {

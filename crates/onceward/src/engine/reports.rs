@@ -114,7 +114,10 @@ impl Engine {
                         .iter()
                         .any(|it| matches!(it.event, Event::EffectBegun { .. } | Event::EffectRetried {})) =>
                 {
-                    self.attempt(change, report, drafts).await
+                    match change.run.term.ring.charter.hold.clone() {
+                        Some(hold) => Ok(Some(Receipt::Blocked(Some(hold)))),
+                        None => self.attempt(change, report, drafts).await,
+                    }
                 }
                 Ruling::Write(drafts) => {
                     let again = change.run.state.is_awaiting_again(&report.call.key);
@@ -134,8 +137,11 @@ impl Engine {
                 }
                 Ruling::Claims(completed) => self.skip(change, &report.call, completed, None, true).await,
                 Ruling::Used { effect, completed } => {
-                    let refusal =
-                        once::refusal(&report.call, &completed.run, &self.entry(&completed.run, effect).await?);
+                    let opened = match self.entry(&completed.run, effect).await {
+                        Err(Error::Erased(_)) => None,
+                        opened => Some(opened?),
+                    };
+                    let refusal = once::refusal(&report.call, &completed.run, opened.as_ref());
                     self.skip(change, &report.call, completed, refusal, false).await
                 }
             };

@@ -37,7 +37,16 @@ impl Engine {
         }
     }
 
-    pub(super) async fn fork(&self, Fork { run, new, at, amendment, effects, dry_run }: Fork) -> Result<Rewound> {
+    pub(super) async fn fork(&self, request: Fork) -> Result<Rewound> {
+        loop {
+            if let Some(rewound) = self.try_fork(request.clone()).await? {
+                return Ok(rewound);
+            }
+        }
+    }
+
+    /// Returns nothing if it must be decided again.
+    async fn try_fork(&self, Fork { run, new, at, amendment, effects, dry_run }: Fork) -> Result<Option<Rewound>> {
         let parent = self.existing(&run).await?;
         parent.run.state.check_settled(&run)?;
         let at = match at {
@@ -65,15 +74,14 @@ impl Engine {
         let forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, amended, effects);
         let left_behind = self.effect_views(forked[0].event.rewind().map_or(&[], |rewind| &rewind.left_behind)).await?;
 
-        let holder = self.reader(&run).await?.lineage.holder_of(at).0.journal.clone();
-        let mut change = Change::of_new(self, &new, then.into_fork(new.journal(), holder));
+        let mut change = Change::of_new(self, &new, then.into_fork(new.journal())?);
         change.push(forked).await?;
         change.look_in_on_all().await?;
         let rewound = Rewound { at, left_behind };
-        if self.store.head(&new.journal()).await?.is_some() || !(dry_run || change.commit(&rewound).await?) {
+        if self.store.head(&new.journal()).await?.is_some() {
             return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
         }
-        Ok(rewound)
+        Ok((dry_run || change.commit(&rewound).await?).then_some(rewound))
     }
 
     pub(super) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<Original> {

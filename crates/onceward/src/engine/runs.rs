@@ -1,5 +1,6 @@
 //! The operations that move a run through its life.
 
+use onceward_core::charter::is_hold;
 use onceward_core::run::{Acquisition, Phase, Task};
 use onceward_core::{Epoch, Error, Event, Millis, Result, RunId, Value, Wait};
 use serde::Serialize;
@@ -114,7 +115,8 @@ impl Engine {
                 Some(Event::RunParked { waits }) => waits.as_slice(),
                 _ => &[],
             };
-            if change.await_top_up(parked).await? {
+            let is_released = parked.iter().any(is_hold) && change.run.term.ring.charter.hold.is_none();
+            if !is_released && change.await_top_up(parked).await? {
                 change.push(drafts).await?;
             }
             let cancelled = change.run.state.cancellation(&run);

@@ -1,11 +1,24 @@
-//! A server's starts and stops, in the ledger's own journal. A start that nothing settles ended in a crash, unless that
+//! A server's starts and stops, in the journal `system`. A start that nothing settles ended in a crash, unless that
 //! server is still running.
 
-use onceward_core::{Draft, Event, JournalId, Result, Seq};
+use onceward_core::{Draft, Entry, Event, Fold, JournalId, Result, Seq};
 
 use super::Engine;
 use super::journal::Journal;
-use super::notary::System;
+
+/// The state of that journal, which needs none of its entries.
+#[derive(Default)]
+struct System;
+
+impl Fold for System {
+    fn apply(&mut self, _: &Entry) -> Result<(), &'static str> {
+        Ok(())
+    }
+
+    fn needed(&self) -> Option<Vec<Seq>> {
+        Some(Vec::new())
+    }
+}
 
 impl Engine {
     /// Returns the entry.

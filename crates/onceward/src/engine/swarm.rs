@@ -137,6 +137,9 @@ impl Change<'_> {
 
     /// The children that the run has started, oldest first, each with the entry that says so.
     pub(super) async fn children(&self) -> Result<Vec<(Seq, RunId)>> {
+        if self.run.state.erased.is_some() {
+            return Ok(Vec::new());
+        }
         let (mut reader, mut children) = (self.engine.reader(&self.id).await?, Vec::new());
         reader.only = Some(&["child.started"]);
         let own = reader.lineage.first()..self.run.stored();

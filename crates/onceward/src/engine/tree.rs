@@ -31,6 +31,9 @@ impl Engine {
                 )));
             }
             let change = Change::unseen(self, &id).await?;
+            if change.run.state.erased.is_some() {
+                continue;
+            }
             let (children, mut driven) = (change.children().await?, change.is_driven().await?);
             let mut journal = match if depth == 0 { at } else { time } {
                 None => change.run,

@@ -1,24 +1,17 @@
-//! The operations that only read runs, and the one that reads everything.
+//! The operations that only read runs, and finding what a caller names.
 
 use onceward_core::access::Right;
-use onceward_core::account::Account;
-use onceward_core::api_key::ApiKey;
-use onceward_core::breaker::Circuit;
-use onceward_core::once::Once;
-use onceward_core::record::{Record, Versions};
-use onceward_core::run::{Phase, Run, Status};
-use onceward_core::webhook::Webhook;
-use onceward_core::{Entry, Error, Event, Result, RunId, Seq};
-use onceward_store::RunFilter;
+use onceward_core::run::{Phase, Status};
+use onceward_core::{Entry, Error, Event, JournalId, Limits, RecordId, Result, RunId, Seq};
+use onceward_store::{Head, RunFilter};
 
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
 use super::lineage::Lineage;
-use super::notary::System;
 use super::reader::Reader;
 use super::workers::is_unattended;
-use crate::operation::{CallView, Describe, Entries, List, Moment, RunPage, RunSummary, RunView, Verified};
+use crate::operation::{CallView, Describe, Entries, List, Moment, RunPage, RunSummary, RunView};
 
 const MAX_PAGE: usize = 1000;
 /// A page of entries stops once their arguments and results may have come to this much.
@@ -152,29 +145,32 @@ impl Engine {
         }
     }
 
-    pub(super) async fn verify(&self) -> Result<Verified> {
-        let (ledger, public_key) = (self.ledger.to_string(), self.key.public().to_string());
-        let mut verified = Verified { ledger, public_key, journals: 0, entries: 0 };
-        let mut page = self.store.journals(None, MAX_PAGE).await?;
-        while let Some(last) = page.last().cloned() {
-            for id in page {
-                let len = match id.parts().0 {
-                    "run" => Journal::<Run>::audit(self, id).await?,
-                    "once" => Journal::<Once>::audit(self, id).await?,
-                    "record" => Journal::<Record>::audit(self, id).await?,
-                    "contract" => Journal::<Versions>::audit(self, id).await?,
-                    "budget" => Journal::<Account>::audit(self, id).await?,
-                    "breaker" => Journal::<Circuit>::audit(self, id).await?,
-                    "webhook" => Journal::<Webhook>::audit(self, id).await?,
-                    "key" => Journal::<ApiKey>::audit(self, id).await?,
-                    _ => Journal::<System>::audit(self, id).await?,
-                };
-                verified.journals += 1;
-                verified.entries += len;
-            }
-            page = self.store.journals(Some(&last), MAX_PAGE).await?;
+    /// The journals of the runs or records that a person has named.
+    pub(super) async fn journals_named(&self, ids: &[String]) -> Result<Vec<JournalId>> {
+        if !(1..=MAX_PAGE).contains(&ids.len()) {
+            return Err(Error::field("/ids", format!("name from 1 to {MAX_PAGE} runs or records")));
         }
-        Ok(verified)
+        let mut journals = Vec::new();
+        for id in ids {
+            let run = RunId::new(id, &Limits::CEILING)?;
+            let in_full = Some(JournalId(id.clone())).filter(|it| matches!(it.parts().0, "run" | "record"));
+            let mut found = Vec::new();
+            for journal in [run.journal(), RecordId(id.clone()).journal()].into_iter().chain(in_full) {
+                found.extend(self.store.head(&journal).await?.map(|_| journal));
+            }
+            match found.as_slice() {
+                [] if id.starts_with("rec-") => return Err(Error::NotFound(format!("there is no record {id}"))),
+                [] => return Err(self.no_such_run(&run).await),
+                [one] => journals.push(one.clone()),
+                [one, other, ..] => return Err(Error::Conflict(format!("{id} could be {one} or {other}; say which"))),
+            }
+        }
+        Ok(journals)
+    }
+
+    /// The head of a journal that is known to exist.
+    pub(super) async fn head_of(&self, journal: &JournalId) -> Result<Head> {
+        self.store.head(journal).await?.ok_or_else(|| Error::tampered(journal, Seq(0), "it is missing"))
     }
 
     /// Reads an entry that another entry points to.
@@ -188,9 +184,8 @@ impl Engine {
     }
 
     /// The same, for any journal.
-    pub(super) async fn reader_of(&self, journal: onceward_core::JournalId) -> Result<Reader<'_>> {
-        let head =
-            self.store.head(&journal).await?.ok_or_else(|| Error::tampered(&journal, Seq(0), "it is missing"))?;
+    pub(super) async fn reader_of(&self, journal: JournalId) -> Result<Reader<'_>> {
+        let head = self.head_of(&journal).await?;
         Ok(Reader::new(self, Lineage::trace(self, journal, &head).await?))
     }
 
@@ -207,9 +202,10 @@ impl Engine {
             Event::RunStarted { descent: Some(descent), .. } => descent.starter,
             _ => first.actor,
         };
-        match self.store.head(&id.journal()).await?.is_some() && starter(self.entry(id, Seq(0)).await?) == name {
-            true => Ok(()),
-            false => Err(self.no_such_run(id).await),
+        match self.store.head(&id.journal()).await? {
+            Some(head) if head.erased => self.existing(id).await.map(drop),
+            Some(_) if starter(self.entry(id, Seq(0)).await?) == name => Ok(()),
+            _ => Err(self.no_such_run(id).await),
         }
     }
 

@@ -7,6 +7,7 @@
 
 mod driving;
 mod feeds;
+mod ledger;
 mod plain;
 mod records;
 mod views;
@@ -16,19 +17,20 @@ use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
 use onceward_core::run::{Amendment, Assignment, Ending, Finding, ForkEffects, Report, Status};
-use onceward_core::{Budget, Entry, Epoch, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
+use onceward_core::{Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
 pub use self::driving::{Acquired, Calling, Lease, Picked, Receipt, Reported, Surveyed};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
+pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
 pub use self::plain::Difference;
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
 pub use self::views::{
     BranchView, BudgetView, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage,
-    RunSummary, RunView, Signalled, Verified, Welcome, WorkerView,
+    RunSummary, RunView, Signalled, Welcome, WorkerView,
 };
 
 /// Something that serves the table.
@@ -36,6 +38,9 @@ pub use self::views::{
 pub trait Backend: Send + Sync {
     /// Carries out one operation.
     async fn execute(&self, operation: Operation) -> Result<Reply>;
+
+    /// Does at once what it would soon have done in the background, as the process is about to end.
+    async fn wind_up(&self) {}
 }
 
 /// One row of the table.
@@ -225,8 +230,25 @@ operations! {
     "list_keys" reads Audit: ListKeys { cursor: Option<String> } -> KeyPage;
     /// Tells who the caller is, which ledger this is, and what its limits are.
     "hello" reads ReadRecords: Hello {} -> Welcome;
-    /// Checks every signature, link and commitment in the store.
+
+    /// Gives the latest seal, which covers all that has been written so far.
+    "seal" reads Audit: LatestSeal {} -> SealView;
+    /// Proves that an entry is in the tree of `size` leaves, by default the latest.
+    "prove_inclusion" reads Audit: ProveInclusion { journal: JournalId, seq: Seq, size: Option<u64> } -> Inclusion;
+    /// Proves that the tree of `size` leaves, by default the latest, grew from that of `from`.
+    "prove_consistency" reads Audit: ProveConsistency { from: u64, size: Option<u64> } -> Consistency;
+    /// Gives a part of a bundle: of the runs and records `ids`, tied to the seal of size `since`, or of everything.
+    "export" reads Audit: Export { ids: Option<Vec<String>>, since: Option<u64>, cursor: Option<String> } -> ExportPage;
+    /// Has the engine verify its own ledger. An auditor verifies an export instead.
     "verify" reads Audit: Verify {} -> Verified;
+    /// Removes the payloads of finished runs or records for good, and those of their `forks` only if that is set.
+    "erase" writes Operate: Erase { ids: Vec<String>, reason: String, forks: Option<bool> } -> Erasures;
+    /// Erases the finished work that has not changed for `older_than`, and that nothing which stays needs.
+    "prune" writes Operate: Prune { older_than: Millis, dry_run: Option<bool> } -> Pruned;
+    /// Lets no effect begin, in any run.
+    "hold" writes Operate: Hold { reason: String } -> ();
+    /// Ends that, and requeues the runs that have parked for it. Returns how many.
+    "release" writes Operate: Release {} -> u64;
 }
 
 /// A point in a run: just after an entry, or the end of a millisecond.

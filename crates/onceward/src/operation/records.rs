@@ -138,6 +138,8 @@ pub struct SignedEntry {
 pub struct SignedPage {
     /// The notary's Ed25519 key, in hex.
     pub public_key: String,
+    /// The keys that the notary had before, which signed older entries.
+    pub earlier_keys: Vec<String>,
     pub items: Vec<SignedEntry>,
     /// Where the next page begins, if there is one.
     pub next_from: Option<Seq>,

@@ -137,7 +137,7 @@ pub struct RunSummary {
     pub updated: Timestamp,
 }
 
-/// A worker that is present. Its `id` is the entry of its start, in the ledger's own journal.
+/// A worker that is present. Its `id` is the entry of its start, in the journal `system`.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct WorkerView {
@@ -145,16 +145,6 @@ pub struct WorkerView {
     pub name: String,
     pub since: Time,
     pub takes: Vec<Assignment>,
-}
-
-/// What was checked, and under which public key.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Verified {
-    pub ledger: String,
-    pub public_key: String,
-    pub journals: u64,
-    pub entries: u64,
 }
 
 /// An API key. The `key` itself is there only in the reply that made it.
@@ -190,5 +180,7 @@ pub struct Welcome {
     pub caller: Caller,
     pub ledger: String,
     pub public_key: String,
+    /// Why no effect may begin, if none may.
+    pub hold: Option<String>,
     pub limits: Limits,
 }

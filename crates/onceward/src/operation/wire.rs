@@ -9,11 +9,6 @@ use serde_path_to_error::Segment;
 /// The header that carries a server's time, in milliseconds since 1970.
 pub const TIME_HEADER: &str = "x-onceward-time";
 
-/// The most that a request may hold: a report has a call's arguments, a value and a schema.
-pub fn max_request_bytes(limits: &Limits) -> usize {
-    3 * limits.payload_bytes + (1 << 20)
-}
-
 /// The content of an enum's variant, such as an [`Operation`](super::Operation), without its name.
 pub fn body(variant: &impl Serialize) -> Result<String> {
     let mut text = serde_json::to_string(variant).map_err(|error| Error::Invalid(error.to_string()))?;

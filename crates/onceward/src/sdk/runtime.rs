@@ -124,8 +124,10 @@ impl Runtime {
         Self { probe: Some(probe), ..self }
     }
 
-    /// Closes the store, for all clones of this runtime. Nothing is lost by leaving it open.
-    pub fn close(&self) {
+    /// Seals what has been written and closes the store, for all clones of this runtime. Nothing is lost by leaving it
+    /// open, though the last second's entries then wait for another process to seal them.
+    pub async fn close(&self) {
+        self.client.wind_up().await;
         self.client.close();
     }
 

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
 use onceward_ledger::{Envelope, Header};
-use onceward_store::{Claim, Head, Listing, Row, Write};
+use onceward_store::{Claim, Head, Leaf, Listing, Row, Write};
 
 /// A lease, as the agent that runs under it knows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -30,6 +30,10 @@ struct Lease {
 #[derive(Default)]
 pub(super) struct Disk {
     journals: BTreeMap<JournalId, (Head, Vec<Row>)>,
+    /// The journals, in the order in which they were made.
+    pub(super) made: Vec<JournalId>,
+    pub(super) leaves: Vec<Leaf>,
+    pub(super) note: Option<String>,
     leases: BTreeMap<RunId, Lease>,
     due: BTreeMap<RunId, Option<Timestamp>>,
     /// The latest lease that each process took.
@@ -50,7 +54,9 @@ pub(super) fn kinds(write: &Write) -> impl Iterator<Item = String> {
 impl Disk {
     pub(super) fn append(&mut self, process: usize, writes: Vec<Write>, now: Timestamp) -> bool {
         let expected = |write: &Write| (write.at > Seq(0) && write.parent.is_none()).then_some(write.at);
-        if writes.iter().any(|write| self.head(&write.journal).map(|head| head.len) != expected(write)) {
+        if writes.iter().any(|write| self.head(&write.journal).map(|head| head.len) != expected(write))
+            || writes.iter().any(|write| write.term.is_some_and(|term| term != self.term()))
+        {
             return false;
         }
         for write in writes {
@@ -59,7 +65,9 @@ impl Disk {
                 self.index(process, run, &write, now);
             }
             let Write { journal, at, secret, parent, entries, bookmark, .. } = write;
-            let new = Head { parent: parent.map(|parent| (parent, at)), len: at, bookmark: None, secret };
+            let parent = parent.map(|parent| (parent, at));
+            let new = Head { parent, len: at, bookmark: None, secret, erased: false, term: Seq(0) };
+            self.made.extend((!self.journals.contains_key(&journal)).then(|| journal.clone()));
             let (head, rows) = self.journals.entry(journal).or_insert((new, Vec::new()));
             for (envelope, payload) in entries {
                 rows.push(Row { seq: head.len, envelope, payload: Some(payload) });
@@ -99,12 +107,24 @@ impl Disk {
         found.into_iter().map(|(_, run)| run).collect()
     }
 
+    pub(super) fn began_an_effect_while_held(&self) -> bool {
+        let kinds: Vec<_> = self.log.iter().map(|(_, _, kind)| kind.as_str()).collect();
+        let mut held = kinds
+            .split(|kind| *kind == "ledger.released")
+            .flat_map(|it| it.iter().skip_while(|kind| **kind != "ledger.held"));
+        held.any(|kind| ["effect.begun", "effect.retried"].contains(kind))
+    }
+
     pub(super) fn edits(&self, run: &RunId) -> usize {
         self.log.iter().filter(|(_, of, kind)| kind == "run.edited" && *of == run.journal()).count()
     }
 
     pub(super) fn head(&self, journal: &JournalId) -> Option<Head> {
-        self.journals.get(journal).map(|(head, _)| head.clone())
+        self.journals.get(journal).map(|(head, _)| Head { term: self.term(), ..head.clone() })
+    }
+
+    fn term(&self) -> Seq {
+        self.journals.get(&JournalId::ledger()).map_or(Seq(0), |(head, _)| head.len)
     }
 
     pub(super) fn read(&self, journal: &JournalId, range: &Range<Seq>) -> Vec<Row> {

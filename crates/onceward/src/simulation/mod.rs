@@ -5,6 +5,7 @@
 //! end. `ONCEWARD_SEEDS=7..8` plays one seed again, and a failure prints its agent and its commits.
 
 mod agent;
+mod archive;
 mod bank;
 mod disk;
 mod people;
@@ -28,7 +29,7 @@ use tokio::time::{sleep, timeout};
 use self::agent::{Code, agent};
 use self::process::Process;
 use self::world::{Fault, World};
-use crate::operation::Verify;
+use crate::operation::{Hello, Hold, Release, Verify};
 use crate::{Error, Event, Result, Runtime, Status};
 
 const SEEDS: Range<u64> = 0..400;
@@ -106,6 +107,9 @@ impl Simulation {
 
     async fn help(&self, run: &RunId) {
         self.in_process(async |runtime, _| {
+            if runtime.client().execute(Hello {}).await?.hold.is_some() {
+                runtime.client().execute(Release {}).await?;
+            }
             people::help(&self.world, &runtime.get(run.as_str()).await?, run, self.by_workers).await
         })
         .await;
@@ -129,8 +133,11 @@ impl Simulation {
         let is_meddled_with = world.one_in(2);
         let meddle = async |run: &RunId| {
             if is_meddled_with {
-                self.in_process(async |it, _| people::meddle(world, &it.get(run.as_str()).await?, run, spare).await)
-                    .await;
+                self.in_process(async |it, _| match world.one_in(20) {
+                    true => it.client().execute(Hold { reason: "a drill".to_owned() }).await,
+                    false => people::meddle(world, &it.get(run.as_str()).await?, run, spare).await,
+                })
+                .await;
             }
         };
         tokio::join!(
@@ -175,6 +182,9 @@ impl Simulation {
         sleep(bank::TIMEOUT).await;
         if self.world.disk.lock().trespassed {
             self.complain("G8: a process wrote under a lease that was not its own".to_owned());
+        }
+        if self.world.disk.lock().began_an_effect_while_held() {
+            self.complain("an effect began while the ledger was held".to_owned());
         }
         self.world.witness.lock().count_payments(&self.world.bank.lock());
     }
@@ -253,7 +263,16 @@ fn play_all(seeds: Range<u64>, play: fn(u64, &Path) -> Result<disk::Log, String>
 #[test]
 fn every_seed_keeps_the_guarantees() {
     if let Some(kinds) = play_all(SEEDS, play) {
-        let others = ["record.", "contract.", "key.", "server.", "webhook."];
+        let others = [
+            "record.",
+            "contract.",
+            "key.",
+            "server.",
+            "webhook.",
+            "ledger.rotated",
+            "ledger.key_retired",
+            "journal.erased",
+        ];
         let is_of_runs = |kind: &str| !others.iter().chain(swarm::KINDS).any(|it| kind.starts_with(it));
         let unwritten: Vec<_> =
             Event::KINDS.iter().filter(|kind| is_of_runs(kind) && !kinds.contains(**kind)).copied().collect();

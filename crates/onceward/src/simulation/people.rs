@@ -4,7 +4,7 @@ use onceward_core::RunId;
 use serde_json::json;
 
 use super::world::World;
-use crate::{Entry, Error, Finding, Result, Run, Seq, WaitKind};
+use crate::{Entry, Error, Event, Finding, Result, Run, Seq, WaitKind};
 
 /// Ends each of the run's waits that a person can end.
 pub(super) async fn help(world: &World, run: &Run, id: &RunId, by_workers: bool) -> Result<()> {
@@ -78,9 +78,11 @@ pub(super) async fn meddle(world: &World, run: &Run, id: &RunId, spare: &RunId) 
         _ => {
             rewinding((spare.clone(), 0));
             // Just after an approval is where a fork is likeliest to repeat an effect.
-            let answers: Vec<_> =
-                entries.iter().filter(|entry| entry.event.kind() == "question.answered").cloned().collect();
-            let at = pick(&answers).filter(|_| world.one_in(2)).or_else(|| pick(&entries)).expect("a run has entries");
+            let approves =
+                |it: &&Entry| matches!(&it.event, Event::QuestionAnswered { answer, .. } if answer.text() == "true");
+            let approvals: Vec<_> = entries.iter().filter(approves).cloned().collect();
+            let at =
+                pick(&approvals).filter(|_| !world.one_in(4)).or_else(|| pick(&entries)).expect("a run has entries");
             let fork = run.fork(spare.as_str()).at(at.seq);
             let fork = if world.one_in(2) { fork.live() } else { fork };
             if world.one_in(2) { fork.undoing() } else { fork }.create().await.map(drop)

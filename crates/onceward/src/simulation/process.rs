@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::disk::kinds;
 use super::world::{Fault, Stall, World};
 use crate::engine::{Engine, KeyPlace};
-use crate::{Client, Options, Runtime};
+use crate::{Client, Options, Runtime, Status};
 
 pub(super) const LEASE: Duration = Duration::from_secs(3);
 
@@ -89,7 +89,7 @@ impl Process {
     }
 
     /// An error on the way back leaves the caller not knowing whether `work` was done.
-    async fn visit<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+    pub(super) async fn visit<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         self.travel().await?;
         let done = work();
         self.travel().await.map(|()| done)
@@ -180,9 +180,10 @@ impl Store for Process {
         Err(unsimulated())
     }
 
-    /// Swarms are left to workers, so a run that is run by its id has no descendants.
+    /// Swarms are left to workers, so a run that is run by its id has no descendants. A release finds no run
+    /// either, and leaves it to people to resume them.
     async fn runs(&self, filter: RunFilter, _: usize) -> Result<Vec<RunRow>> {
-        filter.root.map(|_| Vec::new()).ok_or_else(unsimulated)
+        (filter.root.is_some() || filter.statuses == [Status::Waiting]).then(Vec::new).ok_or_else(unsimulated)
     }
 
     async fn records(&self, _: RecordFilter, _: usize) -> Result<Vec<(u64, RecordId)>> {
@@ -194,6 +195,6 @@ impl Store for Process {
     }
 }
 
-fn unsimulated() -> Error {
-    Error::Invalid("the simulated store has only journals, leases and due runs".to_owned())
+pub(super) fn unsimulated() -> Error {
+    Error::Invalid("the simulated store has only journals, their tree, leases and due runs".to_owned())
 }
