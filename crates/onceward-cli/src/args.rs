@@ -4,7 +4,7 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind, serve,
-    settle, show, steer, upkeep,
+    settle, show, status, steer, upkeep,
 };
 
 /// A durable runtime and signed ledger for AI agents.
@@ -68,6 +68,8 @@ pub(crate) enum Command {
     Serve(serve::Args),
     /// List the workers that are present
     Workers,
+    /// Give the stability record: interruptions, recoveries, doubts and discrepancies
+    Status(status::Args),
     /// Move a ledger from SQLite to PostgreSQL, and retire the source
     Copy(copy::Args),
     /// List, make, replace and revoke API keys

@@ -114,6 +114,7 @@ pub(crate) async fn verify(Verify { file, key, seal }: Verify, options: &Options
             // A store opens only with its own key file, which is kept apart from it. A server could say anything.
             if trust.key.is_none() && !options.is_remote() {
                 trust.key = PublicKey::from_hex(&client.execute(Hello {}).await?.public_key);
+                trust.is_own = true;
             }
             audit::verify(&client, trust, &entries_bar()).await?
         }

@@ -35,9 +35,7 @@ pub(crate) async fn erase(Erase { ids, reason, forks }: Erase, client: &Client, 
     out.report(&done, line)?;
     list(&done.erased, out)?;
     if !done.relatives.is_empty() {
-        out.say(
-            "These parents and children are not erased, and hold the inputs and results that passed between them:",
-        )?;
+        out.say("These parents, children and origins of forks are not erased, and hold what they shared:")?;
     }
     list(&done.relatives, out)
 }

@@ -21,6 +21,7 @@ mod serve;
 mod settle;
 mod show;
 mod signals;
+mod status;
 mod steer;
 mod upkeep;
 mod words;
@@ -115,6 +116,7 @@ async fn carry_out(
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Serve(args) => serve::run(args, &options, out).await,
         Command::Workers => workers::run(client().await?, out).await,
+        Command::Status(args) => status::run(args, client().await?, out).await,
         Command::Copy(args) => copy::run(args, out).await,
         Command::Keys(args) => keys::run(args, client().await?, out).await,
         Command::Records(args) => records::run(args, client().await?, out).await,

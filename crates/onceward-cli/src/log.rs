@@ -81,8 +81,8 @@ fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
     }
     let data_or_outcome = |field: &str| data.get(field).or_else(|| data["outcome"].get(field));
     for field in [
-        "agent", "name", "input", "answer", "value", "index", "turn", "state", "result", "error", "reason", "witness",
-        "run", "steps", "waits", "cost",
+        "agent", "name", "input", "answer", "value", "index", "turn", "state", "believed", "observed", "age_ms",
+        "result", "error", "reason", "witness", "run", "steps", "waits", "cost",
     ] {
         let Some(value) = data_or_outcome(field) else { continue };
         let text = |value: &Json| value.as_str().unwrap_or_default().to_owned();

@@ -1,6 +1,6 @@
 //! `onceward ls`
 
-use onceward::operation::RunSummary;
+use onceward::operation::{List, RunSummary};
 use onceward::{Client, Status};
 use serde_json::json;
 
@@ -11,6 +11,9 @@ pub(crate) struct Args {
     /// Only runs that are queued, running, waiting, completed, failed or cancelled
     #[arg(long)]
     status: Option<Status>,
+    /// Only runs that have found the world to be other than they believed
+    #[arg(long)]
+    discrepancies: bool,
     /// How many to list at most
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
@@ -18,7 +21,8 @@ pub(crate) struct Args {
 
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     let limit = args.limit as usize;
-    let mut runs = client.list(args.status, limit + 1).await?;
+    let (status, discrepancies) = (args.status, Some(args.discrepancies));
+    let mut runs = client.gather(List { status, before: None, limit: limit + 1, root: None, discrepancies }).await?;
     let more = runs.len() > limit;
     runs.truncate(limit);
     if out.json {
@@ -34,8 +38,11 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         return out.object(&json!({"runs": runs, "more": more}));
     }
     if runs.is_empty() {
-        return out
-            .say(format_args!("There are no {}runs.", args.status.map(|it| format!("{it} ")).unwrap_or_default()));
+        let status = args.status.map(|it| format!("{it} ")).unwrap_or_default();
+        return out.say(format_args!(
+            "There are no {status}runs{}.",
+            if args.discrepancies { " with a discrepancy" } else { "" }
+        ));
     }
     let row = |run: &RunSummary| {
         let waits: Vec<_> = run.waits.iter().map(ToString::to_string).collect();

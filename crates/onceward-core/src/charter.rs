@@ -1,7 +1,7 @@
 //! The ledger's own journal: which keys the notary has had, and whether effects are held.
 //!
 //! A rotation takes two entries. The outgoing key names the new one, and from then on the store refuses whatever was
-//! decided without knowing that. Everything is then sealed, and the new key signs how many leaves that took. So an
+//! decided without knowing that. Everything is then sealed, and the new key signs the head of that tree. So an
 //! entry that somebody signs with the old key later can be told from a true one.
 
 use serde_json::json;
@@ -16,8 +16,8 @@ const HOLD: &str = "held-ledger";
 pub struct Charter {
     /// The notary's public keys, oldest first. The last one signs.
     pub keys: Vec<String>,
-    /// For each key that has been retired, the number of leaves under which all that it signed lies.
-    pub retired_at: Vec<u64>,
+    /// For each key that has been retired, the size and root of the tree under which all that it signed lies.
+    pub retired_at: Vec<(u64, Digest)>,
     /// What tells the notary's secret from another.
     pub secret_check: Option<Digest>,
     /// The wait of every effect, while effects are held.
@@ -46,7 +46,7 @@ impl Fold for Charter {
             Event::LedgerRotated { public_key } if !self.is_rotating() && !self.keys.contains(public_key) => {
                 self.keys.push(public_key.clone());
             }
-            Event::KeyRetired { leaves } if self.is_rotating() => self.retired_at.push(*leaves),
+            Event::KeyRetired { leaves, root } if self.is_rotating() => self.retired_at.push((*leaves, *root)),
             Event::LedgerHeld { reason } => {
                 let reason = format!("all effects were held by {} at {}: {reason}", entry.actor, Time(entry.time));
                 let wait = Wait::new(WaitKind::Held, "ledger", entry.seq, json!({"reason": reason}));

@@ -82,6 +82,8 @@ pub struct Retention {
     /// By the root of each tree, the runs that it needs.
     needs: HashMap<RunId, Vec<RunId>>,
     kept: Vec<RunId>,
+    /// The roots of the trees that are known to stay.
+    trees: HashSet<RunId>,
 }
 
 impl Retention {
@@ -98,14 +100,13 @@ impl Retention {
         self.kept.push(id);
     }
 
-    /// Tells of any run that has been seen whether it stays.
-    pub fn spared(mut self) -> impl Fn(&RunId) -> bool {
-        let mut trees = HashSet::new();
+    /// Whether a run stays, given all that has been kept so far.
+    pub fn spares(&mut self, id: &RunId) -> bool {
         while let Some(run) = self.kept.pop() {
             let root = self.roots.get(&run).unwrap_or(&run);
             self.kept.extend(self.needs.remove(root).unwrap_or_default());
-            trees.insert(root.clone());
+            self.trees.insert(root.clone());
         }
-        move |run| self.roots.get(run).is_none_or(|root| trees.contains(root))
+        self.roots.get(id).is_none_or(|root| self.trees.contains(root))
     }
 }

@@ -51,6 +51,9 @@ pub enum Error {
     /// No answer or signal came before the deadline.
     #[error("{0}")]
     Expired(String),
+    /// The effect rests on steps that are too old, and did not begin.
+    #[error("{0}")]
+    Stale(String),
     /// A person cancelled the run.
     #[error("{0}")]
     Cancelled(String),
@@ -146,6 +149,7 @@ impl Error {
             Self::AlreadyDone(_) => "already_done",
             Self::Denied(_) => "denied",
             Self::Expired(_) => "expired",
+            Self::Stale(_) => "stale",
             Self::Cancelled(_) => "cancelled",
             Self::Diverged(_) => "diverged",
             Self::Waiting { .. } => "waiting",
@@ -197,6 +201,7 @@ impl From<Failure> for Error {
             Failure::ALREADY_DONE => Self::AlreadyDone(failure.message),
             Failure::DENIED => Self::Denied(failure.message),
             Failure::EXPIRED => Self::Expired(failure.message),
+            Failure::STALE => Self::Stale(failure.message),
             Failure::CANCELLED => Self::Cancelled(failure.message),
             _ => Self::Failed(Box::new(failure)),
         }
@@ -211,6 +216,7 @@ impl From<Error> for Failure {
             Error::AlreadyDone(_) => Self::ALREADY_DONE,
             Error::Denied(_) => Self::DENIED,
             Error::Expired(_) => Self::EXPIRED,
+            Error::Stale(_) => Self::STALE,
             Error::Cancelled(_) => Self::CANCELLED,
             _ => error.code(),
         };

@@ -56,7 +56,7 @@ events! {
     /// The notary hands over to this key. The outgoing key signs this, and nothing after it.
     "ledger.rotated" => LedgerRotated { public_key: String, }
     /// The new key confirms that. All that the outgoing one signed is under the first so many `leaves` of the tree.
-    "ledger.key_retired" => KeyRetired { leaves: u64, }
+    "ledger.key_retired" => KeyRetired { leaves: u64, root: Digest, }
     /// No effect may begin anywhere in the ledger.
     "ledger.held" => LedgerHeld { reason: String, }
     /// Effects may begin again.
@@ -74,8 +74,9 @@ events! {
     "run.handed_off" => RunHandedOff { agent: String, input: Value, ; queue: Option<String>, }
     /// Another run than its parent awaits it.
     "run.watched" => RunWatched { by: RunId, }
-    /// A process began to drive the run. So many `lapses` of its lease came just before, with nothing achieved.
-    "run.leased" => RunLeased { ; lapses: u32, }
+    /// A process began to drive the run. So many `lapses` of its lease came just before, with nothing achieved. It
+    /// `recovers` the run if the last lease was never given back.
+    "run.leased" => RunLeased { ; lapses: u32, recovers: bool, }
     /// The run went back to its queue, unfinished.
     "run.released" => RunReleased {}
     /// The run stopped to wait: for these, and for its effects in doubt.
@@ -129,7 +130,13 @@ events! {
     /// The effect did not happen, and will not.
     "effect.failed" => EffectFailed { error: Failure, }
     /// The effect was not attempted: entry `completed` of `run` had used its business key, or was left behind for it.
-    "effect.skipped" => EffectSkipped { run: RunId, completed: Seq, outcome: Outcome, ; by_hand: bool, call: Option<Call>, }
+    "effect.skipped" => EffectSkipped {
+        run: RunId, completed: Seq, outcome: Outcome, ; by_hand: bool, call: Option<Call>,
+    }
+    /// The effect did not begin: it rests on the call that entry `step` opened, which was this old.
+    "effect.stale" => EffectStale { step: Seq, age_ms: Millis, ; call: Option<Call>, }
+    /// What an effect in flight had `believed` of its target `since` some time has turned out otherwise.
+    "effect.discrepancy" => EffectDiscrepancy { effect: Seq, believed: Value, observed: Value, since: Timestamp, }
 
     /// The agent asked a question, or an effect asked for approval.
     "question.asked" => QuestionAsked { schema: Value, ; deadline: Option<Timestamp>, call: Option<Call>, }
@@ -177,6 +184,13 @@ events! {
     }
     /// A person replaced the checkpoint.
     "loop.edited" => LoopEdited { state: Value, }
+    /// Reality was found to be as the checkpoint has it.
+    "loop.confirmed" => LoopConfirmed {}
+    /// It was not as had been `believed` `since` some time. Turn number `turn` starts again, from what was `observed`.
+    "loop.discrepancy" => LoopDiscrepancy {
+        turn: u64, version: u32, believed: Value, observed: Value, since: Timestamp, ;
+        schema: Option<Value>, last_effect: Option<Seq>,
+    }
     /// A turn ended the loop.
     "loop.completed" => LoopCompleted { result: Value, ; last_effect: Option<Seq>, }
 
@@ -186,6 +200,15 @@ events! {
     "once.used" => OnceUsed { completed: Seq, }
     /// That effect failed or was undone, and the key is free again.
     "once.freed" => OnceFreed {}
+
+    /// The effect of `run` that has the key `intent` has this nonce for ever, and sends under these `terms`.
+    "nonce.reserved" => NonceReserved { nonce: u64, run: RunId, intent: String, terms: Data, }
+    /// A message was signed under that nonce. A `filler` only uses the nonce up, so that later ones can go.
+    "nonce.signed" => NonceSigned { nonce: u64, message: String, ; filler: bool, }
+    /// One of the nonce's messages was seen to have landed at this place, or with none, to be there no longer.
+    "nonce.landed" => NonceLanded { nonce: u64, ; place: Option<Data>, }
+    /// These nonces are spent for good, and their effects have ended. The next to be reserved is `next`.
+    "nonce.closed" => NoncesClosed { nonces: Vec<u64>, next: u64, }
 
     /// A budget was made, or topped up to this.
     "budget.set" => BudgetSet { limit: Budget, }
@@ -257,6 +280,8 @@ events! {
     "worker.started" => WorkerStarted { name: String, version: String, takes: Vec<Assignment>, }
     /// The worker whose start this settles stopped in good order.
     "worker.stopped" => WorkerStopped {}
+    /// The server or worker whose start this settles is gone, and did not stop in good order. It was last `seen` then.
+    "process.lost" => ProcessLost { seen: Timestamp, }
 }
 
 impl Event {
@@ -269,6 +294,7 @@ impl Event {
             | Self::CallCancelled { call, .. }
             | Self::EffectBegun { call, .. }
             | Self::EffectSkipped { call, .. }
+            | Self::EffectStale { call, .. }
             | Self::QuestionAsked { call, .. }
             | Self::SignalAwaited { call, .. }
             | Self::TimerStarted { call, .. }

@@ -116,6 +116,11 @@ impl JournalId {
         Self(format!("breaker/{key}"))
     }
 
+    /// The journal of the nonces of the account with this keyed hash.
+    pub fn nonces(key: Digest) -> Self {
+        Self(format!("nonces/{key}"))
+    }
+
     /// The journal of the webhook of this name.
     pub fn webhook(name: &str) -> Self {
         Self(format!("webhook/{name}"))

@@ -34,6 +34,7 @@ impl Notice {
         "run.doubt",
         "run.diverged",
         "run.held",
+        "run.discrepancy",
         "run.budget",
         "run.breaker",
         "record.proposed",
@@ -59,6 +60,9 @@ impl Notice {
         match entry.event {
             Event::RunCompleted { .. } | Event::RunFailed { .. } | Event::RunCancelled { .. } => {
                 vec![notice(entry.event.kind().to_owned(), json!({"run": id, "agent": run.agent}))]
+            }
+            Event::LoopDiscrepancy { .. } | Event::EffectDiscrepancy { .. } => {
+                vec![notice("run.discrepancy".to_owned(), json!({"run": id, "agent": run.agent, "seq": entry.seq}))]
             }
             Event::QuestionAsked { .. } | Event::WaitReopened { .. } => {
                 let wait = run.wait_at(entry.settles.unwrap_or(entry.seq)).filter(|it| it.kind == WaitKind::Question);

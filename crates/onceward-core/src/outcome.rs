@@ -43,7 +43,8 @@ impl Failure {
     pub const DENIED: &str = "onceward.Denied";
     /// The class under which [`Error::Expired`](crate::Error::Expired) is recorded.
     pub const EXPIRED: &str = "onceward.Expired";
-
+    /// The class under which [`Error::Stale`](crate::Error::Stale) is recorded.
+    pub const STALE: &str = "onceward.Stale";
     /// The class under which [`Error::Cancelled`](crate::Error::Cancelled) is recorded.
     pub const CANCELLED: &str = "onceward.Cancelled";
 

@@ -128,6 +128,13 @@ impl Wait {
                 vec!["run it again at its deadline, or leave it to a worker".to_owned()]
             }
             WaitKind::Paused => vec![command("resume", &[], "")],
+            WaitKind::Doubt if self.detail["keyed_for_ever"] == true => vec![
+                format!("to ask its target again:  {}", command("resume", &[], "")),
+                format!(
+                    "if the run is cancelled:  {}",
+                    command("settle", &[&id], " --happened RESULT_JSON (or --not-happened)")
+                ),
+            ],
             WaitKind::Doubt => vec![
                 format!("if it happened:  {}", command("settle", &[&id], " --happened RESULT_JSON")),
                 format!("if it did not:   {}", command("settle", &[&id], " --not-happened")),

@@ -91,7 +91,7 @@ impl SignedSeal {
         }
         let signed = |(at, key): (usize, &PublicKey)| {
             let mut own = self.signatures.iter().filter_map(|it| it.strip_prefix(&seal.key_id(key)));
-            ring.charter.retired_at.get(at).is_none_or(|leaves| seal.size <= *leaves)
+            ring.charter.retired_at.get(at).is_none_or(|(leaves, _)| seal.size <= *leaves)
                 && own.any(|signature| key.signed(self.text.as_bytes(), signature))
         };
         ring.keys().iter().enumerate().any(signed).then_some(seal).ok_or_else(|| {

@@ -9,6 +9,7 @@ mod problem;
 mod request;
 mod routes;
 
+use std::convert::Infallible;
 use std::io;
 use std::net::{SocketAddr, TcpListener};
 use std::num::NonZeroU32;
@@ -37,6 +38,9 @@ const DRAIN: Duration = Duration::from_secs(20);
 const IDLE: Duration = Duration::from_secs(30);
 /// How often deadlines are looked at, and what other processes have left is sealed.
 const SWEEP: Duration = Duration::from_secs(1);
+
+/// How often it says that it is there, and so how closely its death can be timed.
+const HEARTBEAT: Duration = Duration::from_secs(2);
 
 /// How to serve.
 #[derive(Clone, Debug)]
@@ -119,7 +123,11 @@ impl Server {
             }
             std::future::pending().await
         };
-        let served: io::Result<()> = tokio::select! { served = serve => served, never = drain => never };
+        let served: io::Result<()> = tokio::select! {
+            served = serve => served,
+            never = drain => never,
+            never = attend(&shared.host, started) => match never {},
+        };
         served.map_err(|error| Error::Invalid(format!("the server cannot go on: {error}")))?;
         shared.host.stopped(started).await
     }
@@ -136,6 +144,14 @@ fn only_http1(tls: &RustlsConfig) -> RustlsConfig {
     let mut config = (*tls.get_inner()).clone();
     config.alpn_protocols = vec![b"http/1.1".to_vec()];
     RustlsConfig::from_config(Arc::new(config))
+}
+
+async fn attend(host: &Host, started: Seq) -> Infallible {
+    loop {
+        tokio::time::sleep(HEARTBEAT).await;
+        // Whatever is wrong, the sweep meets it too.
+        host.attend(started).await.ok();
+    }
 }
 
 async fn sweep(host: &Host) {

@@ -4,7 +4,7 @@
 use axum::http::StatusCode;
 use onceward::operation::{
     Act, Declare, LatestSeal, ListContracts, ListRecords, Operation, ProveConsistency, ProveInclusion, Publish,
-    RecordEntries, RecordQuery, Request, Row, ShowContract, ShowRecord, wire,
+    RecordEntries, RecordQuery, Request, Row, ShowContract, ShowRecord, ShowStability, wire,
 };
 use onceward::{Result, Seq};
 use onceward_core::RecordId;
@@ -108,6 +108,7 @@ pub(crate) fn all() -> Vec<Route> {
         Route::get("/v1/contracts", |_, page: ListContracts| page),
         Route::create("/v1/contracts", |contract: Contract| Publish { contract }),
         Route::get("/v1/contracts/{name}", |name, Version { version }| ShowContract { name, version }),
+        Route::get("/v1/status", |_, query: ShowStability| query),
         Route::get("/v1/seal", |_, Nothing {}| LatestSeal {}),
         Route::get("/v1/proofs/inclusion", |_, query: ProveInclusion| query),
         Route::get("/v1/proofs/consistency", |_, query: ProveConsistency| query),

@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use onceward_core::{JournalId, Result, Seq};
+use onceward_core::stability::Incident;
+use onceward_core::{JournalId, Result, Seq, Timestamp};
 
 use crate::{Memo, Store};
 
@@ -36,6 +37,9 @@ pub trait Archive: Send + Sync {
 
     /// The forks of a journal that have not been erased.
     async fn forks(&self, journal: &JournalId) -> Result<Vec<JournalId>>;
+
+    /// Up to `limit` incidents with numbers above `after`, from the time `since` on, in order.
+    async fn incidents(&self, since: Timestamp, after: u64, limit: usize) -> Result<Vec<IncidentRow>>;
 
     /// How many entries there are.
     async fn count_entries(&self) -> Result<u64>;
@@ -83,6 +87,17 @@ pub struct Leaf {
     pub seq: Seq,
     /// Its hash, and those of the subtrees that it completes.
     pub hashes: Vec<u8>,
+}
+
+/// An entry that the stability record is made from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct IncidentRow {
+    /// Its number, which is higher than those of the earlier ones in its journal.
+    pub number: u64,
+    /// Its journal.
+    pub journal: JournalId,
+    /// Its position, its time and its sort.
+    pub incident: (Seq, Timestamp, Incident),
 }
 
 /// Which way to list journals, and from where.

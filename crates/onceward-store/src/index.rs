@@ -76,6 +76,19 @@ pub struct WorkerRow {
     pub starter: Option<String>,
 }
 
+/// What is known of whether a server or a worker is there.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Attendance {
+    /// The entry of its start, in the journal `system`.
+    pub started: Seq,
+    /// What it is, if it is a worker.
+    pub worker: Option<WorkerRow>,
+    /// When it last said that it was there.
+    pub seen: Timestamp,
+    /// Whether that still counts.
+    pub is_alive: bool,
+}
+
 /// Which runs to list.
 #[derive(Clone, Debug, Default)]
 pub struct RunFilter {
@@ -85,6 +98,8 @@ pub struct RunFilter {
     pub starter: Option<String>,
     /// Those that descend from this run.
     pub root: Option<RunId>,
+    /// Only those that have had a discrepancy.
+    pub discrepancies: bool,
     /// Those with a lower number.
     pub before: Option<u64>,
 }

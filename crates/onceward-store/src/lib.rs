@@ -15,10 +15,11 @@ use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use onceward_core::stability::Incident;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
-pub use archive::{Archive, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
-pub use index::{Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
+pub use archive::{Archive, IncidentRow, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
+pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite};
 
@@ -56,11 +57,20 @@ pub trait Store: Archive {
     /// while. That only spares workers a race: it is the lease that makes a run theirs.
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>>;
 
-    /// Lists a worker for `ttl` from now.
-    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()>;
+    /// Notes that the server or worker whose start is entry `started` of `system` is alive, and counts it so for `ttl`.
+    /// Unless it is `remote`, it is this process.
+    async fn attend(&self, started: Seq, worker: Option<&WorkerRow>, ttl: Duration, remote: bool) -> Result<()>;
 
-    /// The workers that are listed, oldest first.
-    async fn workers(&self) -> Result<Vec<WorkerRow>>;
+    /// Forgets it.
+    async fn dismiss(&self, started: Seq) -> Result<()>;
+
+    /// The servers and workers that have not been dismissed, oldest first. `only_alive` may leave out the dead.
+    async fn attendance(&self, only_alive: bool) -> Result<Vec<Attendance>>;
+
+    /// The workers that are alive, oldest first.
+    async fn workers(&self) -> Result<Vec<WorkerRow>> {
+        Ok(self.attendance(true).await?.into_iter().filter(|it| it.is_alive).filter_map(|it| it.worker).collect())
+    }
 
     /// The batches of a run's stream that go beyond `cursor`, in order. It may stop early, but not before the first.
     async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>>;
@@ -114,6 +124,8 @@ pub struct Write {
     pub lease: Option<Lease>,
     /// More of the run's stream. A write may have these and no entries.
     pub chunks: Vec<Chunks>,
+    /// The entries that the stability record is made from, by their positions and times.
+    pub incidents: Vec<(Seq, Timestamp, Incident)>,
     /// Lifecycle events.
     pub notices: Vec<String>,
 }
@@ -127,8 +139,23 @@ impl Write {
         entries: Vec<(Vec<u8>, Vec<u8>)>,
         time: Timestamp,
     ) -> Self {
-        let (parent, term, erases, bookmark, listing, lease, chunks, notices) = Default::default();
-        Self { journal, at, secret, parent, term, erases, entries, time, bookmark, listing, lease, chunks, notices }
+        let (parent, term, erases, bookmark, listing, lease, chunks, incidents, notices) = Default::default();
+        Self {
+            journal,
+            at,
+            secret,
+            parent,
+            term,
+            erases,
+            entries,
+            time,
+            bookmark,
+            listing,
+            lease,
+            chunks,
+            incidents,
+            notices,
+        }
     }
 }
 

@@ -142,7 +142,7 @@ impl Client {
 
     /// Whether there is any run below `root`.
     pub async fn has_descendants(&self, root: &RunId) -> Result<bool> {
-        let request = List { status: None, before: None, limit: 1, root: Some(root.clone()) };
+        let request = List { status: None, before: None, limit: 1, root: Some(root.clone()), discrepancies: None };
         Ok(!self.persist(request).await?.runs.is_empty())
     }
 
@@ -182,9 +182,15 @@ impl Client {
 
     /// Gathers the newest `limit` runs from as many pages as it takes.
     pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
-        let (mut runs, mut before) = (Vec::new(), None);
+        self.gather(List { status, before: None, limit, root: None, discrepancies: None }).await
+    }
+
+    /// The same, for any list.
+    pub async fn gather(&self, list: List) -> Result<Vec<RunSummary>> {
+        let limit = list.limit;
+        let (mut runs, mut before) = (Vec::new(), list.before);
         while runs.len() < limit {
-            let page = self.execute(List { status, before, limit: limit - runs.len(), root: None }).await?;
+            let page = self.execute(List { before, limit: limit - runs.len(), ..list.clone() }).await?;
             runs.extend(page.runs);
             before = page.next;
             if before.is_none() {

@@ -39,6 +39,11 @@ impl Host {
         self.0.server_started(address).await
     }
 
+    /// Says that the server of the entry `started` is still there, as it must every few seconds.
+    pub async fn attend(&self, started: Seq) -> Result<()> {
+        self.0.server_lives(started).await
+    }
+
     /// Signs that the server of the entry `started` has stopped.
     pub async fn stopped(&self, started: Seq) -> Result<()> {
         self.0.server_stopped(started).await?;

@@ -36,6 +36,8 @@ mod clock;
 pub mod driver;
 mod engine;
 pub mod host;
+#[doc(hidden)]
+pub mod http;
 pub mod operation;
 mod options;
 mod prices;

@@ -3,7 +3,6 @@
 //! A request whose reply is lost is sent again, until the server is back or our patience ends. That is safe because
 //! each write either is harmless to repeat or carries an idempotency key.
 
-use std::error::Error as _;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -14,6 +13,7 @@ use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use tokio::time::Instant;
 
+use crate::http::{cause, suited};
 use crate::operation::{Backend, End, Hello, Operation, Reply, ReportCalls, wire};
 use crate::{Clock, Options, random};
 
@@ -128,6 +128,7 @@ impl Backend for Remote {
             Operation::Renew(_)
             | Operation::Start(_)
             | Operation::End(_)
+            | Operation::UseNonce(_)
             | Operation::FindDue(_)
             | Operation::RenewWorker(_) => false,
             _ => row.writes,
@@ -154,20 +155,4 @@ impl Backend for Remote {
             tokio::time::sleep(Millis(20).backoff(failures).min(Millis(500)).into()).await;
         }
     }
-}
-
-/// Sets a client up for requests to `url`.
-pub(crate) fn suited(mut http: reqwest::ClientBuilder, url: &Url) -> reqwest::ClientBuilder {
-    if url.scheme() == "http" {
-        // Reading the system's certificates is slow, and fails where there are none.
-        http = http.tls_certs_only([]);
-    }
-    if matches!(url.host_str(), Some("localhost" | "127.0.0.1" | "[::1]")) { http.no_proxy() } else { http }
-}
-
-/// The innermost reason, which is the one that says something.
-pub(crate) fn cause(error: &reqwest::Error) -> String {
-    std::iter::successors(error.source(), |error| (*error).source())
-        .last()
-        .map_or(error.to_string(), ToString::to_string)
 }

@@ -19,7 +19,7 @@ static TRUTH: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let root = tree::leaf_hash(&envelope);
     let seal = Seal { ledger, size: 1, root }.sign(&key);
     let frames = [
-        Frame::Manifest(Manifest { seal, whole: true, since: None, proof: None }),
+        Frame::Manifest(Manifest { seal, whole: true, since: None, proof: None, retirements: Vec::new() }),
         Frame::Journal(Journal { name: name.clone(), secret, parent: None, first: Seq(0), len: Seq(1) }),
         Frame::Entry(Entry { envelope, payload: Some(payload), leaf: Some(0), proof: None }),
         Frame::Leaf(Leaf { journal: name, seq: Seq(0), hash: root.0 }),

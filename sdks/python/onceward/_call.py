@@ -171,7 +171,7 @@ class Invocation:
         lookup = self.definition.lookup or (lambda *_, **__: Unknown())
         ask = functools.partial(self.definition.parameters.pass_to, lookup, self.args, self.kwargs, key)
         if self.mode.ordered and not is_async(lookup):
-            ask = functools.partial(_off_the_loop, ask)
+            ask = functools.partial(off_the_loop, ask)
         try:
             with at(InCall(self.drive, self.name, key)):
                 finding = await self.mode.call(ask, self.definition.timeout_ms)
@@ -186,7 +186,7 @@ class Invocation:
         return self.call.unknown()
 
 
-async def _off_the_loop(function: Callable[[], Any]) -> Any:
+async def off_the_loop(function: Callable[[], Any]) -> Any:
     """Calls a plain function for async code. It may be a lambda that only makes a coroutine."""
     result = await asyncio.to_thread(function)
     return await result if asyncio.iscoroutine(result) else result

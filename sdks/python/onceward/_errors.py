@@ -61,6 +61,12 @@ class Expired(OncewardError, TimeoutError):
     code = "expired"
 
 
+class Stale(OncewardError):
+    """The effect rests on steps that are older than its loop's `max_age`, and did not begin."""
+
+    code = "stale"
+
+
 class Cancelled(OncewardError):
     """A person cancelled the run."""
 

@@ -6,16 +6,16 @@ import inspect
 import json
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, Literal, TypeVar, cast
 
-from ._call import answer_of, read, unwrap
-from ._context import InAgent, at, in_agent
+from ._call import answer_of, off_the_loop, read, unwrap
+from ._context import Drive, InAgent, InCall, at, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._native import Policy, Store, Turn, Value
-from ._options import count, name_of
+from ._options import Duration, count, millis, name_of
 from ._schema import Shape
-from ._values import Hints, Misfit, decode, encode
+from ._values import Hints, Misfit, decode, encode, encode_error
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -35,6 +35,9 @@ def loop(
     *,
     version: int = 1,
     upgrade: Callable[[Any, int], Any] | None = None,
+    reconcile: Callable[[S], S] | None = None,
+    on_discrepancy: Literal["restart", "park"] = "restart",
+    max_age: Duration | None = None,
     name: str | None = None,
 ) -> T:
     """Calls `turn(state)` until it returns `Done(result)`, checkpointing each state that it returns.
@@ -45,9 +48,14 @@ def loop(
     Args:
         version: The version of the state. Raise it when a deploy changes the state's class or its first value.
         upgrade: `upgrade(old, old_version)` makes today's state, or its plain data, from an older checkpoint's JSON.
+        reconcile: On each resume, before the next turn that has begun no effect, `reconcile(state)` reads the world and
+            returns the state as it really is. If that differs, the turn starts again. If it raises, the run waits.
+        on_discrepancy: With "park", a difference also pauses the run.
+        max_age: A new effect that rests on steps of its turn which are older than this raises `Stale`.
         name: What the loop is recorded as. By default, the name of `turn`.
     """
-    return cast(T, unwrap(complete(_loop(BLOCKING, turn, state, version, upgrade, name_of(turn, name)))))
+    realism = _Realism(reconcile, on_discrepancy, max_age)
+    return cast(T, unwrap(complete(_loop(BLOCKING, turn, state, version, upgrade, realism, name_of(turn, name)))))
 
 
 async def loop_async(
@@ -56,10 +64,14 @@ async def loop_async(
     *,
     version: int = 1,
     upgrade: Callable[[Any, int], Any] | None = None,
+    reconcile: Callable[[S], S | Awaitable[S]] | None = None,
+    on_discrepancy: Literal["restart", "park"] = "restart",
+    max_age: Duration | None = None,
     name: str | None = None,
 ) -> T:
     """The twin of `onceward.loop`, for a turn that is async."""
-    return cast(T, unwrap(await _loop(AWAITING, turn, state, version, upgrade, name_of(turn, name))))
+    realism = _Realism(reconcile, on_discrepancy, max_age)
+    return cast(T, unwrap(await _loop(AWAITING, turn, state, version, upgrade, realism, name_of(turn, name))))
 
 
 class _States:
@@ -102,22 +114,50 @@ class _States:
             raise Misfit(f"{misfit}; {advice}") from None
 
 
+class _Realism:
+    """What a loop declares about the world outside."""
+
+    def __init__(self, reconcile: Callable[[Any], Any] | None, on_discrepancy: str, max_age: Duration | None) -> None:
+        if reconcile is not None and not callable(reconcile):
+            raise Invalid(f"reconcile must be a function; it is {reconcile!r}")
+        if on_discrepancy not in ("restart", "park") or (on_discrepancy == "park" and reconcile is None):
+            raise Invalid(f'on_discrepancy must be "restart", or "park" with a reconcile; it is {on_discrepancy!r}')
+        self.read: Callable[[Any], Any] = reconcile or (lambda state: state)
+        self.declared = (reconcile is not None, on_discrepancy == "park", millis("max_age", max_age, least=1))
+
+    async def observe(self, mode: Mode, drive: Drive, states: _States, state: object) -> tuple[Value, Value] | str:
+        """The state as it was believed and as it is, or why there is no telling."""
+        believed, read = encode(states.store, state, states.what), functools.partial(self.read, state)
+        if mode.ordered and not is_async(self.read):
+            read = functools.partial(off_the_loop, read)
+        try:
+            with at(InCall(drive, "reconcile", None)):
+                observed = await mode.call(read)
+            if observed is None and state is not None:
+                raise Invalid("reconcile returned None; it must return the state")
+            return believed, states.write(observed)
+        except Exception as trouble:
+            failure = encode_error(states.store, trouble)
+            return f"{failure.name}: {failure.message}"
+
+
 async def _loop(
     mode: Mode,
     turn: Callable[..., Any],
     first: object,
     version: int,
     upgrade: Callable[[Any, int], Any] | None,
+    realism: _Realism,
     name: str,
 ) -> Any:
     here = in_agent("loop")
-    if is_async(turn) and not mode.ordered:
-        raise Invalid(f"{name} is async; await onceward.aio.loop instead")
+    if (is_async(turn) or is_async(realism.read)) and not mode.ordered:
+        raise Invalid(f"{name if is_async(turn) else 'reconcile'} is async; await onceward.aio.loop instead")
     count("version", version, least=1)
     states = _States(here.drive.store, turn, first, name)
     call = here.open(Policy.turns(version if upgrade else None), name, states.write(first), mode.ordered)
     try:
-        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None))
+        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, realism.declared))
         resumed = True
         while isinstance(now, Turn):
             checkpoint = now.state
@@ -128,6 +168,13 @@ async def _loop(
                 call,
                 functools.partial(states.read, checkpoint, trusted=not (resumed or now.by_hand), by_hand=now.by_hand),
             )
+            if now.reconciles:
+                found = await realism.observe(mode, here.drive, states, state)
+                told = (
+                    call.unobserved(found) if isinstance(found, str) else call.observed(*found, version, states.schema)
+                )
+                now = await mode.wait(told)
+                continue
             resumed = False
             with at(InAgent(here.drive, now.place)):
                 flow = turn(state)

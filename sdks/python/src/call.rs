@@ -185,7 +185,7 @@ pub(crate) struct Lookup {
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Turn(driver::Turn);
+pub(crate) struct Turn(driver::Turn, bool);
 
 #[pymethods]
 impl Turn {
@@ -202,6 +202,11 @@ impl Turn {
     #[getter]
     fn version(&self) -> u32 {
         self.0.version
+    }
+
+    #[getter]
+    fn reconciles(&self) -> bool {
+        self.1
     }
 
     #[getter]
@@ -231,14 +236,15 @@ impl From<Action> for Next {
 impl From<LoopAt> for Next {
     fn from(at: LoopAt) -> Self {
         match at {
-            LoopAt::Turn(turn) => Self::Turn(Turn(turn)),
+            LoopAt::Turn(turn) => Self::Turn(Turn(turn, false)),
+            LoopAt::Reconcile(turn) => Self::Turn(Turn(turn, true)),
             LoopAt::Done(delivery) => Self::Deliver(delivery.into()),
         }
     }
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Execution(Owned<driver::Execution>);
+pub(crate) struct Execution(pub(crate) Owned<driver::Execution>);
 
 #[pymethods]
 impl Execution {
@@ -343,8 +349,26 @@ impl Call {
         self.0.op(|call| async move { call.finish_map().await })
     }
 
-    fn open_loop(&self, version: u32, schema: Value, can_upgrade: bool) -> PyResult<Op> {
-        self.0.op(|call| async move { call.open_loop(version, schema.0, can_upgrade).await.map(Next::from) })
+    fn open_loop(
+        &self,
+        version: u32,
+        schema: Value,
+        can_upgrade: bool,
+        declared: (bool, bool, Option<u64>),
+    ) -> PyResult<Op> {
+        let mut realism = driver::Realism::default();
+        (realism.reconciles, realism.pauses) = (declared.0, declared.1);
+        realism.max_age = declared.2.map(|ms| Millis(ms).into());
+        self.0.op(|call| async move { call.open_loop(version, schema.0, can_upgrade, realism).await.map(Next::from) })
+    }
+
+    fn observed(&self, believed: Value, observed: Value, version: u32, schema: Value) -> PyResult<Op> {
+        self.0
+            .op(|call| async move { call.observed([believed.0, observed.0], version, schema.0).await.map(Next::from) })
+    }
+
+    fn unobserved(&self, why: String) -> PyResult<Op> {
+        self.0.op(|call| async move { call.unobserved(&why).await.map(Next::from) })
     }
 
     fn checkpoint(&self, state: Value, version: u32, schema: Value) -> PyResult<Op> {

@@ -4,6 +4,7 @@
 //! hears about through a file descriptor, so there is nothing to go wrong when the interpreter exits.
 
 mod call;
+mod evm;
 mod op;
 mod policy;
 mod process;
@@ -31,6 +32,8 @@ fn price(model: &str, provider: Option<&str>, tokens: [u64; 4]) -> PyResult<Stri
 mod _native {
     #[pymodule_export]
     use super::call::{Call, Driver, Execute, Execution, Lookup, Place, Turn, Undo};
+    #[pymodule_export]
+    use super::evm::{Account, Node, Sending, checksummed};
     #[pymodule_export]
     use super::op::{Bell, Op};
     #[pymodule_export]

@@ -3,6 +3,7 @@ import os
 import pytest
 
 import onceward as ow
+from chains import Anvil, Relay
 from postgres import Postgres
 from serving import Server
 from stage import Stage
@@ -56,3 +57,15 @@ def anywhere(request, stage, monkeypatch):
         monkeypatch.setenv("ONCEWARD_API_KEY", server.operator.key)
     with ow.Runtime(stage.store, grace=0.4) as rt:
         yield rt
+
+
+@pytest.fixture
+def node(tmp_path):
+    with Anvil(tmp_path) as node:
+        yield node
+
+
+@pytest.fixture
+def relay(node):
+    with Relay(node) as relay:
+        yield relay

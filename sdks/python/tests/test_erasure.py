@@ -112,7 +112,7 @@ def test_forks_go_only_when_told_and_can_go_alone(stage, anywhere):
     assert "has not ended" in stage.cli("erase", "r", "--reason", "x", "--forks", code=1)
     for fork in ("fork", "early", "other"):
         anywhere.run(fork, shop, "order")
-    assert erase(stage, "other")["erased"] == ["run/other"]
+    assert erase(stage, "other") == {"erased": ["run/other"], "relatives": ["r"]}
     assert "(1): early" in stage.cli("erase", "fork", "--reason", "x", code=1)
     assert anywhere.get("early").entries()[0].kind == "run.started"
     assert erase(stage, "r", "--forks")["erased"] == ["run/early", "run/fork", "run/r"]
@@ -137,10 +137,11 @@ def test_relatives_are_named_and_go_on_without_it(stage, rt):
 
     with pytest.raises(ValueError):
         rt.run("r", quitter)
-    (child,) = erase(stage, "r")["relatives"]
+    (child,) = set(listed(rt)) - {"r"}
     (wait,) = waits_of(rt, child, asker)
     rt.get(child).answer(wait.id, True)
     assert rt.run(child, asker) == ("text", True)
+    assert erase(stage, "r")["relatives"] == [child]
 
     rt.run("p", parent, "order")
     (child,) = [id for id in listed(rt) if id.startswith("p.")]
@@ -175,10 +176,10 @@ def test_a_pruning_takes_old_finished_work_that_nothing_needs(stage, anywhere):
     assert report(stage, "prune", "--older-than", "1h") == {"erased": [], "spared": []}
 
     planned = report(stage, "prune", "--older-than", "0s", "--dry-run")
-    gone = ["both too", tree_child, "tree", "both", "plain"]
+    gone = ["both too", "tree", "both", "plain", tree_child]
     assert planned == {
         "erased": [f"record/{closed_record}"] + [f"run/{id}" for id in gone],
-        "spared": [live_child, "tied", "forked"],
+        "spared": ["tied", "forked", live_child],
     }
     assert listed(rt) == before
     assert report(stage, "prune", "--older-than", "0s") == planned
@@ -190,3 +191,35 @@ def test_a_pruning_takes_old_finished_work_that_nothing_needs(stage, anywhere):
         rt.run("new", shop, "plain")
     assert report(stage, "verify")["erased"] == 6
     assert "such as 90d" in stage.cli("prune", "--older-than", "90", code=2)
+
+
+@ow.effect
+def doubtful(text):
+    raise TimeoutError
+
+
+secretive = ow.agent(name="secretive")(lambda: doubtful("private" + " words"))
+middle = ow.agent(name="middle")(lambda: ow.spawn(secretive) and None)
+top = ow.agent(name="top")(lambda: (ow.spawn(middle).result(), ow.ask("Go on?", answer=bool)))
+
+
+def test_a_run_stays_while_one_below_it_is_unfinished_and_a_cancellation_keeps_nothing_of_that(stage, server):
+    with server.operator.runtime(grace=0.4) as rt:
+        waits = waits_of(rt, "r", top)
+    (doubt,) = [wait for wait in waits if wait.kind == "doubt"]
+    lowest = doubt.id.split("@")[1]
+    between = lowest.rsplit(".", 1)[0]
+    assert f"{lowest}, below {between}," in stage.cli("erase", between, "--reason", "asked", code=1)
+
+    assert "private words" in stage.cli("cancel", "r", "--json", **server.operator.env)
+    stage.cli("settle", "r", doubt.id, "--not-happened")
+    erase(stage, lowest, between)
+    assert stage.sql("SELECT count(*) FROM memos WHERE instr(reply, 'private words')") == [[0]]
+
+
+def test_a_pruning_that_is_cut_short_leaves_no_run_without_its_children(stage, rt):
+    rt.run("r", parent, "order")
+    killed = stage.command("prune", "--older-than", "0s", ONCEWARD_CRASH="after:1")
+    assert stage.finish(killed) is None
+    (left,) = listed(rt)
+    assert left != "r" and report(stage, "prune", "--older-than", "0s")["erased"] == [f"run/{left}"]

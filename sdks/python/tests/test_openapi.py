@@ -134,6 +134,7 @@ def test_every_route_has_a_successful_reply_that_fits_the_document(api):
     assert judged.json()["verdict"]["checks"]
     api.send("GET", "/v1/records", query={"limit": 100})
     api.send("GET", "/v1/seal")
+    api.send("GET", "/v1/status")
     api.send("GET", "/v1/proofs/inclusion", query={"journal": "ledger", "seq": 0})
     api.send("GET", "/v1/proofs/consistency", query={"from": 1})
     assert api.succeeded == {operation.label for operation in api.operations}

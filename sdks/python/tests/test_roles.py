@@ -35,6 +35,7 @@ OPERATIONS = {
     "acquire": (START, lambda it: it.queued() | LEASE),
     "renew": (DRIVE, lambda it: it.leased() | {"ttl": 600_000}),
     "report_calls": (DRIVE, lambda it: it.leased() | {"seen": 0, "reports": []}),
+    "nonce": (DRIVE, lambda it: it.in_flight() | {"account": "a", "act": "look"}),
     "end": (DRIVE, lambda it: it.leased() | {"ending": "release"}),
     "find_due": ((ANY, ANY, NO, NO, ANY), lambda it: TAKES | {"limit": 1, "wait": 0}),
     "pick_up": (DRIVE, lambda it: it.queued() | {"ttl": 600_000, "suspects": False}),
@@ -62,6 +63,7 @@ OPERATIONS = {
     "remove_webhook": (OPERATE, lambda it: it.webhook()),
     "list_webhooks": (OPERATE, lambda it: {}),
     "list": (EVERYBODY, lambda it: {"limit": 10}),
+    "status": (AUDIT, lambda it: {}),
     "declare": ((ANY, ANY, NO, NO, ANY), lambda it: {"declaration": {"intent": "Pay"}}),
     "act": ((OWN, OWN, NO, NO, ANY), lambda it: it.record() | {"action": {"cancel": {"reason": "No need"}}}),
     "show_record": (READ_RECORD, lambda it: it.record()),
@@ -125,6 +127,13 @@ class Things:
     def leased(self):
         run = self.queued()
         return run | {"epoch": self.driver.post("/v1/operations/acquire", run | LEASE)["lease"]["epoch"]}
+
+    def in_flight(self):
+        entries = self.rt.get(self.waiting(doubter)["run"]).entries()
+        run, call = self.leased(), next(it.data["call"] for it in entries if it.kind == "effect.begun")
+        begin = {"call": call, "fact": {"begin": {"key": "k", "terms": {"timeout_ms": 1}, "approval": False}}}
+        self.driver.post("/v1/operations/report_calls", run | {"seen": 0, "reports": [begin]})
+        return run | {"intent": "k"}
 
     def waiting(self, agent):
         (wait,) = waits_of(self.rt, run := self.name(), agent)

@@ -219,7 +219,12 @@ class TestProcess:
             assert b"201 Created" in slow.recv(100)
         assert server.process.wait(PATIENCE) == 0
         signed = [(header[6], header.get(10)) for header in headers(server.stage, "system")]
-        assert signed == [("server.started", None), ("server.started", None), ("server.stopped", 1)]
+        assert signed == [
+            ("server.started", None),
+            ("process.lost", 0),
+            ("server.started", None),
+            ("server.stopped", 2),
+        ]
 
     def test_it_serves_tls_to_a_client_that_trusts_its_certificate_only(self, stage):
         make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -keyout key.pem -out cert.pem"

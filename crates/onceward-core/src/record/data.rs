@@ -43,7 +43,7 @@ impl Data {
     }
 
     /// Refuses JSON that is nested too deeply, that a schema could not judge, or that readers could take in two ways.
-    pub(super) fn check(&self, field: &str) -> Result<()> {
+    pub(crate) fn check(&self, field: &str) -> Result<()> {
         let json: Json = serde_json::from_str(self.text()).map_err(|why| Error::field(field, why))?;
         if depth(&json) > MAX_DEPTH {
             return Err(Error::field(field, format!("it is nested over {MAX_DEPTH} levels deep")));

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Loop, Map, Origin, Pending};
-use crate::{Digest, Limits, Millis, Outcome, Seq, Timestamp, Value, is_default};
+use crate::{Digest, Entry, Limits, Millis, Outcome, Seq, Timestamp, Value, is_default};
 
 /// The sorts of recorded call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -100,6 +100,8 @@ pub struct CallRecord {
     pub seq: Seq,
     /// Its identity.
     pub key: CallKey,
+    /// When it did, or for a step, when it last executed.
+    pub(super) time: Timestamp,
     /// Other identities that it has been kept for.
     pub aliases: Vec<CallKey>,
     /// See [`Call::ordered`].
@@ -155,9 +157,10 @@ pub struct Ended {
 }
 
 impl CallRecord {
-    pub(super) fn open(seq: Seq, call: &Call) -> Self {
+    pub(super) fn open(entry: &Entry, call: &Call) -> Self {
         Self {
-            seq,
+            seq: entry.seq,
+            time: entry.time,
             key: call.key.clone(),
             aliases: Vec::new(),
             ordered: call.ordered,

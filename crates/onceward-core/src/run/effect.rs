@@ -36,6 +36,16 @@ pub struct EffectTerms {
     pub undoable: bool,
 }
 
+impl EffectTerms {
+    /// A key that is honoured for this long never expires.
+    pub const FOR_EVER: Millis = Millis(1000 * 365 * 86_400_000);
+
+    /// Whether another attempt is always safe, so that no person need say what has happened while its run can go on.
+    pub(super) fn is_keyed_for_ever(&self) -> bool {
+        self.keyed_ms >= Some(Self::FOR_EVER)
+    }
+}
+
 /// What today's code declares about an effect.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct EffectPolicy {
@@ -264,7 +274,10 @@ impl Effect {
             _ => return None,
         };
         let reason = format!("{name} may or may not have happened: {reason}");
-        let detail = json!({"reason": reason, "args": self.args.plain().ok(), "key": self.key});
+        let mut detail = json!({"reason": reason, "args": self.args.plain().ok(), "key": self.key});
+        if self.terms.is_keyed_for_ever() {
+            detail["keyed_for_ever"] = true.into();
+        }
         Some(Wait::new(WaitKind::Doubt, name, self.attempt, detail))
     }
 }
@@ -329,6 +342,13 @@ fn apply_first(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static st
         }
         Event::EffectSkipped { outcome, by_hand, .. } => {
             record.ended = Some(Ended { seq: entry.seq, outcome: outcome.clone(), by_hand: *by_hand });
+        }
+        Event::EffectStale { step, age_ms, .. } => {
+            let (name, age) = (&record.key.site.name, age_ms.0 as f64 / 1000.0);
+            let why = format!(
+                "{name} did not begin: it rests on what was read at entry {step}, {age} s before; catch this, and begin a new turn"
+            );
+            record.end(entry.seq, Outcome::Error(Failure::new(Failure::STALE, why)));
         }
         _ => return Err("its effect has not begun"),
     }

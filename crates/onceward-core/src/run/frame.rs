@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CallRecord, Frame, Progress, Run};
-use crate::{Entry, Event, Outcome, Seq, Value};
+use crate::{Entry, Event, Outcome, Seq, Timestamp, Value};
 
 /// A map that has begun.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -33,6 +33,10 @@ pub struct Loop {
     pub state: Value,
     /// The entry that holds it.
     pub state_at: Seq,
+    /// When it was written, or last found to be true.
+    pub known: Timestamp,
+    /// The entry that last found it to be true.
+    pub confirmed_at: Option<Seq>,
     /// Whether a person wrote it.
     pub by_hand: bool,
     /// The version of `state`.
@@ -82,6 +86,8 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
                 turn: 0,
                 state: call.args.clone(),
                 state_at: entry.seq,
+                known: entry.time,
+                confirmed_at: None,
                 by_hand: false,
                 version: *version,
                 first_version: *version,
@@ -91,18 +97,28 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
             }));
             None
         }
-        (Event::LoopCheckpoint { turn, version, state, schema, last_effect }, Progress::Loop(turns)) => {
+        (
+            Event::LoopCheckpoint { turn, version, state, schema, last_effect }
+            | Event::LoopDiscrepancy { turn, version, observed: state, schema, last_effect, .. },
+            Progress::Loop(turns),
+        ) => {
             if let Some(schema) = schema {
                 (turns.schema, turns.schema_at) = (schema.clone(), entry.seq);
             }
             (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, false);
             (turns.version, turns.last_effect) = (*version, *last_effect);
+            (turns.known, turns.confirmed_at) = (entry.time, None);
             Some(std::mem::replace(&mut turns.turn, *turn))
         }
         (Event::LoopEdited { state }, Progress::Loop(turns)) => {
             // The replaced checkpoint still gives the turn and the version.
             record.entries.push(turns.state_at);
             (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, true);
+            (turns.known, turns.confirmed_at) = (entry.time, None);
+            None
+        }
+        (Event::LoopConfirmed {}, Progress::Loop(turns)) => {
+            (turns.known, turns.confirmed_at) = (entry.time, Some(entry.seq));
             None
         }
         (Event::FirstDecided { index, last_effect }, Progress::Map(map @ Map { winner: None, .. })) => {

@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use super::{Fact, Origin, Report, Ruling, Run};
 use crate::once::{Holder, Key};
-use crate::{Digest, Error, Event, Result, Timestamp};
+use crate::{Digest, Draft, Error, Event, Result, Timestamp};
 
 /// The keys that have been looked up: the hash under which each is stored, and the effect that has it.
 pub type Keys = HashMap<Key, (Digest, Option<Holder>)>;
@@ -40,8 +40,9 @@ impl Run {
         };
         let Some((hash, holder)) = keys.get(&key) else { return Ok(Ruling::Needs(key)) };
         let ruling = self.rule_alone(report, Some(*hash), now)?;
-        let begins =
-            matches!(&ruling, Ruling::Write(it) if it.iter().any(|it| matches!(it.event, Event::EffectBegun { .. })));
+        // One that is stale still takes the outcome of another that has used its key, since nothing fires for that.
+        let would_begin = |it: &Draft| matches!(it.event, Event::EffectBegun { .. } | Event::EffectStale { .. });
+        let begins = matches!(&ruling, Ruling::Write(drafts) if drafts.iter().any(would_begin));
         Ok(match holder.clone().filter(|_| begins) {
             Some(Holder { run, effect, completed: Some(seq) }) => {
                 Ruling::Used { effect, completed: Origin { run, seq } }

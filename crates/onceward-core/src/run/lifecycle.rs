@@ -143,11 +143,8 @@ impl Run {
             _ => None,
         };
         let epoch = Some(Epoch(self.epoch.0 + 1));
-        let own = [Event::RunLeased { lapses: self.lapses_by_now() }].into_iter().chain(retried).map(|event| Draft {
-            epoch,
-            settles: None,
-            event,
-        });
+        let leased = Event::RunLeased { lapses: self.lapses_by_now(), recovers: self.phase == Phase::Leased };
+        let own = [leased].into_iter().chain(retried).map(|event| Draft { epoch, settles: None, event });
         Ok(Acquisition::Lease(own.chain(self.doubt_in_flight(epoch)).collect()))
     }
 
@@ -204,9 +201,15 @@ impl Run {
         let named = |(record, effect): &(&CallRecord, &Effect)| {
             effect.doubt(&record.key.site.name, driven).is_some_and(|doubt| doubt.id == wait)
         };
-        let Some((record, _)) = self.unsettled_effects().find(named) else {
+        let Some((record, effect)) = self.unsettled_effects().find(named) else {
             return Err(self.no_such_doubt(id, wait, driven));
         };
+        if effect.terms.is_keyed_for_ever() && self.cancelled.is_none() {
+            return Err(Error::Conflict(format!(
+                "the target of {} can always be asked again, so resume run {id}; or cancel it, and then settle this",
+                record.key.site.name
+            )));
+        }
         Ok(self.fence(driven).chain([Draft { epoch: None, settles: Some(record.seq), event }]).collect())
     }
 
@@ -277,6 +280,11 @@ impl Run {
 
     pub(super) fn unsettled_effects(&self) -> impl Iterator<Item = (&CallRecord, &Effect)> {
         self.unsettled.iter().filter_map(|seq| self.call(*seq)).filter_map(|record| Some((record, record.effect()?)))
+    }
+
+    /// The entry that opened the effect with this key, if that has no outcome.
+    pub fn unsettled_with(&self, key: &str) -> Option<Seq> {
+        self.unsettled_effects().find(|(_, effect)| effect.key == key).map(|(record, _)| record.seq)
     }
 
     /// When a lease ends, nobody is left who could report on its attempts.

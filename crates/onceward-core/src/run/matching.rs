@@ -237,6 +237,19 @@ impl Replay {
         }
     }
 
+    /// Forgets the calls on record in a turn that is to start again.
+    pub fn restart(&mut self, turn: Frame) {
+        let inside = |seq: &&Seq| self.frames_of(**seq).any(|frame| frame == turn);
+        let dropped: Vec<_> = self.unclaimed.keys().filter(inside).copied().collect();
+        dropped.iter().for_each(|seq| self.unbind(*seq));
+        for record in dropped.iter().filter_map(|seq| self.unclaimed.remove(seq)) {
+            for key in record.keys() {
+                self.by_key.remove(key);
+            }
+            self.lanes.remove(&record.key.site.frame);
+        }
+    }
+
     /// Forgets a frame that has ended.
     pub fn end_frame(&mut self, frame: Frame) {
         self.lanes.remove(&Some(frame));

@@ -5,7 +5,8 @@
 //! reports what came of it (`report`). Steps (`step`) are recorded after they execute, and effects (`effect`) before
 //! and after. People come in through questions and signals (`waiting`), by pausing and cancelling (`control`), and by
 //! editing and forking (`rewind`, `leftover`). Workers take the runs that can go on (`queue`). Runs
-//! start and await others (`child`), and what they spend is counted (`meter`).
+//! start and await others (`child`), and what they spend is counted (`meter`). What a loop believes is checked
+//! against the world (`reconcile`).
 //!
 //! [`Run`] is the fold. It keeps only the calls that a replay can still make: when a turn or item ends (`frame`), the
 //! calls inside it are dropped, which is why resuming a long loop costs no more than resuming a short one.
@@ -21,6 +22,7 @@ mod lifecycle;
 mod matching;
 mod meter;
 mod queue;
+mod reconcile;
 mod report;
 mod retry;
 mod rewind;
@@ -44,6 +46,7 @@ pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
 pub use meter::{Bill, Rider, ceiling};
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
+pub use reconcile::{MaxAge, Observation};
 pub use report::{Attempt, Fact, Report, Ruling};
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
 pub use script::{Cue, Script};
@@ -166,13 +169,17 @@ impl Run {
             if self.by_key.insert(call.key.clone(), seq).is_some() {
                 return Err("it opens a call that is already open");
             }
-            self.calls.insert(seq, CallRecord::open(seq, call));
+            self.calls.insert(seq, CallRecord::open(entry, call));
             if let Some(frame) = call.key.site.frame {
                 self.by_frame.entry(frame).or_default().insert(seq);
             }
         }
         let record = self.calls.get_mut(&seq).ok_or("it belongs to no open call")?;
-        if !matches!(entry.event, Event::MapItem { .. } | Event::LoopCheckpoint { .. }) {
+        let is_of_a_turn = matches!(
+            entry.event,
+            Event::LoopCheckpoint { .. } | Event::LoopConfirmed {} | Event::LoopDiscrepancy { .. }
+        );
+        if !(is_of_a_turn || matches!(entry.event, Event::MapItem { .. })) {
             record.entries.push(entry.seq);
         }
         let mut ended = Vec::new();
@@ -247,7 +254,10 @@ impl Run {
             }
             Event::SignalSent { name, value, .. } => drop(self.signals.insert(entry.seq, buffered(name, value))),
             Event::SignalReturned { sent, name, value } => drop(self.signals.insert(*sent, buffered(name, value))),
-            Event::Bookmarked { .. } | Event::ChildStarted { .. } | Event::ChildEnded { outcome: None, .. } => {}
+            Event::Bookmarked { .. }
+            | Event::EffectDiscrepancy { .. }
+            | Event::ChildStarted { .. }
+            | Event::ChildEnded { outcome: None, .. } => {}
             _ => return self.apply_to_call(entry),
         }
         Ok(())
@@ -282,7 +292,7 @@ impl Fold for Run {
                 self.handed_at = Some(entry.seq);
                 Phase::Queued
             }
-            Event::RunLeased { lapses } => {
+            Event::RunLeased { lapses, .. } => {
                 self.lapses = *lapses;
                 (self.epoch, self.leased_at) = (entry.epoch.ok_or("a lease has no epoch")?, entry.seq);
                 Phase::Leased
@@ -307,7 +317,9 @@ impl Fold for Run {
             needed.extend(&record.entries);
             match &record.progress {
                 Progress::Map(map) => needed.extend(map.items.values().map(|(seq, _)| seq)),
-                Progress::Loop(turns) => needed.extend([turns.schema_at, turns.state_at]),
+                Progress::Loop(turns) => {
+                    needed.extend([turns.schema_at, turns.state_at].into_iter().chain(turns.confirmed_at))
+                }
                 _ => {}
             }
         }

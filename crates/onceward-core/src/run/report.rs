@@ -8,7 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, Origin, Progress, Rider, Run, StepPolicy, step,
+    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, MaxAge, Observation, Origin, Progress, Rider, Run,
+    StepPolicy, step,
 };
 use crate::once::{Holder, Key};
 use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
@@ -59,7 +60,14 @@ pub enum Fact {
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
-    Begin { key: String, terms: EffectTerms, once: Option<String>, approval: bool },
+    Begin {
+        key: String,
+        terms: EffectTerms,
+        once: Option<String>,
+        approval: bool,
+        #[serde(default)]
+        max_ages: Vec<MaxAge>,
+    },
     /// An effect wants another attempt after the one that entry `after` began.
     Again { after: Seq },
     /// The attempt that entry `begun` began has ended.
@@ -82,6 +90,8 @@ pub enum Fact {
     LoopStarted { version: u32, schema: Value },
     /// Turn number `turn` returned a state.
     Checkpoint { turn: u64, state: Value, version: u32, schema: Value },
+    /// Reality has been read for a loop.
+    Observed(Box<Observation>),
     /// Turn number `turn` returned the loop's result.
     LoopCompleted { turn: u64, result: Value },
 }
@@ -103,13 +113,15 @@ impl Report {
             | Fact::Item { result: value, .. }
             | Fact::LoopCompleted { result: value, .. } => [Some(value), None],
             Fact::Checkpoint { state, schema, .. } => [Some(state), Some(schema)],
+            Fact::Observed(it) => [Some(&it.believed), Some(&it.observed)],
             _ => [None; 2],
         };
+        let schema = if let Fact::Observed(it) = &self.fact { Some(&it.schema) } else { None };
         let given = self.deed().map(|deed| match deed {
             Deed::Spawn(task) => &task.input,
             Deed::Signal { value, .. } => value,
         });
-        own.into_iter().flatten().chain(given).chain([&self.call.args])
+        own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
     }
 
     /// What its effect does inside the ledger.
@@ -192,17 +204,20 @@ impl Run {
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
             Fact::Billed => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
-            Fact::Begin { key, terms, approval, .. } if is(CallKind::Effect) => {
+            Fact::Begin { key, terms, approval, max_ages, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.
                 let is_exempt = call.key.site.undoes.is_some() || matches!(report.deed(), Some(Deed::Spawn(_)));
                 let gated = *approval || (self.is_gated() && !is_exempt);
-                let call = Some(call.clone());
-                match record.map_or(&Progress::None, |record| &record.progress) {
-                    Progress::None if gated => {
+                let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
+                match (record.map_or(&Progress::None, |record| &record.progress), stale) {
+                    (Progress::Wait(pending), _) if !pending.approved => None,
+                    (Progress::None | Progress::Wait(_), Some((step, age_ms))) => {
+                        Some(Event::EffectStale { step, age_ms, call: opening })
+                    }
+                    (Progress::None, _) if gated => {
                         Some(Event::QuestionAsked { schema: Value::yes_or_no(), deadline: None, call })
                     }
-                    Progress::Wait(pending) if !pending.approved => None,
-                    Progress::None | Progress::Wait(_) => {
+                    (Progress::None | Progress::Wait(_), _) => {
                         Some(Event::EffectBegun { key: key.clone(), terms: *terms, once, call })
                     }
                     _ => None,
@@ -262,7 +277,7 @@ impl Run {
         Ruling::Write(vec![self.draft(record, event)])
     }
 
-    fn draft(&self, record: Option<&CallRecord>, event: Event) -> Draft {
+    pub(super) fn draft(&self, record: Option<&CallRecord>, event: Event) -> Draft {
         Draft { epoch: Some(self.epoch), settles: record.map(|record| record.seq), event }
     }
 
@@ -313,6 +328,7 @@ impl Run {
             (Fact::MapCompleted, Progress::Map(_)) => return Ok(self.write(Some(record), Event::MapCompleted {})),
             (Fact::Decided { .. }, Progress::Map(map)) if map.winner.is_some() => return Ok(Ruling::Unchanged),
             (Fact::Decided { index }, Progress::Map(_)) => return Ok(self.decide(record, *index)),
+            (Fact::Observed(observation), Progress::Loop(turns)) => return self.reconcile(record, turns, observation),
             (Fact::Item { index, .. }, Progress::Map(_)) => *index,
             (Fact::Checkpoint { turn, .. } | Fact::LoopCompleted { turn, .. }, Progress::Loop(_)) => *turn,
             _ => return Err(misfit(call)),

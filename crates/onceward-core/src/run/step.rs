@@ -49,7 +49,7 @@ pub(super) fn decide(
 
 pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
     // An attempt after a cancellation means that a replay waited for the step after all.
-    record.cancelled = None;
+    (record.cancelled, record.time) = (None, entry.time);
     match &entry.event {
         Event::StepCompleted { result, .. } => record.end(entry.seq, Outcome::Result(result.clone())),
         Event::StepEdited { result } => {

@@ -200,10 +200,10 @@ impl Run {
         self.waiting().filter_map(|(_, pending)| pending.deadline).chain(self.parked_until()).min()
     }
 
-    /// When the first of the breakers that it has parked for is worth another look.
+    /// When the first of the breakers or holds that it has parked for is worth another look.
     pub(super) fn parked_until(&self) -> Option<Timestamp> {
-        let breakers = self.parked_for().filter(|wait| wait.kind == WaitKind::Breaker);
-        breakers.filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
+        let passing = self.parked_for().filter(|wait| matches!(wait.kind, WaitKind::Breaker | WaitKind::Held));
+        passing.filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.

@@ -12,6 +12,7 @@ fn paying(keyed_ms: Option<Millis>) -> (Story, Call) {
     story.report(
         &pay,
         Fact::Begin {
+            max_ages: Vec::new(),
             key: "k".into(),
             terms: EffectTerms { timeout_ms: TIMEOUT, keyed_ms, undoable: false },
             once: None,
@@ -36,7 +37,13 @@ fn an_attempt_in_flight_cannot_be_doubled() {
     let (mut story, pay) = paying(Some(Millis(1000)));
     assert_eq!(story.report(&pay, Fact::Again { after: BEGUN }), None);
     let terms = EffectTerms { timeout_ms: TIMEOUT, keyed_ms: None, undoable: false };
-    assert_eq!(story.report(&pay, Fact::Begin { key: "other".into(), terms, once: None, approval: false }), None);
+    assert_eq!(
+        story.report(
+            &pay,
+            Fact::Begin { max_ages: Vec::new(), key: "other".into(), terms, once: None, approval: false }
+        ),
+        None
+    );
 }
 
 #[test]

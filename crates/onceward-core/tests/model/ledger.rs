@@ -66,9 +66,10 @@ impl Journal {
         })
     }
 
-    /// Tells timelines apart: it is the latest edit or fork.
+    /// Tells timelines apart: it is the latest edit, fork or discrepancy.
     pub(crate) fn rewound_at(&self) -> Option<Seq> {
-        self.entries().rfind(|entry| entry.event.rewind().is_some()).map(|entry| entry.seq)
+        let goes_back = |event: &Event| event.rewind().is_some() || matches!(event, Event::LoopDiscrepancy { .. });
+        self.entries().rfind(|entry| goes_back(&entry.event)).map(|entry| entry.seq)
     }
 
     /// The run as a process that reads only what a bookmark would list finds it.

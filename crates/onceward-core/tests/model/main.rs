@@ -7,6 +7,7 @@
 
 mod ledger;
 mod people;
+mod reality;
 mod scenario;
 mod swarm;
 mod system;
@@ -83,6 +84,19 @@ fn code_changes() -> Scenario {
     Scenario { code, keyed: Some(Millis(100)), reaches, ..allow!(crashes: 1, reruns: 1, orders: 1) }
 }
 
+fn drifting_reality() -> Scenario {
+    let (code, keyed): (&[&[_]], _) = (&[&[Loop, Step("plan", ""), Pay]], Some(Millis(100)));
+    let reaches = &["loop.confirmed", "loop.discrepancy", "effect.retried", "run.completed"];
+    Scenario { code, keyed, reconciles: true, approval: true, reaches, ..allow!(crashes: 1, freezes: 1, drifts: 1) }
+}
+
+fn aging_readings() -> Scenario {
+    let (code, keyed): (&[&[_]], _) = (&[&[Loop, Step("plan", ""), Pay, Pay]], Some(Millis(100)));
+    let (max_age, reaches) =
+        (Some(Millis(0)), &["effect.stale", "loop.confirmed", "loop.discrepancy", "run.completed"]);
+    Scenario { code, keyed, reconciles: true, max_age, reaches, ..allow!(crashes: 2, ticks: 1, drifts: 1) }
+}
+
 /// Explores `scenario`, and returns the guarantees that it breaks with a way to break each.
 fn explore(scenario: Scenario, until: HasDiscoveries) -> Vec<(&'static str, String)> {
     let began = std::time::Instant::now();
@@ -144,7 +158,9 @@ scenarios!(
     racing_steps,
     forks,
     edits,
-    code_changes
+    code_changes,
+    drifting_reality,
+    aging_readings
 );
 
 macro_rules! flaws {
@@ -173,6 +189,9 @@ flaws! {
     matches_by_position: MatchesByPosition in code_changes breaks "G9";
     waits_for_the_dead: WaitsForTheDead in racing_steps breaks "G13";
     hides_divergence: HidesDivergence in code_changes breaks "G13";
+    trusts_its_own_notes: SkipsReconciling in drifting_reality breaks "reality";
+    restarts_turns_that_acted: RestartsTurnsThatActed in aging_readings breaks "G3";
+    acts_on_old_readings: IgnoresAge in aging_readings breaks "freshness";
 }
 
 /// The limit that the docs state. With a key that the target still honours, `three_workers` shows that it is closed.

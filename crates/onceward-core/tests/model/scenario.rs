@@ -41,6 +41,8 @@ pub(crate) struct Allowance {
     pub(crate) orders: u8,
     pub(crate) edits: u8,
     pub(crate) forks: u8,
+    /// Changes to the balance while nobody drives the run.
+    pub(crate) drifts: u8,
 }
 
 /// A mistake that an implementation could make. The checker must find each.
@@ -61,6 +63,9 @@ pub(crate) enum Flaw {
     MatchesByPosition,
     WaitsForTheDead,
     HidesDivergence,
+    SkipsReconciling,
+    RestartsTurnsThatActed,
+    IgnoresAge,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -76,6 +81,8 @@ pub(crate) struct Scenario {
     pub(crate) lookup: bool,
     pub(crate) once: bool,
     pub(crate) approval: bool,
+    pub(crate) reconciles: bool,
+    pub(crate) max_age: Option<Millis>,
     /// Whether a worker that has lost its lease can still get a request through, however long ago it announced it.
     pub(crate) overdue: bool,
     pub(crate) allowance: Allowance,

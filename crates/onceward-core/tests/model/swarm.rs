@@ -169,7 +169,7 @@ impl Swarm {
         let mut spawns = (1..=2).map(|child| call(CallKind::Effect, value(child)));
         if let Some(spawn) = spawns.find(|spawn| outcome(known, spawn).is_none()) {
             let terms = EffectPolicy::default().terms;
-            let begin = Fact::Begin { key: "key".to_owned(), terms, once: None, approval: false };
+            let begin = Fact::Begin { max_ages: Vec::new(), key: "key".to_owned(), terms, once: None, approval: false };
             let is_news = world.report(0, &spawn, begin, Some(Deed::Spawn(task("child"))));
             if is_news || self.0 == Some(Flaw::RepeatsDeeds) {
                 let (child, opened) = (world.ledger.add(Seq(0)), world.run(0).find(&spawn.key).map(|it| it.seq));

@@ -10,6 +10,7 @@ use stateright::{Model, Property};
 
 use crate::ledger::{Journal, Ledger, validate, value};
 use crate::people::{self, Deed, Sighting};
+use crate::reality;
 use crate::scenario::{Allowance, Scenario, TIMEOUT, spend};
 use crate::target::{Request, Target};
 use crate::witness::{self, Witness};
@@ -52,6 +53,7 @@ pub(crate) enum Action {
         code: usize,
     },
     Tick,
+    Drift,
     Crash {
         worker: usize,
     },
@@ -150,6 +152,7 @@ impl System {
             }
             Action::Sleep => self.tick(),
             Action::Tick => spend(&mut self.left.ticks).map(|()| self.tick())?,
+            Action::Drift => spend(&mut self.left.drifts).map(|()| self.target.drift += 10)?,
             Action::Crash { worker } => spend(&mut self.left.crashes).map(|()| drop(self.workers.remove(worker)))?,
             Action::Person { run, deed, lapsed } => {
                 if lapsed {
@@ -248,10 +251,12 @@ impl Model for Check {
         }
         let left = system.left;
         actions.extend(self.progress(system));
-        // Time matters only to an effect that has no outcome.
+        // Time matters only to an effect that has no outcome, and to steps that may grow too old.
         let is_open = |it: &CallRecord| it.effect().is_some() && it.ended.is_none();
         let time_matters = system.ledger.journals.iter().any(|journal| journal.run().calls().any(is_open));
-        actions.extend((left.ticks > 0 && time_matters).then_some(Action::Tick));
+        actions.extend((left.ticks > 0 && (time_matters || self.scenario.max_age.is_some())).then_some(Action::Tick));
+        let may_drift = left.drifts > 0 && !system.is_driven(0) && reality::is_believed(&system.ledger.journals[0]);
+        actions.extend(may_drift.then_some(Action::Drift));
         actions.extend(
             self.takers(system, false).filter(|_| left.reruns > 0).map(|(run, code)| Action::Rerun { run, code }),
         );
@@ -306,6 +311,8 @@ impl Model for Check {
             witnessed!("G7"),
             witnessed!("G8"),
             witnessed!("G9"),
+            witnessed!("reality"),
+            witnessed!("freshness"),
             Property::always("G13", Self::never_stalls),
         ]
     }

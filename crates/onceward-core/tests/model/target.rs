@@ -6,7 +6,8 @@ use onceward_core::{Epoch, Millis, Timestamp};
 pub(crate) struct Request {
     pub(crate) run: usize,
     pub(crate) epoch: Epoch,
-    pub(crate) turn: u64,
+    /// The turn and the line that it is made from.
+    pub(crate) place: (u64, usize),
     pub(crate) key: String,
     pub(crate) args: String,
     /// If it has not arrived before this, it never will.
@@ -28,9 +29,15 @@ struct Payment {
 pub(crate) struct Target {
     pub(crate) on_the_way: Vec<Request>,
     payments: Vec<Payment>,
+    /// What others have paid in.
+    pub(crate) drift: u64,
 }
 
 impl Target {
+    pub(crate) fn balance(&self) -> u64 {
+        self.drift + self.payments.len() as u64
+    }
+
     pub(crate) fn send(&mut self, request: Request) {
         self.on_the_way.push(request);
         self.on_the_way.sort();
@@ -62,7 +69,7 @@ impl Target {
     pub(crate) fn paid_twice(&self, once: bool) -> bool {
         let repeats = |first: &Payment, second: &Payment| {
             let (a, b) = (&first.request, &second.request);
-            let same = a.run == b.run && a.turn == b.turn && (a.args == b.args || !first.left_behind);
+            let same = a.run == b.run && a.place == b.place && (a.args == b.args || !first.left_behind);
             !second.left_behind && (once || same)
         };
         self.payments

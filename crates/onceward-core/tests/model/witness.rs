@@ -3,12 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use onceward_core::run::{CallKind, Ended};
-use onceward_core::{Event, Outcome, RunId, Seq, Value};
+use onceward_core::{Event, Outcome, RunId, Seq, Timestamp, Value};
 
 use crate::ledger::Journal;
+use crate::reality::Grounds;
+use crate::scenario::Scenario;
 use crate::worker::Task;
 
-/// A run, between two edits.
+/// A run, between two edits or discrepancies.
 type Timeline = (RunId, Option<Seq>);
 /// A version of the code, and a turn, a line and how many calls are still open there.
 type Place = (usize, (Option<u64>, usize, usize));
@@ -33,6 +35,13 @@ impl Witness {
 
     pub(crate) fn wrote(&mut self, had_the_lease: bool) {
         self.expect("G8", had_the_lease);
+    }
+
+    /// An effect has begun, while the target had this `balance`.
+    pub(crate) fn began(&mut self, scenario: &Scenario, journal: &Journal, balance: u64, now: Timestamp) {
+        let Grounds { belief, read } = Grounds::of(journal);
+        self.expect("reality", !scenario.reconciles || belief.is_none_or(|belief| belief == balance));
+        self.expect("freshness", read.zip(scenario.max_age).is_none_or(|(read, age)| read.until(now) <= age));
     }
 
     pub(crate) fn recovered(&mut self, journal: &Journal) {

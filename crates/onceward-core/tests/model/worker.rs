@@ -3,13 +3,14 @@
 //! Whatever another process could notice is a move of its own, so a crash or a freeze can come between any two.
 
 use onceward_core::run::{
-    Acquisition, Attempt, Call, CallKind, CallRecord, Ending, Fact, Finding, Frame, Match, Move, Pairing, Progress,
-    Replay, Report, Site, StepPolicy, Tries,
+    Acquisition, Attempt, Call, CallKind, CallRecord, Ending, Fact, Finding, Frame, Match, MaxAge, Move, Pairing,
+    Progress, Replay, Report, Site, StepPolicy, Tries,
 };
 use onceward_core::{Epoch, Event, Failure, Millis, Outcome, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
 
 use crate::ledger::{Derived, value};
+use crate::reality::first_turn_to_reconcile;
 use crate::scenario::{Flaw, Line, Scenario, TIMEOUT};
 use crate::system::System;
 use crate::target::Request;
@@ -20,6 +21,8 @@ pub(crate) struct Worker {
     pub(crate) epoch: Epoch,
     pub(crate) timeline: Option<Seq>,
     pub(crate) tasks: Vec<Task>,
+    pub(crate) replay: Derived<Replay>,
+    pub(crate) reconciles_from: Option<u64>,
     code: usize,
     line: usize,
     turn: Option<Frame>,
@@ -30,8 +33,9 @@ pub(crate) struct Worker {
     /// The recorded call that its code has not made.
     diverged: Option<Seq>,
     paused: bool,
+    /// The state of its loop.
+    believed: Derived<u64>,
     looping: Derived<Option<Task>>,
-    replay: Derived<Replay>,
 }
 
 /// An open call.
@@ -54,6 +58,7 @@ pub(crate) enum Doing {
     Answered(Reply),
     LookedUp(Option<String>, Timestamp),
     EndingTurn,
+    Reconciling(Option<u64>),
 }
 
 #[derive(Clone, Copy, Debug, Hash, PartialEq)]
@@ -102,18 +107,20 @@ impl Worker {
         let forgotten = |record: &CallRecord| scenario.has(Flaw::ForgetsSteps) && record.key.kind == CallKind::Step;
         let replay = Derived(Replay::new(state.calls().filter(|it| !forgotten(it)).cloned(), state.keep_before));
         let mut worker = Self { run, epoch: state.epoch, timeline, code, seen, replay, ..Self::default() };
+        worker.reconciles_from = first_turn_to_reconcile(scenario, journal);
         system.witness.recovered(journal);
         worker.play(scenario, system);
         Some(worker)
     }
 
     /// Makes its next move for one open call, or for the run if there is none. Returns itself unless it has stopped.
-    pub(crate) fn work(self, scenario: &Scenario, system: &mut System, at: usize) -> Option<Self> {
+    pub(crate) fn work(mut self, scenario: &Scenario, system: &mut System, at: usize) -> Option<Self> {
         let Some(task) = self.tasks.get(at).filter(|_| self.diverged.is_none()).cloned() else {
             return self.finish(scenario, system);
         };
         let (now, record) = (system.ledger.now, task.record.0.as_ref());
         let is_waiting = record.is_some_and(|record| record.open_wait().is_some());
+        let max_age = scenario.max_age.filter(|_| !scenario.has(Flaw::IgnoresAge));
         let fact = match (&task.doing, task.call.0.key.kind) {
             (Doing::Keeping, _) => Fact::Kept { recorded: record?.seq },
             _ if task.has_ended() => return Some(self.deliver_due(scenario, system, at)),
@@ -126,11 +133,17 @@ impl Worker {
             }
             (Doing::Held, _) => return self.park(scenario, system, Some(WaitKind::Held)),
             _ if self.paused => return self.park(scenario, system, None),
+            (Doing::Reconciling(Some(balance)), _) => return self.reconcile(scenario, system, *balance),
+            (Doing::Reconciling(None), _) => {
+                self.tasks[at].doing = Doing::Reconciling(Some(system.target.balance()));
+                return Some(self);
+            }
             (Doing::AwaitingApproval, _) | (_, CallKind::Question) if is_waiting => {
                 return self.park(scenario, system, None);
             }
             (_, CallKind::Question) => Fact::Await { schema: value(json!({"type": "boolean"})), deadline: None },
             (_, CallKind::Effect) => Fact::Begin {
+                max_ages: Vec::from_iter(self.turn.zip(max_age).map(|(turn, ms)| MaxAge { turn, ms })),
                 key: format!("{} {} {} {now:?} {:?}", self.run, self.epoch, self.line, self.turn),
                 terms: scenario.policy().terms,
                 once: scenario.once.then(|| "invoice".to_owned()),
@@ -138,9 +151,10 @@ impl Worker {
             },
             (doing, _) => {
                 let (version, schema) = (1, value(json!({"type": "integer"})));
+                let state = value(if scenario.reconciles { self.believed.0 } else { 1 });
                 match self.turn.filter(|_| *doing == Doing::EndingTurn).map(|turn| turn.index) {
                     None => Fact::LoopStarted { version, schema },
-                    Some(0) => Fact::Checkpoint { turn: 0, state: value(1), version, schema },
+                    Some(0) => Fact::Checkpoint { turn: 0, state, version, schema },
                     Some(turn) => Fact::LoopCompleted { turn, result: value("done") },
                 }
             }
@@ -175,9 +189,9 @@ impl Worker {
                 let lost_at = if holds || scenario.overdue { now } else { journal.at(begun).0.time } + TIMEOUT;
                 task.doing = if now < lost_at { Doing::Calling } else { Doing::Answered(Reply::Silence) };
                 if now < lost_at {
-                    let turn = self.turn.map_or(0, |turn| turn.index);
+                    let place = (self.turn.map_or(0, |turn| turn.index), self.line);
                     let (run, epoch, key, args) = (self.run, self.epoch, effect.key, task.args());
-                    system.target.send(Request { run, epoch, turn, key, args, lost_at, abandoned: false });
+                    system.target.send(Request { run, epoch, place, key, args, lost_at, abandoned: false });
                 }
                 return Some(self);
             }
@@ -210,13 +224,24 @@ impl Worker {
             (true, false) => Doing::Nothing,
         };
         if begins && has_begun {
+            system.witness.began(
+                scenario,
+                &system.ledger.journals[self.run],
+                system.target.balance(),
+                system.ledger.now,
+            );
             task.tries.attempted();
         }
         self.play(scenario, system);
         Some(self)
     }
 
-    fn under_lease<T>(&self, scenario: &Scenario, system: &mut System, write: impl Fn(&mut System) -> T) -> Option<T> {
+    pub(crate) fn under_lease<T>(
+        &self,
+        scenario: &Scenario,
+        system: &mut System,
+        write: impl Fn(&mut System) -> T,
+    ) -> Option<T> {
         let before = system.ledger.journals[self.run].clone();
         if !scenario.has(Flaw::SkipsTheLeaseCheck) {
             before.run().check_lease(&before.id, self.epoch).ok()?;
@@ -229,7 +254,7 @@ impl Worker {
     }
 
     /// Takes in the journal's news. A cancelled run is given back.
-    fn hear(&mut self, system: &mut System) -> Option<()> {
+    pub(crate) fn hear(&mut self, system: &mut System) -> Option<()> {
         let journal = system.ledger.journals[self.run].clone();
         if journal.run().cancelled.is_some() {
             system.ledger.append(self.run, journal.run().end(&Ending::Release, journal.len()).expect("it may end"));
@@ -290,6 +315,7 @@ impl Worker {
         let ended = task.record.0.as_ref().and_then(|record| record.ended.as_ref()).expect("it has ended");
         self.replay.0.dequeue(task.call.0.key.site.frame, ended.seq);
         self.replay.0.close(&task.call.0.key.site);
+        self.believed.0 += u64::from(task.name == "pay" && matches!(ended.outcome, Outcome::Result(_)));
         self.last = match &ended.outcome {
             Outcome::Result(result) => result.text().trim_matches('"').to_owned(),
             Outcome::Error(error) => error.class.clone(),
@@ -299,7 +325,7 @@ impl Worker {
     }
 
     /// Runs the agent's own code, until it needs something of the ledger or the target.
-    fn play(&mut self, scenario: &Scenario, system: &mut System) {
+    pub(crate) fn play(&mut self, scenario: &Scenario, system: &mut System) {
         let code = scenario.code[self.code];
         while self.diverged.is_none() {
             match self.tasks.as_slice() {
@@ -311,6 +337,11 @@ impl Worker {
                 }
                 [Task { doing: Doing::Nothing, record: Derived(Some(record)), .. }] => {
                     let Progress::Loop(turns) = &record.progress else { return };
+                    if self.reconciles_from.is_some_and(|first| first <= turns.turn) {
+                        self.tasks[0].doing = Doing::Reconciling(None);
+                        return;
+                    }
+                    self.believed.0 = turns.state.text().parse().unwrap_or_default();
                     self.turn = Some(Frame { of: record.seq, index: turns.turn });
                     self.last = turns.state.text().trim_matches('"').to_owned();
                     self.line = code.iter().take_while(|line| **line != Line::Loop).count() + 1;

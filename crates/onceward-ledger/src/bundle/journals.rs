@@ -20,8 +20,6 @@ pub(super) struct Opened {
     pub(super) has_payload: bool,
     /// The leaf that it is, and the hash of that.
     pub(super) leaf: Option<(u64, Digest)>,
-    /// What it says, if it is a record's.
-    pub(super) content: Option<Box<Entry>>,
 }
 
 /// What has been seen of the journals.
@@ -96,7 +94,9 @@ impl Journals {
         Ok(())
     }
 
-    pub(super) fn see(&mut self, Opened { checked, retired_at, has_payload, leaf, content }: Opened) -> Result<()> {
+    /// `content` is what the entry says, if it is a record's.
+    pub(super) fn see(&mut self, entry: Opened, content: Option<Entry>) -> Result<()> {
+        let Opened { checked, retired_at, has_payload, leaf } = entry;
         let open = self.open.as_mut().ok_or_else(|| malformed("it has an entry of no journal"))?;
         let (header, seq, journal) = (&checked.header, checked.header.seq, &open.head.name);
         match &open.head.parent {

@@ -1,4 +1,7 @@
-//! Checking the tree: that its leaves are the entries, that it has the sealed root, and that it grew from a kept seal.
+//! Checking the tree: that its leaves are the entries, that it has the sealed root, and that it grew from a kept seal
+//! and from what each new key took over.
+
+use std::collections::BTreeMap;
 
 use onceward_core::{Digest, Error, Result};
 
@@ -12,8 +15,8 @@ pub(super) struct Leaves {
     /// The leaves that entries said they were. Once the list of leaves begins, the next one is last.
     claimed: Vec<(u64, Digest)>,
     tree: Frontier,
-    /// The root when the tree had the size of the kept seal.
-    then: Option<Digest>,
+    /// Its root at each of the sizes that matter.
+    then: BTreeMap<u64, Option<Digest>>,
 }
 
 impl Leaves {
@@ -21,13 +24,13 @@ impl Leaves {
         self.claimed.push(leaf);
     }
 
+    /// Has the root noted when the tree comes to each of `sizes`.
+    pub(super) fn watch(&mut self, sizes: impl IntoIterator<Item = u64>) {
+        self.then.extend(sizes.into_iter().map(|size| (size, None)));
+    }
+
     /// `has_journal` says whether the bundle has any of the leaf's journal.
-    pub(super) fn see(
-        &mut self,
-        Leaf { journal, seq, hash }: Leaf,
-        has_journal: bool,
-        kept: Option<u64>,
-    ) -> Result<()> {
+    pub(super) fn see(&mut self, Leaf { journal, seq, hash }: Leaf, has_journal: bool) -> Result<()> {
         if self.tree.size() == 0 {
             self.claimed.sort_unstable_by(|a, b| b.cmp(a));
         }
@@ -39,17 +42,38 @@ impl Leaves {
         };
         problem.map_or(Ok(()), |problem| Err(Error::tampered(&journal, seq, problem)))?;
         self.tree.push(Digest(hash));
-        self.then = self.then.or_else(|| (kept == Some(self.tree.size())).then(|| self.tree.root()));
+        self.then.entry(self.tree.size()).and_modify(|root| *root = Some(self.tree.root()));
         Ok(())
     }
 
-    pub(super) fn finish(self, manifest: &Manifest, seal: Seal, kept: Option<Seal>) -> Result<()> {
+    fn had(&self, (size, root): (u64, Digest)) -> bool {
+        self.then.get(&size) == Some(&Some(root))
+    }
+
+    /// `retired_at` has the head of the tree at each retirement of a key.
+    pub(super) fn finish(
+        self,
+        manifest: &Manifest,
+        seal: Seal,
+        kept: Option<Seal>,
+        retired_at: &[(u64, Digest)],
+    ) -> Result<()> {
         let (listed, size) = (self.tree.size(), seal.size);
         if manifest.whole && ((listed, self.tree.root()) != seal.head() || !self.claimed.is_empty()) {
             return Err(Error::Unverified(format!(
                 "the tree's {listed} leaves are not the {size} that were sealed: entries have been removed or \
                  replaced, and their leaves with them"
             )));
+        }
+        for (at, then) in retired_at.iter().enumerate() {
+            let is_proved = manifest.retirements.get(at).is_some_and(|it| tree::extends(seal.head(), *then, it));
+            if !self.had(*then) && !is_proved {
+                return Err(Error::Unverified(format!(
+                    "the ledger's first {} leaves are not those that a new key took over: it has been rolled back, or \
+                     rewritten with a retired key",
+                    then.0
+                )));
+            }
         }
         let Some(kept) = kept else { return Ok(()) };
         let grew = match &manifest.proof {
@@ -61,7 +85,7 @@ impl Leaves {
                 )));
             }
             _ if kept.size == size || kept.size == 0 => tree::extends(seal.head(), kept.head(), &[]),
-            _ if manifest.whole => self.then == Some(kept.root),
+            _ if manifest.whole => self.had(kept.head()),
             Some(proof) if manifest.since == Some(kept.size) => tree::extends(seal.head(), kept.head(), proof),
             _ => {
                 return Err(Error::Unverified(

@@ -48,6 +48,9 @@ pub struct Manifest {
     /// The proof that `seal` is consistent with that one.
     #[serde(default, skip_serializing_if = "Option::is_none", with = "serde_bytes")]
     pub proof: Option<Vec<u8>>,
+    /// Unless it is whole, the same proof for the tree at each retirement of a key, oldest first.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub retirements: Vec<serde_bytes::ByteBuf>,
 }
 
 /// The head of a journal.

@@ -26,6 +26,8 @@ const MIN_SHARE: usize = 64;
 pub struct Trust {
     /// A key that the notary has, or has had.
     pub key: Option<PublicKey>,
+    /// Whether that key was read from the notary's own key file, and so is known to be the notary's in any event.
+    pub is_own: bool,
     /// A seal that was kept.
     pub seal: Option<SignedSeal>,
 }
@@ -97,9 +99,16 @@ impl Verifier {
                 "this ledger's notary is {signer}, and has never had the key {key}"
             )));
         }
+        if ring.charter.is_rotating() && !self.trust.is_own && self.trust.key.as_ref() == Some(ring.current()) {
+            return Err(Error::Unverified(
+                "the pinned key has not confirmed what it took over: its rotation was cut short, or has been removed \
+                 by somebody with the previous key"
+                    .to_owned(),
+            ));
+        }
         let (tally, seal) = (self.journals.finish()?, seal.check(&ring, "the latest seal")?);
         let kept = self.trust.seal.as_ref().map(|kept| kept.check(&ring, "the kept seal")).transpose()?;
-        self.leaves.finish(&manifest, seal, kept)?;
+        self.leaves.finish(&manifest, seal, kept, &ring.charter.retired_at)?;
         match is_signed_by(ring.current()) {
             true => Ok(Verified::new(&ring, seal, manifest.whole, &self.trust, tally)),
             false => Err(Error::Unverified("the bundle has been changed since its notary signed it".to_owned())),
@@ -132,7 +141,10 @@ impl Verifier {
                 Item::Entry(Arc::clone(head), std::mem::replace(next, next.next()), entry)
             }
             (Frame::Leaf(leaf), Some(true), _) if self.ring.is_some() => {
-                self.in_leaves = true;
+                if !std::mem::replace(&mut self.in_leaves, true) {
+                    let retirements = self.ring.iter().flat_map(|ring| &ring.charter.retired_at).map(|(size, _)| *size);
+                    self.leaves.watch(retirements.chain(self.trust.seal.as_ref().map(|kept| kept.claim.size)));
+                }
                 Item::Leaf(leaf)
             }
             _ => return Err(malformed("its parts are out of order")),
@@ -143,21 +155,24 @@ impl Verifier {
     }
 
     fn check_batch(&mut self) -> Result<()> {
-        let (batch, kept) = (std::mem::take(&mut self.batch), self.trust.seal.as_ref().map(|kept| kept.claim.size));
+        let batch = std::mem::take(&mut self.batch);
         let mut opened = self.open_all(&batch).into_iter();
         self.batch_bytes = 0;
         for item in batch {
             match item {
                 Item::Journal(head) => self.journals.begin(Arc::unwrap_or_clone(head))?,
-                Item::Entry(..) => {
+                Item::Entry(head, _, Entry { payload, .. }) => {
                     let entry = opened.next().ok_or_else(|| malformed("it has an entry of no ledger"))??;
                     entry.leaf.into_iter().for_each(|leaf| self.leaves.claim(leaf));
-                    self.journals.see(entry)?;
+                    // Only now is it unpacked: a batch of small payloads could unpack to any size.
+                    let content = payload.filter(|_| head.name.parts().0 == "record");
+                    let content = content.map(|it| entry.checked.standalone_entry(&it, self.most_bytes)).transpose()?;
+                    self.journals.see(entry, content)?;
                 }
                 Item::Leaf(leaf) => {
                     self.journals.close()?;
                     let has_journal = self.journals.has(&leaf.journal);
-                    self.leaves.see(leaf, has_journal, kept)?;
+                    self.leaves.see(leaf, has_journal)?;
                 }
             }
         }
@@ -166,7 +181,7 @@ impl Verifier {
 
     fn open_all(&self, batch: &[Item]) -> Vec<Result<Opened>> {
         let Some(((manifest, seal), ring)) = self.manifest.as_ref().zip(self.ring.as_ref()) else { return Vec::new() };
-        let opener = Opener { ring, seal: (!manifest.whole).then_some(seal), most_bytes: self.most_bytes };
+        let opener = Opener { ring, seal: (!manifest.whole).then_some(seal) };
         let open = |share: &[Item]| -> Vec<_> {
             let open = |item: &Item| {
                 if let Item::Entry(head, seq, it) = item { Some(opener.open(head, *seq, it)) } else { None }
@@ -193,7 +208,6 @@ struct Opener<'a> {
     ring: &'a Ring,
     /// The seal that leaves must be proved under, unless all of them will be listed.
     seal: Option<&'a SignedSeal>,
-    most_bytes: usize,
 }
 
 impl Opener<'_> {
@@ -208,12 +222,10 @@ impl Opener<'_> {
         {
             return Err(Error::tampered(&head.name, seq, "its proof does not lead to the seal"));
         }
-        let content = payload.as_ref().filter(|_| head.name.parts().0 == "record");
         Ok(Opened {
-            retired_at: signer.and_then(|key| self.ring.charter.retired_at.get(key).copied()),
+            retired_at: signer.and_then(|key| self.ring.charter.retired_at.get(key)).map(|(leaves, _)| *leaves),
             has_payload: payload.is_some(),
             leaf: leaf.map(|leaf| (leaf, tree::leaf_hash(envelope))),
-            content: content.map(|it| checked.standalone_entry(it, self.most_bytes).map(Box::new)).transpose()?,
             checked,
         })
     }

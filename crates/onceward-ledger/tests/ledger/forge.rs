@@ -52,14 +52,15 @@ pub(crate) struct Forge {
     pub(crate) leaves: Vec<(Leaf, Vec<u8>)>,
     pub(crate) note: String,
     tree: Frontier,
+    retirements: Vec<u64>,
 }
 
 impl Forge {
     pub(crate) const LEDGER: LedgerId = LedgerId([3; 16]);
 
     pub(crate) fn new() -> Self {
-        let (journals, leaves, note, tree) = Default::default();
-        let mut forge = Self { key: key(1), journals, leaves, note, tree };
+        let (journals, leaves, note, tree, retirements) = Default::default();
+        let mut forge = Self { key: key(1), journals, leaves, note, tree, retirements };
         let (public_key, secret_check) = (forge.key.public().to_string(), forge.key.secret_check());
         forge.write("ledger", Event::LedgerCreated { public_key, secret_check }.into());
         forge.seal();
@@ -121,7 +122,8 @@ impl Forge {
         self.write("ledger", Event::LedgerRotated { public_key: to.public().to_string() }.into());
         self.key = to;
         self.seal();
-        self.write("ledger", Event::KeyRetired { leaves: self.tree.size() }.into());
+        self.retirements.push(self.tree.size());
+        self.write("ledger", Event::KeyRetired { leaves: self.tree.size(), root: self.tree.root() }.into());
         self.seal();
     }
 
@@ -137,6 +139,13 @@ impl Forge {
         self.note.clone()
     }
 
+    /// Takes the last leaf out of the tree.
+    pub(crate) fn unseal_last(&mut self) {
+        self.leaves.pop();
+        self.tree = Frontier::default();
+        self.leaves.iter().for_each(|(leaf, _)| drop(self.tree.push(Digest(leaf.hash))));
+    }
+
     fn proof(&self, query: Query) -> Vec<u8> {
         let stored: BTreeMap<_, _> = query.leaves().into_iter().map(|at| (at, &self.leaves[at as usize].1)).collect();
         tree::pack(&query.answer(|leaf| stored.get(&leaf).map(|it| it.as_slice())).unwrap())
@@ -146,7 +155,9 @@ impl Forge {
     pub(crate) fn export(&self, only: Option<&[&str]>, since: Option<u64>) -> Vec<u8> {
         let (whole, size) = (only.is_none(), self.tree.size());
         let proof = since.map(|from| self.proof(Query::Consistency { from, size }));
-        let mut frames = vec![Frame::Manifest(Manifest { seal: self.note.clone(), whole, since, proof })];
+        let retirements = self.retirements.iter().filter(|from| !whole && **from <= size);
+        let retirements = retirements.map(|&from| self.proof(Query::Consistency { from, size }).into()).collect();
+        let mut frames = vec![Frame::Manifest(Manifest { seal: self.note.clone(), whole, since, proof, retirements })];
         let others =
             self.journals.iter().skip(1).rev().filter(|it| only.is_none_or(|only| only.contains(&&*it.head.name.0)));
         for Stored { head, entries, .. } in self.journals.iter().take(1).chain(others) {

@@ -154,6 +154,34 @@ fn a_retired_key_can_add_nothing_though_what_it_signed_still_verifies() {
 }
 
 #[test]
+fn a_retired_key_cannot_put_another_history_under_the_rotation() {
+    let [mut real, mut forged] = ["true", "forged"].map(|text| {
+        let mut forge = Forge::new();
+        forge.fill("run/a", 2, text);
+        forge.rotate(key(5));
+        forge
+    });
+    let retirement = real.journal("ledger").entries.pop().unwrap();
+    *forged.journal("ledger").entries.last_mut().unwrap() = onceward_ledger::bundle::Entry { leaf: None, ..retirement };
+    forged.unseal_last();
+    forged.seal();
+    for only in [None, Some(&["run/a"][..])] {
+        let error = verify(&forged.export(only, None), Trust::default()).unwrap_err();
+        assert!(error.to_string().contains("rewritten with a retired key"), "{error}");
+    }
+
+    // Nor can it leave out the entry that binds it.
+    forged.journal("ledger").entries.pop();
+    forged.unseal_last();
+    recount(&mut forged);
+    forged.seal();
+    let mut trust = Trust::default();
+    trust.key = Some(key(5).public().clone());
+    assert!(forged.verify().is_ok());
+    assert!(verify(&forged.export(None, None), trust).unwrap_err().to_string().contains("has not confirmed"));
+}
+
+#[test]
 fn a_pinned_key_must_be_one_that_the_notary_has_had() {
     let pinned = |forge: &Forge, seed| {
         let mut trust = Trust::default();

@@ -70,11 +70,22 @@ CREATE INDEX ON @.runs (starter, journal);
 CREATE INDEX ON @.runs (root, status, journal) WHERE root IS NOT NULL;
 CREATE INDEX ON @.runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL;
 
-CREATE TABLE @.workers (
+CREATE TABLE @.processes (
     started    bigint PRIMARY KEY,
-    about      text NOT NULL,
+    about      text,
+    seen_ms    bigint NOT NULL,
     expires_ms bigint NOT NULL
 );
+
+CREATE TABLE @.incidents (
+    id      bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    journal bigint NOT NULL,
+    seq     bigint NOT NULL,
+    time_ms bigint NOT NULL,
+    kind    text NOT NULL
+);
+
+CREATE INDEX ON @.incidents (journal, kind);
 
 CREATE TABLE @.records (
     journal       bigint PRIMARY KEY,
@@ -237,6 +248,10 @@ BEGIN
                 INSERT INTO @.chunks VALUES (this, (it -> 'end')::bigint, payloads[(it -> 'item')::int])
                 ON CONFLICT DO NOTHING;
             END LOOP;
+            FOR c IN 0 .. coalesce(jsonb_array_length(w -> 'incidents'), 0) - 1 LOOP
+                it := w -> 'incidents' -> c;
+                INSERT INTO @.incidents VALUES (DEFAULT, this, (it -> 0)::bigint, (it -> 1)::bigint, it ->> 2);
+            END LOOP;
             it := w -> 'notices';
             IF it IS NOT NULL THEN
                 at := @.now_ms();
@@ -261,6 +276,7 @@ BEGIN
                 DELETE FROM @.runs WHERE journal = this;
                 DELETE FROM @.records WHERE journal = this;
                 DELETE FROM @.chunks WHERE journal = this;
+                DELETE FROM @.incidents WHERE journal = this;
             END IF;
         END LOOP;
     END LOOP;

@@ -4,14 +4,14 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use onceward_core::{Digest, JournalId, Result, Seq};
+use onceward_core::{Digest, JournalId, Result, Seq, Timestamp};
 use tokio_postgres::types::Type;
 
 use super::committer::{Committer, DURABLY};
 use super::pool::Parameter;
 use super::{Cells, Postgres, int, name, text};
 use crate::archive::LEAF_EVERY;
-use crate::{Archive, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IncidentRow, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
 
 #[async_trait]
 impl Archive for Postgres {
@@ -78,6 +78,17 @@ impl Archive for Postgres {
     async fn forks(&self, journal: &JournalId) -> Result<Vec<JournalId>> {
         let sql = "SELECT name FROM @.journals WHERE parent = $1 AND NOT erased ORDER BY id";
         self.select(sql, &[text(&name(&journal.0))], |row| row.get(0).map(JournalId)).await
+    }
+
+    async fn incidents(&self, since: Timestamp, after: u64, limit: usize) -> Result<Vec<IncidentRow>> {
+        let read = |row: Cells| {
+            let incident = (Seq(row.number(2)?), Timestamp(row.number(3)?), row.get::<&str>(4)?.parse().ok()?);
+            Some(IncidentRow { number: row.number(0)?, journal: JournalId(row.get(1)?), incident })
+        };
+        let sql =
+            "SELECT incidents.id, name, seq, time_ms, kind FROM @.incidents JOIN @.journals ON journals.id = journal
+                   WHERE time_ms >= $1 AND incidents.id > $2 ORDER BY incidents.id LIMIT $3";
+        self.select(sql, &[int(&bounded(since.0)), int(&bounded(after)), int(&bounded(limit as u64))], read).await
     }
 
     async fn count_entries(&self) -> Result<u64> {

@@ -118,7 +118,22 @@ impl Batch {
 
     fn describe(
         &mut self,
-        Write { journal, at, secret, parent, term, erases, entries, time, bookmark, listing, lease, chunks, notices }: Write,
+        Write {
+            journal,
+            at,
+            secret,
+            parent,
+            term,
+            erases,
+            entries,
+            time,
+            bookmark,
+            listing,
+            lease,
+            chunks,
+            incidents,
+            notices,
+        }: Write,
     ) -> Json {
         let (count, item) = (entries.len(), self.keep(entries));
         let mut write = json!({"name": journal, "at": at, "item": item, "count": count, "time": time, "bookmark": bookmark, "term": term});
@@ -156,6 +171,9 @@ impl Batch {
         if !chunks.is_empty() {
             let describe = |Chunks { end, data }| json!({"end": bounded(end), "item": self.keep([(Vec::new(), data)])});
             write["chunks"] = chunks.into_iter().map(describe).collect();
+        }
+        if !incidents.is_empty() {
+            write["incidents"] = json!(incidents);
         }
         if !notices.is_empty() {
             let item = self.keep(notices.into_iter().map(|notice| (Vec::new(), notice.into_bytes())));

@@ -27,7 +27,8 @@ pub use self::pool::Timekeeper;
 use self::pool::{Parameter, Pool};
 use crate::records::{Query, Value};
 use crate::{
-    Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write, bounded,
+    Attendance, Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
+    bounded,
 };
 
 /// A store in one schema of a PostgreSQL database.
@@ -179,14 +180,19 @@ impl Store for Postgres {
 
     async fn runs(
         &self,
-        RunFilter { statuses, starter, root, before }: RunFilter,
+        RunFilter { statuses, starter, root, discrepancies, before }: RunFilter,
         limit: usize,
     ) -> Result<Vec<RunRow>> {
         // One walk of the index for each status: given them all at once, PostgreSQL may read every run.
+        let troubled = if discrepancies {
+            "journal IN (SELECT journal FROM @.incidents WHERE kind = 'discrepancy')"
+        } else {
+            "true"
+        };
         let walk = |filter: &str| {
             format!(
                 "(SELECT * FROM @.runs WHERE {filter} AND ($1 IS NULL OR starter = $1) AND ($4 IS NULL OR root = $4)
-                  AND journal < $2
+                  AND {troubled} AND journal < $2
                   ORDER BY journal DESC LIMIT $3)"
             )
         };
@@ -238,21 +244,27 @@ impl Store for Postgres {
         Ok(names.into_iter().flatten().filter_map(|name| JournalId(name).run()).collect())
     }
 
-    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()> {
-        let sql = "WITH gone AS (
-                       DELETE FROM @.workers WHERE started IN (
-                           SELECT started FROM @.workers WHERE started != $1 AND expires_ms < @.now_ms() - 60000
-                           FOR UPDATE SKIP LOCKED)
-                   )
-                   INSERT INTO @.workers VALUES ($1, $2, @.now_ms() + $3)
-                   ON CONFLICT (started) DO UPDATE SET expires_ms = excluded.expires_ms";
-        let (started, about, ttl) = (bounded(worker.started.0), serde_json::json!(worker).to_string(), millis(ttl));
-        self.pool.query(sql, &[int(&started), text(&about), int(&ttl)]).await.map(drop)
+    async fn attend(&self, started: Seq, worker: Option<&WorkerRow>, ttl: Duration, _: bool) -> Result<()> {
+        let sql = "INSERT INTO @.processes SELECT $1, $2, now_ms, now_ms + $3 FROM @.now_ms()
+                   ON CONFLICT (started) DO UPDATE SET seen_ms = excluded.seen_ms, expires_ms = excluded.expires_ms";
+        let about = worker.map(|worker| serde_json::json!(worker).to_string());
+        self.pool.query(sql, &[int(&bounded(started.0)), (&about, Type::TEXT), int(&millis(ttl))]).await.map(drop)
     }
 
-    async fn workers(&self) -> Result<Vec<WorkerRow>> {
-        let sql = "SELECT about FROM @.workers WHERE expires_ms > @.now_ms() ORDER BY started";
-        self.select(sql, &[], |row| serde_json::from_str(row.get(0)?).ok()).await
+    async fn dismiss(&self, started: Seq) -> Result<()> {
+        self.pool.query("DELETE FROM @.processes WHERE started = $1", &[int(&bounded(started.0))]).await.map(drop)
+    }
+
+    async fn attendance(&self, only_alive: bool) -> Result<Vec<Attendance>> {
+        let sql = "SELECT started, about, seen_ms, expires_ms > now_ms FROM @.processes, @.now_ms()
+                   WHERE expires_ms > now_ms OR NOT $1 ORDER BY started";
+        let read = |row: Cells| {
+            let worker = row.get(1).and_then(|about| serde_json::from_str(about).ok());
+            // Nobody can say that they are there during an outage.
+            let is_alive = row.get::<bool>(3)? || self.pool.has_just_recovered();
+            Some(Attendance { started: Seq(row.number(0)?), worker, seen: Timestamp(row.number(2)?), is_alive })
+        };
+        self.select(sql, &[(&only_alive, Type::BOOL)], read).await
     }
 
     async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>> {

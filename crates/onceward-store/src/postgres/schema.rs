@@ -88,7 +88,7 @@ impl Postgres {
                  UPDATE @.onceward SET importing = {attempt} WHERE importing IS NOT NULL OR NOT EXISTS (SELECT FROM @.journals);
                  IF FOUND THEN
                      DELETE FROM @.journals; DELETE FROM @.entries; DELETE FROM @.runs; DELETE FROM @.records;
-                     DELETE FROM @.memos; DELETE FROM @.chunks; DELETE FROM @.leaves;
+                     DELETE FROM @.memos; DELETE FROM @.chunks; DELETE FROM @.leaves; DELETE FROM @.incidents;
                      UPDATE @.seal SET size = 0, note = NULL;
                  END IF;
              END $$;

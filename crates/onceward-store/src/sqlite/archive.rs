@@ -4,12 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use onceward_core::{Digest, Error, JournalId, Result, Seq, StoreFault};
+use onceward_core::{Digest, Error, JournalId, Result, Seq, StoreFault, Timestamp};
+use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::{Sqlite, fault, open};
 use crate::archive::LEAF_EVERY;
-use crate::{Archive, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IncidentRow, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
 
 pub(super) fn forks(db: &Connection, journal: &JournalId) -> rusqlite::Result<Vec<JournalId>> {
     db.prepare_cached("SELECT name FROM journals WHERE parent = ? AND NOT erased ORDER BY id")?
@@ -85,6 +86,18 @@ impl Archive for Sqlite {
     async fn forks(&self, journal: &JournalId) -> Result<Vec<JournalId>> {
         let journal = journal.clone();
         self.query(move |db| forks(db, &journal)).await
+    }
+
+    async fn incidents(&self, since: Timestamp, after: u64, limit: usize) -> Result<Vec<IncidentRow>> {
+        let read = |row: &Row<'_>| {
+            let (number, journal, seq, time, kind): (_, _, _, _, String) = row.try_into()?;
+            let kind = kind.parse().map_err(|error| FromSqlError::Other(Box::new(error)))?;
+            Ok(IncidentRow { number, journal: JournalId(journal), incident: (Seq(seq), Timestamp(time), kind) })
+        };
+        let sql =
+            "SELECT incidents.id, name, seq, time_ms, kind FROM incidents CROSS JOIN journals ON journals.id = journal
+                   WHERE time_ms >= ? AND incidents.id > ? ORDER BY incidents.id LIMIT ?";
+        self.query(move |db| db.prepare_cached(sql)?.query_map((bounded(since.0), after, limit), read)?.collect()).await
     }
 
     async fn count_entries(&self) -> Result<u64> {

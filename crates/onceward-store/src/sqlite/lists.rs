@@ -60,18 +60,21 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
 
 pub(super) fn runs(
     db: &Connection,
-    RunFilter { statuses, starter, root, before }: &RunFilter,
+    RunFilter { statuses, starter, root, discrepancies, before }: &RunFilter,
     limit: usize,
     is_alive: impl Fn(&str) -> bool,
 ) -> Result<Vec<RunRow>> {
     let whose = if starter.is_some() { "starter = ?4" } else { "?4 IS NULL" };
     let (tree, root) = (if root.is_some() { "root = ?5" } else { "?5 IS NULL" }, root.as_ref().map(RunId::as_str));
+    let troubled =
+        if *discrepancies { "journal IN (SELECT journal FROM incidents WHERE kind = 'discrepancy')" } else { "TRUE" };
     let select = |filter: &str| {
         db.prepare_cached(&format!(
             "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
                     len, updated_ms, queue, starter, due_ms, spent
              FROM runs JOIN journals ON id = journal
-             WHERE {filter} AND {whose} AND {tree} AND journal < ?2 ORDER BY journal DESC LIMIT ?3"
+             WHERE {filter} AND {whose} AND {tree} AND {troubled} AND journal < ?2
+             ORDER BY journal DESC LIMIT ?3"
         ))
     };
     let run = |row: &rusqlite::Row<'_>| {

@@ -28,7 +28,7 @@ use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
 use crate::records::Query;
-use crate::{Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
+use crate::{Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 
 /// A store in one SQLite file.
 pub struct Sqlite {
@@ -56,6 +56,14 @@ impl Sqlite {
         &self.path
     }
 
+    fn holder(&self, remote: bool) -> Result<String> {
+        if remote {
+            Ok(holders::REMOTE.to_owned())
+        } else {
+            self.holders.own().map_err(|error| fault::of_io(&self.path, &error))
+        }
+    }
+
     async fn query<T: Send + 'static>(
         &self,
         query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
@@ -69,11 +77,7 @@ impl Sqlite {
 #[async_trait]
 impl Store for Sqlite {
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        let holder = match writes.iter().find_map(|write| write.lease) {
-            Some(lease) if lease.remote => Some(holders::REMOTE.to_owned()),
-            Some(_) => Some(self.holders.own().map_err(|error| fault::of_io(&self.path, &error))?),
-            None => None,
-        };
+        let holder = writes.iter().find_map(|write| write.lease).map(|lease| self.holder(lease.remote)).transpose()?;
         self.writer.submit(move |db| queries::append(db, &writes, memo.as_ref(), holder.as_deref())).await
     }
 
@@ -134,13 +138,18 @@ impl Store for Sqlite {
             .await
     }
 
-    async fn attend(&self, worker: &WorkerRow, ttl: Duration) -> Result<()> {
-        let worker = worker.clone();
-        self.writer.submit(move |db| queue::attend(db, &worker, ttl)).await
+    async fn attend(&self, started: Seq, worker: Option<&WorkerRow>, ttl: Duration, remote: bool) -> Result<()> {
+        let (about, holder) = (worker.map(|worker| serde_json::json!(worker).to_string()), self.holder(remote)?);
+        self.writer.submit(move |db| queue::attend(db, started, about.as_deref(), &holder, ttl)).await
     }
 
-    async fn workers(&self) -> Result<Vec<WorkerRow>> {
-        self.query(queue::workers).await
+    async fn dismiss(&self, started: Seq) -> Result<()> {
+        self.writer.submit(move |db| db.execute("DELETE FROM processes WHERE started = ?", [started.0]).map(drop)).await
+    }
+
+    async fn attendance(&self, only_alive: bool) -> Result<Vec<Attendance>> {
+        let holders = Arc::clone(&self.holders);
+        self.query(move |db| queue::attendance(db, only_alive, |holder| holders.is_alive(holder))).await
     }
 
     async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>> {

@@ -32,6 +32,14 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
         write.listing.iter().try_for_each(|listing| lists::update(db, id, write, listing))?;
         write.lease.iter().try_for_each(|lease| grant(db, id, write, lease, holder))?;
         feeds::add(db, id, write)?;
+        for (seq, time, kind) in &write.incidents {
+            db.prepare_cached("INSERT INTO incidents VALUES (NULL, ?, ?, ?, ?)")?.execute(params![
+                id,
+                seq.0,
+                time.0,
+                kind.to_string()
+            ])?;
+        }
         if write.erases {
             erase(db, id, write)?;
         }
@@ -54,8 +62,9 @@ fn erase(db: &Connection, id: i64, Write { journal, secret, at, entries, .. }: &
     db.execute("UPDATE journals SET erased = TRUE, secret = ? WHERE id = ?", params![secret, id])?;
     db.execute("UPDATE entries SET payload = NULL WHERE journal = ? AND seq < ?", params![id, last])?;
     db.execute("UPDATE memos SET reply = '' WHERE about = ?", [&journal.0])?;
-    let rest = ["UPDATE notices SET data = ''", "DELETE FROM runs", "DELETE FROM records", "DELETE FROM chunks"];
-    rest.iter().try_for_each(|change| db.execute(&format!("{change} WHERE journal = ?"), [id]).map(drop))
+    db.execute("UPDATE notices SET data = '' WHERE journal = ?", [id])?;
+    let tables = ["runs", "records", "chunks", "incidents"];
+    tables.iter().try_for_each(|table| db.execute(&format!("DELETE FROM {table} WHERE journal = ?"), [id]).map(drop))
 }
 
 fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {

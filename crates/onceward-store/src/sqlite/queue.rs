@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use onceward_core::run::Assignment;
-use onceward_core::{JournalId, RunId};
+use onceward_core::{JournalId, Millis, RunId, Seq, Timestamp};
 use rusqlite::{Connection, Result, params};
 
-use crate::{Claim, WorkerRow, bounded};
+use crate::{Attendance, Claim, bounded};
 
 /// The holders of leases that have died.
 pub(super) fn dead_holders(db: &Connection, is_alive: impl Fn(&str) -> bool) -> Result<Vec<String>> {
@@ -60,16 +60,33 @@ pub(super) fn claim(db: &Connection, claim: &Claim) -> Result<Vec<RunId>> {
     due(db, claim)?.into_iter().map(|(id, run)| hide.execute([bounded(claim.until.0), id]).map(|_| run)).collect()
 }
 
-pub(super) fn attend(db: &Connection, worker: &WorkerRow, ttl: Duration) -> Result<()> {
-    db.prepare_cached("DELETE FROM workers WHERE expires_ms <= unixepoch('subsec') * 1000")?.execute([])?;
-    db.prepare_cached("REPLACE INTO workers VALUES (?, ?, unixepoch('subsec') * 1000 + ?)")?
-        .execute(params![worker.started.0, serde_json::json!(worker).to_string(), ttl.as_secs_f64() * 1000.0])
-        .map(drop)
+pub(super) fn attend(db: &Connection, started: Seq, about: Option<&str>, holder: &str, ttl: Duration) -> Result<()> {
+    db.prepare_cached(
+        "REPLACE INTO processes SELECT ?, ?, ?, now, now + ? FROM (SELECT CAST(unixepoch('subsec') * 1000 AS INTEGER) AS now)",
+    )?
+    .execute(params![started.0, about, holder, bounded(Millis::from(ttl).0)])
+    .map(drop)
 }
 
-pub(super) fn workers(db: &Connection) -> Result<Vec<WorkerRow>> {
-    let mut select =
-        db.prepare_cached("SELECT about FROM workers WHERE expires_ms > unixepoch('subsec') * 1000 ORDER BY started")?;
-    let rows = select.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>>>()?;
-    Ok(rows.iter().filter_map(|about| serde_json::from_str(about).ok()).collect())
+pub(super) fn attendance(
+    db: &Connection,
+    only_alive: bool,
+    is_alive: impl Fn(&str) -> bool,
+) -> Result<Vec<Attendance>> {
+    let read = |row: &rusqlite::Row<'_>| {
+        let (started, about, holder, seen, is_recent): (_, Option<String>, String, _, bool) = row.try_into()?;
+        let worker = about.and_then(|about| serde_json::from_str(&about).ok());
+        Ok(Attendance {
+            started: Seq(started),
+            worker,
+            seen: Timestamp(seen),
+            is_alive: is_recent && is_alive(&holder),
+        })
+    };
+    db.prepare_cached(
+        "SELECT started, about, holder, seen_ms, expires_ms > unixepoch('subsec') * 1000 AS recent FROM processes
+         WHERE recent OR NOT ? ORDER BY started",
+    )?
+    .query_map([only_alive], read)?
+    .collect()
 }

@@ -64,11 +64,25 @@ CREATE INDEX runs_by_due ON runs (queue, agent, due_ms) WHERE due_ms IS NOT NULL
 CREATE INDEX runs_by_root ON runs (root, status, journal) WHERE root IS NOT NULL;
 CREATE INDEX runs_by_holder ON runs (holder) WHERE holder IS NOT NULL;
 
-CREATE TABLE workers (
+-- The servers and workers whose ends are not on record. Only a worker has an `about`.
+CREATE TABLE processes (
     started    INTEGER PRIMARY KEY,
-    about      TEXT NOT NULL,
+    about      TEXT,
+    holder     TEXT NOT NULL,
+    seen_ms    INTEGER NOT NULL,
     expires_ms INTEGER NOT NULL
 );
+
+-- An index of the entries that the stability record is made from.
+CREATE TABLE incidents (
+    id      INTEGER PRIMARY KEY,
+    journal INTEGER NOT NULL,
+    seq     INTEGER NOT NULL,
+    time_ms INTEGER NOT NULL,
+    kind    TEXT NOT NULL
+);
+
+CREATE INDEX incidents_by_journal ON incidents (journal, kind);
 
 -- An index of the records' journals. `principal_due` and `performer_due` name a party whose turn it is.
 CREATE TABLE records (

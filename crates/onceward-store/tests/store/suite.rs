@@ -306,10 +306,13 @@ async fn a_worker_is_listed_for_as_long_as_it_says(place: Place) {
     let store = place.open().await;
     let worker =
         WorkerRow { started: Seq(3), since: now(), name: "w".to_owned(), takes: claim(now(), 1).takes, starter: None };
-    store.attend(&worker, HOUR).await.unwrap();
+    store.attend(Seq(3), Some(&worker), HOUR, false).await.unwrap();
+    store.attend(Seq(4), None, HOUR, false).await.unwrap();
     assert_eq!(store.workers().await, Ok(vec![worker.clone()]));
-    store.attend(&worker, Duration::ZERO).await.unwrap();
+    store.attend(Seq(3), Some(&worker), Duration::ZERO, false).await.unwrap();
     assert_eq!(store.workers().await, Ok(vec![]));
+    store.dismiss(Seq(4)).await.unwrap();
+    assert!(matches!(&store.attendance(false).await.unwrap()[..], [only] if only.started == Seq(3) && !only.is_alive));
 }
 
 #[tokio::test]

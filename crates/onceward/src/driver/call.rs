@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::meter::Meter;
 use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Admission, Blocked, Slot, SlotId, State, outlived};
-use super::{Place, Shared, WaitPolicy, divergence};
+use super::{Place, Realism, Shared, WaitPolicy, divergence};
 use crate::operation::Receipt;
 
 /// An open call. It keeps its place in the order of delivery until it is closed or dropped.
@@ -92,6 +92,8 @@ impl Call {
             cancelled: false,
             unheard: false,
             tries: Tries::default(),
+            excuse: None,
+            realism: Realism::default(),
             opened: Instant::now(),
             called: Timestamp::default(),
             bell: Arc::clone(&bell),
@@ -114,6 +116,9 @@ impl Call {
 
     /// Records how an execution ended, and says what to do next.
     pub async fn attempted(&self, attempt: Attempt) -> Result<Action> {
+        if let Attempt::Retry(failure, _) = &attempt {
+            self.slot(|slot| slot.excuse = Some(failure.message.clone()).filter(|it| !it.is_empty()))?;
+        }
         let now = self.shared.client.now();
         let fact = match self.policy {
             Policy::Step(policy) => Fact::Stepped { attempt, took: self.slot(|slot| slot.called.until(now))?, policy },

@@ -99,7 +99,8 @@ impl Call {
         for round in 1.. {
             self.may_begin().await?;
             sent = Instant::now();
-            let begin = Fact::Begin { key: key.clone(), terms: policy.terms, once: once.clone(), approval: *approval };
+            let (key, once, max_ages) = (key.clone(), once.clone(), self.place.max_ages.clone());
+            let begin = Fact::Begin { key, terms: policy.terms, once, approval: *approval, max_ages };
             let wait = match self.report(begin).await? {
                 Receipt::Blocked(wait) => wait,
                 Receipt::OnceHeld { in_flight: true, .. } => None,
@@ -128,6 +129,7 @@ impl Call {
 
 fn exhausted(slot: &Slot, attempt: Seq) -> Blocked {
     let name = &slot.call.key.site.name;
-    let reason = format!("{name} has not happened after {} attempts", slot.tries.attempts);
+    let excuse = slot.excuse.as_ref().map(|excuse| format!(": {excuse}")).unwrap_or_default();
+    let reason = format!("{name} has not happened after {} attempts{excuse}", slot.tries.attempts);
     Blocked::Wait(Box::new(Wait::new(WaitKind::Held, name, attempt, json!({"reason": reason}))))
 }

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use onceward_core::run::{Attempt, Fact, Frame, Loop, Progress, Replay, StepPolicy};
+use onceward_core::run::{Attempt, Fact, Frame, Loop, MaxAge, Progress, Replay, StepPolicy};
 use onceward_core::{Error, Result, Seq, Value};
 
-use super::Place;
 use super::call::Call;
 use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Batch, Slot, State};
+use super::{Place, Realism};
 
 /// How long the favourite of a `first` has to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -19,6 +19,9 @@ const HEAD_START: Duration = Duration::from_millis(250);
 pub enum LoopAt {
     /// A turn is to be run.
     Turn(Turn),
+    /// Reality is to be read for this turn, which makes no call yet. Pass what came of that to [`Call::observed`] or to
+    /// [`Call::unobserved`].
+    Reconcile(Turn),
     /// It is done.
     Done(Delivery),
 }
@@ -134,8 +137,12 @@ impl Call {
     }
 
     /// Begins or resumes a loop whose state is at `version`.
-    pub async fn open_loop(&self, version: u32, schema: Value, can_upgrade: bool) -> Result<LoopAt> {
+    pub async fn open_loop(&self, version: u32, schema: Value, can_upgrade: bool, realism: Realism) -> Result<LoopAt> {
+        self.slot(|slot| slot.realism = realism)?;
         self.open_frames(Fact::LoopStarted { version, schema }).await?;
+        if let (true, Ok(opened)) = (realism.reconciles, self.seq()) {
+            self.shared.state.lock().inherited.note_loop(opened);
+        }
         let mismatch =
             |slot: &mut Slot| turns(slot).filter(|_| slot.outcome_at().is_none())?.mismatch(version, can_upgrade);
         match self.slot(mismatch)? {
@@ -158,16 +165,21 @@ impl Call {
         self.loop_at().await
     }
 
-    async fn loop_at(&self) -> Result<LoopAt> {
+    pub(super) async fn loop_at(&self) -> Result<LoopAt> {
         let next = |slot: &mut Slot| {
             turns(slot).filter(|_| slot.outcome_at().is_none()).map(|it| (it.state.clone(), it.version, it.by_hand))
         };
         let Some((state, version, by_hand)) = self.slot(next)? else { return self.deliver().await.map(LoopAt::Done) };
         let turn = self.turn()?;
         self.may_begin().await?;
+        let mut place = self.place.enter(turn);
+        if self.ready_to_reconcile(turn).await? {
+            return Ok(LoopAt::Reconcile(Turn { place, state, version, by_hand }));
+        }
+        place.max_ages.extend(self.slot(|slot| slot.realism.max_age)?.map(|age| MaxAge { turn, ms: age.into() }));
         self.set(Activity::Idle);
         self.shared.state.lock().frames.insert(turn);
-        Ok(LoopAt::Turn(Turn { place: self.place.enter(turn), state, version, by_hand }))
+        Ok(LoopAt::Turn(Turn { place, state, version, by_hand }))
     }
 
     async fn open_frames(&self, start: Fact) -> Result<Seq> {
@@ -192,13 +204,13 @@ impl Call {
         self.slot(|slot| slot.record.as_ref().map(|record| record.seq))?.ok_or(Error::Stopped)
     }
 
-    fn turn(&self) -> Result<Frame> {
+    pub(super) fn turn(&self) -> Result<Frame> {
         let index = self.slot(|slot| turns(slot).map(|turns| turns.turn))?.ok_or(Error::Stopped)?;
         Ok(Frame { of: self.seq()?, index })
     }
 }
 
-fn turns(slot: &Slot) -> Option<&Loop> {
+pub(super) fn turns(slot: &Slot) -> Option<&Loop> {
     match &slot.record.as_ref()?.progress {
         Progress::Loop(turns) => Some(turns),
         _ => None,

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
 use onceward_core::run::{self, Bill, CallKind, Deed, Fact, Frame, Report, Rider};
-use onceward_core::{Cost, Digest, Result, Seq, Usage, Usd, Wait, WaitKind};
+use onceward_core::{Cost, Digest, Result, Seq, Timestamp, Usage, Usd, Wait, WaitKind, nonce};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -14,7 +14,7 @@ use super::Shared;
 use super::call::Call;
 use super::state::{Activity, Blocked, Slot, SlotId, State};
 use crate::client::poll_pause;
-use crate::operation::Receipt;
+use crate::operation::{NonceView, Receipt, UseNonce};
 
 /// How often a call that is blocked asks again, while the rest of its run goes on.
 const CHECK_EVERY: Duration = Duration::from_millis(250);
@@ -133,6 +133,38 @@ impl State {
 }
 
 impl Execution {
+    /// Acts on the nonces of `account` for the effect with the key `intent`. See [`UseNonce`].
+    pub async fn nonce(&self, account: &str, intent: &str, act: nonce::Act, ahead: Option<u64>) -> Result<NonceView> {
+        let (Shared { client, run, epoch, .. }, account, intent) =
+            (&*self.shared, account.to_owned(), intent.to_owned());
+        client.persist(UseNonce { run: run.clone(), epoch: *epoch, account, intent, act, ahead }).await
+    }
+
+    /// Whether this process wants to be done with the run, so that an attempt which could go on for long should not.
+    pub fn is_stopping(&self) -> bool {
+        let state = self.shared.state.lock();
+        state.halted.is_some() || state.is_leaving()
+    }
+
+    /// Whether this is an attempt at an effect, after an earlier one that may have happened.
+    pub fn follows_a_doubt(&self) -> bool {
+        let state = self.shared.state.lock();
+        let effect = state.slots.get(&self.slot).and_then(|slot| slot.record.as_ref()?.effect());
+        effect.is_some_and(|effect| effect.stage == run::Stage::InFlight { doubted: true })
+    }
+
+    /// Whether its effect began longer ago than the `max_age` of a turn that it is in.
+    pub fn is_overdue(&self) -> bool {
+        let (state, now) = (self.shared.state.lock(), self.now());
+        let Some(Slot { record: Some(record), place, .. }) = state.slots.get(&self.slot) else { return false };
+        place.max_ages.iter().any(|limit| record.effect().is_some_and(|it| it.begun.until(now) > limit.ms))
+    }
+
+    /// The time by the run's clock.
+    pub fn now(&self) -> Timestamp {
+        self.shared.client.now()
+    }
+
     /// Adds to what the attempt has used.
     pub fn spend(&self, usage: Usage) {
         if let Some(slot) = self.shared.state.lock().executing(self) {

@@ -14,6 +14,7 @@ mod first;
 mod frame;
 mod meter;
 mod outbox;
+mod reconcile;
 mod rehearsal;
 mod shift;
 mod spec;
@@ -27,7 +28,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Ending, Frame, Origin, Replay, Task};
+use onceward_core::run::{Ending, Frame, MaxAge, Origin, Replay, Task};
 use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Timestamp, Value};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -36,6 +37,7 @@ use tokio::sync::Notify;
 pub use self::call::Call;
 pub use self::frame::{LoopAt, Turn};
 pub use self::meter::{Execution, Tolls};
+pub use self::reconcile::Realism;
 pub use self::spec::{Action, CallSpec, Delivery, Policy};
 use self::state::{Activity, State};
 pub use self::waits::WaitPolicy;
@@ -53,6 +55,8 @@ pub struct Place {
     frames: Arc<[Frame]>,
     scope: Vec<String>,
     undoes: Option<Origin>,
+    /// The limits that those turns set on the age of steps.
+    max_ages: Vec<MaxAge>,
 }
 
 impl Place {
@@ -67,7 +71,11 @@ impl Place {
     }
 
     fn enter(&self, frame: Frame) -> Self {
-        Self { frames: self.frames.iter().copied().chain([frame]).collect(), ..Self::default() }
+        Self {
+            frames: self.frames.iter().copied().chain([frame]).collect(),
+            max_ages: self.max_ages.clone(),
+            ..Self::default()
+        }
     }
 
     /// Whether it is inside `frame`. All places are inside the run itself, which is `None`.
@@ -142,7 +150,9 @@ impl Driver {
 
     /// `asked` is what to call, unless the lease says otherwise.
     fn leased(client: Client, run: RunId, lease: Lease, asked: Calling) -> Self {
+        let inherited = reconcile::Inherited::from(&lease);
         let mut state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
+        state.inherited = inherited;
         (state.is_metered, state.stream) = (lease.metered, stream::Stream::from(lease.stream));
         Self::new(client, run, lease.epoch, state, lease.agent.unwrap_or(asked), lease.undos)
     }

@@ -11,6 +11,7 @@ use tokio::time::Instant;
 use super::Place;
 use super::meter::{Meter, Repeat};
 use super::outbox::Letter;
+use super::reconcile::{Inherited, Realism};
 use super::rehearsal::Rehearsal;
 use super::shift::Shift;
 use super::stream::Stream;
@@ -39,6 +40,7 @@ pub(super) struct State {
     pub(super) stirred: (Instant, u64),
     /// The length of the journal, when last heard of.
     pub(super) seen: Seq,
+    pub(super) inherited: Inherited,
     pub(super) paused: bool,
     /// Whether there is a budget over the run.
     pub(super) is_metered: bool,
@@ -76,6 +78,10 @@ pub(super) struct Slot {
     /// Whether a report of it has failed. It will make no other, so a driver that is leaving must not wait for one.
     pub(super) unheard: bool,
     pub(super) tries: Tries,
+    /// Why its function last asked to be tried again.
+    pub(super) excuse: Option<String>,
+    /// What a loop declares about reality.
+    pub(super) realism: Realism,
     pub(super) opened: Instant,
     /// When its function or lookup was last called.
     pub(super) called: Timestamp,
@@ -155,6 +161,7 @@ impl State {
         Self {
             replay,
             seen,
+            inherited: Inherited::default(),
             paused: false,
             is_metered: false,
             repeats: HashMap::new(),
@@ -219,6 +226,7 @@ impl State {
 
     /// Takes in the latest record of an open call.
     pub(super) fn learn(&mut self, id: SlotId, record: CallRecord) {
+        self.note_settled(&record);
         let Some(slot) = self.slots.get_mut(&id).filter(|slot| slot.record.as_ref() != Some(&record)) else { return };
         if !slot.cancelled {
             self.replay.enqueue(&record);
@@ -245,6 +253,7 @@ impl State {
 
     /// Takes in a record that somebody else has changed.
     pub(super) fn hear(&mut self, record: CallRecord) {
+        self.note_settled(&record);
         match self.by_record.get(&record.seq) {
             Some(id) => self.learn(*id, record),
             None => self.replay.update(record),

@@ -10,7 +10,8 @@ use onceward_core::breaker::Circuit;
 use onceward_core::notice::Notice;
 use onceward_core::once::{self, Once};
 use onceward_core::run::{Phase, Run};
-use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Timestamp};
+use onceward_core::stability::Incident;
+use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Seq, Timestamp};
 use onceward_store::{Chunks, Lease, Listing, Memo, RunListing, Write};
 use serde::Serialize;
 
@@ -30,11 +31,12 @@ pub(super) struct Change<'a> {
     /// The budgets over the run, outermost first, once they have been needed.
     pub(super) accounts: Vec<(Journal<Account>, Place<Account>)>,
     pub(super) circuits: BTreeMap<Digest, Journal<Circuit>>,
-    /// The first entries of new budgets.
+    /// Writes to other journals, such as the first entries of new budgets.
     pub(super) others: Vec<Write>,
     pub(super) chunks: Option<Chunks>,
     onces: BTreeMap<Digest, Journal<Once>>,
     notices: Vec<String>,
+    incidents: Vec<(Seq, Timestamp, Incident)>,
     /// How the run stood before.
     indexed: Option<RunListing>,
     was: (Option<Epoch>, bool),
@@ -123,6 +125,7 @@ impl<'a> Change<'a> {
             chunks: None,
             onces: BTreeMap::new(),
             notices: Vec::new(),
+            incidents: Vec::new(),
             indexed: (run.state.phase != Phase::Absent).then(|| RunListing::from(&run.state)),
             was: stage(&run.state),
             holder: None,
@@ -165,7 +168,9 @@ impl<'a> Change<'a> {
             return Ok(());
         }
         for draft in drafts {
+            let incident = Incident::of(&self.run.state, &draft);
             let entry = self.run.push(self.engine, draft, self.now)?;
+            self.incidents.extend(incident.map(|incident| (entry.seq, entry.time, incident)));
             if let Some((key, event)) = once::consequence(&self.id, &self.run.state, &entry) {
                 self.push_once(key, event).await?;
             }
@@ -258,9 +263,10 @@ impl<'a> Change<'a> {
             let lease =
                 self.holder.zip(self.new_lease).map(|(epoch, ttl)| Lease { epoch, ttl, remote: engine.is_remote });
             let (chunks, notices) = (self.chunks.take().into_iter().collect(), std::mem::take(&mut self.notices));
+            let incidents = std::mem::take(&mut self.incidents);
             writes.insert(
                 0,
-                Write { listing: listing.map(Listing::Run), lease, chunks, notices, ..self.run.hand_over() },
+                Write { listing: listing.map(Listing::Run), lease, chunks, incidents, notices, ..self.run.hand_over() },
             );
         }
         Ok(writes)

@@ -48,11 +48,10 @@ impl Engine {
         let (mut retention, mut pruned) = (Retention::default(), Pruned::default());
         let mut old = self.old_records(cutoff, &mut retention).await?;
         old.extend(self.old_runs(cutoff, &mut retention).await?);
-        let (is_spared, reason) =
-            (retention.spared(), format!("it was pruned, being unchanged since {}", Time(cutoff)));
+        let reason = format!("it was pruned, being unchanged since {}", Time(cutoff));
         for (journal, len) in old {
             let erased = match journal.run() {
-                Some(run) if is_spared(&run) => false,
+                Some(run) if retention.spares(&run) => false,
                 _ if dry_run == Some(true) => true,
                 // It may have been retried or forked since it was looked at.
                 _ => match self.erase_one(&journal, &reason, Some(len)).await {
@@ -60,7 +59,12 @@ impl Engine {
                     erased => erased?,
                 },
             };
-            if erased { pruned.erased.push(journal) } else { pruned.spared.extend(journal.run()) }
+            if erased {
+                pruned.erased.push(journal);
+            } else if let Some(run) = journal.run() {
+                retention.keep(run.clone());
+                pruned.spared.push(run);
+            }
         }
         if dry_run != Some(true) {
             self.scrub().await?;
@@ -86,7 +90,8 @@ impl Engine {
         Ok(old)
     }
 
-    /// The same for runs. They come newest first, so a fork is before its parent.
+    /// The same for runs. A fork comes before its origin, and a run before its children: once it has gone, it cannot
+    /// be retried and come to need them.
     async fn old_runs(&self, cutoff: Timestamp, retention: &mut Retention) -> Result<Vec<(JournalId, Seq)>> {
         let (mut filter, mut old) = (RunFilter::default(), Vec::new());
         while let rows @ [.., last] = self.store.runs(filter.clone(), PAGE).await?.as_slice() {
@@ -94,13 +99,14 @@ impl Engine {
                 let Journal { state, tip, .. } = Journal::<Run>::load(self, row.id.journal()).await?;
                 retention.see(&row.id, &state);
                 match state.is_at_rest() && !row.driven && tip.time <= cutoff {
-                    true => old.push((row.id.journal(), tip.next)),
+                    true => old.push((state.ancestors.len(), (row.id.journal(), tip.next))),
                     false => retention.keep(row.id.clone()),
                 }
             }
             filter.before = Some(last.number);
         }
-        Ok(old)
+        old.sort_by_key(|(depth, _)| *depth);
+        Ok(old.into_iter().map(|(_, run)| run).collect())
     }
 
     /// `journals` and all their forks, each fork before its parent.
@@ -118,7 +124,7 @@ impl Engine {
         Ok(ordered)
     }
 
-    /// Returns its parent and children.
+    /// Returns its parent, its children and the run that it was forked from.
     async fn check_erasable(&self, journal: &JournalId, reason: &str) -> Result<Vec<RunId>> {
         let Some(id) = journal.run() else {
             let id = RecordId(journal.parts().1.to_owned());
@@ -126,8 +132,10 @@ impl Engine {
         };
         let change = Change::unseen(self, &id).await?;
         change.run.state.before_erasure(&id, change.is_driven().await?)?;
+        self.check_nothing_below(&id, &change.run.state).await?;
         let children = change.children().await?.into_iter().map(|(_, child)| child);
-        Ok(children.chain(change.run.state.ancestors.last().cloned()).collect())
+        let Run { ancestors, parent, .. } = &change.run.state;
+        Ok(children.chain(ancestors.last().cloned()).chain(parent.iter().map(|origin| origin.run.clone())).collect())
     }
 
     /// Returns `false` if it has been erased already, or does not have the length `len`.
@@ -140,6 +148,7 @@ impl Engine {
                 if !is_due(&change.run.state.erased, change.run.stored(), len) {
                     return Ok(false);
                 }
+                self.check_nothing_below(&id, &change.run.state).await?;
                 change.push(change.run.state.before_erasure(&id, change.is_driven().await?)?).await?;
                 if change.run.has_staged() {
                     len = if change.commit_aside().await? { None } else { len };

@@ -103,14 +103,21 @@ impl Engine {
             Err(Error::Unverified(_)) => self.notary.latest_seal().await?,
             sealed => sealed?,
         };
-        let (term, size, whole) = (self.notary.term(), sealed.seal.size, ids.is_none());
+        // A rotation may have ended just after that seal was read.
+        let term = self.notary.term();
+        let is_behind = term.ring.charter.retired_at.last().is_some_and(|(leaves, _)| *leaves > sealed.seal.size);
+        let sealed = if is_behind { self.notary.latest_seal().await? } else { sealed };
+        let (size, whole, mut retirements) = (sealed.seal.size, ids.is_none(), Vec::new());
+        for (from, _) in term.ring.charter.retired_at.iter().copied().filter(|(from, _)| !whole && *from <= size) {
+            retirements.push(tree::pack(&self.notary.hashes(Query::Consistency { from, size }).await?).into());
+        }
         let since = since.filter(|since| !whole && *since <= size);
         let proof = match since {
             Some(from) => Some(tree::pack(&self.notary.hashes(Query::Consistency { from, size }).await?)),
             None => None,
         };
         let mut writer = Writer::begin(out);
-        writer.write(out, &Frame::Manifest(Manifest { seal: sealed.note, whole, since, proof }));
+        writer.write(out, &Frame::Manifest(Manifest { seal: sealed.note, whole, since, proof, retirements }));
         let (term, before) = ((term.number(), term.ring.keys().len()), whole.then_some(u64::MAX));
         Ok(Cursor { writer, size, term, whole, open: None, queue, before, leaf: 0, entries: 0, total })
     }
@@ -180,7 +187,8 @@ impl Engine {
             // A leaf covers all before it. So only the last is proved, and the last that each retired key had.
             let (term, mut later) =
                 (self.notary.term(), leaves.values().copied().skip(1).collect::<Vec<_>>().into_iter());
-            let ends = |leaf: u64, next: u64| term.ring.charter.retired_at.iter().any(|at| leaf < *at && *at <= next);
+            let ends =
+                |leaf: u64, next: u64| term.ring.charter.retired_at.iter().any(|(at, _)| leaf < *at && *at <= next);
             leaves.retain(|_, leaf| later.next().is_none_or(|next| ends(*leaf, next)));
         }
         for Row { seq, envelope, payload } in rows {

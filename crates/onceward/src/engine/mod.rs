@@ -19,8 +19,10 @@ mod key_file;
 mod keys;
 mod lineage;
 mod memo;
+mod nonces;
 mod notary;
 mod people;
+mod processes;
 mod proofs;
 mod reader;
 mod record_views;
@@ -29,8 +31,8 @@ mod reports;
 mod rewind;
 mod runs;
 mod sealer;
-mod servers;
 mod shelf;
+mod stability;
 mod swarm;
 mod terms;
 mod tolls;
@@ -47,6 +49,7 @@ use std::time::{Duration, Instant};
 use async_trait::async_trait;
 use onceward_core::access::Caller;
 use onceward_core::account::Account;
+use onceward_core::nonce::Nonces;
 use onceward_core::run::Run;
 use onceward_core::{Error, Limits, Result, StoreFault};
 use onceward_ledger::bundle::Trust;
@@ -84,6 +87,7 @@ pub(crate) struct Engine {
     opened: Option<Instant>,
     runs: Arc<Shelf<Run>>,
     accounts: Arc<Shelf<Account>>,
+    nonces: Arc<Shelf<Nonces>>,
     queues: Arc<Queues>,
     known_keys: Arc<keys::Known>,
 }
@@ -134,6 +138,7 @@ impl Engine {
             opened: None,
             runs: Arc::default(),
             accounts: Arc::default(),
+            nonces: Arc::default(),
             queues: Arc::default(),
             known_keys: Arc::default(),
         }
@@ -142,7 +147,7 @@ impl Engine {
     /// The same engine on another store of its ledger, which is in `term` or is to be.
     fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
         let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
-        Self { store, notary, runs: Arc::default(), accounts: Arc::default(), ..self.clone() }
+        Self { store, notary, runs: Arc::default(), accounts: Arc::default(), nonces: Arc::default(), ..self.clone() }
     }
 
     pub(crate) async fn seal_pending(&self) -> Result<()> {
@@ -167,7 +172,7 @@ impl Engine {
 
     async fn verify(&self, Verify {}: Verify) -> Result<Verified> {
         let mut trust = Trust::default();
-        trust.key = Some(self.notary.term().ring.current().clone());
+        (trust.key, trust.is_own) = (Some(self.notary.term().ring.current().clone()), true);
         audit::verify(self, trust, &|_, _| {}).await
     }
 }
@@ -199,6 +204,7 @@ impl Backend for Engine {
             Acquire => acquire,
             Renew => renew,
             ReportCalls => report_calls,
+            UseNonce => use_nonce,
             End => end,
             FindDue => find_due,
             PickUp => pick_up,
@@ -226,6 +232,7 @@ impl Backend for Engine {
             Describe => describe,
             Entries => entries,
             List => list,
+            ShowStability => stability,
             Declare => declare,
             Act => act,
             ShowRecord => show_record,

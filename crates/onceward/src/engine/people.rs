@@ -148,10 +148,8 @@ impl Engine {
             change.mark_cancelled().await?;
             if change.commit_aside().await? {
                 self.cancel_descendants(&run, children, &mut cancellation).await?;
-                return self
-                    .append(Vec::new(), self.memo_of(run.journal(), &cancellation)?)
-                    .await
-                    .map(|_| cancellation);
+                let memo = self.memo_of(run.journal(), &without_descendants_details(cancellation.clone()))?;
+                return self.append(Vec::new(), memo).await.map(|_| cancellation);
             }
         }
     }
@@ -176,6 +174,14 @@ impl Engine {
             }
         }
     }
+}
+
+/// A stored reply is erased with its own run only, so it must hold nothing that a descendant was given.
+fn without_descendants_details(mut report: Cancellation) -> Cancellation {
+    for wait in report.in_doubt.iter_mut().chain(&mut report.in_flight).filter(|wait| wait.id.contains('@')) {
+        wait.detail = serde_json::json!({"reason": format!("{} may have happened; its own run says more", wait.name)});
+    }
+    report
 }
 
 fn no_such_question(change: &Change<'_>, wait: &str) -> Error {

@@ -74,6 +74,7 @@ impl Engine {
             len: change.run.tip.next,
             calls: state.calls().cloned().collect(),
             keep_before: state.keep_before,
+            under_way: state.turns_under_way(),
             undos: self.effect_views(&state.undos()).await?,
             agent: agent.map(|(name, input)| Calling { name, input }),
             metered: !state.budgets.is_empty(),

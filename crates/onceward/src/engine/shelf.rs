@@ -1,7 +1,8 @@
 //! Journals that are kept between operations, so that a step need not load its run, nor a child its parent.
 //!
 //! Borrowing one also has this process's writers of it take turns: left to race, all but one would sign for nothing. To
-//! rule out a circle, a change borrows its own run, then its parent, then budgets from the outermost in.
+//! rule out a circle, a change borrows its own run, then its parent, then budgets from the outermost in, or
+//! nonces.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -79,7 +79,10 @@ impl Engine {
                     let next = next_key(&self.notary.key_file, term.ring.keys())?;
                     Event::LedgerRotated { public_key: next.public().to_string() }
                 }
-                true => Event::KeyRetired { leaves: self.notary.seal().await?.seal.size },
+                true => {
+                    let (leaves, root) = self.notary.seal().await?.seal.head();
+                    Event::KeyRetired { leaves, root }
+                }
             };
             self.decree(&term, event).await?;
         }

@@ -2,7 +2,7 @@
 
 use onceward_core::record::Record;
 use onceward_core::run::Run;
-use onceward_core::{Error, JournalId, Result, RunId, Seq};
+use onceward_core::{Error, JournalId, Result, RunId, Seq, Timestamp};
 use onceward_ledger::Envelope;
 use onceward_store::{Head, Listing, Order, SealRow, Write};
 
@@ -29,6 +29,7 @@ impl Transfer<'_> {
     pub(super) async fn run(&self) -> Result<Verified> {
         let copied = self.copy_journals().await?;
         self.copy_tree().await?;
+        self.copy_incidents().await?;
         let mut after = None;
         while let memos @ [.., last] = self.old.store.memos(after.as_ref(), PAGE).await?.as_slice() {
             let copies = memos.iter().map(|memo| self.new.store.append(Vec::new(), Some(memo.clone())));
@@ -46,6 +47,23 @@ impl Transfer<'_> {
             self.new.store.extend(leaves, note.clone()).await?.then_some(()).ok_or_else(super::sealer::altered_tree)?;
         }
         Ok(())
+    }
+
+    async fn copy_incidents(&self) -> Result<()> {
+        let mut after = 0;
+        while let rows @ [.., last] = self.old.store.incidents(Timestamp(0), after, PAGE).await?.as_slice() {
+            for own in rows.chunk_by(|a, b| a.journal == b.journal) {
+                let incidents = own.iter().map(|row| row.incident).collect();
+                self.send(vec![Write { incidents, ..self.nothing_for(own[0].journal.clone()).await? }]).await?;
+            }
+            after = last.number;
+        }
+        Ok(())
+    }
+
+    /// A write that leaves a run's journal as it is.
+    async fn nothing_for(&self, journal: JournalId) -> Result<Write> {
+        Ok(Write { term: None, ..Journal::<Run>::load(self.old, journal).await?.hand_over() })
     }
 
     /// Keeps their order, which is that of lists. Returns how many journals and entries there are.
@@ -84,8 +102,7 @@ impl Transfer<'_> {
     async fn copy_stream(&self, run: &RunId) -> Result<()> {
         let mut cursor = 0;
         while let chunks @ [.., last] = self.old.store.chunks(run, cursor).await?.as_slice() {
-            let write = Journal::<Run>::load(self.old, run.journal()).await?.hand_over();
-            self.send(vec![Write { chunks: chunks.to_vec(), term: None, ..write }]).await?;
+            self.send(vec![Write { chunks: chunks.to_vec(), ..self.nothing_for(run.journal()).await? }]).await?;
             cursor = last.end;
         }
         Ok(())

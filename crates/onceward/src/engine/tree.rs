@@ -56,7 +56,23 @@ impl Engine {
     /// The unfinished descendants of `root`, a page at a time.
     async fn descendants(&self, root: &RunId, before: Option<u64>) -> Result<Vec<RunRow>> {
         let statuses = vec![Status::Queued, Status::Running, Status::Waiting];
-        self.store.runs(RunFilter { statuses, root: Some(root.clone()), before, starter: None }, PAGE).await
+        self.store.runs(RunFilter { statuses, root: Some(root.clone()), before, ..RunFilter::default() }, PAGE).await
+    }
+
+    /// Refuses to let go of a run that has an unfinished descendant, since that is found only through it.
+    pub(super) async fn check_nothing_below(&self, id: &RunId, run: &Run) -> Result<()> {
+        let (root, mut before) = (run.ancestors.first().unwrap_or(id), None);
+        while let rows @ [.., last] = self.descendants(root, before).await?.as_slice() {
+            for RunRow { id: other, .. } in rows {
+                if Journal::<Run>::load(self, other.journal()).await?.state.ancestors.contains(id) {
+                    return Err(Error::Conflict(format!(
+                        "run {other}, below {id}, has not ended; let it finish, or cancel it, first"
+                    )));
+                }
+            }
+            before = Some(last.number);
+        }
+        Ok(())
     }
 
     pub(super) async fn survey(&self, Survey { run, takes }: Survey) -> Result<Surveyed> {

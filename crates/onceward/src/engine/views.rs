@@ -103,7 +103,7 @@ impl Engine {
         Ok(entries)
     }
 
-    pub(super) async fn list(&self, List { status, mut before, limit, root }: List) -> Result<RunPage> {
+    pub(super) async fn list(&self, List { status, mut before, limit, root, discrepancies }: List) -> Result<RunPage> {
         // The index has a run as running until somebody notices that its holder is dead.
         let indexed_as = match status {
             Some(idle @ (Status::Queued | Status::Waiting)) => vec![idle, Status::Running],
@@ -114,7 +114,13 @@ impl Engine {
             let rows = self
                 .store
                 .runs(
-                    RunFilter { statuses: indexed_as.clone(), before, root: root.clone(), ..self.own_runs() },
+                    RunFilter {
+                        statuses: indexed_as.clone(),
+                        before,
+                        root: root.clone(),
+                        discrepancies: discrepancies == Some(true),
+                        ..self.own_runs()
+                    },
                     limit + 1,
                 )
                 .await?;

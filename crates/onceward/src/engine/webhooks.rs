@@ -148,7 +148,7 @@ impl Engine {
                 failed => {
                     let pause = Millis(500 << failures.min(16)).min(MAX_PAUSE);
                     let error = failed
-                        .map_or_else(|error| crate::remote::cause(&error.without_url()), |status| status.to_string());
+                        .map_or_else(|error| crate::http::cause(&error.without_url()), |status| status.to_string());
                     Mark { due: self.clock.now() + pause, failures, refusals, error: Some(error), ..mark }
                 }
             };
@@ -167,7 +167,7 @@ impl Engine {
             Some(http) => http,
             None => {
                 let builder = reqwest::Client::builder().redirect(redirect::Policy::none()).timeout(TIMEOUT);
-                http.insert(Url::parse(url).iter().fold(builder, crate::remote::suited).build()?)
+                http.insert(Url::parse(url).iter().fold(builder, crate::http::suited).build()?)
             }
         };
         let body = serde_json::json!(event.notice).to_string();

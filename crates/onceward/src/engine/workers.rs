@@ -5,7 +5,7 @@ use std::time::Duration;
 use onceward_core::access::Right;
 use onceward_core::once::Holder;
 use onceward_core::run::{Assignment, Phase, Pick, Status};
-use onceward_core::{Draft, Error, Event, JournalId, Millis, Result, RunId, Seq, Time, check_slug};
+use onceward_core::{Error, Event, JournalId, Millis, Result, RunId, Seq, Time, check_slug};
 use onceward_store::{Claim, WorkerRow};
 use tokio::time::{Instant, sleep};
 
@@ -93,17 +93,17 @@ impl Engine {
     pub(super) async fn start_worker(&self, StartWorker { name, takes }: StartWorker) -> Result<Seq> {
         self.limits.check_name("worker's name", &name)?;
         self.check_takes(&takes)?;
-        self.note(Event::WorkerStarted { name, version: env!("CARGO_PKG_VERSION").to_owned(), takes }.into()).await
+        self.note_start(Event::WorkerStarted { name, version: env!("CARGO_PKG_VERSION").to_owned(), takes }).await
     }
 
     pub(super) async fn renew_worker(&self, RenewWorker { worker, ttl }: RenewWorker) -> Result<()> {
         check_span("lease", ttl.into())?;
-        self.store.attend(&self.own_worker(worker).await?, ttl.into()).await
+        self.store.attend(worker, Some(&self.own_worker(worker).await?), ttl.into(), self.is_remote).await
     }
 
     pub(super) async fn stop_worker(&self, StopWorker { worker }: StopWorker) -> Result<Seq> {
-        self.store.attend(&self.own_worker(worker).await?, Duration::ZERO).await?;
-        self.note(Draft { epoch: None, settles: Some(worker), event: Event::WorkerStopped {} }).await
+        self.own_worker(worker).await?;
+        self.note_stop(worker, Event::WorkerStopped {}).await
     }
 
     /// The worker whose start the caller signed in entry `started`.

@@ -1,7 +1,7 @@
 //! What the operations of drivers and workers return.
 
 use onceward_core::run::CallRecord;
-use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait};
+use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait, nonce};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -46,6 +46,8 @@ pub struct Lease {
     pub len: Seq,
     pub calls: Vec<CallRecord>,
     pub keep_before: Option<Seq>,
+    /// The loops whose present turns have begun an effect.
+    pub under_way: Vec<Seq>,
     pub undos: Vec<EffectView>,
     /// What to call, unless that is what the caller asked to run.
     pub agent: Option<Calling>,
@@ -91,6 +93,14 @@ pub enum Receipt {
     /// The effect cannot begin, as the one at entry `effect` of `run` has its business key. That one is either
     /// `in_flight` in a live process, or stuck.
     OnceHeld { run: RunId, effect: Seq, in_flight: bool },
+}
+
+/// The nonce of an effect, and an earlier one with what has become of its effect.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct NonceView {
+    pub own: Option<nonce::Slot>,
+    pub ahead: Option<(nonce::Slot, nonce::Claimant)>,
 }
 
 /// The reply to [`Survey`].

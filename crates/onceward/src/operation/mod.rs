@@ -17,11 +17,14 @@ use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
 use onceward_core::run::{Amendment, Assignment, Ending, Finding, ForkEffects, Report, Status};
-use onceward_core::{Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
+use onceward_core::stability::Stability;
+use onceward_core::{
+    Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait, nonce,
+};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
-pub use self::driving::{Acquired, Calling, Lease, Picked, Receipt, Reported, Surveyed};
+pub use self::driving::{Acquired, Calling, Lease, NonceView, Picked, Receipt, Reported, Surveyed};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
 pub use self::plain::Difference;
@@ -144,6 +147,10 @@ operations! {
     "report_calls" writes Drive: ReportCalls {
         run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report>, stream: Option<StreamBatch>
     } -> Reported;
+    /// Acts for an effect in flight on the nonces of an `account`. Returns its own nonce, and the one `ahead`.
+    "nonce" writes Drive: UseNonce {
+        run: RunId, epoch: Epoch, account: String, intent: String, act: nonce::Act, ahead: Option<u64>
+    } -> NonceView;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
     /// Finds up to `limit` runs that are due, waiting up to two seconds for one. Each is briefly hidden from others.
@@ -201,7 +208,11 @@ operations! {
     /// Lists the webhooks, and how far behind each is.
     "list_webhooks" reads Operate: ListWebhooks {} -> Vec<WebhookView>;
     /// Lists runs, or the descendants of a `root`, newest first, going on from the `next` of an earlier page.
-    "list" reads ReadRuns: List { status: Option<Status>, before: Option<u64>, limit: usize, root: Option<RunId> } -> RunPage;
+    "list" reads ReadRuns: List {
+        status: Option<Status>, before: Option<u64>, limit: usize, root: Option<RunId>, discrepancies: Option<bool>
+    } -> RunPage;
+    /// Gives the stability record of the last so many `days`, by default 30.
+    "status" reads Audit: ShowStability { days: Option<u32> } -> Stability;
 
     /// Declares an intent. The caller is its principal.
     "declare" writes Work: Declare { declaration: Declaration } -> Box<RecordView>;

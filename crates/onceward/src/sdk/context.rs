@@ -138,6 +138,13 @@ fn execution(name: &str) -> Result<(Execution, Limits)> {
     found.ok_or_else(|| Error::Invalid(format!("{name} was called outside the task of a step or an effect")))
 }
 
+impl Execution {
+    /// The attempt at a step or an effect whose function is calling this.
+    pub fn current() -> Result<Self> {
+        execution("this").map(|(execution, _)| execution)
+    }
+}
+
 /// Inside a step or an effect, adds a chunk to the run's stream. It does not wait for that to be synced.
 pub fn emit(value: impl Serialize) -> Result<()> {
     let (execution, limits) = execution("emit")?;

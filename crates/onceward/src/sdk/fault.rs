@@ -31,6 +31,11 @@ impl Fault {
         Self(Attempt::Retry(Failure::new("Retry", "the function asked to be tried again"), after.map(Into::into)))
     }
 
+    /// The same, for a reason that is shown if the attempts run out.
+    pub fn retry_because(why: impl Display) -> Self {
+        Self(Attempt::Retry(Failure::new("Retry", why.to_string()), None))
+    }
+
     /// The `E` that was given to [`failed`](Self::failed), if `error` is that failure.
     pub fn declared<E: DeserializeOwned>(error: &Error) -> Option<E> {
         match error {

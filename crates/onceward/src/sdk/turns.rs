@@ -1,13 +1,17 @@
 //! Loops.
 
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
 use onceward_core::run::Pairing;
 use onceward_core::{Error, Json, Result, Value};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::{Context, codec};
-use crate::driver::{LoopAt, Policy};
+use super::context::execute;
+use super::{Context, Fault, codec};
+use crate::driver::{LoopAt, Policy, Realism};
 use crate::schema::Schema;
 
 /// What a turn returns.
@@ -20,6 +24,7 @@ pub enum Flow<S, T> {
 }
 
 type Upgrade<'a, S> = Box<dyn Fn(Json, u32) -> Result<S> + Send + Sync + 'a>;
+type Reconcile<'a, S> = Box<dyn Fn(S) -> BoxFuture<'a, Result<S, Fault>> + Send + Sync + 'a>;
 
 /// A loop, being described. See [`Context::loop_`].
 #[must_use = "a loop does nothing until it is run"]
@@ -29,13 +34,15 @@ pub struct Loop<'a, S> {
     state: S,
     version: u32,
     upgrade: Option<Upgrade<'a, S>>,
+    reconcile: Option<Reconcile<'a, S>>,
+    realism: Realism,
 }
 
 impl Context {
     /// Takes turns on a state, which is checkpointed after each. A resumed run starts at the last checkpoint, and
     /// replays only the unfinished turn.
     pub fn loop_<'a, S>(&'a self, name: &'a str, state: S) -> Loop<'a, S> {
-        Loop { cx: self, name, state, version: 1, upgrade: None }
+        Loop { cx: self, name, state, version: 1, upgrade: None, reconcile: None, realism: Realism::default() }
     }
 }
 
@@ -46,13 +53,35 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         Self { version, upgrade: Some(Box::new(upgrade)), ..self }
     }
 
+    /// On each resume, `read` is given the state before the next turn that has begun no effect, and returns it as it
+    /// really is. If that differs, the turn starts again from there. If `read` fails, the run waits.
+    pub fn reconcile<F>(mut self, read: impl Fn(S) -> F + Send + Sync + 'a) -> Self
+    where
+        F: Future<Output = Result<S, Fault>> + Send + 'a,
+    {
+        self.realism.reconciles = true;
+        Self { reconcile: Some(Box::new(move |state| Box::pin(read(state)))), ..self }
+    }
+
+    /// Pauses the run when reality differs, so that a person sees it before the turn starts again.
+    pub fn pause_on_discrepancy(mut self) -> Self {
+        self.realism.pauses = true;
+        self
+    }
+
+    /// A new effect that rests on steps of its turn which are older than this is [`Error::Stale`], and does not begin.
+    pub fn max_age(mut self, age: Duration) -> Self {
+        self.realism.max_age = Some(age);
+        self
+    }
+
     /// Calls `turn` until it is done. A state that breaks its own JSON Schema is refused, and never stored.
     pub async fn run<T, F>(self, mut turn: impl FnMut(Context, S) -> F) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<Flow<S, T>>>,
     {
-        let Self { cx, name, state, version, upgrade } = self;
+        let Self { cx, name, state, version, upgrade, reconcile, realism } = self;
         let schema = schemars::schema_for!(S).to_value();
         let (validator, schema) = (Schema::new(&schema)?, Value::from_plain(schema, cx.limits())?);
         let checked = |state: &S| {
@@ -66,16 +95,27 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         checked(&state)?;
         let pairing = if upgrade.is_some() { Pairing::Upgrade(version) } else { Pairing::Exact };
         let pending = cx.open(name, &state, pairing, Policy::Loop)?;
-        let mut at = pending.call.open_loop(version, schema.clone(), upgrade.is_some()).await?;
+        let mut at = pending.call.open_loop(version, schema.clone(), upgrade.is_some(), realism).await?;
         loop {
-            let now = match at {
+            let (now, read) = match at {
                 LoopAt::Done(delivery) => return pending.deliver(delivery).await,
-                LoopAt::Turn(now) => now,
+                LoopAt::Turn(now) => (now, None),
+                LoopAt::Reconcile(now) => (now, reconcile.as_ref()),
             };
             let state = match upgrade.as_ref().filter(|_| now.version < version) {
                 Some(upgrade) => now.state.plain().and_then(|old| checked(&upgrade(old, now.version)?)),
                 None => Ok(now.state),
             };
+            if let (Ok(state), Some(read)) = (&state, read) {
+                let state = pending.decode(state).await?;
+                let believed = codec::encode_result(&state, cx.limits());
+                let observed = execute(None, None, || read(state)).await.map_err(Fault::unrecorded);
+                at = match believed.and_then(|believed| Ok([believed, checked(&observed?)?])) {
+                    Ok(both) => pending.call.observed(both, version, schema.clone()).await?,
+                    Err(why) => pending.call.unobserved(&why.to_string()).await?,
+                };
+                continue;
+            }
             let flow = match state {
                 Ok(state) => turn(cx.at(now.place), pending.decode(&state).await?).await,
                 Err(error) => Err(error),

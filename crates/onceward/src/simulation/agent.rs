@@ -7,9 +7,9 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use futures_util::{FutureExt, TryFutureExt};
 use tokio::time::sleep;
 
 use super::bank::{KEY_WINDOW, Payment, Purpose, TIMEOUT};
@@ -43,6 +43,8 @@ pub(super) enum Code {
     Loop {
         turns: u64,
         turn: Box<Code>,
+        reconciles: bool,
+        max_age: Option<Duration>,
     },
 }
 
@@ -80,7 +82,12 @@ impl Code {
             },
             _ => Self::Loop {
                 turns: 1 + world.below(if depth == 1 && world.one_in(4) { 24 } else { 4 }),
-                turn: Box::new(Self::random(world, depth - 1)),
+                turn: Box::new(match Self::random(world, depth - 1) {
+                    pay @ Self::Pay(_) => Self::InOrder(vec![Self::Step { retries: 0, caught: true }, pay]),
+                    other => other,
+                }),
+                reconciles: world.one_in(2),
+                max_age: world.one_in(2).then(|| world.span(200)),
             },
         }
     }
@@ -183,7 +190,7 @@ impl Player {
                     let outcomes = cx.map("each", items, *limit, |cx, args| self.play(cx, each, args)).await;
                     outcomes.map(|outcomes| outcomes.into_iter().fold(0, mix))
                 }
-                Code::Loop { turns, turn } => {
+                Code::Loop { turns, turn, reconciles, max_age } => {
                     let take_turn = |cx, (_, taken, known): (String, u64, u64)| {
                         let played = self.play(cx, turn, inner(taken, known));
                         played.map(move |known| match taken + 1 < *turns {
@@ -191,11 +198,16 @@ impl Player {
                             false => known.map(Flow::Done),
                         })
                     };
-                    cx.loop_("turns", (place.clone(), 0, known)).run(take_turn).await
+                    let mut it = cx.loop_("turns", (place.clone(), 0, known));
+                    if *reconciles {
+                        it = it
+                            .reconcile(|(place, taken, known)| self.read(known).map_ok(move |now| (place, taken, now)));
+                    }
+                    max_age.iter().fold(it, |it, age| it.max_age(*age)).run(take_turn).await
                 }
             };
             let outcome = match outcome {
-                Err(Error::Denied(_) | Error::Expired(_) | Error::AlreadyDone(_)) => 0,
+                Err(Error::Denied(_) | Error::Expired(_) | Error::AlreadyDone(_) | Error::Stale(_)) => 0,
                 Err(error) if Fault::declared::<String>(&error).is_some() => 0,
                 outcome => outcome?,
             };
@@ -215,6 +227,18 @@ impl Player {
         sleep(world.span(if world.one_in(8) { 4_000 } else { 20 })).await;
         self.process.hazard().await;
         if world.strikes(world::Fault::Outside) { Err(broke()) } else { Ok(world.below(1_000_000)) }
+    }
+
+    /// What the world now has in place of what is `known`.
+    async fn read(&self, known: u64) -> Result<u64, Fault> {
+        let world = &self.process.world;
+        sleep(world.span(20)).await;
+        self.process.hazard().await;
+        match world.strikes(world::Fault::Outside) {
+            true if world.one_in(3) => Err(broke()),
+            true => Ok(world.below(1_000_000)),
+            false => Ok(known),
+        }
     }
 
     async fn pay(&self, cx: &Context, name: &str, args: Args, terms: Terms, purpose: Option<Purpose>) -> Result<u64> {

@@ -4,8 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use async_trait::async_trait;
-use onceward_core::{JournalId, Result, Seq};
-use onceward_store::{Archive, LEAF_EVERY, Leaf, Memo, Order, SealRow, Store, Unsealed};
+use onceward_core::{JournalId, Result, Seq, Timestamp};
+use onceward_store::{Archive, IncidentRow, LEAF_EVERY, Leaf, Memo, Order, SealRow, Store, Unsealed};
 
 use super::disk::Disk;
 use super::process::{Process, unsimulated};
@@ -76,6 +76,10 @@ impl Archive for Process {
     }
 
     async fn forks(&self, _: &JournalId) -> Result<Vec<JournalId>> {
+        Err(unsimulated())
+    }
+
+    async fn incidents(&self, _: Timestamp, _: u64, _: usize) -> Result<Vec<IncidentRow>> {
         Err(unsimulated())
     }
 

@@ -269,6 +269,8 @@ fn every_seed_keeps_the_guarantees() {
             "key.",
             "server.",
             "webhook.",
+            "nonce.",
+            "effect.discrepancy",
             "ledger.rotated",
             "ledger.key_retired",
             "journal.erased",

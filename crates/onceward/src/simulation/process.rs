@@ -8,7 +8,9 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
-use onceward_store::{Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
+use onceward_store::{
+    Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
+};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -148,11 +150,15 @@ impl Store for Process {
         self.visit(|| self.world.disk.lock().claim(claim)).await
     }
 
-    async fn attend(&self, _: &WorkerRow, _: Duration) -> Result<()> {
+    async fn attend(&self, _: Seq, _: Option<&WorkerRow>, _: Duration, _: bool) -> Result<()> {
         self.visit(|| ()).await
     }
 
-    async fn workers(&self) -> Result<Vec<WorkerRow>> {
+    async fn dismiss(&self, _: Seq) -> Result<()> {
+        self.visit(|| ()).await
+    }
+
+    async fn attendance(&self, _: bool) -> Result<Vec<Attendance>> {
         Ok(Vec::new())
     }
 

@@ -149,7 +149,7 @@ fn calls_that_outlive_a_retry_keep_their_order() {
 }
 
 fn naps(turns: u64, each: Duration) -> Code {
-    Loop { turns, turn: Box::new(Sleep(each)) }
+    Loop { turns, turn: Box::new(Sleep(each)), reconciles: false, max_age: None }
 }
 
 #[test]
@@ -204,7 +204,7 @@ fn a_call_that_was_held_by_a_branch_goes_on_when_the_branch_loses() {
 
 #[test]
 fn a_replay_check_lets_either_branch_win_a_race_that_was_never_decided() {
-    let steps = Loop { turns: 2, turn: Box::new(Step { retries: 0, caught: true }) };
+    let steps = Loop { turns: 2, turn: Box::new(Step { retries: 0, caught: true }), reconciles: false, max_age: None };
     tell(InOrder(vec![First(vec![steps, Sleep(ms(20_000))])]), async |it| {
         it.stall("first.decided", Stall::Refused);
         it.go().await;

@@ -260,3 +260,22 @@ async fn a_number_that_json_would_lose_is_refused_with_its_path() {
         |cx: Context, _| async move { cx.step("score", ()).run(|()| async { Ok(vec![None, Some(f64::NAN)]) }).await };
     assert!(matches!(Bench::new().await.run(agent).await, Err(Error::Invalid(why)) if why.contains("value[1]")));
 }
+
+#[tokio::test]
+async fn a_resumed_loop_decides_again_from_what_it_finds() {
+    let bench = Bench::new().await;
+    let trader = |cx: Context, world: World| async move {
+        let turn = |cx: Context, balance: u64| {
+            let world = world.clone();
+            async move {
+                let amount = cx.step("decide", balance).run(|balance| async move { Ok(balance / 2) }).await?;
+                world.stop_once().await;
+                let order = move |_, amount: u64| std::future::ready(Ok(world.note(amount)));
+                cx.effect("order", amount).run(order).await.map(|_| Flow::Done(amount))
+            }
+        };
+        cx.loop_("trade", 100).reconcile(|_| async { Ok(40) }).run(turn).await
+    };
+    assert_eq!(bench.resumed(trader).await, Ok(20));
+    assert_eq!(bench.world.events(), ["stop", "20"]);
+}

@@ -10,7 +10,7 @@ import types
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from .._errors import AlreadyDone, Cancelled, Denied, Expired, Failed, Invalid
+from .._errors import AlreadyDone, Cancelled, Denied, Expired, Failed, Invalid, Stale
 from .._native import Failure, Store
 from .classes import Hints, Misfit, reference
 from .decode import decode
@@ -20,7 +20,7 @@ from .encode import encode
 _SHOWN_CHARACTERS = 4000
 _KEPT_CHARACTERS = 1_000_000
 
-_OWN = {f"onceward.{error.__name__}": error for error in (Invalid, AlreadyDone, Denied, Expired, Cancelled)}
+_OWN = {f"onceward.{error.__name__}": error for error in (Invalid, AlreadyDone, Denied, Expired, Stale, Cancelled)}
 
 
 def encode_error(store: Store, error: BaseException, steps: Sequence[int] = ()) -> Failure:
