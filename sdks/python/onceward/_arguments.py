@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ._errors import Invalid
 from ._native import Store, Value
-from ._values import encode
+from ._values import encode, encode_text
 
 _IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
 _Parameter = inspect.Parameter
@@ -24,7 +24,6 @@ class Parameters:
         self.defaults = {it.name: it.default for it in parameters if it.default is not _Parameter.empty}
         simple = all(it.kind is _Parameter.POSITIONAL_OR_KEYWORD for it in parameters)
         self._positional = list(self.signature.parameters) if simple else None
-        self._records_all = simple and not self.ignored and not self.defaults
         if self.keywords is None and (unknown := self.ignored - self.signature.parameters.keys()):
             raise Invalid(f"ignore names {min(unknown)!r}, which is not a parameter of {name}")
 
@@ -38,8 +37,6 @@ class Parameters:
             given = dict(zip(self._positional, args, strict=True))
         else:
             given = self.bind(args, kwargs).arguments
-        if self._records_all:
-            return given
         if self.keywords in given:
             given[self.keywords] = {key: it for key, it in given[self.keywords].items() if key not in self.ignored}
         return {
@@ -88,15 +85,15 @@ class Parameters:
             return value is default
         try:
             # `==` alone would take [1] for [True].
-            return bool(value == default) and encode(store, value, name).text == encode(store, default, name).text
+            return bool(value == default) and encode_text(store, value, name) == encode_text(store, default, name)
         except Exception:
             return False
 
 
-def has_changed(store: Store, value: Any, before: Value) -> bool:
+def has_changed(store: Store, value: Any, before: str) -> bool:
     """Whether `value` no longer encodes as `before`."""
     try:
-        return not store.writes_as(value, before) and encode(store, value, "").text != before.text
+        return encode_text(store, value, "") != before
     except Invalid:
         return True
 

@@ -5,7 +5,6 @@
 
 mod call;
 mod evm;
-mod json;
 mod op;
 mod policy;
 mod process;
@@ -48,8 +47,6 @@ mod _native {
     #[pymodule_export]
     use super::{command_line, price};
 
-    #[pymodule_export]
-    const SAFE_INTEGER: u64 = super::json::SAFE_INTEGER;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

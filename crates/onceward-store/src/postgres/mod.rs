@@ -8,7 +8,6 @@ mod address;
 mod archive;
 mod committer;
 mod fault;
-mod growth;
 mod pool;
 mod schema;
 mod tls;

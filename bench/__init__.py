@@ -1,1 +1,0 @@
-"""Benchmarks. `docs/performance.md` describes the workloads, and `scripts/bench` runs them."""
