@@ -17,12 +17,16 @@ def think(number):
 
 @ow.agent
 def thinker(number):
+    # A spent budget stops spawns too, so five quick thinkers would keep the other three from starting.
+    world.wait_for("spawned")
     return think(number)
 
 
 @ow.agent
 def panel():
-    return [child.result() for child in [ow.spawn(thinker, number) for number in range(8)]]
+    children = [ow.spawn(thinker, number) for number in range(8)]
+    world.note("spawned")
+    return [child.result() for child in children]
 
 
 @ow.step
