@@ -1,6 +1,11 @@
 //! Keys and secrets. None of them has a `Debug` form that shows it.
+//!
+//! AWS-LC signs, as it is the faster. `ed25519-dalek` checks, as it is the stricter.
 
-use ed25519_dalek::{Signature, Signer, SigningKey, VerifyingKey};
+use std::sync::Arc;
+
+use aws_lc_rs::signature::Ed25519KeyPair;
+use ed25519_dalek::{Signature, SigningKey, VerifyingKey};
 use hmac::{Hmac, KeyInit, Mac};
 use onceward_core::{Digest, JournalId, Seq};
 use serde::{Deserialize, Serialize};
@@ -9,7 +14,7 @@ use sha2::{Digest as _, Sha256};
 /// What the notary holds, and the database never does.
 #[derive(Clone)]
 pub struct NotaryKey {
-    signing: SigningKey,
+    signing: Arc<Ed25519KeyPair>,
     public: PublicKey,
     /// Hashes business keys. It is apart from the signing key so that the hashes outlive a change of that key.
     secret: Secret,
@@ -64,8 +69,9 @@ impl KeyFile {
 impl NotaryKey {
     /// Makes a key from two independent, uniformly random strings.
     pub fn new(seed: [u8; 32], secret: [u8; 32]) -> Self {
-        let signing = SigningKey::from_bytes(&seed);
-        Self { public: PublicKey::new(signing.verifying_key()), signing, secret: Secret(secret) }
+        let public = PublicKey::new(SigningKey::from_bytes(&seed).verifying_key());
+        let signing = Ed25519KeyPair::from_seed_and_public_key(&seed, public.bytes()).expect("any 32 bytes are a seed");
+        Self { signing: Arc::new(signing), public, secret: Secret(secret) }
     }
 
     /// The half that checks signatures.
@@ -84,7 +90,7 @@ impl NotaryKey {
     }
 
     pub(crate) fn sign(&self, message: &[u8]) -> Vec<u8> {
-        self.signing.sign(message).to_bytes().to_vec()
+        self.signing.sign(message).as_ref().to_vec()
     }
 }
 

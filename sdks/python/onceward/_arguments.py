@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from ._errors import Invalid
 from ._native import Store, Value
-from ._values import encode, encode_text
+from ._values import encode
 
 _IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
 _Parameter = inspect.Parameter
@@ -24,6 +24,7 @@ class Parameters:
         self.defaults = {it.name: it.default for it in parameters if it.default is not _Parameter.empty}
         simple = all(it.kind is _Parameter.POSITIONAL_OR_KEYWORD for it in parameters)
         self._positional = list(self.signature.parameters) if simple else None
+        self._records_all = simple and not self.ignored and not self.defaults
         if self.keywords is None and (unknown := self.ignored - self.signature.parameters.keys()):
             raise Invalid(f"ignore names {min(unknown)!r}, which is not a parameter of {name}")
 
@@ -37,6 +38,8 @@ class Parameters:
             given = dict(zip(self._positional, args, strict=True))
         else:
             given = self.bind(args, kwargs).arguments
+        if self._records_all:
+            return given
         if self.keywords in given:
             given[self.keywords] = {key: it for key, it in given[self.keywords].items() if key not in self.ignored}
         return {
@@ -85,15 +88,15 @@ class Parameters:
             return value is default
         try:
             # `==` alone would take [1] for [True].
-            return bool(value == default) and encode_text(store, value, name) == encode_text(store, default, name)
+            return bool(value == default) and encode(store, value, name).text == encode(store, default, name).text
         except Exception:
             return False
 
 
-def has_changed(store: Store, value: Any, before: str) -> bool:
+def has_changed(store: Store, value: Any, before: Value) -> bool:
     """Whether `value` no longer encodes as `before`."""
     try:
-        return encode_text(store, value, "") != before
+        return not store.writes_as(value, before) and encode(store, value, "").text != before.text
     except Invalid:
         return True
 

@@ -143,7 +143,7 @@ class Invocation:
         except Exception as error:
             self.original = error
         self._crash_if_asked(recorded=False)
-        if can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded.text):
+        if can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded):
             if key is None:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
             # It may have happened, so the agent must not take this for its failure, nor a retry send the change.

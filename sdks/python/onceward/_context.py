@@ -61,7 +61,7 @@ class InAgent:
         return self.drive.driver.call(self.place, policy, name, args, ordered)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class InCall:
     """Inside the function of a step or an effect. Only an effect has a key, and a lookup has no execution."""
 
@@ -85,8 +85,10 @@ class at:
 
     def __exit__(self, *_: object) -> None:
         # A coroutine that is collected unfinished is unwound in somebody else's context.
-        with contextlib.suppress(ValueError):
+        try:
             current.reset(self._token)
+        except ValueError:
+            return
 
 
 def in_agent(name: str) -> InAgent:

@@ -15,7 +15,7 @@ from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._native import Policy, Store, Turn, Value
 from ._options import Duration, count, millis, name_of
 from ._schema import Shape
-from ._values import Hints, Misfit, decode, encode, encode_error
+from ._values import Hints, Misfit, decode, encode, encode_error, encode_plain
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -89,6 +89,9 @@ class _States:
         self.schema = store.plain_value(self.shape.schema)
 
     def write(self, state: object) -> Value:
+        if self.shape.is_plain and (plain := encode_plain(self.store, state, self.what)):
+            self.shape.check_plain(state)
+            return plain
         encoded = encode(self.store, state, self.what)
         # Validators may change what they are given, so they get a copy.
         self.shape.check(decode(encoded.text, self.hints))

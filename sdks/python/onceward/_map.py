@@ -14,7 +14,7 @@ from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, in_thread, is_async
 from ._native import Place, Policy, Value
 from ._options import count, name_of
-from ._values import Hints, decode, encode, encode_text
+from ._values import Hints, decode, encode
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -91,7 +91,7 @@ class _Batch:
             await self.mode.wait(self.call.end_item(index, result))
 
     async def _result_of(self, item: object) -> Value:
-        before = encode_text(self.store, item, "the item") if can_change([item]) else None
+        before = encode(self.store, item, "the item") if can_change([item]) else None
         if self.mode.ordered and not is_async(self.function):
             # A plain function would block the loop. It may also be a lambda that only makes a coroutine.
             result = await asyncio.to_thread(self.function, item)

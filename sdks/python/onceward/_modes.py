@@ -5,6 +5,7 @@ suspends, so `complete` can run it with no event loop.
 """
 
 import asyncio
+import collections
 import contextvars
 import functools
 import inspect
@@ -109,11 +110,35 @@ class _Listener:
         self.tokens = itertools.count()
         self.waiters: dict[int, asyncio.Future[None]] = {}
         loop.add_reader(self.bell.fileno(), self.wake)
+        # The tasks that wait for the loop to settle, each with the round at which it stops waiting.
+        self.settling: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
+        self.round = 0
 
     def wake(self) -> None:
         for token in self.bell.drain():
             if (waiter := self.waiters.get(token)) and not waiter.done():
                 waiter.set_result(None)
+
+    def settled(self, loop: asyncio.AbstractEventLoop) -> asyncio.Future[None]:
+        """All such tasks share one watch. If each took rounds by itself, each would keep the others waiting."""
+        if not self.settling:
+            loop.call_soon(self._watch, loop)
+        self.settling.append((self.round + _SETTLING_ROUNDS, waiter := loop.create_future()))
+        return waiter
+
+    def _watch(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.round += 1
+        is_quiet = _is_quiet(loop)
+        while self.settling and (is_quiet or self.settling[0][0] <= self.round):
+            if not (waiter := self.settling.popleft()[1]).done():
+                waiter.set_result(None)
+        if self.settling:
+            loop.call_soon(self._watch, loop)
+
+
+def _is_quiet(loop: asyncio.AbstractEventLoop) -> bool:
+    """The standard loop shows when nothing else is ready to run. With any other, all the rounds are taken."""
+    return not getattr(loop, "_ready", True)
 
 
 class _Awaiting:
@@ -122,9 +147,12 @@ class _Awaiting:
     def __init__(self) -> None:
         self._listeners = weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Listener]()
 
+    def _listener(self, loop: asyncio.AbstractEventLoop) -> _Listener:
+        return self._listeners.get(loop) or self._listeners.setdefault(loop, _Listener(loop))
+
     async def wait(self, op: Op[T]) -> T:
         loop = asyncio.get_running_loop()
-        listener = self._listeners.get(loop) or self._listeners.setdefault(loop, _Listener(loop))
+        listener = self._listener(loop)
         token = next(listener.tokens)
         if not op.start(listener.bell, token):
             listener.waiters[token] = loop.create_future()
@@ -151,12 +179,11 @@ class _Awaiting:
         return task.result()
 
     async def settle(self) -> None:
-        # The standard loop shows when nothing else is ready to run. With any other, all the rounds are taken.
-        ready = getattr(asyncio.get_running_loop(), "_ready", True)
-        for _ in range(_SETTLING_ROUNDS):
+        loop = asyncio.get_running_loop()
+        if _is_quiet(loop):
             await asyncio.sleep(0)
-            if not ready:
-                break
+        if not _is_quiet(loop):
+            await self._listener(loop).settled(loop)
 
 
 BLOCKING: Mode = _Blocking()

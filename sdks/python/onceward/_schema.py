@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import types
 import typing
 import warnings
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ class Shape:
 
     def __init__(self, annotation: Any, what: str) -> None:
         self.what = what
+        self.is_plain = _is_plain(annotation)
         try:
             self._adapter = _adapter(annotation)
             with warnings.catch_warnings():
@@ -37,13 +39,17 @@ class Shape:
 
         Pydantic trusts an object that already exists, so each object in the state is validated again from its fields.
         """
-        self._compare(state, self.parse(state), "")
+        self.check_plain(state)
         for path, record in _records(state, ""):
             try:
                 self._check_record(record, path)
             except Invalid:
                 if not _survives_its_own_format(record):
                     raise
+
+    def check_plain(self, state: Any) -> None:
+        """The same for a state that has no objects in it."""
+        self._compare(state, self.parse(state), "")
 
     def _check_record(self, record: Any, path: str) -> None:
         cls, fields = type(record), _fields(record)
@@ -82,6 +88,13 @@ class Shape:
 
     def _invalid(self, path: str, why: str) -> Invalid:
         return Invalid(f"{self.what} is invalid at {path or '/'}: {why}")
+
+
+def _is_plain(annotation: Any) -> bool:
+    """Whether it is made of JSON's own types, and so has no validators of the user's."""
+    if typing.get_origin(annotation) in (list, dict, typing.Union, types.UnionType):
+        return all(map(_is_plain, typing.get_args(annotation)))
+    return any(annotation is it for it in (Any, list, dict, *_SCALARS))
 
 
 def _survives_its_own_format(record: Any) -> bool:

@@ -5,6 +5,7 @@
 
 mod call;
 mod evm;
+mod json;
 mod op;
 mod policy;
 mod process;
@@ -47,6 +48,8 @@ mod _native {
     #[pymodule_export]
     use super::{command_line, price};
 
+    #[pymodule_export]
+    const SAFE_INTEGER: u64 = super::json::SAFE_INTEGER;
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
 }

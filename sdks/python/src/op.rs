@@ -74,7 +74,7 @@ impl Op {
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
         let poll = |work: &mut Work| {
             let _inside = self.tasks.enter();
-            work.as_mut().poll(&mut Context::from_waker(&waker))
+            onceward::driver::while_blocked(|| work.as_mut().poll(&mut Context::from_waker(&waker)))
         };
         loop {
             let polled = py.detach(|| match poll(&mut work) {

@@ -13,6 +13,7 @@ use serde_json::json;
 use tokio::runtime::Handle;
 
 use crate::call::Driver;
+use crate::json;
 use crate::op::Op;
 use crate::process::{Opening, Owned};
 use crate::values::{Outcome, Task, Value, raise};
@@ -111,6 +112,16 @@ impl Store {
 
     fn value(&self, text: String) -> PyResult<Value> {
         onceward::Value::parse(text, &self.client()?.options().limits).map(Value).map_err(raise)
+    }
+
+    fn write(&self, data: &Bound<'_, PyAny>, with_tags: bool) -> PyResult<Option<Value>> {
+        // Each of the user's levels may be in a tag.
+        let depth = if with_tags { 3 * (self.max_depth()? + 1) } else { self.max_depth()? };
+        json::of(data, depth, with_tags).map(|text| self.value(text)).transpose()
+    }
+
+    fn writes_as(&self, data: &Bound<'_, PyAny>, value: &Value) -> PyResult<bool> {
+        Ok(json::of(data, self.max_depth()?, false).is_some_and(|text| text == value.0.text()))
     }
 
     fn plain_value(&self, text: &str) -> PyResult<Value> {

@@ -3,8 +3,12 @@
 //! A rolling hash picks *anchors* by content, so the same text has the same anchors wherever it sits. A shared anchor
 //! is only a hint: the bytes round it are compared, and the match is grown both ways. None of this is part of the
 //! format.
+//!
+//! Most of a long history is one match. The search skips over that, and only a sample of it gets anchors, so packing
+//! costs little more than comparing.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::Range;
 
 use onceward_core::Seq;
 
@@ -16,6 +20,12 @@ const MIN_MATCH_BYTES: usize = 48;
 const MIN_SAVED_BYTES: usize = 160;
 /// Recent texts are kept up to this many bytes, or a few times the largest of them.
 const WINDOW_BYTES: usize = 1 << 20;
+/// A match that is longer than this is sampled: the first `SAMPLE_BYTES` of each such stretch of it get anchors.
+const STRIDE_BYTES: usize = 4096;
+const SAMPLE_BYTES: usize = 384;
+
+/// A place in a text, and the hash of the bytes before it.
+type Anchor = (usize, u64);
 
 /// How long a chain of splices a text of `len` bytes may stand on. Breaking a chain costs the text once more, so this
 /// adds at most 256 bytes to the average link.
@@ -50,8 +60,7 @@ struct Shared<'a> {
 impl Packer {
     /// The stored form of the payload of entry `seq`.
     pub fn pack(&mut self, seq: Seq, text: Vec<u8>) -> Vec<u8> {
-        let anchors = anchors(&text);
-        let shared = self.shared(&text, &anchors);
+        let (shared, anchors) = self.shared(&text);
         let (depth, stored) = if shared.iter().map(|range| range.len).sum::<usize>() < MIN_SAVED_BYTES {
             (0, write_whole(&text))
         } else {
@@ -64,7 +73,7 @@ impl Packer {
 
     /// Lets later payloads borrow from one that has been read back.
     pub fn remember(&mut self, seq: Seq, stored: &Stored, text: Vec<u8>) {
-        let anchors = anchors(&text);
+        let anchors: Vec<_> = anchors(&text, 0..text.len()).collect();
         self.keep(Recent { seq, depth: stored.depth, text }, &anchors);
     }
 
@@ -77,9 +86,12 @@ impl Packer {
         self.recent.get(self.recent.binary_search_by_key(&seq, |recent| recent.seq).ok()?)
     }
 
-    fn shared(&self, text: &[u8], anchors: &[(usize, u64)]) -> Vec<Shared<'_>> {
-        let mut found: Vec<Shared<'_>> = Vec::new();
-        for &(at, hash) in anchors {
+    /// What `text` shares with recent ones, and the anchors by which later ones will find it.
+    fn shared(&self, text: &[u8]) -> (Vec<Shared<'_>>, Vec<Anchor>) {
+        let (mut found, mut seen) = (Vec::<Shared<'_>>::new(), Vec::new());
+        let mut search = anchors(text, 0..text.len());
+        while let Some((at, hash)) = search.next() {
+            seen.push((at, hash));
             let covered = found.last().map_or(0, |last| last.at + last.len);
             if at < covered {
                 continue;
@@ -98,11 +110,16 @@ impl Packer {
             }
             let behind = behind.min(at - found.last().map_or(0, |last| last.at + last.len));
             found.push(Shared { at: at - behind, len: behind + ahead, source, offset: offset - behind });
+            if ahead > STRIDE_BYTES {
+                let starts = (at..at + ahead - SAMPLE_BYTES).step_by(STRIDE_BYTES);
+                seen.extend(starts.flat_map(|start| anchors(text, start..start + SAMPLE_BYTES)));
+                search = anchors(text, at + ahead - SAMPLE_BYTES..text.len());
+            }
         }
-        found
+        (found, seen)
     }
 
-    fn keep(&mut self, recent: Recent, anchors: &[(usize, u64)]) {
+    fn keep(&mut self, recent: Recent, anchors: &[Anchor]) {
         if anchors.is_empty() {
             return;
         }
@@ -133,18 +150,16 @@ fn pieces(text: &[u8], shared: &[Shared<'_>]) -> Vec<Piece> {
     pieces
 }
 
-/// About one place in 64, chosen by the 32 bytes before it, with their hash.
-fn anchors(text: &[u8]) -> Vec<(usize, u64)> {
-    let mut anchors = Vec::new();
-    let (mut hash, mut earliest) = (0u64, 32);
-    for (at, &byte) in text.iter().enumerate() {
+/// About one place in 64 of `range`, chosen by the 32 bytes before it.
+fn anchors(text: &[u8], range: Range<usize>) -> impl Iterator<Item = Anchor> {
+    let (mut hash, mut earliest) = (0u64, range.start + 32);
+    range.clone().zip(&text[range]).filter_map(move |(at, &byte)| {
         hash = (hash << 2).wrapping_add(GEAR[usize::from(byte)]);
-        if hash >> 58 == 0 && at >= earliest {
-            anchors.push((at, hash));
+        (hash >> 58 == 0 && at >= earliest).then(|| {
             earliest = at + 24;
-        }
-    }
-    anchors
+            (at, hash)
+        })
+    })
 }
 
 /// A well-mixed number for each byte, from SplitMix64.

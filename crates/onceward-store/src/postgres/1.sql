@@ -144,8 +144,45 @@ CREATE TABLE @.memos (
 CREATE INDEX ON @.memos (made_ms);
 CREATE INDEX ON @.memos (about);
 
-CREATE FUNCTION @.now_ms() RETURNS bigint LANGUAGE sql AS
-    'SELECT floor(date_part(''epoch'', clock_timestamp()) * 1000)::bigint';
+-- Functions are in PL/pgSQL, which is parsed once a connection and not at each call.
+CREATE FUNCTION @.now_ms() RETURNS bigint LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN floor(date_part('epoch', clock_timestamp()) * 1000)::bigint;
+END
+$$;
+
+-- Whatever the database is set to, a commit that calls this waits for its disk and for any synchronous replica's, and
+-- says so if that wait is cut short.
+CREATE FUNCTION @.durably() RETURNS text LANGUAGE plpgsql AS $$
+BEGIN
+    IF current_setting('synchronous_commit') NOT IN ('on', 'remote_apply') THEN
+        PERFORM set_config('synchronous_commit', 'on', true);
+    END IF;
+    RETURN set_config('client_min_messages', 'warning', true);
+END
+$$;
+
+-- Adds one entry to each journal that has the length and the term that are given, and returns those entries' tokens.
+-- It passes over a journal that is locked, and so cannot wait in a circle.
+CREATE FUNCTION @.grow(names text[], seqs bigint[], terms bigint[], times bigint[], tokens bigint[], envelopes bytea[],
+    payloads bytea[]) RETURNS bigint[]
+LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    made bigint[];
+BEGIN
+    WITH grown AS (
+        UPDATE @.journals SET len = len + 1, updated_ms = times[n], unsealed = coalesce(unsealed, len)
+        FROM generate_subscripts(names, 1) AS n,
+            LATERAL (SELECT id AS locked FROM @.journals WHERE name = names[n] FOR UPDATE SKIP LOCKED) AS free
+        WHERE id = locked AND len = seqs[n] AND terms[n] = (SELECT len FROM @.journals WHERE name = 'ledger')
+        RETURNING id, n
+    ), added AS (
+        INSERT INTO @.entries SELECT id, seqs[n], tokens[n], envelopes[n], payloads[n] FROM grown RETURNING token
+    )
+    SELECT ARRAY(SELECT token FROM added) INTO made;
+    RETURN made;
+END
+$$;
 
 -- Compares and appends, for each of `requests`. A write's entries are a slice of `envelopes` and `payloads`, and a memo's
 -- seal and reply are one item of each. A batch of chunks or a notice is one of `payloads`.

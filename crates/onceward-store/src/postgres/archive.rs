@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use onceward_core::{Digest, JournalId, Result, Seq, Timestamp};
 use tokio_postgres::types::Type;
 
-use super::committer::{Committer, DURABLY};
+use super::committer::Committer;
 use super::pool::Parameter;
 use super::{Cells, Postgres, int, name, text};
 use crate::archive::LEAF_EVERY;
@@ -48,7 +48,7 @@ impl Archive for Postgres {
             (&seqs, Type::INT8_ARRAY),
             (&hashes, Type::BYTEA_ARRAY),
         ];
-        let sql = format!("SELECT @.extend($1, $2, $3, $4, $5), {DURABLY}");
+        let sql = "SELECT @.extend($1, $2, $3, $4, $5), @.durably()";
         Ok(self.select(&sql, &values, |row| row.get::<bool>(0)).await? == [true])
     }
 

@@ -13,6 +13,7 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_postgres::types::{self, Type};
 
+use super::growth::Growth;
 use super::pool::{Parameter, Pool};
 use super::{fault, millis};
 use crate::{Chunks, Listing, Memo, NOTICE_LIFETIME, Write, bounded};
@@ -23,18 +24,24 @@ const LANES: usize = 2;
 const MAX_REQUESTS: usize = 512;
 const MAX_BYTES: usize = 16 << 20;
 
-/// Whatever the database is set to, a commit that selects this waits for its disk and for any synchronous replica's,
-/// and says so if that wait is cut short.
-pub(super) const DURABLY: &str = "CASE WHEN current_setting('synchronous_commit') NOT IN ('on', 'remote_apply')
-        THEN set_config('synchronous_commit', 'on', true) END,
-    set_config('client_min_messages', 'warning', true)";
-
-struct Request {
-    writes: Vec<Write>,
-    memo: Option<Memo>,
-    token: i64,
+pub(super) struct Request {
+    pub(super) writes: Vec<Write>,
+    pub(super) memo: Option<Memo>,
+    pub(super) token: i64,
     deadline: Instant,
     reply: oneshot::Sender<Result<bool>>,
+}
+
+impl Request {
+    fn bytes(&self) -> usize {
+        let of_write = |write: &Write| {
+            let entries = write.entries.iter().map(|(envelope, payload)| envelope.len() + payload.len());
+            let (chunks, notices) =
+                (write.chunks.iter().map(|it| it.data.len()), write.notices.iter().map(String::len));
+            entries.chain(chunks).chain(notices).sum::<usize>()
+        };
+        self.writes.iter().map(of_write).chain(self.memo.iter().map(|memo| memo.reply.len())).sum()
+    }
 }
 
 pub(super) struct Committer {
@@ -64,21 +71,38 @@ async fn dispatch(pool: Arc<Pool>, mut requests: mpsc::UnboundedReceiver<Request
     while let Ok(lane) = Arc::clone(&lanes).acquire_owned().await
         && let Some(first) = requests.recv().await
     {
-        let (pool, deadline, mut batch) = (Arc::clone(&pool), first.deadline, Batch::default());
-        batch.add(first);
-        while batch.replies.len() < MAX_REQUESTS
-            && batch.bytes < MAX_BYTES
+        let (pool, deadline, mut bytes, mut taken) = (Arc::clone(&pool), first.deadline, first.bytes(), vec![first]);
+        while taken.len() < MAX_REQUESTS
+            && bytes < MAX_BYTES
             && let Ok(request) = requests.try_recv()
         {
-            batch.add(request);
+            bytes += request.bytes();
+            taken.push(request);
         }
         tokio::spawn(async move {
-            let made = batch.commit(&pool, deadline).await;
+            commit(&pool, deadline, taken).await;
             drop(lane);
-            for (index, reply) in batch.replies.into_iter().enumerate() {
-                reply.send(made.as_ref().map(|made| made[index]).map_err(Clone::clone)).ok();
-            }
         });
+    }
+}
+
+async fn commit(pool: &Pool, deadline: Instant, requests: Vec<Request>) {
+    let grown = match Growth::of(&requests) {
+        Some(growth) => growth.commit(pool, deadline).await,
+        None => Ok(Vec::new()),
+    };
+    let mut batch = Batch::default();
+    for request in requests {
+        match grown.as_ref().map(|tokens| tokens.contains(&request.token)) {
+            Ok(false) => batch.add(request),
+            made => drop(request.reply.send(made.map_err(Clone::clone))),
+        }
+    }
+    if !batch.replies.is_empty() {
+        let made = batch.commit(pool, deadline).await;
+        for (index, reply) in batch.replies.into_iter().enumerate() {
+            reply.send(made.as_ref().map(|made| made[index]).map_err(Clone::clone)).ok();
+        }
     }
 }
 
@@ -89,7 +113,6 @@ struct Batch {
     requests: Vec<Json>,
     envelopes: Vec<Vec<u8>>,
     payloads: Vec<Vec<u8>>,
-    bytes: usize,
     replies: Vec<oneshot::Sender<Result<bool>>>,
 }
 
@@ -109,7 +132,6 @@ impl Batch {
     fn keep(&mut self, items: impl IntoIterator<Item = (Vec<u8>, Vec<u8>)>) -> usize {
         let first = self.envelopes.len() + 1;
         for (envelope, payload) in items {
-            self.bytes += envelope.len() + payload.len();
             self.envelopes.push(envelope);
             self.payloads.push(payload);
         }
@@ -191,8 +213,8 @@ impl Batch {
             (&self.envelopes, Type::BYTEA_ARRAY),
             (&self.payloads, Type::BYTEA_ARRAY),
         ];
-        let sql = format!("SELECT @.append($1, $2, $3, $4), {DURABLY}, @.now_ms()");
-        let rows = pool.query_until(deadline, &sql, &values).await?;
+        let sql = "SELECT @.append($1, $2, $3, $4), @.durably(), @.now_ms()";
+        let rows = pool.query_until(deadline, sql, &values).await?;
         let made = rows.first().and_then(|row| row.try_get::<_, Vec<bool>>(0).ok());
         made.filter(|made| made.len() == self.replies.len()).ok_or_else(|| fault::unreadable(&pool.address))
     }

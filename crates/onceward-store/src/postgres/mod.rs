@@ -8,6 +8,7 @@ mod address;
 mod archive;
 mod committer;
 mod fault;
+mod growth;
 mod pool;
 mod schema;
 mod tls;

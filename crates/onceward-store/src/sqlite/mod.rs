@@ -27,6 +27,7 @@ use rusqlite::Connection;
 use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
+pub use self::writer::while_blocked;
 use crate::records::Query;
 use crate::{Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 
@@ -72,6 +73,17 @@ impl Sqlite {
         let found = tokio::task::spawn_blocking(move || query(&reader.lock())).await;
         found.map_err(|_| fault::closed(&self.path))?.map_err(|error| fault::of(&self.path, &error))
     }
+
+    /// The same for so little work that going to another thread would be most of it.
+    async fn look_up<T: Send + 'static>(
+        &self,
+        query: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        if let Some(db) = self.reader.try_lock() {
+            return query(&db).map_err(|error| fault::of(&self.path, &error));
+        }
+        self.query(query).await
+    }
 }
 
 #[async_trait]
@@ -82,12 +94,12 @@ impl Store for Sqlite {
     }
 
     async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
-        self.query(move |db| queries::memo(db, key)).await
+        self.look_up(move |db| queries::memo(db, key)).await
     }
 
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
         let journal = journal.clone();
-        self.query(move |db| queries::head(db, &journal)).await
+        self.look_up(move |db| queries::head(db, &journal)).await
     }
 
     async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {
@@ -121,12 +133,7 @@ impl Store for Sqlite {
         let look = move |db: &Connection| {
             Ok((queue::dead_holders(db, |holder| holders.is_alive(holder))?, queue::due(db, &looking)?))
         };
-        // It is so little work that going to another thread would be most of it.
-        let here = self.reader.try_lock().map(|db| look(&db).map_err(|error| fault::of(&self.path, &error)));
-        let (dead, due) = match here {
-            Some(found) => found?,
-            None => self.query(look).await?,
-        };
+        let (dead, due) = self.look_up(look).await?;
         if dead.is_empty() && due.is_empty() {
             return Ok(Vec::new());
         }

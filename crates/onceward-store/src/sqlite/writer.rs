@@ -1,14 +1,22 @@
 //! Group commit. One thread takes every request that is queued, and makes them durable with one sync. There is no
 //! timer: a lone request is committed at once, and batches form by themselves while the disk is busy.
+//!
+//! Waking that thread, and being woken by it, can cost as much as the sync. So a caller that [has nothing else to
+//! do](while_blocked) commits for itself, if nobody else is writing.
 
+use std::cell::Cell;
 use std::path::PathBuf;
-use std::sync::mpsc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use onceward_core::Result;
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::oneshot;
 
+use super::open::BUSY_TIMEOUT;
 use super::{Retirement, fault};
 
 /// Bounds how long other processes wait for the write lock.
@@ -18,27 +26,55 @@ const MAX_BATCH: usize = 1024;
 type Change = Box<dyn FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<()> + Send>;
 type Request = (Change, oneshot::Sender<Result<()>>);
 
+thread_local!(static IS_BLOCKED: Cell<bool> = const { Cell::new(false) });
+
+/// Calls `poll`, which polls a future that this thread is blocked on. That future may then use the thread for one
+/// commit at a time, though never to wait for another process.
+pub fn while_blocked<T>(poll: impl FnOnce() -> T) -> T {
+    let was = IS_BLOCKED.replace(true);
+    let polled = poll();
+    IS_BLOCKED.set(was);
+    polled
+}
+
 pub(super) struct Writer {
-    path: PathBuf,
+    desk: Arc<Desk>,
     running: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,
+}
+
+struct Desk {
+    path: PathBuf,
+    db: Mutex<Connection>,
+    /// The requests that have been queued, and are not yet committed.
+    queued: AtomicUsize,
+}
+
+impl Desk {
+    fn serve(&self, requests: &mpsc::Receiver<Request>) {
+        while let Ok(first) = requests.recv() {
+            let db = self.db.lock();
+            let (changes, replies): (Vec<_>, Vec<_>) =
+                [first].into_iter().chain(requests.try_iter()).take(MAX_BATCH).unzip();
+            let make = |db: &Connection, retirement: Option<&Retirement>| {
+                changes.into_iter().try_for_each(|change| change(db, retirement))
+            };
+            let outcome = Transaction::begin(&db).and_then(|it| it.commit(make));
+            drop(db);
+            self.queued.fetch_sub(replies.len(), SeqCst);
+            let outcome = outcome.map_err(|error| fault::of(&self.path, &error));
+            replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
+        }
+    }
 }
 
 impl Writer {
     pub(super) fn start(path: PathBuf, db: Connection) -> Result<Self> {
-        let (queue, requests) = mpsc::channel::<Request>();
-        let file = path.clone();
-        let serve = move || {
-            while let Ok(first) = requests.recv() {
-                let (changes, replies): (Vec<_>, Vec<_>) =
-                    [first].into_iter().chain(requests.try_iter()).take(MAX_BATCH).unzip();
-                // Dying before this returns leaves all of the batch or none, and none of it acknowledged.
-                let outcome = commit(&db, changes).map_err(|error| fault::of(&file, &error));
-                replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
-            }
-        };
-        let thread = std::thread::Builder::new().name("onceward-sqlite".to_owned()).spawn(serve);
-        let thread = thread.map_err(|error| fault::of_io(&path, &error))?;
-        Ok(Self { path, running: Some((queue, thread)) })
+        let (queue, requests) = mpsc::channel();
+        let desk = Arc::new(Desk { path, db: Mutex::new(db), queued: AtomicUsize::new(0) });
+        let its_desk = Arc::clone(&desk);
+        let thread = std::thread::Builder::new().name("onceward-sqlite".to_owned());
+        let thread = thread.spawn(move || its_desk.serve(&requests));
+        Ok(Self { running: Some((queue, thread.map_err(|error| fault::of_io(&desk.path, &error))?)), desk })
     }
 
     /// Commits `change`. Once this has been polled, dropping it does not take the change back.
@@ -46,38 +82,37 @@ impl Writer {
         &self,
         change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.send(|db, retirement| retirement.map_or_else(|| change(db).map(Ok), |it| Ok(Err(it.refusal())))).await?
+        self.make(|db, retirement| retirement.map_or_else(|| change(db).map(Ok), |it| Ok(Err(it.refusal())))).await?
     }
 
     pub(super) async fn submit_even_if_retired<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Connection) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        self.send(|db, _| change(db)).await
+        self.make(|db, _| change(db)).await
     }
 
-    async fn send<T: Send + 'static>(
+    async fn make<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
+        let Desk { path, db, queued } = &*self.desk;
+        if IS_BLOCKED.get()
+            && queued.load(SeqCst) == 0
+            && let Some(db) = db.try_lock()
+            && let Ok(transaction) = Transaction::begin_at_once(&db)
+        {
+            return transaction.commit(change).map_err(|error| fault::of(path, &error));
+        }
         let ((found, finding), (reply, replied)) = (oneshot::channel(), oneshot::channel());
         let change: Change = Box::new(|db, retirement| change(db, retirement).map(|it| drop(found.send(it))));
         if let Some((queue, _)) = &self.running {
+            queued.fetch_add(1, SeqCst);
             queue.send((change, reply)).ok();
         }
-        replied.await.map_err(|_| fault::closed(&self.path))??;
-        finding.await.map_err(|_| fault::closed(&self.path))
+        replied.await.map_err(|_| fault::closed(path))??;
+        finding.await.map_err(|_| fault::closed(path))
     }
-}
-
-fn commit(db: &Connection, changes: Vec<Change>) -> rusqlite::Result<()> {
-    db.prepare_cached("BEGIN IMMEDIATE")?.execute([])?;
-    let made = Retirement::read(db).and_then(|it| changes.into_iter().try_for_each(|change| change(db, it.as_ref())));
-    let outcome = made.and_then(|()| db.prepare_cached("COMMIT")?.execute([]).map(drop));
-    if !db.is_autocommit() {
-        db.execute_batch("ROLLBACK").ok();
-    }
-    outcome
 }
 
 impl Drop for Writer {
@@ -85,6 +120,39 @@ impl Drop for Writer {
         if let Some((queue, thread)) = self.running.take() {
             drop(queue);
             thread.join().ok();
+        }
+    }
+}
+
+/// The write lock. Unlike rusqlite's own transaction, it does not compile its statements each time.
+struct Transaction<'a>(&'a Connection);
+
+impl<'a> Transaction<'a> {
+    fn begin(db: &'a Connection) -> rusqlite::Result<Self> {
+        db.prepare_cached("BEGIN IMMEDIATE")?.execute([]).map(|_| Self(db))
+    }
+
+    /// Fails if another process has the lock.
+    fn begin_at_once(db: &'a Connection) -> rusqlite::Result<Self> {
+        db.busy_timeout(Duration::ZERO)?;
+        let begun = Self::begin(db);
+        db.busy_timeout(BUSY_TIMEOUT).and(begun)
+    }
+
+    /// Dying before this returns leaves all that `make` wrote or none of it, and none of it acknowledged.
+    fn commit<T>(
+        self,
+        make: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T>,
+    ) -> rusqlite::Result<T> {
+        let made = make(self.0, Retirement::read(self.0)?.as_ref())?;
+        self.0.prepare_cached("COMMIT")?.execute([]).map(|_| made)
+    }
+}
+
+impl Drop for Transaction<'_> {
+    fn drop(&mut self) {
+        if !self.0.is_autocommit() {
+            self.0.execute_batch("ROLLBACK").ok();
         }
     }
 }

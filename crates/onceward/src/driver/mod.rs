@@ -34,6 +34,8 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
+pub use onceward_store::while_blocked;
+
 pub use self::call::Call;
 pub use self::frame::{LoopAt, Turn};
 pub use self::meter::{Execution, Tolls};

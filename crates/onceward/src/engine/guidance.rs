@@ -1,5 +1,7 @@
 //! Telling a caller what to do next, on the assumption that it remembers nothing and reads only what is in front of it.
 
+use std::sync::LazyLock;
+
 use onceward_core::access::Caller;
 use onceward_core::record::{Decision, Record, RecordStatus, Verb};
 use onceward_core::{Json, RecordId};
@@ -7,6 +9,12 @@ use schemars::generate::SchemaSettings;
 use serde_json::json;
 
 use crate::operation::NextStep;
+
+/// The schema of each action's body.
+static BODIES: LazyLock<Vec<(Verb, Json)>> = LazyLock::new(|| {
+    let settings = SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true);
+    Verb::ALL.iter().map(|verb| (*verb, verb.schema(&mut settings.clone().into_generator()).to_value())).collect()
+});
 
 pub(super) fn href(id: &RecordId) -> String {
     format!("/v1/records/{id}")
@@ -44,8 +52,7 @@ pub(super) fn next_steps(
 }
 
 fn step(id: &RecordId, record: &Record, verb: Verb) -> NextStep {
-    let mut generator = SchemaSettings::draft2020_12().with(|it| it.inline_subschemas = true).into_generator();
-    let mut body = verb.schema(&mut generator).to_value();
+    let mut body = BODIES.iter().find(|(of, _)| *of == verb).map(|(_, body)| body.clone()).unwrap_or_default();
     let evidence = record.terms.as_ref().and_then(|terms| terms.contract.evidence_schema.as_ref());
     match verb {
         Verb::Verdict => body["properties"]["completion"]["const"] = json!(record.completion.as_ref().map(|it| it.seq)),

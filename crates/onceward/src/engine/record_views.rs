@@ -36,8 +36,11 @@ impl Engine {
     async fn due(&self, except: Option<&RecordId>) -> Result<(u64, Option<RecordId>)> {
         let turn = Some(Turn::Of(self.caller.name.clone()));
         let filter = RecordFilter { turn, party: None, except: except.cloned(), ..self.visible() };
-        let Some((_, first)) = self.store.records(filter.clone(), 1).await?.pop() else { return Ok((0, None)) };
-        Ok((self.store.count_records(filter).await?.max(1), Some(first)))
+        // Most callers have few, which one query both counts and finds.
+        let oldest = self.store.records(filter.clone(), MAX_PAGE).await?;
+        let count =
+            if oldest.len() < MAX_PAGE { oldest.len() as u64 } else { self.store.count_records(filter).await?.max(1) };
+        Ok((count, oldest.into_iter().next().map(|(_, first)| first)))
     }
 
     /// What is left for the caller, beginning with `record` if it can see that.

@@ -2,7 +2,7 @@
 
 from .classes import Hints, Misfit
 from .decode import decode
-from .encode import encode, encode_text
+from .encode import encode, encode_plain
 from .errors import decode_error, encode_error
 
-__all__ = ["Hints", "Misfit", "decode", "decode_error", "encode", "encode_error", "encode_text"]
+__all__ = ["Hints", "Misfit", "decode", "decode_error", "encode", "encode_error", "encode_plain"]

@@ -20,6 +20,9 @@ _Tag = dict[str, Any]
 
 def decode(text: str, hints: Hints) -> Any:
     """The value that `text` encodes. Raises `Misfit` if today's classes cannot hold it."""
+    # One character is found far faster than three.
+    if "$" not in text or '"$"' not in text:
+        return json.loads(text)
 
     def untag(tag: _Tag) -> Any:
         if "$" not in tag:
@@ -29,7 +32,7 @@ def decode(text: str, hints: Hints) -> Any:
         except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
             raise Misfit(f"its {tag.get('class', tag['$'])} cannot be rebuilt: {error!r}") from None
 
-    return json.loads(text, object_hook=untag) if '"$"' in text else json.loads(text)
+    return json.loads(text, object_hook=untag)
 
 
 def _with_class(tag: _Tag, hints: Hints) -> Any:

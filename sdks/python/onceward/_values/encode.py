@@ -14,10 +14,9 @@ from decimal import Decimal
 from typing import Any
 
 from .._errors import Invalid
-from .._native import Store, Value
+from .._native import SAFE_INTEGER, Store, Value
 from .classes import field_names, is_model, is_named_tuple, is_record, is_textual, reference
 
-_SAFE_INTEGER = 2**53 - 1
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
 
@@ -29,16 +28,28 @@ class _Refused(Exception):
 
 def encode(store: Store, value: object, what: str) -> Value:
     """Encodes `value`, or raises `Invalid` with the path to the part that cannot be. `what` names it in that error."""
-    text = encode_text(store, value, what)
+    return encode_plain(store, value, what) or _write(store, _tagged(store, value, what), what)
+
+
+def encode_plain(store: Store, value: object, what: str) -> Value | None:
+    """The same, if `value` needs no tags. It then decodes to its equal."""
     try:
-        return store.value(text)
+        return store.write(value, False)
     except Invalid as error:
         raise Invalid(f"{what} cannot be recorded: {error}") from None
 
 
-def encode_text(store: Store, value: object, what: str) -> str:
+def _write(store: Store, tagged: object, what: str) -> Value:
     try:
-        return _dump(_tag(value, store.max_depth))
+        # Enums can nest more tags than there are levels, which the second way counts and refuses.
+        return store.write(tagged, True) or store.value(_dump(tagged))
+    except Invalid as error:
+        raise Invalid(f"{what} cannot be recorded: {error}") from None
+
+
+def _tagged(store: Store, value: object, what: str) -> Any:
+    try:
+        return _tag(value, store.max_depth)
     except _Refused as refused:
         path = "".join(reversed(refused.path[-12:])) + ("…" if len(refused.path) > 12 else "")
         raise Invalid(f"{what} cannot be recorded: value{path} {refused.why}") from None
@@ -55,7 +66,7 @@ def _tag(value: Any, room: int) -> Any:
         return value
     if cls is int:
         # `str` refuses very long integers.
-        return value if abs(value) <= _SAFE_INTEGER else {"$": "int", "v": str(Decimal(value))}
+        return value if abs(value) <= SAFE_INTEGER else {"$": "int", "v": str(Decimal(value))}
     if cls is dict:
         return _mapping(value, room)
     if cls is list:

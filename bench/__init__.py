@@ -1,0 +1,1 @@
+"""Benchmarks. `docs/performance.md` describes the workloads, and `scripts/bench` runs them."""

@@ -1,0 +1,66 @@
+"""Measures Onceward beside its peers and the bare databases. `docs/performance.md` describes the workloads."""
+
+import argparse
+import os
+import platform
+import tempfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+
+from . import chart, compare, scale, syncs
+from .trials import Bench, Rounds, why_restate_cannot_run
+
+SECTIONS: dict[str, Callable[[Bench], dict[str, Rounds] | None]] = {
+    section.__name__: section
+    for section in (
+        compare.steps,
+        compare.concurrent,
+        compare.rust,
+        syncs.syncs,
+        compare.history,
+        compare.resume,
+        compare.http,
+        scale.scale,
+        scale.memory,
+    )
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/bench", description=__doc__)
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default, all")
+    parser.add_argument("--rounds", type=int, default=7, help="how often to repeat the shorter workloads")
+    parser.add_argument("--folder", type=Path, default=Path("target"), help="a folder on the disk to measure")
+    parser.add_argument("--no-peers", action="store_true", help="measure only Onceward and the bare databases")
+    parser.add_argument("--chart", type=Path, help="an SVG or PNG file in which to draw steps and concurrent")
+    args = parser.parse_args()
+    sections = args.sections or list(SECTIONS)
+    if unknown := [name for name in sections if name not in SECTIONS]:
+        parser.error(f"there is no section {unknown[0]!r}; there are {', '.join(SECTIONS)}")
+    if args.rounds < 1 or not args.folder.is_dir():
+        parser.error("--rounds must be at least 1" if args.rounds < 1 else f"there is no folder {args.folder}")
+    if args.chart and not ({"steps", "concurrent"} & set(sections) and args.chart.suffix in (".svg", ".png")):
+        parser.error("--chart needs a name that ends in .svg or .png, and the section steps or concurrent")
+
+    peers = set() if args.no_peers else set(compare.PEERS)
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
+    print(", ".join(f"{name} {version(name)}" for name in ("onceward", "langgraph", "dbos", "restate-sdk")))
+    if peers and (why := why_restate_cannot_run()):
+        print(f"Restate is left out, as {why}")
+        peers.remove("Restate")
+
+    contests = {}
+    with tempfile.TemporaryDirectory(dir=args.folder.resolve()) as folder:
+        # Where the keys of PostgreSQL stores go.
+        os.environ["XDG_DATA_HOME"] = folder
+        os.environ["LANGSMITH_TRACING"] = os.environ["LANGCHAIN_TRACING_V2"] = "false"
+        bench = Bench(Path(folder), os.environ["BENCH_POSTGRES"], args.rounds, frozenset(peers))
+        for name in sections:
+            contests |= SECTIONS[name](bench) or {}
+    if args.chart:
+        chart.draw(contests, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,84 @@
+"""DBOS Transact. Its SQLite file is first put in WAL mode, which is faster than its default and as durable."""
+
+import sqlite3
+import time
+from contextlib import closing
+
+from dbos import DBOS, SetWorkflowID
+
+from .. import workloads
+from ..workloads import RESULTS, RESUME_AT, Figures
+
+
+@DBOS.step()
+def produce(index: int) -> str:
+    return RESULTS[index]
+
+
+@DBOS.step()
+async def produce_async(index: int) -> str:
+    return RESULTS[index]
+
+
+@DBOS.workflow()
+def counter(count: int) -> int:
+    return sum(len(produce(index)) for index in range(count))
+
+
+@DBOS.workflow()
+async def counter_async(count: int) -> int:
+    return sum([len(await produce_async(index)) for index in range(count)])
+
+
+@DBOS.workflow()
+def long() -> None:
+    began = time.perf_counter()
+    for index in range(RESUME_AT):
+        produce(index)
+    workloads.die_resumed(began)
+
+
+def _launch(store: str) -> None:
+    if not workloads.is_postgres(store):
+        with closing(sqlite3.connect(store)) as db:
+            db.execute("PRAGMA journal_mode = WAL")
+    url = store.replace("postgres:", "postgresql:", 1) if workloads.is_postgres(store) else f"sqlite:///{store}"
+    DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    DBOS.launch()
+
+
+def steps(store: str) -> Figures:
+    def run(id: str, count: int) -> int:
+        with SetWorkflowID(id):
+            return int(counter(count))
+
+    _launch(store)
+    try:
+        return workloads.one_run(run)
+    finally:
+        DBOS.destroy()
+
+
+async def concurrent(store: str) -> Figures:
+    async def run(id: str, count: int) -> int:
+        with SetWorkflowID(id):
+            return int(await counter_async(count))
+
+    _launch(store)
+    try:
+        return await workloads.many_runs(run)
+    finally:
+        DBOS.destroy()
+
+
+def resume(store: str) -> None:
+    # Launching recovers the workflow, if there is one.
+    _launch(store)
+    if DBOS.get_workflow_status("long") is None:
+        with SetWorkflowID("long"):
+            long()
+    DBOS.get_result("long")
+
+
+if __name__ == "__main__":
+    workloads.main(steps, concurrent, resume)
