@@ -50,7 +50,7 @@ def main() -> None:
         print(f"Restate is left out, as {why}")
         peers.remove("Restate")
 
-    contests = {}
+    contests: dict[str, Rounds] = {}
     with tempfile.TemporaryDirectory(dir=args.folder.resolve()) as folder:
         # Where the keys of PostgreSQL stores go.
         os.environ["XDG_DATA_HOME"] = folder

@@ -1,6 +1,5 @@
 """Onceward, with its default settings."""
 
-
 import time
 
 import onceward as ow

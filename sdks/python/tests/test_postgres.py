@@ -19,7 +19,7 @@ done = ow.agent(name="done")(lambda: "done")
 
 
 def is_append(request):
-    return b".append($1" in request
+    return b".append($1" in request or b".grow($1" in request
 
 
 def refusal(store, error=ow.StoreError):
@@ -164,7 +164,9 @@ class TestCommits:
                 finally_.callback(replica.start)
                 # Either leaves the intent committed here, and visible to the next try.
                 for end in ("pg_cancel_backend", "pg_terminate_backend", "pg_cancel_backend"):
-                    pid = eventually(lambda: paid or own_postgres.sql(f"SELECT pid {waiting} AND query ~ 'append'"))
+                    pid = eventually(
+                        lambda: paid or own_postgres.sql(f"SELECT pid {waiting} AND query ~ 'append|grow'")
+                    )
                     assert not paid
                     own_postgres.sql(f"SELECT {end}({pid})")
                     eventually(lambda pid=pid: not own_postgres.sql(f"SELECT pid {waiting} AND pid = {pid}"))

@@ -122,6 +122,16 @@ def test_values_come_back_equal_and_of_the_same_type(rt, stage):
     assert all(json.loads(line) for line in stage.cli("log", "r", "--json").split("\n")[:-1])
 
 
+def test_plain_data_is_written_natively_as_pythons_own_json_would_write_it(rt):
+    rng = random.Random(2)
+    texts = [f"{'x' * pad}{chr(code)}{'é' * pad}" for code in range(0x82) for pad in (0, 15, 31, 32, 33, 70)]
+    numbers = [rng.uniform(-1, 1) * 10 ** rng.randrange(-30, 30) for _ in range(200)]
+    plain = [texts, dict.fromkeys(texts[:200]), numbers, [2**53 - 1, 1 - 2**53, -0.0, True, False, [], {}]]
+    assert rt._store.write(plain, False).text == json.dumps(plain, ensure_ascii=False, separators=(",", ":"))
+    for tagged in (2**53, float("nan"), "\udc80", (), {"$": 1}, {1: 2}, Colour.RED, collections.OrderedDict()):
+        assert rt._store.write([tagged], False) is None
+
+
 def test_objects_keep_what_their_fields_do_not_show(rt):
     box = Box(content=Derived(2))
     box._opened = 3

@@ -77,6 +77,17 @@ fn a_growing_history_takes_linear_space() {
 }
 
 #[test]
+fn a_long_text_is_still_found_after_it_has_only_been_borrowed_for_a_while() {
+    // The first text leaves the window, so the last can match only what was sampled from the later ones.
+    let long = noise(0, 100_000);
+    let mut texts: Vec<_> = (1..20).map(|turn| format!("{long}{}", noise(turn, 100))).collect();
+    texts.push(format!("{}{}{}", &long[50_000..], noise(99, 100), &long[10_000..30_000]));
+    let stored = pack(&texts);
+    assert!(stored[19].len() < 500, "{} bytes", stored[19].len());
+    assert_eq!(unpack(&stored, 19).unwrap().0, texts[19]);
+}
+
+#[test]
 fn reading_a_state_of_steady_size_does_not_walk_its_history() {
     let texts: Vec<_> = (0..1000).map(|turn| format!("{} {turn} {}", noise(1, 1024), noise(2, 1024))).collect();
     let stored = pack(&texts);

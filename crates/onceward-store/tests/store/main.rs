@@ -4,5 +4,6 @@
 
 mod addresses;
 mod archive;
+mod commits;
 mod place;
 mod suite;
