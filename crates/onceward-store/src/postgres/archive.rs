@@ -49,7 +49,7 @@ impl Archive for Postgres {
             (&hashes, Type::BYTEA_ARRAY),
         ];
         let sql = "SELECT @.extend($1, $2, $3, $4, $5), @.durably()";
-        Ok(self.select(&sql, &values, |row| row.get::<bool>(0)).await? == [true])
+        Ok(self.select(sql, &values, |row| row.get::<bool>(0)).await? == [true])
     }
 
     async fn leaves(&self, numbers: Vec<u64>) -> Result<Vec<Leaf>> {
