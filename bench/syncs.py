@@ -16,8 +16,6 @@ from .trials import Bench, figures_of, python
 from .workloads import RESULTS, RUNS, STEPS, STEPS_EACH, Figures
 
 SLOW_SYNC_US = 10_000
-# Starting and ending a run, sealing, and moving SQLite's log into its file add a few syncs to each hundred.
-UPKEEP = 1.05
 
 
 def _so_far() -> int:
@@ -92,7 +90,7 @@ def syncs(bench: Bench) -> None:
         )
     table("Syncs, SQLite", {})
     for name, (_, most) in SEQUENCES.items():
-        at_most(most * UPKEEP, f"for {name}", rounds["fast"][name])
+        at_most(most, f"for {name}", rounds["fast"][name])
     at_least(25, f"steps a sync, {RUNS} runs, {SLOW_SYNC_US // 1000} ms added to each", rounds["slow"]["steps a sync"])
 
 

@@ -170,11 +170,14 @@ LANGUAGE plpgsql SET lock_timeout = '10s' SET enable_seqscan = off SET plan_cach
 DECLARE
     made bigint[];
 BEGIN
-    WITH grown AS (
-        UPDATE @.journals SET len = len + 1, updated_ms = times[n], unsealed = coalesce(unsealed, len)
-        FROM generate_subscripts(names, 1) AS n,
-            LATERAL (SELECT id AS locked FROM @.journals WHERE name = names[n] FOR UPDATE SKIP LOCKED) AS free
-        WHERE id = locked AND len = seqs[n] AND terms[n] = (SELECT len FROM @.journals WHERE name = 'ledger')
+    WITH free AS MATERIALIZED (
+        SELECT n, locked FROM generate_subscripts(names, 1) AS n,
+            LATERAL (SELECT id AS locked FROM @.journals WHERE name = names[n] FOR UPDATE SKIP LOCKED) AS one
+    ), grown AS (
+        UPDATE @.journals SET len = len + 1, updated_ms = times[n], unsealed = coalesce(unsealed, len) FROM free
+        -- Without the first test, a plan that was made while the table was small would read all of it.
+        WHERE id = ANY (ARRAY(SELECT locked FROM free))
+            AND id = locked AND len = seqs[n] AND terms[n] = (SELECT len FROM @.journals WHERE name = 'ledger')
         RETURNING id, n
     ), added AS (
         INSERT INTO @.entries SELECT id, seqs[n], tokens[n], envelopes[n], payloads[n] FROM grown RETURNING token
