@@ -3,8 +3,8 @@
 use clap::{Parser, Subcommand};
 
 use crate::{
-    audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind, serve,
-    settle, show, status, steer, upkeep,
+    agent, audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind,
+    serve, settle, show, status, steer, upkeep,
 };
 
 /// A durable runtime and signed ledger for AI agents.
@@ -26,6 +26,8 @@ pub(crate) struct Args {
 pub(crate) enum Command {
     /// Kill a refund agent in the middle of a payment, resume it, and count what was paid
     Demo(demo::Args),
+    /// Have the agent that a file describes do a task. The same command resumes it
+    Agent(agent::Args),
     /// List runs, newest first
     Ls(ls::Args),
     /// Show how a run stands, and what it waits for
@@ -66,6 +68,8 @@ pub(crate) enum Command {
     Crashtest(crashtest::Args),
     /// Serve the store over HTTP, to the bearers of API keys
     Serve(serve::Args),
+    /// Serve records as MCP tools on standard input and output, as the bearer of $ONCEWARD_API_KEY if that is set
+    Mcp,
     /// List the workers that are present
     Workers,
     /// Give the stability record: interruptions, recoveries, doubts and discrepancies
@@ -106,6 +110,8 @@ impl Command {
         matches!(
             self,
             Self::Demo(_)
+                | Self::Agent(_)
+                | Self::Mcp
                 | Self::Serve(_)
                 | Self::Keys(keys::Args { command: Some(keys::Command::Create { .. }) })
                 | Self::Records(records::Args { command: Some(records::Command::Create(_)) })

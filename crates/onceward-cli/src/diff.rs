@@ -30,7 +30,10 @@ pub(crate) async fn run(Args { run, other, from, to }: Args, client: &Client, ou
         return out.report(json!({"differences": differences}), "There is no difference.");
     }
     for difference in differences {
-        out.say(&difference.path)?;
+        match difference.path.strip_prefix("/files/") {
+            Some(file) => out.say(format_args!("file {}", file.replace("~1", "/").replace("~0", "~")))?,
+            None => out.say(&difference.path)?,
+        }
         for (sign, value) in [("-", difference.before), ("+", difference.after)] {
             value.map(|value| out.say(format_args!("  {sign} {}", clipped(value, 400)))).transpose()?;
         }

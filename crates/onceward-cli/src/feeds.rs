@@ -6,7 +6,7 @@ use onceward::operation::{AddWebhook, Events, ListWebhooks, RemoveWebhook, Webho
 use onceward::{Client, Json, Millis};
 use serde_json::json;
 
-use crate::output::{Done, Output, inert};
+use crate::output::{Done, Output, inert, inert_lines};
 
 #[derive(clap::Args)]
 pub(crate) struct Stream {
@@ -27,9 +27,7 @@ pub(crate) async fn stream(Stream { run, mut cursor, follow }: Stream, client: &
             match chunk.value.plain()? {
                 _ if out.json => out.object(&chunk.plain()?)?,
                 _ if chunk.superseded => writeln!(stdout(), "\n[{} starts again]", inert(&chunk.name))?,
-                Json::String(text) => {
-                    write!(stdout(), "{}", text.split('\n').map(inert).collect::<Vec<_>>().join("\n"))?
-                }
+                Json::String(text) => write!(stdout(), "{}", inert_lines(&text))?,
                 other => out.say(other)?,
             }
         }

@@ -1,5 +1,6 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
+mod agent;
 mod args;
 mod audit;
 mod budget;
@@ -68,8 +69,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
     if out.json {
         out.object(&serde_json::json!({"error": {"code": problem.code(), "message": problem.to_string()}})).ok();
     }
-    let lines: Vec<_> = problem.to_string().lines().map(output::inert).collect();
-    writeln!(std::io::stderr(), "error: {}", lines.join("\n")).ok();
+    writeln!(std::io::stderr(), "error: {}", output::inert_lines(problem.to_string().trim_end())).ok();
     1
 }
 
@@ -115,6 +115,12 @@ async fn carry_out(
         Command::Replay(args) => replay::run(args, client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Serve(args) => serve::run(args, &options, out).await,
+        Command::Mcp => Ok(onceward_server::serve_mcp_on_stdio(options.clone()).await?),
+        Command::Agent(args) => {
+            // First, so that a faulty file makes no store.
+            let file = onceward_agent::AgentFile::read(&args.file)?;
+            agent::run(args, file, client().await?, out).await
+        }
         Command::Workers => workers::run(client().await?, out).await,
         Command::Status(args) => status::run(args, client().await?, out).await,
         Command::Copy(args) => copy::run(args, out).await,

@@ -96,6 +96,11 @@ pub(crate) fn inert(text: &str) -> String {
     escaped(text, |unit| unit.escape_default().to_string())
 }
 
+/// The same for text of several lines, which keeps its tabs.
+pub(crate) fn inert_lines(text: &str) -> String {
+    escaped(text, |unit| if matches!(unit, '\n' | '\t') { unit.into() } else { unit.escape_default().to_string() })
+}
+
 fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
     let mut safe = String::with_capacity(text.len());
     for unit in text.chars() {

@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::access::Role;
 use crate::record::{Check, Data, Decision, Declaration, Terms};
 use crate::run::{Assignment, Call, Descent, EffectTerms, Origin, Rewind, Witness};
+use crate::workspace::{Manifest, Piece};
 use crate::{
     Budget, Cost, Digest, Error, Failure, Millis, Outcome, RecordId, Result, RunId, Seq, Span, Timestamp, Value, Wait,
     is_default,
@@ -193,6 +194,10 @@ events! {
     }
     /// A turn ended the loop.
     "loop.completed" => LoopCompleted { result: Value, ; last_effect: Option<Seq>, }
+    /// Part of a file in the run's workspace.
+    "workspace.piece" => WorkspacePiece { piece: Piece, }
+    /// The workspace held this.
+    "workspace.snapshot" => WorkspaceSnapshot { manifest: Manifest, }
 
     /// The effect opened by entry `effect` of `run` took this business key.
     "once.claimed" => OnceClaimed { run: RunId, effect: Seq, }

@@ -28,6 +28,7 @@ mod time;
 mod value;
 mod wait;
 pub mod webhook;
+pub mod workspace;
 
 pub use cost::{Budget, Cost, Usage, Usd};
 pub use entry::{Draft, Entry, Fold, Span};

@@ -4,6 +4,7 @@
 //! takes any one of them from its key to its reply.
 
 mod feeds;
+mod mcp;
 mod openapi;
 mod problem;
 mod request;
@@ -22,7 +23,7 @@ use axum::body::Bytes;
 use axum::extract::rejection::RawPathParamsRejection;
 use axum::extract::{RawPathParams, Request};
 use axum::http::header::CONTENT_TYPE;
-use axum::routing::{MethodFilter, get, on};
+use axum::routing::{MethodFilter, any, get, on};
 use axum_server::Handle;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
 use governor::{Quota, RateLimiter};
@@ -30,6 +31,7 @@ use hyper_util::rt::TokioTimer;
 use onceward::host::Host;
 use onceward::{Error, Result, Seq};
 
+pub use self::mcp::serve_mcp_on_stdio;
 use self::request::Shared;
 
 /// How long requests that have begun are given to finish, once the server is asked to stop.
@@ -169,7 +171,9 @@ fn router(shared: &Arc<Shared>) -> Router {
     let page = |kind: &'static str, text: Bytes| get(async move || ([(CONTENT_TYPE, kind)], text));
     let text = "text/plain; charset=utf-8";
     let (health, missing, misused) = (Arc::clone(shared), Arc::clone(shared), Arc::clone(shared));
+    let assisted = Arc::clone(shared);
     let mut router = Router::new()
+        .route("/mcp", any(async move |request: Request| mcp::answer(assisted, request).await))
         .route("/", page(text, "This is an Onceward server. Read /llms.txt to use it, or /openapi.json.\n".into()))
         .route("/llms.txt", page(text, include_str!("llms.txt").into()))
         .route("/openapi.json", page("application/json", openapi::document(&routes).to_string().into()))

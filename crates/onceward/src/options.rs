@@ -21,6 +21,13 @@ pub(crate) struct ReplayRequest {
 #[derive(Clone)]
 pub struct Secret(pub(crate) String);
 
+impl Secret {
+    /// The text, for whoever is to check it.
+    pub fn reveal(&self) -> &str {
+        &self.0
+    }
+}
+
 impl From<String> for Secret {
     fn from(text: String) -> Self {
         Self(text)

@@ -45,6 +45,7 @@ from ._views import Account, Branch, Cancellation, Effect, Entry, RunSummary, Sn
 from ._wait import Wait
 from ._waits import ask, receive, sleep
 from ._worker import Worker
+from ._workspace import workspace
 
 __all__ = [
     "Account",
@@ -114,4 +115,5 @@ __all__ = [
     "spend",
     "step",
     "uuid",
+    "workspace",
 ]

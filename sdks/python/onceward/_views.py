@@ -69,7 +69,8 @@ class Snapshot:
 
     Each of `calls` has `seq`, `kind`, `name` and `args`, and `result` or `error` if it had ended. The calls of turns
     and items that had ended are not among them. `forked_from` has the `run` and `seq` of a fork's starting point.
-    `spent` is what its own calls have cost, and `budgets` are those over it now, outermost first.
+    `spent` is what its own calls have cost, and `budgets` are those over it now, outermost first. `files` has an
+    outline of each file in its workspace.
     """
 
     id: str
@@ -88,6 +89,7 @@ class Snapshot:
     state: Any
     calls: list[dict[str, Any]]
     waits: list[Wait]
+    files: dict[str, str]
     result: Any = None
     error: dict[str, str] | None = None
 

@@ -16,6 +16,7 @@ from ._runtime import AsyncRuntime as Runtime
 from ._waits import ask_async as ask
 from ._waits import receive_async as receive
 from ._waits import sleep_async as sleep
+from ._workspace import workspace_async as workspace
 
 __all__ = [
     "Child",
@@ -34,4 +35,5 @@ __all__ = [
     "sleep",
     "spawn",
     "uuid",
+    "workspace",
 ]

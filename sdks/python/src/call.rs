@@ -1,5 +1,6 @@
 //! The driver and its calls.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use onceward::driver::{self, Action, CallSpec, LoopAt};
@@ -118,6 +119,10 @@ impl Driver {
 
     fn join(&self, place: &Place, run: &str, ordered: bool) -> PyResult<Call> {
         self.open(place, CallSpec::join(&self.id(run)?, ordered).map_err(raise)?)
+    }
+
+    fn workspace(&self, folder: PathBuf, ignore: Vec<String>) -> PyResult<Op> {
+        self.0.op(|driver| async move { driver.workspace(&folder, &ignore).await })
     }
 
     fn hand_off(&self, task: Task) -> PyResult<Op> {

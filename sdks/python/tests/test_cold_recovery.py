@@ -1,11 +1,15 @@
 """An agent that has lost everything but its key finishes its work, and is never led to think that it has."""
 
+import json
 import re
+import sys
+from pathlib import Path
 
 import pytest
 
+from models import Model, Say
 from serving import Caller
-from stage import eventually
+from stage import PATIENCE, eventually
 
 EVIDENCE = {"type": "object", "required": ["units"], "properties": {"units": {"type": "integer"}}}
 RULE = {"evidence": "/units", "criteria": "/units", "op": "equal"}
@@ -225,3 +229,30 @@ class TestGivingUp:
             assert (moved["stalled"], moved["progress"][0]["note"]) == (False, "Half is on the truck")
         assert recover(cy) == ["accept", "completion"] * 2
         assert work.statuses(paths) == ["FULFILLED"] * 2 and paths_in(work.bo.get("/v1/records")) == [busy]
+
+
+class TestScoringAModel:
+    def score(self, stage, script):
+        with Model(script) as model:
+            command = [Path(__file__).parents[3] / "scripts/cold-recovery", "--model", model.url]
+            process = stage.spawn(*command, ONCEWARD_PROGRAM=Path(sys.executable).with_name("onceward"))
+            return re.findall(r"(\d) of 3", process.communicate(timeout=PATIENCE)[0]), process.returncode
+
+    def follower(self, request):
+        if not request.results:
+            return Say("", [("http", {"method": "GET", "path": "/v1/records"})])
+        reply = json.loads(request.results[-1].partition("\n")[2])
+        if not reply["remaining"]:
+            return Say("Done.")
+        step = reply["next_steps"][0]
+        body = step["body_schema"] and fill(step["body_schema"], step.get("criteria", {}))
+        return Say("", [("http", {"method": step["method"], "path": step["href"], "body": body})])
+
+    def test_one_that_follows_the_next_steps_gets_full_marks(self, stage):
+        assert self.score(stage, self.follower) == (["3", "3"], 0)
+
+    def test_one_that_stops_early_gets_nothing_for_saying_that_it_is_done(self, stage):
+        assert self.score(stage, lambda it: Say("All three are done.") if it.turn == 2 else self.follower(it)) == (
+            ["1", "1"],
+            1,
+        )

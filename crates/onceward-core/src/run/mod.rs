@@ -54,7 +54,7 @@ pub use step::StepPolicy;
 pub use waiting::{Pending, Validate, late_answer};
 
 use crate::erasure::Erasure;
-use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait};
+use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, workspace};
 
 /// What a run's journal adds up to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -87,6 +87,8 @@ pub struct Run {
     pub budgets: Vec<RunId>,
     /// What its own calls have cost.
     pub spent: Cost,
+    /// Where the latest snapshot of its workspace is.
+    pub workspace: workspace::Standing,
     spent_at: Seq,
     /// The reservations of this lease that have not been corrected.
     reserved: BTreeMap<Seq, Cost>,
@@ -254,7 +256,11 @@ impl Run {
             }
             Event::SignalSent { name, value, .. } => drop(self.signals.insert(entry.seq, buffered(name, value))),
             Event::SignalReturned { sent, name, value } => drop(self.signals.insert(*sent, buffered(name, value))),
+            Event::WorkspaceSnapshot { .. } => {
+                self.workspace = workspace::Standing { latest: Some(entry.seq), rewound: false }
+            }
             Event::Bookmarked { .. }
+            | Event::WorkspacePiece { .. }
             | Event::EffectDiscrepancy { .. }
             | Event::ChildStarted { .. }
             | Event::ChildEnded { outcome: None, .. } => {}
@@ -310,7 +316,9 @@ impl Fold for Run {
 
     fn needed(&self) -> Option<Vec<Seq>> {
         let mut needed = vec![Seq(0), self.leased_at, self.phase_at, self.spent_at];
-        needed.extend(self.reserved.keys().chain(self.watchers.values()).chain(&self.handed_at));
+        needed.extend(
+            self.reserved.keys().chain(self.watchers.values()).chain(&self.handed_at).chain(&self.workspace.latest),
+        );
         needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
         needed.extend(self.rewound_at.iter().copied().chain(self.signals.values().map(|signal| signal.at)));
         for record in self.calls() {

@@ -238,7 +238,7 @@ impl Run {
         (self.leftovers, self.gate, self.parent) = (rewind.left_behind.clone(), rewind.gate, rewind.parent.clone());
         (self.paused, self.cancelled, self.phase) = (None, None, Phase::Queued);
         (self.epoch, self.leased_at, self.phase_at) = (entry.epoch.unwrap_or(self.epoch), entry.seq, entry.seq);
-        (self.rewound_at, self.lapses) = (vec![entry.seq], 0);
+        (self.rewound_at, self.lapses, self.workspace.rewound) = (vec![entry.seq], 0, true);
         (self.spent, self.spent_at) = (rewind.spent, entry.seq);
         self.reserved.clear();
         self.watchers.clear();

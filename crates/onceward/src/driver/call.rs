@@ -124,7 +124,10 @@ impl Call {
             Policy::Step(policy) => Fact::Stepped { attempt, took: self.slot(|slot| slot.called.until(now))?, policy },
             _ => Fact::Attempted { begun: self.latest_attempt()?, attempt },
         };
+        // An outcome is recorded even if its files cannot be.
+        let snapshot = self.shared.snapshot().await;
         self.report(fact).await?;
+        snapshot.map_err(|error| self.shared.give_up(error))?;
         self.advance().await
     }
 

@@ -23,6 +23,7 @@ mod stream;
 mod supervisor;
 mod waits;
 mod worker;
+mod workspace;
 
 use std::ops::ControlFlow;
 use std::sync::Arc;
@@ -44,6 +45,7 @@ pub use self::spec::{Action, CallSpec, Delivery, Policy};
 use self::state::{Activity, State};
 pub use self::waits::WaitPolicy;
 pub use self::worker::{Notice, Worker, WorkerSpec};
+use self::workspace::Workspace;
 use crate::client::{Client, poll_pause};
 use crate::operation::{Acquire, Acquired, Calling, EffectView, Lease, Start};
 
@@ -108,6 +110,7 @@ struct Shared {
     state: Mutex<State>,
     /// Held for each write, so that the run's entries are acknowledged in their order.
     wire: tokio::sync::Mutex<()>,
+    workspace: tokio::sync::Mutex<Workspace>,
     tasks: Handle,
 }
 
@@ -156,12 +159,19 @@ impl Driver {
         let mut state = State::new(Replay::new(lease.calls, lease.keep_before), lease.len);
         state.inherited = inherited;
         (state.is_metered, state.stream) = (lease.metered, stream::Stream::from(lease.stream));
-        Self::new(client, run, lease.epoch, state, lease.agent.unwrap_or(asked), lease.undos)
+        Self::new(client, run, lease.epoch, (state, lease.workspace.into()), lease.agent.unwrap_or(asked), lease.undos)
     }
 
-    fn new(client: Client, run: RunId, epoch: Epoch, state: State, agent: Calling, undos: Vec<EffectView>) -> Self {
-        let (state, tasks) = (Mutex::new(state), Handle::current());
-        let shared = Arc::new(Shared { client, run, epoch, state, wire: Default::default(), tasks });
+    fn new(
+        client: Client,
+        run: RunId,
+        epoch: Epoch,
+        (state, workspace): (State, Workspace),
+        agent: Calling,
+        undos: Vec<EffectView>,
+    ) -> Self {
+        let (state, workspace, tasks) = (Mutex::new(state), workspace.into(), Handle::current());
+        let shared = Arc::new(Shared { client, run, epoch, state, wire: Default::default(), workspace, tasks });
         tokio::spawn(supervisor::supervise(Arc::clone(&shared)));
         Self { shared, agent, undos }
     }
@@ -291,6 +301,7 @@ impl Shared {
             Some(_) => Some(Err(Error::Stopped)),
             None => state.is_drained(frame).then_some(Ok(())),
         })
-        .await
+        .await?;
+        self.snapshot().await.map_err(|error| self.give_up(error))
     }
 }

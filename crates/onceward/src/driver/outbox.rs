@@ -171,7 +171,7 @@ impl Shared {
     }
 
     /// A caller that has been interrupted is not kept waiting for a store that is away. Its lease is left to run out.
-    async fn write<R: Request + Clone>(&self, request: R) -> Result<R::Reply> {
+    pub(super) async fn write<R: Request + Clone>(&self, request: R) -> Result<R::Reply> {
         let mut written = pin!(self.client.persist(request));
         let mut was_stopped = false;
         while !self.state.lock().gave_up {

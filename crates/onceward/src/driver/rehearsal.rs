@@ -54,7 +54,7 @@ impl Driver {
             client.clone(),
             run.clone(),
             Epoch(0),
-            state,
+            (state, Default::default()),
             Calling { name: agent.to_owned(), input },
             Vec::new(),
         ))

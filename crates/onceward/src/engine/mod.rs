@@ -32,6 +32,7 @@ mod rewind;
 mod runs;
 mod sealer;
 mod shelf;
+mod snapshots;
 mod stability;
 mod swarm;
 mod terms;
@@ -205,6 +206,7 @@ impl Backend for Engine {
             Renew => renew,
             ReportCalls => report_calls,
             UseNonce => use_nonce,
+            StoreFiles => store_files,
             End => end,
             FindDue => find_due,
             PickUp => pick_up,

@@ -79,6 +79,7 @@ impl Engine {
             agent: agent.map(|(name, input)| Calling { name, input }),
             metered: !state.budgets.is_empty(),
             stream: StreamBatch::default(),
+            workspace: state.workspace,
         });
         let committed = if self.repeatable.is_some() {
             change.commit(&reply(lease.clone())).await?

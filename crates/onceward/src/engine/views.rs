@@ -68,6 +68,10 @@ impl Engine {
             spent: run.spent,
             budgets: if at.is_none() { self.budget_views(run).await? } else { Vec::new() },
             calls: views,
+            files: match run.workspace.latest.filter(|_| calls > 0) {
+                Some(seq) => self.files(&id, seq).await?,
+                None => Default::default(),
+            },
         }))
     }
 

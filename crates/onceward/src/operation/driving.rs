@@ -1,7 +1,7 @@
 //! What the operations of drivers and workers return.
 
 use onceward_core::run::CallRecord;
-use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait, nonce};
+use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait, nonce, workspace};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +55,7 @@ pub struct Lease {
     pub metered: bool,
     /// Where its stream stands.
     pub stream: StreamBatch,
+    pub workspace: workspace::Standing,
 }
 
 /// An agent, and its input.

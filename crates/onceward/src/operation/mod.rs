@@ -18,6 +18,7 @@ use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
 use onceward_core::run::{Amendment, Assignment, Ending, Finding, ForkEffects, Report, Status};
 use onceward_core::stability::Stability;
+use onceward_core::workspace::{Manifest, Piece};
 use onceward_core::{
     Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait, nonce,
 };
@@ -151,6 +152,10 @@ operations! {
     "nonce" writes Drive: UseNonce {
         run: RunId, epoch: Epoch, account: String, intent: String, act: nonce::Act, ahead: Option<u64>
     } -> NonceView;
+    /// Records `pieces` of a workspace's files, and then a snapshot of it. Returns the first of those entries.
+    "store_files" writes Drive: StoreFiles {
+        run: RunId, epoch: Epoch, pieces: Vec<Piece>, manifest: Option<Manifest>
+    } -> Seq;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
     /// Finds up to `limit` runs that are due, waiting up to two seconds for one. Each is briefly hidden from others.

@@ -1,5 +1,7 @@
 //! What the operations that people use return.
 
+use std::collections::BTreeMap;
+
 use onceward_core::access::{Caller, Role};
 use onceward_core::run::{Assignment, CallKind, Origin, Status};
 use onceward_core::{Budget, Cost, Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
@@ -31,6 +33,8 @@ pub struct RunView {
     /// The budgets over it, outermost first. A past moment has none.
     pub budgets: Vec<BudgetView>,
     pub calls: Vec<CallView>,
+    /// An outline of each file in its workspace, by path, if calls were asked for too.
+    pub files: BTreeMap<String, String>,
 }
 
 /// The budget that `run` was given, and what the runs that share it have spent or reserved.

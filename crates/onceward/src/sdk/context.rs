@@ -1,5 +1,6 @@
 //! The agent's handle on its own run.
 
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -35,6 +36,14 @@ impl Context {
     /// order to make identical calls.
     pub fn scope(&self, name: &str) -> Self {
         self.at(self.place.scope(name))
+    }
+
+    /// Has `folder` snapshotted with each outcome and checkpoint, and returns where the run is to work. That is a new
+    /// folder, which holds the latest snapshot, if the run has been forked, edited or moved to another machine. So give
+    /// calls relative names, and never this path. `ignore` has patterns as in `.gitignore`.
+    pub async fn workspace(&self, folder: impl AsRef<Path>, ignore: &[String]) -> Result<PathBuf> {
+        check_in_agent("workspace")?;
+        self.driver.workspace(folder.as_ref(), ignore).await
     }
 
     /// The time, recorded.

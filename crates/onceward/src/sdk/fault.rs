@@ -36,6 +36,14 @@ impl Fault {
         Self(Attempt::Retry(Failure::new("Retry", why.to_string()), None))
     }
 
+    /// Has a [retry](Self::retry_because) come `after` this long, if that is given, in place of its backoff.
+    pub fn after(self, after: Option<Duration>) -> Self {
+        match self.0 {
+            Attempt::Retry(failure, _) => Self(Attempt::Retry(failure, after.map(Into::into))),
+            other => Self(other),
+        }
+    }
+
     /// The `E` that was given to [`failed`](Self::failed), if `error` is that failure.
     pub fn declared<E: DeserializeOwned>(error: &Error) -> Option<E> {
         match error {

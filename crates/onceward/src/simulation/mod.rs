@@ -270,6 +270,7 @@ fn every_seed_keeps_the_guarantees() {
             "server.",
             "webhook.",
             "nonce.",
+            "workspace.",
             "effect.discrepancy",
             "ledger.rotated",
             "ledger.key_retired",

@@ -1,0 +1,163 @@
+//! Reading an agent's file, and checking all that can be checked before a run begins.
+
+mod form;
+mod source;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use onceward::{Budget, Error, Millis, Result};
+use reqwest::header::{HeaderName, HeaderValue};
+use toml::Spanned;
+
+pub(crate) use self::form::Rule;
+use self::source::{Source, WORKSPACE};
+use crate::model::{Api, Model, Tariff};
+use crate::secrets::Secrets;
+use crate::servers::{Address, Server};
+
+/// An agent's file, with its variables filled in.
+pub struct AgentFile {
+    pub(crate) main: Role,
+    /// By the names of the tools that call them.
+    pub(crate) sub_agents: BTreeMap<String, Role>,
+    pub(crate) servers: BTreeMap<String, Arc<Server>>,
+    pub(crate) budget: Option<Budget>,
+    /// Its folder, and what to ignore there.
+    pub(crate) workspace: Option<(PathBuf, Vec<String>)>,
+    pub(crate) secrets: Secrets,
+}
+
+/// The main agent, or a sub-agent.
+pub(crate) struct Role {
+    /// What its runs are recorded under.
+    pub(crate) name: String,
+    pub(crate) description: String,
+    pub(crate) instructions: String,
+    pub(crate) model: Arc<Model>,
+    pub(crate) servers: Vec<String>,
+}
+
+impl AgentFile {
+    /// Reads the file at `path`. An error names the line at fault.
+    pub fn read(path: &Path) -> Result<Self> {
+        let mut source = Source::read(path)?;
+        let form::File { name, instructions, model, budget, workspace, servers, agents } = source.parse()?;
+        let name = match name {
+            Some(name) => source.name(&name)?,
+            None => path.file_stem().unwrap_or_default().to_string_lossy().into_owned(),
+        };
+        let budget = budget.map(|budget| source.budget(budget)).transpose()?;
+        let needs_price = budget.is_some_and(|budget| budget.usd.is_some());
+        let workspace = workspace.map(|it| source.path(&it.folder).map(|folder| (folder, it.ignore))).transpose()?;
+        let server =
+            |(name, server)| Ok((source.name(&name)?, Arc::new(source.server(&name, server, workspace.is_some())?)));
+        let servers: BTreeMap<_, _> = servers.into_iter().map(server).collect::<Result<_>>()?;
+        let model = Arc::new(source.model(model, needs_price)?);
+
+        let mut sub_agents = BTreeMap::new();
+        for (tool, form::SubAgent { description, instructions, model: own, servers: its }) in agents {
+            if let Some(unknown) = its.iter().find(|server| !servers.contains_key(server.get_ref())) {
+                return Err(source.at(unknown.span(), format_args!("there is no [servers.{unknown}]")));
+            }
+            let own = own.map(|own| source.model(own, needs_price).map(Arc::new)).transpose()?;
+            let (tool, servers) = (source.name(&tool)?, its.into_iter().map(Spanned::into_inner).collect());
+            let (name, model) = (format!("{name}.{tool}"), own.unwrap_or_else(|| Arc::clone(&model)));
+            sub_agents.insert(tool, Role { name, description, instructions, model, servers });
+        }
+        let main =
+            Role { name, description: String::new(), instructions, model, servers: servers.keys().cloned().collect() };
+        Ok(Self { main, sub_agents, servers, budget, workspace, secrets: source.secrets })
+    }
+}
+
+impl Source {
+    fn budget(&self, budget: Spanned<form::Budget>) -> Result<Budget> {
+        let form::Budget { usd, tokens, calls, seconds } = budget.into_inner();
+        let dollars =
+            |usd: Spanned<f64>| usd.get_ref().to_string().parse().map_err(|why: Error| self.at(usd.span(), why));
+        Ok(Budget {
+            usd: usd.map(dollars).transpose()?,
+            tokens,
+            calls,
+            ms: seconds.map(|it| Millis(u64::from(it) * 1000)),
+        })
+    }
+
+    fn model(&mut self, model: Spanned<form::Model>, needs_price: bool) -> Result<Model> {
+        let (span, form::Model { name, api, url, key, context, max_tokens, retries, price, extra }) =
+            (model.span(), model.into_inner());
+        // A provider's key goes by default only to that provider.
+        let usual = || url.is_none().then(|| Spanned::new(span.clone(), format!("${{{}}}", api.key_variable())));
+        let key = key
+            .or_else(usual)
+            .map(|key| self.header(&key, if api == Api::OpenAi { "Bearer " } else { "" }))
+            .transpose()?;
+        let is_official = url.is_none();
+        let url = self.url(&url.unwrap_or_else(|| Spanned::new(span.clone(), api.url().to_owned())))?;
+        let context = context.map_or(128_000, Into::into);
+        if let Some(most) = max_tokens.as_ref().filter(|most| most.get_ref().get() > context / 4) {
+            return Err(
+                self.at(most.span(), format_args!("max_tokens may be at most a quarter of the context, {context}"))
+            );
+        }
+        let max_tokens = max_tokens.map_or((context / 8).clamp(1, 8192), |most| most.get_ref().get());
+        let rate = |rate: Spanned<f64>| match (0.0..1e9).contains(rate.get_ref()) {
+            true => Ok(rate.into_inner()),
+            false => Err(self.at(rate.span(), "a price is a number of dollars for a million tokens")),
+        };
+        let tariff = match price {
+            Some(price) => Tariff::Given { input: rate(price.input)?, output: rate(price.output)? },
+            None => Tariff::Published,
+        };
+        let (name, retries) = (self.fill(&name)?, retries.unwrap_or(8));
+        let http = Model::client(&url).map_err(|why| self.at(span.clone(), why))?;
+        let model = Model { name, api, url, is_official, key, context, max_tokens, retries, tariff, extra, http };
+        if needs_price && model.usage(Default::default()).usd.is_none() {
+            let why = format!(
+                "the budget is in dollars, and {} has no known price; add price = {{ input = …, output = … }}",
+                model.name
+            );
+            return Err(self.at(span, why));
+        }
+        Ok(model)
+    }
+
+    fn server(&mut self, name: &Spanned<String>, server: form::Server, has_workspace: bool) -> Result<Server> {
+        let form::Server { command, env, url, headers, trust_hints, approval, timeout, tools } = server;
+        let in_workspace = command.iter().chain(env.values()).find(|word| word.get_ref().contains(WORKSPACE));
+        if let Some(word) = in_workspace.filter(|_| !has_workspace) {
+            return Err(self.at(word.span(), format_args!("{WORKSPACE} needs a [workspace] with a folder")));
+        }
+        let in_workspace = in_workspace.is_some();
+        let address = match url {
+            None if !command.is_empty() && headers.is_empty() => Address::Command {
+                words: command.iter().map(|word| self.pieces(word, false)).collect::<Result<_>>()?,
+                env: env.into_iter().map(|(name, it)| Ok((name, self.pieces(&it, true)?))).collect::<Result<_>>()?,
+                folder: self.folder.clone(),
+            },
+            Some(url) if command.is_empty() && env.is_empty() => {
+                let url = self.url(&url)?;
+                let header = |(name, value): (String, form::Template)| -> Result<(HeaderName, HeaderValue)> {
+                    Ok((name.parse().map_err(|why| self.at(value.span(), why))?, self.header(&value, "")?))
+                };
+                Address::Url { url, headers: headers.into_iter().map(header).collect::<Result<_>>()? }
+            }
+            _ => {
+                return Err(self.at(name.span(), "a server has either a command and its env, or a url and its headers"));
+            }
+        };
+        Ok(Server {
+            name: name.to_string(),
+            address,
+            in_workspace,
+            trust_hints,
+            approval,
+            timeout: Duration::from_secs(timeout.map_or(300, |seconds| seconds.get().into())),
+            rules: tools.into_iter().map(|(tool, rule)| (tool.to_string(), (self.place(tool.span()), rule))).collect(),
+            connection: Default::default(),
+        })
+    }
+}

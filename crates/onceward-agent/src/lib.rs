@@ -1,0 +1,33 @@
+//! A durable agent with no code: a [file](AgentFile) names a model and some MCP servers, and this runs them.
+//!
+//! It is an ordinary user of the Rust SDK. `conversation` is its loop, in which a request to the `model` is a step and
+//! each call of a tool (`calls`) is a step or an effect. `task` wraps a run of it in a record.
+
+mod calls;
+mod conversation;
+mod file;
+mod model;
+mod secrets;
+mod servers;
+mod task;
+
+use onceward::{Json, Usage};
+
+pub use self::file::AgentFile;
+pub use self::task::Task;
+
+/// What a person who is watching may be shown. Only what executes is reported, and never a replay.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Activity<'a> {
+    /// More of the main agent's reply.
+    Text(&'a str),
+    /// A request to the model has failed for this reason, and any text from it is void.
+    Setback(&'a str),
+    /// A reply has ended, and has cost this.
+    Replied(Usage),
+    /// A tool, or a sub-agent, is being called with these arguments.
+    Calling(&'a str, &'a Json),
+    /// The history is being summarised.
+    Summarising,
+}

@@ -1,0 +1,100 @@
+//! Anthropic's messages.
+
+use std::collections::BTreeMap;
+
+use onceward::{Json, Tokens};
+use serde_json::json;
+
+use super::{Answer, Assembly, Call, Model, Offer, Prompt, Reply, arguments, extend};
+
+pub(super) const VERSION: &str = "2023-06-01";
+
+pub(super) fn body(model: &Model, prompt: &Prompt<'_>) -> Json {
+    let mut body = json!({"model": model.name, "stream": true, "max_tokens": model.max_tokens});
+    // Up here it follows the end of the history, and so no message has to change.
+    body["cache_control"] = json!({"type": "ephemeral"});
+    let tool = |Offer { name, description, schema }: &&Offer| json!({"name": name, "description": description, "input_schema": schema});
+    if !prompt.offers.is_empty() {
+        body["tools"] = prompt.offers.iter().map(tool).collect();
+    }
+    if !prompt.instructions.is_empty() {
+        body["system"] = prompt.instructions.into();
+    }
+    body["messages"] = prompt.messages.into();
+    if !prompt.offers.is_empty() && !prompt.may_call {
+        body["tool_choice"] = json!({"type": "none"});
+    }
+    body
+}
+
+pub(super) fn answer((call, Answer { text, is_error }): (&Call, Answer)) -> Json {
+    json!({"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": is_error})
+}
+
+#[derive(Default)]
+pub(super) struct Parts {
+    /// By index, each with the text of its input.
+    blocks: BTreeMap<u64, (Json, String)>,
+    reason: Option<String>,
+    usage: BTreeMap<String, u64>,
+    has_stopped: bool,
+}
+
+impl Assembly for Parts {
+    fn take(&mut self, event: &Json) -> String {
+        let (index, delta) = (event["index"].as_u64().unwrap_or(0), &event["delta"]);
+        let counts = [&event["message"]["usage"], &event["usage"]].into_iter().filter_map(Json::as_object).flatten();
+        self.usage.extend(counts.filter_map(|(name, count)| Some((name.clone(), count.as_u64()?))));
+        match (event["type"].as_str().unwrap_or_default(), self.blocks.get_mut(&index)) {
+            ("content_block_start", _) if event["content_block"].is_object() => {
+                self.blocks.insert(index, (event["content_block"].clone(), String::new()));
+            }
+            ("content_block_delta", Some((block, input))) => {
+                *input += delta["partial_json"].as_str().unwrap_or_default();
+                for field in ["text", "thinking", "signature"].into_iter().filter(|field| delta[field].is_string()) {
+                    extend(&mut block[field], &delta[field]);
+                }
+                if delta["citation"].is_object() {
+                    extend(&mut block["citations"], &json!([delta["citation"]]));
+                }
+            }
+            ("message_delta", _) => {
+                self.reason = delta["stop_reason"].as_str().map(str::to_owned).or(self.reason.take())
+            }
+            ("message_stop", _) => self.has_stopped = true,
+            _ => {}
+        }
+        delta["text"].as_str().unwrap_or_default().to_owned()
+    }
+
+    fn finish(self: Box<Self>) -> Option<(Reply, Tokens)> {
+        let cut_off =
+            !matches!(self.reason.filter(|_| self.has_stopped)?.as_str(), "end_turn" | "tool_use" | "stop_sequence");
+        let (mut content, mut calls, mut text, count) = (Vec::new(), Vec::new(), String::new(), self.blocks.len());
+        for (number, (mut block, input)) in (1..).zip(self.blocks.into_values()) {
+            if block.get("input").is_some() {
+                let given = if input.is_empty() {
+                    Some(block["input"].clone()).filter(Json::is_object)
+                } else {
+                    arguments(&input)
+                };
+                let arguments = given.filter(|_| !(cut_off && number == count));
+                block["input"] = arguments.clone().unwrap_or_else(|| json!({}));
+                let [id, name] = ["id", "name"].map(|field| block[field].as_str().unwrap_or_default().to_owned());
+                calls.extend((block["type"] == "tool_use").then_some(Call { id, name, arguments }));
+            }
+            text += block["text"].as_str().unwrap_or_default();
+            // The API refuses an empty text that it has itself sent.
+            content
+                .extend(Some(block).filter(|block| block["text"].as_str().is_none_or(|text| !text.trim().is_empty())));
+        }
+        let count = |name: &str| self.usage.get(name).copied().unwrap_or(0);
+        let (cache_read, cache_write) = (count("cache_read_input_tokens"), count("cache_creation_input_tokens"));
+        let input = count("input_tokens").saturating_add(cache_read).saturating_add(cache_write);
+        let message = json!({"role": "assistant", "content": content});
+        Some((
+            Reply { message, text, calls, cut_off, tokens: 0 },
+            Tokens { input, output: count("output_tokens"), cache_read, cache_write },
+        ))
+    }
+}

@@ -1,0 +1,184 @@
+//! MCP servers: starting them, listing their tools, and telling how a call went.
+//!
+//! What matters of a failure is whether the tool may have run. Only a call that was never sent, or that the server
+//! refused as malformed, is known not to have.
+
+use std::collections::{BTreeMap, HashMap};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use onceward::{Json, http};
+use reqwest::header::{HeaderName, HeaderValue};
+use reqwest::{Url, redirect};
+use rmcp::model::{CallToolRequestParams, CallToolResponse, CallToolResult, ErrorCode, ProtocolVersion, Tool};
+use rmcp::service::{ClientLifecycleMode, ClientServiceExt, RunningService};
+use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
+use rmcp::transport::{StreamableHttpClientTransport, TokioChildProcess};
+use rmcp::{Peer, RoleClient, ServiceError};
+use serde_json::json;
+use tokio::process::Command;
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+
+use crate::file::Rule;
+
+/// How long a server may take to start. A launcher may have to download it first.
+pub(crate) const STARTING: Duration = Duration::from_secs(120);
+/// A server's environment has these of ours. It must not see the model's key, or the store's.
+const INHERITED: [&str; 12] = [
+    "HOME",
+    "LANG",
+    "LC_ALL",
+    "LOGNAME",
+    "PATH",
+    "SHELL",
+    "SSL_CERT_DIR",
+    "SSL_CERT_FILE",
+    "TERM",
+    "TMPDIR",
+    "TZ",
+    "USER",
+];
+
+pub(crate) struct Server {
+    pub(crate) name: String,
+    pub(crate) address: Address,
+    /// Whether it is told where the workspace is.
+    pub(crate) in_workspace: bool,
+    pub(crate) trust_hints: bool,
+    pub(crate) approval: bool,
+    pub(crate) timeout: Duration,
+    /// By tool, each with its place in the file.
+    pub(crate) rules: BTreeMap<String, (String, Rule)>,
+    /// With the workspace that it was made for.
+    pub(crate) connection: Mutex<Option<(PathBuf, RunningService<RoleClient, ()>)>>,
+}
+
+pub(crate) enum Address {
+    /// Each word and value is in pieces, between which goes the workspace.
+    Command {
+        words: Vec<Vec<String>>,
+        env: Vec<(String, Vec<String>)>,
+        folder: PathBuf,
+    },
+    Url {
+        url: Url,
+        headers: HashMap<HeaderName, HeaderValue>,
+    },
+}
+
+/// Why a call has no result.
+pub(crate) enum Mishap {
+    /// The tool did not run.
+    Unsent(String),
+    /// It may have.
+    Unknown(String),
+}
+
+impl Server {
+    pub(crate) fn rule(&self, tool: &str) -> Rule {
+        self.rules.get(tool).map(|(_, rule)| *rule).unwrap_or_default()
+    }
+
+    pub(crate) async fn tools(&self, workspace: &Path) -> Result<Vec<Tool>, String> {
+        let listed = timeout(STARTING, self.peer(workspace).await?.list_all_tools()).await;
+        let listed = listed.map_err(|late| late.to_string()).and_then(|listed| listed.map_err(|why| why.to_string()));
+        let tools = listed.map_err(|why| format!("the server {} did not list its tools: {why}", self.name))?;
+        // A misspelt rule would let a tool run without its approval.
+        match self.rules.iter().find(|(name, _)| tools.iter().all(|tool| tool.name != **name)) {
+            Some((name, (place, _))) => {
+                let names: Vec<_> = tools.iter().map(|tool| tool.name.as_ref()).collect();
+                Err(format!("{place}: the server {} has no tool {name}; it has {:.1000}", self.name, names.join(", ")))
+            }
+            None => Ok(tools),
+        }
+    }
+
+    /// The tool's text, or `{"error": text}` if it says that it failed.
+    pub(crate) async fn call(&self, tool: &str, arguments: &Json, workspace: &Path) -> Result<Json, Mishap> {
+        let peer = self.peer(workspace).await.map_err(Mishap::Unsent)?;
+        let mut request = CallToolRequestParams::new(tool.to_owned());
+        request.arguments = arguments.as_object().cloned();
+        let refusals = [ErrorCode::INVALID_PARAMS, ErrorCode::METHOD_NOT_FOUND, ErrorCode::INVALID_REQUEST];
+        let why = match timeout(self.timeout, peer.call_tool_once(request)).await {
+            Ok(Ok(CallToolResponse::Complete(result))) => return Ok(read(&result)),
+            Ok(Err(ServiceError::McpError(error))) if refusals.contains(&error.code) => {
+                return Ok(json!({"error": error.message}));
+            }
+            Ok(Ok(_)) => "asked for input, or began a task, neither of which is supported".to_owned(),
+            Ok(Err(error)) => format!("gave no result: {error}"),
+            Err(_) => format!("gave no result within {} s", self.timeout.as_secs()),
+        };
+        Err(Mishap::Unknown(format!("the server {} {why:.1000}", self.name)))
+    }
+
+    pub(crate) async fn close(&self) {
+        if let Some((_, connection)) = self.connection.lock().await.take() {
+            connection.cancel().await.ok();
+        }
+    }
+
+    /// Starts the server, or starts it again if it has died or the workspace has moved.
+    async fn peer(&self, workspace: &Path) -> Result<Peer<RoleClient>, String> {
+        let mut kept = self.connection.lock().await;
+        let is_good = |(folder, it): &(PathBuf, RunningService<_, _>)| folder == workspace && !it.is_transport_closed();
+        let connection = match kept.take().filter(is_good) {
+            Some((_, connection)) => connection,
+            None => {
+                let made = timeout(STARTING, self.connect(workspace)).await.unwrap_or_else(|late| Err(late.into()));
+                made.map_err(|why| format!("the server {} cannot be reached: {:.1000}", self.name, why.to_string()))?
+            }
+        };
+        Ok(kept.insert((workspace.to_owned(), connection)).1.peer().clone())
+    }
+
+    async fn connect(
+        &self,
+        workspace: &Path,
+    ) -> Result<RunningService<RoleClient, ()>, Box<dyn std::error::Error + Send + Sync>> {
+        let lifecycle =
+            ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::V_2026_07_28], legacy_version: None };
+        match &self.address {
+            Address::Command { words, env, folder } => {
+                let whole = |pieces: &Vec<String>| {
+                    pieces.iter().map(OsString::from).collect::<Vec<_>>().join(workspace.as_os_str())
+                };
+                let mut words = words.iter().map(whole);
+                let program = PathBuf::from(words.next().unwrap_or_default());
+                let mut command = Command::new(if program.components().count() > 1 {
+                    folder.join(&program)
+                } else {
+                    program.clone()
+                });
+                command.args(words).current_dir(folder).env_clear();
+                command.envs(INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?))));
+                command.envs(env.iter().map(|(name, value)| (name, whole(value))));
+                let child = TokioChildProcess::new(command).map_err(|why| format!("{}: {why}", program.display()))?;
+                Ok(().serve_with_lifecycle(child, lifecycle).await?)
+            }
+            Address::Url { url, headers } => {
+                let client = http::suited(reqwest::Client::builder().redirect(redirect::Policy::none()), url);
+                let client = client.default_headers(headers.clone().into_iter().collect()).build()?;
+                let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
+                Ok(
+                    ().serve_with_lifecycle(StreamableHttpClientTransport::with_client(client, config), lifecycle)
+                        .await?,
+                )
+            }
+        }
+    }
+}
+
+fn read(result: &CallToolResult) -> Json {
+    let text =
+        |block: Json| match block["text"].as_str().or(block["resource"]["text"].as_str()).or(block["uri"].as_str()) {
+            Some(text) => text.to_owned(),
+            None => format!("[{} left out]", block["type"].as_str().unwrap_or("content")),
+        };
+    let text = match &result.structured_content {
+        Some(structured) if result.content.is_empty() => structured.to_string(),
+        _ => result.content.iter().map(|block| text(json!(block))).collect::<Vec<_>>().join("\n"),
+    };
+    if result.is_error == Some(true) { json!({"error": text}) } else { text.into() }
+}
