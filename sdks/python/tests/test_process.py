@@ -113,3 +113,18 @@ def test_exit_is_clean_while_other_threads_are_in_the_middle_of_runs(stage):
     assert process.communicate(timeout=PATIENCE) == ("", "")
     assert process.returncode == 0
     stage.cli("verify")
+
+
+def test_importing_the_package_imports_no_framework(stage):
+    source = "import json, sys; print(json.dumps([name.partition('.')[0] for name in sys.modules]))"
+    frameworks = {
+        "agents",
+        "anthropic",
+        "langchain",
+        "langchain_core",
+        "langgraph",
+        "openai",
+        "pydantic",
+        "pydantic_ai",
+    }
+    assert not frameworks.intersection(stage.run(source))

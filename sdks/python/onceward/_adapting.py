@@ -1,0 +1,137 @@
+"""What the adapters for frameworks share: how tools are declared, and how a model's usage is charged.
+
+A framework hands an adapter a closure for each call, where `step` and `effect` want one function for all. So each name
+gets a stand-in that takes the call's arguments, and runs whichever closure came with them.
+"""
+
+import contextlib
+import contextvars
+import functools
+import logging
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
+from typing import Any, TypeAlias, TypeVar, cast
+
+from ._context import scope
+from ._costs import Unpriced
+from ._effect import effect
+from ._errors import Invalid
+from ._executing import spend
+
+T = TypeVar("T")
+
+Declaration: TypeAlias = Callable[[Any], Any]
+"""`step` or `effect`, bare or with options."""
+ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
+"""By the tools' names. One that is `None` is part of the agent's own code, and makes its own recorded calls."""
+
+_log = logging.getLogger("onceward")
+_work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
+
+
+@contextlib.contextmanager
+def _doing(work: Callable[[], Any]) -> Iterator[None]:
+    token = _work.set(work)
+    try:
+        yield
+    finally:
+        # A coroutine that is collected unfinished is unwound in somebody else's context.
+        with contextlib.suppress(ValueError):
+            _work.reset(token)
+
+
+class Recorder:
+    """Records calls under one name. They are identified by `arguments`, which `once=` and the like get by keyword."""
+
+    def __init__(self, name: str, declaration: Declaration) -> None:
+        self._name, self._declaration = name, declaration
+        # Now, as an undo is found by its name before the agent starts. An async lookup fits only the other form.
+        with contextlib.suppress(Invalid):
+            self._blocking  # noqa: B018
+        self._awaiting  # noqa: B018
+
+    def _declare(self, stand_in: Callable[..., Any]) -> Callable[..., Any]:
+        stand_in.__name__ = stand_in.__qualname__ = self._name
+        declared = self._declaration(stand_in) if callable(self._declaration) else None
+        if not hasattr(declared, "_definition"):
+            raise Invalid(f"{self._name} must be declared with onceward.step or onceward.effect")
+        return cast(Callable[..., Any], declared)
+
+    @functools.cached_property
+    def _blocking(self) -> Callable[..., Any]:
+        return self._declare(lambda **arguments: _work.get()())
+
+    @functools.cached_property
+    def _awaiting(self) -> Callable[..., Any]:
+        async def stand_in(**arguments: Any) -> Any:
+            return await _work.get()()
+
+        return self._declare(stand_in)
+
+    def call(self, arguments: Mapping[str, Any], work: Callable[[], T]) -> T:
+        """What `work` returns must be a value that can be recorded."""
+        with _doing(work):
+            return cast(T, self._blocking(**arguments))
+
+    async def call_async(self, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]]) -> T:
+        with _doing(work):
+            return cast(T, await self._awaiting(**arguments))
+
+
+class Tools:
+    """An agent's tools. One that has not been declared is an effect."""
+
+    def __init__(self, declared: ToolDeclarations | None) -> None:
+        if not isinstance(declared, Mapping | None):
+            raise Invalid('tools must give a declaration for each name, as in {"search": onceward.step}')
+        self._recorders = {name: None if it is None else Recorder(name, it) for name, it in (declared or {}).items()}
+        self._declared = frozenset(self._recorders)
+
+    def check(self, names: Iterable[str]) -> None:
+        """Refuses a declaration of a tool that is not among `names`. A misspelt one would lose its approval."""
+        if unknown := self._declared.difference(names):
+            raise Invalid(f"tools declares {min(unknown)!r}, and the agent has no such tool")
+
+    def _recorder(self, name: str) -> Recorder | None:
+        return (
+            self._recorders[name]
+            if name in self._recorders
+            else self._recorders.setdefault(name, Recorder(name, effect))
+        )
+
+    def call(self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], T]) -> T:
+        """`call_id` is the model's. It keeps parallel calls with equal arguments apart, and may come again later."""
+        with scope(f"call {call_id:.100}"):
+            recorder = self._recorder(name)
+            return work() if recorder is None else recorder.call(arguments, work)
+
+    async def call_async(
+        self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]]
+    ) -> T:
+        with scope(f"call {call_id:.100}"):
+            recorder = self._recorder(name)
+            return await (work() if recorder is None else recorder.call_async(arguments, work))
+
+
+DENIED = "A person refused this call, and it was not made."
+"""What a model is told when an approval is denied."""
+
+
+def charge(model: str | None, input_tokens: int, output_tokens: int, cache_read: int = 0, cache_write: int = 0) -> None:
+    """Charges a reply, from inside its step. `input_tokens` includes the cached ones."""
+    try:
+        spend(
+            model=model or "unnamed",
+            input_tokens=input_tokens,
+            output_tokens=output_tokens,
+            cache_read_tokens=cache_read,
+            cache_write_tokens=cache_write,
+        )
+    except Unpriced:
+        _say_unpriced(model)
+
+
+@functools.lru_cache(maxsize=256)
+def _say_unpriced(model: str | None) -> None:
+    _log.warning(
+        "the model %r has no known price, so its tokens are charged to budgets, but only its declared dollars", model
+    )
