@@ -4,6 +4,7 @@ import asyncio
 import operator
 import os
 import sqlite3
+from collections.abc import Callable
 from contextlib import closing
 from functools import cached_property
 from typing import Annotated, Any, TypedDict
@@ -48,24 +49,24 @@ def quote(cents: int) -> str:
     return world.quote(cents)
 
 
-def payment(keyed: bool) -> Any:
+def payment(pay: Callable[[Any], Any]) -> Any:
     graph = StateGraph(State)
     graph.add_sequence(
         [
             ("read", lambda state: world.read()),
             ("draw", lambda state: {"result": world.draw()}),
-            ("pay", lambda state: {"result": pay(world.see(state["result"]), keyed).result()}),
+            ("pay", lambda state: {"result": pay(world.see(state["result"]))}),
         ]
     )
     return graph.add_edge(START, "read")
 
 
-def question() -> Any:
+def question(pay: Callable[[Any], Any]) -> Any:
     graph = StateGraph(State)
     graph.add_sequence(
         [
             ("ask", lambda state: {"result": interrupt("How much?", response_schema=Answer).cents}),
-            ("pay", lambda state: {"result": pay(state["result"]).result()}),
+            ("pay", lambda state: {"result": pay(state["result"])}),
         ]
     )
     return graph.add_edge(START, "ask")
@@ -95,8 +96,11 @@ class LangGraph(Adapter):
         if self.agent in ("payment", "keyed payment"):
             # Its encryption is authenticated, which is what can notice an edit.
             serde = EncryptedSerializer.from_pycryptodome_aes(key=b"not a secret key")
-            return payment(self.agent == "keyed payment").compile(SqliteSaver(connection, serde=serde))
-        return (pair() if self.agent == "pair" else question()).compile(SqliteSaver(connection))
+            return payment(self._pay).compile(SqliteSaver(connection, serde=serde))
+        return (pair() if self.agent == "pair" else question(self._pay)).compile(SqliteSaver(connection))
+
+    def _pay(self, what: Any) -> Any:
+        return pay(what, self.agent == "keyed payment").result()
 
     def start(self) -> Outcome:
         return self._invoke({"result": None})

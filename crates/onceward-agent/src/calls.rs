@@ -24,6 +24,8 @@ pub(crate) struct Tool {
     /// Its server and its name there. A sub-agent has neither.
     served_by: Option<(String, String)>,
     read_only: bool,
+    /// Whether the model is not told of it.
+    pub(crate) hidden: bool,
 }
 
 impl Troupe {
@@ -32,13 +34,12 @@ impl Troupe {
         let schema = json!({"type": "object", "properties": {"task": task}, "required": ["task"]});
         let sub_agent = |(name, role): (&String, &Role)| {
             let offer = Offer { name: name.clone(), description: role.description.clone(), schema: schema.clone() };
-            Tool { offer, served_by: None, read_only: false }
+            Tool { offer, served_by: None, read_only: false, hidden: false }
         };
         let mut tools: Vec<_> = self.file.sub_agents.iter().filter(|_| is_main).map(sub_agent).collect();
         let mut taken: HashSet<_> = tools.iter().map(|tool| tool.offer.name.clone()).collect();
         for server in role.servers.iter().filter_map(|name| self.file.servers.get(name)) {
-            for tool in server.tools(&self.folder().await).await?.into_iter().filter(|it| !server.rule(&it.name).hidden)
-            {
+            for tool in server.tools(&self.folder().await).await? {
                 let plain = tool.name.replace(|it: char| !it.is_ascii_alphanumeric() && it != '-', "_");
                 let mut names = [format!("{plain:.64}"), format!("{}_{plain:.31}", server.name)].into_iter();
                 let name = names.find(|name| !name.is_empty() && taken.insert(name.clone()));
@@ -48,11 +49,25 @@ impl Troupe {
                 tools.push(Tool {
                     offer: Offer { name, description, schema: tool.schema_as_json_value() },
                     read_only: server.rule(&tool.name).read_only.or(hint).unwrap_or(false),
+                    hidden: server.rule(&tool.name).hidden,
                     served_by: Some((server.name.clone(), tool.name.into_owned())),
                 });
             }
         }
         Ok(tools)
+    }
+
+    /// Checks today's rules against the tools that the run began with.
+    pub(crate) fn check_rules(&self, role: &Role, tools: &[Tool]) -> Result<()> {
+        for server in role.servers.iter().filter_map(|name| self.file.servers.get(name)) {
+            let served = tools.iter().filter_map(|tool| tool.served_by.as_ref()).filter(|(by, _)| *by == server.name);
+            let names: Vec<_> = served.map(|(_, name)| name.as_str()).collect();
+            // A server that was added later has no tools in this run.
+            if !names.is_empty() {
+                server.check_rules(&names).map_err(Error::Invalid)?;
+            }
+        }
+        Ok(())
     }
 
     /// `workspace` is where the run worked when the turn began.
@@ -101,7 +116,7 @@ impl Troupe {
             }
         };
         // The same write in a fork's own folder is another effect, for which one that was left behind must not stand.
-        let args = match workspace.filter(|_| server.in_workspace) {
+        let args = match workspace.filter(|_| server.workspace_only) {
             Some(workspace) => json!({"arguments": arguments, "workspace": workspace}),
             None => json!({"arguments": arguments}),
         };
@@ -125,6 +140,9 @@ impl Troupe {
 
     async fn attempt(&self, server: &Server, [name, tool]: [&str; 2], arguments: &Json) -> Result<Json, Fault> {
         (self.show)(Activity::Calling(name, arguments));
+        if server.rule(tool).hidden {
+            return Ok(json!({"error": "This tool has been withdrawn, and the call was not made."}));
+        }
         let hide = |text: &str| self.file.secrets.hide(text);
         match server.call(tool, arguments, &self.folder().await).await {
             Ok(Json::String(text)) => Ok(hide(&text).into()),
@@ -142,8 +160,8 @@ impl Troupe {
         let child = cx.spawn(&self.agent(role, Some(name)), task.to_owned()).await?;
         (self.show)(Activity::Calling(&role.name, arguments));
         match child.result(cx).await {
-            Err(Error::Cancelled(_)) => {
-                Ok(json!({"error": "A person cancelled the sub-agent. It may have done part of its task."}))
+            Err(why @ (Error::Cancelled(_) | Error::Failed(_) | Error::Invalid(_))) => {
+                Ok(json!({"error": format!("The sub-agent stopped, and may have done part of its task: {why}")}))
             }
             summary => summary.map(Json::String),
         }
@@ -152,7 +170,7 @@ impl Troupe {
 
 /// The tool and the arguments of a call, or what to tell the model instead.
 pub(crate) fn check<'a>(call: &'a Call, tools: &'a [Tool]) -> Result<(&'a Tool, &'a Json), String> {
-    let tool = tools.iter().find(|tool| tool.offer.name == call.name);
+    let tool = tools.iter().find(|tool| tool.offer.name == call.name && !tool.hidden);
     let tool = tool.ok_or_else(|| format!("There is no tool called {:.100}.", call.name))?;
     let broken = "The arguments were cut off or were not a JSON object, so the call was not made. Send it again.";
     Ok((tool, call.arguments.as_ref().ok_or(broken)?))

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use onceward::records::{Action, Records};
+use onceward::records::{Action, RecordStatus, Records};
 use onceward::{Agent, Context, Error, Fault, Flow, Json, Result, Usage, Usd};
 use onceward_core::RecordId;
 use schemars::JsonSchema;
@@ -93,11 +93,14 @@ impl Troupe {
         let is_main = tool.is_none();
         let role = tool.and_then(|tool| self.file.sub_agents.get(&tool)).unwrap_or(&self.file.main);
         if let Some((folder, ignore)) = self.file.workspace.as_ref().filter(|_| is_main) {
-            self.workspace.send_replace(Some(cx.workspace(folder, ignore).await?));
+            let now = cx.workspace(folder, ignore).await?;
+            let is_news = self.workspace.send_replace(Some(now.clone())).as_ref() != Some(&now);
+            if is_news && folder.canonicalize().ok().as_ref() != Some(&now) {
+                (self.show)(Activity::Moved(&now));
+            }
         }
         let set_up = async |()| {
-            let tools =
-                self.list_tools(role, is_main).await.map_err(|why| Fault::failed(self.file.secrets.hide(why)))?;
+            let tools = self.list_tools(role, is_main).await.map_err(|why| failed(self.file.secrets.hide(why)))?;
             let instructions = [role.instructions.trim(), if is_main { "" } else { FOR_A_SUB_AGENT }].join("\n\n");
             Ok(Setup { api: role.model.api, instructions: instructions.trim().to_owned(), tools })
         };
@@ -105,6 +108,7 @@ impl Troupe {
         if setup.api != role.model.api {
             return Err(Error::Invalid("this run began on another api, which its history is written for".to_owned()));
         }
+        self.check_rules(role, &setup.tools)?;
         let first = State { messages: vec![from_user(&task)], tokens: 0, workspace: None, fumbles: 0 };
         let conversation = Conversation { troupe: &self, model: &role.model, is_main, task: &task, setup };
         cx.loop_("conversation", first).run(|cx, state| conversation.turn(cx, state)).await
@@ -142,10 +146,21 @@ impl Conversation<'_> {
         if self.is_main {
             let names: Vec<_> = calls.iter().map(|call| call.name.as_str()).collect();
             let note = format!("{:.500}\nCalled {:.500}.", text.trim(), names.join(", ")).trim().to_owned();
-            // The run's own journal has all of this, so the work does not stop for a note.
-            self.troupe.record.0.act(&self.troupe.record.1, Action::Progress { note, data: None }).await.ok();
+            self.report(note).await?;
         }
         Ok(Flow::Continue(state))
+    }
+
+    /// The run's own journal has all that a note says, so the work stops only if the record has been given up.
+    async fn report(&self, note: String) -> Result<()> {
+        let (records, id) = &self.troupe.record;
+        let refused = records.act(id, Action::Progress { note, data: None }).await.is_err();
+        match if refused { records.get(id).await.ok() } else { None } {
+            Some(record) if !record.status.is_open() && record.status != RecordStatus::Fulfilled => {
+                Err(Error::Conflict(record.message))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Tells the model if the workspace is no longer where its history says.
@@ -169,8 +184,10 @@ impl Conversation<'_> {
     }
 
     async fn ask(&self, cx: &Context, messages: &[Json], purpose: Purpose) -> Result<Reply> {
-        let (offers, may_call) =
-            (self.setup.tools.iter().map(|tool| &tool.offer).collect(), purpose != Purpose::Summary);
+        let (offers, may_call) = (
+            self.setup.tools.iter().filter(|tool| !tool.hidden).map(|tool| &tool.offer).collect(),
+            purpose != Purpose::Summary,
+        );
         let body = self.model.body(&Prompt { instructions: &self.setup.instructions, offers, messages, may_call });
         let step = cx.step(if may_call { "model" } else { "summarise" }, messages).retries(self.model.retries);
         let step = if self.troupe.file.budget.is_some() { step.cost(self.model.ceiling(&body)) } else { step };
@@ -200,7 +217,7 @@ impl Conversation<'_> {
                 return Err(if trouble.may_pass {
                     Fault::retry_because(why).after(trouble.retry_after)
                 } else {
-                    Fault::failed(why)
+                    failed(why)
                 });
             }
         };
@@ -212,13 +229,13 @@ impl Conversation<'_> {
         match purpose {
             Purpose::Summary if reply.text.trim().is_empty() => Err(Fault::retry_because("the model wrote no summary")),
             Purpose::Work { .. } if reply.cut_off && reply.calls.is_empty() => {
-                Err(Fault::failed("the model's reply was cut off or refused; if it was too long, raise max_tokens"))
+                Err(failed("the model's reply was cut off or refused; if it was too long, raise max_tokens"))
             }
             Purpose::Work { .. } if reply.calls.is_empty() && reply.text.trim().is_empty() => {
                 Err(Fault::retry_because("the model's reply was empty"))
             }
             Purpose::Work { fumbles: MAX_FUMBLES.. } if is_fumble => {
-                Err(Fault::failed("the model keeps making calls that are broken, or of no tool"))
+                Err(failed("the model keeps making calls that are broken, or of no tool"))
             }
             _ => Ok(reply),
         }
@@ -233,4 +250,12 @@ fn shortened(mut answer: Answer, most: usize) -> Answer {
         answer.text += &format!("\n[{lost} more bytes are left out, for lack of room]");
     }
     answer
+}
+
+fn failed(why: impl Into<String>) -> Fault {
+    #[derive(Serialize, thiserror::Error, Debug)]
+    #[error("{0}")]
+    struct AgentError(String);
+
+    Fault::failed(AgentError(why.into()))
 }

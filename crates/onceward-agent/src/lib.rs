@@ -11,6 +11,8 @@ mod secrets;
 mod servers;
 mod task;
 
+use std::path::Path;
+
 use onceward::{Json, Usage};
 
 pub use self::file::AgentFile;
@@ -28,6 +30,8 @@ pub enum Activity<'a> {
     Replied(Usage),
     /// A tool, or a sub-agent, is being called with these arguments.
     Calling(&'a str, &'a Json),
+    /// The run works in this folder, and not in the one that its file names.
+    Moved(&'a Path),
     /// The history is being summarised.
     Summarising,
 }

@@ -8,10 +8,16 @@ pub(crate) struct Secrets(Vec<String>);
 
 impl Secrets {
     pub(crate) fn add(&mut self, secret: &str) {
-        self.0.extend((secret.len() >= MIN_BYTES).then(|| secret.to_owned()));
+        let quoted = serde_json::json!(secret).to_string();
+        let forms = [secret, &quoted[1..quoted.len() - 1]];
+        self.0.extend(forms.into_iter().filter(|_| secret.len() >= MIN_BYTES).map(str::to_owned));
     }
 
     pub(crate) fn hide(&self, text: impl ToString) -> String {
         self.0.iter().fold(text.to_string(), |text, secret| text.replace(secret, "[secret]"))
     }
+}
+
+pub(crate) fn looks_secret(variable: &str) -> bool {
+    ["KEY", "TOKEN", "SECRET", "PASS"].iter().any(|word| variable.to_uppercase().contains(word))
 }

@@ -44,8 +44,8 @@ const INHERITED: [&str; 12] = [
 pub(crate) struct Server {
     pub(crate) name: String,
     pub(crate) address: Address,
-    /// Whether it is told where the workspace is.
-    pub(crate) in_workspace: bool,
+    /// Whether its tools change nothing but the workspace.
+    pub(crate) workspace_only: bool,
     pub(crate) trust_hints: bool,
     pub(crate) approval: bool,
     pub(crate) timeout: Duration,
@@ -85,13 +85,16 @@ impl Server {
         let listed = timeout(STARTING, self.peer(workspace).await?.list_all_tools()).await;
         let listed = listed.map_err(|late| late.to_string()).and_then(|listed| listed.map_err(|why| why.to_string()));
         let tools = listed.map_err(|why| format!("the server {} did not list its tools: {why}", self.name))?;
-        // A misspelt rule would let a tool run without its approval.
-        match self.rules.iter().find(|(name, _)| tools.iter().all(|tool| tool.name != **name)) {
+        self.check_rules(&tools.iter().map(|tool| tool.name.as_ref()).collect::<Vec<_>>()).map(|()| tools)
+    }
+
+    /// A misspelt rule would let a tool run without its approval.
+    pub(crate) fn check_rules(&self, tools: &[&str]) -> Result<(), String> {
+        match self.rules.iter().find(|(name, _)| !tools.contains(&name.as_str())) {
             Some((name, (place, _))) => {
-                let names: Vec<_> = tools.iter().map(|tool| tool.name.as_ref()).collect();
-                Err(format!("{place}: the server {} has no tool {name}; it has {:.1000}", self.name, names.join(", ")))
+                Err(format!("{place}: the server {} has no tool {name}; it has {:.1000}", self.name, tools.join(", ")))
             }
-            None => Ok(tools),
+            None => Ok(()),
         }
     }
 

@@ -97,6 +97,13 @@ impl Task {
         let (records, record) = &self.troupe.record;
         let outcome =
             self.runtime.run(&self.id, &self.troupe.agent(&self.troupe.file.main, None), self.text.clone()).await;
+        let outcome = match outcome {
+            // It may have been cancelled while it waited for a sub-agent.
+            Err(Error::Waiting { .. }) if self.run.describe().await?.status == Status::Cancelled => {
+                self.run.result().await
+            }
+            outcome => outcome,
+        };
         let ending = match &outcome {
             Ok(answer) => Action::Completion {
                 evidence: Some(json!({"run": self.id, "answer": format!("{answer:.20000}")}).into()),

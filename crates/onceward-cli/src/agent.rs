@@ -131,6 +131,9 @@ impl Screen {
                 self.aside(format_args!("spent {}", Cost { usd, tokens, ..Cost::default() }))
             }
             Activity::Calling(name, arguments) => self.aside(format_args!("{name} {}", clipped(arguments, 160))),
+            Activity::Moved(folder) => {
+                writeln!(stderr(), "note: this run works in {}", inert(&folder.to_string_lossy()))
+            }
             Activity::Summarising => self.aside("summarising the history"),
             _ => Ok(()),
         }

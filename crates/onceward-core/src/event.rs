@@ -194,6 +194,10 @@ events! {
     }
     /// A turn ended the loop.
     "loop.completed" => LoopCompleted { result: Value, ; last_effect: Option<Seq>, }
+    /// Something that goes with the next note.
+    "note.attached" => NoteAttached { topic: String, value: Value, }
+    /// A framework keeps this in the run.
+    "note.written" => NoteWritten { note: Value, }
     /// Part of a file in the run's workspace.
     "workspace.piece" => WorkspacePiece { piece: Piece, }
     /// The workspace held this.

@@ -32,6 +32,8 @@ pub enum WaitKind {
     Diverged,
     /// The engine holds a call back, for the reason given.
     Held,
+    /// It has done all that its program has asked of it so far.
+    Idle,
 }
 
 impl WaitKind {
@@ -127,6 +129,7 @@ impl Wait {
             WaitKind::Timer | WaitKind::Breaker => {
                 vec!["run it again at its deadline, or leave it to a worker".to_owned()]
             }
+            WaitKind::Idle => vec!["its program gives it its next input".to_owned()],
             WaitKind::Paused => vec![command("resume", &[], "")],
             WaitKind::Doubt if self.detail["keyed_for_ever"] == true => vec![
                 format!("to ask its target again:  {}", command("resume", &[], "")),

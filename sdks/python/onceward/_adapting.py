@@ -39,6 +39,14 @@ def _doing(work: Callable[[], Any]) -> Iterator[None]:
             _work.reset(token)
 
 
+class Declined(Exception):
+    """A tool says that it has not acted. That is a declared failure, which frees a `once` key and needs no undo."""
+
+    def __init__(self, payload: dict[str, Any]) -> None:
+        super().__init__(payload.get("message", "the call was not made"))
+        self.payload = payload
+
+
 class Recorder:
     """Records calls under one name. They are identified by `arguments`, which `once=` and the like get by keyword."""
 
@@ -54,6 +62,9 @@ class Recorder:
         declared = self._declaration(stand_in) if callable(self._declaration) else None
         if not hasattr(declared, "_definition"):
             raise Invalid(f"{self._name} must be declared with onceward.step or onceward.effect")
+        definition = vars(declared)["_definition"]
+        fails = definition.fails
+        definition.fails = lambda error: isinstance(error, Declined) or fails(error)
         return cast(Callable[..., Any], declared)
 
     @functools.cached_property

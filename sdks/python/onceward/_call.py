@@ -28,7 +28,7 @@ _log = logging.getLogger("onceward")
 defined: set[str] = set()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Definition:
     """A decorated function, with what was declared about it."""
 

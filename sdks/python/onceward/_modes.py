@@ -93,13 +93,18 @@ class _Blocking:
 
 
 class Shielded(asyncio.Task[T]):
-    """A task that only its owner can cancel. On Ctrl-C, `asyncio.run` may cancel them all, and an effect must go on."""
+    """A task that cannot be cancelled. On Ctrl-C, `asyncio.run` may cancel them all, and an effect must go on."""
 
     def cancel(self, msg: object = None) -> bool:
         return False
 
-    def cancel_anyway(self) -> bool:
-        return super().cancel()
+
+class _Attempt(asyncio.Task[T]):
+    """The task of a user's function. Its own timeouts and task groups work by cancelling it, so only the cancelling of
+    all tasks is refused, which `asyncio.run` does while the loop is stopped."""
+
+    def cancel(self, msg: Any = None) -> bool:
+        return self.get_loop().is_running() and super().cancel(msg)
 
 
 class _Listener:
@@ -168,14 +173,16 @@ class _Awaiting:
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
         if timeout_ms is None:
             return await function()
-        task: Shielded[Any] = Shielded(function())
+        task: _Attempt[Any] = _Attempt(function())
         try:
             done, _ = await asyncio.wait([task], timeout=timeout_ms / 1000)
         finally:
-            if task.cancel_anyway():
+            if task.cancel():
                 await asyncio.wait([task])
         if not done and task.cancelled():
             raise _timed_out(timeout_ms)
+        if task.cancelled():
+            raise RuntimeError("its task was cancelled")
         return task.result()
 
     async def settle(self) -> None:

@@ -9,8 +9,8 @@ from typing import Any
 class Wait:
     """One reason why a run is not moving.
 
-    `kind` is `question`, `signal`, `timer`, `child`, `paused`, `doubt`, `diverged`, `held`, `budget` or `breaker`.
-    Later releases add more.
+    `kind` is `question`, `signal`, `timer`, `child`, `paused`, `doubt`, `diverged`, `held`, `budget`, `breaker`
+    or `idle`. Later releases add more.
     """
 
     id: str

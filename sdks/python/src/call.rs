@@ -29,6 +29,10 @@ impl Place {
     fn scope(&self, name: &str) -> Self {
         Self(self.0.scope(name))
     }
+
+    fn strand(&self, name: &str) -> Self {
+        Self(self.0.strand(name))
+    }
 }
 
 /// Something of the driver's, and the threads that its work runs on.
@@ -83,6 +87,12 @@ impl Driver {
     fn agent(&self) -> PyResult<String> {
         Ok(self.0.get()?.agent().to_owned())
     }
+
+    #[getter]
+    fn epoch(&self) -> PyResult<u64> {
+        Ok(self.0.get()?.epoch().0)
+    }
+
     fn input(&self) -> PyResult<Value> {
         Ok(Value(self.0.get()?.input().clone()))
     }
@@ -131,6 +141,10 @@ impl Driver {
 
     fn finish(&self, ending: Ending) -> PyResult<Op> {
         self.0.op(|driver| async move { driver.finish(ending.into()).await })
+    }
+
+    fn rest(&self, is_idle: bool) -> PyResult<Op> {
+        self.0.op(|driver| async move { driver.rest(is_idle).await })
     }
 
     fn stop(&self) -> PyResult<()> {
@@ -280,6 +294,10 @@ impl Call {
 impl Call {
     fn start(&self) -> PyResult<Op> {
         self.0.op(|call| async move { call.start().await.map(Next::from) })
+    }
+
+    fn post(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { Ok(call.post().await?.map(Outcome::from)) })
     }
 
     fn execution(&self) -> PyResult<Execution> {

@@ -148,6 +148,10 @@ class Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
 
+    def named(self, part, request):
+        """A reply names the model that was asked for."""
+        return json.dumps(part).replace('"model": "m"', f'"model": {json.dumps(request.body["model"])}')
+
     def do_POST(self):
         raw = self.rfile.read(length := int(self.headers["Content-Length"]))
         if len(raw) < length:
@@ -164,14 +168,14 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(json.dumps({"error": {"message": say.text}}).encode())
         elif not request.body.get("stream"):
             self.begin(200, "application/json")
-            self.wfile.write(json.dumps((whole_message if is_anthropic else whole_completion)(say)).encode())
+            self.wfile.write(self.named((whole_message if is_anthropic else whole_completion)(say), request).encode())
         else:
             self.begin(200, "text/event-stream")
             for sent, event in enumerate((anthropic_events if is_anthropic else openai_events)(say)):
                 if self.server.interrupt(request, sent):
                     return
                 name = f"event: {event['type']}\n" if is_anthropic else ""
-                self.wfile.write(f"{name}data: {json.dumps(event)}\n\n".encode())
+                self.wfile.write(f"{name}data: {self.named(event, request)}\n\n".encode())
             self.wfile.write(b"" if is_anthropic else b"data: [DONE]\n\n")
 
 

@@ -105,7 +105,7 @@ class Stage(contextlib.ExitStack):
         printed, complaints = process.communicate(timeout=PATIENCE)
         if process.returncode == -signal.SIGKILL:
             return None
-        assert (process.returncode, complaints) == (0, "")
+        assert (process.returncode, complaints) == (0, ""), complaints
         return json.loads(printed)
 
     def run(self, program, *args, **env):

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from agents import FILES, TASK, TOOLS, Agent, mark
 from models import Refuse, Say, in_turn
+from no_code import FILES, TASK, TOOLS, Agent, mark
 from stage import PATIENCE, eventually
 
 KEY = "sk-never-to-be-stored"
@@ -211,6 +211,50 @@ class TestTools:
         _, original, _, forked, _ = agent.model.requests
         assert forked.raw.startswith(original.raw.removesuffix(b"]}")) and "work.f" in forked.messages[-1]["content"]
         assert (agent.marks(), agent.marks(stage.folder / "work.f")) == ([1, 1, 0], [1, 1, 0])
+
+    def test_a_fork_does_not_repeat_the_effect_of_a_server_that_merely_knows_the_workspace(self, stage):
+        rest = f'[workspace]\nfolder = "."\n{TOOLS}env.HERE = "${{workspace}}"'
+        agent = Agent(stage, in_turn(Say("", [("pay", {"cents": 1})]), Say("Done.")), rest, model=f'key = "{KEY}"')
+        agent.file = agent.file.rename(agent.work / "helper.toml")
+        agent.run()
+        entries = map(json.loads, stage.cli("log", "r", "--json").splitlines())
+        stage.cli(
+            "fork",
+            "r",
+            "f",
+            "--at",
+            next(it["seq"] for it in entries if it["kind"] == "loop.started"),
+            "--effects",
+            "live",
+        )
+        assert agent.run("f")["answer"] == "Done."
+        assert (agent.work / "paid.jsonl").read_text() == "1\n" and not stage.on_disk(KEY)
+
+    @pytest.mark.parametrize("rule", ["pya.approval", "pay.hidden"])
+    def test_a_rule_that_is_added_in_mid_run_binds_or_is_refused(self, stage, rule):
+        agent = Agent(stage, lambda request: Refuse(401), TOOLS)
+        agent.run()
+        agent.model.script = in_turn(Say("", [("pay", {"cents": 1})]), Say("Done."))
+        agent.file.write_text(f"{agent.file.read_text()}tools.{rule} = true")
+        assert ("no tool pya" in json.dumps(agent.run()), stage.notes("paid")) == (rule == "pya.approval", [])
+
+    def test_cancelling_its_record_stops_it(self, stage):
+        def script(request):
+            stage.cli(
+                "records", "cancel", json.loads(stage.cli("records", "--json"))["items"][0]["id"], "--reason", "No"
+            )
+            return Say("", [("nothing", {})])
+
+        agent = Agent(stage, script)
+        assert all("NOT completed" in agent.run()["error"]["message"] for _ in range(2))
+        assert len(agent.model.requests) == 1
+
+    def test_the_model_is_told_of_a_sub_agent_that_fails(self, stage):
+        main = in_turn(Say("", [("other", {"task": "Try"})]), Say("Done."))
+        agent = Agent(
+            stage, lambda it: main(it) if it.task == TASK else Refuse(401), '[agents.other]\ndescription = ""'
+        )
+        assert agent.run()["answer"] == "Done." and "401" in agent.model.requests[-1].results[0]
 
 
 class TestFiles:

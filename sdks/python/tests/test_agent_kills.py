@@ -6,8 +6,8 @@ import json
 import pytest
 
 import onceward as ow
-from agents import FILES, Agent, mark
 from models import Say, in_turn
+from no_code import FILES, Agent, mark
 from stage import Stage, eventually
 
 SCRIPT = in_turn(

@@ -79,7 +79,7 @@ def judge_all(adapter_for):
         return dict(zip(BY_NAME, pool.map(lambda name: judge(name, adapter_for(name)), BY_NAME), strict=True))
 
 
-@pytest.mark.parametrize("adapter", ["onceward", "onceward_postgres", "onceward_server"])
+@pytest.mark.parametrize("adapter", ["onceward", "onceward_postgres", "onceward_server", "onceward_langgraph"])
 def test_onceward_passes_every_probe(adapter, postgres, server, monkeypatch):
     monkeypatch.setenv("CONFORMANCE_POSTGRES", url(postgres.port))
     monkeypatch.setenv("CONFORMANCE_SERVER", server.url)

@@ -2,10 +2,11 @@ import asyncio
 import sys
 from dataclasses import dataclass
 
+import anyio
 import pytest
 
 import onceward as ow
-from stage import Fuse, interrupted, kinds, waits_of
+from stage import PATIENCE, Fuse, interrupted, kinds, waits_of
 
 
 class Declined(Exception):
@@ -297,3 +298,17 @@ class TestOnce:
         target = Target("paid", once=lambda cents: "k")
         assert rt.run("r", ow.agent(lambda: ow.map(target.pay, [5] * 12))) == ["paid"] * 12
         assert len(target.keys) == 1
+
+
+def test_an_async_effects_own_timeout_works(rt):
+    @ow.effect(timeout=PATIENCE)
+    async def call():
+        with anyio.move_on_after(0.01):
+            await anyio.sleep_forever()
+        return "gave up"
+
+    @ow.agent
+    async def agent():
+        return await call()
+
+    assert rt.run("r", agent) == "gave up"

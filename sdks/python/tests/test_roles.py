@@ -37,6 +37,8 @@ OPERATIONS = {
     "report_calls": (DRIVE, lambda it: it.leased() | {"seen": 0, "reports": []}),
     "nonce": (DRIVE, lambda it: it.in_flight() | {"account": "a", "act": "look"}),
     "store_files": (DRIVE, lambda it: it.leased() | {"pieces": [{"text": "a"}]}),
+    "add_note": (DRIVE, lambda it: it.leased() | {"agent": "a", "note": 1, "attachments": []}),
+    "read_notes": (READ_RUN, lambda it: it.looping() | {"from": 0}),
     "end": (DRIVE, lambda it: it.leased() | {"ending": "release"}),
     "find_due": ((ANY, ANY, NO, NO, ANY), lambda it: TAKES | {"limit": 1, "wait": 0}),
     "pick_up": (DRIVE, lambda it: it.queued() | {"ttl": 600_000, "suspects": False}),

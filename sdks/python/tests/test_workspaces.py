@@ -74,6 +74,12 @@ def test_a_run_stays_in_its_folder_and_takes_it_as_it_is(rt, work):
     assert used == [work, work] and (work / "0").read_text() == "corrected"
 
 
+def test_a_run_that_is_given_another_folder_leaves_its_old_one_alone(rt, work):
+    interrupted(rt, "r", writer(work, used := [], Fuse()))
+    rt.run("r", writer(work.with_name("other"), used))
+    assert (sorted(contents(work)), used[1].name, sorted(contents(used[1]))) == (["0", "1"], "other.r", ["0", "1", "2"])
+
+
 def test_an_exact_copy_in_the_same_place_is_as_good(rt, work):
     agent = writer(work, used := [], Fuse())
     interrupted(rt, "r", agent)

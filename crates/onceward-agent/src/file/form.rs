@@ -81,6 +81,8 @@ pub(super) struct Server {
     #[serde(default)]
     pub(super) trust_hints: bool,
     #[serde(default)]
+    pub(super) workspace_only: bool,
+    #[serde(default)]
     pub(super) approval: bool,
     pub(super) timeout: Option<NonZeroU32>,
     #[serde(default)]

@@ -15,7 +15,7 @@ use toml::Spanned;
 pub(crate) use self::form::Rule;
 use self::source::{Source, WORKSPACE};
 use crate::model::{Api, Model, Tariff};
-use crate::secrets::Secrets;
+use crate::secrets::{Secrets, looks_secret};
 use crate::servers::{Address, Server};
 
 /// An agent's file, with its variables filled in.
@@ -51,7 +51,7 @@ impl AgentFile {
         };
         let budget = budget.map(|budget| source.budget(budget)).transpose()?;
         let needs_price = budget.is_some_and(|budget| budget.usd.is_some());
-        let workspace = workspace.map(|it| source.path(&it.folder).map(|folder| (folder, it.ignore))).transpose()?;
+        let workspace = workspace.map(|workspace| source.workspace(workspace, path)).transpose()?;
         let server =
             |(name, server)| Ok((source.name(&name)?, Arc::new(source.server(&name, server, workspace.is_some())?)));
         let servers: BTreeMap<_, _> = servers.into_iter().map(server).collect::<Result<_>>()?;
@@ -74,6 +74,22 @@ impl AgentFile {
 }
 
 impl Source {
+    /// The agent's own `file` is left out, as it may hold credentials.
+    fn workspace(
+        &mut self,
+        form::Workspace { folder, mut ignore }: form::Workspace,
+        file: &Path,
+    ) -> Result<(PathBuf, Vec<String>)> {
+        let folder = self.path(&folder)?;
+        if let (Ok(folder), Ok(file)) = (folder.canonicalize(), file.canonicalize())
+            && let Ok(inside) = file.strip_prefix(folder)
+        {
+            let escaped = |unit: char| if "\\*?[]{} ".contains(unit) { format!("\\{unit}") } else { unit.into() };
+            ignore.push(format!("/{}", inside.to_string_lossy().chars().map(escaped).collect::<String>()));
+        }
+        Ok((folder, ignore))
+    }
+
     fn budget(&self, budget: Spanned<form::Budget>) -> Result<Budget> {
         let form::Budget { usd, tokens, calls, seconds } = budget.into_inner();
         let dollars =
@@ -126,12 +142,17 @@ impl Source {
     }
 
     fn server(&mut self, name: &Spanned<String>, server: form::Server, has_workspace: bool) -> Result<Server> {
-        let form::Server { command, env, url, headers, trust_hints, approval, timeout, tools } = server;
+        let form::Server { command, env, url, headers, trust_hints, workspace_only, approval, timeout, tools } = server;
         let in_workspace = command.iter().chain(env.values()).find(|word| word.get_ref().contains(WORKSPACE));
         if let Some(word) = in_workspace.filter(|_| !has_workspace) {
             return Err(self.at(word.span(), format_args!("{WORKSPACE} needs a [workspace] with a folder")));
         }
-        let in_workspace = in_workspace.is_some();
+        if workspace_only && in_workspace.is_none() {
+            return Err(self.at(name.span(), format_args!("a server that is workspace_only must be given {WORKSPACE}")));
+        }
+        for (_, literal) in env.iter().filter(|(name, _)| looks_secret(name)) {
+            self.secrets.add(literal.get_ref());
+        }
         let address = match url {
             None if !command.is_empty() && headers.is_empty() => Address::Command {
                 words: command.iter().map(|word| self.pieces(word, false)).collect::<Result<_>>()?,
@@ -152,7 +173,7 @@ impl Source {
         Ok(Server {
             name: name.to_string(),
             address,
-            in_workspace,
+            workspace_only,
             trust_hints,
             approval,
             timeout: Duration::from_secs(timeout.map_or(300, |seconds| seconds.get().into())),

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use toml::Spanned;
 
 use super::form::Template;
-use crate::secrets::Secrets;
+use crate::secrets::{Secrets, looks_secret};
 
 /// Stands for the folder in which the run works, which is not known until it begins.
 pub(super) const WORKSPACE: &str = "${workspace}";
@@ -75,10 +75,11 @@ impl Source {
             let value = std::env::var(name).ok().filter(|value| !value.is_empty());
             let value = value
                 .ok_or_else(|| self.at(template.span(), format_args!("the environment variable {name} is not set")))?;
-            let looks_secret = ["KEY", "TOKEN", "SECRET", "PASS"].iter().any(|word| name.to_uppercase().contains(word));
-            if looks_secret || (is_secret && !value.starts_with('/')) {
+            // A path that is given to a server is part of its results.
+            if looks_secret(name) || (is_secret && !Path::new(&value).exists()) {
                 self.secrets.add(value.trim());
             }
+            Url::parse(&value).iter().filter_map(Url::password).for_each(|password| self.secrets.add(password));
             piece += &value;
         }
         pieces.push(piece + rest);

@@ -60,6 +60,10 @@ pub struct Site {
     /// The effect that the call undoes. An undo comes before the agent, and stands apart from all that the agent does.
     #[serde(default, skip_serializing_if = "is_default")]
     pub undoes: Option<Origin>,
+    /// The part of the work that it is in, if a framework resumes such parts by itself. A replay need not come back to a
+    /// strand, so its calls hold none outside it, and have no order.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub strand: Option<String>,
 }
 
 /// A call's identity. It has no position in it, so concurrent tasks may make their calls in any order.

@@ -54,6 +54,8 @@ pub struct Replay {
     keep_before: Option<Seq>,
     /// The frame that each recorded map and loop is in.
     parents: HashMap<Seq, Option<Frame>>,
+    /// The strand of each recorded call that is in one.
+    strands: HashMap<Seq, String>,
     lanes: HashMap<Option<Frame>, Lane>,
 }
 
@@ -87,6 +89,7 @@ impl Replay {
         let mut replay = Self { keep_before, ..Self::default() };
         for record in records {
             let seq = record.seq;
+            replay.strands.extend(record.key.site.strand.clone().map(|strand| (seq, strand)));
             if holds_calls(&record) {
                 replay.parents.insert(seq, record.key.site.frame);
             }
@@ -158,7 +161,9 @@ impl Replay {
         // on.
         let is_sibling =
             |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.effects_in.contains_key(it));
-        let effect = || self.effects.iter().take_while(|_| binding).find(|seq| !self.frames_of(**seq).any(is_sibling));
+        let holds =
+            |seq: &&Seq| self.strands.get(seq) == key.site.strand.as_ref() && !self.frames_of(**seq).any(is_sibling);
+        let effect = || self.effects.iter().take_while(|_| binding).find(holds);
         namesake.or_else(effect).copied()
     }
 
@@ -214,7 +219,9 @@ impl Replay {
 
     /// The first unclaimed effect in `frame`, or in the whole run. While there is one, the frame may not end.
     pub fn unclaimed_effect(&self, frame: Option<Frame>) -> Option<Seq> {
-        frame.map_or(Some(&self.effects), |frame| self.effects_in.get(&frame))?.first().copied()
+        let strand = frame.and_then(|frame| self.strands.get(&frame.of));
+        let effects = frame.map_or(Some(&self.effects), |frame| self.effects_in.get(&frame))?;
+        effects.iter().find(|seq| self.strands.get(seq) == strand).copied()
     }
 
     /// The items of a map that have recorded calls and have not ended. Those with effects come first.

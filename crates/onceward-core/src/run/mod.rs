@@ -21,6 +21,7 @@ mod leftover;
 mod lifecycle;
 mod matching;
 mod meter;
+mod notes;
 mod queue;
 mod reconcile;
 mod report;
@@ -45,6 +46,7 @@ pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, Standing, Status};
 pub use matching::{Match, Pairing, Replay};
 pub use meter::{Bill, Rider, ceiling};
+pub use notes::Attachment;
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
 pub use reconcile::{MaxAge, Observation};
 pub use report::{Attempt, Fact, Report, Ruling};
@@ -89,6 +91,8 @@ pub struct Run {
     pub spent: Cost,
     /// Where the latest snapshot of its workspace is.
     pub workspace: workspace::Standing,
+    /// The latest attachment on each of the latest topics.
+    attached: Vec<(String, Seq)>,
     spent_at: Seq,
     /// The reservations of this lease that have not been corrected.
     reserved: BTreeMap<Seq, Cost>,
@@ -259,7 +263,9 @@ impl Run {
             Event::WorkspaceSnapshot { .. } => {
                 self.workspace = workspace::Standing { latest: Some(entry.seq), rewound: false }
             }
+            Event::NoteAttached { topic, .. } => self.attach(topic, entry.seq),
             Event::Bookmarked { .. }
+            | Event::NoteWritten { .. }
             | Event::WorkspacePiece { .. }
             | Event::EffectDiscrepancy { .. }
             | Event::ChildStarted { .. }
@@ -321,6 +327,7 @@ impl Fold for Run {
         );
         needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
         needed.extend(self.rewound_at.iter().copied().chain(self.signals.values().map(|signal| signal.at)));
+        needed.extend(self.attached.iter().map(|(_, seq)| seq));
         for record in self.calls() {
             needed.extend(&record.entries);
             match &record.progress {

@@ -3,7 +3,7 @@
 //! The steps behind the failure lose their outcome and execute afresh, and its failed children are awaited again. That
 //! rewrites what the agent saw, so it is allowed only if the agent has not acted on the failure: no effect may have
 //! followed from it. A call follows from a failure if it came later and could have known of it. One item of a map
-//! cannot know what another saw.
+//! cannot know what another saw, and nor can one strand.
 
 use std::collections::{HashMap, HashSet};
 
@@ -17,11 +17,15 @@ struct Failures {
     earliest: HashMap<Option<Frame>, Seq>,
     /// The maps and loops that a failure passed out through.
     passed: HashSet<Seq>,
+    strands: HashSet<String>,
 }
 
 impl Failures {
     /// Whether what `record` did at `moment` followed from one of them.
     fn led_to(&self, run: &Run, record: &CallRecord, moment: Seq) -> bool {
+        if record.key.site.strand.as_ref().is_some_and(|strand| !self.strands.contains(strand)) {
+            return false;
+        }
         // Seen from outside, whatever a failing map did on the side dates from when the map began.
         let dated = |call: Seq, moment| if self.passed.contains(&call) { call } else { moment };
         let after_failure = |frame, moment| self.earliest.get(&frame).is_some_and(|failed| moment > *failed);
@@ -46,6 +50,7 @@ impl Run {
             if matches!(record.key.kind, CallKind::Step | CallKind::Child) && matches!(ended.outcome, Outcome::Error(_))
             {
                 steps.push(record.seq);
+                failures.strands.extend(record.key.site.strand.clone());
                 failures.passed.extend(self.frames_of(record).map(|frame| frame.of));
                 for frame in self.frames_of(record).map(Some).chain([None]) {
                     let earliest = failures.earliest.entry(frame).or_insert(ended.seq);

@@ -15,7 +15,8 @@ pub(crate) fn id() -> RunId {
 }
 
 pub(crate) fn call(kind: CallKind, frame: Option<Frame>, count: u64) -> Call {
-    let (site, args) = (Site { name: kind.to_string(), frame, scope: Vec::new(), undoes: None }, value("{}"));
+    let (site, args) =
+        (Site { name: kind.to_string(), frame, scope: Vec::new(), undoes: None, strand: None }, value("{}"));
     let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count };
     Call { key, ordered: true, overlapped: false, args }
 }

@@ -67,7 +67,7 @@ fn task(agent: &str) -> Task {
 }
 
 fn call(kind: CallKind, args: Value) -> Call {
-    let site = Site { name: format!("{kind:?}"), frame: None, scope: Vec::new(), undoes: None };
+    let site = Site { name: format!("{kind:?}"), frame: None, scope: Vec::new(), undoes: None, strand: None };
     let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count: 0 };
     Call { key, ordered: false, overlapped: false, args }
 }

@@ -370,7 +370,7 @@ impl Worker {
 
     fn open(&mut self, scenario: &Scenario, system: &mut System, (kind, name, prompt): (CallKind, &'static str, &str)) {
         let args = if kind == CallKind::Loop { value(0) } else { value(format!("{prompt}{}", self.last)) };
-        let site = Site { name: name.to_owned(), frame: self.turn, scope: Vec::new(), undoes: None };
+        let site = Site { name: name.to_owned(), frame: self.turn, scope: Vec::new(), undoes: None, strand: None };
         let (key, ordinal) = self.replay.0.open(kind, site, args.digest().expect("it has a digest"));
         let by_position = scenario.has(Flaw::MatchesByPosition);
         let pairing = if by_position { Pairing::Keep } else { Pairing::Exact };

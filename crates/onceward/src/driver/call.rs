@@ -29,9 +29,10 @@ pub struct Call {
 impl Call {
     pub(super) fn open(shared: &Arc<Shared>, place: &Place, spec: CallSpec) -> Result<Self> {
         let CallSpec { name, args, ordered, pairing, policy, tolls } = spec;
-        let (ordered, limits) = (ordered && place.undoes.is_none(), &shared.client.options().limits);
+        let (ordered, limits) =
+            (ordered && place.undoes.is_none() && place.strand.is_none(), &shared.client.options().limits);
         limits.check_name("call's name", &name)?;
-        place.scope.iter().try_for_each(|scope| limits.check_name("scope's name", scope))?;
+        place.scope.iter().chain(&place.strand).try_for_each(|scope| limits.check_name("scope's name", scope))?;
         tolls.breaker.iter().try_for_each(|breaker| limits.check_name("breaker's name", &breaker.name))?;
         let kind = match policy {
             Policy::Step(_) => CallKind::Step,
@@ -46,6 +47,7 @@ impl Call {
             frame: place.frames.last().copied(),
             scope: place.scope.clone(),
             undoes: place.undoes.clone(),
+            strand: place.strand.clone(),
         };
         let digest = args.digest()?;
 

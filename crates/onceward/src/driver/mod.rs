@@ -29,7 +29,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Ending, Frame, MaxAge, Origin, Replay, Task};
+use onceward_core::run::{Ending, Frame, MaxAge, Origin, Replay, Run, Task};
 use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Timestamp, Value};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -59,6 +59,7 @@ pub struct Place {
     frames: Arc<[Frame]>,
     scope: Vec<String>,
     undoes: Option<Origin>,
+    strand: Option<String>,
     /// The limits that those turns set on the age of steps.
     max_ages: Vec<MaxAge>,
 }
@@ -74,10 +75,16 @@ impl Place {
         Self { scope: [self.scope.as_slice(), &[name.to_owned()]].concat(), ..self.clone() }
     }
 
+    /// The named [strand](onceward_core::run::Site::strand) of this place.
+    pub fn strand(&self, name: &str) -> Self {
+        Self { strand: Some(name.to_owned()), ..self.clone() }
+    }
+
     fn enter(&self, frame: Frame) -> Self {
         Self {
             frames: self.frames.iter().copied().chain([frame]).collect(),
             max_ages: self.max_ages.clone(),
+            strand: self.strand.clone(),
             ..Self::default()
         }
     }
@@ -181,6 +188,11 @@ impl Driver {
         &self.shared.run
     }
 
+    /// The number of its lease.
+    pub fn epoch(&self) -> Epoch {
+        self.shared.epoch
+    }
+
     /// The name of the agent to call. After a hand-off it is not the one that the run was started with.
     pub fn agent(&self) -> &str {
         &self.agent.name
@@ -228,10 +240,27 @@ impl Driver {
     /// Passes the run to another agent, once its effects have ended. Returns when the driver has halted.
     pub async fn hand_off(&self, task: Task) -> Result<()> {
         // What the core would refuse must not halt the driver: it is the agent's error.
-        self.limits().check_name("agent's name", &task.agent).and(onceward_core::run::Run::hand_off(&task))?;
+        self.limits().check_name("agent's name", &task.agent).and(Run::hand_off(&task))?;
         self.shared.drain(&Place::default(), format!("the agent handed the run to {}", task.agent)).await?;
         self.shared.end(Ending::HandOff(task), None).await;
         Err(Error::Stopped)
+    }
+
+    /// Parks the run at once, for the questions that have been [posted](Call::post), or because it `is_idle`. Returns
+    /// `false`, and keeps the lease, if there has been news: one of them may now have its answer.
+    pub async fn rest(&self, is_idle: bool) -> Result<bool> {
+        let affecting = |state: &State| state.slots.values().any(|slot| slot.activity == Activity::Affecting);
+        let seen = self.shared.until(|state| (state.halted.is_some() || !affecting(state)).then_some(state.seen)).await;
+        let waits = is_idle.then(|| Run::idle(self.agent(), seen)).into_iter().collect();
+        self.shared.end(Ending::Park { waits, seen }, None).await;
+        let state = self.shared.state.lock();
+        match &state.halted {
+            None => Ok(false),
+            Some(Error::Waiting { .. }) => Ok(true),
+            // With its last question answered, it has parked for nothing.
+            Some(Error::LeaseLost(_)) if state.released && !is_idle => Ok(true),
+            Some(_) => Err(Error::Stopped),
+        }
     }
 
     /// Halts the driver. From now on no call begins, and no cancellation is recorded.

@@ -6,7 +6,7 @@ use onceward_core::run::{CallKind, Fact};
 use onceward_core::{Error, Result, Timestamp, Value};
 
 use super::call::Call;
-use super::spec::Action;
+use super::spec::{Action, Delivery, Policy};
 use super::state::{Activity, Blocked};
 
 /// A timer that is due within this long is slept through in place, which is cheaper than a park and a replay.
@@ -35,6 +35,18 @@ impl Call {
             return Err(self.diverge(reason).await);
         }
         self.advance().await
+    }
+
+    /// Puts a wait on record without waiting, and returns its outcome if it has one. It may be called again.
+    pub async fn post(&self) -> Result<Option<Delivery>> {
+        let Policy::Wait(WaitPolicy { schema, deadline, .. }) = &self.policy else { return Err(Error::Stopped) };
+        self.admit().await?;
+        if self.slot(|slot| slot.record.is_none())? {
+            self.may_begin().await?;
+            self.report(Fact::Await { schema: schema.clone(), deadline: *deadline }).await?;
+        }
+        self.set(Activity::Idle);
+        if self.slot(|slot| slot.outcome_at().is_some())? { self.deliver().await.map(Some) } else { Ok(None) }
     }
 
     pub(super) async fn advance_wait(&self, WaitPolicy { kind, schema, deadline }: &WaitPolicy) -> Result<Action> {

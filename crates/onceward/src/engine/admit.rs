@@ -27,6 +27,7 @@ impl Engine {
             Operation::Acquire(Acquire { run, input, ttl, .. }) => {
                 id(run).and(value(input)).and(check_span("lease", (*ttl).into()))
             }
+            Operation::AddNote(note) => id(&note.run),
             Operation::Renew(Renew { ttl, .. }) => check_span("lease", (*ttl).into()),
             Operation::End(End { ending: Ending::HandOff(task), .. }) => {
                 self.limits.check_name("agent's name", &task.agent).and(value(&task.input))
@@ -63,7 +64,11 @@ impl Engine {
     fn check_report(&self, report: &Report) -> Result<()> {
         let key = &report.call.key;
         self.limits.check_name("call's name", &key.site.name)?;
-        key.site.scope.iter().try_for_each(|scope| self.limits.check_name("scope's name", scope))?;
+        key.site
+            .scope
+            .iter()
+            .chain(&key.site.strand)
+            .try_for_each(|scope| self.limits.check_name("scope's name", scope))?;
         report
             .rider
             .iter()

@@ -94,7 +94,7 @@ impl<'a> Change<'a> {
     }
 
     /// To a caller that may not read it, a run is not there. To any other, an erased one is an error.
-    async fn unless_hidden(self) -> Result<Self> {
+    pub(super) async fn unless_hidden(self) -> Result<Self> {
         let is_visible = self.engine.caller.reaches(Right::ReadRuns, &self.run.state.starter);
         if is_visible || self.run.state.phase == Phase::Absent {
             self.run

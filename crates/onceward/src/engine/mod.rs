@@ -21,6 +21,7 @@ mod lineage;
 mod memo;
 mod nonces;
 mod notary;
+mod notes;
 mod people;
 mod processes;
 mod proofs;
@@ -207,6 +208,8 @@ impl Backend for Engine {
             ReportCalls => report_calls,
             UseNonce => use_nonce,
             StoreFiles => store_files,
+            AddNote => add_note,
+            ReadNotes => read_notes,
             End => end,
             FindDue => find_due,
             PickUp => pick_up,

@@ -116,3 +116,12 @@ pub enum Surveyed {
     /// is given twice in a row, with the same number `seen`.
     Still { waits: Vec<Wait>, seen: u64 },
 }
+
+/// Some notes, each with its entry, and the entry to go on from.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct NotePage {
+    pub notes: Vec<(Seq, Value)>,
+    pub next: Seq,
+    pub is_last: bool,
+}

@@ -16,7 +16,7 @@ pub mod wire;
 use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
-use onceward_core::run::{Amendment, Assignment, Ending, Finding, ForkEffects, Report, Status};
+use onceward_core::run::{Amendment, Assignment, Attachment, Ending, Finding, ForkEffects, Report, Status};
 use onceward_core::stability::Stability;
 use onceward_core::workspace::{Manifest, Piece};
 use onceward_core::{
@@ -25,7 +25,7 @@ use onceward_core::{
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
-pub use self::driving::{Acquired, Calling, Lease, NonceView, Picked, Receipt, Reported, Surveyed};
+pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
 pub use self::plain::Difference;
@@ -156,6 +156,12 @@ operations! {
     "store_files" writes Drive: StoreFiles {
         run: RunId, epoch: Epoch, pieces: Vec<Piece>, manifest: Option<Manifest>
     } -> Seq;
+    /// Keeps a framework's note in a run of `agent`, which is started if need be. Returns the note's entry.
+    "add_note" writes Drive: AddNote {
+        run: RunId, epoch: Option<Epoch>, agent: String, budget: Option<Budget>, note: Value, attachments: Vec<Attachment>
+    } -> Seq;
+    /// Reads a run's notes from entry `from`, without their attachments. A run that does not exist has none.
+    "read_notes" reads ReadRuns: ReadNotes { run: RunId, from: Seq } -> NotePage;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;
     /// Finds up to `limit` runs that are due, waiting up to two seconds for one. Each is briefly hidden from others.

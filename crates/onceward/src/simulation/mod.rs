@@ -270,6 +270,7 @@ fn every_seed_keeps_the_guarantees() {
             "server.",
             "webhook.",
             "nonce.",
+            "note.",
             "workspace.",
             "effect.discrepancy",
             "ledger.rotated",

@@ -6,15 +6,13 @@ lookups and undos deal in the tool's own results. Any other payload is recorded 
 
 import contextvars
 import copy
-import functools
 import re
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools
+from .._adapting import DENIED, Declined, ToolDeclarations, Tools
 from .._context import InCall, current, in_agent
-from .._effect import effect
 from .._errors import Denied, Invalid
 from .._values import encode
 from ._identity import as_json
@@ -35,37 +33,8 @@ class Reported:
     payload: dict[str, Any]
 
 
-class Declined(Exception):
-    """The declared failure of an effect that has not acted. It frees a `once` key, and leaves nothing to undo."""
-
-    def __init__(self, payload: dict[str, Any]) -> None:
-        super().__init__(payload.get("message", "the call needs approval"))
-        self.payload = payload
-
-
-def _may_decline(declaration: Declaration) -> Declaration:
-    """Adds `Declined` to whatever `fails=` the declaration has."""
-
-    def declare(function: Callable[..., Any]) -> Any:
-        declared = declaration(function)
-        if definition := getattr(declared, "_definition", None):
-            fails = definition.fails
-            object.__setattr__(definition, "fails", lambda error: isinstance(error, Declined) or fails(error))
-        return declared
-
-    return declare
-
-
-@functools.lru_cache(maxsize=1024)
-def _undeclared(name: str) -> Tools:
-    return Tools({name: _may_decline(effect)})
-
-
 class ToolCalls:
     def __init__(self, declared: ToolDeclarations | None) -> None:
-        # What is no declaration goes on as it is, for `Tools` to refuse.
-        if isinstance(declared, Mapping):
-            declared = {name: _may_decline(it) if callable(it) else it for name, it in declared.items()}
         self._tools = Tools(declared)
         self.recorded = frozenset(name for name, it in (declared or {}).items() if it is not None)
         self.inline = frozenset(declared or ()) - self.recorded
@@ -75,7 +44,6 @@ class ToolCalls:
         name = called_as.get()
         if name in self.inline:
             return await self._tools.call_async(name, call_id, {}, work)
-        tools = self._tools if name in self.recorded else _undeclared(name)
         store = in_agent(name).drive.store
 
         def recordable(argument: object) -> object:
@@ -90,7 +58,7 @@ class ToolCalls:
             return _outcome(await work())
 
         try:
-            outcome = await tools.call_async(name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt)
+            outcome = await self._tools.call_async(name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt)
         except Declined as declined:
             return declined.payload
         except Denied:

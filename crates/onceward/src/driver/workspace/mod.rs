@@ -43,7 +43,8 @@ impl Driver {
     /// into which the latest snapshot has been restored. `ignore` has patterns as in `.gitignore`.
     pub async fn workspace(&self, folder: &Path, ignore: &[String]) -> Result<PathBuf> {
         let declared = std::path::absolute(folder).map_err(|error| trouble(folder, &error))?;
-        let declared = declared.canonicalize().unwrap_or(declared);
+        let in_parent = || Some(declared.parent()?.canonicalize().ok()?.join(declared.file_name()?));
+        let declared = declared.canonicalize().ok().or_else(in_parent).unwrap_or_else(|| declared.clone());
         let rules = Rules::new(ignore, self.shared.client.options())?;
         if self.shared.state.lock().rehearsal.is_some() {
             return Ok(declared);
@@ -82,7 +83,12 @@ impl Shared {
             }
         };
         let mut kept = None;
-        if let Some(home) = latest.home.as_ref().filter(|_| !standing.rewound) {
+        // If the code now declares another folder, the old one is no longer the run's to write in.
+        let is_declared = |home: &&Home| {
+            let rest = home.path.strip_prefix(declared.to_string_lossy().as_ref());
+            rest.is_some_and(|rest| rest.is_empty() || (rest.starts_with('.') && !rest.contains('/')))
+        };
+        if let Some(home) = latest.home.as_ref().filter(|_| !standing.rewound).filter(is_declared) {
             let (root, open) = (Path::new(&home.path), at(Path::new(&home.path), Some(latest.clone())));
             // A disk that has moved to another machine, or a fresh checkout, is as good if nothing in it differs.
             let is_good = home_at(root).is_ok_and(|found| found == *home)

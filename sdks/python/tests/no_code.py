@@ -15,6 +15,7 @@ folder = "work"
 [servers.files]
 command = ["mcp-server-filesystem", "${workspace}"]
 trust_hints = true
+workspace_only = true
 """
 TOOLS = f"""
 [servers.tools]

@@ -1,0 +1,59 @@
+//! Writing and listing the notes that a framework keeps in a run.
+
+use onceward_core::run::{Phase, Task};
+use onceward_core::{Entry, Event, Result, Seq, Value};
+
+use super::Engine;
+use super::change::Change;
+use crate::operation::{AddNote, NotePage, ReadNotes};
+
+/// How many entries one page looks through.
+const PAGE_ENTRIES: u64 = 4096;
+
+impl Engine {
+    pub(super) async fn add_note(
+        &self,
+        AddNote { run, epoch, agent, budget, note, attachments }: AddNote,
+    ) -> Result<Seq> {
+        attachments.iter().try_for_each(|it| self.limits.check_name("topic", &it.topic))?;
+        attachments.iter().map(|it| &it.value).chain([&note]).try_for_each(|value| value.check(&self.limits))?;
+        loop {
+            let mut change = match epoch {
+                Some(epoch) => Change::under_lease(self, &run, epoch, false).await?,
+                None => Change::shelved(self, &run).await?.unless_hidden().await?,
+            };
+            let (is_new, driven) =
+                (change.run.state.phase == Phase::Absent, epoch.is_none() && change.is_driven().await?);
+            let budget = budget.filter(|_| is_new);
+            change.start(&Task { agent: agent.clone(), input: Value::default(), queue: None, budget }).await?;
+            change.push(change.run.state.note((&run, epoch), (&note, &attachments), (driven, is_new))?).await?;
+            let seq = Seq(change.run.tip.next.0 - 1);
+            change.run.bookmark(self)?;
+            if change.commit(&seq).await? {
+                return Ok(seq);
+            }
+        }
+    }
+
+    pub(super) async fn read_notes(&self, ReadNotes { run, from }: ReadNotes) -> Result<NotePage> {
+        let mut page = NotePage { notes: Vec::new(), next: from, is_last: true };
+        let Some(head) = self.store.head(&run.journal()).await? else { return Ok(page) };
+        self.check_visible(&run).await?;
+        if head.erased {
+            self.existing(&run).await?;
+        }
+        page.next = head.len.min(Seq(from.0.saturating_add(PAGE_ENTRIES)));
+        page.is_last = page.next == head.len;
+        let mut reader = self.reader(&run).await?;
+        reader.only = Some(&["note.written"]);
+        let keep = |entry: Entry, _: &_| {
+            page.notes.extend(if let Event::NoteWritten { note } = entry.event {
+                Some((entry.seq, note))
+            } else {
+                None
+            });
+            Ok(true)
+        };
+        reader.scan(from..page.next, keep).await.map(|()| page)
+    }
+}

@@ -1,0 +1,7 @@
+"""LangGraph on Onceward. A thread is the run of the same id. See `docs/langgraph.md`."""
+
+from ._graph import DurableGraph, durable
+from ._middleware import OncewardMiddleware
+from ._saver import OncewardSaver
+
+__all__ = ["DurableGraph", "OncewardMiddleware", "OncewardSaver", "durable"]

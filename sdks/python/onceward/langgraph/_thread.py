@@ -1,0 +1,134 @@
+"""One thread's checkpoints, as notes in its run.
+
+Notes are never changed, so each is one operation, and an index of them can be brought up to date by reading only those
+that are new. A large value is an attachment, which the note names by how many entries before it that is.
+"""
+
+import json
+import threading
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from langchain_core.runnables import RunnableConfig
+
+from .._modes import Mode
+from .._native import Store
+
+AGENT = "langgraph"
+LEASE = "__onceward_lease"
+"""Where a config has a thread's id and the epoch of its lease. LangGraph stores no key that begins so."""
+_INLINE_BYTES = 256
+
+Typed: TypeAlias = tuple[str, bytes]
+"""What a serializer makes of a value."""
+Ref: TypeAlias = list[str] | int
+"""That as text, or the entry that holds it."""
+Key: TypeAlias = tuple[str, str]
+"""A checkpoint's namespace and id."""
+
+
+def as_text(typed: Typed) -> list[str]:
+    """In Latin-1 a message stays readable, and is the same text wherever it comes in a list, so it is stored once."""
+    return [typed[0], typed[1].decode("latin-1")]
+
+
+def from_text(text: list[str]) -> Typed:
+    return text[0], text[1].encode("latin-1")
+
+
+@dataclass(frozen=True)
+class Saved:
+    parent: str | None
+    checkpoint: Ref
+    metadata: Ref
+
+
+@dataclass
+class Attachments:
+    """Those of a note that is being written."""
+
+    items: list[dict[str, Any]] = field(default_factory=list)
+
+    def add(self, topic: str, typed: Typed) -> Ref:
+        if len(typed[1]) < _INLINE_BYTES:
+            return as_text(typed)
+        # They are sent in reverse, so that each one's distance from the note is known now.
+        self.items.append({"topic": ascii(topic)[1:-1][:200] or "value", "value": as_text(typed)})
+        return -len(self.items)
+
+
+class Thread:
+    def __init__(self, store: Store, id: str, budget: object) -> None:
+        self.id, self._store, self._budget = id, store, budget
+        self.checkpoints: dict[Key, Saved] = {}
+        self.values: dict[tuple[str, str, str], Ref] = {}
+        """By namespace, channel and version."""
+        self.writes: dict[Key, dict[tuple[str, int], tuple[str, str, Ref]]] = {}
+        """By task and index: the task's path, the channel and the value."""
+        self._next, self._lock = 0, threading.Lock()
+
+    def keys(self, namespace: str | None = None) -> list[Key]:
+        """Newest first."""
+        keys = [key for key in list(self.checkpoints) if namespace in (None, key[0])]
+        return sorted(keys, key=lambda key: key[1], reverse=True)
+
+    async def catch_up(self, mode: Mode) -> "Thread":
+        while True:
+            page = await self._send(mode, "read_notes", {"from": self._next})
+            with self._lock:
+                for seq, note in page["notes"]:
+                    if seq >= self._next:
+                        self._apply(seq, note)
+                self._next = max(self._next, page["next"])
+            if page["is_last"]:
+                return self
+
+    async def read(self, mode: Mode, ref: Ref) -> Typed:
+        if isinstance(ref, int):
+            (entry,) = json.loads(await mode.wait(self._store.entries(self.id, ref, 1)))
+            return from_text(entry["data"]["value"])
+        return from_text(ref)
+
+    async def add(
+        self,
+        mode: Mode,
+        note: dict[str, Any],
+        attachments: Attachments | None = None,
+        config: RunnableConfig | None = None,
+    ) -> None:
+        """If `config` has the thread's lease, this is done under that, and so is refused once that is lost."""
+        holder, epoch = (config or {}).get("configurable", {}).get(LEASE, (None, None))
+        epoch = epoch if holder == self.id else None
+        request = {"epoch": epoch, "agent": AGENT, "budget": self._budget, "note": note}
+        await self._send(mode, "add_note", request | {"attachments": attachments.items[::-1] if attachments else []})
+
+    async def drop(self, mode: Mode, keys: Iterable[Key]) -> None:
+        if keys := list(keys):
+            await self.add(mode, {"op": "drop", "keys": keys})
+
+    async def _send(self, mode: Mode, name: str, request: dict[str, Any]) -> Any:
+        body = json.dumps({"run": self.id} | request, ensure_ascii=False, separators=(",", ":"))
+        return json.loads(await mode.wait(self._store.send(name, body)))
+
+    def _apply(self, seq: int, note: dict[str, Any]) -> None:
+        def placed(ref: Ref) -> Ref:
+            return seq + ref if isinstance(ref, int) else ref
+
+        match note["op"]:
+            case "put":
+                self.values |= {(note["ns"], channel, version): placed(ref) for channel, version, ref in note["values"]}
+                saved = Saved(note["parent"], placed(note["checkpoint"]), placed(note["metadata"]))
+                self.checkpoints[note["ns"], note["id"]] = saved
+            case "writes":
+                writes = self.writes.setdefault((note["ns"], note["id"]), {})
+                for index, channel, ref in note["writes"]:
+                    # An error or an interrupt has a negative index, and takes the place of the task's last.
+                    if index < 0 or (note["task"], index) not in writes:
+                        writes[note["task"], index] = (note["path"], channel, placed(ref))
+            case "drop":
+                for namespace, id in note["keys"]:
+                    self.checkpoints.pop((namespace, id), None)
+                    self.writes.pop((namespace, id), None)
+            case "clear":
+                self.checkpoints, self.values, self.writes = {}, {}, {}
