@@ -22,7 +22,7 @@ LEDGER = world.STORE / "ledger.db"
 
 pay = ow.effect(name="pay")(lambda what: world.pay(what))
 pay_with_a_key = ow.effect(name="pay", keyed=3600)(lambda what: world.pay(what, ow.effect_key()))
-quote = ow.step(name="quote")(lambda cents: world.quote(cents))
+quote = ow.step(name="quote")(world.quote)
 
 
 def quoting(state: State) -> State:

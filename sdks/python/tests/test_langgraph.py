@@ -178,9 +178,11 @@ class TestWrapper:
 
         graph = graph_of(rt, twice, lambda _: {"said": [interrupt("beside")]}, parallel=True)
         assert "__interrupt__" in call(graph, {})
-        asked = lambda: {
-            it["detail"]["question"]["value"]: it["id"] for it in json.loads(stage.cli("show", "t", "--json"))["waits"]
-        }  # noqa: E731
+
+        def asked():
+            waits = json.loads(stage.cli("show", "t", "--json"))["waits"]
+            return {it["detail"]["question"]["value"]: it["id"] for it in waits}
+
         assert sorted(asked()) == ["beside", "first"]
         assert "integer" in stage.cli("answer", "t", asked()["first"], "one", code=1)
         with pytest.raises(ow.Conflict, match="2 interrupts"):
@@ -204,7 +206,8 @@ class TestWrapper:
             if cents := int(sys.argv[1]):
                 world.note("ready")
                 world.wait_for("ready", 8)
-            world.tell(lambda: str(graph.invoke(Command(resume=cents) if cents else 0, {"configurable": {"thread_id": "t"}})))
+            config = {"configurable": {"thread_id": "t"}}
+            world.tell(lambda: str(graph.invoke(Command(resume=cents) if cents else 0, config)))
         """
         assert "How much?" in stage.run(source, 0)["result"]
         told = [stage.finish(racer) for racer in [stage.start(source, cents) for cents in range(1, 9)]]

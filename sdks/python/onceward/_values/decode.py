@@ -135,4 +135,6 @@ _PLAIN: dict[str, Callable[[_Tag], Any]] = {
     "time": _time,
     "date": lambda tag: dt.date.fromisoformat(tag["v"]),
     "duration": _duration,
+    "url": lambda tag: tag["v"],
+    "undefined": lambda tag: None,
 }

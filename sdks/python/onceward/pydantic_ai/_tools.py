@@ -58,7 +58,9 @@ class ToolCalls:
             return _outcome(await work())
 
         try:
-            outcome = await self._tools.call_async(name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt)
+            outcome = await self._tools.call_async(
+                name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt
+            )
         except Declined as declined:
             return declined.payload
         except Denied:

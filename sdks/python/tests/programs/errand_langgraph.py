@@ -1,9 +1,9 @@
 """The errand on LangChain's `create_agent`."""
 
+import errand
 from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
-import errand
 from onceward.langgraph import OncewardMiddleware, OncewardSaver, durable
 
 

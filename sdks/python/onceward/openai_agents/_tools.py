@@ -1,0 +1,191 @@
+"""Tool calls as steps and effects, and their approvals as questions.
+
+The SDK turns a tool's exception or timeout into words for the model. Inside an effect that would hide a doubt, so both
+are let through there, and only an error that has been recorded is put into words.
+"""
+
+import contextlib
+import copy
+import inspect
+import json
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from agents import (
+    CodeInterpreterTool,
+    FileSearchTool,
+    FunctionTool,
+    ImageGenerationTool,
+    ModelBehaviorError,
+    Tool,
+    ToolOriginType,
+    ToolSearchTool,
+    ToolTimeoutError,
+    UserError,
+    WebSearchTool,
+)
+from agents.tool import (
+    get_function_tool_origin,
+    invoke_function_tool,
+    maybe_invoke_function_tool_failure_error_function,
+    set_function_tool_failure_error_function,
+)
+from agents.tool_context import ToolContext
+
+from .._adapting import DENIED, Declaration, ToolDeclarations, Tools
+from .._clients import Json, amended, warn_once
+from .._context import InCall, current, scope
+from .._effect import effect
+from .._errors import AlreadyDone, Denied, Invalid, OncewardError
+from .._values import encode
+from .._waits import ask_async
+
+_Work: TypeAlias = Callable[[], Awaitable[Any]]
+_Record: TypeAlias = Callable[[ToolContext[Any], Json, _Work], Awaitable[Any]]
+
+# The provider runs these inside a request, and nothing that they do is the worse for being repeated.
+_HOSTED = (WebSearchTool, FileSearchTool, CodeInterpreterTool, ImageGenerationTool, ToolSearchTool)
+_MISFIT = "Invalid JSON input for tool"
+
+
+def comes_from(tool: Tool, source: ToolOriginType) -> bool:
+    origin = get_function_tool_origin(tool) if isinstance(tool, FunctionTool) else None
+    return origin is not None and origin.type == source
+
+
+@contextlib.contextmanager
+def own_errors() -> Iterator[None]:
+    """The runner wraps whatever a tool raises. `Cancelled` and the like must reach the agent as they are."""
+    try:
+        yield
+    except UserError as error:
+        if isinstance(error.__cause__, OncewardError):
+            raise error.__cause__ from None
+        raise
+
+
+def _sparing(name: str, declaration: Declaration) -> Declaration:
+    """Arguments that do not fit never reach the tool's function, and so leave no doubt."""
+
+    def misfit(error: Exception) -> bool:
+        said = str(error).partition(":")[0]
+        return isinstance(error, ModelBehaviorError) and said == f"{_MISFIT} {name.rpartition('.')[2]}"
+
+    def fails(declared: Callable[[Exception], bool]) -> Json:
+        return {"fails": lambda error: misfit(error) or declared(error)}
+
+    return amended(declaration, lambda definition: fails(definition.fails))
+
+
+class Toolbox:
+    """The declarations for an agent and for those that it hands off to."""
+
+    def __init__(self, declared: ToolDeclarations | None) -> None:
+        if isinstance(declared, Mapping):
+            declared = {name: None if it is None else _sparing(name, it) for name, it in declared.items()}
+        self.declared = Tools(declared)
+        self._by_name = dict.fromkeys(declared or {}, self.declared)
+        self.names = frozenset(self._by_name)
+
+    def convert(self, tool: Tool) -> Tool:
+        if isinstance(tool, _HOSTED):
+            warn_once(f"the hosted tool {tool.name} is repeated with its request, and its fees are not charged")
+            return tool
+        if not isinstance(tool, FunctionTool):
+            raise Invalid(f"a {type(tool).__name__} cannot be made durable; give the agent a function tool instead")
+        name = tool.qualified_name
+        if comes_from(tool, ToolOriginType.AGENT_AS_TOOL):
+            if not isinstance(tool.on_invoke_tool, _Invoker):
+                raise Invalid(f"the agent behind {name} would not be durable; make it with durable(agent).as_tool(…)")
+            if name in self.names:
+                raise Invalid(f"tools declares {name!r}, an agent that records its own calls; declare its tools on it")
+        if isinstance(tool.on_invoke_tool, _Invoker):
+            return tool
+        if name not in self._by_name:
+            self._by_name[name] = Tools({name: _sparing(name, effect)})
+
+        def record(context: ToolContext[Any], arguments: Json, work: _Work) -> Awaitable[Any]:
+            return self._by_name[name].call_async(name, context.tool_call_id, arguments, work)
+
+        return intercepted(tool, record)
+
+
+def intercepted(tool: FunctionTool, record: _Record) -> FunctionTool:
+    """A copy of `tool` whose calls go through `record`, and about which the runner decides nothing."""
+    outer = set_function_tool_failure_error_function(copy.copy(tool), None)
+    outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = _Invoker(tool, record), False, None
+    return outer
+
+
+class _Invoker:
+    def __init__(self, tool: FunctionTool, record: _Record) -> None:
+        self._tool, self._record = tool, record
+        self._raising = set_function_tool_failure_error_function(copy.copy(tool), None)
+        self._raising.timeout_behavior = "raise_exception"
+
+    async def __call__(self, context: ToolContext[Any], text: str) -> Any:
+        try:
+            arguments = self._parse(text)
+            if await self._needs_approval(context, arguments, text):
+                with scope(f"call {context.tool_call_id:.100}"):
+                    if not await ask_async(self._tool.qualified_name, {"arguments": arguments}, answer=bool):
+                        return DENIED
+            with own_errors():
+                return await self._record(context, arguments, lambda: self._work(context, text))
+        except Denied:
+            return DENIED
+        except Exception as error:
+            if isinstance(error, OncewardError) and not isinstance(error, AlreadyDone):
+                raise
+            words = await self._explain(context, error)
+            if words is None:
+                raise
+            warn_once(f"the tool {self._tool.qualified_name} raised {type(error).__name__}, and the model was told so")
+            return words
+
+    def _parse(self, text: str) -> Json:
+        with contextlib.suppress(ValueError):
+            if isinstance(arguments := json.loads(text or "{}"), dict):
+                return arguments
+        raise ModelBehaviorError(f"{_MISFIT} {self._tool.name}")
+
+    async def _needs_approval(self, context: ToolContext[Any], arguments: Json, text: str) -> bool:
+        rule = self._tool.needs_approval
+        if not callable(rule):
+            return bool(rule)
+        # As in the SDK, the rule is not trusted with arguments that the function would get in another form.
+        prepare = getattr(self._tool.on_invoke_tool, "prepare_arguments", None)
+        if prepare and (prepared := prepare(text, self._tool.name)) and not prepared.unchanged:
+            return True
+        return bool(await _settled(rule(context, copy.deepcopy(arguments), context.tool_call_id)))
+
+    async def _work(self, context: ToolContext[Any], text: str) -> Any:
+        where, before = current.get(), repr(context.context)
+        result = await invoke_function_tool(function_tool=self._raising, context=context, arguments=text)
+        if not isinstance(where, InCall):
+            return result
+        if repr(context.context) != before:
+            warn_once(f"the context changed while the tool {where.name} ran, which will not happen on a replay")
+        try:
+            encode(where.drive.store, result, "the result")
+        except Invalid:
+            # This is all that the model would have seen of it.
+            return str(result)
+        return result
+
+    async def _explain(self, context: ToolContext[Any], error: Exception) -> Any:
+        """What the tool has the model told about `error`, if anything."""
+        tool = self._tool
+        if not isinstance(error, ToolTimeoutError):
+            return await maybe_invoke_function_tool_failure_error_function(
+                function_tool=tool, context=context, error=error
+            )
+        if tool.timeout_behavior == "raise_exception":
+            return None
+        return (
+            await _settled(tool.timeout_error_function(context, error)) if tool.timeout_error_function else str(error)
+        )
+
+
+async def _settled(value: Any) -> Any:
+    return await value if inspect.isawaitable(value) else value

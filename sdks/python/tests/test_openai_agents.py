@@ -1,0 +1,149 @@
+"""The OpenAI Agents SDK, made durable. `test_frameworks.py` kills it."""
+
+import asyncio
+
+import agents
+import pytest
+from agents import Agent, function_tool
+from agents.testing import ScriptedModel, assistant_message, function_call
+
+import onceward as ow
+from onceward.openai_agents import durable
+from stage import Fuse, interrupted, waits_of
+
+agents.set_tracing_disabled(True)
+
+
+def scripted(*replies):
+    """It has each reply once, so a call that is repeated fails. A reply is text, or a tool's name and arguments."""
+    return ScriptedModel(
+        [
+            [assistant_message(it) if isinstance(it, str) else function_call(*it, call_id=f"c{at}")]
+            for at, it in enumerate(replies)
+        ]
+    )
+
+
+def running(runner, **options):
+    """An agent that is interrupted once, after all its work."""
+    fuse = Fuse()
+
+    @ow.agent
+    async def work():
+        result = await runner.run("Go", **options)
+        fuse()
+        return [result.last_agent.name, result.final_output]
+
+    return work
+
+
+def replayed(rt, agent):
+    interrupted(rt, "r", agent)
+    return rt.run("r", agent)
+
+
+def told(model):
+    return [it["output"] for it in model.calls[-1].input if it.get("type") == "function_call_output"]
+
+
+@pytest.fixture
+def paid():
+    return []
+
+
+@pytest.fixture
+def pay(paid):
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        if cents < 0:
+            raise TimeoutError("no reply from the bank")
+        return "paid"
+
+    return pay
+
+
+@pytest.mark.parametrize("wrap", [lambda it: it, agents.handoff])
+def test_an_agent_that_is_handed_off_to_is_durable_too(rt, pay, paid, wrap):
+    clerk = Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[function_tool(pay)])
+    desk = Agent("Desk", model=scripted(("transfer_to_clerk", {})), handoffs=[wrap(clerk)])
+    assert replayed(rt, running(durable(desk))) == ["Clerk", "Paid."] and paid == [5]
+
+
+def test_an_agent_as_a_tool_records_its_own_calls_and_can_wait(rt, pay, paid):
+    tool = function_tool(pay, needs_approval=True)
+    clerk = Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[tool])
+    desk = Agent("Desk", model=scripted(("clerk", {"input": "Pay"}), "Done."))
+    with pytest.raises(ow.Invalid, match=r"durable\(agent\).as_tool"):
+        durable(desk.clone(tools=[clerk.as_tool("clerk", "Pays")]))
+    agent = running(durable(desk.clone(tools=[durable(clerk).as_tool("clerk", "Pays")])))
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").answer(wait.id, True)
+    assert replayed(rt, agent) == ["Desk", "Done."] and paid == [5]
+
+
+def test_a_session_gets_each_item_once(rt, pay):
+    session = agents.SQLiteSession("chat")
+    runner = durable(Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[function_tool(pay)]))
+    replayed(rt, running(runner, session=session))
+    items = [it.get("type", it.get("role")) for it in asyncio.run(session.get_items())]
+    session.close()
+    assert items == ["user", "function_call", "function_call_output", "message"]
+
+
+def test_a_denied_call_is_not_made_and_the_model_is_told(rt, pay, paid):
+    model = scripted(("pay", {"cents": 5}), "Sorry.")
+    agent = running(durable(Agent("Clerk", model=model, tools=[function_tool(pay, needs_approval=True)])))
+    (wait,) = waits_of(rt, "r", agent)
+    assert (wait.kind, wait.name) == ("question", "pay")
+    rt.get("r").answer(wait.id, False)
+    assert replayed(rt, agent) == ["Clerk", "Sorry."] and paid == [] and "refused" in told(model)[0]
+
+
+def test_an_error_in_an_effect_is_a_doubt_and_not_words_for_the_model(rt, pay, paid):
+    model = scripted(("pay", {"cents": -1}), "Done.")
+    agent = running(durable(Agent("Clerk", model=model, tools=[function_tool(pay)])))
+    assert [wait.kind for wait in waits_of(rt, "r", agent)] == ["doubt"] and len(model.calls) == 1
+
+
+def test_a_declared_failure_and_arguments_that_do_not_fit_go_to_the_model(rt, pay, paid):
+    model = scripted(("pay", {"cents": "many"}), ("pay", {"cents": -1}), "Sorry.")
+    clerk = Agent("Clerk", model=model, tools=[function_tool(pay)])
+    agent = running(durable(clerk, tools={"pay": ow.effect(fails=(TimeoutError,))}))
+    assert replayed(rt, agent) == ["Clerk", "Sorry."] and paid == [-1] and len(told(model)) == 2
+
+
+def test_a_guardrail_is_asked_once(rt):
+    asked = []
+
+    @agents.input_guardrail
+    def polite(context, agent, text):
+        asked.append(text)
+        return agents.GuardrailFunctionOutput(output_info=None, tripwire_triggered=False)
+
+    runner = durable(Agent("Clerk", model=scripted("Hello."), input_guardrails=[polite]))
+    assert replayed(rt, running(runner)) == ["Clerk", "Hello."] and asked == ["Go"]
+
+
+def test_a_streamed_run_replays_its_events(rt, pay, paid):
+    runner = durable(Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[function_tool(pay)]))
+    seen, fuse = [], Fuse()
+
+    @ow.agent
+    async def work():
+        result = runner.run_streamed("Go")
+        seen.append([event.type async for event in result.stream_events()])
+        fuse()
+        return result.final_output
+
+    assert replayed(rt, work) == "Paid." and paid == [5]
+    assert seen[0] == seen[1] and "raw_response_event" in seen[0]
+
+
+def test_what_would_not_be_durable_is_refused(pay):
+    clerk = Agent("Clerk", model=scripted("Hello."), tools=[function_tool(pay)])
+    with pytest.raises(ow.OncewardError, match="outside a run"):
+        asyncio.run(durable(clerk).run("Go"))
+    with pytest.raises(ow.Invalid, match="'pya'"):
+        durable(clerk, tools={"pya": ow.effect(approval=True)})
+    with pytest.raises(ow.Invalid, match="LocalShellTool"):
+        durable(clerk.clone(tools=[agents.LocalShellTool(lambda request: "")]))
