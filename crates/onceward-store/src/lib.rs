@@ -21,7 +21,7 @@ use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Time
 pub use archive::{Archive, IncidentRow, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
 pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
 pub use postgres::{Address, Postgres, Timekeeper};
-pub use sqlite::{Retirement, Sqlite, while_blocked};
+pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
 
 /// What every database must provide.
 #[async_trait]

@@ -30,7 +30,11 @@ pub(super) fn untag(json: Json) -> Json {
         Json::Array(items) => items.into_iter().map(untag).collect(),
         Json::Object(mut fields) => match fields.swap_remove("$") {
             Some(tag) => content(tag.as_str().unwrap_or_default(), fields.swap_remove("v").unwrap_or_default()),
-            None => fields.into_iter().map(|(key, value)| (key, untag(value))).collect(),
+            None => {
+                // As in JavaScript's own JSON, and so that a schema sees an optional field as missing.
+                let defined = fields.into_iter().filter(|(_, value)| value["$"] != "undefined");
+                defined.map(|(key, value)| (key, untag(value))).collect()
+            }
         },
         scalar => scalar,
     }

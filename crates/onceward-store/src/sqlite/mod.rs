@@ -27,7 +27,7 @@ use rusqlite::Connection;
 use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
-pub use self::writer::while_blocked;
+pub use self::writer::{lend_thread, while_blocked};
 use crate::records::Query;
 use crate::{Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
 

@@ -37,6 +37,11 @@ pub fn while_blocked<T>(poll: impl FnOnce() -> T) -> T {
     polled
 }
 
+/// Lets every future that is polled on this thread do so. It suits threads that work only for a caller on another.
+pub fn lend_thread() {
+    IS_BLOCKED.set(true);
+}
+
 pub(super) struct Writer {
     desk: Arc<Desk>,
     running: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,

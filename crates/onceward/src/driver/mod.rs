@@ -35,7 +35,7 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
 
-pub use onceward_store::while_blocked;
+pub use onceward_store::{lend_thread, while_blocked};
 
 pub use self::call::Call;
 pub use self::frame::{LoopAt, Turn};

@@ -1,10 +1,10 @@
 //! The engine's views as plain JSON, which is how the command line and other languages show them.
 
-use onceward_core::{Json, Outcome, Result, Value};
+use onceward_core::{Entry, Json, Outcome, Result, Value};
 use serde::Serialize;
 use serde_json::json;
 
-use super::{CallView, Cancellation, Chunk, EffectView, Rewound, RunView};
+use super::{CallView, Cancellation, Chunk, EffectView, Reply, Rewound, RunView, wire};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {
@@ -24,6 +24,20 @@ fn effects(effects: &[EffectView]) -> Result<Json> {
         with_outcome(effect, Some(outcome))
     };
     effects.iter().map(plain).collect()
+}
+
+impl Reply {
+    /// Its JSON, in which a view that has a plain form takes that.
+    pub fn plain(&self) -> Result<String> {
+        let plain = match self {
+            Self::Describe(view) => view.plain(),
+            Self::Cancel(view) => view.plain(),
+            Self::Edit(view) | Self::Fork(view) => view.plain(),
+            Self::Entries(entries) => entries.iter().map(Entry::plain).collect(),
+            other => return wire::body(other),
+        };
+        Ok(plain?.to_string())
+    }
 }
 
 impl RunView {

@@ -1,0 +1,247 @@
+//! The driver, and what is declared about the calls that it opens.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use napi::{Env, Result};
+use napi_derive::napi;
+use onceward::driver::{self, CallSpec, Policy, Tolls, WaitPolicy};
+use onceward::operation::wire;
+use onceward::{Breaker, Error};
+use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::{Millis, RunId, Timestamp};
+
+use crate::call::Call;
+use crate::op::{Op, begin, spawn, tasks};
+use crate::values::{Outcome, Task, raise, text, value};
+
+#[napi]
+#[derive(Default)]
+pub struct Place(pub(crate) driver::Place);
+
+#[napi]
+impl Place {
+    #[napi(constructor)]
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    #[napi]
+    pub fn scope(&self, name: String) -> Self {
+        Self(self.0.scope(&name))
+    }
+
+    #[napi]
+    pub fn strand(&self, name: String) -> Self {
+        Self(self.0.strand(&name))
+    }
+}
+
+/// What is declared about a call. Whatever is left out takes the core's default.
+#[napi(object)]
+pub struct Declared {
+    pub kind: String,
+    pub retries: Option<u32>,
+    pub backoff: Option<i64>,
+    pub timeout: Option<i64>,
+    pub keyed: Option<i64>,
+    pub keep: Option<bool>,
+    pub lookup: Option<bool>,
+    pub undoable: Option<bool>,
+    pub once: Option<String>,
+    pub approval: Option<bool>,
+    pub cost: Option<String>,
+    pub breaker: Option<(String, u32, i64)>,
+    pub max_repeats: Option<u32>,
+    pub schema: Option<String>,
+    pub deadline: Option<i64>,
+    pub upgrade_to: Option<u32>,
+}
+
+/// The same, read once for many calls.
+#[napi]
+pub struct Terms(Policy, Pairing, Tolls);
+
+#[napi]
+impl Terms {
+    #[napi(constructor)]
+    pub fn new(it: Declared) -> Result<Self> {
+        let millis = |ms: Option<i64>| ms.map(|ms| Millis(ms as u64));
+        let wait = |kind| {
+            let schema = value(it.schema.clone().unwrap_or("{}".to_owned()))?;
+            Result::Ok(Policy::Wait(WaitPolicy { kind, schema, deadline: it.deadline.map(|ms| Timestamp(ms as u64)) }))
+        };
+        let policy = match it.kind.as_str() {
+            "step" => {
+                let backoff = millis(it.backoff).unwrap_or(StepPolicy::default().backoff);
+                Policy::Step(StepPolicy { retries: it.retries.unwrap_or_default(), backoff })
+            }
+            "effect" => {
+                let mut policy = EffectPolicy { lookup: it.lookup == Some(true), ..EffectPolicy::default() };
+                policy.retries = it.retries.unwrap_or(policy.retries);
+                policy.backoff = millis(it.backoff).unwrap_or(policy.backoff);
+                policy.terms.timeout_ms = millis(it.timeout).unwrap_or(policy.terms.timeout_ms);
+                (policy.terms.keyed_ms, policy.terms.undoable) = (millis(it.keyed), it.undoable == Some(true));
+                Policy::Effect { policy, once: it.once.clone(), approval: it.approval == Some(true) }
+            }
+            "question" => wait(CallKind::Question)?,
+            "signal" => wait(CallKind::Signal)?,
+            "timer" => wait(CallKind::Timer)?,
+            "first" => Policy::First,
+            "map" => Policy::Map,
+            _ => Policy::Loop,
+        };
+        let unless_upgraded = if it.keep == Some(true) { Pairing::Keep } else { Pairing::Exact };
+        let mut tolls = Tolls::default();
+        tolls.cost = it.cost.as_deref().map(wire::parse).transpose().map_err(raise)?;
+        tolls.breaker = it.breaker.map(|(name, failures, ms)| Breaker { name, failures, cooldown: Millis(ms as u64) });
+        tolls.max_repeats = it.max_repeats.or(tolls.max_repeats).filter(|most| *most > 0);
+        Ok(Self(policy, it.upgrade_to.map_or(unless_upgraded, Pairing::Upgrade), tolls))
+    }
+
+    #[napi(getter)]
+    pub fn timeout(&self) -> Option<i64> {
+        if let Policy::Effect { policy, .. } = &self.0 { Some(policy.terms.timeout_ms.0 as i64) } else { None }
+    }
+}
+
+#[napi(object, object_from_js = false)]
+pub struct Undo {
+    pub place: Place,
+    pub name: String,
+    pub args: String,
+    pub outcome: Outcome,
+}
+
+#[napi]
+pub struct Driver(Arc<driver::Driver>);
+
+impl From<driver::Driver> for Driver {
+    fn from(driver: driver::Driver) -> Self {
+        Self(Arc::new(driver))
+    }
+}
+
+/// A worker thread that is ended drops its objects, and the wait for the halt must not then keep the lease.
+impl Drop for Driver {
+    fn drop(&mut self) {
+        self.0.stop();
+    }
+}
+
+impl Driver {
+    fn open(&self, place: &Place, spec: onceward::Result<CallSpec>) -> Result<Call> {
+        let _inside = tasks()?.enter();
+        spec.and_then(|spec| self.0.call(&place.0, spec)).map(Call::from).map_err(raise)
+    }
+}
+
+#[napi]
+impl Driver {
+    #[napi(getter)]
+    pub fn run(&self) -> String {
+        self.0.run().to_string()
+    }
+
+    #[napi(getter)]
+    pub fn agent(&self) -> String {
+        self.0.agent().to_owned()
+    }
+
+    #[napi(getter)]
+    pub fn epoch(&self) -> i64 {
+        self.0.epoch().0 as i64
+    }
+
+    #[napi]
+    pub fn input(&self) -> String {
+        text(self.0.input())
+    }
+
+    #[napi]
+    pub fn undos(&self) -> Vec<Undo> {
+        let undo = |it: &onceward::operation::EffectView| Undo {
+            place: Place(driver::Place::undoing(it)),
+            name: it.name.clone(),
+            args: text(&it.args),
+            outcome: it.outcome.clone().into(),
+        };
+        self.0.undos().iter().map(undo).collect()
+    }
+
+    #[napi]
+    pub fn now(&self) -> i64 {
+        self.0.now().0 as i64
+    }
+
+    #[napi]
+    pub fn call(&self, place: &Place, terms: &Terms, name: String, args: String) -> Result<Call> {
+        let (policy, pairing, tolls) = (terms.0.clone(), terms.1, terms.2.clone());
+        self.open(place, Ok(CallSpec { name, args: value(args)?, ordered: true, pairing, policy, tolls }))
+    }
+
+    #[napi]
+    pub fn spawn(&self, place: &Place, task: Task) -> Result<Call> {
+        self.open(place, Ok(CallSpec::spawn(task.read()?, true)))
+    }
+
+    #[napi]
+    pub fn signal(&self, place: &Place, run: String, name: String, sent: String) -> Result<Call> {
+        let sent = value(sent)?;
+        self.open(place, RunId::new(&run, self.0.limits()).and_then(|run| CallSpec::signal(run, &name, sent, true)))
+    }
+
+    #[napi]
+    pub fn join(&self, place: &Place, run: String) -> Result<Call> {
+        self.open(place, RunId::new(&run, self.0.limits()).and_then(|run| CallSpec::join(&run, true)))
+    }
+
+    #[napi]
+    pub fn workspace<'e>(&self, env: &'e Env, folder: String, ignore: Vec<String>) -> Result<Op<'e, String>> {
+        let driver = Arc::clone(&self.0);
+        spawn(env, async move { Ok(driver.workspace(Path::new(&folder), &ignore).await?.display().to_string()) })
+    }
+
+    #[napi]
+    pub fn hand_off<'e>(&self, env: &'e Env, task: Task) -> Result<Op<'e, ()>> {
+        let (driver, task) = (Arc::clone(&self.0), task.read()?);
+        spawn(env, async move { driver.hand_off(task).await })
+    }
+
+    #[napi]
+    pub fn finish<'e>(&self, env: &'e Env, outcome: Outcome) -> Result<Op<'e, ()>> {
+        let (driver, outcome) = (Arc::clone(&self.0), outcome.read()?);
+        spawn(env, async move { driver.finish(outcome).await })
+    }
+
+    #[napi]
+    pub fn rest<'e>(&self, env: &'e Env, is_idle: bool) -> Result<Op<'e, bool>> {
+        let driver = Arc::clone(&self.0);
+        spawn(env, async move { driver.rest(is_idle).await })
+    }
+
+    #[napi]
+    pub fn stop(&self) {
+        self.0.stop();
+    }
+
+    #[napi]
+    pub fn blame(&self, why: String) {
+        self.0.blame(&why);
+    }
+
+    #[napi]
+    pub fn halted<'e>(&self, env: &'e Env) -> Result<Op<'e, ()>> {
+        let driver = Arc::clone(&self.0);
+        begin(env, async move {
+            driver.halted().await;
+            Ok(())
+        })
+    }
+
+    #[napi]
+    pub fn release<'e>(&self, env: &'e Env) -> Result<Op<'e, ()>> {
+        let driver = Arc::clone(&self.0);
+        spawn(env, async move { Err::<(), Error>(driver.release().await) })
+    }
+}

@@ -1,0 +1,32 @@
+//! The driver and the operation table, for Node. `src/native.ts` describes what is here.
+//!
+//! Values cross as their tagged text. Whatever can wait runs on threads of ours and returns a promise, which alone keeps
+//! the process alive.
+
+mod call;
+mod driver;
+mod op;
+mod store;
+mod values;
+mod worker;
+
+use napi::Result;
+use napi_derive::napi;
+
+use crate::values::raise;
+
+#[napi]
+pub fn command_line(args: Vec<String>, this_program: Vec<String>) -> u8 {
+    let os = |words: Vec<String>| words.into_iter().map(Into::into).collect();
+    onceward_cli::main(os(args), os(this_program))
+}
+
+#[napi]
+pub fn price(model: String, provider: Option<String>, tokens: Vec<i64>) -> Result<String> {
+    let [input, output, cache_read, cache_write] = [0, 1, 2, 3].map(|at| tokens.get(at).map_or(0, |it| *it as u64));
+    let tokens = onceward::Tokens { input, output, cache_read, cache_write };
+    Ok(onceward::price(&model, provider.as_deref(), tokens).map_err(raise)?.usd.unwrap_or_default().to_string())
+}
+
+#[napi]
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");

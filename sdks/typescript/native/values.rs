@@ -1,0 +1,91 @@
+//! Values, outcomes, tasks and errors, on their way to and from JavaScript.
+
+use napi::Result;
+use napi_derive::napi;
+use onceward::driver::Delivery;
+use onceward::operation::wire;
+use onceward::{Error, Limits, Seq, Value};
+use serde_json::json;
+
+/// An error whose message is JSON, from which `src/native.ts` makes the real one.
+pub fn raise(error: Error) -> napi::Error {
+    let waits = if let Error::Waiting { waits, .. } = &error { waits.as_slice() } else { &[] };
+    let message = if let Error::Failed(failure) = &error { failure.message.clone() } else { error.to_string() };
+    napi::Error::from_reason(json!({"code": error.code(), "message": message, "waits": waits}).to_string())
+}
+
+/// Accepts text that the SDK has written, and has measured against the store's own limits.
+pub fn value(text: String) -> Result<Value> {
+    Value::parse(text, &Limits::CEILING).map_err(raise)
+}
+
+pub fn text(value: &Value) -> String {
+    value.text().to_owned()
+}
+
+#[napi(object)]
+pub struct Failure {
+    pub name: String,
+    pub message: String,
+    pub data: Option<String>,
+    pub steps: Vec<i64>,
+}
+
+impl Failure {
+    pub fn read(self) -> Result<onceward::Failure> {
+        let mut failure = onceward::Failure::new(self.name, self.message);
+        failure.data = self.data.map(value).transpose()?;
+        failure.steps = self.steps.into_iter().map(|seq| Seq(seq as u64)).collect();
+        Ok(failure)
+    }
+}
+
+/// It has one of `result` and `error`.
+#[napi(object)]
+pub struct Outcome {
+    pub result: Option<String>,
+    pub error: Option<Failure>,
+}
+
+impl Outcome {
+    pub fn read(self) -> Result<onceward::Outcome> {
+        match self.error {
+            Some(error) => error.read().map(onceward::Outcome::Error),
+            None => value(self.result.unwrap_or_default()).map(onceward::Outcome::Result),
+        }
+    }
+}
+
+impl From<onceward::Outcome> for Outcome {
+    fn from(outcome: onceward::Outcome) -> Self {
+        match outcome {
+            onceward::Outcome::Result(result) => Self { result: Some(text(&result)), error: None },
+            onceward::Outcome::Error(onceward::Failure { class, message, data, steps, .. }) => {
+                let (data, steps) = (data.as_ref().map(text), steps.iter().map(|seq| seq.0 as i64).collect());
+                Self { result: None, error: Some(Failure { name: class, message, data, steps }) }
+            }
+        }
+    }
+}
+
+impl From<Delivery> for Outcome {
+    fn from(delivery: Delivery) -> Self {
+        delivery.outcome.into()
+    }
+}
+
+/// What a run is asked for with.
+#[napi(object)]
+pub struct Task {
+    pub agent: String,
+    pub input: String,
+    pub queue: Option<String>,
+    pub budget: Option<String>,
+}
+
+impl Task {
+    pub fn read(self) -> Result<onceward_core::run::Task> {
+        let budget = self.budget.as_deref().map(wire::parse).transpose().map_err(raise)?;
+        Ok(onceward_core::run::Task { agent: self.agent, input: value(self.input)?, queue: self.queue, budget })
+    }
+}

@@ -1,0 +1,55 @@
+/** Starting, awaiting and signalling other runs, and handing this one on. */
+
+import { type Agent, type Input, known, task } from "./agent.js";
+import { answer, perform, unlessStopped } from "./call.js";
+import { type InAgent, inAgent } from "./context.js";
+import type { ErrorClass } from "./failures.js";
+import type { Call } from "./native.js";
+import { text } from "./options.js";
+
+/** A run that this one has started. It is plain data, so it can be kept in a checkpoint. */
+export interface Child<T = unknown> {
+  readonly id: string;
+  readonly agent: string;
+  /** Never there. It carries the type of the result. */
+  readonly "~result"?: T;
+}
+
+/** Makes a call that has no function to execute. */
+function outcome(here: InAgent, open: () => Call, errors?: readonly ErrorClass[]): Promise<unknown> {
+  return perform(here, open, async (call) => answer((await call.start()).outcome!, errors, here.drive));
+}
+
+/** Starts a child, once however often this run is replayed. It runs beside this one, and shares its budgets. */
+export async function spawn<I, O>(agent: Agent<I, O>, ...[input]: NoInfer<Input<I>>): Promise<Child<O>> {
+  const here = inAgent("spawn");
+  const asked = task(here.drive.store, agent, input);
+  here.drive.host.muster?.(agent);
+  return { id: (await outcome(here, () => here.drive.driver.spawn(here.place, asked))) as string, agent: agent.name };
+}
+
+/** Waits for a child's result, or throws its error. A run that has nothing else to do parks meanwhile. */
+export async function join<T>(child: Child<T>): Promise<T> {
+  const [here, id] = [inAgent("join"), text("a child's id", child?.id)];
+  here.drive.host.muster?.();
+  return (await outcome(
+    here,
+    () => here.drive.driver.join(here.place, id),
+    known.get(child.agent)?.settings.errors,
+  )) as T;
+}
+
+/** Sends another run a signal, once however often this run is replayed. */
+export async function signal(run: Child | string, name: string, value: unknown = null): Promise<void> {
+  const [here, id] = [inAgent("signal"), text("a run's id", typeof run === "object" ? run?.id : run)];
+  const sent = here.drive.store.encode(value, "the signal");
+  await outcome(here, () => here.drive.driver.signal(here.place, id, text("a signal's name", name), sent));
+}
+
+/** Passes the run to `agent`, whose result becomes the run's. The calls so far are never replayed again. */
+export async function handoff<I>(agent: Agent<I, unknown>, ...[input]: NoInfer<Input<I>>): Promise<never> {
+  const { drive } = inAgent("handoff");
+  const asked = task(drive.store, agent, input);
+  drive.host.introduce?.(agent);
+  return drive.driver.handOff(asked).catch(unlessStopped);
+}

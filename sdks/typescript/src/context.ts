@@ -1,0 +1,159 @@
+/** Where in a run the current code is. */
+
+import { AsyncLocalStorage } from "node:async_hooks";
+import type { AnyAgent } from "./agent.js";
+import { Invalid } from "./errors.js";
+import { Causes } from "./failures.js";
+import type { Call, Driver, Execution, Place } from "./native.js";
+import { callable, refuse, text } from "./options.js";
+import type { Store } from "./store.js";
+
+/** Is told of trouble that has nobody to be thrown at. */
+export type Log = (message: string, error?: unknown) => void;
+
+/** Whoever drives a run. */
+export interface Host {
+  readonly store: Store;
+  readonly log: Log;
+  /** Has the run's descendants driven too, among them those of `agent`. */
+  muster?(agent?: AnyAgent): void;
+  /** Notes the agent that the run is being handed to. */
+  introduce?(agent: AnyAgent): void;
+}
+
+/** Gives up some calls, as an `AbortSignal` would, but the newest first: a call goes before the map that it is in. */
+export class Cancellation {
+  given: { reason: unknown } | undefined;
+  readonly #listeners = new Set<(reason: unknown) => void>();
+
+  /** Returns the way to stop listening. */
+  listen(listener: (reason: unknown) => void): () => void {
+    this.#listeners.add(listener);
+    if (this.given) listener(this.given.reason);
+    return () => void this.#listeners.delete(listener);
+  }
+
+  readonly cancel = (reason: unknown): void => {
+    if (this.given) return;
+    this.given = { reason };
+    for (const listener of [...this.#listeners].reverse()) listener(reason);
+  };
+}
+
+/** One process's hold on one run. */
+export class Drive {
+  readonly store: Store;
+  readonly causes = new Causes();
+  /** Aborts the steps that are still executing when the drive ends. */
+  readonly ending = new Cancellation();
+  fatal: Error | undefined;
+
+  constructor(
+    readonly host: Host,
+    readonly driver: Driver,
+  ) {
+    this.store = host.store;
+  }
+
+  /** Stops the run with an error for its caller, which the agent cannot catch. */
+  abort(error: Error): void {
+    this.fatal ??= error;
+    this.driver.stop();
+  }
+}
+
+export interface InAgent {
+  readonly drive: Drive;
+  readonly place: Place;
+  readonly cancellation?: Cancellation;
+}
+
+/** Inside one attempt of a step or an effect. Only an effect has a key, and a lookup has no call. */
+export class InCall {
+  isOver = false;
+  #controller: AbortController | undefined;
+  #execution: Execution | undefined;
+
+  constructor(
+    readonly drive: Drive,
+    readonly name: string,
+    readonly key?: string,
+    readonly call?: Call,
+  ) {}
+
+  get controller(): AbortController {
+    return (this.#controller ??= new AbortController());
+  }
+
+  get execution(): Execution | undefined {
+    return this.isOver ? undefined : (this.#execution ??= this.call?.execution());
+  }
+}
+
+export const context = new AsyncLocalStorage<InAgent | InCall | undefined>();
+
+/** Where `name` is being called from, which must be an agent's own code. */
+export function inAgent(name: string): InAgent {
+  const where = context.getStore();
+  if (where === undefined) {
+    throw new Invalid(
+      `${name} was called outside a run, where it would not be durable; call it from an agent that a Runtime runs`,
+    );
+  }
+  if (where instanceof InCall) {
+    throw new Invalid(`${name} was called inside ${where.name}, where it cannot be recorded; call it from the agent`);
+  }
+  return where;
+}
+
+/**
+ * Counts the calls that `body` makes apart from all others.
+ *
+ * Identical calls are told apart by their order. Code that awaits unrecorded things has no dependable order, so each
+ * such branch needs a scope of its own in order to make them.
+ */
+export function scope<T>(name: string, body: () => T): T {
+  callable("a scope's body", body);
+  if (context.getStore() instanceof InCall) return body();
+  const here = inAgent("scope");
+  return context.run({ ...here, place: here.place.scope(text("a scope's name", name)) }, body);
+}
+
+/** Lets `body` make calls in the current run from wherever it is called, such as an emitter's listener. */
+export function bind<A extends unknown[], R>(body: (...args: A) => R): (...args: A) => R {
+  const where = context.getStore() ?? inAgent("bind");
+  return (...args) => context.run(where, body, ...args);
+}
+
+/**
+ * Gives up the calls that `body` is making when `signal` aborts. They reject with its reason, and that is recorded. An
+ * effect that has begun still goes on to its outcome.
+ */
+export async function withSignal<T>(signal: AbortSignal, body: () => T): Promise<Awaited<T>> {
+  if (!(signal instanceof AbortSignal)) refuse("signal", "an AbortSignal", signal);
+  const [here, cancellation] = [inAgent("withSignal"), new Cancellation()];
+  signal.throwIfAborted();
+  const abort = (): void => cancellation.cancel(signal.reason);
+  const leave = here.cancellation?.listen(cancellation.cancel);
+  signal.addEventListener("abort", abort);
+  try {
+    return await context.run({ ...here, cancellation }, body);
+  } finally {
+    signal.removeEventListener("abort", abort);
+    leave?.();
+  }
+}
+
+/** The current effect's random key, which is the same on every attempt. Send it as the idempotency key. */
+export function effectKey(): string {
+  const where = context.getStore();
+  if (where instanceof InCall && where.key !== undefined) return where.key;
+  throw new Invalid("effectKey() was called outside an effect");
+}
+
+/** Aborts when the current attempt has timed out or, in a step, when nobody wants it any more. Pass it to `fetch`. */
+export function abortSignal(): AbortSignal {
+  const where = context.getStore();
+  if (where instanceof InCall) return where.controller.signal;
+  throw new Invalid("abortSignal() was called outside a step or an effect");
+}

@@ -1,0 +1,160 @@
+/** The errors. */
+
+/** One reason why a run is not moving. */
+export interface Wait {
+  readonly id: string;
+  /** `question`, `signal`, `timer`, `child`, `paused`, `doubt`, `diverged`, `held`, `budget`, `breaker`, and more. */
+  readonly kind: string;
+  readonly name: string;
+  readonly seq: number;
+  readonly detail: Record<string, unknown>;
+}
+
+/** Any error of Onceward's. `code` is a stable name for its cause. */
+export class OncewardError extends Error {
+  override name = "OncewardError";
+  code = "error";
+}
+
+/** The input is malformed, is over a limit, or cannot be recorded. */
+export class Invalid extends OncewardError {
+  override name = "Invalid";
+  override code = "invalid";
+}
+
+/** The request contradicts what is already recorded. */
+export class Conflict extends OncewardError {
+  override name = "Conflict";
+  override code = "conflict";
+}
+
+/** The run or record has been erased. Its id stays taken. */
+export class Erased extends Conflict {
+  override name = "Erased";
+  override code = "erased";
+}
+
+/** There is no such run or wait. */
+export class NotFound extends OncewardError {
+  override name = "NotFound";
+  override code = "not_found";
+}
+
+/** The API key is missing or not valid, or its bearer may not do this. */
+export class Forbidden extends OncewardError {
+  override name = "Forbidden";
+  override code = "forbidden";
+}
+
+/** The effect's `once` key was already used with other arguments. */
+export class AlreadyDone extends OncewardError {
+  override name = "AlreadyDone";
+  override code = "already_done";
+}
+
+/** A person refused to approve the effect. */
+export class Denied extends OncewardError {
+  override name = "Denied";
+  override code = "denied";
+}
+
+/** No answer or signal came in time. */
+export class Expired extends OncewardError {
+  override name = "Expired";
+  override code = "expired";
+}
+
+/** The effect rests on steps that are older than its loop's `maxAge`, and did not begin. */
+export class Stale extends OncewardError {
+  override name = "Stale";
+  override code = "stale";
+}
+
+/** A person cancelled the run. */
+export class Cancelled extends OncewardError {
+  override name = "Cancelled";
+  override code = "cancelled";
+}
+
+/** A replay check found that today's code does not do what was recorded. */
+export class Diverged extends OncewardError {
+  override name = "Diverged";
+  override code = "diverged";
+}
+
+/** The run has failed and cannot be retried, or failed with an error from another language. */
+export class Failed extends OncewardError {
+  override name = "Failed";
+  override code = "failed";
+}
+
+/** What the store holds is not what was written. */
+export class Tampered extends OncewardError {
+  override name = "Tampered";
+  override code = "tampered";
+}
+
+/** The store or its notary key cannot be used. Nothing that was acknowledged is lost. */
+export class StoreError extends OncewardError {
+  override name = "StoreError";
+  override code = "store_unavailable";
+}
+
+/** The run cannot go on until somebody acts. The message says how to end each of its `waits`. */
+export class Waiting extends OncewardError {
+  override name = "Waiting";
+  override code = "waiting";
+  waits: readonly Wait[] = [];
+}
+
+/** Thrown by a step or an effect to say that nothing happened, and that it should be called again. */
+export class Retry extends Error {
+  override name = "Retry";
+  /** How long to pause first, in milliseconds. */
+  readonly after: number | undefined;
+
+  constructor(message = "", options: ErrorOptions & { after?: number } = {}) {
+    super(message, options);
+    this.after = options.after;
+  }
+}
+
+/** The driver has halted, or has withdrawn a call. No agent sees this: its promise just never settles. */
+export class Stopped extends Error {}
+
+/** Another process has taken the run over, or it has gone to sleep. This one opens it again. */
+export class LeaseLost extends Error {}
+
+/** The classes that a recorded error can have without being listed. */
+export const OWN = {
+  OncewardError,
+  Invalid,
+  Conflict,
+  Erased,
+  NotFound,
+  Forbidden,
+  AlreadyDone,
+  Denied,
+  Expired,
+  Stale,
+  Cancelled,
+  Diverged,
+  Failed,
+  Tampered,
+  StoreError,
+  Waiting,
+};
+
+const BY_CODE = new Map<string, new (message: string) => Error>([
+  ...Object.values(OWN).map((type) => [new type().code, type] as const),
+  ...["store_corrupt", "unverified", "violation"].map((code) => [code, Tampered] as const),
+  ["unauthorized", Forbidden],
+  ["stopped", Stopped],
+  ["lease_lost", LeaseLost],
+]);
+
+/** The error for one of the engine's. */
+export function fromCode({ code, message, waits }: { code: string; message: string; waits: Wait[] }): Error {
+  const error = Object.assign(new (BY_CODE.get(code) ?? StoreError)(message), { code });
+  return error instanceof Waiting ? Object.assign(error, { waits }) : error;
+}

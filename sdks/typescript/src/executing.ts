@@ -1,0 +1,50 @@
+/** What a step or an effect can tell while it executes. */
+
+import { context, InCall } from "./context.js";
+import { type Dollars, dollars, price, TOKENS, type Tokens } from "./costs.js";
+import { Invalid } from "./errors.js";
+import { refusal } from "./failures.js";
+import { Unpriced } from "./invocation.js";
+import { amount, only } from "./options.js";
+import { step } from "./step.js";
+
+const emitOnce = step("onceward.emit", (value: unknown): Promise<void> => emit(value));
+
+/**
+ * Adds a chunk to the run's stream, such as a token of a reply.
+ *
+ * Inside a step or an effect it is done at once, with no wait for the disk. In the agent's own code it is a step, so
+ * that a replay does not emit it again.
+ */
+export function emit(value: unknown): Promise<void> {
+  const where = context.getStore();
+  if (!(where instanceof InCall)) return emitOnce(value);
+  where.execution?.emit(where.drive.store.encode(value, "the chunk"));
+  return Promise.resolve();
+}
+
+/** Give `usd` and `tokens`, or a `model` and its tokens, which are priced as by `price`. */
+export interface Usage extends Tokens {
+  readonly usd?: Dollars;
+  readonly tokens?: number;
+  readonly model?: string;
+}
+
+/** Says what this attempt has really used, which takes the place of its declared `cost`. Several calls add up. */
+export function spend(usage: Usage): void {
+  const where = context.getStore();
+  if (!(where instanceof InCall) || !where.call) {
+    throw new Invalid("spend() was called outside a step or an effect, where a replay would count it again");
+  }
+  const { usd, tokens, model, ...used } = only("spend", usage, ["usd", "tokens", "model", "provider", ...TOKENS]);
+  const sum = amount("inputTokens", used.inputTokens ?? 0) + amount("outputTokens", used.outputTokens ?? 0);
+  // The tokens count even if their price turns out not to be known.
+  where.execution?.spend(undefined, amount("tokens", tokens ?? (model !== undefined || sum ? sum : undefined)));
+  let paid;
+  try {
+    paid = usd ?? (model === undefined ? undefined : price(model, used).usd);
+  } catch (error) {
+    throw new Unpriced(refusal(error));
+  }
+  if (paid !== undefined) where.execution?.spend(dollars(paid), undefined);
+}

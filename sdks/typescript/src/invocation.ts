@@ -1,0 +1,248 @@
+/** One call of a step or an effect: executing its function, and asking its lookup, until there is an outcome. */
+
+import { answer, perform } from "./call.js";
+import { context, type InAgent, InCall } from "./context.js";
+import { type Budget, budgetText, type Dollars } from "./costs.js";
+import { Invalid, Retry } from "./errors.js";
+import { encodeError, type ErrorClass, refusal } from "./failures.js";
+import { type Call, type Declared, native, type Next, type Op, type Terms } from "./native.js";
+import { callable, count, millis, refuse, text } from "./options.js";
+
+/** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
+export interface Breaker {
+  readonly name: string;
+  /** Five by default. */
+  readonly failures?: number;
+  /** Thirty seconds by default. */
+  readonly cooldown?: number;
+}
+
+/** What steps and effects declare alike. Durations are in milliseconds. */
+export interface CallOptions<A extends unknown[]> {
+  /** Attempts after the first: none for a step, and for an effect three, where they are safe. */
+  readonly retries?: number;
+  /** The first pause between attempts, which then doubles. Half a second by default. */
+  readonly backoff?: number;
+  /** When `abortSignal()` aborts. A step is then left behind, and an effect, which gets a minute by default, is awaited. */
+  readonly timeout?: number;
+  /** Errors that end the call at once, and for an effect mean that nothing happened: classes, or a test. */
+  readonly fails?: readonly ErrorClass[] | ((error: unknown) => boolean);
+  /** Other classes that its errors are to be rebuilt as, so that `instanceof` finds them. */
+  readonly errors?: readonly ErrorClass[];
+  /** The positions of arguments that are neither compared nor stored, such as a client or a credential. */
+  readonly ignore?: readonly number[];
+  /** The most that one attempt may cost, which is reserved first. */
+  readonly cost?: Budget | Dollars | ((...args: A) => Budget | Dollars);
+  /** The dependency that it uses, or that one's name. */
+  readonly breaker?: Breaker | string;
+  /** How often it may be called with the same arguments, with no wait between, before its run is held. 100 by default. */
+  readonly maxRepeats?: number;
+}
+
+export const CALL_OPTIONS = [
+  "retries",
+  "backoff",
+  "timeout",
+  "fails",
+  "errors",
+  "ignore",
+  "cost",
+  "breaker",
+  "maxRepeats",
+] as const;
+
+/** What a lookup or a person can say about an effect in doubt. */
+export type Finding<T = unknown> =
+  { readonly happened: true; readonly result: T } | { readonly happened: false | undefined };
+
+/** Marks an error after which a step is not worth a retry, and cannot be recorded as having returned. */
+export class Unpriced extends Invalid {}
+
+export function classes(option: string, given: readonly ErrorClass[] = []): readonly ErrorClass[] {
+  const isClass = (it: unknown): boolean => typeof it === "function" && (it === Error || it.prototype instanceof Error);
+  return Array.isArray(given) && given.every(isClass)
+    ? (given as ErrorClass[])
+    : refuse(option, "an array of classes of errors", given);
+}
+
+/** A function, with what was declared about it. */
+export class Definition<A extends unknown[]> {
+  readonly errors: readonly ErrorClass[];
+  readonly fails: (error: unknown) => boolean;
+  readonly timeout: number | undefined;
+  lookup: ((key: string, ...args: A) => unknown) | undefined;
+  readonly #declared: Declared;
+  readonly #terms: Terms;
+
+  constructor(
+    readonly name: string,
+    readonly body: (...args: A) => unknown,
+    readonly options: CallOptions<A>,
+    declared: Declared,
+  ) {
+    text("the name of a step or an effect", name);
+    callable(`the body of ${name}`, body);
+    const { fails, cost, ignore = [], maxRepeats } = options;
+    const isTest = typeof fails === "function" && !(fails.prototype instanceof Error || (fails as unknown) === Error);
+    const failing = isTest ? [] : classes("fails", fails as ErrorClass[]);
+    this.fails = isTest ? fails : (error) => failing.some((it) => error instanceof it);
+    this.errors = [...failing, ...classes("errors", options.errors)];
+    if (!Array.isArray(ignore) || !ignore.every(Number.isInteger)) refuse("ignore", "an array of positions", ignore);
+    const breaker = typeof options.breaker === "string" ? { name: options.breaker } : options.breaker;
+    this.#declared = {
+      ...declared,
+      retries: count("retries", options.retries),
+      backoff: millis("backoff", options.backoff),
+      timeout: millis("timeout", options.timeout, 1),
+      cost: cost === undefined || typeof cost === "function" ? undefined : budgetText(cost),
+      breaker: breaker && [
+        text("a breaker's name", breaker.name),
+        count("failures", breaker.failures ?? 5, 1),
+        millis("cooldown", breaker.cooldown, 1) ?? 30_000,
+      ],
+      maxRepeats: maxRepeats === Infinity ? 0 : count("maxRepeats", maxRepeats, 1),
+    };
+    this.#terms = new native.Terms(this.#declared);
+    this.timeout = this.#terms.timeout ?? this.#declared.timeout;
+  }
+
+  /** `more` is what is declared about this call alone. */
+  call(here: InAgent, args: A, more?: Partial<Declared>): Promise<unknown> {
+    const { cost } = this.options;
+    if (typeof cost === "function") more = { ...more, cost: budgetText(cost(...args)) };
+    const terms = more ? new native.Terms({ ...this.#declared, ...more }) : this.#terms;
+    const invocation = new Invocation(this, here, args);
+    const open = (): Call => here.drive.driver.call(here.place, terms, this.name, invocation.encoded);
+    return perform(here, open, (call) => invocation.run(call), this.#declared.kind === "effect");
+  }
+}
+
+export function changedInPlace(name: string): string {
+  return `an argument changed while ${name} ran, which would not happen on a replay; work on a copy of it`;
+}
+
+/** Whether `value` no longer encodes as `before`. */
+export function hasChanged(here: InAgent, value: unknown, before: string): boolean {
+  try {
+    return here.drive.store.encode(value, "") !== before;
+  } catch {
+    return true;
+  }
+}
+
+/** Longer timers fire at once. */
+const LONGEST_TIMER = 2 ** 31 - 1;
+
+class Invocation<A extends unknown[]> {
+  readonly encoded: string;
+  readonly #recorded: unknown[];
+  #original: unknown;
+
+  constructor(
+    readonly definition: Definition<A>,
+    readonly here: InAgent,
+    readonly args: A,
+  ) {
+    const { ignore } = definition.options;
+    this.#recorded = args.map((it, at) => (ignore?.includes(at) ? undefined : it));
+    // So that a new parameter with a default changes nothing.
+    this.#recorded.length = this.#recorded.findLastIndex((it) => it !== undefined) + 1;
+    try {
+      this.encoded = here.drive.store.encode(this.#recorded, `the arguments of ${definition.name}`);
+    } catch (error) {
+      throw new Invalid(
+        `${refusal(error)}. An argument that is not data, such as a client, can be left out with ignore`,
+      );
+    }
+  }
+
+  async run(call: Call): Promise<unknown> {
+    let next = await call.start();
+    while (!next.outcome) next = await (next.lookup ? this.#lookUp(call, next.lookup) : this.#execute(call, next.key));
+    return answer(next.outcome, this.definition.errors, this.here.drive, this.#original);
+  }
+
+  /** Calls `body` inside `where`. Unless it `mustEnd`, it is left behind when its signal aborts. */
+  async #attempt(where: InCall, body: () => unknown, mustEnd: boolean): Promise<unknown> {
+    const { timeout } = this.definition;
+    const undo: ((() => void) | undefined)[] = [];
+    try {
+      return await new Promise((resolve, reject) => {
+        const abort = (reason: unknown): void => {
+          where.controller.abort(reason);
+          if (!mustEnd) reject(reason);
+        };
+        if (timeout !== undefined) {
+          const late = (): void => abort(new DOMException(`there was no outcome within ${timeout} ms`, "TimeoutError"));
+          const timer = setTimeout(late, Math.min(timeout, LONGEST_TIMER));
+          undo.push(() => clearTimeout(timer));
+        }
+        if (where.key === undefined) undo.push(this.here.cancellation?.listen(abort), where.drive.ending.listen(abort));
+        if (!mustEnd && (where.drive.ending.given || (where.key === undefined && this.here.cancellation?.given)))
+          return;
+        Promise.resolve(context.run(where, body)).then(resolve, reject);
+      });
+    } finally {
+      where.isOver = true;
+      undo.forEach((it) => it?.());
+    }
+  }
+
+  async #execute(call: Call, key: string | undefined): Promise<Next> {
+    const [{ drive }, { name, body }] = [this.here, this.definition];
+    let [result, threw]: [unknown, boolean] = [undefined, false];
+    this.#original = undefined;
+    try {
+      result = await this.#attempt(new InCall(drive, name, key, call), () => body(...this.args), key !== undefined);
+    } catch (error) {
+      [this.#original, threw] = [error, true];
+    }
+    if (this.#recorded.some((it) => typeof it === "object") && hasChanged(this.here, this.#recorded, this.encoded)) {
+      if (key === undefined) return call.unrecordable(changedInPlace(name));
+      // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
+      drive.abort(new Invalid(`${changedInPlace(name)}. Its outcome is on record; the run can go on`));
+    }
+    if (this.#original instanceof Unpriced && key === undefined) return call.unrecordable(this.#original.message);
+    if (threw) return this.#threw(call, this.#original);
+    let encoded;
+    try {
+      encoded = drive.store.encode(result, `the result of ${name}`);
+    } catch (error) {
+      return call.unrecordable(error instanceof Invalid ? error.message : `the result of ${name} cannot be read`);
+    }
+    return call.returned(encoded);
+  }
+
+  #threw(call: Call, error: unknown): Op<Next> {
+    const failure = encodeError(this.here.drive.store, error);
+    let [isDeclared, after]: [boolean, number | undefined] = [false, undefined];
+    try {
+      if (error instanceof Retry) after = millis("Retry's after", error.after);
+      // Not merely truthy, as the promise of an async test would be.
+      isDeclared = error instanceof Retry || this.definition.fails(error) === true;
+    } catch (trouble) {
+      this.here.drive.host.log(`the error of ${this.definition.name} counts as undeclared`, trouble);
+    }
+    return isDeclared && error instanceof Retry ? call.retry(failure, after) : call.raised(failure, isDeclared);
+  }
+
+  async #lookUp(call: Call, key: string): Promise<Next> {
+    const [{ drive }, { name, lookup }] = [this.here, this.definition];
+    let [isSure, result]: [boolean, string | undefined] = [false, undefined];
+    try {
+      const found = (await this.#attempt(
+        new InCall(drive, name, key),
+        () => lookup?.(key, ...this.args),
+        false,
+      )) as Finding;
+      if (typeof found !== "object" || found === null || !("happened" in found)) {
+        refuse("its result", "happened(…), notHappened() or unknown()", found);
+      }
+      if (found.happened === true) result = drive.store.encode(found.result, "its result");
+      isSure = found.happened === false;
+    } catch (trouble) {
+      drive.host.log(`the lookup of ${name} could not tell what happened`, trouble);
+    }
+    return call.lookedUp(isSure, result);
+  }
+}

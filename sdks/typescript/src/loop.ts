@@ -1,0 +1,154 @@
+/** Loops. */
+
+import { answer, perform } from "./call.js";
+import { context, type InAgent, inAgent, InCall } from "./context.js";
+import { Invalid, Stopped } from "./errors.js";
+import { encodeError, refusal } from "./failures.js";
+import { type Call, type Loop, native, type Next, type Turn } from "./native.js";
+import { callable, choice, count, millis, only, text } from "./options.js";
+import { jsonSchema, type Schema, validate } from "./schema.js";
+import { read } from "./values.js";
+
+/** What a turn returns to end its loop. */
+export class Done<T> {
+  // Keeps a state that has a `result` from passing for this.
+  declare private readonly isDone: true;
+
+  constructor(readonly result: T) {}
+}
+
+/** Ends the loop with `result`. */
+export function done(): Done<undefined>;
+export function done<T>(result: T): Done<T>;
+export function done(result?: unknown): Done<unknown> {
+  return new Done(result);
+}
+
+export interface LoopOptions<S> {
+  /** What the loop is recorded as: "loop" by default. */
+  readonly name?: string;
+  /** A state that breaks this throws `Invalid` and is never stored. It checks states, and does not change them. */
+  readonly schema?: Schema<unknown>;
+  /** The version of the state. Raise it when a deploy changes the state's shape or its first value. */
+  readonly version?: number;
+  /** Makes today's state from an older checkpoint's. */
+  readonly upgrade?: (old: unknown, version: number) => S | Promise<S>;
+  /**
+   * On each resume, before the next turn that has begun no effect, this reads the world and returns the state as it
+   * really is. If that differs, the turn starts again. If it throws, the run waits.
+   */
+  readonly reconcile?: (state: S) => S | Promise<S>;
+  /** With "park", a difference also pauses the run. */
+  readonly onDiscrepancy?: "restart" | "park";
+  /** A new effect that rests on steps of its turn which are older than this, in milliseconds, throws `Stale`. */
+  readonly maxAge?: number;
+}
+
+/**
+ * Calls `turn(state)` until it returns `done(result)`, checkpointing each state that it returns.
+ *
+ * A resumed run starts at the last checkpoint, and replays only the unfinished turn.
+ */
+export async function loop<S, T>(
+  turn: (state: S) => NoInfer<S> | Done<T> | Promise<NoInfer<S> | Done<T>>,
+  state: S,
+  options: NoInfer<LoopOptions<S>> = {},
+): Promise<T> {
+  const here = inAgent("loop");
+  const turns = new Turns(here, callable("a turn", turn), options);
+  const first = here.drive.store.encode(state, turns.what);
+  // Nothing is awaited before the call is open, or its place among its siblings would depend on the schema.
+  const terms = new native.Terms({ kind: "loop", upgradeTo: options.upgrade && turns.loop.version });
+  const checked = options.schema?.["~standard"].validate(read(first));
+  if (checked instanceof Promise ? (await checked).issues : checked?.issues) await turns.write(state);
+  const open = (): Call => here.drive.driver.call(here.place, terms, turns.name, first);
+  return perform(here, open, async (call) => {
+    try {
+      return (await turns.take(call)) as T;
+    } catch (error) {
+      if (!(error instanceof Stopped)) await call.raising();
+      throw error;
+    }
+  });
+}
+
+class Turns<S> {
+  readonly name: string;
+  readonly what: string;
+  readonly loop: Loop;
+
+  constructor(
+    readonly here: InAgent,
+    readonly turn: (state: S) => unknown,
+    readonly options: LoopOptions<S>,
+  ) {
+    only("a loop", options, ["name", "schema", "version", "upgrade", "reconcile", "onDiscrepancy", "maxAge"]);
+    const { upgrade, reconcile } = options;
+    this.name = text("a loop's name", options.name ?? "loop");
+    this.what = `the state of ${this.name}`;
+    this.loop = {
+      version: count("version", options.version ?? 1, 1),
+      schema: jsonSchema(here.drive.store, options.schema, this.what),
+      canUpgrade: upgrade !== undefined && !!callable("upgrade", upgrade),
+      reconciles: reconcile !== undefined && !!callable("reconcile", reconcile),
+      pauses: choice("onDiscrepancy", options.onDiscrepancy, ["restart", "park"]) === "park",
+      maxAge: millis("maxAge", options.maxAge, 1),
+    };
+    if (this.loop.pauses && !reconcile) throw new Invalid('onDiscrepancy can be "park" only with a reconcile');
+  }
+
+  async write(state: unknown): Promise<string> {
+    const encoded = this.here.drive.store.encode(state, this.what);
+    if (this.options.schema) await validate(this.options.schema, read(encoded), this.what);
+    return encoded;
+  }
+
+  async take(call: Call): Promise<unknown> {
+    let [next, isTrusted] = [await call.openLoop(this.loop), false];
+    while (next.turn) {
+      const state = await this.#read(call, next.turn, isTrusted);
+      if (next.turn.reconciles) {
+        next = await this.#observe(call, state);
+        continue;
+      }
+      isTrusted = true;
+      const flow = await context.run({ ...this.here, place: next.turn.place }, this.turn, state);
+      if (flow === undefined && state !== undefined) {
+        throw new Invalid(`a turn of ${this.name} returned nothing; return the next state, or done(result)`);
+      }
+      next = await (flow instanceof Done
+        ? call.finishLoop(this.here.drive.store.encode(flow.result, `the result of ${this.name}`))
+        : call.checkpoint(await this.write(flow), this.loop));
+    }
+    return answer(next.outcome!, [], this.here.drive);
+  }
+
+  async #read(call: Call, { state, version, byHand }: Turn, isTrusted: boolean): Promise<S> {
+    const { upgrade, schema } = this.options;
+    if (upgrade && version < this.loop.version) return read(await this.write(await upgrade(read(state), version))) as S;
+    try {
+      if (schema && (byHand || !isTrusted)) await validate(schema, read(state), this.what);
+    } catch (error) {
+      const advice = byHand
+        ? "edit it again"
+        : "if the state has changed, give the loop a higher version and an upgrade";
+      return call.diverge(`${refusal(error)}; ${advice}`);
+    }
+    return read(state) as S;
+  }
+
+  async #observe(call: Call, state: S): Promise<Next> {
+    const { drive } = this.here;
+    const believed = drive.store.encode(state, this.what);
+    let observed;
+    try {
+      const found = await context.run(new InCall(drive, "reconcile"), () => this.options.reconcile?.(state));
+      if (found === undefined && state !== undefined) throw new Invalid("reconcile must return the state");
+      observed = await this.write(found);
+    } catch (trouble) {
+      const { name, message } = encodeError(drive.store, trouble);
+      return call.unobserved(`${name}: ${message}`);
+    }
+    return call.observed(believed, observed, this.loop);
+  }
+}

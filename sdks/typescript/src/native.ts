@@ -1,0 +1,232 @@
+/** The Rust half. The crate `onceward` documents the driver that it wraps. Values are their tagged text. */
+
+import { createRequire } from "node:module";
+import { fromCode } from "./errors.js";
+
+/** Work that has begun, and may have finished. */
+export type Op<T> = T | Promise<T>;
+
+export interface Failure {
+  name: string;
+  message: string;
+  data?: string;
+  steps: number[];
+}
+
+export type Outcome = { result: string; error?: undefined } | { error: Failure; result?: undefined };
+
+export interface Task {
+  agent: string;
+  input: string;
+  queue?: string;
+  budget?: string;
+}
+
+export interface Declared {
+  kind: "step" | "effect" | "question" | "signal" | "timer" | "first" | "map" | "loop";
+  retries?: number;
+  backoff?: number;
+  timeout?: number;
+  keyed?: number;
+  keep?: boolean;
+  lookup?: boolean;
+  undoable?: boolean;
+  once?: string;
+  approval?: boolean;
+  cost?: string;
+  breaker?: [name: string, failures: number, cooldown: number];
+  /** Zero is no limit. */
+  maxRepeats?: number;
+  schema?: string;
+  deadline?: number;
+  upgradeTo?: number;
+}
+
+export interface Terms {
+  readonly timeout: number | null;
+}
+
+export interface Place {
+  scope(name: string): Place;
+  strand(name: string): Place;
+}
+
+export interface Turn {
+  place: Place;
+  state: string;
+  version: number;
+  byHand: boolean;
+  reconciles: boolean;
+}
+
+/** Deliver the `outcome`, take the `turn`, ask the lookup about the key `lookup`, or else execute. */
+export interface Next {
+  outcome?: Outcome;
+  turn?: Turn;
+  lookup?: string;
+  key?: string;
+}
+
+export interface Loop {
+  version: number;
+  schema: string;
+  canUpgrade: boolean;
+  reconciles: boolean;
+  pauses: boolean;
+  maxAge?: number;
+}
+
+export interface Execution {
+  emit(chunk: string): void;
+  spend(usd: string | undefined, tokens: number | undefined): void;
+}
+
+export interface Call {
+  start(): Op<Next>;
+  post(): Op<Next>;
+  execution(): Execution;
+  returned(result: string): Op<Next>;
+  unrecordable(why: string): Op<Next>;
+  raised(error: Failure, declared: boolean): Op<Next>;
+  retry(error: Failure, after: number | undefined): Op<Next>;
+  lookedUp(isSure: boolean, result?: string): Op<Next>;
+  reject(why: string): Op<Next>;
+  openMap(length: number, limit: number): Op<{ index: number; result: string }[]>;
+  openFirst(length: number): Op<{ index: number; result: string }[]>;
+  nextItem(): Op<{ index: number; place: Place } | null>;
+  win(index: number): Op<boolean>;
+  endItem(index: number, result: string | undefined): Op<void>;
+  finishMap(): Op<void>;
+  raising(): Op<void>;
+  openLoop(loop: Loop): Op<Next>;
+  observed(believed: string, observed: string, loop: Loop): Op<Next>;
+  unobserved(why: string): Op<Next>;
+  checkpoint(state: string, loop: Loop): Op<Next>;
+  finishLoop(result: string): Op<Next>;
+  diverge(why: string): Op<never>;
+  cancel(): void;
+  close(): void;
+}
+
+export interface Driver {
+  readonly run: string;
+  readonly agent: string;
+  readonly epoch: number;
+  input(): string;
+  undos(): { place: Place; name: string; args: string; outcome: Outcome }[];
+  now(): number;
+  call(place: Place, terms: Terms, name: string, args: string): Call;
+  spawn(place: Place, task: Task): Call;
+  signal(place: Place, run: string, name: string, value: string): Call;
+  join(place: Place, run: string): Call;
+  workspace(folder: string, ignore: string[]): Promise<string>;
+  handOff(task: Task): Promise<never>;
+  finish(outcome: Outcome): Promise<void>;
+  rest(isIdle: boolean): Promise<boolean>;
+  stop(): void;
+  blame(why: string): void;
+  halted(): Op<void>;
+  /** Rejects with the reason why the driver halted. */
+  release(): Promise<never>;
+}
+
+export interface Abort {
+  fire(): void;
+}
+
+export interface Worker {
+  next(): Promise<{ driver?: Driver; trouble?: string } | null>;
+  takeAlso(agent: string): void;
+  settle(abort: Abort): Promise<boolean>;
+  stop(): void;
+}
+
+export interface Shift {
+  takes: [agent: string, queue: string | undefined][];
+  name?: string;
+  concurrency?: number;
+  drain?: number;
+}
+
+/** What returns a string returns JSON. */
+export interface Store {
+  windUp(closes: boolean): Promise<void>;
+  limits(): string;
+  check(text: string): void;
+  plain(text: string): string;
+  tagged(json: string): string;
+  send(name: string, body: string): Promise<string>;
+  drive(run: string, task: Task, retry: boolean, abort: Abort): Promise<{ driver: Driver } | { outcome: Outcome }>;
+  rehearse(run: string, agent: string): Promise<Driver>;
+  worker(shift: Shift): Promise<Worker>;
+  crew(root: string, agents: string[]): Worker;
+  hasDescendants(root: string): Promise<boolean>;
+  chunks(run: string, cursor: number, follow: boolean, abort: Abort): Promise<string>;
+  events(cursor: number | undefined, abort: Abort): Promise<string>;
+  outcome(run: string, abort: Abort): Promise<Outcome>;
+  list(status: string | undefined, limit: number): Promise<string>;
+  diff(sides: string): Promise<string>;
+}
+
+export interface Settings {
+  store?: string;
+  lease?: number;
+  grace?: number;
+  apiKey?: string;
+}
+
+interface Native {
+  VERSION: string;
+  Abort: new () => Abort;
+  Place: new () => Place;
+  Terms: new (declared: Declared) => Terms;
+  open(settings: Settings): Promise<Store>;
+  price(model: string, provider: string | undefined, tokens: number[]): string;
+  commandLine(args: string[], thisProgram: string[]): number;
+}
+
+function translate(error: unknown): never {
+  const isOurs = error instanceof Error && error.message.startsWith('{"code":');
+  throw isOurs ? fromCode(JSON.parse(error.message) as Parameters<typeof fromCode>[0]) : error;
+}
+
+/** Has the functions of `holder` throw and reject with this package's errors. */
+function translating(holder: object, names: string[]): void {
+  for (const name of names) {
+    const original: unknown = Object.getOwnPropertyDescriptor(holder, name)?.value;
+    if (typeof original !== "function" || name === "constructor") continue;
+    const value = function (this: unknown, ...args: unknown[]): unknown {
+      try {
+        const result: unknown = original.apply(this, args);
+        return result instanceof Promise ? result.catch(translate) : result;
+      } catch (error) {
+        return translate(error);
+      }
+    };
+    Object.defineProperty(holder, name, { value });
+  }
+}
+
+const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
+translating(loaded, ["open", "price"]);
+for (const name of ["Call", "Driver", "Execution", "Store", "Worker"]) {
+  const { prototype } = loaded[name]!;
+  translating(prototype, Object.getOwnPropertyNames(prototype));
+}
+
+export const native = loaded as unknown as Native;
+
+/** Waits for an operation that may take for ever, unless `signal` aborts first. */
+export async function abortable<T>(signal: AbortSignal | undefined, work: (abort: Abort) => Promise<T>): Promise<T> {
+  signal?.throwIfAborted();
+  const abort = new native.Abort();
+  const fire = (): void => abort.fire();
+  signal?.addEventListener("abort", fire);
+  try {
+    return await work(abort);
+  } catch (error) {
+    throw signal?.aborted ? signal.reason : error;
+  } finally {
+    signal?.removeEventListener("abort", fire);
+  }
+}

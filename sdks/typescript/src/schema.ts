@@ -1,0 +1,38 @@
+/** Schemas of states, answers and signals, from any library that speaks Standard Schema. */
+
+import type { StandardJSONSchemaV1, StandardSchemaV1 } from "@standard-schema/spec";
+import { Invalid } from "./errors.js";
+import { refuse } from "./options.js";
+import type { Store } from "./store.js";
+
+/** A schema of Zod, Valibot or the like. */
+export type Schema<T> = StandardSchemaV1<unknown, T>;
+
+const converted = new WeakMap<object, string>();
+
+/** The JSON Schema by which the engine checks what people give. It allows anything if the library offers none. */
+export function jsonSchema(store: Store, schema: Schema<unknown> | undefined, what: string): string {
+  if (schema === undefined) return "{}";
+  if (typeof schema?.["~standard"]?.validate !== "function")
+    refuse(`the schema of ${what}`, "a Standard Schema", schema);
+  if (!converted.has(schema)) {
+    const offered = (schema["~standard"] as Partial<StandardJSONSchemaV1.Props>).jsonSchema;
+    try {
+      // Zod would refuse a whole schema for one Date in it.
+      const json = offered?.input({ target: "draft-2020-12", libraryOptions: { unrepresentable: "any" } });
+      converted.set(schema, store.native.tagged(JSON.stringify(json ?? {})));
+    } catch (error) {
+      throw new Invalid(`${what} has no JSON Schema: ${String(error)}`, { cause: error });
+    }
+  }
+  return converted.get(schema)!;
+}
+
+/** What `schema` makes of `value`. Throws `Invalid`, with the path of the first fault. */
+export async function validate<T>(schema: Schema<T> | undefined, value: unknown, what: string): Promise<T> {
+  const result = schema ? await schema["~standard"].validate(value) : { value: value as T };
+  if (!result.issues) return result.value;
+  const [issue] = result.issues;
+  const path = issue?.path?.map((it) => String(typeof it === "object" ? it.key : it)).join("/") ?? "";
+  throw new Invalid(`${what} is invalid at /${path}: ${issue?.message}`.toWellFormed());
+}

@@ -1,0 +1,75 @@
+/** An open store. */
+
+import { Invalid } from "./errors.js";
+import { native, type Settings, type Store as NativeStore } from "./native.js";
+import { write } from "./values.js";
+
+/** JSON that goes into a request as it is. */
+export class Written {
+  constructor(readonly text: string) {}
+}
+
+function body(request: unknown): string {
+  if (request instanceof Written) return request.text;
+  if (Array.isArray(request)) return `[${request.map(body).join()}]`;
+  if (typeof request !== "object" || request === null) return JSON.stringify(request ?? null);
+  const given = Object.entries(request).filter(([, value]) => value !== undefined);
+  return `{${given.map(([key, value]) => `${JSON.stringify(key)}:${body(value)}`).join()}}`;
+}
+
+const open = new Set<Store>();
+
+/** The last writes of a program would otherwise wait for another to seal them. */
+function windUp(): void {
+  for (const store of open) store.native.windUp(false).catch(() => {});
+}
+
+export class Store {
+  readonly #limits: { depth: number; payload_bytes: number };
+
+  private constructor(readonly native: NativeStore) {
+    this.#limits = JSON.parse(native.limits()) as { depth: number; payload_bytes: number };
+  }
+
+  static async open(settings: Settings): Promise<Store> {
+    const store = new Store(await native.open(settings));
+    open.add(store);
+    process.off("beforeExit", windUp).once("beforeExit", windUp);
+    return store;
+  }
+
+  async close(): Promise<void> {
+    if (open.delete(this)) await this.native.windUp(true);
+  }
+
+  /** The text of `value`. Throws `Invalid`, in which `what` names it. */
+  encode(value: unknown, what: string): string {
+    const text = write(value, this.#limits.depth, what);
+    try {
+      // No unit of a string takes more than three bytes.
+      if (3 * text.length > this.#limits.payload_bytes) this.native.check(text);
+    } catch (error) {
+      throw new Invalid(`${what} cannot be recorded: ${(error as Error).message}`);
+    }
+    return text;
+  }
+
+  /** A value for a request. */
+  value(value: unknown, what: string): Written {
+    return new Written(this.encode(value, what));
+  }
+
+  /** The same, as plain JSON. */
+  json(value: unknown, what: string): Written {
+    return new Written(this.native.plain(this.encode(value, what)));
+  }
+
+  plain(text: string): unknown {
+    return JSON.parse(this.native.plain(text));
+  }
+
+  /** Carries out a row of the operation table. */
+  async send<T>(name: string, request: object): Promise<T> {
+    return JSON.parse(await this.native.send(name, body(request))) as T;
+  }
+}

@@ -1,0 +1,167 @@
+/** Values as tagged JSON. A value comes back equal and of the same type, or is refused. `docs/format.md` has the tags. */
+
+import { Invalid } from "./errors.js";
+
+class Refused extends Error {
+  readonly path: string[] = [];
+}
+
+/** The text of `value`, which may have `depth` levels. Throws `Invalid`, with `what` and the path to the part at fault. */
+export function write(value: unknown, depth: number, what: string): string {
+  try {
+    return written(value, depth);
+  } catch (error) {
+    if (error instanceof RangeError) throw new Invalid(`${what} cannot be recorded: it is too large`);
+    if (!(error instanceof Refused)) throw error;
+    const path = error.path.slice(-12).reverse().join("") + (error.path.length > 12 ? "…" : "");
+    throw new Invalid(`${what} cannot be recorded: value${path} ${error.message}`);
+  }
+}
+
+function tag(name: string, content: string, of?: string): string {
+  return `{"$":"${name}",${of ? `"of":"${of}",` : ""}"v":${content}}`;
+}
+
+function written(value: unknown, room: number): string {
+  switch (typeof value) {
+    case "string":
+      return value.isWellFormed() ? JSON.stringify(value) : tag("str", base64(withSurrogates(value)));
+    case "number":
+      if (!Number.isFinite(value)) return tag("float", `"${value}"`);
+      // Other languages would read either as an integer.
+      if (Object.is(value, -0)) return "-0.0";
+      return Math.abs(value) > Number.MAX_SAFE_INTEGER ? value.toExponential() : String(value);
+    case "boolean":
+      return String(value);
+    case "bigint":
+      return tag("int", `"${value}"`);
+    case "undefined":
+      return '{"$":"undefined"}';
+    case "object":
+      return value === null ? "null" : object(value, room);
+    default:
+      throw new Refused(`is a ${typeof value}; use plain data`);
+  }
+}
+
+function object(value: object, room: number): string {
+  const prototype = Object.getPrototypeOf(value) as { constructor?: { name?: string } } | null;
+  switch (prototype) {
+    case Object.prototype:
+    case null:
+      return fields(value as Record<string, unknown>, room);
+    case Array.prototype:
+      return items(value as unknown[], room);
+    case Set.prototype:
+      return tag("set", items([...(value as Set<unknown>)], room));
+    case Map.prototype:
+      return tag("map", items([...(value as Map<unknown, unknown>)].flat(), room), "Map");
+    case Uint8Array.prototype:
+      return tag("bytes", base64(value as Uint8Array));
+    case Buffer.prototype:
+      return tag("bytes", base64(value as Buffer), "Buffer");
+    case URL.prototype:
+      return tag("url", JSON.stringify(value));
+    case Date.prototype:
+      if (Number.isNaN((value as Date).getTime())) throw new Refused("is an invalid Date");
+      return tag("datetime", `"${(value as Date).toISOString().replace("Z", "+00:00")}"`);
+    default:
+      throw new Refused(`is a ${prototype.constructor?.name || "class's instance"}; use plain data`);
+  }
+}
+
+function inside(room: number): number {
+  if (room === 0) throw new Refused("is nested past the limit (ONCEWARD_MAX_DEPTH), or contains itself");
+  return room - 1;
+}
+
+function items(values: unknown[], outer: number): string {
+  const room = inside(outer);
+  let [json, at] = ["[", 0];
+  try {
+    for (; at < values.length; at++) json += (at ? "," : "") + written(values[at], room);
+  } catch (error) {
+    if (error instanceof Refused) error.path.push(`[${at}]`);
+    throw error;
+  }
+  return json + "]";
+}
+
+function fields(value: Record<string, unknown>, outer: number): string {
+  const [room, keys] = [inside(outer), Object.keys(value)];
+  if (Object.getOwnPropertySymbols(value).some((it) => Object.prototype.propertyIsEnumerable.call(value, it))) {
+    throw new Refused("has a symbol for a key");
+  }
+  const isPlain = keys.every((key) => key !== "$" && key.isWellFormed());
+  let json = "";
+  for (const key of keys) {
+    try {
+      json += (json && ",") + written(key, room) + (isPlain ? ":" : ",") + written(value[key], room);
+    } catch (error) {
+      if (error instanceof Refused) error.path.push(`[${JSON.stringify(key.slice(0, 60))}]`);
+      throw error;
+    }
+  }
+  return isPlain ? `{${json}}` : tag("map", `[${json}]`);
+}
+
+function base64(bytes: Uint8Array): string {
+  return `"${Buffer.from(bytes.buffer, bytes.byteOffset, bytes.length).toString("base64")}"`;
+}
+
+/** UTF-8 in which a lone surrogate is written like any other code point. */
+function withSurrogates(text: string): Buffer {
+  const unit = (code: number): Buffer => Buffer.of(0xed, 0x80 | ((code >> 6) & 0x3f), 0x80 | (code & 0x3f));
+  return Buffer.concat(
+    text.split(/(\p{Cs})/u).map((part, at) => (at % 2 ? unit(part.charCodeAt(0)) : Buffer.from(part))),
+  );
+}
+
+function fromSurrogates(bytes: Buffer): string {
+  const unit = (part: string): number => 0xd000 | ((part.charCodeAt(1) & 0x3f) << 6) | (part.charCodeAt(2) & 0x3f);
+  const parts = bytes.toString("latin1").split(/(\xed[\xa0-\xbf][\x80-\xbf])/);
+  return parts
+    .map((it, at) => (at % 2 ? String.fromCharCode(unit(it)) : Buffer.from(it, "latin1").toString()))
+    .join("");
+}
+
+/** The value that `text` encodes. A type that JavaScript lacks comes as the nearest that it has. */
+export function read(text: string): unknown {
+  const json: unknown = JSON.parse(text);
+  return text.includes('"$"') ? untag(json) : json;
+}
+
+/** The same for JSON that has been parsed. */
+export function untag(json: unknown): unknown {
+  if (typeof json !== "object" || json === null) return json;
+  if (Array.isArray(json)) return json.map(untag);
+  if (!("$" in json)) return Object.fromEntries(Object.entries(json).map(([key, value]) => [key, untag(value)]));
+  const { $: name, v: content, of } = json as { $: string; v: string; of?: unknown };
+  switch (name) {
+    case "int":
+      return BigInt(content);
+    case "float":
+      return Number(content);
+    case "str":
+      return fromSurrogates(Buffer.from(content, "base64"));
+    case "bytes":
+    case "bytearray":
+      return of === "Buffer" ? Buffer.from(content, "base64") : new Uint8Array(Buffer.from(content, "base64"));
+    case "url":
+      return new URL(content);
+    case "datetime":
+      // One with no offset is no moment, and would be another on each machine.
+      return /[+-]\d\d:\d\d$/.test(content) ? new Date(content) : content;
+    case "set":
+    case "frozenset":
+      return new Set(untag(content) as unknown[]);
+    case "map": {
+      const flat = untag(content) as unknown[];
+      const pairs = flat.flatMap((key, at) => (at % 2 ? [] : [[key, flat[at + 1]] as const]));
+      const isObject = of !== "Map" && pairs.every(([key]) => typeof key === "string");
+      return isObject ? Object.fromEntries(pairs) : new Map(pairs);
+    }
+    default:
+      return untag(content);
+  }
+}

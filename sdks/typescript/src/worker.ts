@@ -1,0 +1,83 @@
+/** Workers. */
+
+import { type AnyAgent, checked } from "./agent.js";
+import type { Host } from "./context.js";
+import { drive } from "./drive.js";
+import { Cancelled, Invalid, LeaseLost, Stopped, Waiting } from "./errors.js";
+import type { Driver, Shift, Worker } from "./native.js";
+import { count, millis, only, text } from "./options.js";
+
+export interface WorkOptions {
+  /** Where to take runs from. By default, each agent's own queue. */
+  readonly queues?: readonly string[];
+  /** How many runs to drive at once. Sixteen by default. */
+  readonly concurrency?: number;
+  /** How many milliseconds steps get to finish at the end: 20,000 by default. Effects are always waited for. */
+  readonly drain?: number;
+  /** What the worker is listed as. By default, the machine's name and the process id. */
+  readonly name?: string;
+  /** Ends the work. Without one, SIGTERM and Ctrl-C do, and a second such signal ends the process. */
+  readonly signal?: AbortSignal;
+}
+
+export async function work(host: Host, agents: readonly AnyAgent[], options: WorkOptions): Promise<void> {
+  const { queues, signal } = only("a worker", options, ["queues", "concurrency", "drain", "name", "signal"]);
+  const byName = new Map([agents].flat().map((it) => [checked(it).name, it]));
+  const twin = [agents].flat().find((it) => byName.get(it.name)?.body !== it.body);
+  if (twin) throw new Invalid(`two agents are called ${twin.name}; give one another name`);
+  const named = queues && [queues].flat().map((it) => text("a queue's name", it));
+  const shift: Shift = {
+    takes: [agents]
+      .flat()
+      .flatMap((it) => (named ?? [it.settings.queue]).map((queue) => [it.name, queue] as [string, string | undefined])),
+    name: options.name && text("a worker's name", options.name),
+    concurrency: count("concurrency", options.concurrency),
+    drain: millis("drain", options.drain),
+  };
+  if (signal?.aborted) return;
+  const starting = host.store.native.worker(shift);
+  const stop = (): void => {
+    unlisten();
+    starting.then((worker) => worker.stop()).catch(() => {});
+  };
+  const unlisten = (): void => {
+    signal?.removeEventListener("abort", stop);
+    process.off("SIGTERM", stop).off("SIGINT", stop);
+  };
+  if (signal) signal.addEventListener("abort", stop);
+  else process.on("SIGTERM", stop).on("SIGINT", stop);
+  try {
+    await serve(host, await starting, byName, true);
+  } finally {
+    unlisten();
+  }
+}
+
+/** Drives the runs that a worker takes, until it has stopped. */
+export async function serve(
+  host: Host,
+  worker: Worker,
+  agents: ReadonlyMap<string, AnyAgent>,
+  logsFailures: boolean,
+): Promise<void> {
+  const job = async (driver: Driver): Promise<void> => {
+    try {
+      const { thrown } = await drive(host, driver, agents.get(driver.agent)!);
+      if (thrown && logsFailures) host.log(`run ${driver.run} has failed`, thrown.error);
+    } catch (error) {
+      const isUsual = [Waiting, Cancelled, LeaseLost, Stopped].some((it) => error instanceof it);
+      if (!isUsual) host.log(`run ${driver.run} has stopped on this worker`, error);
+    }
+  };
+  const jobs = new Set<Promise<unknown>>();
+  try {
+    for (let news; (news = await worker.next());) {
+      if (news.trouble) host.log(news.trouble);
+      if (!news.driver) continue;
+      const running: Promise<unknown> = job(news.driver).finally(() => jobs.delete(running));
+      jobs.add(running);
+    }
+  } finally {
+    await Promise.all(jobs);
+  }
+}

@@ -1,0 +1,78 @@
+// The package among other programs: the command, Python, the event loop, and the documentation.
+
+import { cpSync, globSync, readFileSync } from "node:fs";
+import { join } from "node:path";
+import { expect } from "vitest";
+import { COMMAND, PACKAGE, test } from "./stage.ts";
+
+test.concurrent("the crash test passes the example", { timeout: 180_000 }, async ({ stage }) => {
+  cpSync(join(PACKAGE, "examples/refunds.ts"), join(stage.folder, "refunds.mts"));
+  const check = ["--reset", "rm -rf bank", "--check", "node refunds.mts audit"];
+  const { ended } = stage.spawn(process.execPath, [COMMAND, "crashtest", ...check, "--", "node", "refunds.mts"]);
+  expect(await ended(expect.stringContaining("its effects really fire"))).toMatch(/passed/);
+});
+
+test.concurrent("a Python parent spawns a TypeScript child, and values cross both ways", async ({ stage }) => {
+  stage.program(`
+    import { inspect } from "node:util";
+    const child = ow.agent("child", ({ sent }) => [inspect(sent, { breakLength: Infinity, compact: true }), sent, undefined], { queue: "node" });
+    await report(rt.work([child]).then(() => "drained"));`);
+  const worker = stage.start();
+  await expect.poll(() => stage.cli("workers"), { timeout: 30_000 }).toContain("child");
+  const parent = String.raw`
+import datetime as dt, onceward as ow
+SENT = [2**70, dt.datetime(2026, 1, 2, 3, 4, 5, 6000, dt.timezone.utc), {1: "a"}, {7}, b"\xff", "\ud83d"]
+child = ow.agent(lambda sent: None, name="child").options(queue="node")
+seen, back, nothing = ow.Runtime().run("r", ow.agent(lambda: ow.spawn(child, SENT).result(), name="parent"))
+print(seen, back == SENT, nothing)`;
+  expect(await stage.spawn("python3", ["-c", parent]).ended()).toBe(
+    String.raw`[ 1180591620717411303424n, 2026-01-02T03:04:05.006Z, Map(1) { 1 => 'a' }, Set(1) { 7 }, Uint8Array(1) [ 255 ], '\ud83d' ] True None` +
+      "\n",
+  );
+  worker.child.kill("SIGTERM");
+  expect(await worker.outcome()).toEqual({ result: "drained" });
+});
+
+test.concurrent("the event loop turns while another process holds the store", async ({ stage }) => {
+  stage.program(`
+    const wait = ow.step("wait", async () => {
+      did("begun");
+      await until("locked");
+      setTimeout(() => did("turned"), 100);
+    });
+    await drive(() => wait().then(() => seen("turned")));`);
+  const agent = stage.start([], { LEASE: "30000" });
+  await stage.until("begun");
+  const holder = `
+import os, sqlite3, time
+db = sqlite3.connect("ledger.db", isolation_level=None)
+db.execute("BEGIN IMMEDIATE")
+print("x", file=open("locked.log", "w"), flush=True)
+while not os.path.exists("turned.log"): time.sleep(0.005)`;
+  await stage.spawn("python3", ["-c", holder]).ended();
+  expect(await agent.outcome()).toEqual({ result: ["x"] });
+});
+
+test.concurrent("a worker thread can run an agent, and be ended in the middle of one", async ({ stage }) => {
+  stage.program(`
+    import { Worker, isMainThread } from "node:worker_threads";
+    const think = ow.step("think", () => (did("thinking"), isMainThread || nap(60_000)));
+    if (isMainThread) {
+      const thread = new Worker(new URL(import.meta.url));
+      await until("thinking");
+      await thread.terminate();
+    }
+    await drive(() => think());`);
+  expect(await stage.run()).toEqual({ result: true });
+});
+
+const pages = globSync(join(PACKAGE, "../../docs/*.md")).map((it) => readFileSync(it, "utf8"));
+const examples = pages.flatMap((page) => [...page.matchAll(/```ts\n(.*?)```\n\n```text\n(.*?)```/gs)]);
+
+test.concurrent.for(examples.map((it) => it.slice(1)))(
+  "example %$ prints what the page says",
+  async ([source, expected], { stage }) => {
+    stage.write("example.mts", source);
+    expect(await stage.spawn(process.execPath, ["example.mts"]).ended()).toBe(expected);
+  },
+);
