@@ -26,17 +26,24 @@ ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 
 _log = logging.getLogger("onceward")
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
+in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
+"""Whether an adapter is already recording, streaming and charging the request that is being made."""
+
+
+@functools.lru_cache(maxsize=256)
+def warn_once(message: str) -> None:
+    _log.warning("%s", message)
 
 
 @contextlib.contextmanager
-def _doing(work: Callable[[], Any]) -> Iterator[None]:
-    token = _work.set(work)
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
         # A coroutine that is collected unfinished is unwound in somebody else's context.
         with contextlib.suppress(ValueError):
-            _work.reset(token)
+            variable.reset(token)
 
 
 class Declined(Exception):
@@ -50,8 +57,8 @@ class Declined(Exception):
 class Recorder:
     """Records calls under one name. They are identified by `arguments`, which `once=` and the like get by keyword."""
 
-    def __init__(self, name: str, declaration: Declaration) -> None:
-        self._name, self._declaration = name, declaration
+    def __init__(self, name: str, declaration: Declaration, *, asks_model: bool = False) -> None:
+        self._name, self._declaration, self._asks_model = name, declaration, asks_model
         # Now, as an undo is found by its name before the agent starts. An async lookup fits only the other form.
         with contextlib.suppress(Invalid):
             self._blocking  # noqa: B018
@@ -80,11 +87,11 @@ class Recorder:
 
     def call(self, arguments: Mapping[str, Any], work: Callable[[], T]) -> T:
         """What `work` returns must be a value that can be recorded."""
-        with _doing(work):
+        with setting(_work, work), setting(in_model_call, self._asks_model):
             return cast(T, self._blocking(**arguments))
 
     async def call_async(self, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]]) -> T:
-        with _doing(work):
+        with setting(_work, work), setting(in_model_call, self._asks_model):
             return cast(T, await self._awaiting(**arguments))
 
 

@@ -9,7 +9,6 @@ import abc
 import contextlib
 import functools
 import json
-import logging
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -17,7 +16,7 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import httpx2
 
-from ._adapting import Declaration, Recorder, charge
+from ._adapting import Declaration, Recorder, charge, in_model_call
 from ._call import Definition
 from ._context import InCall, current
 from ._costs import Cost, price
@@ -28,16 +27,9 @@ from ._modes import is_async
 C = TypeVar("C")
 Json: TypeAlias = dict[str, Any]
 
-_log = logging.getLogger("onceward")
-
 # What is reserved for the output of a request that sets no limit on it, and for an image that is sent inline.
 _OUTPUT_TOKENS = 4096
 _IMAGE_TOKENS = 8192
-
-
-@functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 def amended(declaration: Declaration, changes: Callable[[Definition], Mapping[str, Any]]) -> Declaration:
@@ -54,7 +46,7 @@ def amended(declaration: Declaration, changes: Callable[[Definition], Mapping[st
 
 def model_recorder(name: str, declaration: Declaration, cost: Callable[..., Cost]) -> Recorder:
     """Its calls reserve `cost`, unless the declaration has a cost of its own."""
-    return Recorder(name, amended(declaration, lambda it: {"cost": cost} if it.cost is None else {}))
+    return Recorder(name, amended(declaration, lambda it: {"cost": cost} if it.cost is None else {}), asks_model=True)
 
 
 def ceiling(model: str | None, request: Json, output_tokens: int | None) -> Cost:
@@ -93,7 +85,7 @@ class Endpoint(abc.ABC):
 
     name: ClassVar[str]
 
-    def check(self, body: Json) -> None:  # noqa: B027
+    def check(self, body: Json, headers: Mapping[str, Any]) -> None:  # noqa: B027
         """Refuses a request that is not safe to repeat, or to store."""
 
     def sent(self, body: Json) -> Json:
@@ -103,6 +95,10 @@ class Endpoint(abc.ABC):
     def shown(self, body: Json, events: list[Json]) -> list[Json]:
         """The events that the caller asked for."""
         return events
+
+    def failure(self, event: Json) -> Json | None:
+        """The error that an event reports, where the client does not raise it."""
+        return None
 
     @abc.abstractmethod
     def output_limit(self, body: Json) -> int | None: ...
@@ -146,7 +142,7 @@ class _Exchange:
         self.vendor, self.endpoint, self.options = vendor, endpoint, options
         extra = {"extra_json": options.extra_json}
         self.body: Json = vendor.echo.post("/", cast_to=object, body=options.json_data, options=extra)
-        endpoint.check(self.body)
+        endpoint.check(self.body, options.headers or {})
 
     def outgoing(self) -> Any:
         # A helper's parser is left for after the step: a reply that it rejects has still been paid for.
@@ -169,12 +165,25 @@ class _Exchange:
         if not any(map(self.endpoint.ends, events)):
             raise self.vendor.package.APIConnectionError(message="The reply was cut short.", request=response.request)
         self._charge(events)
+        if failure := next(filter(None, map(self.endpoint.failure, events)), None):
+            raise self.vendor.package.APIError(str(failure.get("message")), response.request, body=failure)
         request_id = response.headers.get(self.vendor.request_id_header)
         return {"events": self.endpoint.shown(self.body, events), "request_id": request_id}
 
     def _charge(self, parts: list[Json]) -> None:
         if usage := self.endpoint.usage(parts):
             charge(self.body.get("model"), *usage)
+
+    @contextlib.contextmanager
+    def whole_errors(self) -> Iterator[None]:
+        """An error is recorded without its request and response, which handlers and the client's helpers look at."""
+        try:
+            yield
+        except self.vendor.package.APIError as error:
+            request = vars(error).setdefault("request", httpx2.Request("POST", self.options.url))
+            if isinstance(error, self.vendor.package.APIStatusError):
+                vars(error).setdefault("response", httpx2.Response(error.status_code, json=error.body, request=request))
+            raise
 
     def response(self, recorded: Json) -> httpx2.Response:
         if "events" in recorded:
@@ -216,6 +225,8 @@ class _Durable:
 
     def _exchange(self, options: Any) -> _Exchange | None:
         """Nothing, if it is for the caller's own step or effect to record the request."""
+        if in_model_call.get():
+            return None
         method, path = options.method.upper(), options.url.partition("?")[0]
         if method != "POST" or path not in self._vendor.endpoints:
             _only_inside_a_call(f"{method} {path}")
@@ -241,7 +252,8 @@ class _Blocking(_Durable):
             with reply:
                 return exchange.streamed([exchange.hear(event) for event in reply], reply.response)
 
-        raw = exchange.response(self._recorders[exchange.endpoint.name].call(exchange.body, work))
+        with exchange.whole_errors():
+            raw = exchange.response(self._recorders[exchange.endpoint.name].call(exchange.body, work))
         return self._vendor.package.APIResponse(raw=raw, client=self, options=options, **how).parse()
 
 
@@ -260,7 +272,8 @@ class _Awaiting(_Durable):
             async with reply:
                 return exchange.streamed([exchange.hear(event) async for event in reply], reply.response)
 
-        raw = exchange.response(await self._recorders[exchange.endpoint.name].call_async(exchange.body, work))
+        with exchange.whole_errors():
+            raw = exchange.response(await self._recorders[exchange.endpoint.name].call_async(exchange.body, work))
         return await self._vendor.package.AsyncAPIResponse(raw=raw, client=self, options=options, **how).parse()
 
 

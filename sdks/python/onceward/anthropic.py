@@ -1,12 +1,15 @@
 """The official `anthropic` client, with each request to a model as a step. See `docs/model-clients.md`."""
 
 import functools
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import anthropic
 
-from ._adapting import Declaration
+from ._adapting import Declaration, warn_once
+from ._call import defined
 from ._clients import Endpoint, Json, Vendor, durable_client
+from ._context import InAgent, current
 from ._errors import Invalid
 from ._step import step
 
@@ -14,6 +17,8 @@ __all__ = ["durable"]
 
 # The clients for Bedrock and Vertex share no public base class with the others.
 _Client = TypeVar("_Client")
+# How the types of the tools that the provider runs begin.
+_HOSTED = ("web_", "code_execution", "tool_search")
 
 
 def durable(client: _Client, *, model: Declaration = step) -> _Client:
@@ -28,13 +33,22 @@ def durable(client: _Client, *, model: Declaration = step) -> _Client:
 class _Messages(Endpoint):
     name = "anthropic.messages"
 
-    def check(self, body: Json) -> None:
+    def check(self, body: Json, headers: Mapping[str, Any]) -> None:
         # Their tokens would be stored with the request, too.
         if body.get("mcp_servers"):
             raise Invalid(
                 "mcp_servers act on the world inside a request, which may be repeated; "
                 "make that request in an effect, with a plain client"
             )
+        # The tool runner calls its tools out of the client's sight, so they can be known only by their names.
+        if "BetaToolRunner" in str(headers.get("x-stainless-helper")) and isinstance(current.get(), InAgent):
+            for tool in body.get("tools") or []:
+                name = tool.get("name") or tool.get("type")
+                if name not in defined and not str(tool.get("type")).startswith(_HOSTED):
+                    warn_once(
+                        f"no step or effect is named {name}, so the tool runner may run that tool again on every "
+                        "replay; put @onceward.effect or @onceward.step under its @beta_tool"
+                    )
 
     def output_limit(self, body: Json) -> int | None:
         return body.get("max_tokens")

@@ -1,11 +1,12 @@
 """The official `openai` client, with each request to a model as a step. See `docs/model-clients.md`."""
 
-from typing import TypeVar
+from collections.abc import Mapping
+from typing import Any, TypeVar
 
 import openai
 
-from ._adapting import Declaration
-from ._clients import Endpoint, Json, Vendor, durable_client, warn_once
+from ._adapting import Declaration, warn_once
+from ._clients import Endpoint, Json, Vendor, durable_client
 from ._errors import Invalid
 from ._step import step
 
@@ -67,7 +68,7 @@ class _Chat(Endpoint):
 class _Responses(Endpoint):
     name = "openai.responses"
 
-    def check(self, body: Json) -> None:
+    def check(self, body: Json, headers: Mapping[str, Any]) -> None:
         if body.get("background"):
             raise Invalid("a response in the background outlives its step; start it in an effect, with a plain client")
         for tool in body.get("tools") or []:
@@ -91,6 +92,11 @@ class _Responses(Endpoint):
 
     def ends(self, event: Json) -> bool:
         return event.get("type") in ("response.completed", "response.incomplete", "response.failed", "error")
+
+    def failure(self, event: Json) -> Json | None:
+        if event.get("type") == "response.failed":
+            return (event.get("response") or {}).get("error") or {"message": "The response failed."}
+        return event if event.get("type") == "error" else None
 
     def usage(self, parts: list[Json]) -> tuple[int, ...] | None:
         found = ((it.get("response") or it).get("usage") for it in reversed(parts))

@@ -15,7 +15,7 @@ import pytest
 import onceward as ow
 import onceward.anthropic
 import onceward.openai
-from models import Model, Refuse, Say, in_turn
+from models import Model, Refuse, Say, in_turn, whole_message
 from stage import Fuse, interrupted, kinds, waits_of
 
 KEY = "sk-not-for-the-store"
@@ -168,3 +168,59 @@ def test_importing_onceward_imports_no_framework():
     loaded = subprocess.run([sys.executable, "-c", source], capture_output=True, text=True, check=True).stdout.split()
     assert "onceward" in loaded
     assert not {"openai", "anthropic", "agents", "langgraph", "langchain_core", "pydantic_ai"}.intersection(loaded)
+
+
+def test_a_recorded_error_has_a_response_for_its_handler(rt, vendor):
+    with Model(in_turn(Refuse(429))) as model:
+        client = vendor.client(model)
+
+        @ow.agent
+        def agent():
+            try:
+                vendor.ask(client)
+            except vendor.package.APIStatusError as error:
+                return [error.response.status_code, error.response.headers.get("retry-after"), error.request.method]
+
+        assert rt.run("r", agent) == [429, None, "POST"]
+
+
+@pytest.mark.parametrize(
+    "failure", [{"type": "error", "message": "Busy"}, {"type": "response.failed", "response": {"error": None}}]
+)
+def test_a_streamed_response_that_fails_is_retried(rt, failure):
+    endings = [failure, {"type": "response.completed", "response": {"output": []}}]
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=f"data: {json.dumps(endings.pop(0))}\n\n"))
+    plain = openai.OpenAI(base_url="http://127.0.0.1", api_key=KEY, http_client=httpx2.Client(transport=transport))
+    client = onceward.openai.durable(plain, model=ow.step(retries=1, backoff=0.01))
+    agent = ow.agent(lambda: [it.type for it in client.responses.create(model="m", input="Hi", stream=True)], name="a")
+    assert rt.run("r", agent) == ["response.completed"]
+
+
+def test_the_tool_runner_replays_its_effects_and_other_tools_are_warned_of(rt, caplog):
+    paid, fuse = [], Fuse()
+
+    @anthropic.beta_tool
+    @ow.effect
+    def pay(cents: int) -> str:
+        paid.append(cents)
+        return "paid"
+
+    @anthropic.beta_tool
+    def unguarded() -> str:
+        return ""
+
+    replies = [Say("", [("pay", {"cents": 5})]), Say("Done.")]
+    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=whole_message(replies.pop(0))))
+    http = httpx2.Client(transport=transport)
+    client = onceward.anthropic.durable(anthropic.Anthropic(base_url="http://127.0.0.1", api_key=KEY, http_client=http))
+
+    @ow.agent
+    def agent():
+        options = {"model": "claude-haiku-4-5", "max_tokens": 50, "messages": HELLO, "tools": [pay, unguarded]}
+        reply = client.beta.messages.tool_runner(**options).until_done()
+        fuse()
+        return reply.content[0].text
+
+    interrupted(rt, "r", agent)
+    assert rt.run("r", agent) == "Done." and paid == [5]
+    assert "is named unguarded" in caplog.text and "is named pay" not in caplog.text

@@ -7,17 +7,20 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
+import pydantic
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
 from langchain_openai import ChatOpenAI
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.prebuilt import InjectedState
 from langgraph.types import Command, Send, interrupt
 
 import onceward as ow
 from models import Model, Say, in_turn
+from onceward._adapting import warn_once
 from onceward.langgraph import OncewardMiddleware, OncewardSaver, durable
 from stage import Fuse, Interrupt, eventually, kinds
 
@@ -97,7 +100,7 @@ class TestSaver:
         assert graph.get_state(THREAD).values == {"said": ["later"]}
         rt.run("other", ow.agent(name="a")(lambda: None))
         with pytest.raises(ow.Conflict, match="the agent a"):
-            graph.invoke({}, {"configurable": {"thread_id": "other"}})
+            graph_of(rt, lambda _: None).invoke({}, {"configurable": {"thread_id": "other"}})
 
 
 class TestWrapper:
@@ -274,3 +277,36 @@ class TestMiddleware:
             durable(agent(lambda: 1 / 0, pya=ow.step)).invoke(self.ASK, THREAD)
         with pytest.raises(ow.Invalid, match="outside a run"):
             agent(lambda: 1 / 0).invoke(self.ASK, {"configurable": {"thread_id": "u"}})
+
+
+class TestWhatWouldGoUnguarded:
+    def run(self, rt, tool, middleware, *amounts):
+        with Model(in_turn(*(Say("", [("pay", {"cents": it})]) for it in amounts), Say("Done."))) as model:
+            chat = ChatOpenAI(model="gpt-4o", base_url=model.url, api_key="none")
+            graph = durable(create_agent(chat, [tool], middleware=middleware, checkpointer=OncewardSaver(rt)))
+            return graph.invoke({"messages": [("user", "Pay")]}, THREAD)["messages"][-1].text
+
+    def test_a_misfit_frees_its_key_and_a_tools_own_validation_error_is_a_doubt(self, rt, caplog):
+        paid = []
+
+        def pay(cents: int, state: Annotated[dict, InjectedState]) -> int:
+            """Pays."""
+            paid.append(cents)
+            return pydantic.TypeAdapter(int).validate_python("the bank's garbled receipt")
+
+        with pytest.raises(ow.Waiting) as waiting:
+            self.run(rt, pay, [OncewardMiddleware(tools={"pay": ow.effect(once=lambda cents: "order")})], "lots", 5)
+        assert [wait.kind for wait in waiting.value.waits] == ["doubt"] and paid == [5]
+        assert "is not last" not in caplog.text and "outside a step" not in caplog.text
+
+    @pytest.mark.parametrize(
+        ("middleware", "warning"),
+        [([], "calls a model outside a step"), ([OncewardMiddleware(), ToolRetryMiddleware()], "is not last")],
+    )
+    def test_middleware_that_is_missing_or_not_last_is_warned_of(self, rt, caplog, middleware, warning):
+        def pay(cents: int) -> str:
+            """Pays."""
+            return "paid"
+
+        warn_once.cache_clear()
+        assert self.run(rt, pay, middleware, 5) == "Done." and warning in caplog.text

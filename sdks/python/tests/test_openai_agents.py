@@ -1,15 +1,20 @@
 """The OpenAI Agents SDK, made durable. `test_frameworks.py` kills it."""
 
 import asyncio
+import sys
 
 import agents
+import openai
 import pytest
 from agents import Agent, function_tool
+from agents.mcp import MCPServerStdio
 from agents.testing import ScriptedModel, assistant_message, function_call
 
 import onceward as ow
+import onceward.openai
+from models import Model, Say, in_turn
 from onceward.openai_agents import durable
-from stage import Fuse, interrupted, waits_of
+from stage import PROGRAMS, Fuse, Interrupt, interrupted, waits_of
 
 agents.set_tracing_disabled(True)
 
@@ -147,3 +152,53 @@ def test_what_would_not_be_durable_is_refused(pay):
         durable(clerk, tools={"pya": ow.effect(approval=True)})
     with pytest.raises(ow.Invalid, match="LocalShellTool"):
         durable(clerk.clone(tools=[agents.LocalShellTool(lambda request: "")]))
+
+
+def test_mcp_tools_are_effects_that_the_sdk_may_not_retry(stage, rt):
+    model = scripted(("pay", {}), ("pay", {"cents": 5}), "Paid.")
+    program = {"command": sys.executable, "args": [str(PROGRAMS / "tools.py")], "cwd": stage.folder}
+
+    async def main():
+        async with MCPServerStdio(program, client_session_timeout_seconds=60) as server:
+            agent = running(durable(Agent("Clerk", model=model, mcp_servers=[server])))
+            with pytest.raises(Interrupt):
+                await rt.aio.run("r", agent)
+            assert await rt.aio.run("r", agent) == ["Clerk", "Paid."]
+            server.max_retry_attempts = 2
+            with pytest.raises(ow.Invalid, match="max_retry_attempts"):
+                await rt.aio.run("retrying", agent)
+
+    asyncio.run(main())
+    assert stage.notes("paid") == [5] and len(told(model)) == 2
+
+
+def test_a_request_is_charged_once_over_a_durable_client_and_its_extras_are_not_stored(stage, rt):
+    with Model(in_turn(Say("Hello."))) as server:
+        client = onceward.openai.durable(openai.AsyncOpenAI(base_url=server.url, api_key="none"))
+        settings = agents.ModelSettings(extra_body={"api_key": "sk-secret"})
+        clerk = Agent("Clerk", model=agents.OpenAIChatCompletionsModel("gpt-4o", client), model_settings=settings)
+        replayed(rt, running(durable(clerk)).options(budget=ow.Budget(usd=1)))
+    assert rt.get("r").snapshot().budgets[0].spent.tokens == 110
+    assert server.requests[0].body["api_key"] == "sk-secret" and not stage.on_disk("sk-secret")
+
+
+def test_a_guardrails_verdict_counts_though_its_info_cannot_be_recorded(rt, caplog):
+    @agents.input_guardrail
+    def opaque(context, agent, text):
+        return agents.GuardrailFunctionOutput(output_info=object(), tripwire_triggered=False)
+
+    runner = durable(Agent("Clerk", model=scripted("Hello."), input_guardrails=[opaque]))
+    assert replayed(rt, running(runner)) == ["Clerk", "Hello."] and "replaced by None" in caplog.text
+
+
+def test_a_change_to_a_plain_context_is_warned_of(rt, caplog):
+    class Basket:
+        items = 0
+
+    @function_tool
+    def add(context: agents.RunContextWrapper[Basket]) -> str:
+        context.context.items += 1
+        return "added"
+
+    replayed(rt, running(durable(Agent("Clerk", model=scripted(("add", {}), "Done."), tools=[add])), context=Basket()))
+    assert "the context changed while the tool add ran" in caplog.text

@@ -9,8 +9,10 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, message
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command
+from pydantic import BaseModel, ValidationError
 
-from .._adapting import DENIED, Declaration, Recorder, ToolDeclarations, Tools, charge
+from .._adapting import DENIED, Declaration, Declined, Recorder, ToolDeclarations, Tools, charge, warn_once
+from .._context import InCall, current
 from .._errors import Denied
 from .._step import step
 from ._thread import as_text, from_text
@@ -30,7 +32,7 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
     """
 
     def __init__(self, *, tools: ToolDeclarations | None = None, model: Declaration = step) -> None:
-        self._tools, self._model = Tools(tools), Recorder("model", model)
+        self._tools, self._model = Tools(tools), Recorder("model", model, asks_model=True)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -46,7 +48,7 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
         return _read_reply(await self._model.call_async(_identity(request), ask))
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _Outcome]) -> _Outcome:
-        call = _ToolCall(self._tools, request)
+        call = _ToolCall(self._tools, request, handler)
 
         def work() -> Any:
             try:
@@ -59,12 +61,14 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
                 pass
         except Denied:
             return call.message(DENIED, status="error")
+        except Declined as declined:
+            return call.message(str(declined), status="error")
         return outcome
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_Outcome]]
     ) -> _Outcome:
-        call = _ToolCall(self._tools, request)
+        call = _ToolCall(self._tools, request, handler)
 
         async def work() -> Any:
             try:
@@ -77,6 +81,8 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
                 pass
         except Denied:
             return call.message(DENIED, status="error")
+        except Declined as declined:
+            return call.message(str(declined), status="error")
         return outcome
 
 
@@ -111,7 +117,11 @@ def _read_reply(reply: dict[str, Any]) -> ModelResponse[Any]:
 class _ToolCall:
     """A tool that calls `interrupt()` has returned, as far as the journal goes. Its next try is another call."""
 
-    def __init__(self, tools: Tools, request: ToolCallRequest) -> None:
+    def __init__(self, tools: Tools, request: ToolCallRequest, handler: object) -> None:
+        # The last middleware is given the tool node's own handler, and the others one that LangChain has made.
+        if getattr(handler, "__module__", None) == "langchain.agents.factory":
+            warn_once("OncewardMiddleware is not last, so what follows it can repeat an effect or hide a doubt")
+        self._tool = request.tool
         tools.check(tool.name for tool in request.runtime.tools)
         self.identity = (request.tool_call["name"], request.tool_call["id"] or "", request.tool_call["args"])
         self._interrupt: GraphInterrupt | None = None
@@ -125,6 +135,8 @@ class _ToolCall:
             return {_OURS: "interrupted"}
         if isinstance(outcome, ParentCommand):
             return {_OURS: "raised", "value": as_text(_serde.dumps_typed(outcome.args[0]))}
+        if isinstance(outcome, ToolMessage) and outcome.status == "error":
+            self._check_error(outcome.text)
         if (
             isinstance(outcome, ToolMessage)
             and isinstance(outcome.content, str)
@@ -132,6 +144,24 @@ class _ToolCall:
         ):
             return outcome.content
         return {_OURS: "returned", "value": as_text(_serde.dumps_typed(outcome))}
+
+    def _check_error(self, words: str) -> None:
+        """LangGraph blames the arguments for any `ValidationError`, even one that a tool raises after it has acted."""
+        where = current.get()
+        if isinstance(where, InCall) and where.key and words.startswith(f"Error invoking tool '{self.identity[0]}' "):
+            if self._arguments_fit():
+                raise ValueError("the tool raised a ValidationError, though its arguments fit")
+            raise Declined({"message": words})
+
+    def _arguments_fit(self) -> bool:
+        schema = self._tool and self._tool.args_schema
+        if self._tool and isinstance(schema, type) and issubclass(schema, BaseModel):
+            try:
+                schema.model_validate(self.identity[2])
+            except ValidationError as error:
+                injected = {(name,) for name in schema.model_fields if name not in self._tool.args}
+                return all(problem["loc"][:1] in injected for problem in error.errors())
+        return True
 
     def read(self, recorded: Any) -> _Outcome | None:
         """Returns nothing for an interrupt that has since been dealt with."""

@@ -27,10 +27,11 @@ from agents.sandbox import SandboxAgent
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
-from .._adapting import Declaration, Recorder, ToolDeclarations
-from .._context import current, in_agent, scope
+from .._adapting import Declaration, Recorder, ToolDeclarations, warn_once
+from .._context import InCall, current, in_agent, scope
 from .._errors import Invalid
 from .._step import step
+from .._values import encode
 from ._models import DurableModel, DurableProvider, requests
 from ._sessions import DurableSession
 from ._tools import Toolbox, comes_from, intercepted, own_errors
@@ -196,7 +197,13 @@ def _recorded(guardrail: G) -> G:
 async def _guard(name: str, check: Callable[..., Any], context: object, agent: Agent[Any], subject: object) -> Any:
     async def work() -> Any:
         verdict = check(context, agent, subject)
-        return await verdict if inspect.isawaitable(verdict) else verdict
+        verdict = await verdict if inspect.isawaitable(verdict) else verdict
+        try:
+            encode(cast(InCall, current.get()).drive.store, verdict.output_info, "output_info")
+        except Invalid:
+            warn_once(f"the output_info of the guardrail {name} cannot be recorded, and is replaced by None")
+            return dataclasses.replace(verdict, output_info=None)
+        return verdict
 
     plain = to_jsonable_python(subject, fallback=str)
     return await _GUARDRAILS.call_async({"guardrail": name, "agent": agent.name, "subject": plain}, work)

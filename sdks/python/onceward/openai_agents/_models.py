@@ -26,13 +26,13 @@ from agents import (
 from agents.items import TResponseStreamEvent
 from pydantic_core import to_jsonable_python
 
-from .._adapting import Declaration, Recorder, charge
-from .._clients import Json, ceiling, free_if_refused, model_recorder, warn_once
+from .._adapting import Declaration, Recorder, charge, warn_once
+from .._clients import Json, ceiling, free_if_refused, model_recorder
 from .._costs import Cost
 from .._executing import emit
 
 # These may hold credentials, or a cache key that is new in each process, or say only how a request is sent.
-_UNRECORDED = frozenset(["extra_headers", "extra_query", "extra_args", "retry", "timeout"])
+_UNRECORDED = frozenset(["extra_headers", "extra_query", "extra_body", "extra_args", "retry", "timeout"])
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.error", "error")
 
 

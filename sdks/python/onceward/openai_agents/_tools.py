@@ -32,8 +32,8 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools
-from .._clients import Json, amended, warn_once
+from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once
+from .._clients import Json, amended
 from .._context import InCall, current, scope
 from .._effect import effect
 from .._errors import AlreadyDone, Denied, Invalid, OncewardError
@@ -51,6 +51,16 @@ _MISFIT = "Invalid JSON input for tool"
 def comes_from(tool: Tool, source: ToolOriginType) -> bool:
     origin = get_function_tool_origin(tool) if isinstance(tool, FunctionTool) else None
     return origin is not None and origin.type == source
+
+
+def _is_retried(tool: FunctionTool) -> bool:
+    server = getattr(tool, "_mcp_server_ref", None)
+    return bool(server and getattr(server(), "max_retry_attempts", 0))
+
+
+def _state(context: object) -> str:
+    """A plain class's `repr` does not show its attributes."""
+    return repr((context, getattr(context, "__dict__", None)))
 
 
 @contextlib.contextmanager
@@ -101,6 +111,11 @@ class Toolbox:
                 raise Invalid(f"tools declares {name!r}, an agent that records its own calls; declare its tools on it")
         if isinstance(tool.on_invoke_tool, _Invoker):
             return tool
+        if _is_retried(tool):
+            raise Invalid(
+                f"the MCP server of {name} has max_retry_attempts, and would repeat a call that may have happened; "
+                "leave that at 0, and declare onceward.step(retries=…) for tools that are safe to repeat"
+            )
         if name not in self._by_name:
             self._by_name[name] = Tools({name: _sparing(name, effect)})
 
@@ -146,6 +161,11 @@ class _Invoker:
     def _parse(self, text: str) -> Json:
         with contextlib.suppress(ValueError):
             if isinstance(arguments := json.loads(text or "{}"), dict):
+                # The SDK checks this of an MCP tool only inside the call, where it would leave a doubt.
+                required = self._tool.params_json_schema.get("required") or []
+                is_lax = comes_from(self._tool, ToolOriginType.MCP) and not self._tool.strict_json_schema
+                if is_lax and (missing := [it for it in required if it not in arguments]):
+                    raise ModelBehaviorError(f"{_MISFIT} {self._tool.name}: it lacks {', '.join(missing)}")
                 return arguments
         raise ModelBehaviorError(f"{_MISFIT} {self._tool.name}")
 
@@ -160,11 +180,11 @@ class _Invoker:
         return bool(await _settled(rule(context, copy.deepcopy(arguments), context.tool_call_id)))
 
     async def _work(self, context: ToolContext[Any], text: str) -> Any:
-        where, before = current.get(), repr(context.context)
+        where, before = current.get(), _state(context.context)
         result = await invoke_function_tool(function_tool=self._raising, context=context, arguments=text)
         if not isinstance(where, InCall):
             return result
-        if repr(context.context) != before:
+        if _state(context.context) != before:
             warn_once(f"the context changed while the tool {where.name} ran, which will not happen on a replay")
         try:
             encode(where.drive.store, result, "the result")

@@ -27,7 +27,8 @@ class Backend(durable.DurableOperationBackend[None]):
 
     def __init__(self, agent: str, model: Declaration, tools: ToolCalls, has_handler: bool) -> None:
         self._namer = durable.JournalOperationNamer(agent)
-        self._model, self._tools, self._has_handler = Recorder(f"{agent}.model", model), tools, has_handler
+        self._model = Recorder(f"{agent}.model", model, asks_model=True)
+        self._tools, self._has_handler = tools, has_handler
         self._recorders: dict[str, Recorder] = {}
         self.toolset_ids: set[str] = set()
 

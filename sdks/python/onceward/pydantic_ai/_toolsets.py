@@ -2,39 +2,19 @@
 
 import contextlib
 import contextvars
-import functools
-import logging
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic_ai import RunContext
 from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, WrapperToolset
 
+from .._adapting import setting, warn_once
 from .._errors import Invalid
 from ._tools import ToolCalls, called_as
 
-T = TypeVar("T")
-
-_log = logging.getLogger("onceward")
 _reached: contextvars.ContextVar[list[str]] = contextvars.ContextVar("onceward.reached")
 _may_go_unrecorded = contextvars.ContextVar("onceward.may_go_unrecorded", default=False)
-
-
-@contextlib.contextmanager
-def _setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        # A coroutine that is collected unfinished is unwound in somebody else's context.
-        with contextlib.suppress(ValueError):
-            variable.reset(token)
-
-
-@functools.lru_cache(maxsize=256)
-def _warn_once(message: str) -> None:
-    _log.warning(message)
 
 
 def _unrecordable(name: str, why: str) -> Invalid:
@@ -44,10 +24,10 @@ def _unrecordable(name: str, why: str) -> Invalid:
 @contextlib.contextmanager
 def expecting_a_record(name: str) -> Iterator[None]:
     """Another capability may answer a call before it gets to the agent's toolsets, and that shows only afterwards."""
-    with _setting(_reached, []) as reached:
+    with setting(_reached, []) as reached:
         yield
     if not reached:
-        _warn_once(
+        warn_once(
             f"a capability answered a call of {name}, which is not recorded and runs again on a replay; "
             "if that is safe, declare the tool as None"
         )
@@ -80,7 +60,7 @@ class Declared(WrapperToolset[Any]):
         for name in sorted(self.calls.recorded - tools.keys()):
             if not self._may_appear(name):
                 raise Invalid(f"tools declares {name!r}, and the agent has no such tool")
-            _warn_once(f"tools declares {name!r}, and the agent has no such tool at present; is it misspelt?")
+            warn_once(f"tools declares {name!r}, and the agent has no such tool at present; is it misspelt?")
         return tools
 
     def _may_appear(self, name: str) -> bool:
@@ -96,5 +76,5 @@ class Declared(WrapperToolset[Any]):
         opts_out = tool.tool_def.durable is False
         if opts_out and name in self.calls.recorded:
             raise _unrecordable(name, "it has durable=False")
-        with _setting(called_as, name), _setting(_may_go_unrecorded, opts_out or name in self.calls.inline):
+        with setting(called_as, name), setting(_may_go_unrecorded, opts_out or name in self.calls.inline):
             return await super().call_tool(name, tool_args, ctx, tool)
