@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 
-from . import chart, compare, scale, syncs
+from . import chart, compare, console, scale, syncs
 from .trials import Bench, Rounds, why_restate_cannot_run
 
 SECTIONS: dict[str, Callable[[Bench], dict[str, Rounds] | None]] = {
@@ -17,12 +17,14 @@ SECTIONS: dict[str, Callable[[Bench], dict[str, Rounds] | None]] = {
         compare.steps,
         compare.concurrent,
         compare.rust,
+        compare.typescript,
         syncs.syncs,
         compare.history,
         compare.resume,
         compare.http,
         scale.scale,
         scale.memory,
+        console.console,
     )
 }
 
@@ -45,7 +47,7 @@ def main() -> None:
 
     peers = set() if args.no_peers else set(compare.PEERS)
     print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}")
-    print(", ".join(f"{name} {version(name)}" for name in ("onceward", "langgraph", "dbos", "restate-sdk")))
+    print(", ".join(f"{name} {version(name)}" for name in ("langgraph", "dbos", "restate-sdk")))
     if peers and (why := why_restate_cannot_run()):
         print(f"Restate is left out, as {why}")
         peers.remove("Restate")

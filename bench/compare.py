@@ -7,7 +7,7 @@ from pathlib import Path
 from .load import records_a_second
 from .report import at_least, at_most, ratios, table
 from .trials import DATABASES, Bench, Database, Rounds, figures_of
-from .workloads import RESUME_AT, RUNS, STEPS, STEPS_EACH, TURNS, Figures
+from .workloads import RESUME_AT, RUNS, STEPS, STEPS_EACH, TURNS, WARM_UP, Figures
 
 PEERS = ("LangGraph", "DBOS", "Restate")
 RUST_STEPS = Path("target/release/bench-steps")
@@ -57,6 +57,20 @@ def rust(bench: Bench) -> None:
     rounds = bench.interleave({"Raw": partial(bench.trial, "raw", "steps"), "Onceward": trial})
     table(f"{RUST_RUNS} Rust runs of {STEPS_EACH} steps, SQLite", rounds)
     at_least(5, "Onceward ÷ raw", ratios(rounds["Onceward"]["steps/s"], rounds["Raw"]["steps/s"]))
+
+
+def typescript(bench: Bench) -> None:
+    def in_node(database: Database) -> Figures:
+        with bench.store(database) as store:
+            return figures_of(["node", "bench/contenders/steps.mjs", store, str(WARM_UP), str(STEPS)])
+
+    for database in DATABASES:
+        workloads = {"Python": "steps", "Python, async": "steps_async"}
+        trials = {name: partial(bench.trial, "onceward", it, database) for name, it in workloads.items()}
+        rounds = bench.interleave({**trials, "TypeScript": partial(in_node, database)})
+        table(f"1 run of {STEPS:,} steps in each language, {database}", rounds)
+        for name in workloads:
+            at_least(1, f"TypeScript ÷ {name}", ratios(rounds["TypeScript"]["steps/s"], rounds[name]["steps/s"]))
 
 
 def http(bench: Bench) -> None:

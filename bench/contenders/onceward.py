@@ -33,6 +33,11 @@ def steps(store: str) -> Figures:
         return workloads.one_run(lambda id, count: runtime.run(id, counter, count))
 
 
+def steps_async(store: str) -> Figures:
+    with ow.Runtime(store) as runtime:
+        return workloads.one_run(lambda id, count: runtime.run(id, counter_async, count))
+
+
 async def concurrent(store: str) -> Figures:
     with ow.Runtime(store) as runtime:
         return await workloads.many_runs(lambda id, count: runtime.aio.run(id, counter_async, count))
@@ -112,4 +117,4 @@ def resume_long_loop(store: str) -> None:
 
 
 if __name__ == "__main__":
-    workloads.main(steps, concurrent, history, resume, resume_short_loop, resume_long_loop)
+    workloads.main(steps, steps_async, concurrent, history, resume, resume_short_loop, resume_long_loop)

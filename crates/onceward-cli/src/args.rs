@@ -4,7 +4,7 @@ use clap::{Parser, Subcommand};
 
 use crate::{
     agent, audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind,
-    serve, settle, show, status, steer, upkeep,
+    serve, settle, show, status, steer, ui, upkeep,
 };
 
 /// A durable runtime and signed ledger for AI agents.
@@ -66,7 +66,9 @@ pub(crate) enum Command {
     Replay(replay::Args),
     /// Kill a program before and after each of its commits, and check that it recovers. Its effects really fire
     Crashtest(crashtest::Args),
-    /// Serve the store over HTTP, to the bearers of API keys
+    /// Open the console in a browser: what needs a person, and what each run did
+    Ui(ui::Args),
+    /// Serve the store and its console over HTTP, to the bearers of API keys
     Serve(serve::Args),
     /// Serve records as MCP tools on standard input and output, as the bearer of $ONCEWARD_API_KEY if that is set
     Mcp,

@@ -24,6 +24,7 @@ mod show;
 mod signals;
 mod status;
 mod steer;
+mod ui;
 mod upkeep;
 mod words;
 mod workers;
@@ -115,6 +116,7 @@ async fn carry_out(
         Command::Replay(args) => replay::run(args, client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
         Command::Serve(args) => serve::run(args, &options, out).await,
+        Command::Ui(args) => ui::run(args, &options, out).await,
         Command::Mcp => Ok(onceward_server::serve_mcp_on_stdio(options.clone()).await?),
         Command::Agent(args) => {
             // First, so that a faulty file makes no store.

@@ -14,6 +14,9 @@ pub(crate) struct Args {
     /// Only runs that have found the world to be other than they believed
     #[arg(long)]
     discrepancies: bool,
+    /// Only runs whose id or agent has this in it
+    #[arg(long, value_name = "TEXT")]
+    search: Option<String>,
     /// How many to list at most
     #[arg(long, default_value_t = 50, value_parser = clap::value_parser!(u32).range(1..))]
     limit: u32,
@@ -22,7 +25,8 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     let limit = args.limit as usize;
     let (status, discrepancies) = (args.status, Some(args.discrepancies));
-    let mut runs = client.gather(List { status, before: None, limit: limit + 1, root: None, discrepancies }).await?;
+    let mut runs =
+        client.gather(List { status, discrepancies, search: args.search, ..List::newest(limit + 1) }).await?;
     let more = runs.len() > limit;
     runs.truncate(limit);
     if out.json {

@@ -5,6 +5,8 @@ use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
 use onceward::Error;
+use onceward_core::text::escaped;
+pub(crate) use onceward_core::text::{clipped, inert, inert_lines};
 use onceward_core::{Time, Timestamp};
 use serde::Serialize;
 
@@ -89,33 +91,6 @@ impl Output {
         }
         table.lines().try_for_each(|line| self.say(line.trim_end()))
     }
-}
-
-/// Text that can neither command a terminal nor reorder the line that it is on.
-pub(crate) fn inert(text: &str) -> String {
-    escaped(text, |unit| unit.escape_default().to_string())
-}
-
-/// The same for text of several lines, which keeps its tabs.
-pub(crate) fn inert_lines(text: &str) -> String {
-    escaped(text, |unit| if matches!(unit, '\n' | '\t') { unit.into() } else { unit.escape_default().to_string() })
-}
-
-fn escaped(text: &str, escape: impl Fn(char) -> String) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for unit in text.chars() {
-        match unit.is_control() || matches!(unit, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            true => safe += &escape(unit),
-            false => safe.push(unit),
-        }
-    }
-    safe
-}
-
-/// At most `width` characters of `text`.
-pub(crate) fn clipped(text: impl Display, width: usize) -> String {
-    let text = text.to_string();
-    text.char_indices().nth(width).map_or_else(|| text.clone(), |(end, _)| format!("{}…", &text[..end]))
 }
 
 /// RFC 3339 in UTC, to the millisecond.

@@ -24,6 +24,7 @@ mod outcome;
 pub mod record;
 pub mod run;
 pub mod stability;
+pub mod text;
 mod time;
 mod value;
 mod wait;

@@ -1,7 +1,5 @@
 //! Why a run is not moving, and who can change that.
 
-use std::fmt;
-
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -37,17 +35,16 @@ pub enum WaitKind {
 }
 
 impl WaitKind {
+    /// Those that it takes a person to end.
+    pub const FOR_PEOPLE: [Self; 5] = [Self::Question, Self::Doubt, Self::Diverged, Self::Budget, Self::Held];
+
     /// Whether time alone ends it.
     pub fn passes(self) -> bool {
         matches!(self, Self::Timer | Self::Breaker)
     }
 }
 
-impl fmt::Display for WaitKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.serialize(f)
-    }
-}
+crate::as_word!(WaitKind, to_lowercase);
 
 /// One reason why a run is not moving.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -1,14 +1,20 @@
-//! The server: a thin face on the operation table. It holds no state of its own, and makes no decisions.
+//! The server: a thin face on the operation table. It makes no decisions, and all that it holds is who is signed
+//! in to its `console`.
 //!
 //! `routes` lists what can be asked, and both the router and the OpenAPI document are made from that list. `request`
 //! takes any one of them from its key to its reply.
 
+mod calls;
+mod console;
 mod feeds;
+mod local;
 mod mcp;
+mod metrics;
 mod openapi;
 mod problem;
 mod request;
 mod routes;
+mod traces;
 
 use std::convert::Infallible;
 use std::io;
@@ -22,17 +28,22 @@ use axum::Router;
 use axum::body::Bytes;
 use axum::extract::rejection::RawPathParamsRejection;
 use axum::extract::{RawPathParams, Request};
+use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::{MethodFilter, any, get, on};
 use axum_server::Handle;
 use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use futures_util::future::OptionFuture;
 use governor::{Quota, RateLimiter};
 use hyper_util::rt::TokioTimer;
 use onceward::host::Host;
 use onceward::{Error, Result, Seq};
 
+use self::console::Console;
+pub use self::local::LocalConsole;
 pub use self::mcp::serve_mcp_on_stdio;
 use self::request::Shared;
+pub use self::traces::Collector;
 
 /// How long requests that have begun are given to finish, once the server is asked to stop.
 const DRAIN: Duration = Duration::from_secs(20);
@@ -54,12 +65,14 @@ pub struct Settings {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// How many requests each key may make in a second.
     pub rate: NonZeroU32,
+    /// Where to send the spans of runs that end.
+    pub collector: Option<Collector>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let rate = NonZeroU32::new(5_000).unwrap_or(NonZeroU32::MAX);
-        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate }
+        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate, collector: None }
     }
 }
 
@@ -70,11 +83,13 @@ pub struct Server {
     tls: Option<RustlsConfig>,
     url: String,
     started: Seq,
+    console: Arc<Console>,
+    collector: Option<Collector>,
 }
 
 impl Server {
     /// Takes the address. Requests wait until the server is [run](Self::run).
-    pub async fn bind(host: Host, Settings { listen, tls, rate }: Settings) -> Result<Self> {
+    pub async fn bind(host: Host, Settings { listen, tls, rate, collector }: Settings) -> Result<Self> {
         let tls = match tls {
             Some((chain, key)) => Some(RustlsConfig::from_pem_file(&chain, &key).await.map_err(|error| {
                 Error::Invalid(format!("{} and {} cannot be used for TLS: {error}", chain.display(), key.display()))
@@ -83,15 +98,21 @@ impl Server {
         };
         let unbound = |error| Error::Invalid(format!("{listen} cannot be listened on: {error}"));
         let listener = listen_on(listen).map_err(unbound)?;
-        let url = format!("http{}://{}", if tls.is_some() { "s" } else { "" }, listener.local_addr().map_err(unbound)?);
+        let address = listener.local_addr().map_err(unbound)?;
+        let url = format!("http{}://{address}", if tls.is_some() { "s" } else { "" });
+        let console = Console::new(host.clone(), address.port(), tls.is_some());
+        if let Some(collector) = &collector {
+            collector.begin(&host).await?;
+        }
         let started = host.started(&url).await?;
         let shared = Shared {
             host,
             rate,
             stopping: Default::default(),
+            timings: Default::default(),
             throttle: RateLimiter::hashmap(Quota::per_second(rate)),
         };
-        Ok(Self { shared: Arc::new(shared), listener, tls, url, started })
+        Ok(Self { shared: Arc::new(shared), listener, tls, url, started, console, collector })
     }
 
     /// Its address, for clients.
@@ -101,8 +122,8 @@ impl Server {
 
     /// Serves until `stop` is ready, finishes the requests that have begun, and signs that it has stopped.
     pub async fn run(self, stop: impl Future) -> Result<()> {
-        let Self { shared, listener, tls, started, .. } = self;
-        let (handle, service) = (Handle::new(), router(&shared).into_make_service());
+        let Self { shared, listener, tls, started, console, collector, .. } = self;
+        let (handle, service) = (Handle::new(), router(&shared, &console).into_make_service());
         let serve = async {
             let mut server = axum_server::from_tcp(listener)?.handle(handle.clone()).http1_only();
             server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
@@ -121,6 +142,7 @@ impl Server {
                     handle.graceful_shutdown(Some(DRAIN));
                 }
                 () = shared.host.deliver_events() => {}
+                Some(()) = OptionFuture::from(collector.as_ref().map(|it| it.follow(&shared.host))) => {}
                 () = sweep(&shared.host) => {}
             }
             std::future::pending().await
@@ -166,15 +188,18 @@ async fn sweep(host: &Host) {
     }
 }
 
-fn router(shared: &Arc<Shared>) -> Router {
+fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
     let routes = routes::all();
     let page = |kind: &'static str, text: Bytes| get(async move || ([(CONTENT_TYPE, kind)], text));
     let text = "text/plain; charset=utf-8";
     let (health, missing, misused) = (Arc::clone(shared), Arc::clone(shared), Arc::clone(shared));
-    let assisted = Arc::clone(shared);
-    let mut router = Router::new()
+    let (assisted, scraped) = (Arc::clone(shared), Arc::clone(shared));
+    let greeting = "This is an Onceward server. Read /llms.txt to use it, or /openapi.json. Its console is at /ui.\n";
+    let mut router = console
+        .router()
+        .route("/metrics", get(async move |headers: HeaderMap| metrics::answer(&scraped, &headers).await))
         .route("/mcp", any(async move |request: Request| mcp::answer(assisted, request).await))
-        .route("/", page(text, "This is an Onceward server. Read /llms.txt to use it, or /openapi.json.\n".into()))
+        .route("/", page(text, greeting.into()))
         .route("/llms.txt", page(text, include_str!("llms.txt").into()))
         .route("/openapi.json", page("application/json", openapi::document(&routes).to_string().into()))
         .route("/healthz", get(async move || health.health().await));
@@ -197,6 +222,7 @@ fn router(shared: &Arc<Shared>) -> Router {
     router
         .fallback(async move |request: Request| missing.lost(request, false).await)
         .method_not_allowed_fallback(async move |request: Request| misused.lost(request, true).await)
+        .layer(axum::middleware::from_fn_with_state(Arc::clone(shared), metrics::observe))
 }
 
 /// The name in a path.

@@ -1,12 +1,11 @@
 //! Errors, as RFC 9457 has them.
 
-use std::io::Write;
-
 use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use onceward::operation::{NextStep, Outlook};
 use onceward::{Error, StoreFault};
+use onceward_core::text::inert;
 use schemars::JsonSchema;
 use serde::Serialize;
 
@@ -48,6 +47,10 @@ impl Problem {
         }
     }
 
+    pub(crate) fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR)
+    }
+
     /// Makes it one for people and models, who are also told what is left for them to do.
     pub(crate) fn guided(mut self, outlook: Option<Outlook>) -> Self {
         self.error = None;
@@ -87,7 +90,7 @@ impl From<Error> for Problem {
 
 impl IntoResponse for Problem {
     fn into_response(mut self) -> Response {
-        let status = StatusCode::from_u16(self.status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let status = self.status();
         if [StatusCode::UNAUTHORIZED, StatusCode::NOT_FOUND].contains(&status) {
             self.detail += ". GET /llms.txt says how to use this server.";
         }
@@ -105,5 +108,5 @@ impl IntoResponse for Problem {
 
 /// Tells the operator of trouble that is not the caller's doing.
 pub(crate) fn log(error: &Error) {
-    writeln!(std::io::stderr(), "error: {}", error.to_string().replace(char::is_control, " ")).ok();
+    tracing::error!(code = error.code(), "{}", inert(&error.to_string()));
 }

@@ -33,6 +33,7 @@ pub(crate) struct Shared {
     pub(crate) host: Host,
     pub(crate) rate: NonZeroU32,
     pub(crate) stopping: tokio::sync::watch::Sender<bool>,
+    pub(crate) timings: crate::metrics::Timings,
     pub(crate) throttle: RateLimiter<String, HashMapStateStore<String>, DefaultClock>,
 }
 

@@ -2,7 +2,7 @@
 
 use onceward_core::record::{self, RecordStatus};
 use onceward_core::run::{Assignment, Phase, Run, Standing, Status};
-use onceward_core::{Cost, RecordId, RunId, Seq, Timestamp};
+use onceward_core::{Cost, RecordId, RunId, Seq, Timestamp, WaitKind};
 use serde::{Deserialize, Serialize};
 
 /// What the index holds about one journal.
@@ -100,8 +100,69 @@ pub struct RunFilter {
     pub root: Option<RunId>,
     /// Only those that have had a discrepancy.
     pub discrepancies: bool,
+    /// Only this one.
+    pub id: Option<RunId>,
+    /// Those that were forked from this one.
+    pub forks_of: Option<RunId>,
+    /// Those whose id or agent has this in it, in any ASCII letter case.
+    pub search: Option<String>,
+    /// Those with one of these waits, if any are given.
+    pub waits: Vec<WaitKind>,
     /// Those with a lower number.
     pub before: Option<u64>,
+}
+
+impl RunFilter {
+    /// The condition of each walk of the index. Given all statuses at once, a database may sort every run that matches.
+    pub(crate) fn walks(&self) -> Vec<String> {
+        let walks: Vec<_> = self.statuses.iter().map(|status| format!("status = '{status}'")).collect();
+        if walks.is_empty() { vec!["TRUE".to_owned()] } else { walks }
+    }
+
+    /// The conditions that both databases write alike, and their text parameters, which are numbered from `first`. `@.`
+    /// stands for the schema, and `$` marks a parameter.
+    pub(crate) fn conditions(&self, first: usize) -> (String, Vec<String>) {
+        let journal = |run: &Option<RunId>| run.as_ref().map(|run| run.journal().0);
+        let escaped = |text: &String| text.replace('!', "!!").replace('%', "!%").replace('_', "!_");
+        let searched = "(lower(agent) LIKE $ ESCAPE '!'
+            OR (SELECT lower(substr(name, 5)) FROM @.journals WHERE id = journal) LIKE $ ESCAPE '!')";
+        let given = [
+            ("starter = $", self.starter.clone()),
+            ("root = $", self.root.as_ref().map(RunId::to_string)),
+            ("journal = (SELECT id FROM @.journals WHERE name = $)", journal(&self.id)),
+            ("journal IN (SELECT id FROM @.journals WHERE parent = $)", journal(&self.forks_of)),
+            (searched, self.search.as_ref().map(|text| format!("%{}%", escaped(text).to_ascii_lowercase()))),
+        ];
+        let (mut sql, mut values) = ("TRUE".to_owned(), Vec::new());
+        for (condition, value) in given.into_iter().filter_map(|(condition, value)| Some((condition, value?))) {
+            sql += &format!(" AND {}", condition.replace('$', &format!("${}", first + values.len())));
+            // PostgreSQL's text cannot hold a NUL, and no name has either of these.
+            values.push(value.replace('\0', "\u{1}"));
+        }
+        if self.discrepancies {
+            sql += " AND journal IN (SELECT journal FROM @.incidents WHERE kind = 'discrepancy')";
+        }
+        if !self.waits.is_empty() {
+            let any: Vec<_> = self.waits.iter().map(|kind| format!("waits LIKE '%\"{kind}\"%'")).collect();
+            sql += &format!(" AND ({})", any.join(" OR "));
+        }
+        (sql, values)
+    }
+}
+
+/// Runs that stand alike, and that last changed in the same period.
+#[derive(Clone, Debug, PartialEq)]
+#[allow(missing_docs, reason = "the rest are sums over those runs")]
+pub struct TallyRow {
+    /// When the period began.
+    pub since: Timestamp,
+    pub standing: Standing,
+    /// See [`RunRow::driven`]. A holder that has died counts until its lease runs out.
+    pub driven: bool,
+    pub runs: u64,
+    pub entries: u64,
+    pub tokens: u64,
+    pub usd: f64,
 }
 
 /// A run in a list.
@@ -117,6 +178,10 @@ pub struct RunRow {
     pub queue: String,
     /// Who started it.
     pub starter: String,
+    /// The run that it was forked from.
+    pub forked_from: Option<RunId>,
+    /// The run at the top of its tree, unless that is itself.
+    pub root: Option<RunId>,
     /// Its status and waits, going by its journal.
     pub standing: Standing,
     /// See [`Store::is_driven`](crate::Store::is_driven).

@@ -19,7 +19,7 @@ use onceward_core::stability::Incident;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
 pub use archive::{Archive, IncidentRow, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
-pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, Turn, WorkerRow};
+pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, TallyRow, Turn, WorkerRow};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
 
@@ -52,6 +52,9 @@ pub trait Store: Archive {
 
     /// Up to `limit` runs from the index, newest first.
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>>;
+
+    /// Adds up the runs that have changed from `since` on, by periods of `period_ms` from then. It reads the whole index.
+    async fn tally(&self, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>>;
 
     /// Finds runs that are due, those that have been so for longest first, and hides them from other claims for a
     /// while. That only spares workers a race: it is the lease that makes a run theirs.

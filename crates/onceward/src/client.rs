@@ -142,7 +142,7 @@ impl Client {
 
     /// Whether there is any run below `root`.
     pub async fn has_descendants(&self, root: &RunId) -> Result<bool> {
-        let request = List { status: None, before: None, limit: 1, root: Some(root.clone()), discrepancies: None };
+        let request = List { root: Some(root.clone()), ..List::newest(1) };
         Ok(!self.persist(request).await?.runs.is_empty())
     }
 
@@ -182,7 +182,7 @@ impl Client {
 
     /// Gathers the newest `limit` runs from as many pages as it takes.
     pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
-        self.gather(List { status, before: None, limit, root: None, discrepancies: None }).await
+        self.gather(List { status, ..List::newest(limit) }).await
     }
 
     /// The same, for any list.

@@ -5,11 +5,11 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use onceward_core::access::Caller;
-use onceward_core::{Limits, RecordId, Result, Seq, Timestamp};
+use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Verified};
+use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request, Verified};
 pub use crate::options::may_hold_password;
 
 /// An open store, with its notary key. Cloning is cheap.
@@ -32,6 +32,27 @@ impl Host {
     /// Admits the bearer of `api_key`. A session is for one request: it does not notice a revocation.
     pub async fn authenticate(&self, api_key: &str) -> Result<Session> {
         self.0.authenticate(api_key).await.map(Session)
+    }
+
+    /// Admits whoever opened the store, who is an operator.
+    pub fn owner(&self) -> Session {
+        Session(self.0.clone())
+    }
+
+    /// How far the follower `name` has come through the lifecycle events.
+    pub async fn cursor(&self, name: &str) -> Result<Option<u64>> {
+        Ok(self.0.store().mark(&format!("cursor/{name}")).await?.and_then(|text| text.parse().ok()))
+    }
+
+    /// Moves that on, unless it is no longer as it `was`.
+    pub async fn advance(&self, name: &str, was: Option<u64>, to: u64) -> Result<bool> {
+        let was = was.map(|cursor| cursor.to_string());
+        self.0.store().set_mark(&format!("cursor/{name}"), was.as_deref(), &to.to_string()).await
+    }
+
+    /// Seals what this process has written. Call it before ending.
+    pub async fn wind_up(&self) {
+        self.0.wind_up().await;
     }
 
     /// Signs that a server has begun to listen at `address`, and returns that entry.
@@ -128,6 +149,11 @@ impl Session {
             Some(key) => self.0.execute_once(operation, key).await,
             None => self.0.execute(operation).await.map(|reply| (reply, false)),
         }
+    }
+
+    /// The same for a request whose kind is known, and that has no such key.
+    pub async fn ask<R: Request>(&self, request: R) -> Result<R::Reply> {
+        R::reply(self.0.execute(request.into()).await?).ok_or(Error::Stopped)
     }
 
     /// What is left for the caller to do, beginning with `record` if one is given.

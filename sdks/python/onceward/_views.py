@@ -27,7 +27,8 @@ class Entry:
 class RunSummary:
     """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal.
 
-    It is `unattended` if it is queued, and no worker that is present would take it.
+    It is `unattended` if it is queued, and no worker that is present would take it. `fork_of` is the run that it was
+    forked from, and `root` the one at the top of its tree.
     """
 
     id: str
@@ -39,6 +40,8 @@ class RunSummary:
     spent: Cost
     entries: int
     updated: datetime
+    fork_of: str | None
+    root: str | None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ import onceward as ow
 from models import Model, Say, in_turn
 from onceward._adapting import warn_once
 from onceward.langgraph import OncewardMiddleware, OncewardSaver, durable
+from onceward.langgraph._lease import Invocation
 from stage import Fuse, Interrupt, eventually, kinds
 
 THREAD = {"configurable": {"thread_id": "t"}}
@@ -174,6 +175,31 @@ class TestWrapper:
                 call(graph, input)
         rt.get("t").settle(rt.get("t").waits[0].id, ow.Happened("paid"))
         assert call(graph, None) == {"said": ["paid"]}
+
+    def test_an_answer_that_comes_before_the_thread_parks_repeats_no_effect(self, rt, monkeypatch):
+        paid, ask = [], Invocation._ask
+        pay = ow.effect(lambda: paid.append(1), name="pay")
+
+        def answering(self, interrupt):
+            question = ask(self, interrupt)
+            if not rt.get("t").waits and "question.answered" not in kinds(rt, "t"):
+                question.post().wait()
+                rt.get("t").answer(rt.get("t").waits[0].id, "yes")
+                eventually(lambda: question.post().wait())
+            return question
+
+        monkeypatch.setattr(Invocation, "_ask", answering)
+        graph = graph_of(rt, lambda _: {"said": [pay(), interrupt("go?")]})
+        assert (durable(graph).invoke({}, THREAD), paid) == ({"said": [None, "yes"]}, [1])
+
+    def test_a_thread_that_is_deleted_starts_afresh(self, rt):
+        paid = []
+        pay = ow.effect(lambda what: paid.append(what), name="pay")
+        graph = graph_of(rt, lambda state: {"said": [pay(state["said"][0])]})
+        for what in "aab":
+            durable(graph).invoke({"said": [what]}, THREAD)
+            graph.checkpointer.delete_thread("t")
+        assert paid == ["a", "a", "b"]
 
     def test_interrupts_are_questions_that_the_command_line_answers(self, rt, stage, call):
         def twice(state):

@@ -42,6 +42,9 @@ interface Standing extends Outline {
 /** A run in a list. `waits` has the kinds of its waits. */
 export interface RunSummary extends Standing {
   readonly waits: string[];
+  readonly forkOf: string | null;
+  /** The run at the top of its tree, unless that is itself. */
+  readonly root: string | null;
 }
 
 /** The budget that `run` was given, and what the runs that share it have spent or reserved. */

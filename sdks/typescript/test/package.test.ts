@@ -9,7 +9,7 @@ test.concurrent("the crash test passes the example", { timeout: 180_000 }, async
   cpSync(join(PACKAGE, "examples/refunds.ts"), join(stage.folder, "refunds.mts"));
   const check = ["--reset", "rm -rf bank", "--check", "node refunds.mts audit"];
   const { ended } = stage.spawn(process.execPath, [COMMAND, "crashtest", ...check, "--", "node", "refunds.mts"]);
-  expect(await ended(expect.stringContaining("its effects really fire"))).toMatch(/passed/);
+  expect(await ended(expect.stringContaining("its effects really fire"))).toMatch(/Killed at (\d+) of \1 points, and recovered at \1/);
 });
 
 test.concurrent("a Python parent spawns a TypeScript child, and values cross both ways", async ({ stage }) => {

@@ -257,8 +257,11 @@ impl Replay {
         }
     }
 
-    /// Forgets a frame that has ended.
+    /// Forgets a frame that has ended, and the effects of its strands, which it did not wait for.
     pub fn end_frame(&mut self, frame: Frame) {
+        if self.effects_in.get(&frame).is_some_and(|effects| !effects.is_empty()) {
+            self.excuse(|_, other| other == frame);
+        }
         self.lanes.remove(&Some(frame));
     }
 

@@ -28,8 +28,8 @@ pub use self::pool::Timekeeper;
 use self::pool::{Parameter, Pool};
 use crate::records::{Query, Value};
 use crate::{
-    Attendance, Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
-    bounded,
+    Attendance, Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, TallyRow,
+    WorkerRow, Write, bounded,
 };
 
 /// A store in one schema of a PostgreSQL database.
@@ -106,6 +106,12 @@ fn millis(span: Duration) -> i64 {
     bounded(Millis::from(span).0)
 }
 
+/// The status in a column, and the waits in the next.
+fn standing(row: &Cells, column: usize) -> Option<Standing> {
+    let waits = serde_json::from_str(row.get(column + 1)?).ok()?;
+    Some(Standing { status: row.get::<&str>(column)?.parse().ok()?, waits })
+}
+
 #[async_trait]
 impl Store for Postgres {
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
@@ -179,42 +185,31 @@ impl Store for Postgres {
         Ok(!self.pool.query(sql, &[text(&journal), int(&epoch), int(&ttl)]).await?.is_empty())
     }
 
-    async fn runs(
-        &self,
-        RunFilter { statuses, starter, root, discrepancies, before }: RunFilter,
-        limit: usize,
-    ) -> Result<Vec<RunRow>> {
-        // One walk of the index for each status: given them all at once, PostgreSQL may read every run.
-        let troubled = if discrepancies {
-            "journal IN (SELECT journal FROM @.incidents WHERE kind = 'discrepancy')"
-        } else {
-            "true"
-        };
-        let walk = |filter: &str| {
+    async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
+        let (conditions, texts) = filter.conditions(3);
+        let walk = |walk| {
             format!(
-                "(SELECT * FROM @.runs WHERE {filter} AND ($1 IS NULL OR starter = $1) AND ($4 IS NULL OR root = $4)
-                  AND {troubled} AND journal < $2
-                  ORDER BY journal DESC LIMIT $3)"
+                "(SELECT * FROM @.runs WHERE {walk} AND {conditions} AND journal < $1 ORDER BY journal DESC LIMIT $2)"
             )
         };
-        let walks: Vec<_> = statuses.iter().map(|status| walk(&format!("status = '{status}'"))).collect();
         let sql = format!(
             "SELECT journal, name, agent, queue, starter, status, waits, coalesce(expires_ms > @.now_ms(), false), len,
-                    updated_ms, due_ms, spent
-             FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $3) AS page,
+                    updated_ms, due_ms, spent, parent, root
+             FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $2) AS page,
                   LATERAL (SELECT * FROM @.journals WHERE id = journal OFFSET 0) AS own
              ORDER BY journal DESC",
-            if walks.is_empty() { walk("true") } else { walks.join(" UNION ALL ") }
+            filter.walks().into_iter().map(walk).collect::<Vec<_>>().join(" UNION ALL ")
         );
         let read = |row: Cells| {
-            let (status, waits) = (row.get::<&str>(5)?.parse().ok()?, serde_json::from_str(row.get(6)?).ok()?);
             Some(RunRow {
                 number: row.number(0)?,
                 id: JournalId(row.get(1)?).run()?,
                 agent: row.get(2)?,
                 queue: row.get(3)?,
                 starter: row.get(4)?,
-                standing: Standing { status, waits },
+                forked_from: row.get(12).and_then(|parent| JournalId(parent).run()),
+                root: row.get::<&str>(13).and_then(|root| JournalId(format!("run/{root}")).run()),
+                standing: standing(&row, 5)?,
                 driven: row.get(7)?,
                 entries: row.number(8)?,
                 updated: Timestamp(row.number(9)?),
@@ -222,9 +217,22 @@ impl Store for Postgres {
                 spent: serde_json::from_str(row.get(11)?).ok()?,
             })
         };
-        let (before, limit) = (bounded(before.unwrap_or(u64::MAX)), bounded(limit as u64));
-        let root = root.map(|root| name(root.as_str()));
-        self.select(&sql, &[(&starter, Type::TEXT), int(&before), int(&limit), (&root, Type::TEXT)], read).await
+        let (before, limit) = (bounded(filter.before.unwrap_or(u64::MAX)), bounded(limit as u64));
+        let texts = texts.iter().map(|text| -> Parameter<'_> { (text, Type::TEXT) });
+        self.select(&sql, &[int(&before), int(&limit)].into_iter().chain(texts).collect::<Vec<_>>(), read).await
+    }
+
+    async fn tally(&self, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
+        let sql = "SELECT updated_ms - (updated_ms - $1) % $2, status, waits, coalesce(expires_ms > @.now_ms(), false),
+                count(*), sum(len - first)::bigint, coalesce(sum((spent::jsonb ->> 'tokens')::float8), 0),
+                coalesce(sum((spent::jsonb ->> 'usd')::float8), 0)
+            FROM @.runs JOIN @.journals ON id = journal WHERE updated_ms >= $1 GROUP BY 1, 2, 3, 4 ORDER BY 1";
+        let read = |row: Cells| {
+            let (since, standing, driven) = (Timestamp(row.number(0)?), standing(&row, 1)?, row.get(3)?);
+            let (runs, entries, tokens) = (row.number(4)?, row.number(5)?, row.get::<f64>(6)? as u64);
+            Some(TallyRow { since, standing, driven, runs, entries, tokens, usd: row.get(7)? })
+        };
+        self.select(sql, &[int(&bounded(since.0)), int(&bounded(period_ms))], read).await
     }
 
     async fn claim(&self, Claim { takes, starter, root, limit, now, until }: &Claim) -> Result<Vec<RunId>> {

@@ -6,7 +6,7 @@ use rusqlite::types::Value as Sql;
 use rusqlite::{Connection, Error, Result, params, params_from_iter};
 
 use crate::records::{Query, Value};
-use crate::{Listing, RunFilter, RunListing, RunRow, Write, bounded};
+use crate::{Listing, RunFilter, RunListing, RunRow, TallyRow, Write, bounded};
 
 pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Write, listing: &Listing) -> Result<()> {
     match listing {
@@ -58,57 +58,75 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
     .map(drop)
 }
 
+fn unreadable(column: usize) -> Error {
+    Error::InvalidColumnType(column, "runs".to_owned(), rusqlite::types::Type::Text)
+}
+
+/// The status in a column, and the waits in the next.
+fn standing(row: &rusqlite::Row<'_>, column: usize) -> Result<Standing> {
+    let status = row.get::<_, String>(column)?.parse().map_err(|_| unreadable(column))?;
+    let waits = serde_json::from_str(&row.get::<_, String>(column + 1)?).map_err(|_| unreadable(column + 1))?;
+    Ok(Standing { status, waits })
+}
+
 pub(super) fn runs(
     db: &Connection,
-    RunFilter { statuses, starter, root, discrepancies, before }: &RunFilter,
+    filter: &RunFilter,
     limit: usize,
     is_alive: impl Fn(&str) -> bool,
 ) -> Result<Vec<RunRow>> {
-    let whose = if starter.is_some() { "starter = ?4" } else { "?4 IS NULL" };
-    let (tree, root) = (if root.is_some() { "root = ?5" } else { "?5 IS NULL" }, root.as_ref().map(RunId::as_str));
-    let troubled =
-        if *discrepancies { "journal IN (SELECT journal FROM incidents WHERE kind = 'discrepancy')" } else { "TRUE" };
-    let select = |filter: &str| {
-        db.prepare_cached(&format!(
-            "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                    len, updated_ms, queue, starter, due_ms, spent
-             FROM runs JOIN journals ON id = journal
-             WHERE {filter} AND {whose} AND {tree} AND {troubled} AND journal < ?2
-             ORDER BY journal DESC LIMIT ?3"
-        ))
-    };
+    let (conditions, values) = filter.conditions(3);
+    let conditions = conditions.replace("@.", "").replace('$', "?");
     let run = |row: &rusqlite::Row<'_>| {
-        let unreadable = |column| Error::InvalidColumnType(column, "runs".to_owned(), rusqlite::types::Type::Text);
-        let status = row.get::<_, String>(3)?.parse().map_err(|_| unreadable(3))?;
-        let waits = serde_json::from_str(&row.get::<_, String>(4)?).map_err(|_| unreadable(4))?;
         Ok(RunRow {
             number: row.get(0)?,
             id: JournalId(row.get(1)?).run().ok_or_else(|| unreadable(1))?,
             agent: row.get(2)?,
             queue: row.get(8)?,
             starter: row.get(9)?,
+            forked_from: row.get::<_, Option<String>>(12)?.and_then(|parent| JournalId(parent).run()),
+            root: row.get::<_, Option<String>>(13)?.and_then(|root| JournalId(format!("run/{root}")).run()),
             due: row.get::<_, Option<u64>>(10)?.map(Timestamp),
             spent: serde_json::from_str(&row.get::<_, String>(11)?).map_err(|_| unreadable(11))?,
-            standing: Standing { status, waits },
+            standing: standing(row, 3)?,
             driven: row.get::<_, Option<String>>(5)?.is_some_and(|holder| is_alive(&holder)),
             entries: row.get(6)?,
             updated: Timestamp(row.get(7)?),
         })
     };
-    let before = bounded(before.unwrap_or(u64::MAX));
-    if statuses.is_empty() {
-        return select("?1")?.query_map(params![true, before, limit, starter, root], run)?.collect();
-    }
-    // One walk of the index for each status: given them all at once, SQLite would sort every run that matches.
+    let bounds = [filter.before.unwrap_or(u64::MAX), limit as u64].map(|number| Sql::from(bounded(number)));
+    let values: Vec<_> = bounds.into_iter().chain(values.into_iter().map(Sql::from)).collect();
     let mut found = Vec::new();
-    for status in statuses {
-        for row in select("status = ?1")?.query_map(params![status.to_string(), before, limit, starter, root], run)? {
+    for walk in filter.walks() {
+        let mut select = db.prepare_cached(&format!(
+            "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
+                    len, updated_ms, queue, starter, due_ms, spent, parent, root
+             FROM runs CROSS JOIN journals ON id = journal
+             WHERE {walk} AND {conditions} AND journal < ?1 ORDER BY journal DESC LIMIT ?2"
+        ))?;
+        for row in select.query_map(params_from_iter(&values), run)? {
             found.push(row?);
         }
     }
     found.sort_unstable_by_key(|row| std::cmp::Reverse(row.number));
     found.truncate(limit);
     Ok(found)
+}
+
+pub(super) fn tally(db: &Connection, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
+    let read = |row: &rusqlite::Row<'_>| {
+        let (since, standing, driven) = (Timestamp(row.get(0)?), standing(row, 1)?, row.get(3)?);
+        let tokens = row.get::<_, f64>(6)? as u64;
+        Ok(TallyRow { since, standing, driven, runs: row.get(4)?, entries: row.get(5)?, tokens, usd: row.get(7)? })
+    };
+    db.prepare_cached(
+        "SELECT updated_ms - (updated_ms - ?1) % ?2, status, waits,
+                holder IS NOT NULL AND expires_ms > unixepoch('subsec') * 1000,
+                count(*), sum(len - first), total(spent ->> 'tokens'), total(spent ->> 'usd')
+         FROM runs JOIN journals ON id = journal WHERE updated_ms >= ?1 GROUP BY 1, 2, 3, 4 ORDER BY 1",
+    )?
+    .query_map([since.0, period_ms].map(bounded), read)?
+    .collect()
 }
 
 pub(super) fn records<T>(

@@ -20,7 +20,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq};
+use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 
@@ -29,7 +29,9 @@ pub use self::retire::Retirement;
 use self::writer::Writer;
 pub use self::writer::{lend_thread, while_blocked};
 use crate::records::Query;
-use crate::{Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write};
+use crate::{
+    Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, TallyRow, WorkerRow, Write,
+};
 
 /// A store in one SQLite file.
 pub struct Sqlite {
@@ -125,6 +127,10 @@ impl Store for Sqlite {
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
         let holders = Arc::clone(&self.holders);
         self.query(move |db| lists::runs(db, &filter, limit, |holder| holders.is_alive(holder))).await
+    }
+
+    async fn tally(&self, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
+        self.query(move |db| lists::tally(db, since, period_ms)).await
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {

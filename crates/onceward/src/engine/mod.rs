@@ -18,6 +18,7 @@ mod journal;
 mod key_file;
 mod keys;
 mod lineage;
+mod lists;
 mod memo;
 mod nonces;
 mod notary;
@@ -152,6 +153,11 @@ impl Engine {
         Self { store, notary, runs: Arc::default(), accounts: Arc::default(), nonces: Arc::default(), ..self.clone() }
     }
 
+    /// The notes that processes keep for each other are in this.
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
     pub(crate) async fn seal_pending(&self) -> Result<()> {
         self.notary.seal().await.map(drop)
     }
@@ -237,6 +243,7 @@ impl Backend for Engine {
             Describe => describe,
             Entries => entries,
             List => list,
+            Tally => tally,
             ShowStability => stability,
             Declare => declare,
             Act => act,

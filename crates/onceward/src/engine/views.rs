@@ -11,9 +11,9 @@ use super::journal::Journal;
 use super::lineage::Lineage;
 use super::reader::Reader;
 use super::workers::is_unattended;
-use crate::operation::{CallView, Describe, Entries, List, Moment, RunPage, RunSummary, RunView};
+use crate::operation::{CallView, Describe, Entries, Moment, RunView};
 
-const MAX_PAGE: usize = 1000;
+pub(super) const MAX_PAGE: usize = 1000;
 /// A page of entries stops once their arguments and results may have come to this much.
 const MAX_PAGE_BYTES: usize = 16 << 20;
 
@@ -107,54 +107,6 @@ impl Engine {
         Ok(entries)
     }
 
-    pub(super) async fn list(&self, List { status, mut before, limit, root, discrepancies }: List) -> Result<RunPage> {
-        // The index has a run as running until somebody notices that its holder is dead.
-        let indexed_as = match status {
-            Some(idle @ (Status::Queued | Status::Waiting)) => vec![idle, Status::Running],
-            status => status.into_iter().collect(),
-        };
-        let (mut runs, limit, workers) = (Vec::new(), limit.clamp(1, MAX_PAGE), self.store.workers().await?);
-        loop {
-            let rows = self
-                .store
-                .runs(
-                    RunFilter {
-                        statuses: indexed_as.clone(),
-                        before,
-                        root: root.clone(),
-                        discrepancies: discrepancies == Some(true),
-                        ..self.own_runs()
-                    },
-                    limit + 1,
-                )
-                .await?;
-            if rows.is_empty() {
-                return Ok(RunPage { runs, next: None });
-            }
-            for row in rows {
-                let standing = row.standing.given(row.driven);
-                if status.is_none_or(|wanted| wanted == standing.status) {
-                    if runs.len() == limit {
-                        return Ok(RunPage { runs, next: before });
-                    }
-                    let (status, waits) = (standing.status, standing.waits);
-                    runs.push(RunSummary {
-                        unattended: is_unattended(&workers, status, &row.agent, &row.queue, &row.starter),
-                        id: row.id,
-                        agent: row.agent,
-                        queue: row.queue,
-                        status,
-                        waits,
-                        spent: row.spent,
-                        entries: row.entries,
-                        updated: row.updated,
-                    });
-                }
-                before = Some(row.number);
-            }
-        }
-    }
-
     /// The journals of the runs or records that a person has named.
     pub(super) async fn journals_named(&self, ids: &[String]) -> Result<Vec<JournalId>> {
         if !(1..=MAX_PAGE).contains(&ids.len()) {
@@ -219,7 +171,7 @@ impl Engine {
         }
     }
 
-    fn own_runs(&self) -> RunFilter {
+    pub(super) fn own_runs(&self) -> RunFilter {
         RunFilter { starter: self.caller.confined_to(Right::ReadRuns).map(str::to_owned), ..RunFilter::default() }
     }
 

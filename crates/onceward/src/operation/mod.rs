@@ -20,7 +20,7 @@ use onceward_core::run::{Amendment, Assignment, Attachment, Ending, Finding, For
 use onceward_core::stability::Stability;
 use onceward_core::workspace::{Manifest, Piece};
 use onceward_core::{
-    Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait, nonce,
+    Budget, Entry, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind, nonce,
 };
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
@@ -28,13 +28,13 @@ use serde::{Deserialize, Serialize};
 pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
-pub use self::plain::Difference;
+pub use self::plain::{Difference, differences};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
 pub use self::views::{
     BranchView, BudgetView, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage,
-    RunSummary, RunView, Signalled, Welcome, WorkerView,
+    RunSummary, RunView, Signalled, TallyView, Welcome, WorkerView,
 };
 
 /// Something that serves the table.
@@ -218,10 +218,13 @@ operations! {
     "remove_webhook" writes Operate: RemoveWebhook { name: String } -> ();
     /// Lists the webhooks, and how far behind each is.
     "list_webhooks" reads Operate: ListWebhooks {} -> Vec<WebhookView>;
-    /// Lists runs, or the descendants of a `root`, newest first, going on from the `next` of an earlier page.
+    /// Lists runs from the index, newest first, going on from the `next` of an earlier page. Each filter narrows it.
     "list" reads ReadRuns: List {
-        status: Option<Status>, before: Option<u64>, limit: usize, root: Option<RunId>, discrepancies: Option<bool>
+        status: Option<Status>, before: Option<u64>, limit: usize, root: Option<RunId>, discrepancies: Option<bool>,
+        id: Option<RunId>, forks_of: Option<RunId>, search: Option<String>, waits: Option<Vec<WaitKind>>
     } -> RunPage;
+    /// Adds up the runs that have changed `since` some time, by how they stand and by the `period` of their last change.
+    "tally" reads Audit: Tally { since: Option<Timestamp>, period: Option<Millis> } -> Vec<TallyView>;
     /// Gives the stability record of the last so many `days`, by default 30.
     "status" reads Audit: ShowStability { days: Option<u32> } -> Stability;
 
@@ -271,6 +274,14 @@ operations! {
     "hold" writes Operate: Hold { reason: String } -> ();
     /// Ends that, and requeues the runs that have parked for it. Returns how many.
     "release" writes Operate: Release {} -> u64;
+}
+
+impl List {
+    /// The request for the newest `limit` runs, with no filter.
+    pub fn newest(limit: usize) -> Self {
+        let (status, before, root, discrepancies, id, forks_of, search, waits) = Default::default();
+        Self { status, before, limit, root, discrepancies, id, forks_of, search, waits }
+    }
 }
 
 /// A point in a run: just after an entry, or the end of a millisecond.

@@ -59,19 +59,7 @@ impl RunView {
 
     /// What differs between this view and `other`, leaving aside ids, times and positions.
     pub fn diff(&self, other: &Self) -> Result<Vec<Difference>> {
-        let (mut before, after) = (self.comparable()?, other.comparable()?);
-        let mut differences = Vec::new();
-        for operation in json_patch::diff(&before, &after).0 {
-            let path = operation.path().to_string();
-            let (old, added) =
-                (before.pointer(&path).cloned(), matches!(operation, json_patch::PatchOperation::Add(_)));
-            let removed = matches!(operation, json_patch::PatchOperation::Remove(_));
-            // Each path is into the document as the operations before it leave it.
-            json_patch::patch(&mut before, &[operation]).ok();
-            let new = before.pointer(&path).cloned().filter(|_| !removed);
-            differences.push(Difference { path, before: old.filter(|_| !added), after: new });
-        }
-        Ok(differences)
+        Ok(differences(self.comparable()?, &other.comparable()?))
     }
 
     /// Calls are filed under their names, so that one more call of one name does not shift all the others.
@@ -97,6 +85,21 @@ impl RunView {
             .for_each(|fields| fields.retain(|field, _| !incidental.contains(&field.as_str())));
         Ok(plain)
     }
+}
+
+/// The places where two values differ.
+pub fn differences(mut before: Json, after: &Json) -> Vec<Difference> {
+    let mut differences = Vec::new();
+    for operation in json_patch::diff(&before, after).0 {
+        let path = operation.path().to_string();
+        let (old, added) = (before.pointer(&path).cloned(), matches!(operation, json_patch::PatchOperation::Add(_)));
+        let removed = matches!(operation, json_patch::PatchOperation::Remove(_));
+        // Each path is into the document as the operations before it leave it.
+        json_patch::patch(&mut before, &[operation]).ok();
+        let new = before.pointer(&path).cloned().filter(|_| !removed);
+        differences.push(Difference { path, before: old.filter(|_| !added), after: new });
+    }
+    differences
 }
 
 /// One place where two views of runs differ.

@@ -139,6 +139,23 @@ pub struct RunSummary {
     pub spent: Cost,
     pub entries: u64,
     pub updated: Timestamp,
+    /// The run that it is a fork of.
+    pub fork_of: Option<RunId>,
+    /// The run at the top of its tree, unless that is itself.
+    pub root: Option<RunId>,
+}
+
+/// Runs that stand alike, and that last changed in the period from `since`. `usd` is for charts, and is not exact.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct TallyView {
+    pub since: Timestamp,
+    pub status: Status,
+    pub waits: Vec<WaitKind>,
+    pub runs: u64,
+    pub entries: u64,
+    pub tokens: u64,
+    pub usd: f64,
 }
 
 /// A worker that is present. Its `id` is the entry of its start, in the journal `system`.

@@ -174,6 +174,10 @@ impl Store for Process {
         Err(unsimulated())
     }
 
+    async fn tally(&self, _: onceward_core::Timestamp, _: u64) -> Result<Vec<onceward_store::TallyRow>> {
+        Err(unsimulated())
+    }
+
     async fn mark(&self, _: &str) -> Result<Option<String>> {
         Err(unsimulated())
     }

@@ -94,7 +94,7 @@ class Invocation:
         turn = cast(Turn, await self._mode.wait(self._loop.open_loop(1, schema, False, (False, False, None))))
 
         latest, state = json.loads(turn.state.text), await self._state()
-        now = state.config["configurable"].get("checkpoint_id")
+        now = state.config["configurable"].get("checkpoint_id") or self._saver._thread(self._config).emptied
         is_unapplied = latest is not None and latest["after"] == now
         if not self._has_opened and (asked := self._asked(now)):
             # The same request again, while it is unfinished, is a resume. Anything else takes its place.
@@ -116,11 +116,13 @@ class Invocation:
     async def _carry_on(self) -> tuple[Any, RunnableConfig] | None:
         assert self._drive
         state = await self._state()
-        while not (answers := await self._answers(state)):
+        while not await self._answers(state):
             if await self._mode.wait(self._drive.driver.rest(is_idle=not state.interrupts)):
                 self._drive = None
                 return None
-        return Command(resume=answers), self._configured(None)
+        # A task that ran twice under one lease would make its calls anew. Under the next it replays them.
+        await self.abandon()
+        return await self._open()
 
     def _travels(self) -> str | None:
         """The checkpoint that the caller goes back to, unless its input answers the interrupt there."""

@@ -66,6 +66,8 @@ class Thread:
         """By namespace, channel and version."""
         self.writes: dict[Key, dict[tuple[str, int], tuple[str, str, Ref]]] = {}
         """By task and index: the task's path, the channel and the value."""
+        self.emptied: str | None = None
+        """Stands for its latest checkpoint while it has none, and is another after each removal."""
         self._next, self._lock = 0, threading.Lock()
 
     def keys(self, namespace: str | None = None) -> list[Key]:
@@ -115,6 +117,8 @@ class Thread:
         def placed(ref: Ref) -> Ref:
             return seq + ref if isinstance(ref, int) else ref
 
+        if note["op"] in ("drop", "clear"):
+            self.emptied = f"emptied at {seq}"
         match note["op"]:
             case "put":
                 self.values |= {(note["ns"], channel, version): placed(ref) for channel, version, ref in note["values"]}

@@ -1,0 +1,97 @@
+//! A run's entries, gathered into its calls. The console's timeline and the exported spans are both made of these.
+
+use std::collections::{BTreeMap, HashMap};
+
+use onceward::{Cost, Entry, Event, Json, Outcome, Seq};
+use onceward_core::Timestamp;
+use onceward_core::run::{self, CallKind};
+
+pub(crate) struct Call {
+    pub(crate) opened: run::Call,
+    pub(crate) began: Timestamp,
+    /// The time and the kind of its latest entry.
+    pub(crate) latest: (Timestamp, &'static str),
+    pub(crate) has_ended: bool,
+    pub(crate) attempts: u32,
+    pub(crate) outcome: Option<Outcome>,
+    pub(crate) cost: Cost,
+}
+
+#[derive(Default)]
+pub(crate) struct Calls {
+    /// By the entries that opened them.
+    pub(crate) all: BTreeMap<Seq, Call>,
+    /// A charge names its call, and comes just before that one's outcome.
+    charges: HashMap<String, Cost>,
+}
+
+impl Calls {
+    /// Takes in the next entry, and returns whether it is a call's.
+    pub(crate) fn see(&mut self, Entry { seq, time, settles, event, .. }: &Entry) -> bool {
+        use Event::*;
+        if let CostCharged { name, cost, .. } = event {
+            let charged = self.charges.entry(name.clone()).or_default();
+            *charged = *charged + *cost;
+        }
+        if let Some(opened) = event.call().filter(|_| settles.is_none()) {
+            let took = match event {
+                StepCompleted { took_ms, .. } | StepFailed { took_ms, .. } | StepRetrying { took_ms, .. } => took_ms.0,
+                _ => 0,
+            };
+            let (opened, began) = (opened.clone(), Timestamp(time.0.saturating_sub(took)));
+            let (latest, has_ended, attempts, outcome, cost) = Default::default();
+            self.all.insert(*seq, Call { opened, began, latest, has_ended, attempts, outcome, cost });
+        }
+        let Some(call) = self.all.get_mut(&settles.unwrap_or(*seq)) else { return false };
+        let is_attempt = matches!(
+            event,
+            StepCompleted { .. } | StepFailed { .. } | StepRetrying { .. } | EffectBegun { .. } | EffectRetried {}
+        );
+        // An approval is part of its effect, but neither its outcome nor any of its time.
+        if let EffectBegun { .. } = event {
+            call.began = *time;
+        }
+        let outcome = match event {
+            QuestionAnswered { .. } if call.kind() == CallKind::Effect => None,
+            StepCompleted { result, .. }
+            | StepEdited { result }
+            | LoopCompleted { result, .. }
+            | QuestionAnswered { answer: result, .. }
+            | SignalReceived { value: result, .. } => Some(Outcome::Result(result.clone())),
+            StepFailed { error, .. } | EffectFailed { error } => Some(Outcome::Error(error.clone())),
+            EffectCompleted { outcome, .. } | EffectSkipped { outcome, .. } => Some(outcome.clone()),
+            ChildEnded { outcome, .. } => outcome.clone(),
+            _ => None,
+        };
+        let ends = matches!(event, MapCompleted {} | WaitExpired {} | CallCancelled { .. } | EffectStale { .. });
+        call.cost = call.cost + self.charges.remove(&call.opened.key.site.name).unwrap_or_default();
+        (call.latest, call.has_ended) = ((*time, event.kind()), ends || outcome.is_some());
+        (call.attempts, call.outcome) = (call.attempts + u32::from(is_attempt), outcome);
+        true
+    }
+}
+
+impl Call {
+    pub(crate) fn kind(&self) -> CallKind {
+        self.opened.key.kind
+    }
+
+    pub(crate) fn name(&self) -> &str {
+        &self.opened.key.site.name
+    }
+
+    pub(crate) fn args(&self) -> Json {
+        self.opened.args.plain().unwrap_or_default()
+    }
+}
+
+/// The messages of a conversation, if `json` is one or has one near its top.
+pub(crate) fn messages_in(json: &Json, depth: u8) -> Option<&[Json]> {
+    let deeper = |part| messages_in(part, depth.checked_sub(1)?);
+    match json {
+        Json::Array(items) if items.first().is_some_and(|first| first["role"].is_string()) => Some(items),
+        Json::Array(items) => items.iter().take(8).find_map(deeper),
+        Json::Object(fields) => fields.values().find_map(deeper),
+        _ => None,
+    }
+}

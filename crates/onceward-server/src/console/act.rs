@@ -1,0 +1,142 @@
+//! Every change that a page can ask for.
+
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::response::{IntoResponse, Redirect, Response};
+use onceward::operation::{
+    Act, Amendable, Answer, Cancel, Edit, EffectView, Fork, Moment, Pause, Release, Resume, Settle, Signal, TopUp, wire,
+};
+use onceward::{Budget, Error, Finding, Json, Millis, Result, Seq, Value};
+use onceward_core::run::{Amendment, ForkEffects};
+use onceward_core::{Digest, RecordId, RunId};
+
+use super::doors::check_origin;
+use super::forms::Form;
+use super::visit::{Visit, local_path, run_link};
+use super::{Console, refused};
+
+const FORM_BYTES: usize = 2 << 20;
+
+pub(super) async fn answer(State(console): State<Arc<Console>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let done = async {
+        check_origin(&head)?;
+        let (visit, form) = (console.admit(&head).await?, Form::read(body, FORM_BYTES).await?);
+        if Digest::of(form.text("token").as_bytes()) != Digest::of(visit.token.as_bytes()) {
+            return Err(Error::Forbidden("this page is from an earlier sign-in; reload it".to_owned()));
+        }
+        if form.text("do") == "sign-out" {
+            console.doors.sign_out(&head);
+            return Ok(Redirect::to("/ui/sign-in"));
+        }
+        let (news, next) = carry_out(&visit, &form).await?;
+        console.doors.tell(&head, news);
+        Ok(Redirect::to(next.as_deref().unwrap_or(local_path(form.text("back")))))
+    };
+    done.await.map_or_else(|error| refused(None, error), IntoResponse::into_response)
+}
+
+/// Returns what to tell the person, and where to take them if not back.
+async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>)> {
+    let (run, wait, reason) =
+        (|| visit.run_id(form.text("run")), form.text("wait").to_owned(), form.optional("reason"));
+    let value = |json| Value::from_plain(json, &visit.limits);
+    let name = form.text("run");
+    let news = match form.text("do") {
+        "answer" => {
+            visit.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: None }).await?;
+            format!("Your answer to {name} is on record.")
+        }
+        "settle" => {
+            let finding = match form.text("happened") {
+                "yes" => Finding::Happened(value(form.json("result")?.unwrap_or_default())?),
+                "no" => Finding::NotHappened,
+                _ => return Err(Error::Invalid("say whether it happened".to_owned())),
+            };
+            visit.ask(Settle { run: run()?, wait, finding }).await?;
+            format!("The doubt in {name} is settled.")
+        }
+        "signal" => {
+            let (name, value) = (form.text("name").to_owned(), value(form.value()?)?);
+            visit.ask(Signal { run: run()?, name, value, key: form.optional("once") }).await?;
+            "The signal has been sent.".to_owned()
+        }
+        "top-up" => {
+            let budget = visit.ask(TopUp { run: run()?, more: more(form)? }).await?;
+            format!("The budget of {} is now {}.", budget.run, budget.limit)
+        }
+        "pause" => visit.ask(Pause { run: run()?, reason }).await.map(|()| format!("{name} is paused."))?,
+        "resume" => {
+            visit.ask(Resume { run: run()?, keep_recorded: form.text("keep") == "yes" }).await?;
+            format!("{name} goes on when a worker takes it, or when it is run again.")
+        }
+        "cancel" => {
+            let report = visit.ask(Cancel { run: run()?, reason }).await?;
+            let unsure = report.in_doubt.len() + report.in_flight.len();
+            format!(
+                "{name} is cancelled. Effects that had happened: {}. In flight or in doubt: {unsure}.",
+                report.happened.len()
+            )
+        }
+        "edit" => {
+            let unchanged = || Error::Invalid("nothing has been changed".to_owned());
+            let (at, amendment) = (entry(form)?, amendment(visit, &run()?, form).await?.ok_or_else(unchanged)?);
+            let edited = visit.ask(Edit { run: run()?, at: Some(at), amendment }).await?;
+            let news = format!("{name} now goes on from your edit.{}", left_behind(&edited.left_behind));
+            return Ok((news, Some(run_link(&run()?, "state", None))));
+        }
+        "fork" => {
+            let (new, at) = (visit.run_id(form.text("new").trim())?, Some(Moment::Seq(entry(form)?)));
+            let effects = ForkEffects { live: form.text("live") == "yes", undo: false };
+            let amendment = amendment(visit, &run()?, form).await?;
+            let forked =
+                visit.ask(Fork { run: run()?, new: new.clone(), at, amendment, effects, dry_run: false }).await?;
+            let news = format!("{new} is a fork of {name}.{}", left_behind(&forked.left_behind));
+            return Ok((news, Some(run_link(&new, "", None))));
+        }
+        "record" => {
+            let action = wire::parse(&serde_json::json!({form.text("verb"): form.value()?}).to_string())?;
+            let record = visit.ask(Act { record: RecordId(form.text("record").to_owned()), action }).await?;
+            format!("{} is now {}.", record.id, record.status.to_string().to_lowercase())
+        }
+        "release" => format!("Effects may begin again. Runs that had parked for it: {}.", visit.ask(Release {}).await?),
+        _ => return Err(Error::Invalid("the form asks for nothing that can be done".to_owned())),
+    };
+    Ok((news, None))
+}
+
+fn entry(form: &Form) -> Result<Seq> {
+    form.text("at").parse().map(Seq).map_err(|_| Error::Invalid("the form names no entry".to_owned()))
+}
+
+fn more(form: &Form) -> Result<Budget> {
+    let (amount, mut more) = (form.text("amount").trim().trim_start_matches('$'), Budget::default());
+    let whole = || amount.parse::<u64>().map_err(|_| Error::Invalid("the amount must be a whole number".to_owned()));
+    match form.text("lacks") {
+        "money" => more.usd = Some(amount.parse()?),
+        "tokens" => more.tokens = Some(whole()?),
+        "calls" => more.calls = Some(whole()?),
+        _ => more.ms = Some(Millis(whole()?.saturating_mul(1_000))),
+    }
+    Ok(more)
+}
+
+/// A patch, so that what the person has left alone keeps its type.
+async fn amendment(visit: &Visit, run: &RunId, form: &Form) -> Result<Option<Amendment>> {
+    if let Some(answer) = form.json("answer")? {
+        return Ok(Some(Amendment::Answer(Value::from_plain(answer, &visit.limits)?)));
+    }
+    let Some(changed) = form.json("value")? else { return Ok(None) };
+    let original = visit.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.plain()?;
+    let patch: Json = serde_json::json!(json_patch::diff(&original, &changed));
+    Ok((changed != original).then_some(Amendment::Patch(patch)))
+}
+
+fn left_behind(effects: &[EffectView]) -> String {
+    let names: Vec<_> = effects.iter().take(10).map(|effect| effect.name.as_str()).collect();
+    match effects.len() {
+        0 => String::new(),
+        count => format!(" Effects that came later, and stay done ({count}): {}.", names.join(", ")),
+    }
+}

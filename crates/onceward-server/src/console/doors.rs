@@ -1,0 +1,182 @@
+//! Signing in, and telling our own pages' requests from another site's.
+//!
+//! A cookie holds a random name for a seat, which is kept in this process alone, so no key reaches a browser's disk. The
+//! key is checked again on every request.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use axum::extract::{Request, State};
+use axum::http::StatusCode;
+use axum::http::header::{COOKIE, HOST, ORIGIN, SET_COOKIE};
+use axum::http::request::Parts;
+use axum::response::{IntoResponse, Redirect, Response};
+use maud::html;
+use onceward::{Error, Result};
+use onceward_core::Digest;
+use parking_lot::Mutex;
+use serde::Deserialize;
+
+use super::forms::Form;
+use super::layout::{self, Page};
+use super::visit::{Visit, link, local_path};
+use super::{Console, refused};
+use crate::routes::read_query;
+
+const LIFETIME: Duration = Duration::from_secs(12 * 3600);
+const INVITATION: Duration = Duration::from_secs(15 * 60);
+/// A key's oldest seat goes when it takes one more.
+const SEATS_FOR_A_KEY: usize = 32;
+
+pub(super) struct Doors {
+    /// Browsers share a machine's cookies among its ports.
+    cookie: String,
+    is_tls: bool,
+    /// By the hashes of their names, so that the time of a look-up tells nothing.
+    seats: Mutex<HashMap<Digest, Seat>>,
+    invitation: Mutex<Option<(Digest, Instant)>>,
+}
+
+struct Seat {
+    /// The owner of the store has none.
+    key: Option<String>,
+    taken: Instant,
+    /// What came of its last change, for the next page.
+    news: Option<String>,
+}
+
+fn random() -> Result<String> {
+    let mut bytes = [0; 32];
+    getrandom::fill(&mut bytes).map_err(|error| Error::Invalid(format!("there are no random numbers: {error}")))?;
+    Ok(Digest(bytes).to_string())
+}
+
+impl Doors {
+    pub(super) fn new(port: u16, is_tls: bool) -> Self {
+        Self { cookie: format!("onceward-{port}"), is_tls, seats: Mutex::default(), invitation: Mutex::default() }
+    }
+
+    pub(super) fn invite(&self) -> Result<String> {
+        let token = random()?;
+        *self.invitation.lock() = Some((Digest::of(token.as_bytes()), Instant::now()));
+        Ok(token)
+    }
+
+    fn name_in<'a>(&self, head: &'a Parts) -> Option<&'a str> {
+        let cookies =
+            head.headers.get_all(COOKIE).iter().filter_map(|it| it.to_str().ok()).flat_map(|it| it.split(';'));
+        cookies.filter_map(|it| it.trim().split_once('=')).find(|(name, _)| *name == self.cookie).map(|(_, it)| it)
+    }
+
+    fn seat<T>(&self, head: &Parts, visit: impl FnOnce(&mut Seat) -> T) -> Option<T> {
+        let name = Digest::of(self.name_in(head)?.as_bytes());
+        self.seats.lock().get_mut(&name).filter(|seat| seat.taken.elapsed() < LIFETIME).map(visit)
+    }
+
+    pub(super) fn tell(&self, head: &Parts, news: String) {
+        self.seat(head, |seat| seat.news = Some(news));
+    }
+
+    /// The script's own fetches leave it for the page that a person will see.
+    pub(super) fn take_news(&self, head: &Parts) -> Option<String> {
+        self.seat(head, |seat| seat.news.take_if(|_| !head.headers.contains_key("x-onceward-script")))?
+    }
+
+    pub(super) fn sign_out(&self, head: &Parts) {
+        self.name_in(head).map(|name| self.seats.lock().remove(&Digest::of(name.as_bytes())));
+    }
+
+    fn let_in(&self, head: &Parts, key: Option<String>, to: &str) -> Result<Response> {
+        let (name, mut seats) = (random()?, self.seats.lock());
+        seats.retain(|_, seat| seat.taken.elapsed() < LIFETIME);
+        let own: Vec<_> = seats.iter().filter(|(_, it)| it.key == key).map(|(name, it)| (it.taken, *name)).collect();
+        own.iter().min().filter(|_| own.len() >= SEATS_FOR_A_KEY).map(|(_, oldest)| seats.remove(oldest));
+        seats.insert(Digest::of(name.as_bytes()), Seat { key, taken: Instant::now(), news: None });
+        // A proxy may be what speaks TLS.
+        let is_tls = self.is_tls || head.headers.get(ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https:"));
+        let secure = if is_tls { "; Secure" } else { "" };
+        let cookie = format!("{}={name}; Path=/ui; HttpOnly; SameSite=Lax{secure}", self.cookie);
+        Ok(([(SET_COOKIE, cookie)], Redirect::to(local_path(to))).into_response())
+    }
+}
+
+impl Console {
+    pub(super) async fn admit(&self, head: &Parts) -> Result<Visit> {
+        let out = || Error::Unauthorized("you have been signed out; sign in again in another tab".to_owned());
+        let session = match self.doors.seat(head, |seat| seat.key.clone()).ok_or_else(out)? {
+            Some(key) => self.host.authenticate(&key).await?,
+            None => self.host.owner(),
+        };
+        let token = Digest::of(format!("form {}", self.doors.name_in(head).unwrap_or_default()).as_bytes()).to_string();
+        let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        Ok(Visit { session, token, path, now: self.host.now(), limits: *self.host.limits() })
+    }
+}
+
+/// Refuses a request that a browser says another site has made. That includes another port of this machine.
+pub(super) fn check_origin(head: &Parts) -> Result<()> {
+    let header = |name: &str| head.headers.get(name).map(|it| it.to_str().unwrap_or_default());
+    let is_ours = match (header("sec-fetch-site"), header(ORIGIN.as_str())) {
+        (Some(site), _) => site == "same-origin",
+        (None, Some(origin)) => origin.split_once("://").map(|(_, host)| host) == header(HOST.as_str()),
+        (None, None) => true,
+    };
+    is_ours.then_some(()).ok_or_else(|| Error::Forbidden("the request came from another site".to_owned()))
+}
+
+pub(super) fn turn_away(head: &Parts) -> Response {
+    let wanted = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+    Redirect::to(&link("/ui/sign-in", &[("to", &wanted)])).into_response()
+}
+
+#[derive(Default, Deserialize)]
+struct Arrival {
+    link: Option<String>,
+    to: Option<String>,
+}
+
+pub(super) async fn show(State(console): State<Arc<Console>>, request: Request) -> Response {
+    let head = request.into_parts().0;
+    let Arrival { link, to } = read_query(head.uri.query().unwrap_or_default()).unwrap_or_default();
+    let (doors, to) = (&console.doors, to.unwrap_or_default());
+    let Some(given) = link.map(|link| Digest::of(link.as_bytes())) else { return form(&to, None) };
+    match doors.invitation.lock().take_if(|(token, made)| *token == given && made.elapsed() < INVITATION) {
+        Some(_) => doors.let_in(&head, None, &to).unwrap_or_else(|error| refused(None, error)),
+        None if doors.seat(&head, |_| ()).is_some() => Redirect::to("/ui").into_response(),
+        None => form(&to, Some("That link has been used, or is too old. Run onceward ui again.")),
+    }
+}
+
+pub(super) async fn sign_in(State(console): State<Arc<Console>>, request: Request) -> Response {
+    let (head, body) = request.into_parts();
+    let given = match async { check_origin(&head).and(Form::read(body, 16 << 10).await) }.await {
+        Ok(given) => given,
+        Err(error) => return refused(None, error),
+    };
+    let key = given.text("key").trim();
+    match console.host.authenticate(key).await {
+        Ok(_) => console.doors.let_in(&head, Some(key.to_owned()), given.text("to")),
+        Err(Error::Unauthorized(why)) => Ok(form(given.text("to"), Some(&layout::sentence(&why)))),
+        Err(error) => Err(error),
+    }
+    .unwrap_or_else(|error| refused(None, error))
+}
+
+fn form(to: &str, complaint: Option<&str>) -> Response {
+    let body = html! {
+        form.card.door method="post" action="/ui/sign-in" {
+            h1 { "Sign in" }
+            input type="hidden" name="to" value=(local_path(to));
+            label { "API key" input type="password" name="key" required autofocus autocomplete="current-password"; }
+            @if let Some(complaint) = complaint { p.complaint role="alert" { (complaint) } }
+            button.primary { "Sign in" }
+            p.quiet {
+                "What you can see and do depends on the key's role. An operator makes one with "
+                code { "onceward keys create NAME --role approver" } "."
+            }
+        }
+    };
+    let status = if complaint.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
+    (status, layout::shell(None, None, &Page::new("", "Sign in", body))).into_response()
+}

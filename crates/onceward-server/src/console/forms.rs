@@ -1,0 +1,117 @@
+//! Forms from JSON Schemas, and reading what they send.
+//!
+//! A control's name says how to read it: `text`, `maybe` (text that may be left out) or `json`, and then `.` and a key if
+//! it is one field of an object. Whatever a schema has that no control fits is written as JSON. The engine judges it all.
+
+use axum::body::Body;
+use maud::{Markup, html};
+use onceward::operation::wire;
+use onceward::{Error, Json, Result};
+use onceward_core::text::escaped;
+
+use super::layout::text;
+
+pub(super) struct Form(Vec<(String, String)>);
+
+impl Form {
+    pub(super) async fn read(body: Body, limit: usize) -> Result<Self> {
+        let too_large = |_| Error::Invalid(format!("the form is over {limit} bytes; use the command line for this"));
+        let bytes = axum::body::to_bytes(body, limit).await.map_err(too_large)?;
+        // Browsers send every line break as two characters.
+        Ok(Self(form_urlencoded::parse(&bytes).map(|(name, it)| (name.into(), it.replace("\r\n", "\n"))).collect()))
+    }
+
+    pub(super) fn text(&self, name: &str) -> &str {
+        self.0.iter().find(|(it, _)| it == name).map_or("", |(_, value)| value)
+    }
+
+    pub(super) fn optional(&self, name: &str) -> Option<String> {
+        Some(self.text(name).trim().to_owned()).filter(|text| !text.is_empty())
+    }
+
+    pub(super) fn json(&self, name: &str) -> Result<Option<Json>> {
+        self.optional(name).map(|text| parse(&text, "the value")).transpose()
+    }
+
+    /// What the controls of [`fields`] add up to.
+    pub(super) fn value(&self) -> Result<Json> {
+        let mut object = serde_json::Map::new();
+        for (name, given) in &self.0 {
+            let (how, key) = name.split_once('.').map_or((name.as_str(), None), |(how, key)| (how, Some(key)));
+            let value = match how {
+                "json" | "maybe" if given.trim().is_empty() && key.is_some() => continue,
+                "text" | "maybe" => given.as_str().into(),
+                "json" => parse(given, key.unwrap_or("the value"))?,
+                _ => continue,
+            };
+            let Some(key) = key else { return Ok(value) };
+            object.insert(key.to_owned(), value);
+        }
+        Ok(object.into())
+    }
+}
+
+fn parse(text: &str, what: &str) -> Result<Json> {
+    wire::parse(text).map_err(|why| Error::Invalid(format!("{what} must be JSON, with text in double quotes: {why}")))
+}
+
+/// JSON for a person to change. It reads back the same, though nothing in it can reorder the line.
+pub(super) fn editable(json: &Json) -> String {
+    escaped(&format!("{json:#}"), |unit| if unit == '\n' { unit.into() } else { format!("\\u{:04x}", u32::from(unit)) })
+}
+
+/// Follows a reference within `root`, and looks through "or null".
+fn resolved<'a>(mut schema: &'a Json, root: &'a Json) -> &'a Json {
+    for _ in 0..4 {
+        let named = schema["$ref"].as_str().and_then(|path| root.pointer(path.strip_prefix('#')?));
+        schema = match (named, schema["anyOf"].as_array().map(Vec::as_slice)) {
+            (Some(named), _) => named,
+            (_, Some([one, other])) if other["type"] == "null" => one,
+            _ => break,
+        };
+    }
+    schema
+}
+
+pub(super) fn is_yes_or_no(schema: &Json) -> bool {
+    schema["type"] == "boolean"
+}
+
+pub(super) fn fields(root: &Json, label: &str) -> Markup {
+    let schema = resolved(root, root);
+    let Some(properties) = schema["properties"].as_object() else { return control(root, root, None, label, true) };
+    let is_required = |key: &String| schema["required"].as_array().is_some_and(|all| all.iter().any(|it| it == key));
+    html! { @for (key, field) in properties { (control(field, root, Some(key), key, is_required(key))) } }
+}
+
+fn control(given: &Json, root: &Json, key: Option<&str>, label: &str, is_required: bool) -> Markup {
+    let schema = resolved(given, root);
+    let name = |how: &str| key.map_or(how.to_owned(), |key| format!("{how}.{key}"));
+    let kind = schema["type"].as_str().or(schema["type"][0].as_str().filter(|_| schema["type"][1] == "null"));
+    let yes_or_no = [true.into(), false.into()];
+    let choices = schema["enum"].as_array().map(Vec::as_slice).or((kind == Some("boolean")).then_some(&yes_or_no));
+    let words = |choice: &Json| match choice {
+        Json::String(word) => text(word),
+        Json::Bool(truth) => if *truth { "yes" } else { "no" }.to_owned(),
+        other => text(other),
+    };
+    let hint = Some(&given["default"]).filter(|it| !it.is_null()).map(words);
+    html! {
+        label {
+            span { (text(label)) @if !is_required { " " small { "optional" } } }
+            @if let Some(about) = given["description"].as_str() { small { (text(about)) } }
+            @if let Some(choices) = choices {
+                select name=(name("json")) required[is_required] {
+                    option value="" { (hint.unwrap_or_default()) }
+                    @for choice in choices { option value=(choice) { (words(choice)) } }
+                }
+            } @else if matches!(kind, Some("integer" | "number")) {
+                input name=(name("json")) inputmode="decimal" required[is_required] placeholder=[hint];
+            } @else if kind == Some("string") {
+                textarea name=(name(if is_required { "text" } else { "maybe" })) rows="1" placeholder=[hint] {}
+            } @else {
+                textarea.code name=(name("json")) rows="2" required[is_required] placeholder="JSON" spellcheck="false" {}
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! What needs a person, and the forms that deal with it.
+
+use maud::{Markup, html};
+use onceward::operation::{
+    Act, Answer, Describe, List, ListRecords, RecordQuery, RecordView, Release, Resume, RunSummary, Settle, Signal,
+    TopUp,
+};
+use onceward::{Json, Result, Wait, WaitKind};
+use serde::Deserialize;
+
+use super::layout::{self, IN_FULL, Page, pill, run_name, sentence, text, value};
+use super::visit::{Visit, link, run_link};
+use super::{forms, records};
+
+const RUNS_AT_ONCE: usize = 20;
+const WAITS_AT_ONCE: usize = 50;
+/// A run's waits are found by reading its journal. Those of a longer one than this come after the page has.
+const SHORT: u64 = 500;
+
+#[derive(Deserialize)]
+pub(super) struct Query {
+    before: Option<u64>,
+}
+
+pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> {
+    let waiting = List { before, waits: Some(WaitKind::FOR_PEOPLE.into()), ..List::newest(RUNS_AT_ONCE) };
+    let (page, mut cards) = (visit.ask(waiting).await?, Vec::new());
+    for run in &page.runs {
+        // One run that cannot be read must not hide the others.
+        let found = waits(&visit, run, false).await;
+        cards.push(found.unwrap_or_else(|error| html! { p.card.complaint { (text(sentence(&error.to_string()))) } }));
+    }
+    let records = if before.is_none() { records_due(&visit).await? } else { Vec::new() };
+    let body = html! {
+        h1 { "Inbox" }
+        div.stack #inbox data-live="gently" {
+            @for card in &cards { (card) }
+            @if let Some(next) = page.next { a.button href=(link("/ui", &[("before", &next.to_string())])) { "Older runs that wait" } }
+            @for record in &records { (records::card(&visit, record)) }
+            @if cards.is_empty() && records.is_empty() {
+                (layout::empty("Nothing needs you", html! {
+                    "Questions, approvals, doubts, divergences, empty budgets and verdicts appear here as they come. "
+                    a href="/ui/runs" { "See the runs" } "."
+                }))
+            }
+        }
+    };
+    Ok(Page::new("Inbox", "Inbox", body))
+}
+
+async fn records_due(visit: &Visit) -> Result<Vec<RecordView>> {
+    let [mut own, mut submitted, mut stalled] = [(); 3].map(|()| RecordQuery::default());
+    (own.actionable, submitted.status, stalled.stalled) = (Some(true), Some("submitted".to_owned()), Some(true));
+    let mut due: Vec<RecordView> = Vec::new();
+    for query in [submitted, stalled].into_iter().chain(visit.may::<Act>().then_some(own)) {
+        for record in visit.ask(ListRecords { query }).await?.items {
+            // Work that is merely under way needs nobody.
+            let is_due = record.stalled || record.cancel_request.is_some() || record.status.to_string() != "ACTIVE";
+            due.extend((is_due && due.iter().all(|it| it.id != record.id)).then_some(record));
+        }
+    }
+    Ok(due)
+}
+
+/// The cards for a run's waits: `all` of them, or those for people.
+pub(super) async fn waits(visit: &Visit, run: &RunSummary, all: bool) -> Result<Markup> {
+    if run.waits.is_empty() {
+        return Ok(html! {});
+    } else if run.entries > SHORT {
+        let href = link("/ui/run", &[("id", run.id.as_str()), ("view", "waits"), ("back", &visit.path)]);
+        return Ok(layout::later(&href, &text(format_args!("Show what {} waits for", run.id))));
+    }
+    cards(visit, run, all).await
+}
+
+pub(super) async fn cards(visit: &Visit, run: &RunSummary, all: bool) -> Result<Markup> {
+    let mut waits = visit.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.waits;
+    waits.retain(|wait| all || WaitKind::FOR_PEOPLE.contains(&wait.kind));
+    Ok(html! {
+        @for wait in waits.iter().take(WAITS_AT_ONCE) { (card(visit, run, wait)) }
+        @if waits.len() > WAITS_AT_ONCE { p.quiet { (text(&run.id)) " has " (waits.len() - WAITS_AT_ONCE) " more waits, which follow these." } }
+    })
+}
+
+fn card(visit: &Visit, run: &RunSummary, wait: &Wait) -> Markup {
+    let (detail, is_approval) = (&wait.detail, wait.kind == WaitKind::Question && wait.detail.get("args").is_some());
+    let shown = [
+        ("Question", "question"),
+        ("Exact arguments", "args"),
+        ("Idempotency key", "key"),
+        ("Recorded", "recorded"),
+        ("Attempted", "attempted"),
+    ];
+    let shown = shown.map(|(title, field)| (title, &detail[field]));
+    let differences = (!detail["attempted"].is_null())
+        .then(|| onceward::operation::differences(detail["recorded"].clone(), &detail["attempted"]));
+    html! {
+        article.card.wait {
+            header {
+                (if is_approval { pill("approval") } else { pill(wait.kind) })
+                h2 { (text(&wait.name)) }
+                span.quiet {
+                    (run_name(&run.id)) " · " (text(&run.agent)) " · "
+                    a href=(run_link(&run.id, "state", Some(wait.seq.0))) { "entry " (wait.seq) }
+                }
+            }
+            div.sides {
+                div {
+                    p { (text(wait.reason())) }
+                    @if let Some(deadline) = detail["deadline"].as_str().and_then(|it| it.parse::<onceward_core::Time>().ok()) {
+                        p.quiet { "Deadline: " (layout::time(deadline.0)) }
+                    }
+                    @if let Some(differences) = &differences {
+                        (super::moments::table(differences, ["Recorded", "Attempted"]))
+                    } @else {
+                        @for (title, given) in shown.iter().filter(|(_, it)| !it.is_null()) {
+                            h3 { (title) }
+                            @if let Json::String(words) = given { blockquote { (text(words)) } } @else { (value(given, IN_FULL)) }
+                        }
+                    }
+                }
+                div { (remedy(visit, run, wait, is_approval)) }
+            }
+        }
+    }
+}
+
+fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Markup {
+    let (about, schema) = ([("run", run.id.as_str()), ("wait", &wait.id)], &wait.detail["schema"]);
+    let (may, form) = match wait.kind {
+        WaitKind::Question if forms::is_yes_or_no(schema) => {
+            let (yes, no) = if is_approval { ("Approve", "Deny") } else { ("Yes", "No") };
+            let buttons = html! {
+                div.row { button.primary name="json" value="true" { (yes) } button name="json" value="false" { (no) } }
+            };
+            (visit.may::<Answer>(), visit.form("answer", &about, buttons))
+        }
+        WaitKind::Question => {
+            let controls = html! { (forms::fields(schema, "Your answer")) button.primary { "Answer" } };
+            (visit.may::<Answer>(), visit.form("answer", &about, controls))
+        }
+        WaitKind::Signal => {
+            let controls = html! { (forms::fields(schema, "Its value")) button { "Send the signal" } };
+            // So that a form which is sent twice signals once.
+            let once = format!("console {} {}", wait.id, run.entries);
+            (visit.may::<Signal>(), visit.form("signal", &[about[0], ("name", &wait.name), ("once", &once)], controls))
+        }
+        WaitKind::Doubt => {
+            let controls = html! {
+                p.quiet { "Look at its target first. If you say that it did not happen, it is attempted again." }
+                label {
+                    span { "Its result " small { "if it happened" } }
+                    textarea.code name="result" rows="2" placeholder="JSON" spellcheck="false" {}
+                }
+                div.row {
+                    button name="happened" value="yes" { "It happened" }
+                    button name="happened" value="no" { "It did not happen" }
+                }
+            };
+            (visit.may::<Settle>(), visit.form("settle", &about, controls))
+        }
+        WaitKind::Budget => {
+            let lacks = wait.detail["lacks"].as_str().unwrap_or_default();
+            let unit =
+                [("money", "Dollars"), ("tokens", "Tokens"), ("calls", "Calls")].into_iter().find(|it| it.0 == lacks);
+            let controls = html! {
+                label { span { (unit.map_or("Seconds", |it| it.1)) " to add" } input name="amount" inputmode="decimal" required; }
+                button.primary { "Top up" }
+            };
+            (visit.may::<TopUp>(), visit.form("top-up", &[("run", &wait.name), ("lacks", lacks)], controls))
+        }
+        WaitKind::Diverged => {
+            let controls = html! {
+                p.quiet { "Running the code that recorded it just works. Or let changed steps keep their recorded results." }
+                div.row { button { "Try again" } button name="keep" value="yes" { "Keep what was recorded" } }
+            };
+            (visit.may::<Resume>(), visit.form("resume", &about, controls))
+        }
+        WaitKind::Held if onceward_core::charter::is_hold(wait) => {
+            (visit.may::<Release>(), html! { a.button href="/ui/ledger" { "See the ledger's hold" } })
+        }
+        WaitKind::Held | WaitKind::Paused => {
+            (visit.may::<Resume>(), visit.form("resume", &about, html! { button.primary { "Resume" } }))
+        }
+        _ => return html! {},
+    };
+    if may {
+        form
+    } else {
+        html! { p.quiet { "Your key's role cannot deal with this." } }
+    }
+}

@@ -1,0 +1,263 @@
+//! OpenTelemetry spans, by the GenAI conventions, sent as OTLP's JSON over HTTP.
+//!
+//! They are made from a run's entries when it ends, and not by its code, so a replay adds none. A span's id follows from
+//! its entry. The cursor moves once a collector has them, so after a crash it may be sent the same spans again.
+
+use std::time::Duration;
+
+use onceward::host::Host;
+use onceward::operation::{Entries, EventView, Events, Hello, List};
+use onceward::{Entry, Error, Event, Json, Millis, Outcome, Result, Seq};
+use onceward_core::run::CallKind;
+use onceward_core::{Digest, RunId, Timestamp};
+use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{StatusCode, Url};
+use serde_json::json;
+
+use crate::calls::{Call, Calls, messages_in};
+use crate::problem::log;
+
+const CURSOR: &str = "traces";
+const SPANS_AT_ONCE: usize = 256;
+const PAYLOAD_CHARACTERS: usize = 8192;
+
+/// Where to send spans.
+#[derive(Clone)]
+pub struct Collector {
+    url: Url,
+    http: reqwest::Client,
+    payloads: bool,
+}
+
+impl std::fmt::Debug for Collector {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Collector").finish_non_exhaustive()
+    }
+}
+
+impl Collector {
+    /// `headers` is written as in `OTEL_EXPORTER_OTLP_HEADERS`. With `payloads`, spans have arguments and results.
+    pub fn new(endpoint: &str, headers: &str, payloads: bool) -> Result<Self> {
+        let invalid = |why: &str| Error::Invalid(why.to_owned());
+        let base = endpoint.trim_end_matches('/').trim_end_matches("/v1/traces");
+        let url = Url::parse(&format!("{base}/v1/traces")).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let url = url.ok_or_else(|| invalid("the collector's address must be like http://127.0.0.1:4318"))?;
+        let header = |pair: &str| {
+            let (name, value) = pair.split_once('=')?;
+            let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
+            Some((HeaderName::try_from(name.trim()).ok()?, HeaderValue::try_from(value).ok()?))
+        };
+        let headers: Option<HeaderMap> = headers.split(',').filter(|it| !it.trim().is_empty()).map(header).collect();
+        let headers =
+            headers.ok_or_else(|| invalid("OTEL_EXPORTER_OTLP_HEADERS must be like name=value,name=value"))?;
+        let http = reqwest::Client::builder().default_headers(headers).redirect(reqwest::redirect::Policy::none());
+        let http = onceward::http::suited(http.timeout(Duration::from_secs(10)), &url).build();
+        Ok(Self { url, http: http.map_err(|error| invalid(&onceward::http::cause(&error)))?, payloads })
+    }
+
+    /// Has the runs that end from now on be sent, unless an earlier server has left off somewhere.
+    pub(crate) async fn begin(&self, host: &Host) -> Result<()> {
+        let now = host.owner().ask(Events { cursor: None, wait: Millis(0) }).await?.cursor;
+        host.advance(CURSOR, None, now).await.map(drop)
+    }
+
+    /// Sends them, for ever.
+    pub(crate) async fn follow(&self, host: &Host) {
+        let mut failures = 0;
+        loop {
+            let Err(error) = self.send_next(host).await else {
+                failures = 0;
+                continue;
+            };
+            failures += 1;
+            log(&error);
+            tokio::time::sleep(Millis(500).backoff(failures).into()).await;
+        }
+    }
+
+    async fn send_next(&self, host: &Host) -> Result<()> {
+        let mut cursor = host.cursor(CURSOR).await?;
+        for event in host.owner().ask(Events { cursor, wait: Millis(2_000) }).await?.events {
+            match self.send_run(host, &event).await {
+                Ok(()) | Err(Error::Erased(_) | Error::NotFound(_)) => {}
+                // Trying again would not help, and would keep all later runs back.
+                Err(damage @ Error::Tampered { .. }) => log(&damage),
+                Err(error) => return Err(error),
+            }
+            if !host.advance(CURSOR, cursor, event.cursor).await? {
+                break;
+            }
+            cursor = Some(event.cursor);
+        }
+        Ok(())
+    }
+
+    async fn send_run(&self, host: &Host, EventView { notice, .. }: &EventView) -> Result<()> {
+        let Some(id) = notice.data["run"].as_str().filter(|_| ENDINGS.contains(&notice.kind.as_str())) else {
+            return Ok(());
+        };
+        let (session, run) = (host.owner(), RunId::new(id, &onceward::Limits::CEILING)?);
+        let Some(summary) = session.ask(List { id: Some(run.clone()), ..List::newest(1) }).await?.runs.pop() else {
+            return Ok(());
+        };
+        let ledger = session.ask(Hello {}).await?.ledger;
+        let mut trace = Trace::new(ledger, summary.root.unwrap_or(run.clone()), run.clone(), self.payloads);
+        let mut from = Seq(0);
+        while let page @ [.., last] = &session.ask(Entries { run: run.clone(), from, limit: 500 }).await?[..] {
+            for entry in page {
+                if entry.event.kind() == notice.kind && entry.time >= notice.timestamp.0 {
+                    return self.post(&trace.finish(&summary.agent, entry)).await;
+                }
+                trace.see(entry);
+            }
+            from = last.seq.next();
+        }
+        Ok(())
+    }
+
+    async fn post(&self, spans: &[Json]) -> Result<()> {
+        let service = std::env::var("OTEL_SERVICE_NAME").unwrap_or("onceward".to_owned());
+        let resource = json!({"attributes": attributes([("service.name", service.into())])});
+        for spans in spans.chunks(SPANS_AT_ONCE) {
+            let scope = json!({"scope": {"name": "onceward", "version": env!("CARGO_PKG_VERSION")}, "spans": spans});
+            let body = json!({"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}).to_string();
+            let sent =
+                self.http.post(self.url.clone()).header(CONTENT_TYPE, "application/json").body(body).send().await;
+            let trouble = |why: &dyn std::fmt::Display| Error::Invalid(format!("the collector took no spans: {why}"));
+            match sent.map_err(|error| trouble(&onceward::http::cause(&error.without_url())))?.status() {
+                status if status.is_success() => {}
+                status @ (StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE) => log(&trouble(&status)),
+                status => return Err(trouble(&status)),
+            }
+        }
+        Ok(())
+    }
+}
+
+const ENDINGS: [&str; 3] = ["run.completed", "run.failed", "run.cancelled"];
+
+fn attributes(all: impl IntoIterator<Item = (&'static str, Json)>) -> Json {
+    let attribute = |(key, value): (_, Json)| match value {
+        Json::Null => None,
+        Json::Number(number) if number.is_u64() => Some(json!({"key": key, "value": {"intValue": number.to_string()}})),
+        Json::Number(number) => Some(json!({"key": key, "value": {"doubleValue": number}})),
+        text => Some(json!({"key": key, "value": {"stringValue": text}})),
+    };
+    all.into_iter().filter_map(attribute).collect()
+}
+
+/// The spans of one stretch of a run: from its start, its fork or its last ending, to the next ending.
+struct Trace {
+    ledger: String,
+    root: RunId,
+    run: RunId,
+    payloads: bool,
+    parent: Option<RunId>,
+    /// Whether an earlier stretch has had the run's own span.
+    has_ended: bool,
+    /// The entry that the stretch began with, and its time.
+    began: (Seq, Timestamp),
+    calls: Calls,
+}
+
+impl Trace {
+    fn new(ledger: String, root: RunId, run: RunId, payloads: bool) -> Self {
+        let (parent, has_ended, began, calls) = Default::default();
+        Self { ledger, root, run, payloads, parent, has_ended, began, calls }
+    }
+
+    fn see(&mut self, entry: &Entry) {
+        match &entry.event {
+            Event::RunStarted { descent, .. } => {
+                self.parent = descent.as_ref().and_then(|it| it.ancestors.last().cloned())
+            }
+            Event::RunForked { .. } => (self.parent, self.has_ended) = (None, false),
+            ending if ENDINGS.contains(&ending.kind()) => self.has_ended = true,
+            _ => {
+                self.calls.see(entry);
+                return;
+            }
+        }
+        self.began = (entry.seq, entry.time);
+        for call in self.calls.all.values_mut() {
+            (call.began, call.latest.1, call.attempts, call.cost) = (entry.time, "", 0, Default::default());
+        }
+    }
+
+    fn id(&self, run: &RunId, part: impl std::fmt::Display, digits: usize) -> String {
+        format!("{:.digits$}", Digest::of(format!("{} {part} {run}", self.ledger).as_bytes()).to_string())
+    }
+
+    fn finish(&self, agent: &str, ending: &Entry) -> Vec<Json> {
+        let own = self.id(&self.run, if self.has_ended { self.began.0.to_string() } else { "run".to_owned() }, 16);
+        let error = match &ending.event {
+            Event::RunFailed { error } => Some(error.class.as_str()),
+            Event::RunCancelled { .. } => Some("cancelled"),
+            _ => None,
+        };
+        let about = vec![("gen_ai.operation.name", "invoke_agent".into()), ("gen_ai.agent.name", agent.into())];
+        let mut whole = self.span(&format!("invoke_agent {agent}"), (self.began.1, ending.time), error, about);
+        whole["spanId"] = own.as_str().into();
+        whole["parentSpanId"] = self.parent.as_ref().map(|it| self.id(it, "run", 16)).unwrap_or_default().into();
+        let calls = self.calls.all.iter().filter(|(_, call)| !call.latest.1.is_empty()).map(|(seq, call)| {
+            let mut span = self.of_call(call);
+            span["spanId"] = self.id(&self.run, format_args!("{}/{seq}", self.began.0), 16).into();
+            span["parentSpanId"] = own.as_str().into();
+            span
+        });
+        calls.chain([whole]).collect()
+    }
+
+    fn of_call(&self, call: &Call) -> Json {
+        let (args, name) = (call.args(), call.name());
+        let (result, error) = match &call.outcome {
+            Some(Outcome::Error(error)) => (None, Some(error.class.as_str())),
+            Some(Outcome::Result(result)) => (result.plain().ok(), None),
+            None => (None, None),
+        };
+        let shown = |json: Option<&Json>| -> Json {
+            json.filter(|_| self.payloads).map(|json| onceward_core::text::clipped(json, PAYLOAD_CHARACTERS)).into()
+        };
+        let (given, got) = (shown(Some(&args)), shown(result.as_ref()));
+        let (title, mut about) = match call.kind() {
+            CallKind::Step if messages_in(&args, 2).is_some() => {
+                let model = args["model"].as_str().or(args[0]["model"].as_str());
+                let about = vec![("gen_ai.operation.name", "chat".into()), ("gen_ai.request.model", model.into())];
+                (format!("chat {}", model.unwrap_or(name)), about)
+            }
+            CallKind::Step | CallKind::Effect => {
+                let about = vec![("gen_ai.operation.name", "execute_tool".into()), ("gen_ai.tool.name", name.into())];
+                (format!("execute_tool {name}"), about)
+            }
+            kind => (format!("{kind} {name}"), Vec::new()),
+        };
+        about.extend(match title.starts_with("execute_tool") {
+            true => [("gen_ai.tool.call.arguments", given), ("gen_ai.tool.call.result", got)],
+            false => [("onceward.args", given), ("onceward.result", got)],
+        });
+        about.extend([
+            ("onceward.kind", call.kind().to_string().into()),
+            ("onceward.attempts", call.attempts.into()),
+            ("onceward.cost.tokens", call.cost.tokens.into()),
+            ("onceward.cost.usd", call.cost.usd.to_string().parse::<f64>().ok().into()),
+        ]);
+        self.span(&title, (call.began, call.latest.0), error, about)
+    }
+
+    fn span(
+        &self,
+        name: &str,
+        (began, ended): (Timestamp, Timestamp),
+        error: Option<&str>,
+        mut about: Vec<(&'static str, Json)>,
+    ) -> Json {
+        const INTERNAL: u8 = 1;
+        const ERROR: u8 = 2;
+        about.extend([("gen_ai.conversation.id", self.run.as_str().into()), ("error.type", error.into())]);
+        json!({
+            "traceId": self.id(&self.root, "trace", 32), "name": name, "kind": INTERNAL,
+            "startTimeUnixNano": format!("{}000000", began.0), "endTimeUnixNano": format!("{}000000", ended.0),
+            "attributes": attributes(about), "status": {"code": error.map_or(0, |_| ERROR)},
+        })
+    }
+}
