@@ -24,7 +24,7 @@ export function perform<T>(
   work: (call: Call) => Promise<T>,
   isShielded = false,
 ): Promise<T> {
-  if (here.cancellation?.given) return Promise.reject(here.cancellation.given.reason);
+  if (here.cancellation?.given) return unlessStopped(here.cancellation.given.reason);
   let call: Call;
   try {
     call = open();
@@ -35,7 +35,7 @@ export function perform<T>(
     const leave = here.cancellation?.listen((reason) => {
       call.cancel();
       if (!isShielded) call.close();
-      reject(reason);
+      if (!(reason instanceof Stopped)) reject(reason);
     });
     // The agent's other branches run until they wait. Closing the call then lets the next outcome come.
     const end = (deliver: () => void): void =>

@@ -44,7 +44,7 @@ export class Cancellation {
 export class Drive {
   readonly store: Store;
   readonly causes = new Causes();
-  /** Aborts the steps that are still executing when the drive ends. */
+  /** Aborts the steps and lookups that are still executing when the drive ends. */
   readonly ending = new Cancellation();
   fatal: Error | undefined;
 
@@ -122,6 +122,7 @@ export function scope<T>(name: string, body: () => T): T {
 /** Lets `body` make calls in the current run from wherever it is called, such as an emitter's listener. */
 export function bind<A extends unknown[], R>(body: (...args: A) => R): (...args: A) => R {
   const where = context.getStore() ?? inAgent("bind");
+  callable("what is bound", body);
   return (...args) => context.run(where, body, ...args);
 }
 

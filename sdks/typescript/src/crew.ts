@@ -27,7 +27,7 @@ export class Crew implements Host {
 
   async run(agent: AnyAgent, input: unknown): Promise<unknown> {
     const outer = context.getStore()?.drive;
-    if (outer?.store === this.store && outer.driver.run === this.id) {
+    if (outer?.store === this.store && outer.driver.run === this.id && !outer.ending.given) {
       throw new Invalid(`run ${this.id} was run from inside itself, and would wait for itself for ever`);
     }
     try {

@@ -17,14 +17,17 @@ export interface Ending {
 /** Throws if the run has not ended: `Waiting`, `LeaseLost`, or whatever else halted its driver. */
 export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?: AbortSignal): Promise<Ending> {
   const held = new Drive(host, driver);
-  const stop = (): void => driver.stop();
+  // At once, as a step that listens to the same signal is about to throw.
+  const stop = (): void => {
+    driver.stop();
+    held.ending.cancel(new DOMException("the run has stopped here", "AbortError"));
+  };
   signal?.addEventListener("abort", stop);
   try {
     const ending = signal?.aborted ? undefined : await Promise.race([callAgent(held, agent), driver.halted()]);
     if (ending) return await driver.finish(ending.outcome).then(() => ending);
     if (held.fatal) driver.blame(String(held.fatal));
-    driver.stop();
-    held.ending.cancel(new DOMException("the run has stopped here", "AbortError"));
+    stop();
     return await driver.release();
   } catch (reason) {
     throw held.fatal ?? (reason instanceof Stopped && signal?.aborted ? signal.reason : reason);

@@ -3,7 +3,7 @@
 import { perform } from "./call.js";
 import { context, type Drive, inAgent } from "./context.js";
 import { Invalid } from "./errors.js";
-import { CALL_OPTIONS, type CallOptions, Definition, type Finding } from "./invocation.js";
+import { type Body, CALL_OPTIONS, type CallOptions, Definition, type Finding, type Result } from "./invocation.js";
 import { native } from "./native.js";
 import { callable, millis, only, refuse, text } from "./options.js";
 import { read } from "./values.js";
@@ -22,7 +22,9 @@ export interface EffectOptions<A extends unknown[], R> extends CallOptions<A> {
 }
 
 /** It happened, and the agent gets this result. */
-export function happened<T>(result: T): Finding<T> {
+export function happened(): Finding<undefined>;
+export function happened<T>(result: T): Finding<T>;
+export function happened(result?: unknown): Finding {
   return { happened: true, result };
 }
 
@@ -48,11 +50,11 @@ const undos = new Map<string, Map<string, Undo>>();
  * A crash or an undeclared error leaves the effect in doubt. It is then attempted again only as `keyed` or `lookup`
  * allow. With neither, the run waits for a person to settle it.
  */
-export function effect<A extends unknown[], R>(
+export function effect<F extends Body>(
   name: string,
-  body: (...args: A) => R,
-  options: NoInfer<EffectOptions<A, Awaited<R>>> = {},
-): (...args: A) => Promise<Awaited<R>> {
+  body: F,
+  options: EffectOptions<Parameters<F>, Result<F>> = {},
+): (...args: Parameters<F>) => Promise<Result<F>> {
   const names = ["keyed", "lookup", "once", "approval", "undo"] as const;
   const { keyed, lookup, once, approval = false, undo } = only("an effect", options, [...CALL_OPTIONS, ...names]);
   for (const [option, given] of Object.entries({ lookup, once, undo }))
@@ -65,13 +67,13 @@ export function effect<A extends unknown[], R>(
     const guarded = (effects.has(undo) ? undo : effect(`undo ${name}`, undo)) as Undo;
     undos.set(name, (undos.get(name) ?? new Map<string, Undo>()).set(`${String(body)} ${String(undo)}`, guarded));
   }
-  const guarded = async (...args: A): Promise<Awaited<R>> => {
+  const guarded = async (...args: Parameters<F>): Promise<Result<F>> => {
     const here = inAgent(name);
     const key = once && text(`the once key of ${name}`, once(...args));
     if (key === "") throw new Invalid(`the once key of ${name} is empty`);
     const asks = typeof approval === "function" ? approval(...args) : approval;
     if (typeof asks !== "boolean") refuse(`the approval of ${name}`, "true or false", asks);
-    return (await definition.call(here, args, key || asks ? { once: key, approval: asks } : undefined)) as Awaited<R>;
+    return (await definition.call(here, args, key || asks ? { once: key, approval: asks } : undefined)) as Result<F>;
   };
   effects.add(guarded);
   return guarded;

@@ -122,6 +122,11 @@ export class Retry extends Error {
 /** The driver has halted, or has withdrawn a call. No agent sees this: its promise just never settles. */
 export class Stopped extends Error {}
 
+/** Why the losers of a `first` are given up. Only the signals of their steps show it. */
+export class Withdrawn extends Stopped {
+  override name = "AbortError";
+}
+
 /** Another process has taken the run over, or it has gone to sleep. This one opens it again. */
 export class LeaseLost extends Error {}
 

@@ -23,14 +23,33 @@ interface Parts {
 
 const SHOWN_CHARACTERS = 4000;
 const KEPT_CHARACTERS = 1_000_000;
-const BUILT_IN = [Retry, AggregateError, EvalError, RangeError, ReferenceError, SyntaxError, TypeError, URIError];
+const BUILT_IN = [
+  Retry,
+  DOMException,
+  AggregateError,
+  EvalError,
+  RangeError,
+  ReferenceError,
+  SyntaxError,
+  TypeError,
+  URIError,
+];
 
 function nameOf(type: { name: string }): string {
   const own = Object.entries(OWN).find(([, it]) => it === type);
   return own ? `onceward.${own[0]}` : type.name;
 }
 
+/** Never throws, or an agent could catch that, and take an effect in doubt for one that has failed. */
 export function encodeError(store: Store, error: unknown, steps: number[] = []): Failure {
+  try {
+    return described(store, error, steps);
+  } catch {
+    return described(store, new Error("what was thrown cannot be read"), steps);
+  }
+}
+
+function described(store: Store, error: unknown, steps: number[]): Failure {
   const encoded = (value: unknown): string | undefined => {
     try {
       return store.encode(value, "");
@@ -53,9 +72,10 @@ export function encodeError(store: Store, error: unknown, steps: number[] = []):
     classes.push(nameOf(it.constructor));
   }
   const [name, message] = [String(error.name), String(error.message).slice(0, KEPT_CHARACTERS)];
-  const own = Object.entries(error).filter(
-    ([key, it]) => !["name", "message", "stack"].includes(key) && encoded([[it]]),
-  );
+  const own = Object.entries(Object.getOwnPropertyDescriptors(error))
+    .filter(([key, it]) => it.enumerable && "value" in it && !["name", "message", "stack"].includes(key))
+    .map(([key, it]): [string, unknown] => [key, it.value])
+    .filter(([, it]) => encoded([[it]]));
   const [least, shown] = [{ classes, name, message }, name === "Error" ? error.constructor.name || name : name];
   return failure(shown, message, { ...least, properties: Object.fromEntries(own) }, least);
 }
@@ -68,11 +88,20 @@ export function decodeError(failure: Failure, listed: readonly ErrorClass[], cau
   if (!Array.isArray(parts.classes)) return new Failed(`${failure.name}: ${failure.message}`);
   const known = [...listed, ...Object.values(OWN), ...BUILT_IN];
   const type = parts.classes.map((name) => known.find((it) => nameOf(it) === name)).find(Boolean) ?? Error;
-  const error = Reflect.construct(Error, [parts.message, cause === undefined ? {} : { cause }], type) as Error;
+  const error = blank(type, parts);
+  if (cause !== undefined) Object.defineProperty(error, "cause", { value: cause, writable: true, configurable: true });
   for (const [key, value] of Object.entries({ name: parts.name, ...parts.properties })) {
     Object.defineProperty(error, key, { value, writable: true, configurable: true, enumerable: key !== "name" });
   }
   return error;
+}
+
+/** Two of the built-in classes work only if their own constructors have run. */
+function blank(type: ErrorClass, { name, message }: Parts): Error {
+  const is = (base: ErrorClass): boolean => type === base || type.prototype instanceof base;
+  if (is(DOMException)) return Reflect.construct(DOMException, [message, name], type) as Error;
+  if (is(AggregateError)) return Reflect.construct(AggregateError, [[], message], type) as Error;
+  return Reflect.construct(Error, [message], type) as Error;
 }
 
 /** The message of an `Invalid`. Any other error is thrown on. */

@@ -3,10 +3,10 @@
 import { answer, perform } from "./call.js";
 import { context, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
-import { Invalid, Retry } from "./errors.js";
+import { Invalid, Retry, Stopped } from "./errors.js";
 import { encodeError, type ErrorClass, refusal } from "./failures.js";
 import { type Call, type Declared, native, type Next, type Op, type Terms } from "./native.js";
-import { callable, count, millis, refuse, text } from "./options.js";
+import { callable, count, millis, only, refuse, text } from "./options.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
 export interface Breaker {
@@ -51,6 +51,12 @@ export const CALL_OPTIONS = [
   "maxRepeats",
 ] as const;
 
+/** Any function. Under this bound, a parameter with a default value gets the type of that value. */
+export type Body = (...args: never[]) => unknown;
+
+/** What a call of `F` comes to. */
+export type Result<F extends Body> = Awaited<ReturnType<F>>;
+
 /** What a lookup or a person can say about an effect in doubt. */
 export type Finding<T = unknown> =
   { readonly happened: true; readonly result: T } | { readonly happened: false | undefined };
@@ -87,8 +93,10 @@ export class Definition<A extends unknown[]> {
     const failing = isTest ? [] : classes("fails", fails as ErrorClass[]);
     this.fails = isTest ? fails : (error) => failing.some((it) => error instanceof it);
     this.errors = [...failing, ...classes("errors", options.errors)];
-    if (!Array.isArray(ignore) || !ignore.every(Number.isInteger)) refuse("ignore", "an array of positions", ignore);
+    if (!Array.isArray(ignore) || !ignore.every((it: number) => Number.isInteger(it) && it >= 0))
+      refuse("ignore", "an array of positions", ignore);
     const breaker = typeof options.breaker === "string" ? { name: options.breaker } : options.breaker;
+    if (breaker !== undefined) only("a breaker", breaker, ["name", "failures", "cooldown"]);
     this.#declared = {
       ...declared,
       retries: count("retries", options.retries),
@@ -177,9 +185,11 @@ class Invocation<A extends unknown[]> {
           const timer = setTimeout(late, Math.min(timeout, LONGEST_TIMER));
           undo.push(() => clearTimeout(timer));
         }
-        if (where.key === undefined) undo.push(this.here.cancellation?.listen(abort), where.drive.ending.listen(abort));
-        if (!mustEnd && (where.drive.ending.given || (where.key === undefined && this.here.cancellation?.given)))
-          return;
+        const cancellation = where.key === undefined ? this.here.cancellation : undefined;
+        if (!mustEnd) {
+          undo.push(cancellation?.listen(abort), where.drive.ending.listen(abort));
+          if (cancellation?.given || where.drive.ending.given) return;
+        }
         Promise.resolve(context.run(where, body)).then(resolve, reject);
       });
     } finally {
@@ -192,12 +202,22 @@ class Invocation<A extends unknown[]> {
     const [{ drive }, { name, body }] = [this.here, this.definition];
     let [result, threw]: [unknown, boolean] = [undefined, false];
     this.#original = undefined;
+    if (key !== undefined && this.#hasChanged()) {
+      // What would be sent is not what was recorded, or approved.
+      const refused = new Invalid(
+        `an argument of ${name} changed after it was called, so it was not made; give it a copy`,
+      );
+      drive.abort(refused);
+      return call.retry(encodeError(drive.store, refused), 0);
+    }
     try {
       result = await this.#attempt(new InCall(drive, name, key, call), () => body(...this.args), key !== undefined);
     } catch (error) {
       [this.#original, threw] = [error, true];
     }
-    if (this.#recorded.some((it) => typeof it === "object") && hasChanged(this.here, this.#recorded, this.encoded)) {
+    // A step that was cut short has not failed. The next drive executes it again.
+    if (threw && key === undefined && drive.ending.given) throw new Stopped();
+    if (this.#hasChanged()) {
       if (key === undefined) return call.unrecordable(changedInPlace(name));
       // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
       drive.abort(new Invalid(`${changedInPlace(name)}. Its outcome is on record; the run can go on`));
@@ -211,6 +231,10 @@ class Invocation<A extends unknown[]> {
       return call.unrecordable(error instanceof Invalid ? error.message : `the result of ${name} cannot be read`);
     }
     return call.returned(encoded);
+  }
+
+  #hasChanged(): boolean {
+    return this.#recorded.some((it) => typeof it === "object") && hasChanged(this.here, this.#recorded, this.encoded);
   }
 
   #threw(call: Call, error: unknown): Op<Next> {
@@ -241,6 +265,7 @@ class Invocation<A extends unknown[]> {
       if (found.happened === true) result = drive.store.encode(found.result, "its result");
       isSure = found.happened === false;
     } catch (trouble) {
+      if (drive.ending.given) throw new Stopped();
       drive.host.log(`the lookup of ${name} could not tell what happened`, trouble);
     }
     return call.lookedUp(isSure, result);

@@ -24,6 +24,8 @@ export function done(result?: unknown): Done<unknown> {
   return new Done(result);
 }
 
+type ResultOf<R> = R extends Done<infer T> ? T : never;
+
 export interface LoopOptions<S> {
   /** What the loop is recorded as: "loop" by default. */
   readonly name?: string;
@@ -47,13 +49,14 @@ export interface LoopOptions<S> {
 /**
  * Calls `turn(state)` until it returns `done(result)`, checkpointing each state that it returns.
  *
- * A resumed run starts at the last checkpoint, and replays only the unfinished turn.
+ * A resumed run starts at the last checkpoint, and replays only the unfinished turn. The first state gives the type of
+ * all, so say where that is wider than it looks: `null as string | null`.
  */
-export async function loop<S, T>(
-  turn: (state: S) => NoInfer<S> | Done<T> | Promise<NoInfer<S> | Done<T>>,
+export async function loop<S, R extends S | Done<unknown>>(
+  turn: (state: S) => R | Promise<R>,
   state: S,
   options: NoInfer<LoopOptions<S>> = {},
-): Promise<T> {
+): Promise<ResultOf<R>> {
   const here = inAgent("loop");
   const turns = new Turns(here, callable("a turn", turn), options);
   const first = here.drive.store.encode(state, turns.what);
@@ -64,7 +67,7 @@ export async function loop<S, T>(
   const open = (): Call => here.drive.driver.call(here.place, terms, turns.name, first);
   return perform(here, open, async (call) => {
     try {
-      return (await turns.take(call)) as T;
+      return (await turns.take(call)) as ResultOf<R>;
     } catch (error) {
       if (!(error instanceof Stopped)) await call.raising();
       throw error;

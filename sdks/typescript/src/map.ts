@@ -2,7 +2,7 @@
 
 import { perform } from "./call.js";
 import { Cancellation, context, type InAgent, inAgent } from "./context.js";
-import { Invalid, Stopped } from "./errors.js";
+import { Invalid, Stopped, Withdrawn } from "./errors.js";
 import { changedInPlace, hasChanged } from "./invocation.js";
 import { type Call, native, type Place } from "./native.js";
 import { callable, count, only, refuse, text } from "./options.js";
@@ -51,6 +51,7 @@ export async function map<I, T>(
   const { limit = 8, name = "map" } = only("a map", options, ["limit", "name"]);
   callable("a map's body", body);
   count("limit", limit, 1);
+  if (typeof items?.[Symbol.iterator] !== "function") refuse("a map's items", "an array, or other iterable", items);
   const [{ store, driver, causes }, all] = [here.drive, [...items]];
   const encoded = store.encode(all, `the items of ${text("a map's name", name)}`);
   const resultOf = async (item: I): Promise<unknown> => {
@@ -89,7 +90,7 @@ export type Winner<B extends (() => unknown)[]> = {
  * Calls each of `branches`, until one returns or throws.
  *
  * The winner is recorded, and the others are withdrawn: their questions close, a signal that one took can be received
- * again, and they begin nothing new. An effect that one has begun is waited for.
+ * again, and their calls never settle. An effect that one has begun is waited for.
  */
 export async function first<B extends (() => unknown)[]>(...branches: B): Promise<Winner<B>> {
   const here = inAgent("first");
@@ -122,6 +123,6 @@ async function race(here: InAgent, call: Call, branches: (() => unknown)[]): Pro
     });
   } finally {
     leave?.();
-    cancellation.cancel(new DOMException("another branch won", "AbortError"));
+    cancellation.cancel(new Withdrawn("another branch won"));
   }
 }

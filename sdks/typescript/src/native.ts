@@ -2,6 +2,7 @@
 
 import { createRequire } from "node:module";
 import { fromCode } from "./errors.js";
+import { optionalSignal } from "./options.js";
 
 /** Work that has begun, and may have finished. */
 export type Op<T> = T | Promise<T>;
@@ -218,7 +219,7 @@ export const native = loaded as unknown as Native;
 
 /** Waits for an operation that may take for ever, unless `signal` aborts first. */
 export async function abortable<T>(signal: AbortSignal | undefined, work: (abort: Abort) => Promise<T>): Promise<T> {
-  signal?.throwIfAborted();
+  optionalSignal(signal)?.throwIfAborted();
   const abort = new native.Abort();
   const fire = (): void => abort.fire();
   signal?.addEventListener("abort", fire);

@@ -30,6 +30,10 @@ export function callable<T>(option: string, value: T): T {
   return typeof value === "function" ? value : refuse(option, "a function", value);
 }
 
+export function optionalSignal(signal: AbortSignal | undefined): AbortSignal | undefined {
+  return signal === undefined || signal instanceof AbortSignal ? signal : refuse("signal", "an AbortSignal", signal);
+}
+
 export function choice<T>(option: string, value: T | undefined, choices: readonly [T, ...T[]]): T {
   if (value === undefined) return choices[0];
   return choices.includes(value) ? value : refuse(option, choices.map((it) => inspect(it)).join(" or "), value);

@@ -27,6 +27,7 @@ export function receive<T = unknown>(name: string, options: WaitOptions<T> = {})
 /** Waits for `span` milliseconds from when this was first called, or until a time, however many restarts that takes. */
 export async function sleep(span: number | Date): Promise<void> {
   if (span instanceof Date) {
+    if (Number.isNaN(span.getTime())) refuse("the time to sleep until", "a valid Date", span);
     const timeout = Math.max(span.getTime() - inAgent("sleep").drive.driver.now(), 0);
     await wait("timer", "sleep", { until: span }, { timeout });
   } else {

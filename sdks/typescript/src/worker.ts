@@ -5,7 +5,7 @@ import type { Host } from "./context.js";
 import { drive } from "./drive.js";
 import { Cancelled, Invalid, LeaseLost, Stopped, Waiting } from "./errors.js";
 import type { Driver, Shift, Worker } from "./native.js";
-import { count, millis, only, text } from "./options.js";
+import { count, millis, only, optionalSignal, text } from "./options.js";
 
 export interface WorkOptions {
   /** Where to take runs from. By default, each agent's own queue. */
@@ -34,7 +34,7 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
     concurrency: count("concurrency", options.concurrency),
     drain: millis("drain", options.drain),
   };
-  if (signal?.aborted) return;
+  if (optionalSignal(signal)?.aborted) return;
   const starting = host.store.native.worker(shift);
   const stop = (): void => {
     unlisten();

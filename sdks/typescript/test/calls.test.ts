@@ -1,6 +1,6 @@
 // What can be done inside a run, beyond the scenarios of the other files.
 
-import { EventEmitter } from "node:events";
+import { EventEmitter, once } from "node:events";
 import { readFile, writeFile } from "node:fs/promises";
 import { setTimeout as nap } from "node:timers/promises";
 import * as ow from "onceward";
@@ -75,6 +75,84 @@ test("a signal gives up a step on the record, and lets an effect finish", async 
     ["enough", "enough"],
     ["thinking", "paid"],
   ]);
+});
+
+test.for(["its own signal", "the run's"])("a step that is stopped through %s has not failed", async (which, { rt }) => {
+  const stopping = new AbortController();
+  const think = ow.step("think", async () => {
+    if (stopping.signal.aborted) return "thought";
+    await aborted(which === "the run's" ? stopping.signal : ow.abortSignal());
+    throw new Error("cut short");
+  });
+  // The run's lease is held until this has ended.
+  const pay = ow.effect("pay", () => nap(20).then(() => (stopping.abort("stop"), nap(50, "paid"))));
+  const agent = agentOf(() => Promise.all([think(), pay()]));
+  await expect(rt.run("r", agent, undefined, { signal: stopping.signal })).rejects.toBe("stop");
+  expect(await rt.run("r", agent)).toEqual(["thought", "paid"]);
+});
+
+test("a lookup is aborted when its run stops", async ({ rt }) => {
+  const stopping = new AbortController();
+  let signal;
+  const lookup = () => ((signal = ow.abortSignal()), stopping.abort("stop"), new Promise<never>(() => {}));
+  const agent = agentOf(ow.effect("pay", () => Promise.reject(new Error("no reply")), { lookup, backoff: 1 }));
+  await expect(rt.run("r", agent, undefined, { signal: stopping.signal })).rejects.toBe("stop");
+  expect(signal.aborted).toBe(true);
+});
+
+test("an effect is not made with an argument that has changed since it was called", async ({ rt }) => {
+  const sent = [];
+  const send = ow.effect("send", ({ to }) => sent.push(to), { backoff: 1 });
+  const reusing = agentOf(() => {
+    const mail = { to: "Ann" };
+    const sending = send(mail);
+    mail.to = "Bob";
+    return sending;
+  });
+  await expect(rt.run("r", reusing)).rejects.toThrow(/changed after it was called/);
+  const mended = agentOf(() => send({ to: "Ann" }));
+  expect([await rt.run("r", mended), sent]).toEqual([1, ["Ann"]]);
+});
+
+test("an effect whose error cannot be read is in doubt, and the agent catches nothing", async ({ rt }) => {
+  let tries = 0;
+  const unreadable = Object.assign(new Error(), { message: Object.create(null) });
+  const pay = ow.effect("pay", () => (tries++, Promise.reject(unreadable)));
+  const agent = agentOf(() => pay().catch(() => pay()));
+  expect([await waitsOf(rt.run("r", agent)), tries]).toMatchObject([[{ kind: "doubt" }], 1]);
+});
+
+test("built-in errors come back in working order", async ({ rt }) => {
+  const late = ow.step("late", () => aborted(), { timeout: 1 });
+  const none = ow.step("none", () => Promise.any([]));
+  const agent = agentOf(async () => {
+    const [timeout, many] = [await late().catch((it) => it), await none().catch((it) => it)];
+    return [timeout instanceof DOMException, timeout.name, timeout.code, many.errors];
+  });
+  expect(await rt.run("r", agent)).toEqual([true, "TimeoutError", DOMException.TIMEOUT_ERR, []]);
+});
+
+test("a callback that a step has left behind can resume the run", async ({ rt }) => {
+  const bell = new EventEmitter();
+  const resume = () =>
+    rt
+      .get("r")
+      .signal("go", 7)
+      .then(() => rt.run("r", agent));
+  let resumed;
+  const listen = ow.step("listen", () => void (resumed = once(bell, "ring").then(resume)));
+  const agent = agentOf(() => listen().then(() => ow.receive("go")));
+  await waitsOf(rt.run("r", agent));
+  bell.emit("ring");
+  expect(await resumed).toBe(7);
+});
+
+test("a loser of first cannot catch its withdrawal", async ({ rt }) => {
+  let [caught, signal] = [0, undefined];
+  const poll = ow.step("poll", () => aborted((signal = ow.abortSignal())));
+  const quick = ow.step("quick", () => eventually(() => signal));
+  const agent = agentOf(() => ow.first(quick, () => poll().catch(() => caught++)));
+  expect([(await rt.run("r", agent)).position, caught, signal.reason.name]).toEqual([0, 0, "AbortError"]);
 });
 
 test("first withdraws the losers, and has the same winner on a replay", async ({ rt }) => {
@@ -329,6 +407,12 @@ test("mistakes are named", async ({ rt }) => {
   expect(() => ow.effect("pay", () => {}, { aproval: true })).toThrow(/no option 'aproval'/);
   expect(() => ow.step("think", () => {}, { retries: -1 })).toThrow(/retries must be a whole number/);
   expect(() => ow.effect("pay", () => {}, { fails: RangeError })).toThrow(/fails must be an array/);
+  expect(() => ow.step("think", () => {}, { breaker: { name: "a", cooldwn: 1 } })).toThrow(/no option 'cooldwn'/);
+  expect(() => ow.step("think", () => {}, { ignore: [-1] })).toThrow(/ignore must be/);
+  const [idle, signal] = [agentOf(() => {}), new AbortController()];
+  await expect(rt.run("e", idle, undefined, { signal })).rejects.toThrow(/must be an AbortSignal/);
+  await expect(rt.work([idle], { signal })).rejects.toThrow(/must be an AbortSignal/);
+  await expect(ow.sleep(new Date(NaN))).rejects.toThrow(/a valid Date/);
   await expect(ow.step("think", () => 1)()).rejects.toThrow(/outside a run/);
   await expect(rt.run("a", agentOf(ow.step("think", () => ow.ask("x"))))).rejects.toThrow(/inside think/);
   await expect(

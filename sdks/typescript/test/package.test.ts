@@ -9,7 +9,9 @@ test.concurrent("the crash test passes the example", { timeout: 180_000 }, async
   cpSync(join(PACKAGE, "examples/refunds.ts"), join(stage.folder, "refunds.mts"));
   const check = ["--reset", "rm -rf bank", "--check", "node refunds.mts audit"];
   const { ended } = stage.spawn(process.execPath, [COMMAND, "crashtest", ...check, "--", "node", "refunds.mts"]);
-  expect(await ended(expect.stringContaining("its effects really fire"))).toMatch(/Killed at (\d+) of \1 points, and recovered at \1/);
+  expect(await ended(expect.stringContaining("its effects really fire"))).toMatch(
+    /Killed at (\d+) of \1 points, and recovered at \1/,
+  );
 });
 
 test.concurrent("a Python parent spawns a TypeScript child, and values cross both ways", async ({ stage }) => {
@@ -64,6 +66,30 @@ test.concurrent("a worker thread can run an agent, and be ended in the middle of
     }
     await drive(() => think());`);
   expect(await stage.run()).toEqual({ result: true });
+});
+
+test.concurrent("a user's types are inferred under tsc --strict", async ({ stage }) => {
+  stage.write(
+    "user.mts",
+    `import * as ow from "onceward";
+    type Same<A, B> = (<T>() => T extends A ? 1 : 2) extends <T>() => T extends B ? 1 : 2 ? [] : [never];
+    declare const is: <B>() => <A>(value: A, ...proof: Same<A, B>) => void;
+    export const think = ow.step("think", async (text: string, more = 3) => text.length + more, { cost: (text) => text.length });
+    export const mail = ow.effect("mail", async (to: string) => {}, { once: (to) => to, lookup: () => ow.happened() });
+    export const child = ow.agent("child", () => think("a"));
+    is<number>()(await ow.join(await ow.spawn(child)));
+    is<string | number>()(await ow.loop(async (n) => (n > 9 ? ow.done(n) : n > 3 ? ow.done("few") : n + 1), 0));
+    is<string>()(await ow.loop(async (last) => (last ? ow.done(last) : "next"), null as string | null));
+    // @ts-expect-error A turn must return a state.
+    await ow.loop((n) => (n > 3 ? ow.done() : "next"), 0);
+    // @ts-expect-error So must the first be one.
+    await ow.loop((n: number) => ow.done(n), "0");
+    const won = await ow.first(() => think("a"), () => mail("b"));
+    if (won.position === 0) is<number>()(won.value);`,
+  );
+  const tsc = [join(PACKAGE, "node_modules/typescript/bin/tsc"), "--strict", "--declaration", "--noEmit"];
+  const target = ["--module", "nodenext", "--types", "node", "--typeRoots", join(PACKAGE, "node_modules/@types")];
+  expect(await stage.spawn(process.execPath, [...tsc, ...target, "user.mts"]).ended()).toBe("");
 });
 
 const pages = globSync(join(PACKAGE, "../../docs/*.md")).map((it) => readFileSync(it, "utf8"));
