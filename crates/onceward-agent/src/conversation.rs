@@ -209,10 +209,7 @@ impl Conversation<'_> {
             Ok(replied) => replied,
             Err(trouble) => {
                 let why = self.troupe.file.secrets.hide(trouble.why);
-                trouble
-                    .is_free
-                    .then(|| onceward::spend(Usage { usd: Some(Usd::ZERO), tokens: Some(0) }))
-                    .transpose()?;
+                trouble.is_free.then(|| onceward::spend(Usage::new(Some(Usd::ZERO), Some(0)))).transpose()?;
                 trouble.may_pass.then(|| show(Activity::Setback(&why)));
                 return Err(if trouble.may_pass {
                     Fault::retry_because(why).after(trouble.retry_after)

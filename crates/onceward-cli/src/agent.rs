@@ -14,6 +14,7 @@ use crate::signals;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// The agent's TOML file
+    #[arg(value_parser = crate::words::path)]
     pub(crate) file: PathBuf,
     /// What it is to do. It may be left out to resume a run by its id
     #[arg(required_unless_present = "id")]
@@ -124,11 +125,10 @@ impl Screen {
                 write!(stdout(), "{}", inert_lines(text)).and_then(|()| stdout().flush())
             }
             Activity::Setback(why) => self.aside(format_args!("{why}; trying again")),
-            Activity::Replied(Usage { usd, tokens }) => {
-                self.spent =
-                    self.spent + Cost { usd: usd.unwrap_or_default(), tokens: tokens.unwrap_or(0), ..Cost::default() };
+            Activity::Replied(Usage { usd, tokens, .. }) => {
+                self.spent = self.spent + Cost::new(usd.unwrap_or_default(), tokens.unwrap_or(0));
                 let Cost { usd, tokens, .. } = self.spent;
-                self.aside(format_args!("spent {}", Cost { usd, tokens, ..Cost::default() }))
+                self.aside(format_args!("spent {}", Cost::new(usd, tokens)))
             }
             Activity::Calling(name, arguments) => self.aside(format_args!("{name} {}", clipped(arguments, 160))),
             Activity::Moved(folder) => {

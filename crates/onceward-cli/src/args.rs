@@ -102,6 +102,11 @@ pub(crate) enum Command {
     Release,
     /// Have the notary sign with a new key. Old entries still verify
     Rotate(upkeep::Rotate),
+    /// Print the completions for a shell, as in `source <(onceward completions bash)`
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
     #[command(subcommand, hide = true)]
     DemoPart(demo::Part),
 }
@@ -116,7 +121,7 @@ impl Command {
                 | Self::Mcp
                 | Self::Serve(_)
                 | Self::Keys(keys::Args { command: Some(keys::Command::Create { .. }) })
-                | Self::Records(records::Args { command: Some(records::Command::Create(_)) })
+                | Self::Records(records::Args { command: Some(records::Command::Declare(_)) })
                 | Self::Contracts(contracts::Args { command: Some(contracts::Command::Publish { .. }) })
         )
     }

@@ -18,22 +18,23 @@ pub(crate) struct Export {
     #[arg(value_name = "RUN-or-RECORD")]
     ids: Vec<String>,
     /// The bundle. It must not exist
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::words::path)]
     out: PathBuf,
     /// A file with the auditor's kept seal, which a bundle of only some journals then has a proof for
-    #[arg(long, value_name = "KEPT")]
+    #[arg(long, value_name = "KEPT", value_parser = crate::words::path)]
     seal: Option<PathBuf>,
 }
 
 #[derive(clap::Args)]
 pub(crate) struct Verify {
     /// A bundle, or - for standard input [default: the store]
+    #[arg(value_parser = crate::words::path)]
     file: Option<PathBuf>,
     /// A public key, in hex, that the notary must have or have had
     #[arg(long, value_name = "PUBLIC", value_parser = public_key)]
     key: Option<PublicKey>,
     /// A file with a seal that was kept. The ledger must have grown from it
-    #[arg(long, value_name = "KEPT")]
+    #[arg(long, value_name = "KEPT", value_parser = crate::words::path)]
     seal: Option<PathBuf>,
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use onceward::operation::{BudgetView, TopUp};
+use onceward::operation::{Balance, TopUp};
 use onceward::{Budget, Client, Cost, Usd};
 use serde_json::json;
 
@@ -28,12 +28,16 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { run, usd, tokens, calls, seconds }: Args, client: &Client, out: Output) -> Done {
-    let more = Budget { usd, tokens, calls, ms: seconds.map(|seconds| Duration::from_secs(seconds).into()) };
+    let more = Budget::default()
+        .with_usd(usd)
+        .with_tokens(tokens)
+        .with_calls(calls)
+        .with_time(seconds.map(Duration::from_secs));
     let budget = client.execute(TopUp { run: client.run_id(&run)?, more }).await?;
     out.report(json!(budget), format_args!("The budget is now {}.", words(&budget)))
 }
 
-pub(crate) fn words(BudgetView { run, limit, spent, .. }: &BudgetView) -> String {
+pub(crate) fn words(Balance { run, limit, spent, .. }: &Balance) -> String {
     let spent = if *spent == Cost::default() { "nothing".to_owned() } else { spent.to_string() };
     format!("{limit} for run {run} and those below it, which have spent {spent}")
 }

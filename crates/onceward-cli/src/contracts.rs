@@ -22,6 +22,7 @@ pub(crate) enum Command {
     /// Publish a contract, or a new version of one
     Publish {
         /// The contract, as JSON
+        #[arg(value_parser = crate::words::path)]
         file: PathBuf,
     },
     /// Print a contract

@@ -16,7 +16,7 @@ pub(crate) struct Stream {
     #[arg(long, default_value_t = 0)]
     cursor: u64,
     /// Stay while the run waits for somebody
-    #[arg(long)]
+    #[arg(long, short)]
     follow: bool,
 }
 
@@ -43,7 +43,7 @@ pub(crate) struct EventArgs {
     #[arg(long, default_value_t = 0)]
     cursor: u64,
     /// Stay, and print events as they come
-    #[arg(long)]
+    #[arg(long, short)]
     follow: bool,
 }
 

@@ -33,7 +33,7 @@ use std::ffi::OsString;
 use std::io::{ErrorKind, Write};
 use std::sync::OnceLock;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
 use onceward::host::may_hold_password;
 use onceward::{Client, Options};
 
@@ -138,6 +138,11 @@ async fn carry_out(
         Command::Hold(args) => upkeep::hold(args, client().await?, out).await,
         Command::Release => upkeep::release(client().await?, out).await,
         Command::Rotate(args) => upkeep::rotate(args, &options, out).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Args::command(), "onceward", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
         Command::DemoPart(part) => demo::play(part, options).await,
     }
 }

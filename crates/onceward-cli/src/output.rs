@@ -5,8 +5,8 @@ use std::io::{self, Write};
 
 use comfy_table::{Table, presets};
 use onceward::Error;
-use onceward_core::text::escaped;
 pub(crate) use onceward_core::text::{clipped, inert, inert_lines};
+use onceward_core::text::{escaped, in_json};
 use onceward_core::{Time, Timestamp};
 use serde::Serialize;
 
@@ -66,7 +66,7 @@ impl Output {
     pub(crate) fn object(self, json: &impl Serialize) -> Done {
         // A record's JSON keeps the white space that it was sent with, and none of that is inside a string.
         let line = serde_json::to_string(json).map_err(io::Error::other)?.replace(['\n', '\r', '\t'], " ");
-        Ok(writeln!(io::stdout(), "{}", escaped(&line, |unit| format!("\\u{:04x}", u32::from(unit))))?)
+        Ok(writeln!(io::stdout(), "{}", escaped(&line, in_json))?)
     }
 
     /// Prints a line for people, unless programs are reading.

@@ -23,10 +23,10 @@ pub(crate) struct Args {
     #[arg(long, value_name = "IP:PORT", default_value_t = Settings::default().listen)]
     listen: SocketAddr,
     /// A certificate chain in PEM, with which to serve HTTPS
-    #[arg(long, value_name = "FILE", requires = "tls_key")]
+    #[arg(long, value_name = "FILE", requires = "tls_key", value_parser = crate::words::path)]
     tls_cert: Option<PathBuf>,
     /// Its private key, in PEM
-    #[arg(long, value_name = "FILE", requires = "tls_cert")]
+    #[arg(long, value_name = "FILE", requires = "tls_cert", value_parser = crate::words::path)]
     tls_key: Option<PathBuf>,
     /// How many requests each key may make in a second
     #[arg(long, value_name = "N", default_value_t = Settings::default().rate)]

@@ -1,6 +1,6 @@
 //! `onceward show`
 
-use onceward::operation::{BranchView, Describe, EffectView, RunView, Tree};
+use onceward::operation::{Describe, EffectView, RunView, Tree, TreeNode};
 use onceward::{Client, Cost, Json, Moment, Outcome, Result, Wait};
 use onceward_core::{RunId, Timestamp};
 
@@ -84,12 +84,12 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     waits(&run.waits, &run.id, client, out)
 }
 
-fn tree(branches: &[BranchView], out: Output) -> Done {
+fn tree(branches: &[TreeNode], out: Output) -> Done {
     let spent = branches.iter().fold(Cost::default(), |sum, branch| sum + branch.spent);
     if out.json {
         return out.object(&serde_json::json!({"runs": branches, "spent": spent}));
     }
-    let row = |it: &BranchView| {
+    let row = |it: &TreeNode| {
         let waits: Vec<_> = it.waits.iter().map(ToString::to_string).collect();
         let (id, latest) = (format!("{}{}", "  ".repeat(it.depth), it.id), it.latest.clone().unwrap_or_default());
         [id, it.agent.clone(), it.status.to_string(), waits.join(", "), latest, it.spent.to_string()]

@@ -11,7 +11,7 @@ use crate::output::{Done, Output};
 #[derive(clap::Args)]
 pub(crate) struct Backup {
     /// The backup. It must not exist
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", value_parser = crate::words::path)]
     out: PathBuf,
 }
 

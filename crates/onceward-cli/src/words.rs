@@ -1,13 +1,13 @@
-//! Reading values, moments and spans from the command line.
+//! Reading values, paths, moments and spans from the command line.
 
-use std::path::Path;
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
 
 use jiff::SpanRelativeTo;
 use jiff::civil::DateTime;
-use jiff::tz::TimeZone;
 use onceward::records::Data;
 use onceward::{Client, Json, Millis, Moment, Seq, Value};
-use onceward_core::Timestamp;
+use onceward_core::{Time, Timestamp};
 use serde::de::DeserializeOwned;
 
 use crate::output::Problem;
@@ -19,7 +19,7 @@ pub(crate) fn file(path: &Path) -> Result<String, String> {
 }
 
 fn read<T: DeserializeOwned>(text: &str) -> Result<T, String> {
-    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), |path| file(Path::new(path)))?;
+    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), |path| file(&onceward::host::expand_home(path)))?;
     serde_json::from_str(&text)
         .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
 }
@@ -42,16 +42,29 @@ pub(crate) fn json_or_text(text: &str) -> Result<Json, String> {
     }
 }
 
-/// An entry's number, or a time. One with no offset is local.
+/// An entry's number, or a time.
 pub(crate) fn moment(text: &str) -> Result<Moment, String> {
-    if let Ok(seq) = text.parse() {
-        return Ok(Moment::Seq(Seq(seq)));
-    }
-    let local = |_| TimeZone::system().to_timestamp(text.parse::<DateTime>()?);
-    let time = text.parse::<jiff::Timestamp>().or_else(local);
-    let time =
-        time.map_err(|_| "it is neither an entry's number nor a time such as 2026-03-01T09:30:00.250Z".to_owned())?;
-    Ok(Moment::Time(Timestamp(time.as_millisecond().try_into().unwrap_or(0))))
+    text.trim().parse().map(|seq| Moment::Seq(Seq(seq))).or_else(|_| time(text).map(|time| Moment::Time(time.0)))
+}
+
+/// A date, a time of today, both, or a span from now. One with no offset is local.
+pub(crate) fn time(text: &str) -> Result<Time, String> {
+    let (text, now) = (text.trim(), jiff::ZonedDateTime::now());
+    let text = text.strip_suffix("UTC").map_or(text.to_owned(), |time| format!("{}Z", time.trim_end()));
+    let local = |time: DateTime| now.time_zone().to_timestamp(time);
+    let today = || text.contains(':').then(|| local(now.date().to_datetime(text.parse().ok()?)).ok())?;
+    let relative = || {
+        let span = text.strip_prefix("in ").or(text.ends_with(" ago").then_some(&text))?;
+        Some(now.checked_add(span.parse::<jiff::Span>().ok()?).ok()?.timestamp())
+    };
+    let time = text.parse().ok().or_else(|| local(text.parse().ok()?).ok()).or_else(today).or_else(relative);
+    let advice = "write a time like 2026-03-01T09:30:00Z, '2026-03-01 09:30', 09:30, '10m ago' or 'in 2d'";
+    Ok(Time(Timestamp(time.ok_or(advice)?.as_millisecond().try_into().unwrap_or(0))))
+}
+
+/// A path. A shell leaves `~` as it is in `--out=~/file` and in `@~/file`.
+pub(crate) fn path(text: &str) -> Result<PathBuf, Infallible> {
+    Ok(onceward::host::expand_home(text))
 }
 
 /// A span with its units, such as `90d` or `1h 30m`. A day is 24 hours.

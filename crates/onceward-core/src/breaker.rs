@@ -12,6 +12,7 @@ use crate::{Entry, Event, Fold, Millis, Seq, Timestamp, Wait, WaitKind};
 
 /// What a call declares about the dependency that it uses.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
 pub struct Breaker {
     /// The dependency's name.
     pub name: String,
@@ -25,6 +26,11 @@ impl Breaker {
     /// One that opens after five failures, for thirty seconds.
     pub fn new(name: impl Into<String>) -> Self {
         Self { name: name.into(), failures: 5, cooldown: Millis(30_000) }
+    }
+
+    /// Has it open after so many `failures`, for `cooldown`.
+    pub fn opening(self, failures: u32, cooldown: std::time::Duration) -> Self {
+        Self { failures, cooldown: cooldown.into(), ..self }
     }
 }
 

@@ -66,6 +66,7 @@ impl From<Usd> for String {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs, reason = "the type says it")]
+#[non_exhaustive]
 pub struct Cost {
     #[serde(skip_serializing_if = "is_default")]
     pub usd: Usd,
@@ -81,6 +82,7 @@ pub struct Cost {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 #[allow(missing_docs, reason = "they are those of a cost")]
+#[non_exhaustive]
 pub struct Budget {
     #[serde(skip_serializing_if = "is_default")]
     pub usd: Option<Usd>,
@@ -95,9 +97,51 @@ pub struct Budget {
 /// What an attempt says that it really used. For what it leaves out, the ceiling that was declared stands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[allow(missing_docs, reason = "they are those of a cost")]
+#[non_exhaustive]
 pub struct Usage {
     pub usd: Option<Usd>,
     pub tokens: Option<u64>,
+}
+
+impl Cost {
+    /// So many dollars and tokens.
+    pub const fn new(usd: Usd, tokens: u64) -> Self {
+        Self { usd, tokens, calls: 0, ms: Millis(0) }
+    }
+
+    /// The same, and so many calls.
+    pub const fn with_calls(self, calls: u64) -> Self {
+        Self { calls, ..self }
+    }
+}
+
+impl Budget {
+    /// Limits money.
+    pub fn with_usd(self, usd: impl Into<Option<Usd>>) -> Self {
+        Self { usd: usd.into(), ..self }
+    }
+
+    /// Limits tokens.
+    pub fn with_tokens(self, tokens: impl Into<Option<u64>>) -> Self {
+        Self { tokens: tokens.into(), ..self }
+    }
+
+    /// Limits attempts at steps and effects.
+    pub fn with_calls(self, calls: impl Into<Option<u64>>) -> Self {
+        Self { calls: calls.into(), ..self }
+    }
+
+    /// Limits the time that those execute for.
+    pub fn with_time(self, time: impl Into<Option<std::time::Duration>>) -> Self {
+        Self { ms: time.into().map(Millis::from), ..self }
+    }
+}
+
+impl Usage {
+    /// So many dollars and tokens, where they are known.
+    pub const fn new(usd: Option<Usd>, tokens: Option<u64>) -> Self {
+        Self { usd, tokens }
+    }
 }
 
 /// What the four things are called, in the order of [`Cost::parts`].

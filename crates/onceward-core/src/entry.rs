@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Digest, Epoch, Event, Json, Result, Seq, Timestamp};
+use crate::{Digest, Epoch, Error, Event, JournalId, Json, Result, Seq, Time, Timestamp};
 
 /// One immutable fact.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -21,11 +21,17 @@ pub struct Entry {
     pub epoch: Option<Epoch>,
     /// The entry that opened the call which this one carries on.
     pub settles: Option<Seq>,
-    /// What happened.
+    /// What happened. Events gain fields, so users read [`kind`](Self::kind) and [`plain`](Self::plain) instead.
+    #[doc(hidden)]
     pub event: Event,
 }
 
 impl Entry {
+    /// The name under which it is signed, such as `step.completed`.
+    pub fn kind(&self) -> &'static str {
+        self.event.kind()
+    }
+
     /// The entry as people and scripts see it: its event is a `kind` and `data`, with values in their plain view.
     pub fn plain(&self) -> Result<Json> {
         let Self { seq, time, actor, principal, epoch, settles, event } = self;
@@ -81,4 +87,22 @@ pub struct Span {
     pub last: Seq,
     /// The hash of the last one's envelope.
     pub hash: Digest,
+}
+
+/// Who erased a journal, when and why.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Erasure(String);
+
+impl Erasure {
+    /// What `entry` says, if it is an erasure.
+    pub fn of(entry: &Entry) -> Option<Self> {
+        let Event::Erased { reason, .. } = &entry.event else { return None };
+        Some(Self(format!("was erased by {} at {}: {reason}", entry.actor, Time(entry.time))))
+    }
+
+    /// The error for whoever asks for `journal`.
+    pub fn refusal(&self, journal: &JournalId) -> Error {
+        let (kind, id) = journal.parts();
+        Error::Erased(format!("{kind} {id} {}. Its id cannot be used again", self.0))
+    }
 }

@@ -5,30 +5,13 @@
 
 use std::collections::{HashMap, HashSet};
 
+pub use crate::entry::Erasure;
 use crate::record::Record;
 use crate::run::{Phase, Run};
-use crate::{Draft, Entry, Error, Event, Failure, JournalId, Outcome, RecordId, Result, RunId, Time};
+use crate::{Draft, Entry, Error, Event, Failure, Outcome, RecordId, Result, RunId};
 
 /// The most bytes that a reason may have. It is kept for ever.
 const MAX_REASON_BYTES: usize = 1024;
-
-/// Who erased a journal, when and why.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Erasure(String);
-
-impl Erasure {
-    /// What `entry` says, if it is an erasure.
-    pub fn of(entry: &Entry) -> Option<Self> {
-        let Event::Erased { reason, .. } = &entry.event else { return None };
-        Some(Self(format!("was erased by {} at {}: {reason}", entry.actor, Time(entry.time))))
-    }
-
-    /// The error for whoever asks for `journal`.
-    pub fn refusal(&self, journal: &JournalId) -> Error {
-        let (kind, id) = journal.parts();
-        Error::Erased(format!("{kind} {id} {}. Its id cannot be used again", self.0))
-    }
-}
 
 /// Refuses a reason, for an erasure or a hold, that is empty or too long.
 pub fn check_reason(reason: &str) -> Result<()> {

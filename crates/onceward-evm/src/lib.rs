@@ -15,13 +15,12 @@
 //!     Ok(matches!(fate, Fate::Succeeded(_)))
 //! }
 //! ```
-//!
-//! The names at the top are for agents. [`sending`] is what other SDKs are built on.
 
 mod chain;
 mod fees;
 mod node;
 mod pushing;
+#[doc(hidden)]
 pub mod sending;
 mod signer;
 mod transaction;

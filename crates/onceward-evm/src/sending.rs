@@ -39,6 +39,7 @@ const GLANCE: Duration = Duration::from_millis(100);
 
 /// How deep a transaction must be before the agent hears of it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Depth {
     /// So many blocks, counting its own.
     Confirmations(u64),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use onceward::{Cost, Entry, Event, Json, Outcome, Seq};
+use onceward::{Cost, Entry, Event, Failure, Json, Outcome, Seq};
 use onceward_core::Timestamp;
 use onceward_core::run::{self, CallKind};
 
@@ -33,12 +33,21 @@ impl Calls {
             let charged = self.charges.entry(name.clone()).or_default();
             *charged = *charged + *cost;
         }
+        let took = match event {
+            StepCompleted { took_ms, .. } | StepFailed { took_ms, .. } | StepRetrying { took_ms, .. } => took_ms.0,
+            _ => 0,
+        };
+        let began = Timestamp(time.0.saturating_sub(took));
+        if let FirstDecided { index, .. } = event {
+            let has_lost = |frame: run::Frame| Some(frame.of) == *settles && frame.index != *index;
+            for call in
+                self.all.values_mut().filter(|it| !it.has_ended && it.opened.key.site.frame.is_some_and(has_lost))
+            {
+                (call.latest, call.has_ended) = ((*time, "call.withdrawn"), true);
+            }
+        }
         if let Some(opened) = event.call().filter(|_| settles.is_none()) {
-            let took = match event {
-                StepCompleted { took_ms, .. } | StepFailed { took_ms, .. } | StepRetrying { took_ms, .. } => took_ms.0,
-                _ => 0,
-            };
-            let (opened, began) = (opened.clone(), Timestamp(time.0.saturating_sub(took)));
+            let opened = opened.clone();
             let (latest, has_ended, attempts, outcome, cost) = Default::default();
             self.all.insert(*seq, Call { opened, began, latest, has_ended, attempts, outcome, cost });
         }
@@ -47,12 +56,14 @@ impl Calls {
             event,
             StepCompleted { .. } | StepFailed { .. } | StepRetrying { .. } | EffectBegun { .. } | EffectRetried {}
         );
-        // An approval is part of its effect, but neither its outcome nor any of its time.
-        if let EffectBegun { .. } = event {
-            call.began = *time;
+        // An approval is part of its effect, but none of its time. Nor is the wait until a failed step is retried.
+        if matches!(event, EffectBegun { .. }) || (is_attempt && call.has_ended) {
+            call.began = began;
         }
         let outcome = match event {
-            QuestionAnswered { .. } if call.kind() == CallKind::Effect => None,
+            QuestionAnswered { answer, .. } if call.kind() == CallKind::Effect => {
+                (answer.text() == "false").then(|| Outcome::Error(Failure::new(Failure::DENIED, "it was not approved")))
+            }
             StepCompleted { result, .. }
             | StepEdited { result }
             | LoopCompleted { result, .. }
@@ -65,7 +76,9 @@ impl Calls {
         };
         let ends = matches!(event, MapCompleted {} | WaitExpired {} | CallCancelled { .. } | EffectStale { .. });
         call.cost = call.cost + self.charges.remove(&call.opened.key.site.name).unwrap_or_default();
-        (call.latest, call.has_ended) = ((*time, event.kind()), ends || outcome.is_some());
+        let by_hand = matches!(event, StepEdited { .. } | EffectCompleted { witness: run::Witness::Person, .. });
+        let time = if by_hand { call.latest.0.max(call.began) } else { *time };
+        (call.latest, call.has_ended) = ((time, event.kind()), ends || outcome.is_some());
         (call.attempts, call.outcome) = (call.attempts + u32::from(is_attempt), outcome);
         true
     }

@@ -14,22 +14,10 @@ use onceward::operation::{LatestSeal, ListWorkers, Tally};
 use onceward::{Error, Status, WaitKind};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
-use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::problem::Problem;
-use crate::request::{Shared, refusal};
-
-type Labels = Vec<(&'static str, String)>;
-
-/// How long requests have taken.
-pub(crate) struct Timings(Family<Labels, Histogram>);
-
-impl Default for Timings {
-    fn default() -> Self {
-        Self(Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))))
-    }
-}
+use crate::request::{Labels, Shared, refusal};
 
 /// It names the route, and never the path or the query, which are users' text and may hold a sign-in link.
 pub(crate) async fn observe(State(shared): State<Arc<Shared>>, request: Request, next: Next) -> Response {

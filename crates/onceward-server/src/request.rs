@@ -18,6 +18,8 @@ use onceward::host::{Host, Session};
 use onceward::operation::wire;
 use onceward_core::RecordId;
 use onceward_core::record::MAX_BYTES;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
 use crate::problem::Problem;
 use crate::routes::Route;
@@ -29,11 +31,22 @@ const UPLOAD: Duration = Duration::from_secs(120);
 /// How long a health check waits for the store.
 const PROBE: Duration = Duration::from_secs(2);
 
+pub(crate) type Labels = Vec<(&'static str, String)>;
+
+/// How long requests have taken.
+pub(crate) struct Timings(pub(crate) Family<Labels, Histogram>);
+
+impl Default for Timings {
+    fn default() -> Self {
+        Self(Family::new_with_constructor(|| Histogram::new(exponential_buckets(0.001, 4.0, 8))))
+    }
+}
+
 pub(crate) struct Shared {
     pub(crate) host: Host,
     pub(crate) rate: NonZeroU32,
     pub(crate) stopping: tokio::sync::watch::Sender<bool>,
-    pub(crate) timings: crate::metrics::Timings,
+    pub(crate) timings: Timings,
     pub(crate) throttle: RateLimiter<String, HashMapStateStore<String>, DefaultClock>,
 }
 

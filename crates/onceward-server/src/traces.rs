@@ -172,6 +172,7 @@ impl Trace {
                 self.parent = descent.as_ref().and_then(|it| it.ancestors.last().cloned())
             }
             Event::RunForked { .. } => (self.parent, self.has_ended) = (None, false),
+            Event::RunRetried { .. } => return self.began.1 = entry.time,
             ending if ENDINGS.contains(&ending.kind()) => self.has_ended = true,
             _ => {
                 self.calls.see(entry);
@@ -213,7 +214,10 @@ impl Trace {
         let (result, error) = match &call.outcome {
             Some(Outcome::Error(error)) => (None, Some(error.class.as_str())),
             Some(Outcome::Result(result)) => (result.plain().ok(), None),
-            None => (None, None),
+            None => (
+                None,
+                (call.kind() == CallKind::Effect).then_some(if call.attempts > 0 { "in_doubt" } else { "not_begun" }),
+            ),
         };
         let shown = |json: Option<&Json>| -> Json {
             json.filter(|_| self.payloads).map(|json| onceward_core::text::clipped(json, PAYLOAD_CHARACTERS)).into()
@@ -222,7 +226,12 @@ impl Trace {
         let (title, mut about) = match call.kind() {
             CallKind::Step if messages_in(&args, 2).is_some() => {
                 let model = args["model"].as_str().or(args[0]["model"].as_str());
-                let about = vec![("gen_ai.operation.name", "chat".into()), ("gen_ai.request.model", model.into())];
+                let provider = ["openai", "anthropic"].into_iter().find(|it| name.split('.').next() == Some(it));
+                let about = vec![
+                    ("gen_ai.operation.name", "chat".into()),
+                    ("gen_ai.request.model", model.into()),
+                    ("gen_ai.provider.name", provider.into()),
+                ];
                 (format!("chat {}", model.unwrap_or(name)), about)
             }
             CallKind::Step | CallKind::Effect => {
@@ -252,10 +261,11 @@ impl Trace {
         mut about: Vec<(&'static str, Json)>,
     ) -> Json {
         const INTERNAL: u8 = 1;
+        const CLIENT: u8 = 3;
         const ERROR: u8 = 2;
         about.extend([("gen_ai.conversation.id", self.run.as_str().into()), ("error.type", error.into())]);
         json!({
-            "traceId": self.id(&self.root, "trace", 32), "name": name, "kind": INTERNAL,
+            "traceId": self.id(&self.root, "trace", 32), "name": name, "kind": if name.starts_with("chat ") { CLIENT } else { INTERNAL },
             "startTimeUnixNano": format!("{}000000", began.0), "endTimeUnixNano": format!("{}000000", ended.0),
             "attributes": attributes(about), "status": {"code": error.map_or(0, |_| ERROR)},
         })

@@ -1,8 +1,8 @@
 //! What lists are answered from. It follows from the journals, and is not signed.
 
 use onceward_core::record::{self, RecordStatus};
-use onceward_core::run::{Assignment, Phase, Run, Standing, Status};
-use onceward_core::{Cost, RecordId, RunId, Seq, Timestamp, WaitKind};
+use onceward_core::run::{Assignment, Origin, Phase, Run, Standing, Status};
+use onceward_core::{Cost, JournalId, RecordId, RunId, Seq, Timestamp, WaitKind};
 use serde::{Deserialize, Serialize};
 
 /// What the index holds about one journal.
@@ -178,8 +178,8 @@ pub struct RunRow {
     pub queue: String,
     /// Who started it.
     pub starter: String,
-    /// The run that it was forked from.
-    pub forked_from: Option<RunId>,
+    /// The entry that it was forked at.
+    pub forked_from: Option<Origin>,
     /// The run at the top of its tree, unless that is itself.
     pub root: Option<RunId>,
     /// Its status and waits, going by its journal.
@@ -194,6 +194,13 @@ pub struct RunRow {
     pub entries: u64,
     /// The time of its last entry.
     pub updated: Timestamp,
+}
+
+impl RunRow {
+    /// Where a fork begins, from its parent's journal and the first entry that it stores itself.
+    pub(crate) fn origin(parent: Option<String>, first: u64) -> Option<Origin> {
+        Some(Origin { run: JournalId(parent?).run()?, seq: Seq(first.checked_sub(1)?) })
+    }
 }
 
 /// Which records to list or count. One whose deadline has passed is expired, whether or not its journal says so yet.

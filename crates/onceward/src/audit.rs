@@ -12,12 +12,14 @@ use onceward_ledger::bundle::Verifier;
 pub use onceward_ledger::bundle::{Trust, Verified};
 pub use onceward_ledger::{PublicKey, SignedSeal};
 
-use crate::operation::{Backend, Export, Request};
+use crate::operation::{Backend, Export, Operation, Reply, Request};
 
 /// Is told how much has been done, and of how much.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
 
 /// Writes a bundle of the runs and records `ids`, or else of the whole ledger, and returns how many entries it has.
+/// `client` is a [`Runtime`](crate::Runtime).
+///
 /// One that is not whole can be checked against a `kept` seal only if that is given here.
 pub async fn export(
     client: &dyn Backend,
@@ -78,5 +80,12 @@ impl<'a> Pages<'a> {
         self.entries = page.entries;
         self.request = page.next_cursor.map(|cursor| Export { ids: None, since: None, cursor: Some(cursor) });
         STANDARD.decode(page.data).map(Some).map_err(|_| unreadable())
+    }
+}
+
+#[async_trait::async_trait]
+impl Backend for crate::Runtime {
+    async fn execute(&self, operation: Operation) -> Result<Reply> {
+        self.client().send(operation).await
     }
 }

@@ -1,7 +1,7 @@
 //! An engine that serves callers in other processes. A server is a face on this.
 
 use std::collections::HashMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
 use onceward_core::access::Caller;
@@ -9,8 +9,9 @@ use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
 
 use crate::Options;
 use crate::engine::Engine;
-use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request, Verified};
-pub use crate::options::may_hold_password;
+pub use crate::engine::{BackedUp, Copied, Rotated};
+use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request};
+pub use crate::options::{expand_home, may_hold_password};
 
 /// An open store, with its notary key. Cloning is cheap.
 #[derive(Clone)]
@@ -172,38 +173,4 @@ pub async fn copy(from: &Options, to: &str) -> Result<Copied> {
 /// Makes the source of a [`copy`] that was cut short writable again, unless it has been retired.
 pub async fn abort_copy(from: &Options) -> Result<()> {
     crate::engine::abort_copy(from).await
-}
-
-/// What came of a [`copy`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct Copied {
-    /// What the new store holds.
-    pub verified: Verified,
-    /// Its name, less any password.
-    pub store: String,
-    /// Where this machine has its notary key.
-    pub key_file: PathBuf,
-}
-
-/// What came of a [backup](Host::backup).
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct BackedUp {
-    /// What it holds.
-    pub verified: Verified,
-    /// The notary key, which it needs and does not hold.
-    pub key_file: PathBuf,
-}
-
-/// What came of a [rotation](Host::rotate).
-#[derive(Clone, Debug, serde::Serialize)]
-#[non_exhaustive]
-pub struct Rotated {
-    /// The new key.
-    pub public_key: String,
-    /// The one that it replaces.
-    pub previous_key: String,
-    /// The file that has both.
-    pub key_file: PathBuf,
 }

@@ -28,16 +28,20 @@
 //! ```
 //!
 //! The names at the top of this crate are the Rust SDK. [`records`] has signed intent, and [`audit`] exports and
-//! verifies. [`operation`] and [`driver`] are what other SDKs are built on, and [`host`] what servers are.
+//! verifies. What this documentation shows keeps working in later releases. The modules that it hides are what our other
+//! SDKs and our server are built on, and change with them.
 
 pub mod audit;
 mod client;
 mod clock;
+#[doc(hidden)]
 pub mod driver;
 mod engine;
+#[doc(hidden)]
 pub mod host;
 #[doc(hidden)]
 pub mod http;
+#[doc(hidden)]
 pub mod operation;
 mod options;
 mod prices;
@@ -50,13 +54,26 @@ mod sdk;
 mod simulation;
 pub mod testing;
 
+/// What can be seen of runs.
+pub mod views {
+    pub use onceward_core::run::{CallKind, Origin};
+
+    pub use crate::operation::{
+        Balance, CallView, Cancellation, Chunk, Difference, EffectView, EventView, Rewound, RunSummary, RunView,
+        Signalled, TreeNode,
+    };
+}
+
+#[doc(hidden)]
 pub use client::Client;
 pub use clock::Clock;
+#[doc(hidden)]
+pub use onceward_core::Event;
 pub use onceward_core::breaker::Breaker;
 pub use onceward_core::run::{Finding, Status};
 pub use onceward_core::{
-    Budget, Cost, Entry, Error, Event, Failure, Json, Limits, Millis, Outcome, Result, Seq, StoreFault, Usage, Usd,
-    Value, Wait, WaitKind,
+    Budget, Cost, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault, Timestamp,
+    Usage, Usd, Value, Wait, WaitKind,
 };
 pub use operation::Moment;
 pub use options::{Options, Secret};

@@ -204,6 +204,7 @@ fn read_limit(name: &str, limit: &mut usize, ceiling: usize) -> Result<()> {
 }
 
 /// Shells leave the `~` in `--store=~/x` and in a quoted variable as it is.
-fn expand_home(name: &str) -> PathBuf {
+/// A path, in which a leading `~/` is the home folder.
+pub fn expand_home(name: &str) -> PathBuf {
     name.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| name.into(), |(rest, home)| home.join(rest))
 }

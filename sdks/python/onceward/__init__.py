@@ -6,7 +6,8 @@ your choice. If the process dies, run the same id again: the agent goes on from 
 
 from . import aio
 from ._agent import Agent, agent
-from ._children import AsyncChild, Child, handoff, signal, spawn
+from ._children import AsyncChild as AsyncChild  # Recorded values name `aio.Child` so.
+from ._children import Child, handoff, signal, spawn
 from ._context import bind, effect_key, scope
 from ._costs import Breaker, Budget, Cost, price
 from ._effect import effect
@@ -41,18 +42,16 @@ from ._records import Record, RecordPage
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
-from ._views import Account, Branch, Cancellation, Effect, Entry, RunSummary, Snapshot
+from ._views import Balance, Cancellation, Effect, Entry, RunSummary, Snapshot, TreeNode
 from ._wait import Wait
 from ._waits import ask, receive, sleep
 from ._worker import Worker
 from ._workspace import workspace
 
 __all__ = [
-    "Account",
     "Agent",
     "AlreadyDone",
-    "AsyncChild",
-    "Branch",
+    "Balance",
     "Breaker",
     "Budget",
     "Cancellation",
@@ -86,6 +85,7 @@ __all__ = [
     "Stale",
     "StoreError",
     "Tampered",
+    "TreeNode",
     "Unknown",
     "Wait",
     "Waiting",

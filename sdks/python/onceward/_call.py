@@ -128,6 +128,11 @@ class Invocation:
             raise Stopped
 
     async def _execute(self, key: str | None) -> _Action:
+        if key is not None and self._has_changed():
+            # What would be sent is not what was recorded, or approved.
+            refused = Invalid(f"an argument of {self.name} changed after the call, so it was not made; give it a copy")
+            self.drive.abort(refused)
+            return self.call.retry(encode_error(self.store, refused), 0)
         stub = self.drive.probe and self.drive.probe.executing(self.name, decode(self.encoded.text, Hints()))
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
         self.original, self.executed = None, True
@@ -143,7 +148,7 @@ class Invocation:
         except Exception as error:
             self.original = error
         self._crash_if_asked(recorded=False)
-        if can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded):
+        if self._has_changed():
             if key is None:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
             # It may have happened, so the agent must not take this for its failure, nor a retry send the change.
@@ -156,6 +161,9 @@ class Invocation:
             return self.call.returned(encode(self.store, result, f"the result of {self.name}"))
         except Invalid as error:
             return self.call.unrecordable(str(error))
+
+    def _has_changed(self) -> bool:
+        return can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded)
 
     def _raised(self, error: Exception) -> _Action:
         failure = encode_error(self.store, error)

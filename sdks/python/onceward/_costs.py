@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from datetime import timedelta
 from decimal import Decimal, InvalidOperation
 from typing import Any, TypeAlias
@@ -129,6 +129,7 @@ class Breaker:
     """A dependency. Once `failures` attempts in a row have raised, its callers wait for `cooldown`, in all workers."""
 
     name: str
+    _: KW_ONLY
     failures: int = 5
     cooldown: Duration = 30
 

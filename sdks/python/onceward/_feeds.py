@@ -12,7 +12,7 @@ from ._native import Store, Value
 from ._values import Hints, Misfit, decode
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Chunk:
     """A piece of a run's stream. Having read it, go on from its `cursor`.
 
@@ -27,7 +27,7 @@ class Chunk:
     superseded: bool
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Event:
     """Something that has happened to a run or a record, such as `run.question`. Go on from its `cursor`."""
 
@@ -51,7 +51,9 @@ def _read(value: Value) -> Any:
 
 async def next_chunks(store: Store, id: str, stays: bool, mode: Mode, cursor: int) -> list[Chunk]:
     chunks = await mode.wait(store.chunks(id, cursor, stays))
-    return [Chunk(cursor, call, name, _read(value), superseded) for cursor, call, name, value, superseded in chunks]
+    return [
+        Chunk(cursor=at, call=call, name=name, value=_read(it), superseded=void) for at, call, name, it, void in chunks
+    ]
 
 
 async def next_events(store: Store, mode: Mode, cursor: int) -> list[Event]:

@@ -18,18 +18,18 @@ from ._native import Moment, Store
 from ._options import Duration, count, millis, text
 from ._values import Hints, encode
 from ._views import (
-    Account,
-    Branch,
+    Balance,
     Cancellation,
     Effect,
     Entry,
     Snapshot,
-    read_account,
-    read_branches,
+    TreeNode,
+    read_balance,
     read_cancellation,
     read_effects,
     read_entries,
     read_snapshot,
+    read_tree,
 )
 from ._wait import Wait
 
@@ -127,16 +127,16 @@ class _Handle:
             self._store.signal(self.id, name, signal, None if key is None else text("key", key))
         )
 
-    async def _tree(self, at: int | datetime | None = None) -> list[Branch]:
+    async def _tree(self, at: int | datetime | None = None) -> list[TreeNode]:
         """The run and its descendants, each before its own children, just after entry `at`, at that time, or now."""
-        return read_branches(await self._mode.wait(self._store.tree(self.id, _moment(at))))
+        return read_tree(await self._mode.wait(self._store.tree(self.id, _moment(at))))
 
-    async def _top_up(self, more: Budget | None = None, /, **amounts: Any) -> Account:
+    async def _top_up(self, more: Budget | None = None, /, **amounts: Any) -> Balance:
         """Adds a `Budget`, or the `usd`, `tokens`, `calls` and `seconds` given, to the nearest budget over the run."""
         if more is not None and amounts:
             raise Invalid("top_up takes a Budget or amounts, and not both")
         request = {"run": self.id, "more": json.loads(written(more or Budget(**amounts)))}
-        return read_account(json.loads(await self._mode.wait(self._store.send("top_up", json.dumps(request)))))
+        return read_balance(json.loads(await self._mode.wait(self._store.send("top_up", json.dumps(request)))))
 
     async def _pause(self, *, reason: str | None = None) -> None:
         """Lets the calls that are executing finish, and starts no new one."""

@@ -9,7 +9,7 @@ from ._costs import Budget, Cost, read
 from ._wait import Wait
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Entry:
     """One entry of a run's journal. `data` is its payload, as plain JSON."""
 
@@ -23,12 +23,12 @@ class Entry:
     data: dict[str, Any]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class RunSummary:
     """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal.
 
-    It is `unattended` if it is queued, and no worker that is present would take it. `fork_of` is the run that it was
-    forked from, and `root` the one at the top of its tree.
+    It is `unattended` if it is queued, and no worker that is present would take it. `forked_from` is as in
+    `Snapshot`, and `root` is the run at the top of its tree.
     """
 
     id: str
@@ -40,12 +40,12 @@ class RunSummary:
     spent: Cost
     entries: int
     updated: datetime
-    fork_of: str | None
+    forked_from: dict[str, Any] | None
     root: str | None
 
 
-@dataclass(frozen=True)
-class Account:
+@dataclass(frozen=True, kw_only=True)
+class Balance:
     """The budget that `run` was given, and what the runs that share it have spent or reserved."""
 
     run: str
@@ -53,8 +53,8 @@ class Account:
     spent: Cost
 
 
-@dataclass(frozen=True)
-class Branch:
+@dataclass(frozen=True, kw_only=True)
+class TreeNode:
     """A run in a tree, `depth` levels below the top. `latest` is the last call that it had made."""
 
     depth: int
@@ -66,7 +66,7 @@ class Branch:
     spent: Cost
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
     """A run at one moment, with its values as plain JSON.
 
@@ -87,7 +87,7 @@ class Snapshot:
     forked_from: dict[str, Any] | None
     parent: str | None
     spent: Cost
-    budgets: list[Account]
+    budgets: list[Balance]
     input: Any
     state: Any
     calls: list[dict[str, Any]]
@@ -97,7 +97,7 @@ class Snapshot:
     error: dict[str, str] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Effect:
     """An effect that has happened, as entry `seq` of `run` says. `undo` is whether the run at hand undoes it."""
 
@@ -111,7 +111,7 @@ class Effect:
     error: dict[str, str] | None = None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Cancellation:
     """What a cancelled run had done. Effects `in_flight` are still executing, and will have their outcomes recorded."""
 
@@ -133,12 +133,12 @@ def _costed(view: dict[str, Any]) -> Any:
     return view | {"spent": Cost(**read(view["spent"]))}
 
 
-def read_account(view: dict[str, Any]) -> Account:
-    return Account(**_costed(view) | {"limit": Budget(**read(view["limit"]))})
+def read_balance(view: dict[str, Any]) -> Balance:
+    return Balance(**_costed(view) | {"limit": Budget(**read(view["limit"]))})
 
 
-def read_branches(text: str) -> list[Branch]:
-    return [Branch(**_costed(branch)) for branch in json.loads(text)]
+def read_tree(text: str) -> list[TreeNode]:
+    return [TreeNode(**_costed(branch)) for branch in json.loads(text)]
 
 
 def read_summaries(text: str) -> list[RunSummary]:
@@ -148,7 +148,7 @@ def read_summaries(text: str) -> list[RunSummary]:
 def read_snapshot(text: str) -> Snapshot:
     run = json.loads(text)
     times = {"started": moment(run["started"]), "updated": moment(run["updated"])}
-    run["budgets"] = list(map(read_account, run["budgets"]))
+    run["budgets"] = list(map(read_balance, run["budgets"]))
     return Snapshot(**_costed(run) | times | {"waits": [Wait(**wait) for wait in run["waits"]]})
 
 
@@ -159,4 +159,5 @@ def read_effects(text: str) -> list[Effect]:
 def read_cancellation(text: str) -> Cancellation:
     report = json.loads(text)
     in_doubt, in_flight = ([Wait(**wait) for wait in report[name]] for name in ("in_doubt", "in_flight"))
-    return Cancellation([Effect(**effect) for effect in report["happened"]], in_doubt, in_flight, report["descendants"])
+    happened = [Effect(**effect) for effect in report["happened"]]
+    return Cancellation(happened=happened, in_doubt=in_doubt, in_flight=in_flight, descendants=report["descendants"])

@@ -1,23 +1,18 @@
-//! The driver and its calls.
+//! An open call.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
-use onceward::driver::{self, Action, CallSpec, LoopAt};
-use onceward::{Finding, Result, Usage};
+use onceward::driver::{self, Action, LoopAt};
+use onceward::{Finding, Usage};
+use onceward_core::Millis;
 use onceward_core::run::Attempt;
-use onceward_core::{Millis, RunId};
 use pyo3::prelude::*;
-use tokio::runtime::Handle;
 
-use crate::op::Op;
-use crate::policy::Policy;
+use crate::op::{Op, Shared};
 use crate::process::Owned;
-use crate::values::{Ending, Failure, Outcome, Task, Value, raise};
+use crate::values::{Failure, Outcome, Value, raise};
 
 #[pyclass(frozen)]
 #[derive(Default)]
-pub(crate) struct Place(driver::Place);
+pub(crate) struct Place(pub(crate) driver::Place);
 
 #[pymethods]
 impl Place {
@@ -32,164 +27,6 @@ impl Place {
 
     fn strand(&self, name: &str) -> Self {
         Self(self.0.strand(name))
-    }
-}
-
-/// Something of the driver's, and the threads that its work runs on.
-struct Shared<T> {
-    thing: Owned<Arc<T>>,
-    tasks: Handle,
-}
-
-impl<T> Shared<T> {
-    fn new(thing: T, tasks: Handle) -> Self {
-        Self { thing: Owned::new(Arc::new(thing)), tasks }
-    }
-
-    fn get(&self) -> PyResult<&Arc<T>> {
-        self.thing.get().map_err(raise)
-    }
-
-    fn op<R, F>(&self, work: impl FnOnce(Arc<T>) -> F) -> PyResult<Op>
-    where
-        R: for<'py> IntoPyObject<'py> + Send + 'static,
-        F: Future<Output = Result<R>> + Send + 'static,
-    {
-        Ok(Op::new(&self.tasks, work(Arc::clone(self.get()?))))
-    }
-}
-
-#[pyclass(frozen)]
-pub(crate) struct Driver(Shared<driver::Driver>);
-
-impl Driver {
-    pub(crate) fn new(driver: driver::Driver, tasks: Handle) -> Self {
-        Self(Shared::new(driver, tasks))
-    }
-
-    fn open(&self, place: &Place, spec: CallSpec) -> PyResult<Call> {
-        Ok(Call(Shared::new(self.0.get()?.call(&place.0, spec).map_err(raise)?, self.0.tasks.clone())))
-    }
-
-    fn id(&self, run: &str) -> PyResult<RunId> {
-        RunId::new(run, self.0.get()?.limits()).map_err(raise)
-    }
-}
-
-#[pymethods]
-impl Driver {
-    #[getter]
-    fn run(&self) -> PyResult<String> {
-        Ok(self.0.get()?.run().to_string())
-    }
-
-    #[getter]
-    fn agent(&self) -> PyResult<String> {
-        Ok(self.0.get()?.agent().to_owned())
-    }
-
-    #[getter]
-    fn epoch(&self) -> PyResult<u64> {
-        Ok(self.0.get()?.epoch().0)
-    }
-
-    fn input(&self) -> PyResult<Value> {
-        Ok(Value(self.0.get()?.input().clone()))
-    }
-
-    fn undos(&self) -> PyResult<Vec<Undo>> {
-        Ok(self.0.get()?.undos().iter().cloned().map(Undo).collect())
-    }
-
-    fn now_ms(&self) -> PyResult<u64> {
-        Ok(self.0.get()?.now().0)
-    }
-
-    fn call(&self, place: &Place, policy: &Policy, name: String, args: Value, ordered: bool) -> PyResult<Call> {
-        self.open(
-            place,
-            CallSpec {
-                name,
-                args: args.0,
-                ordered,
-                pairing: policy.1,
-                policy: policy.0.clone(),
-                tolls: policy.2.clone(),
-            },
-        )
-    }
-
-    fn spawn(&self, place: &Place, task: Task, ordered: bool) -> PyResult<Call> {
-        self.open(place, CallSpec::spawn(task.0, ordered))
-    }
-
-    fn signal(&self, place: &Place, run: &str, name: &str, value: Value, ordered: bool) -> PyResult<Call> {
-        self.open(place, CallSpec::signal(self.id(run)?, name, value.0, ordered).map_err(raise)?)
-    }
-
-    fn join(&self, place: &Place, run: &str, ordered: bool) -> PyResult<Call> {
-        self.open(place, CallSpec::join(&self.id(run)?, ordered).map_err(raise)?)
-    }
-
-    fn workspace(&self, folder: PathBuf, ignore: Vec<String>) -> PyResult<Op> {
-        self.0.op(|driver| async move { driver.workspace(&folder, &ignore).await })
-    }
-
-    fn hand_off(&self, task: Task) -> PyResult<Op> {
-        self.0.op(|driver| async move { driver.hand_off(task.0).await })
-    }
-
-    fn finish(&self, ending: Ending) -> PyResult<Op> {
-        self.0.op(|driver| async move { driver.finish(ending.into()).await })
-    }
-
-    fn rest(&self, is_idle: bool) -> PyResult<Op> {
-        self.0.op(|driver| async move { driver.rest(is_idle).await })
-    }
-
-    fn stop(&self) -> PyResult<()> {
-        self.0.get().map(|driver| driver.stop())
-    }
-
-    fn blame(&self, why: &str) -> PyResult<()> {
-        self.0.get().map(|driver| driver.blame(why))
-    }
-
-    fn halted(&self) -> PyResult<Op> {
-        self.0.op(|driver| async move {
-            driver.halted().await;
-            Ok(())
-        })
-    }
-
-    fn release(&self) -> PyResult<Op> {
-        self.0.op(|driver| async move { Err::<(), _>(driver.release().await) })
-    }
-}
-
-#[pyclass(frozen)]
-pub(crate) struct Undo(onceward::operation::EffectView);
-
-#[pymethods]
-impl Undo {
-    #[getter]
-    fn place(&self) -> Place {
-        Place(driver::Place::undoing(&self.0))
-    }
-
-    #[getter]
-    fn name(&self) -> &str {
-        &self.0.name
-    }
-
-    #[getter]
-    fn args(&self) -> Value {
-        Value(self.0.args.clone())
-    }
-
-    #[getter]
-    fn result(&self) -> Value {
-        Value(if let onceward::Outcome::Result(result) = &self.0.outcome { result.clone() } else { Default::default() })
     }
 }
 
@@ -273,12 +110,12 @@ impl Execution {
 
     fn spend(&self, usd: Option<&str>, tokens: Option<u64>) -> PyResult<()> {
         let usd = usd.map(str::parse).transpose().map_err(raise)?;
-        self.0.get().map(|it| it.spend(Usage { usd, tokens })).map_err(raise)
+        self.0.get().map(|it| it.spend(Usage::new(usd, tokens))).map_err(raise)
     }
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Call(Shared<driver::Call>);
+pub(crate) struct Call(pub(crate) Shared<driver::Call>);
 
 impl Call {
     fn attempted(&self, attempt: Attempt) -> PyResult<Op> {

@@ -4,6 +4,7 @@
 //! hears about through a file descriptor, so there is nothing to go wrong when the interpreter exits.
 
 mod call;
+mod driver;
 mod evm;
 mod json;
 mod op;
@@ -25,14 +26,16 @@ fn command_line(py: Python<'_>, args: Vec<OsString>, this_program: Vec<OsString>
 #[pyfunction]
 fn price(model: &str, provider: Option<&str>, tokens: [u64; 4]) -> PyResult<String> {
     let [input, output, cache_read, cache_write] = tokens;
-    let usage = onceward::price(model, provider, onceward::Tokens { input, output, cache_read, cache_write });
+    let usage = onceward::price(model, provider, onceward::Tokens::new(input, output).cached(cache_read, cache_write));
     Ok(usage.map_err(values::raise)?.usd.unwrap_or_default().to_string())
 }
 
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Driver, Execute, Execution, Lookup, Place, Turn, Undo};
+    use super::call::{Call, Execute, Execution, Lookup, Place, Turn};
+    #[pymodule_export]
+    use super::driver::{Driver, Undo};
     #[pymodule_export]
     use super::evm::{Account, Node, Sending, checksummed};
     #[pymodule_export]

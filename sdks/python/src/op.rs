@@ -59,6 +59,30 @@ impl Op {
     }
 }
 
+/// Something of the driver's, and the threads that its work runs on.
+pub(crate) struct Shared<T> {
+    pub(crate) thing: Owned<Arc<T>>,
+    pub(crate) tasks: Handle,
+}
+
+impl<T> Shared<T> {
+    pub(crate) fn new(thing: T, tasks: Handle) -> Self {
+        Self { thing: Owned::new(Arc::new(thing)), tasks }
+    }
+
+    pub(crate) fn get(&self) -> PyResult<&Arc<T>> {
+        self.thing.get().map_err(raise)
+    }
+
+    pub(crate) fn op<R, F>(&self, work: impl FnOnce(Arc<T>) -> F) -> PyResult<Op>
+    where
+        R: for<'py> IntoPyObject<'py> + Send + 'static,
+        F: Future<Output = onceward::Result<R>> + Send + 'static,
+    {
+        Ok(Op::new(&self.tasks, work(Arc::clone(self.get()?))))
+    }
+}
+
 struct Unpark(Thread);
 
 impl Wake for Unpark {

@@ -46,7 +46,7 @@ impl Policy {
     fn guarded(&self, breaker: Option<(String, u32, u64)>, max_repeats: Option<u32>) -> Self {
         let mut tolls = self.2.clone();
         tolls.breaker =
-            breaker.map(|(name, failures, cooldown)| Breaker { name, failures, cooldown: Millis(cooldown) });
+            breaker.map(|(name, failures, cooldown)| Breaker::new(name).opening(failures, Millis(cooldown).into()));
         tolls.max_repeats = max_repeats;
         Self(self.0.clone(), self.1, tolls)
     }

@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 use serde_json::json;
 use tokio::runtime::Handle;
 
-use crate::call::Driver;
+use crate::driver::Driver;
 use crate::json;
 use crate::op::Op;
 use crate::process::{Opening, Owned};

@@ -7,7 +7,7 @@ use onceward_core::run::{Assignment, DEFAULT_QUEUE};
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
-use crate::call::Driver;
+use crate::driver::Driver;
 use crate::op::Op;
 use crate::process::Owned;
 use crate::values::raise;

@@ -111,6 +111,28 @@ def test_another_site_can_change_nothing(rt, page, console):
     assert (done.headers["location"], rt.get("ticket").waits) == ("/ui", [])
 
 
+def test_a_double_click_approves_one_run(rt, page, console):
+    runs = [attempt(rt, f"ticket-{n}", scene.support, "Charged twice") for n in range(3)]
+    console()
+    page.get_by_role("button", name="Approve").first.click()
+    told(page, "on record")
+    with page.expect_navigation():
+        page.get_by_role("button", name="Approve").first.click()
+    page.evaluate("document.querySelector('.wait button').click()")
+    page.reload()
+    assert [run.status for run in runs] == ["waiting", "queued", "queued"]
+
+
+def test_a_page_that_is_out_of_date_changes_nothing(rt, page, console):
+    run = attempt(rt, "digest", scene.reader.options(budget=ow.Budget(usd="0.01")), "news")
+    console()
+    page.get_by_label("Dollars to add").fill("5")
+    run.top_up(usd=5)
+    press(page, "Top up")
+    expect(page.locator("article").get_by_role("alert")).to_contain_text("has been dealt with")
+    assert float(run.snapshot().budgets[0].limit.usd) == 5.01
+
+
 def test_a_doubt_is_settled_and_a_refused_form_keeps_what_was_typed(rt, page, console):
     attempt(rt, "invoice", scene.billing)
     console()
@@ -127,6 +149,7 @@ def test_a_doubt_is_settled_and_a_refused_form_keeps_what_was_typed(rt, page, co
 def test_a_form_is_made_from_the_answers_schema_and_works_by_keyboard(rt, page, console):
     attempt(rt, "offsite", scene.travel, "Paris")
     console()
+    expect(page.get_by_role("button", name="Answer")).to_be_enabled()
     page.get_by_role("combobox").first.focus()
     for keys in ("O", "2", "y", "late"):
         page.keyboard.type(keys)
@@ -199,7 +222,7 @@ def test_budgets_divergences_and_verdicts_are_dealt_with_in_the_inbox(stage, rt,
 
 
 def test_markup_and_control_characters_stay_text_on_every_page(stage, rt, page, console):
-    said, id = MARKUP + "\x1b[2J\u202e", f"../{MARKUP}&id=?#"
+    said, id = MARKUP + "\x1b[2J\u202e\u200f", f"../{MARKUP}&id=?#"
 
     def turn(state):
         ow.emit(said)
@@ -213,7 +236,7 @@ def test_markup_and_control_characters_stay_text_on_every_page(stage, rt, page, 
     for path, query in pages + [("/run", {"id": id, "view": view}) for view in VIEWS]:
         console(path, **query)
         shown = page.locator("main").text_content()
-        assert "<img src=x" in shown and "\x1b" not in shown and "\u202e" not in shown, (path, query)
+        assert "<img src=x" in shown and not set("\x1b\u202e\u200f") & set(shown), (path, query)
         assert page.evaluate("[window.harmed, document.querySelectorAll('main img, main script').length]") == [None, 0]
     for command in (["ls"], ["show", "--", id], ["log", "--", id], ["stream", "--", id]):
         assert not {"\x1b", "\u202e"} & set(stage.cli(*command))

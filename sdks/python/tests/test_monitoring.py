@@ -108,6 +108,16 @@ def test_spans_wait_out_a_collector_and_a_server_that_are_down(stage, rt, collec
     assert "re_8Xk2" in str(collector.spans)
 
 
+def test_an_effect_that_was_denied_is_no_success(stage, rt, collector):
+    exporting(stage, collector)
+    run = scene.attempt(rt, "ticket", scene.support, "Charged twice")
+    run.answer(run.waits[0].id, False)
+    with pytest.raises(ow.Denied):
+        rt.run("ticket", scene.support, "Charged twice")
+    eventually(lambda: agents(collector))
+    assert [it.status.code for it in collector.spans if it.name == "execute_tool refund"] == [2]
+
+
 def test_a_run_that_is_retried_sends_only_what_is_new(stage, rt, collector):
     exporting(stage, collector)
     outcomes = iter([0, 1])

@@ -213,7 +213,7 @@ def test_the_command_line_takes_a_record_to_its_verdict_by_the_commands_that_it_
     (stage.folder / "report.json").write_text('\ufeff{"name": "report",\r\n"evidence_schema": {"type": "string"}}')
     assert "version 1" in stage.cli("contracts", "publish", "report.json")
     assert stage.cli("contracts") == "report\n" and "principal" in stage.cli("contracts", "show", "report")
-    made = stage.cli("records", "create", "Write", "--contract", "report", "--performer", "bo", "--json")
+    made = stage.cli("records", "declare", "Write", "--contract", "report", "--performer", "bo", "--json")
     id = json.loads(made)["id"]
     for actor in ("bo", "", "bo", ""):
         shown = stage.cli("records", "show", id, ONCEWARD_ACTOR=actor)

@@ -138,6 +138,22 @@ def test_changing_an_argument_in_place_is_refused(rt):
         rt.run("r", ow.agent(lambda: chat(["hello"])))
 
 
+def test_an_effect_is_not_made_with_other_arguments_than_were_recorded(rt):
+    @ow.effect
+    async def pay(order):
+        pytest.fail("it ran")
+
+    @ow.agent
+    async def agent():
+        paying = asyncio.ensure_future(pay(order := {"cents": 5}))
+        await asyncio.sleep(0)
+        order["cents"] = 5000
+        await paying
+
+    with pytest.raises(ow.Invalid, match="so it was not made"):
+        rt.run("r", agent)
+
+
 def test_calls_outside_a_run_are_refused_before_they_execute():
     for decorator in (ow.step, ow.effect, ow.agent):
         with pytest.raises(ow.Invalid, match="outside a run"):

@@ -89,7 +89,7 @@ impl Execution {
     #[napi]
     pub fn spend(&self, usd: Option<String>, tokens: Option<i64>) -> Result<()> {
         let usd = usd.as_deref().map(str::parse).transpose().map_err(raise)?;
-        self.0.spend(Usage { usd, tokens: tokens.map(|it| it as u64) });
+        self.0.spend(Usage::new(usd, tokens.map(|it| it as u64)));
         Ok(())
     }
 }

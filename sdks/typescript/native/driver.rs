@@ -94,7 +94,8 @@ impl Terms {
         let unless_upgraded = if it.keep == Some(true) { Pairing::Keep } else { Pairing::Exact };
         let mut tolls = Tolls::default();
         tolls.cost = it.cost.as_deref().map(wire::parse).transpose().map_err(raise)?;
-        tolls.breaker = it.breaker.map(|(name, failures, ms)| Breaker { name, failures, cooldown: Millis(ms as u64) });
+        tolls.breaker =
+            it.breaker.map(|(name, failures, ms)| Breaker::new(name).opening(failures, Millis(ms as u64).into()));
         tolls.max_repeats = it.max_repeats.or(tolls.max_repeats).filter(|most| *most > 0);
         Ok(Self(policy, it.upgrade_to.map_or(unless_upgraded, Pairing::Upgrade), tolls))
     }

@@ -3,6 +3,8 @@
 //! Values cross as their tagged text. Whatever can wait runs on threads of ours and returns a promise, which alone keeps
 //! the process alive.
 
+#![cfg_attr(test, allow(dead_code, reason = "napi registers nothing in a test build"))]
+
 mod call;
 mod driver;
 mod op;
@@ -24,7 +26,7 @@ pub fn command_line(args: Vec<String>, this_program: Vec<String>) -> u8 {
 #[napi]
 pub fn price(model: String, provider: Option<String>, tokens: Vec<i64>) -> Result<String> {
     let [input, output, cache_read, cache_write] = [0, 1, 2, 3].map(|at| tokens.get(at).map_or(0, |it| *it as u64));
-    let tokens = onceward::Tokens { input, output, cache_read, cache_write };
+    let tokens = onceward::Tokens::new(input, output).cached(cache_read, cache_write);
     Ok(onceward::price(&model, provider.as_deref(), tokens).map_err(raise)?.usd.unwrap_or_default().to_string())
 }
 

@@ -58,7 +58,6 @@ pub struct Abort(watch::Sender<bool>);
 #[napi]
 impl Abort {
     #[napi(constructor)]
-    #[expect(clippy::new_without_default, reason = "only JavaScript makes one")]
     pub fn new() -> Self {
         Self(watch::Sender::new(false))
     }

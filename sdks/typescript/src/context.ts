@@ -1,7 +1,6 @@
 /** Where in a run the current code is. */
 
 import { AsyncLocalStorage } from "node:async_hooks";
-import type { AnyAgent } from "./agent.js";
 import { Invalid } from "./errors.js";
 import { Causes } from "./failures.js";
 import type { Call, Driver, Execution, Place } from "./native.js";
@@ -11,14 +10,19 @@ import type { Store } from "./store.js";
 /** Is told of trouble that has nobody to be thrown at. */
 export type Log = (message: string, error?: unknown) => void;
 
+/** An agent. */
+export interface Named {
+  readonly name: string;
+}
+
 /** Whoever drives a run. */
 export interface Host {
   readonly store: Store;
   readonly log: Log;
   /** Has the run's descendants driven too, among them those of `agent`. */
-  muster?(agent?: AnyAgent): void;
+  muster?(agent?: Named): void;
   /** Notes the agent that the run is being handed to. */
-  introduce?(agent: AnyAgent): void;
+  introduce?(agent: Named): void;
 }
 
 /** Gives up some calls, as an `AbortSignal` would, but the newest first: a call goes before the map that it is in. */

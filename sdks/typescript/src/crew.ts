@@ -2,7 +2,7 @@
 
 import { type AnyAgent, known, task } from "./agent.js";
 import { answer } from "./call.js";
-import { context, type Host, type Log } from "./context.js";
+import { context, type Host, type Log, type Named } from "./context.js";
 import { drive, type Ending } from "./drive.js";
 import { Invalid, LeaseLost, Waiting } from "./errors.js";
 import { abortable, type Driver, type Worker } from "./native.js";
@@ -72,12 +72,8 @@ export class Crew implements Host {
     if (!this.#running) {
       for (const [name, it] of [...known].slice(-NEWEST_AGENTS)) if (!this.#agents.has(name)) this.introduce(it);
       const worker = this.store.native.crew(this.id, [...this.#agents.keys()]);
-      const host = {
-        store: this.store,
-        log: this.log,
-        muster: this.muster.bind(this),
-        introduce: this.muster.bind(this),
-      };
+      const muster = (agent?: Named): void => this.muster(agent as AnyAgent | undefined);
+      const host = { store: this.store, log: this.log, muster, introduce: muster };
       // The children are no part of the call that happens to be first.
       this.#running = { worker, serving: context.run(undefined, serve, host, worker, this.#agents, false) };
       this.#running.serving.catch(() => {});

@@ -43,8 +43,8 @@ export { type RunOptions, Runtime, type RuntimeOptions } from "./runtime.js";
 export type { Schema } from "./schema.js";
 export { step, type StepOptions } from "./step.js";
 export type {
-  Account,
-  Branch,
+  Balance,
+  TreeNode,
   Cancellation,
   Chunk,
   Difference,

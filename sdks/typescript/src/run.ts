@@ -10,8 +10,8 @@ import { amount, choice, only, refuse, text } from "./options.js";
 import { type Store, Written } from "./store.js";
 import { untag } from "./values.js";
 import {
-  type Account,
-  type Branch,
+  type Balance,
+  type TreeNode,
   type Cancellation,
   type Chunk,
   type Difference,
@@ -91,7 +91,7 @@ export class Run<T = unknown> {
   }
 
   /** The run and its descendants, each before its own children. */
-  async tree(at?: Moment): Promise<Branch[]> {
+  async tree(at?: Moment): Promise<TreeNode[]> {
     return view(await this.#send("tree", () => ({ at: moment(at) })));
   }
 
@@ -176,7 +176,7 @@ export class Run<T = unknown> {
   }
 
   /** Adds to the nearest budget over the run. */
-  async topUp(more: Budget): Promise<Account> {
+  async topUp(more: Budget): Promise<Balance> {
     return view(await this.#send("top_up", () => ({ more: new Written(budgetText(more)) })));
   }
 

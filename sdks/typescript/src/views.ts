@@ -37,25 +37,25 @@ interface Standing extends Outline {
   /** The length of its journal. */
   readonly entries: number;
   readonly updated: Date;
+  readonly forkedFrom: { readonly run: string; readonly seq: number } | null;
 }
 
 /** A run in a list. `waits` has the kinds of its waits. */
 export interface RunSummary extends Standing {
   readonly waits: string[];
-  readonly forkOf: string | null;
   /** The run at the top of its tree, unless that is itself. */
   readonly root: string | null;
 }
 
 /** The budget that `run` was given, and what the runs that share it have spent or reserved. */
-export interface Account {
+export interface Balance {
   readonly run: string;
   readonly limit: Budget;
   readonly spent: Cost;
 }
 
 /** A run in a tree, `depth` levels below the top. `latest` is the last call that it had made. */
-export interface Branch extends Outline {
+export interface TreeNode extends Outline {
   readonly depth: number;
   readonly waits: string[];
   readonly latest: string | null;
@@ -64,10 +64,9 @@ export interface Branch extends Outline {
 /** A run at one moment. */
 export interface Snapshot extends Standing, Ended {
   readonly started: Date;
-  readonly forkedFrom: { readonly run: string; readonly seq: number } | null;
   readonly parent: string | null;
   /** Those over it now, outermost first. */
-  readonly budgets: Account[];
+  readonly budgets: Balance[];
   readonly input: unknown;
   readonly state: unknown;
   /** The calls of turns and items that had ended are not among them. */

@@ -94,12 +94,8 @@ impl Source {
         let form::Budget { usd, tokens, calls, seconds } = budget.into_inner();
         let dollars =
             |usd: Spanned<f64>| usd.get_ref().to_string().parse().map_err(|why: Error| self.at(usd.span(), why));
-        Ok(Budget {
-            usd: usd.map(dollars).transpose()?,
-            tokens,
-            calls,
-            ms: seconds.map(|it| Millis(u64::from(it) * 1000)),
-        })
+        let budget = Budget::default().with_usd(usd.map(dollars).transpose()?).with_tokens(tokens).with_calls(calls);
+        Ok(budget.with_time(seconds.map(|it| Millis(u64::from(it) * 1000).into())))
     }
 
     fn model(&mut self, model: Spanned<form::Model>, needs_price: bool) -> Result<Model> {

@@ -94,7 +94,7 @@ impl Assembly for Parts {
         let message = json!({"role": "assistant", "content": content});
         Some((
             Reply { message, text, calls, cut_off, tokens: 0 },
-            Tokens { input, output: count("output_tokens"), cache_read, cache_write },
+            Tokens::new(input, count("output_tokens")).cached(cache_read, cache_write),
         ))
     }
 }

@@ -147,14 +147,14 @@ impl Model {
                 format!("{:.12}", (input * tokens.input as f64 + output * tokens.output as f64) / 1e6).parse().ok()
             }
         };
-        Usage { usd, tokens: Some(tokens.input.saturating_add(tokens.output)) }
+        Usage::new(usd, Some(tokens.input.saturating_add(tokens.output)))
     }
 
     /// The most that a request should cost. Few texts have a token for every two bytes.
     pub(crate) fn ceiling(&self, body: &str) -> Cost {
         let input = (body.len() as u64 / 2).min(self.context);
-        let Usage { usd, tokens } = self.usage(Tokens { input, output: self.max_tokens, ..Tokens::default() });
-        Cost { usd: usd.unwrap_or_default(), tokens: tokens.unwrap_or(0), ..Cost::default() }
+        let Usage { usd, tokens, .. } = self.usage(Tokens::new(input, self.max_tokens));
+        Cost::new(usd.unwrap_or_default(), tokens.unwrap_or(0))
     }
 }
 

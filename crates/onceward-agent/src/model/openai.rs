@@ -112,8 +112,7 @@ impl Assembly for Parts {
         }
         let count = |pointer| self.usage.pointer(pointer).and_then(Json::as_u64).unwrap_or(0);
         let (input, output) = (count("/prompt_tokens"), count("/completion_tokens"));
-        let tokens =
-            Tokens { input, output, cache_read: count("/prompt_tokens_details/cached_tokens"), cache_write: 0 };
+        let tokens = Tokens::new(input, output).cached(count("/prompt_tokens_details/cached_tokens"), 0);
         let text = ["content", "refusal"].iter().filter_map(|field| message[field].as_str()).collect();
         Some((Reply { message, text, calls, cut_off, tokens: 0 }, tokens))
     }

@@ -27,7 +27,7 @@ use crate::output::{Done, Output, Problem};
 #[derive(clap::Args)]
 pub(crate) struct Args {
     /// Support tickets, one to a line: {"id": "T-1", "order": "1042", "cents": 1250, "text": "Charged twice"}
-    #[arg(value_name = "TICKETS.jsonl")]
+    #[arg(value_name = "TICKETS.jsonl", value_parser = crate::words::path)]
     tickets: Option<PathBuf>,
 }
 

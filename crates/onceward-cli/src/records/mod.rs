@@ -20,7 +20,7 @@ pub(crate) enum Command {
     /// List records, those that wait for you first. This is the default
     Ls(Ls),
     /// Declare an intent
-    Create(Box<Create>),
+    Declare(Box<Intent>),
     /// Show a record, and what you can do next
     Show(Id),
     /// Print a record's signed entries
@@ -131,7 +131,7 @@ pub(crate) struct Ls {
 }
 
 #[derive(clap::Args)]
-pub(crate) struct Create {
+pub(crate) struct Intent {
     /// What is to be done
     intent: String,
     /// The name of a contract
@@ -150,7 +150,7 @@ pub(crate) struct Create {
     #[arg(long = "ref", value_name = "REF")]
     reference: Option<String>,
     /// When it expires, such as 2030-01-31T09:00:00Z
-    #[arg(long)]
+    #[arg(long, value_parser = words::time)]
     deadline: Option<Time>,
     /// How long it may show no progress before it is flagged [default: 3600]
     #[arg(long, value_name = "SECONDS")]
@@ -160,7 +160,7 @@ pub(crate) struct Create {
 pub(crate) async fn run(Args { command }: Args, client: &Client, out: Output) -> Done {
     let (id, action) = match command.unwrap_or(Command::Ls(Ls::default())) {
         Command::Ls(args) => return list(args, client, out).await,
-        Command::Create(args) => return create(*args, client, out).await,
+        Command::Declare(args) => return declare(*args, client, out).await,
         Command::Log(Id { id }) => return log(RecordId(id), client, out).await,
         Command::Show(Id { id }) => {
             return show::record(&*client.execute(ShowRecord { record: RecordId(id) }).await?, client, out);
@@ -185,7 +185,7 @@ pub(crate) async fn run(Args { command }: Args, client: &Client, out: Output) ->
     out.report(&view, &view.message)
 }
 
-async fn create(args: Create, client: &Client, out: Output) -> Done {
+async fn declare(args: Intent, client: &Client, out: Output) -> Done {
     let mut it = Declaration::new(args.intent);
     (it.contract, it.criteria, it.performer, it.parent) =
         (args.contract, args.criteria, args.performer, args.parent.map(RecordId));

@@ -30,7 +30,7 @@ pub use data::{Data, MAX_BYTES, MAX_DEPTH};
 pub use gate::{Check, Op, Results, Rule};
 pub use turn::{RecordStatus, Standing};
 
-use crate::erasure::Erasure;
+use crate::entry::Erasure;
 use crate::{Entry, Error, Event, Fold, RecordId, Result, RunId, Seq, Time, Timestamp};
 
 /// How many notes of progress a record shows. Its entries have them all.

@@ -55,7 +55,7 @@ pub use script::{Cue, Script};
 pub use step::StepPolicy;
 pub use waiting::{Pending, Validate, late_answer};
 
-use crate::erasure::Erasure;
+use crate::entry::Erasure;
 use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, workspace};
 
 /// What a run's journal adds up to.

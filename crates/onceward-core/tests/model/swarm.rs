@@ -13,7 +13,7 @@ use stateright::{Checker, HasDiscoveries, Model, Property};
 
 use crate::ledger::{Derived, Ledger, value};
 
-const CEILING: Cost = Cost { usd: onceward_core::Usd::ZERO, tokens: 4, calls: 1, ms: Millis(0) };
+const CEILING: Cost = Cost::new(onceward_core::Usd::ZERO, 4).with_calls(1);
 /// What a call really uses.
 const USED: u64 = 3;
 /// The budget, and each top-up. It covers one ceiling at a time.
@@ -201,7 +201,7 @@ impl Swarm {
             return world.end(run, &Ending::Finish(Outcome::Result(result)));
         }
         if let Some((reservation, _)) = worker.attempt.take() {
-            let usage = Usage { usd: None, tokens: Some(USED) };
+            let usage = Usage::new(None, Some(USED));
             let bill = Bill { reservation: Some(reservation), usage, took: Millis(0) };
             let (charged, reserved) = world.run(run).charge("think", bill, false).expect("the reservation is open");
             world.meter(run, charged, reserved);
@@ -261,7 +261,7 @@ impl Swarm {
 }
 
 fn budget() -> Budget {
-    Budget { tokens: Some(TOKENS), ..Budget::default() }
+    Budget::default().with_tokens(TOKENS)
 }
 
 impl Model for Swarm {

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Redirect, Response};
 use onceward::operation::{
-    Act, Amendable, Answer, Cancel, Edit, EffectView, Fork, Moment, Pause, Release, Resume, Settle, Signal, TopUp, wire,
+    Act, Amendable, Answer, Cancel, Describe, Edit, EffectView, Fork, Hello, Moment, Pause, Release, Resume, Settle,
+    Signal, TopUp, wire,
 };
 use onceward::{Budget, Error, Finding, Json, Millis, Result, Seq, Value};
 use onceward_core::run::{Amendment, ForkEffects};
@@ -43,6 +44,11 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
         (|| visit.run_id(form.text("run")), form.text("wait").to_owned(), form.optional("reason"));
     let value = |json| Value::from_plain(json, &visit.limits);
     let name = form.text("run");
+    // These name no wait to the engine, and so would act on whatever the run has come to since the page was made.
+    if matches!(form.text("do"), "signal" | "top-up" | "resume") && !wait.is_empty() {
+        let waits = visit.ask(Describe { run: run()?, at: None, calls: 0 }).await?.waits;
+        waits.iter().find(|it| it.id == wait).ok_or_else(stale)?;
+    }
     let news = match form.text("do") {
         "answer" => {
             visit.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: None }).await?;
@@ -63,7 +69,7 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
             "The signal has been sent.".to_owned()
         }
         "top-up" => {
-            let budget = visit.ask(TopUp { run: run()?, more: more(form)? }).await?;
+            let budget = visit.ask(TopUp { run: visit.run_id(form.text("budget"))?, more: more(form)? }).await?;
             format!("The budget of {} is now {}.", budget.run, budget.limit)
         }
         "pause" => visit.ask(Pause { run: run()?, reason }).await.map(|()| format!("{name} is paused."))?,
@@ -100,10 +106,15 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
             let record = visit.ask(Act { record: RecordId(form.text("record").to_owned()), action }).await?;
             format!("{} is now {}.", record.id, record.status.to_string().to_lowercase())
         }
+        "release" if visit.ask(Hello {}).await?.hold.as_deref() != Some(form.text("hold")) => return Err(stale()),
         "release" => format!("Effects may begin again. Runs that had parked for it: {}.", visit.ask(Release {}).await?),
         _ => return Err(Error::Invalid("the form asks for nothing that can be done".to_owned())),
     };
     Ok((news, None))
+}
+
+fn stale() -> Error {
+    Error::Conflict("this has been dealt with, or has changed, since the page was made; reload it".to_owned())
 }
 
 fn entry(form: &Form) -> Result<Seq> {

@@ -19,6 +19,11 @@ function enliven() {
     const age = unit ? ages.format(Math.trunc((at - Date.now()) / ms), unit) : at > Date.now() ? "soon" : "just now";
     if (time.textContent !== age) Object.assign(time, { textContent: age, title: at.toLocaleString() });
   }
+  // The second half of a double click must not land on the card that has just taken another's place.
+  for (const button of all(".wait button:not([data-seen])")) {
+    button.dataset.seen = button.disabled = true;
+    setTimeout(() => (button.disabled = false), 800);
+  }
   for (const link of all("a.later:not([aria-busy])")) fill(link);
 }
 

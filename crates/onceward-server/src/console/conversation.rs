@@ -2,23 +2,31 @@
 
 use maud::{Markup, html};
 use onceward::operation::RunSummary;
-use onceward::{Json, Result};
+use onceward::{Json, Outcome, Result};
 use onceward_core::text::clipped;
 
 use super::layout::{self, BRIEFLY, text, value};
 use super::timeline;
 use super::visit::{Visit, run_link};
-use crate::calls::messages_in;
+use crate::calls::{Calls, messages_in};
 
 const MESSAGES_SHOWN: usize = 200;
 const CHARACTERS_SHOWN: usize = 20_000;
 
 pub(super) async fn view(visit: &Visit, run: &RunSummary) -> Result<Markup> {
-    for entry in timeline::entries(visit, run, None).await?.iter().rev() {
+    let (entries, mut calls) = (timeline::entries(visit, run, None).await?, Calls::default());
+    for entry in &entries {
+        calls.see(entry);
+    }
+    for entry in entries.iter().rev() {
         let data = entry.plain()?["data"].take();
         let places = [&data["call"]["args"], &data["state"], &data["result"], &data["input"]];
         let Some(messages) = places.into_iter().find_map(|place| messages_in(place, 2)) else { continue };
-        let result = &data["result"];
+        // A call that was retried has its result in a later entry.
+        let result = &match calls.all.get(&entry.seq).and_then(|call| call.outcome.as_ref()) {
+            Some(Outcome::Result(result)) => result.plain()?,
+            _ => Json::Null,
+        };
         let replies = [
             &result["reply"]["choices"][0]["message"],
             &result["choices"][0]["message"],

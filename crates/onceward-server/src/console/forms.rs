@@ -1,13 +1,13 @@
 //! Forms from JSON Schemas, and reading what they send.
 //!
-//! A control's name says how to read it: `text`, `maybe` (text that may be left out) or `json`, and then `.` and a key if
-//! it is one field of an object. Whatever a schema has that no control fits is written as JSON. The engine judges it all.
+//! A control's name says how to read it: as `text` or `json`; then what a blank is, with `?` for nothing and `!` for null;
+//! and then `.` and a key, if it is one field of an object. What no control fits is written as JSON. The engine judges it.
 
 use axum::body::Body;
 use maud::{Markup, html};
 use onceward::operation::wire;
 use onceward::{Error, Json, Result};
-use onceward_core::text::escaped;
+use onceward_core::text::{escaped, in_json};
 
 use super::layout::text;
 
@@ -38,10 +38,11 @@ impl Form {
         let mut object = serde_json::Map::new();
         for (name, given) in &self.0 {
             let (how, key) = name.split_once('.').map_or((name.as_str(), None), |(how, key)| (how, Some(key)));
-            let value = match how {
-                "json" | "maybe" if given.trim().is_empty() && key.is_some() => continue,
-                "text" | "maybe" => given.as_str().into(),
-                "json" => parse(given, key.unwrap_or("the value"))?,
+            let value = match (how, given.trim().is_empty()) {
+                ("text?" | "json?", true) => continue,
+                ("text!" | "json!", true) => Json::Null,
+                ("text" | "text?" | "text!", _) => given.as_str().into(),
+                ("json" | "json?" | "json!", _) => parse(given, key.unwrap_or("the value"))?,
                 _ => continue,
             };
             let Some(key) = key else { return Ok(value) };
@@ -57,7 +58,7 @@ fn parse(text: &str, what: &str) -> Result<Json> {
 
 /// JSON for a person to change. It reads back the same, though nothing in it can reorder the line.
 pub(super) fn editable(json: &Json) -> String {
-    escaped(&format!("{json:#}"), |unit| if unit == '\n' { unit.into() } else { format!("\\u{:04x}", u32::from(unit)) })
+    escaped(&format!("{json:#}"), |unit| if unit == '\n' { unit.into() } else { in_json(unit) })
 }
 
 /// Follows a reference within `root`, and looks through "or null".
@@ -86,7 +87,16 @@ pub(super) fn fields(root: &Json, label: &str) -> Markup {
 
 fn control(given: &Json, root: &Json, key: Option<&str>, label: &str, is_required: bool) -> Markup {
     let schema = resolved(given, root);
-    let name = |how: &str| key.map_or(how.to_owned(), |key| format!("{how}.{key}"));
+    let takes_null = given["anyOf"][1]["type"] == "null" || schema["type"][1] == "null";
+    let blank = if !is_required {
+        "?"
+    } else if takes_null {
+        "!"
+    } else {
+        ""
+    };
+    let name = |how: &str| format!("{how}{blank}{}", key.map(|key| format!(".{key}")).unwrap_or_default());
+    let is_required = blank.is_empty();
     let kind = schema["type"].as_str().or(schema["type"][0].as_str().filter(|_| schema["type"][1] == "null"));
     let yes_or_no = [true.into(), false.into()];
     let choices = schema["enum"].as_array().map(Vec::as_slice).or((kind == Some("boolean")).then_some(&yes_or_no));
@@ -108,7 +118,7 @@ fn control(given: &Json, root: &Json, key: Option<&str>, label: &str, is_require
             } @else if matches!(kind, Some("integer" | "number")) {
                 input name=(name("json")) inputmode="decimal" required[is_required] placeholder=[hint];
             } @else if kind == Some("string") {
-                textarea name=(name(if is_required { "text" } else { "maybe" })) rows="1" placeholder=[hint] {}
+                textarea name=(name("text")) rows="1" required[is_required] placeholder=[hint] {}
             } @else {
                 textarea.code name=(name("json")) rows="2" required[is_required] placeholder="JSON" spellcheck="false" {}
             }

@@ -2,10 +2,10 @@
 
 use maud::{Markup, html};
 use onceward::operation::{
-    Act, Answer, Describe, List, ListRecords, RecordQuery, RecordView, Release, Resume, RunSummary, Settle, Signal,
-    TopUp,
+    Act, Answer, Describe, Hello, List, ListRecords, RecordQuery, RecordView, Release, Resume, RunSummary, Settle,
+    Signal, TopUp,
 };
-use onceward::{Json, Result, Wait, WaitKind};
+use onceward::{Json, Result, Status, Timestamp, Wait, WaitKind};
 use serde::Deserialize;
 
 use super::layout::{self, IN_FULL, Page, pill, run_name, sentence, text, value};
@@ -30,14 +30,19 @@ pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> 
         let found = waits(&visit, run, false).await;
         cards.push(found.unwrap_or_else(|error| html! { p.card.complaint { (text(sentence(&error.to_string()))) } }));
     }
-    let records = if before.is_none() { records_due(&visit).await? } else { Vec::new() };
+    let (records, more) = if before.is_none() { records_due(&visit).await? } else { Default::default() };
+    let hold = visit.ask(Hello {}).await?.hold;
     let body = html! {
         h1 { "Inbox" }
         div.stack #inbox data-live="gently" {
+            @if let Some(hold) = &hold {
+                p.card { (pill("held")) " " (text(sentence(hold))) " " a href="/ui/ledger" { "See the ledger" } }
+            }
             @for card in &cards { (card) }
             @if let Some(next) = page.next { a.button href=(link("/ui", &[("before", &next.to_string())])) { "Older runs that wait" } }
             @for record in &records { (records::card(&visit, record)) }
-            @if cards.is_empty() && records.is_empty() {
+            @if more { a.button href="/ui/records" { "More records wait" } }
+            @if cards.is_empty() && records.is_empty() && hold.is_none() {
                 (layout::empty("Nothing needs you", html! {
                     "Questions, approvals, doubts, divergences, empty budgets and verdicts appear here as they come. "
                     a href="/ui/runs" { "See the runs" } "."
@@ -48,18 +53,21 @@ pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> 
     Ok(Page::new("Inbox", "Inbox", body))
 }
 
-async fn records_due(visit: &Visit) -> Result<Vec<RecordView>> {
+/// Also says whether there are more.
+async fn records_due(visit: &Visit) -> Result<(Vec<RecordView>, bool)> {
     let [mut own, mut submitted, mut stalled] = [(); 3].map(|()| RecordQuery::default());
     (own.actionable, submitted.status, stalled.stalled) = (Some(true), Some("submitted".to_owned()), Some(true));
-    let mut due: Vec<RecordView> = Vec::new();
+    let (mut due, mut more) = (Vec::<RecordView>::new(), false);
     for query in [submitted, stalled].into_iter().chain(visit.may::<Act>().then_some(own)) {
-        for record in visit.ask(ListRecords { query }).await?.items {
+        let page = visit.ask(ListRecords { query }).await?;
+        more |= page.next_cursor.is_some();
+        for record in page.items {
             // Work that is merely under way needs nobody.
             let is_due = record.stalled || record.cancel_request.is_some() || record.status.to_string() != "ACTIVE";
             due.extend((is_due && due.iter().all(|it| it.id != record.id)).then_some(record));
         }
     }
-    Ok(due)
+    Ok((due, more))
 }
 
 /// The cards for a run's waits: `all` of them, or those for people.
@@ -67,7 +75,10 @@ pub(super) async fn waits(visit: &Visit, run: &RunSummary, all: bool) -> Result<
     if run.waits.is_empty() {
         return Ok(html! {});
     } else if run.entries > SHORT {
-        let href = link("/ui/run", &[("id", run.id.as_str()), ("view", "waits"), ("back", &visit.path)]);
+        // With its length in it, the link changes when the waits may have.
+        let length = run.entries.to_string();
+        let href =
+            link("/ui/run", &[("id", run.id.as_str()), ("view", "waits"), ("at", &length), ("back", &visit.path)]);
         return Ok(layout::later(&href, &text(format_args!("Show what {} waits for", run.id))));
     }
     cards(visit, run, all).await
@@ -100,15 +111,21 @@ fn card(visit: &Visit, run: &RunSummary, wait: &Wait) -> Markup {
                 (if is_approval { pill("approval") } else { pill(wait.kind) })
                 h2 { (text(&wait.name)) }
                 span.quiet {
-                    (run_name(&run.id)) " · " (text(&run.agent)) " · "
-                    a href=(run_link(&run.id, "state", Some(wait.seq.0))) { "entry " (wait.seq) }
+                    (run_name(&run.id)) " · " (text(&run.agent))
+                    @if matches!(wait.kind, WaitKind::Question | WaitKind::Doubt | WaitKind::Diverged) {
+                        " · " a href=(run_link(&run.id, "state", Some(wait.seq.0))) { "entry " (wait.seq) }
+                    }
                 }
             }
             div.sides {
                 div {
                     p { (text(wait.reason())) }
-                    @if let Some(deadline) = detail["deadline"].as_str().and_then(|it| it.parse::<onceward_core::Time>().ok()) {
-                        p.quiet { "Deadline: " (layout::time(deadline.0)) }
+                    @if let Some(deadline) = detail["deadline"].as_u64() {
+                        p.quiet { "Its time is up " (layout::time(Timestamp(deadline))) "." }
+                    }
+                    @if let Some(why) = detail["rejected"].as_str() { p.complaint { "The last one was refused: " (text(why)) } }
+                    @if let Some(count) = detail["signals_of_another_type"].as_u64() {
+                        p.complaint { "Signals that have come, and do not fit: " (count) "." }
                     }
                     @if let Some(differences) = &differences {
                         (super::moments::table(differences, ["Recorded", "Attempted"]))
@@ -143,13 +160,22 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
             let controls = html! { (forms::fields(schema, "Its value")) button { "Send the signal" } };
             // So that a form which is sent twice signals once.
             let once = format!("console {} {}", wait.id, run.entries);
-            (visit.may::<Signal>(), visit.form("signal", &[about[0], ("name", &wait.name), ("once", &once)], controls))
+            (
+                visit.may::<Signal>(),
+                visit.form("signal", &[about[0], about[1], ("name", &wait.name), ("once", &once)], controls),
+            )
+        }
+        WaitKind::Doubt if wait.detail["keyed_for_ever"] == true && run.status != Status::Cancelled => {
+            (visit.may::<Resume>(), visit.form("resume", &about, html! { button.primary { "Ask its target again" } }))
         }
         WaitKind::Doubt => {
             let controls = html! {
-                p.quiet { "Look at its target first. If you say that it did not happen, it is attempted again." }
+                p.quiet {
+                    "Look at its target first. "
+                    @if run.status != Status::Cancelled { "If you say that it did not happen, it is attempted again." }
+                }
                 label {
-                    span { "Its result " small { "if it happened" } }
+                    span { "Its result " small { "if it happened; a blank is null" } }
                     textarea.code name="result" rows="2" placeholder="JSON" spellcheck="false" {}
                 }
                 div.row {
@@ -167,12 +193,18 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
                 label { span { (unit.map_or("Seconds", |it| it.1)) " to add" } input name="amount" inputmode="decimal" required; }
                 button.primary { "Top up" }
             };
-            (visit.may::<TopUp>(), visit.form("top-up", &[("run", &wait.name), ("lacks", lacks)], controls))
+            (
+                visit.may::<TopUp>(),
+                visit.form("top-up", &[about[0], about[1], ("budget", &wait.name), ("lacks", lacks)], controls),
+            )
         }
         WaitKind::Diverged => {
             let controls = html! {
-                p.quiet { "Running the code that recorded it just works. Or let changed steps keep their recorded results." }
-                div.row { button { "Try again" } button name="keep" value="yes" { "Keep what was recorded" } }
+                p.quiet { "Run the code that recorded it, and it goes on." }
+                div.row {
+                    button { "Try again" }
+                    @if wait.detail["recorded"]["kind"] == "step" { button name="keep" value="yes" { "Keep the recorded results" } }
+                }
             };
             (visit.may::<Resume>(), visit.form("resume", &about, controls))
         }

@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use onceward::operation::{Hello, LatestSeal, ListWorkers, Release, ShowStability, Tally, TallyView, Verify};
-use onceward::{Millis, Result, Status};
+use onceward::{Error, Millis, Result, Status, StoreFault};
 use onceward_core::Timestamp;
 use serde::Deserialize;
 
@@ -33,7 +33,7 @@ pub(super) async fn page(visit: Visit, Query { verify }: Query) -> Result<Page> 
                 section.card {
                     h2 { (pill("held")) " No effect may begin" }
                     p { (text(sentence(&hold))) }
-                    @if visit.may::<Release>() { (visit.form("release", &[], html! { button.danger { "Let effects begin again" } })) }
+                    @if visit.may::<Release>() { (visit.form("release", &[("hold", &hold)], html! { button.danger { "Let effects begin again" } })) }
                 }
             }
             section.card {
@@ -54,7 +54,7 @@ pub(super) async fn page(visit: Visit, Query { verify }: Query) -> Result<Page> 
                         div.sides { div { h3 { "Proved" } (list(&found.proved)) } div { h3 { "Not proved" } (list(&found.unproved)) } }
                     },
                     Some(Err(error)) => {
-                        h2 { "Verification " (pill("failed")) }
+                        h2 { "Verification " (pill(if matches!(error, Error::Store { fault: StoreFault::Unavailable, .. }) { "not finished" } else { "failed" })) }
                         p.complaint { (text(sentence(&error.to_string()))) }
                     },
                 }

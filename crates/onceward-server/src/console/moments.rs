@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 use onceward::operation::{Amendable, Describe, Difference, Entries, Fork, Moment, RunSummary};
-use onceward::{Entry, Error, Event, Json, Result, Seq};
+use onceward::{Entry, Error, Event, Json, Result, Seq, Status};
 use serde::Deserialize;
 
 use super::forms::editable;
@@ -84,7 +84,10 @@ async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup
     Ok(html! {
         div.sides #change {
             section.card {
-                @if let Some((held, written)) = &original {
+                @if matches!(run.status, Status::Completed | Status::Cancelled) {
+                    h2 { "Edit" }
+                    p.quiet { "A run that is " (run.status) " cannot be edited. Fork it instead." }
+                } @else if let Some((held, written)) = &original {
                     (visit.form("edit", &about, html! {
                         h2 { "Edit" }
                         p.quiet { "This run goes back to entry " (held) ", and on from your change. Pause it first if it is running." }

@@ -39,7 +39,7 @@ pub(super) async fn list(visit: Visit, query: RecordQuery) -> Result<Page> {
             @if page.items.is_empty() {
                 (layout::empty(if status.is_empty() { "No records yet" } else { "No record matches" }, html! {
                     "A record is a signed statement of what an agent will do, and for whom. Make one with "
-                    code { "onceward records create" } "."
+                    code { "onceward records declare" } "."
                 }))
             } @else {
                 table.list {
@@ -109,7 +109,7 @@ fn form(visit: &Visit, record: &RecordView, step: &NextStep) -> Markup {
             &about,
             html! {
                 input type="hidden" name="json.completion" value=(completion.seq);
-                label { span { "Reason " small { "optional" } } textarea name="maybe.reason" rows="1" {} }
+                label { span { "Reason " small { "optional" } } textarea name="text?.reason" rows="1" {} }
                 div.row {
                     button.primary name="text.decision" value="accept" { "Accept" }
                     button name="text.decision" value="revise" { "Send back" }

@@ -83,7 +83,7 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
                 ("Entries", Some(html! { (number(run.entries)) })),
                 ("Changed", Some(time(run.updated))),
                 ("Part of", run.root.as_ref().map(run_name)),
-                ("Fork of", run.fork_of.as_ref().map(|parent| html! { (run_name(parent)) " · " (compared(parent.as_str(), &id)) })),
+                ("Fork of", run.forked_from.as_ref().map(|it| html! { (run_name(&it.run)) " at entry " (it.seq) " · " (compared(it.run.as_str(), &id)) })),
             ]))
         }
         div.stack #waits data-live="gently" { (waits) }
@@ -106,7 +106,7 @@ async fn stream(visit: &Visit, run: &RunSummary, cursor: Option<u64>) -> Result<
     if page.resting {
         tokio::time::sleep(wait.into()).await;
     }
-    if page.ended && page.cursor == 0 {
+    if page.ended && page.cursor == 0 && cursor.is_none() {
         return Ok(layout::empty(
             "It emitted nothing",
             html! { "What a run passes to " code { "emit" } " is shown here as it comes." },
@@ -130,8 +130,8 @@ async fn family(visit: &Visit, run: &RunSummary) -> Result<Markup> {
     let swarm = visit.ask(Tree { run: run.root.clone().unwrap_or(run.id.clone()), at: None }).await?;
     let (mut top, mut forks) = (run.clone(), Vec::new());
     for _ in 0..FORKS_SHOWN {
-        let Some(parent) = &top.fork_of else { break };
-        let Ok(parent) = visit.summary(parent).await else { break };
+        let Some(parent) = &top.forked_from else { break };
+        let Ok(parent) = visit.summary(&parent.run).await else { break };
         top = parent;
     }
     let mut left = vec![(0, top)];

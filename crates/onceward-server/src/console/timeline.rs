@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use maud::{Markup, html};
 use onceward::operation::{Entries, RunSummary};
-use onceward::{Entry, Event, Json, Outcome, Result, Seq};
+use onceward::{Entry, Event, Failure, Json, Outcome, Result, Seq};
 use onceward_core::Timestamp;
 use onceward_core::run::CallKind;
 use onceward_core::text::clipped;
@@ -27,9 +27,13 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> 
         (entries.first().map_or(run.entries, |it| it.seq.0), entries.last().map_or(run.entries, |it| it.seq.0 + 1));
     let (mut calls, mut others) = (Calls::default(), BTreeMap::new());
     let earlier: BTreeSet<_> = entries.iter().filter_map(|entry| entry.settles).filter(|seq| seq.0 < first).collect();
-    for from in earlier {
+    // The entry before the page may be the charge for its first call.
+    let charge = first.checked_sub(1).map(Seq).filter(|seq| !earlier.contains(seq));
+    for from in earlier.iter().copied().chain(charge) {
         for opening in visit.ask(Entries { run: run.id.clone(), from, limit: 1 }).await? {
-            calls.see(&opening);
+            if earlier.contains(&from) || matches!(opening.event, Event::CostCharged { .. }) {
+                calls.see(&opening);
+            }
         }
     }
     for entry in &entries {
@@ -43,6 +47,8 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> 
             others.insert(entry.seq, entry);
         }
     }
+    let edits: Vec<_> = entries.iter().filter_map(|it| Some((it.event.rewind()?.at, it.seq))).collect();
+    let is_behind = |seq| edits.iter().any(|(to, from)| *to < seq && seq < *from);
     // The bars are of work. A person's hour would make all of that look like nothing.
     let is_work = |call: &&Call| matches!(call.kind(), CallKind::Step | CallKind::Effect);
     let longest = calls.all.values().filter(is_work).map(took).max().unwrap_or(0).max(1);
@@ -63,7 +69,7 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> 
                     }
                 }
             }
-            div.timeline { @for row in rows.values() { (row) } }
+            div.timeline { @for (seq, row) in &rows { div.behind[is_behind(*seq)] { (row) } } }
         }
     })
 }
@@ -80,11 +86,14 @@ fn row(run: &RunSummary, seq: Seq, call: &Call, longest: Option<u64>) -> Markup 
         None => (None, None),
     };
     let stage = match call.latest.1 {
+        _ if error.is_some_and(|it| it.class == Failure::DENIED) => Some("denied"),
         _ if error.is_some() => Some("failed"),
         "effect.doubted" => Some("doubt"),
         "effect.skipped" => Some("already done"),
         "wait.expired" if call.kind() != CallKind::Timer => Some("expired"),
-        kind @ ("call.cancelled" | "step.edited" | "step.retrying" | "effect.stale") => kind.split('.').nth(1),
+        kind @ ("call.cancelled" | "call.withdrawn" | "step.edited" | "step.retrying" | "effect.stale") => {
+            kind.split('.').nth(1)
+        }
         _ => (!call.has_ended).then_some("open"),
     };
     html! {
@@ -118,6 +127,7 @@ fn happening(run: &RunSummary, entry: &Entry) -> Markup {
     let data = entry.plain().map(|mut plain| plain["data"].take()).unwrap_or_default();
     let words = match &entry.event {
         Event::RunLeased { .. } => "taken over from a process that had died".to_owned(),
+        Event::RunEdited { rewind } => format!("edited, and goes on from entry {}", rewind.at),
         Event::LoopCheckpoint { turn, .. } => format!("checkpoint for turn {turn}"),
         event => event.kind().trim_start_matches("run.").replace(['.', '_'], " "),
     };

@@ -194,7 +194,7 @@ impl Store for Postgres {
         };
         let sql = format!(
             "SELECT journal, name, agent, queue, starter, status, waits, coalesce(expires_ms > @.now_ms(), false), len,
-                    updated_ms, due_ms, spent, parent, root
+                    updated_ms, due_ms, spent, parent, root, first
              FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $2) AS page,
                   LATERAL (SELECT * FROM @.journals WHERE id = journal OFFSET 0) AS own
              ORDER BY journal DESC",
@@ -207,7 +207,7 @@ impl Store for Postgres {
                 agent: row.get(2)?,
                 queue: row.get(3)?,
                 starter: row.get(4)?,
-                forked_from: row.get(12).and_then(|parent| JournalId(parent).run()),
+                forked_from: RunRow::origin(row.get(12), row.number(14)?),
                 root: row.get::<&str>(13).and_then(|root| JournalId(format!("run/{root}")).run()),
                 standing: standing(&row, 5)?,
                 driven: row.get(7)?,

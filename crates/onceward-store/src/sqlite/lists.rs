@@ -84,7 +84,7 @@ pub(super) fn runs(
             agent: row.get(2)?,
             queue: row.get(8)?,
             starter: row.get(9)?,
-            forked_from: row.get::<_, Option<String>>(12)?.and_then(|parent| JournalId(parent).run()),
+            forked_from: RunRow::origin(row.get(12)?, row.get(14)?),
             root: row.get::<_, Option<String>>(13)?.and_then(|root| JournalId(format!("run/{root}")).run()),
             due: row.get::<_, Option<u64>>(10)?.map(Timestamp),
             spent: serde_json::from_str(&row.get::<_, String>(11)?).map_err(|_| unreadable(11))?,
@@ -100,7 +100,7 @@ pub(super) fn runs(
     for walk in filter.walks() {
         let mut select = db.prepare_cached(&format!(
             "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                    len, updated_ms, queue, starter, due_ms, spent, parent, root
+                    len, updated_ms, queue, starter, due_ms, spent, parent, root, first
              FROM runs CROSS JOIN journals ON id = journal
              WHERE {walk} AND {conditions} AND journal < ?1 ORDER BY journal DESC LIMIT ?2"
         ))?;

@@ -22,7 +22,7 @@ const CHECK_EVERY: Duration = Duration::from_millis(250);
 const MAX_REMEMBERED: usize = 10_000;
 
 /// What an attempt that never executed has used.
-const NOTHING: Usage = Usage { usd: Some(Usd::ZERO), tokens: Some(0) };
+const NOTHING: Usage = Usage::new(Some(Usd::ZERO), Some(0));
 
 /// What a step or an effect declares, beyond how it is retried.
 #[derive(Clone, Debug)]

@@ -11,8 +11,17 @@ use super::Engine;
 use super::key_file::with_suffix;
 use super::notary::{Term, next_entry, read_ring};
 use super::transfer::{Transfer, overtaken};
-use crate::host::BackedUp;
 use crate::operation::Verified;
+
+/// What came of a backup.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BackedUp {
+    /// What it holds.
+    pub verified: crate::operation::Verified,
+    /// The notary key, which it needs and does not hold.
+    pub key_file: std::path::PathBuf,
+}
 
 impl Engine {
     pub(crate) async fn backup(&self, out: &Path) -> Result<BackedUp> {

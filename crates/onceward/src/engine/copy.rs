@@ -13,10 +13,21 @@ use onceward_store::{Postgres, RunFilter, Sqlite, Store};
 
 use super::transfer::{Transfer, overtaken};
 use super::{Engine, KeyPlace, connect, key_file, notary};
-use crate::host::Copied;
 use crate::operation::{ListWebhooks, Verified, Verify, WebhookView};
 use crate::options::Database;
 use crate::{Options, random};
+
+/// What came of a copy.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Copied {
+    /// What the new store holds.
+    pub verified: crate::operation::Verified,
+    /// Its name, less any password.
+    pub store: String,
+    /// Where this machine has its notary key.
+    pub key_file: std::path::PathBuf,
+}
 
 const PAGE: usize = 256;
 

@@ -45,7 +45,7 @@ impl Engine {
                         spent: row.spent,
                         entries: row.entries,
                         updated: row.updated,
-                        fork_of: row.forked_from,
+                        forked_from: row.forked_from,
                         root: row.root,
                     });
                 }

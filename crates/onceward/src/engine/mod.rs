@@ -59,6 +59,8 @@ use onceward_ledger::bundle::Trust;
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::{Address, Postgres, Sqlite, Store};
 
+pub use self::backup::BackedUp;
+pub use self::copy::Copied;
 pub(crate) use self::copy::{abort_copy, copy};
 use self::crash::Crash;
 pub(crate) use self::key_file::KeyPlace;
@@ -66,6 +68,7 @@ use self::memo::Repeatable;
 use self::notary::{Notary, Term};
 use self::records::Queues;
 use self::shelf::Shelf;
+pub use self::terms::Rotated;
 use crate::operation::{Backend, Hello, Operation, Reply, Verified, Verify, Welcome};
 use crate::options::Database;
 use crate::{Clock, Options, audit};

@@ -9,8 +9,19 @@ use super::Engine;
 use super::change::Change;
 use super::key_file::next_key;
 use super::notary::{Term, next_entry};
-use crate::host::Rotated;
 use crate::operation::{Hold, Release};
+
+/// What came of a rotation.
+#[derive(Clone, Debug, serde::Serialize)]
+#[non_exhaustive]
+pub struct Rotated {
+    /// The new key.
+    pub public_key: String,
+    /// The one that it replaces.
+    pub previous_key: String,
+    /// The file that has both.
+    pub key_file: std::path::PathBuf,
+}
 
 const PAGE: usize = 1000;
 

@@ -10,7 +10,7 @@ use onceward_core::{Cost, Draft, Error, Event, JournalId, Result, RunId, Seq, Wa
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
-use crate::operation::{BudgetView, Receipt, TopUp};
+use crate::operation::{Balance, Receipt, TopUp};
 
 impl Change<'_> {
     async fn load_accounts(&mut self) -> Result<()> {
@@ -126,7 +126,7 @@ impl Change<'_> {
 }
 
 impl Engine {
-    pub(super) async fn top_up(&self, TopUp { run, more }: TopUp) -> Result<BudgetView> {
+    pub(super) async fn top_up(&self, TopUp { run, more }: TopUp) -> Result<Balance> {
         let owner = self.existing(&run).await?.run.state.budgets.pop();
         let owner = owner.ok_or_else(|| Error::Conflict(format!("run {run} has no budget")))?;
         loop {
@@ -138,7 +138,7 @@ impl Engine {
                 let waiter = change.reach(run).await?;
                 waiter.push(waiter.run.state.topped_up()).await?;
             }
-            let view = BudgetView { run: owner.clone(), limit: account.state.limit, spent: account.state.spent };
+            let view = Balance { run: owner.clone(), limit: account.state.limit, spent: account.state.spent };
             change.accounts.push((account, place));
             if change.commit(&view).await? {
                 return Ok(view);
@@ -146,14 +146,11 @@ impl Engine {
         }
     }
 
-    pub(super) async fn budget_views(&self, run: &Run) -> Result<Vec<BudgetView>> {
+    pub(super) async fn budget_views(&self, run: &Run) -> Result<Vec<Balance>> {
         let mut views = Vec::new();
         for owner in &run.budgets {
-            let view = |it: &onceward_core::account::Account| BudgetView {
-                run: owner.clone(),
-                limit: it.limit,
-                spent: it.spent,
-            };
+            let view =
+                |it: &onceward_core::account::Account| Balance { run: owner.clone(), limit: it.limit, spent: it.spent };
             views.push(self.accounts.read(self, JournalId::budget(owner), view).await?);
         }
         Ok(views)

@@ -9,7 +9,7 @@ use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
 use super::workers::{HIDDEN_FOR, is_unattended};
-use crate::operation::{BranchView, Moment, Survey, Surveyed, Tree};
+use crate::operation::{Moment, Survey, Surveyed, Tree, TreeNode};
 
 const MAX_BRANCHES: usize = 20_000;
 const PAGE: usize = 256;
@@ -17,7 +17,7 @@ const PAGE: usize = 256;
 const MAX_STUCK: usize = 100;
 
 impl Engine {
-    pub(super) async fn tree(&self, Tree { run, at }: Tree) -> Result<Vec<BranchView>> {
+    pub(super) async fn tree(&self, Tree { run, at }: Tree) -> Result<Vec<TreeNode>> {
         let root = self.existing(&run).await?;
         let time = match at {
             Some(Moment::Seq(seq)) => Some(Moment::Time(Journal::<Run>::load_at(self, &run, seq).await?.tip.time)),
@@ -48,7 +48,7 @@ impl Engine {
             let standing = state.standing().given(driven);
             let latest = state.calls().next_back().map(|call| format!("{} {}", call.key.kind, call.key.site.name));
             let (agent, status, waits) = (std::mem::take(&mut state.agent), standing.status, standing.waits);
-            branches.push(BranchView { depth, id, agent, status, waits, latest, spent: state.spent });
+            branches.push(TreeNode { depth, id, agent, status, waits, latest, spent: state.spent });
         }
         Ok(branches)
     }

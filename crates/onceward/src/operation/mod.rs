@@ -33,8 +33,8 @@ pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
 pub use self::views::{
-    BranchView, BudgetView, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage,
-    RunSummary, RunView, Signalled, TallyView, Welcome, WorkerView,
+    Balance, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage, RunSummary, RunView,
+    Signalled, TallyView, TreeNode, Welcome, WorkerView,
 };
 
 /// Something that serves the table.
@@ -203,11 +203,11 @@ operations! {
     /// Reads up to `limit` entries of a run from `from`. It may return fewer, and returns none only at the end.
     "entries" reads ReadRuns: Entries { run: RunId, from: Seq, limit: usize } -> Vec<Entry>;
     /// Lists a run and its descendants, each before its own children, as they stand or as they stood `at` a moment.
-    "tree" reads ReadRuns: Tree { run: RunId, at: Option<Moment> } -> Vec<BranchView>;
+    "tree" reads ReadRuns: Tree { run: RunId, at: Option<Moment> } -> Vec<TreeNode>;
     /// Tells whether anything in a run's tree can go on. A caller that drives some of it itself says what it `takes`.
     "survey" reads ReadRuns: Survey { run: RunId, takes: Option<Vec<Assignment>> } -> Surveyed;
     /// Adds to the nearest budget over a run, and wakes the runs that wait for it.
-    "top_up" writes Operate: TopUp { run: RunId, more: Budget } -> BudgetView;
+    "top_up" writes Operate: TopUp { run: RunId, more: Budget } -> Balance;
     /// Reads a run's stream from `cursor`, waiting up to two seconds for a chunk.
     "read_stream" reads ReadRuns: ReadStream { run: RunId, cursor: u64, wait: Millis } -> StreamPage;
     /// Reads the lifecycle events after `cursor`, waiting up to two seconds for one. With no cursor, gives the latest.
@@ -287,6 +287,7 @@ impl List {
 /// A point in a run: just after an entry, or the end of a millisecond.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
+#[non_exhaustive]
 pub enum Moment {
     Seq(Seq),
     Time(Timestamp),

@@ -31,7 +31,7 @@ pub struct RunView {
     /// What its own calls have cost.
     pub spent: Cost,
     /// The budgets over it, outermost first. A past moment has none.
-    pub budgets: Vec<BudgetView>,
+    pub budgets: Vec<Balance>,
     pub calls: Vec<CallView>,
     /// An outline of each file in its workspace, by path, if calls were asked for too.
     pub files: BTreeMap<String, String>,
@@ -40,7 +40,7 @@ pub struct RunView {
 /// The budget that `run` was given, and what the runs that share it have spent or reserved.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct BudgetView {
+pub struct Balance {
     pub run: RunId,
     pub limit: Budget,
     pub spent: Cost,
@@ -49,7 +49,7 @@ pub struct BudgetView {
 /// A run in a tree, `depth` levels below the top. `latest` is the last call that it had made.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
-pub struct BranchView {
+pub struct TreeNode {
     pub depth: usize,
     pub id: RunId,
     pub agent: String,
@@ -139,8 +139,7 @@ pub struct RunSummary {
     pub spent: Cost,
     pub entries: u64,
     pub updated: Timestamp,
-    /// The run that it is a fork of.
-    pub fork_of: Option<RunId>,
+    pub forked_from: Option<Origin>,
     /// The run at the top of its tree, unless that is itself.
     pub root: Option<RunId>,
 }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::codec;
 use crate::Client;
-use crate::operation::{self, BranchView, BudgetView, Cancellation, Chunk, Moment, Rewound, RunView, Signalled};
+use crate::operation::{self, Balance, Cancellation, Chunk, Moment, Rewound, RunView, Signalled, TreeNode};
 
 /// A handle on one run.
 #[derive(Clone)]
@@ -66,12 +66,12 @@ impl Run {
     }
 
     /// It and its descendants, each before its own children, as they stood `at` a moment or else now.
-    pub async fn tree(&self, at: Option<Moment>) -> Result<Vec<BranchView>> {
+    pub async fn tree(&self, at: Option<Moment>) -> Result<Vec<TreeNode>> {
         self.client.execute(operation::Tree { run: self.id.clone(), at }).await
     }
 
     /// Adds to the nearest budget over it.
-    pub async fn top_up(&self, more: Budget) -> Result<BudgetView> {
+    pub async fn top_up(&self, more: Budget) -> Result<Balance> {
         self.client.execute(operation::TopUp { run: self.id.clone(), more }).await
     }
 

@@ -89,6 +89,7 @@ impl Runtime {
     }
 
     /// A runtime on any backend.
+    #[doc(hidden)]
     pub fn over(client: Client) -> Self {
         Self { client, probe: None, roster: Arc::default() }
     }
@@ -116,6 +117,7 @@ impl Runtime {
     }
 
     /// The way to its engine, for operations that have no method here.
+    #[doc(hidden)]
     pub fn client(&self) -> &Client {
         &self.client
     }

@@ -64,7 +64,7 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
     }
 
     /// Pauses the run when reality differs, so that a person sees it before the turn starts again.
-    pub fn pause_on_discrepancy(mut self) -> Self {
+    pub fn park_on_discrepancy(mut self) -> Self {
         self.realism.pauses = true;
         self
     }

@@ -50,7 +50,7 @@ fn named<I>(name: &str) -> Agent<'_, impl Fn(Context, I) -> std::future::Ready<R
 }
 
 fn tokens(tokens: u64) -> Budget {
-    Budget { tokens: Some(tokens), ..Budget::default() }
+    Budget::default().with_tokens(tokens)
 }
 
 /// Returns the sum of the numbers in its plan. A child hears its own from its parent.
@@ -62,8 +62,8 @@ async fn member(process: Arc<Process>, cx: Context, (plan, elder): Brief) -> Res
         children.push(child);
     }
     let mut sum = if plan.number == 0 { 0 } else { cx.receive("number", None).await? };
-    let breaker = Breaker { failures: 2, cooldown: Millis(4_000), ..Breaker::new("model") };
-    let step = cx.step("think", ()).cost(Cost { tokens: CEILING, ..Cost::default() }).breaker(breaker);
+    let breaker = Breaker::new("model").opening(2, Millis(4_000).into());
+    let step = cx.step("think", ()).cost(Cost::new(onceward_core::Usd::ZERO, CEILING)).breaker(breaker);
     step.retries(1_000).backoff(Duration::ZERO).run(|()| think(&process)).await?;
     agent::play(&process, &cx, &Code::Pay(Terms { lookup: true, ..Terms::default() }), "pay").await?;
     if let Some(elder) = elder {
@@ -81,7 +81,7 @@ async fn think(process: &Process) -> Result<(), crate::Fault> {
     world.witness.lock().used(tokens);
     sleep(world.span(if world.one_in(4) { 4_000 } else { 20 })).await;
     process.hazard().await;
-    spend(Usage { usd: None, tokens: Some(tokens) })?;
+    spend(Usage::new(None, Some(tokens)))?;
     if world.strikes(Fault::Outside) { Err(io::Error::other("the model is down").into()) } else { Ok(()) }
 }
 

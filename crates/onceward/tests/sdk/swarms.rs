@@ -30,7 +30,7 @@ async fn a_swarm_waits_for_a_top_up_and_then_hands_off_to_an_agent_that_streams(
     let folder = tempfile::tempdir().unwrap();
     let runtime = Runtime::open(&folder.path().join("store").display().to_string()).await.unwrap();
     let runtime = runtime.knowing(Agent::new("square", square)).knowing(Agent::new("announce", announce));
-    let calls = |calls| Budget { calls: Some(calls), ..Budget::default() };
+    let calls = |calls| Budget::default().with_calls(calls);
     let planner = Agent::new("plan", plan).budget(calls(2));
 
     let Err(Error::Waiting { waits, .. }) = runtime.run("r", &planner, 4).await else { panic!("it should wait") };

@@ -1,0 +1,23 @@
+// Prints what the package exports, with the members and signatures of each, as a JSON array of lines.
+
+import { readFileSync } from "node:fs";
+import { join } from "node:path";
+import ts from "typescript";
+
+const root = join(import.meta.dirname, "..");
+const { exports } = JSON.parse(readFileSync(join(root, "package.json"), "utf8"));
+const entries = Object.entries(exports).map(([name, file]) => [name, join(root, file.replace(/js$/, "d.ts"))]);
+const program = ts.createProgram(
+  entries.map(([, file]) => file),
+  { module: ts.ModuleKind.NodeNext },
+);
+const [checker, printer] = [program.getTypeChecker(), ts.createPrinter({ removeComments: true })];
+
+const lines = entries.flatMap(([name, file]) => [
+  `// ${name}`,
+  ...checker
+    .getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(file)))
+    .flatMap((it) => (it.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(it) : it).declarations)
+    .flatMap((it) => printer.printNode(ts.EmitHint.Unspecified, it, it.getSourceFile()).split("\n")),
+]);
+console.log(JSON.stringify(lines));
