@@ -1,14 +1,14 @@
 """A chat back end that can be killed in mid-reply. It needs `fastapi`, `uvicorn`, `openai` and `$OPENAI_API_KEY`.
 
     uvicorn --app-dir examples chat:app --timeout-graceful-shutdown 1
-    curl -X PUT localhost:8000/chats/ada/messages/1 --json '{"text": "Where is order 1042? Refund order 1043."}'
-    curl -N localhost:8000/chats/ada/events                  # add -H 'Last-Event-ID: 7' to go on from there
-    curl localhost:8000/chats/ada/approvals
-    curl -X PUT localhost:8000/chats/ada/approvals/APPROVAL_ID --json '{"approved": true}'
+    curl -X PUT localhost:8000/chats/desk/messages/1 --json '{"text": "Where is order 1042? Refund order 1043."}'
+    curl -N localhost:8000/chats/desk/events                  # add -H 'Last-Event-ID: 7' to go on from there
+    curl localhost:8000/chats/desk/approvals
+    curl -X PUT localhost:8000/chats/desk/approvals/APPROVAL_ID --json '{"approved": true}'
 
 Each chat is a run. A reply that a crash cut short is asked for again, and may come out differently, so a `superseded`
 event tells the reader to drop the chunks that it has from that `call`. If the model stays down, the chat fails until
-`onceward resume ada`. The shop is a stand-in that writes its refunds to `refunds.txt`. Nobody signs in here: a real
+`onceward resume desk`. The shop is a stand-in that writes its refunds to `refunds.txt`. Nobody signs in here: a real
 back end must check whose chat it is.
 """
 

@@ -12,7 +12,7 @@ pub(crate) struct Answer {
     run: String,
     /// The question's id, as `show` gives it
     wait: String,
-    /// JSON, or bare text. An approval takes true or false
+    /// JSON, @FILE, or bare text. An approval takes true or false
     #[arg(value_parser = words::json_or_text, allow_negative_numbers = true)]
     answer: Json,
     /// The person on whose behalf you answer
@@ -35,7 +35,7 @@ pub(crate) struct Signal {
     run: String,
     /// The signal's name
     name: String,
-    /// JSON, or bare text
+    /// JSON, @FILE, or bare text
     #[arg(value_parser = words::json_or_text, default_value = "null", allow_negative_numbers = true)]
     value: Json,
     /// Sending the signal again with this key does nothing

@@ -1,6 +1,7 @@
 //! Reading values, paths, moments and spans from the command line.
 
 use std::convert::Infallible;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use jiff::SpanRelativeTo;
@@ -14,14 +15,20 @@ use crate::output::Problem;
 
 /// The text of a file that a person wrote.
 pub(crate) fn file(path: &Path) -> Result<String, String> {
-    let text = std::fs::read_to_string(path).map_err(|error| format!("{} cannot be read: {error}", path.display()))?;
+    let text = std::fs::read_to_string(path).map_err(|error| match error.kind() {
+        ErrorKind::InvalidData => format!("{} is not UTF-8; if it is UTF-16, save it again as UTF-8", path.display()),
+        _ => format!("{} cannot be read: {error}", path.display()),
+    })?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
 fn read<T: DeserializeOwned>(text: &str) -> Result<T, String> {
-    let text = text.strip_prefix('@').map_or(Ok(text.to_owned()), |path| file(&onceward::host::expand_home(path)))?;
-    serde_json::from_str(&text)
-        .map_err(|error| format!("it is not JSON ({error}); text needs its quotes, as in '\"paid\"'"))
+    let advice = "text needs its quotes, as in '\"paid\"', and a file is given as @FILE";
+    let Some(name) = text.strip_prefix('@') else {
+        return serde_json::from_str(text).map_err(|error| format!("it is not JSON ({error}); {advice}"));
+    };
+    let text = file(&onceward::host::expand_home(name)).map_err(|why| format!("{why}; {advice}"))?;
+    serde_json::from_str(&text).map_err(|error| format!("{name} is not JSON: {error}"))
 }
 
 /// JSON, or `@FILE` for JSON in a file.
@@ -34,9 +41,9 @@ pub(crate) fn data(text: &str) -> Result<Data, String> {
     read(text)
 }
 
-/// JSON, or else bare text. What opens like JSON must be JSON, so that a slip is not taken for a sentence.
+/// JSON, `@FILE`, or else bare text. What opens like JSON must be JSON, so that a slip is not taken for a sentence.
 pub(crate) fn json_or_text(text: &str) -> Result<Json, String> {
-    match text.trim_start().starts_with(['{', '[', '"']) {
+    match text.trim_start().starts_with(['{', '[', '"', '@']) {
         true => json(text),
         false => Ok(serde_json::from_str(text).unwrap_or_else(|_| text.into())),
     }

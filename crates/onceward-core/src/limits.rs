@@ -78,7 +78,7 @@ pub fn check_slug(field: &str, name: &str) -> Result<()> {
         true => Ok(()),
         false => Err(Error::field(
             field,
-            "it must be up to 64 letters, digits and . _ - @, and begin with a letter or a digit",
+            "it must be up to 64 ASCII letters, digits and . _ - @, and begin with a letter or a digit",
         )),
     }
 }

@@ -139,11 +139,18 @@ impl Wait {
                 format!("if it happened:  {}", command("settle", &[&id], " --happened RESULT_JSON")),
                 format!("if it did not:   {}", command("settle", &[&id], " --not-happened")),
             ],
-            WaitKind::Diverged => vec![
-                "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)"
-                    .to_owned(),
-                format!("or, to let changed steps keep their results:  {}", command("resume", &[], " --keep-recorded")),
-            ],
+            WaitKind::Diverged => {
+                let rerun =
+                    "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)";
+                let keep = format!(
+                    "or, to let changed steps keep their results:  {}",
+                    command("resume", &[], " --keep-recorded")
+                );
+                [rerun.to_owned()]
+                    .into_iter()
+                    .chain((self.detail["recorded"]["kind"] != "effect").then_some(keep))
+                    .collect()
+            }
             WaitKind::Held if crate::charter::is_hold(self) => {
                 vec![format!("once you have checked what happened since:  onceward release{store}")]
             }

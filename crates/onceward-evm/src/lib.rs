@@ -30,5 +30,7 @@ pub use alloy_primitives::{Address, B256, Bytes, U256};
 pub use chain::{Chain, Log, Receipt, Simulation, Unreadable};
 pub use sending::{Depth, Fate, Settings};
 pub use signer::{Key, Signer};
-pub use transaction::{Transaction, Unsigned, address};
+#[doc(hidden)]
+pub use transaction::Transaction;
+pub use transaction::{Unsigned, address};
 pub use wallet::{Transfer, Wallet};

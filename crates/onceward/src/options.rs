@@ -106,6 +106,7 @@ impl Options {
     }
 
     /// Whether the store's name is a server's address.
+    #[doc(hidden)]
     pub fn is_remote(&self) -> bool {
         self.store
             .split_once("://")
@@ -147,6 +148,7 @@ impl Options {
     }
 
     /// The store's name, less any password.
+    #[doc(hidden)]
     pub fn shown_store(&self) -> String {
         match self.database() {
             Ok(Database::Postgres(address)) => address.to_string(),
@@ -158,6 +160,7 @@ impl Options {
 
     /// The same, unless a command would find the store without being told. One whose name has a password is best found
     /// so.
+    #[doc(hidden)]
     pub fn store_flag(&self) -> Option<String> {
         let is_inherited =
             Address::is_meant_by(&self.store) && variable("ONCEWARD_STORE").as_ref() == Some(&self.store);
@@ -180,6 +183,7 @@ pub(crate) enum Database {
 }
 
 /// Whether `text` looks like a way to connect to a database, password and all.
+#[doc(hidden)]
 pub fn may_hold_password(text: &str) -> bool {
     text.to_ascii_lowercase().contains("password=") || text.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
 }
@@ -205,6 +209,7 @@ fn read_limit(name: &str, limit: &mut usize, ceiling: usize) -> Result<()> {
 
 /// Shells leave the `~` in `--store=~/x` and in a quoted variable as it is.
 /// A path, in which a leading `~/` is the home folder.
+#[doc(hidden)]
 pub fn expand_home(name: &str) -> PathBuf {
     name.strip_prefix("~/").zip(std::env::home_dir()).map_or_else(|| name.into(), |(rest, home)| home.join(rest))
 }

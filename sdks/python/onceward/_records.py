@@ -137,7 +137,7 @@ class Records(Generic[One, Many, Plain]):
         """Agrees to do the work."""
         return self._act(id, "accept")
 
-    def decline(self, id: str, reason: str | None = None) -> One:
+    def decline(self, id: str, *, reason: str | None = None) -> One:
         """Refuses to do it."""
         return self._act(id, "decline", reason=reason)
 
@@ -167,7 +167,7 @@ class Records(Generic[One, Many, Plain]):
         """Changes the criteria, before the work is accepted."""
         return self._act(id, "amend", criteria=criteria)
 
-    def reassign(self, id: str, performer: str, reason: str | None = None) -> One:
+    def reassign(self, id: str, performer: str, *, reason: str | None = None) -> One:
         """Proposes the work to another performer."""
         return self._act(id, "reassign", performer=performer, reason=reason)
 
@@ -175,7 +175,7 @@ class Records(Generic[One, Many, Plain]):
         """Gives the work up, not completed. From the performer of another's record, this only asks the principal to."""
         return self._act(id, "cancel", reason=reason)
 
-    def keep(self, id: str, reason: str | None = None) -> One:
+    def keep(self, id: str, *, reason: str | None = None) -> One:
         """Refuses the performer's request to cancel."""
         return self._act(id, "keep", reason=reason)
 

@@ -99,9 +99,9 @@ class Harness:
 
         self._stubs[_name(call)] = result if callable(result) and not raises else constant
 
-    def answer(self, name: str, answer: object) -> None:
+    def answer(self, name: str, value: object) -> None:
         """Prepares the answer to the next question, or request for approval, of this name."""
-        self._answers.append((name, answer))
+        self._answers.append((name, value))
 
     def crash_after(self, call: Callable[..., Any] | str, *, nth: int = 1, recorded: bool = False) -> None:
         """Has the run die after the `nth` execution from now of a step or an effect, and `run` raise `Crash`.

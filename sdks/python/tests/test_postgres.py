@@ -142,10 +142,12 @@ class TestCommits:
     def test_each_commit_of_a_run_may_lose_its_reply(self, postgres, stage):
         appends = []
         with Link(postgres.port) as link:
-            link.lose = lambda request: is_append(request) and (appends.append(1) or len(appends) % 2)
+            link.lose = lambda request: is_append(request) and (appends.append(request) or len(appends) % 2)
             stage.store = url(link.port, schema="lossy", sslmode="disable")
             assert stage.run("shop.py") == FINISHED
-            assert (stage.notes("executed"), link.lost) == (CALLS, COMMITS)
+            # A `grow` that is sent again finds that it is too late, and leaves it to `append` to say why.
+            grown = sum(b".grow(" in request for request in appends[::2])
+            assert (stage.notes("executed"), link.lost) == (CALLS, COMMITS + grown)
 
     def test_a_commit_that_its_replica_lacks_is_not_acknowledged(self, own_postgres):
         paid, waiting = [], "FROM pg_stat_activity WHERE wait_event = 'SyncRep'"

@@ -66,6 +66,7 @@ OPERATIONS = {
     "remove_webhook": (OPERATE, lambda it: it.webhook()),
     "list_webhooks": (OPERATE, lambda it: {}),
     "list": (EVERYBODY, lambda it: {"limit": 10}),
+    "tally": (AUDIT, lambda it: {}),
     "status": (AUDIT, lambda it: {}),
     "declare": ((ANY, ANY, NO, NO, ANY), lambda it: {"declaration": {"intent": "Pay"}}),
     "act": ((OWN, OWN, NO, NO, ANY), lambda it: it.record() | {"action": {"cancel": {"reason": "No need"}}}),

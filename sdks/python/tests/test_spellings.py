@@ -47,6 +47,15 @@ def test_paths_may_have_a_tilde_spaces_and_accents_and_files_a_bom_and_crlf(stag
     assert json.loads(made)["criteria"] == {"n": 1} and (home / "é.db").exists()
 
 
+def test_a_value_can_come_from_a_file_and_one_in_utf16_is_named(stage, rt):
+    rt.start("r", agent := ow.agent(lambda: ow.receive("count"), name="a"))
+    (stage.folder / "five.json").write_text("5", encoding="utf-16")
+    assert "UTF-16" in stage.cli("signal", "r", "count", "@five.json", code=2)
+    (stage.folder / "five.json").write_text("5\n")
+    stage.cli("signal", "r", "count", "@five.json")
+    assert rt.run("r", agent) == 5
+
+
 def test_bash_completes_commands_and_the_version_is_the_packages(stage):
     script = "source <($0 completions bash); COMP_WORDS=(onceward se); COMP_CWORD=1; _onceward onceward se onceward"
     program = stage.command("--version")

@@ -12,6 +12,8 @@ MODULES = ["", ".aio", ".testing", ".evm", ".langgraph", ".pydantic_ai", ".opena
 RUST = [
     "onceward/src/{lib,audit,records,testing,options,clock,prices}.rs",
     "onceward/src/sdk/*.rs",
+    "onceward/src/operation/{views,feeds,records}.rs",
+    "onceward-core/src/{cost,entry,limits,outcome,wait}.rs",
     "onceward-evm/src/*.rs",
 ]
 
@@ -47,6 +49,12 @@ def test_mcp(server):
     is_pinned("mcp.txt", a_line_each({it["name"]: it["inputSchema"] for it in tools}))
 
 
+def test_metrics_and_settings(server):
+    metrics = re.findall(r"# TYPE (.*)", server.operator.send("GET", "/metrics").text)
+    variables = re.findall(r"ONCEWARD_[A-Z_]+", "".join(it.read_text() for it in ROOT.glob("docs/*.md")))
+    is_pinned("settings.txt", [*metrics, *sorted(set(variables))])
+
+
 def test_commands(stage):
     def helps(*command):
         text = stage.cli(*command, "--help", COLUMNS="100")
@@ -68,6 +76,10 @@ def test_python():
         written = str(signature.replace(parameters=plain, return_annotation=signature.empty))
         return re.sub(r"<[^>]* at 0x\w+>", "...", written)
 
+    def source_of(cls):
+        """A class that says it is from another module has none to be found."""
+        return "" if cls.__module__ == "onceward" else inspect.getsource(cls)
+
     def described(name, thing):
         if inspect.isfunction(thing):
             yield f"{'async ' * inspect.iscoroutinefunction(thing)}{name}{parameters(thing)}"
@@ -76,6 +88,7 @@ def test_python():
             yield f"class {name}({', '.join(it.__name__ for it in ours[1:] if it.__name__[0] != '_')})"
             members = {key: it for cls in reversed(ours) for key, it in vars(cls).items()}
             members |= dict.fromkeys(key for cls in ours for key in inspect.get_annotations(cls))
+            members |= dict.fromkeys(re.findall(r"self\.(\w+) =", "".join(map(source_of, ours))))
             for key in sorted(it for it in members if it[0] != "_" or it == "__init__"):
                 yield from described(f"  .{key}", members[key])
         else:

@@ -274,7 +274,7 @@ def test_the_command_line_shows_and_compares_moments_and_runs(rt, stage):
     last = rt.get("r").entries()[-1]
     for moment in (last.seq, last.time.isoformat(), last.time.strftime("%Y-%m-%d %H:%M:%S.%f")):
         assert json.loads(stage.cli("show", "r", "--at", moment, "--json", TZ="UTC"))["entries"] == last.seq + 1
-    assert "neither" in stage.cli("show", "r", "--at", "yesterday", code=2)
+    assert "write a time like" in stage.cli("show", "r", "--at", "yesterday", code=2)
 
 
 class TestReplayCheck:

@@ -117,8 +117,8 @@ export class Records {
   }
 
   /** Refuses to do it. */
-  decline(id: string, reason?: string): Promise<IntentRecord> {
-    return this.#act(id, "decline", { reason });
+  decline(id: string, options: { reason?: string } = {}): Promise<IntentRecord> {
+    return this.#act(id, "decline", options);
   }
 
   /** Lets the performer begin. */
@@ -156,8 +156,8 @@ export class Records {
   }
 
   /** Proposes the work to another performer. */
-  reassign(id: string, performer: string, reason?: string): Promise<IntentRecord> {
-    return this.#act(id, "reassign", { performer, reason });
+  reassign(id: string, performer: string, options: { reason?: string } = {}): Promise<IntentRecord> {
+    return this.#act(id, "reassign", { performer, ...options });
   }
 
   /** Gives the work up, not completed. From the performer of another's record, this only asks the principal to. */
@@ -166,7 +166,7 @@ export class Records {
   }
 
   /** Refuses the performer's request to cancel. */
-  keep(id: string, reason?: string): Promise<IntentRecord> {
-    return this.#act(id, "keep", { reason });
+  keep(id: string, options: { reason?: string } = {}): Promise<IntentRecord> {
+    return this.#act(id, "keep", options);
   }
 }

@@ -13,11 +13,18 @@ const program = ts.createProgram(
 );
 const [checker, printer] = [program.getTypeChecker(), ts.createPrinter({ removeComments: true })];
 
+/** A declaration, and the interfaces of ours that it extends. */
+function withBases(declaration) {
+  const bases = ts.isInterfaceDeclaration(declaration) ? (declaration.heritageClauses?.[0].types ?? []) : [];
+  return [declaration, ...bases.flatMap((it) => checker.getTypeAtLocation(it).symbol.declarations).flatMap(withBases)];
+}
+
 const lines = entries.flatMap(([name, file]) => [
   `// ${name}`,
   ...checker
     .getExportsOfModule(checker.getSymbolAtLocation(program.getSourceFile(file)))
     .flatMap((it) => (it.flags & ts.SymbolFlags.Alias ? checker.getAliasedSymbol(it) : it).declarations)
+    .flatMap(withBases)
     .flatMap((it) => printer.printNode(ts.EmitHint.Unspecified, it, it.getSourceFile()).split("\n")),
 ]);
 console.log(JSON.stringify(lines));

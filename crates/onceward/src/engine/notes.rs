@@ -1,7 +1,7 @@
 //! Writing and listing the notes that a framework keeps in a run.
 
 use onceward_core::run::{Phase, Task};
-use onceward_core::{Entry, Event, Result, Seq, Value};
+use onceward_core::{Entry, Error, Event, Result, Seq, Value};
 
 use super::Engine;
 use super::change::Change;
@@ -37,8 +37,12 @@ impl Engine {
 
     pub(super) async fn read_notes(&self, ReadNotes { run, from }: ReadNotes) -> Result<NotePage> {
         let mut page = NotePage { notes: Vec::new(), next: from, is_last: true };
-        let Some(head) = self.store.head(&run.journal()).await? else { return Ok(page) };
-        self.check_visible(&run).await?;
+        // Every new thread asks, so this does not look for ids that are like it.
+        let missing = || Error::NotFound(format!("there is no run {run}"));
+        let head = self.store.head(&run.journal()).await?.ok_or_else(missing)?;
+        self.check_visible(&run)
+            .await
+            .map_err(|error| if let Error::NotFound(_) = error { missing() } else { error })?;
         if head.erased {
             self.existing(&run).await?;
         }

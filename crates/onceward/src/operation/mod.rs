@@ -160,7 +160,7 @@ operations! {
     "add_note" writes Drive: AddNote {
         run: RunId, epoch: Option<Epoch>, agent: String, budget: Option<Budget>, note: Value, attachments: Vec<Attachment>
     } -> Seq;
-    /// Reads a run's notes from entry `from`, without their attachments. A run that does not exist has none.
+    /// Reads a run's notes from entry `from`, without their attachments.
     "read_notes" reads ReadRuns: ReadNotes { run: RunId, from: Seq } -> NotePage;
     /// Gives a lease back, and returns the run's waits. Returns nothing, and keeps the lease, if a park came too late.
     "end" writes Drive: End { run: RunId, epoch: Epoch, ending: Ending } -> Option<Vec<Wait>>;

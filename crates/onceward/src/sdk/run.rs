@@ -76,8 +76,8 @@ impl Run {
     }
 
     /// Lets its running calls finish, and starts no new one.
-    pub async fn pause(&self) -> Result<()> {
-        self.client.execute(operation::Pause { run: self.id.clone(), reason: None }).await
+    pub async fn pause(&self, reason: Option<&str>) -> Result<()> {
+        self.client.execute(operation::Pause { run: self.id.clone(), reason: reason.map(str::to_owned) }).await
     }
 
     /// Ends a pause.

@@ -62,7 +62,7 @@ pub(super) async fn meddle(world: &World, run: &Run, id: &RunId, spare: &RunId) 
     let from = (id.clone(), world.disk.lock().edits(id));
     let rewinding = |to| world.witness.lock().rewinding(&from, to, &world.bank.lock());
     let meddled = match world.below(12) {
-        0..3 => run.pause().await,
+        0..3 => run.pause(None).await,
         3..5 => run.signal("news", world.below(1_000_000), None).await.map(drop),
         5 if world.one_in(2) => run.cancel(None).await.map(drop),
         5..9 => {

@@ -209,7 +209,7 @@ fn a_replay_check_lets_either_branch_win_a_race_that_was_never_decided() {
         it.stall("first.decided", Stall::Refused);
         it.go().await;
         sleep(ms(30_000)).await;
-        it.in_process(async |runtime, _| runtime.get("r").await?.pause().await).await;
+        it.in_process(async |runtime, _| runtime.get("r").await?.pause(None).await).await;
         it.in_process(async |runtime, _| runtime.get("r").await?.cancel(None).await).await;
     });
 }

@@ -97,7 +97,7 @@ async fn a_paused_run_is_edited_and_resumed_and_a_replay_finds_changed_code() {
     let run = runtime.start("r", &agent, 1).await.unwrap();
     run.signal("next", 5, None).await.unwrap();
     assert_eq!(waits(runtime.run("r", &agent, 1).await)[0].kind, WaitKind::Signal);
-    run.pause().await.unwrap();
+    run.pause(None).await.unwrap();
     for value in [Some(1), None] {
         run.signal("next", value, None).await.unwrap();
     }

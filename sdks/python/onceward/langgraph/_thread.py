@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 
+from .._errors import NotFound
 from .._modes import Mode
 from .._native import Store
 
@@ -77,7 +78,10 @@ class Thread:
 
     async def catch_up(self, mode: Mode) -> "Thread":
         while True:
-            page = await self._send(mode, "read_notes", {"from": self._next})
+            try:
+                page = await self._send(mode, "read_notes", {"from": self._next})
+            except NotFound:
+                return self
             with self._lock:
                 for seq, note in page["notes"]:
                     if seq >= self._next:

@@ -188,7 +188,7 @@ def served(stage):
         does.completion(does.declare("Load the truck", parent=active).id)
         does.completion(active, {"units": 60})
         does.cancel(active, "the road is closed")
-        asks.keep(active, "take the ferry")
+        asks.keep(active, reason="take the ferry")
 
         judged = asks.declare("Write a report", performer="courier").id
         does.accept(judged)
@@ -198,8 +198,8 @@ def served(stage):
         )
 
         declined = asks.declare("Move a piano", performer="operator").id
-        asks.reassign(declined, "courier", "the wrong party")
-        does.decline(declined, "too heavy")
+        asks.reassign(declined, "courier", reason="the wrong party")
+        does.decline(declined, reason="too heavy")
 
         soon = datetime.now(timezone.utc) + timedelta(seconds=4)
         expired = asks.declare("Catch the post", deadline=soon, stall_after=1).id

@@ -6,6 +6,7 @@
  */
 
 import type { RunnableConfig } from "@langchain/core/runnables";
+import { NotFound } from "../errors.js";
 import type { Runtime } from "../runtime.js";
 import { Written } from "../store.js";
 
@@ -149,7 +150,10 @@ export class Thread {
   async catchUp(): Promise<this> {
     type Page = { notes: [number, Note][]; next: number; is_last: boolean };
     for (;;) {
-      const page = await this.#send<Page>("read_notes", { from: this.#next });
+      const page = await this.#send<Page>("read_notes", { from: this.#next }).catch((error: unknown) =>
+        error instanceof NotFound ? undefined : Promise.reject(error),
+      );
+      if (!page) return this;
       for (const [seq, note] of page.notes) if (seq >= this.#next) this.#apply(seq, note);
       this.#next = Math.max(this.#next, page.next);
       if (page.is_last) return this;
