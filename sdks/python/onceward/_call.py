@@ -106,6 +106,8 @@ class Invocation:
         self.executed = False
 
     async def reach_outcome(self) -> Outcome:
+        if self.call.was_excused():
+            await self.mode.settle()
         action = await self.mode.wait(self.call.start())
         while not isinstance(action, Outcome):
             report = await (self._execute(action.key) if isinstance(action, Execute) else self._look_up(action.key))

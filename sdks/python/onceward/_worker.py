@@ -55,7 +55,12 @@ class Worker:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.stop()
+        try:
+            # An event loop that ends cancels its tasks in any order. `serve` must hear of that first, or the runs
+            # would count as handed back in good order.
+            await asyncio.sleep(0)
+        finally:
+            self.stop()
         try:
             await self.wait()
         finally:

@@ -137,6 +137,10 @@ impl Call {
         self.0.op(|call| async move { Ok(call.post().await?.map(Outcome::from)) })
     }
 
+    fn was_excused(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.was_excused())
+    }
+
     fn execution(&self) -> PyResult<Execution> {
         Ok(Execution(Owned::new(self.0.get()?.execution())))
     }

@@ -317,6 +317,7 @@ def test_a_retry_keeps_the_order_of_the_calls_that_it_does_not_execute_again(rt)
 
     @ow.step
     async def flaky():
+        await asyncio.sleep(0)  # Calls made only after its new outcome would rightly take new places, behind it.
         if failures:
             raise failures.pop()
 

@@ -108,6 +108,12 @@ impl Call {
         Ok(Self { shared: Arc::clone(shared), id, policy, place: place.clone(), marker: Mutex::default(), bell })
     }
 
+    /// Whether a retry had stopped expecting this call. The order does not wait for its like, so an SDK lets the
+    /// agent's other tasks make their calls before it starts this one.
+    pub fn was_excused(&self) -> bool {
+        self.slot(|slot| matches!(slot.admission, Admission::Excused { .. })).unwrap_or_default()
+    }
+
     /// The first thing to do about a step or an effect.
     pub async fn start(&self) -> Result<Action> {
         self.admit().await?;
