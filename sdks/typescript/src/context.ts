@@ -1,10 +1,13 @@
 /** Where in a run the current code is. */
 
 import { AsyncLocalStorage } from "node:async_hooks";
-import { Invalid } from "./errors.js";
+import { recognised, shared } from "./copies.js";
+import { Invalid, TooLate } from "./errors.js";
 import { Causes } from "./failures.js";
+import { checkKeyOwner, REMEDY } from "./limiters.js";
 import type { Call, Driver, Execution, Place } from "./native.js";
 import { callable, refuse, text } from "./options.js";
+import { Seen } from "./seen.js";
 import type { Store } from "./store.js";
 
 /** Is told of trouble that has nobody to be thrown at. */
@@ -50,13 +53,38 @@ export class Drive {
   readonly causes = new Causes();
   /** Aborts the steps and lookups that are still executing when the drive ends. */
   readonly ending = new Cancellation();
+  readonly seen = new Seen();
+  /** Of the calls that are open, the effects. Each promise resolves when its effect has been closed. */
+  readonly openEffects = new Set<Promise<void>>();
+  openCalls = 0;
+  /** How many calls have been refused because they came after the end. */
+  lateCalls = 0;
   fatal: Error | undefined;
+  /** Ends the run with an error. If there is no agent whose place that could take, the run is only stopped. */
+  fail: ((error: Error) => void) | undefined = (error) => this.abort(error);
+  /** Resolves once nothing that the run's code does can be recorded, with whether the run has ended for good. */
+  readonly closed: Promise<boolean>;
+  #close!: (hasFinished: boolean) => void;
 
   constructor(
     readonly host: Host,
     readonly driver: Driver,
   ) {
     this.store = host.store;
+    this.closed = new Promise((resolve) => (this.#close = resolve));
+  }
+
+  close(hasFinished = false): void {
+    this.#close(hasFinished);
+  }
+
+  /** Fails the run for a rejection that nothing has handled, or logs that if it is too late. */
+  unhandled(error: Error): void {
+    if (this.fail && !this.ending.given) return this.fail(error);
+    void this.closed.then((hasFinished) => {
+      // A run that has only stopped will make that call on its next drive.
+      if (hasFinished || !(error.cause instanceof TooLate)) this.host.log(error.message, error.cause);
+    });
   }
 
   /** Stops the run with an error for its caller, which the agent cannot catch. */
@@ -70,6 +98,10 @@ export interface InAgent {
   readonly drive: Drive;
   readonly place: Place;
   readonly cancellation?: Cancellation;
+  /** Whether `bind` has put the code here, so that it cannot have inherited another's context. */
+  readonly isTied?: boolean;
+  /** Whether it is in one of several items of a map. */
+  readonly isItem?: boolean;
 }
 
 /** Inside one attempt of a step or an effect. Only an effect has a key, and a lookup has no call. */
@@ -94,7 +126,25 @@ export class InCall {
   }
 }
 
-export const context = new AsyncLocalStorage<InAgent | InCall | undefined>();
+recognised(InCall, "InCall");
+
+export const context = shared("context", () => new AsyncLocalStorage<InAgent | InCall | undefined>());
+
+function refuseIfOver(where: InCall, name: string): void {
+  if (!where.isOver) return;
+  throw new TooLate(
+    `${name} was called in the context of ${where.name}, which has ended; await it there or, if a queue that is ` +
+      `shared started it, ${REMEDY}`,
+  );
+}
+
+/** Whether the step `name` is being called from inside a step or an effect, where it is a plain function. */
+export function isInsideCall(name: string): boolean {
+  const where = context.getStore();
+  if (!(where instanceof InCall)) return false;
+  refuseIfOver(where, name);
+  return true;
+}
 
 /** Where `name` is being called from, which must be an agent's own code. */
 export function inAgent(name: string): InAgent {
@@ -105,6 +155,7 @@ export function inAgent(name: string): InAgent {
     );
   }
   if (where instanceof InCall) {
+    refuseIfOver(where, name);
     throw new Invalid(`${name} was called inside ${where.name}, where it cannot be recorded; call it from the agent`);
   }
   return where;
@@ -123,11 +174,17 @@ export function scope<T>(name: string, body: () => T): T {
   return context.run({ ...here, place: here.place.scope(text("a scope's name", name)) }, body);
 }
 
-/** Lets `body` make calls in the current run from wherever it is called, such as an emitter's listener. */
+/**
+ * Ties `body` to the current run, or to the current step or effect, wherever it is later called from. Use it for each
+ * job that you give to a rate limiter or a queue, and for an emitter's listener.
+ */
 export function bind<A extends unknown[], R>(body: (...args: A) => R): (...args: A) => R {
   const where = context.getStore() ?? inAgent("bind");
   callable("what is bound", body);
-  return (...args) => context.run(where, body, ...args);
+  const tied = where instanceof InCall ? where : { ...where, isTied: true };
+  // All stores are restored, as a framework may keep its own position in one.
+  const restore = AsyncLocalStorage.snapshot();
+  return (...args) => restore(() => context.run(tied, body, ...args));
 }
 
 /**
@@ -152,8 +209,12 @@ export async function withSignal<T>(signal: AbortSignal, body: () => T): Promise
 /** The current effect's random key, which is the same on every attempt. Send it as the idempotency key. */
 export function effectKey(): string {
   const where = context.getStore();
-  if (where instanceof InCall && where.key !== undefined) return where.key;
-  throw new Invalid("effectKey() was called outside an effect");
+  if (!(where instanceof InCall) || where.key === undefined) {
+    throw new Invalid("effectKey() was called outside an effect");
+  }
+  refuseIfOver(where, "effectKey()");
+  checkKeyOwner(where.drive);
+  return where.key;
 }
 
 /** Aborts when the current attempt has timed out or, in a step, when nobody wants it any more. Pass it to `fetch`. */

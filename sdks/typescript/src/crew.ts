@@ -3,6 +3,7 @@
 import { type AnyAgent, known, task } from "./agent.js";
 import { answer } from "./call.js";
 import { context, type Host, type Log, type Named } from "./context.js";
+import { detached } from "./detached.js";
 import { drive, type Ending } from "./drive.js";
 import { Invalid, LeaseLost, Waiting } from "./errors.js";
 import { abortable, type Driver, type Worker } from "./native.js";
@@ -75,7 +76,8 @@ export class Crew implements Host {
       const muster = (agent?: Named): void => this.muster(agent as AnyAgent | undefined);
       const host = { store: this.store, log: this.log, muster, introduce: muster };
       // The children are no part of the call that happens to be first.
-      this.#running = { worker, serving: context.run(undefined, serve, host, worker, this.#agents, false) };
+      const serving = detached(() => serve(host, worker, (driver) => this.#agents.get(driver.agent)!, false));
+      this.#running = { worker, serving };
       this.#running.serving.catch(() => {});
     }
     if (agent) {

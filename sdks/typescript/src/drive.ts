@@ -5,7 +5,10 @@ import { context, Drive, type Host } from "./context.js";
 import { undoAll } from "./effect.js";
 import { Stopped } from "./errors.js";
 import { encodeError } from "./failures.js";
+import { amongRuns } from "./limiters.js";
 import { type Driver, native, type Outcome } from "./native.js";
+import { afterTick } from "./tick.js";
+import { catchUnhandled } from "./unhandled.js";
 import { read } from "./values.js";
 
 /** How a run ended, and the agent's own error if it threw one just now. */
@@ -21,11 +24,27 @@ export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?
   const stop = (): void => {
     driver.stop();
     held.ending.cancel(new DOMException("the run has stopped here", "AbortError"));
+    held.close();
   };
   signal?.addEventListener("abort", stop);
+  catchUnhandled();
   try {
-    const ending = signal?.aborted ? undefined : await Promise.race([callAgent(held, agent), driver.halted()]);
-    if (ending) return await driver.finish(ending.outcome).then(() => ending);
+    const unhandled = new Promise<Ending>((resolve) => {
+      held.fail = (error) => {
+        // The agent is still running, and must begin nothing more.
+        void drain(driver);
+        resolve(failure(held, error));
+      };
+    });
+    const ending = signal?.aborted
+      ? undefined
+      : await Promise.race([callAgent(held, agent), unhandled, driver.halted()]);
+    held.fail = undefined;
+    if (ending) {
+      await driver.finish(ending.outcome);
+      held.close(true);
+      return ending;
+    }
     if (held.fatal) driver.blame(String(held.fatal));
     stop();
     return await driver.release();
@@ -35,19 +54,47 @@ export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?
     signal?.removeEventListener("abort", stop);
     driver.stop();
     held.ending.cancel(new DOMException("the run has ended", "AbortError"));
+    held.close();
   }
 }
 
-async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending> {
+/** Returns nothing if the driver has halted. */
+async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefined> {
   try {
     await undoAll(drive);
-    const result = await context.run(
-      { drive, place: new native.Place() },
-      agent.body,
-      read(drive.driver.input()) as never,
-    );
-    return { outcome: { result: drive.store.encode(result, `the result of ${agent.name}`) } };
+    const input = read(drive.driver.input()) as never;
+    drive.seen.given(input);
+    const result = await amongRuns(drive, () => context.run({ drive, place: new native.Place() }, agent.body, input));
+    const outcome = { result: drive.store.encode(result, `the result of ${agent.name}`) };
+    return (await hearStragglers(drive)) ? { outcome } : undefined;
   } catch (error) {
-    return { outcome: { error: encodeError(drive.store, error, drive.causes.behind([error])) }, thrown: { error } };
+    return failure(drive, error);
   }
+}
+
+/**
+ * Waits for the effects that the agent has not awaited, and lets Node report any rejection that nothing has handled.
+ * Returns false if the driver halts first.
+ */
+async function hearStragglers(drive: Drive): Promise<boolean> {
+  await afterTick();
+  if (drive.openEffects.size === 0) return true;
+  if (!(await drain(drive.driver))) return false;
+  await Promise.all(drive.openEffects);
+  await afterTick();
+  return true;
+}
+
+/** Refuses new calls at once, and waits for the effects that have begun. Returns false if the driver halts first. */
+async function drain(driver: Driver): Promise<boolean> {
+  try {
+    await driver.drain();
+    return true;
+  } catch {
+    return false;
+  }
+}
+
+function failure(drive: Drive, error: unknown): Ending {
+  return { outcome: { error: encodeError(drive.store, error, drive.causes.behind([error])) }, thrown: { error } };
 }

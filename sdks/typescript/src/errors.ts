@@ -1,5 +1,7 @@
 /** The errors. */
 
+import { recognised, shared } from "./copies.js";
+
 /** One reason why a run is not moving. */
 export interface Wait {
   readonly id: string;
@@ -130,6 +132,9 @@ export class Withdrawn extends Stopped {
 /** Another process has taken the run over, or it has gone to sleep. This one opens it again. */
 export class LeaseLost extends Error {}
 
+/** A call has been made in the context of a run that this process no longer drives. Users see an `Invalid`. */
+export class TooLate extends Invalid {}
+
 /** The classes that a recorded error can have without being listed. */
 export const OWN = {
   OncewardError,
@@ -149,6 +154,16 @@ export const OWN = {
   StoreError,
   Waiting,
 };
+
+for (const [name, type] of Object.entries({ ...OWN, Retry, Stopped, LeaseLost, TooLate })) recognised(type, name);
+
+const ownNames = shared("names of errors", () => new WeakMap<object, keyof typeof OWN>());
+for (const [name, type] of Object.entries(OWN)) ownNames.set(type, name as keyof typeof OWN);
+
+/** The name under which `type` is in `OWN`, in whichever copy of this package. */
+export function ownName(type: object): keyof typeof OWN | undefined {
+  return ownNames.get(type);
+}
 
 const BY_CODE = new Map<string, new (message: string) => Error>([
   ...Object.values(OWN).map((type) => [new type().code, type] as const),

@@ -1,6 +1,7 @@
 /** The Rust half. The crate `onceward` documents the driver that it wraps. Values are their tagged text. */
 
 import { createRequire } from "node:module";
+import { shared } from "./copies.js";
 import { fromCode } from "./errors.js";
 import { optionalSignal } from "./options.js";
 
@@ -21,6 +22,8 @@ export interface Task {
   input: string;
   queue?: string;
   budget?: string;
+  qualified?: string;
+  namesakes?: string[];
 }
 
 export interface Declared {
@@ -41,6 +44,11 @@ export interface Declared {
   schema?: string;
   deadline?: number;
   upgradeTo?: number;
+  qualified?: string;
+  namesakes?: string[];
+  /** The JSON Schema of an effect's result. */
+  returns?: string;
+  builtin?: boolean;
 }
 
 export interface Terms {
@@ -112,9 +120,10 @@ export interface Call {
 export interface Driver {
   readonly run: string;
   readonly agent: string;
+  readonly qualified: string | null;
   readonly epoch: number;
   input(): string;
-  undos(): { place: Place; name: string; args: string; outcome: Outcome }[];
+  undos(): { place: Place; name: string; qualified?: string; args: string; outcome: Outcome }[];
   now(): number;
   call(place: Place, terms: Terms, name: string, args: string): Call;
   spawn(place: Place, task: Task): Call;
@@ -122,6 +131,7 @@ export interface Driver {
   join(place: Place, run: string): Call;
   workspace(folder: string, ignore: string[]): Promise<string>;
   handOff(task: Task): Promise<never>;
+  drain(): Op<void>;
   finish(outcome: Outcome): Promise<void>;
   rest(isIdle: boolean): Promise<boolean>;
   stop(): void;
@@ -183,6 +193,10 @@ interface Native {
   Terms: new (declared: Declared) => Terms;
   open(settings: Settings): Promise<Store>;
   price(model: string, provider: string | undefined, tokens: number[]): string;
+  /** The plain view of a value, with its secrets. */
+  revealed(text: string): string;
+  pickAgent(recorded: string | null, defined: (string | null)[]): number | null;
+  pickFunction(recorded: string | null, defined: (string | null)[]): number | null;
   commandLine(args: string[], thisProgram: string[]): number;
 }
 
@@ -208,14 +222,17 @@ function translating(holder: object, names: string[]): void {
   }
 }
 
-const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
-translating(loaded, ["open", "price"]);
-for (const name of ["Call", "Driver", "Execution", "Store", "Worker"]) {
-  const { prototype } = loaded[name]!;
-  translating(prototype, Object.getOwnPropertyNames(prototype));
+function load(): Native {
+  const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
+  translating(loaded, ["open", "price", "revealed"]);
+  for (const name of ["Call", "Driver", "Execution", "Store", "Worker"]) {
+    const { prototype } = loaded[name]!;
+    translating(prototype, Object.getOwnPropertyNames(prototype));
+  }
+  return loaded as unknown as Native;
 }
 
-export const native = loaded as unknown as Native;
+export const native = shared("addon", load);
 
 /** Waits for an operation that may take for ever, unless `signal` aborts first. */
 export async function abortable<T>(signal: AbortSignal | undefined, work: (abort: Abort) => Promise<T>): Promise<T> {

@@ -72,6 +72,8 @@ export interface Snapshot extends Standing, Ended {
   /** The calls of turns and items that had ended are not among them. */
   readonly calls: (Ended & { seq: number; kind: string; name: string; args: unknown })[];
   readonly waits: Wait[];
+  /** The signals that it has been sent and has not received. Once it has ended, it never will. */
+  readonly unreadSignals: { seq: number; name: string }[];
   /** An outline of each file in its workspace. */
   readonly files: Record<string, string>;
 }

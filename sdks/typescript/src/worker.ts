@@ -2,10 +2,13 @@
 
 import { type AnyAgent, checked } from "./agent.js";
 import type { Host } from "./context.js";
+import { detached } from "./detached.js";
 import { drive } from "./drive.js";
 import { Cancelled, Invalid, LeaseLost, Stopped, Waiting } from "./errors.js";
 import type { Driver, Shift, Worker } from "./native.js";
 import { count, millis, only, optionalSignal, text } from "./options.js";
+import { reloaded } from "./reloads.js";
+import { shutdown } from "./shutdown.js";
 
 export interface WorkOptions {
   /** Where to take runs from. By default, each agent's own queue. */
@@ -16,7 +19,10 @@ export interface WorkOptions {
   readonly drain?: number;
   /** What the worker is listed as. By default, the machine's name and the process id. */
   readonly name?: string;
-  /** Ends the work. Without one, SIGTERM and Ctrl-C do, and a second such signal ends the process. */
+  /**
+   * Ends the work. Without one, SIGTERM and Ctrl-C do. Unless the program listens for them too, they also end the
+   * process: three seconds after the work if it is still there, or at once on a second signal.
+   */
   readonly signal?: AbortSignal;
 }
 
@@ -34,35 +40,37 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
     concurrency: count("concurrency", options.concurrency),
     drain: millis("drain", options.drain),
   };
+  const workUntil = async (signal: AbortSignal): Promise<void> => {
+    const starting = host.store.native.worker(shift);
+    const stop = (): void => void starting.then((worker) => worker.stop()).catch(() => {});
+    signal.addEventListener("abort", stop);
+    try {
+      await serve(host, await starting, (driver) => reloaded(byName.get(driver.agent)!), true);
+    } finally {
+      signal.removeEventListener("abort", stop);
+    }
+  };
   if (optionalSignal(signal)?.aborted) return;
-  const starting = host.store.native.worker(shift);
-  const stop = (): void => {
-    unlisten();
-    starting.then((worker) => worker.stop()).catch(() => {});
-  };
-  const unlisten = (): void => {
-    signal?.removeEventListener("abort", stop);
-    process.off("SIGTERM", stop).off("SIGINT", stop);
-  };
-  if (signal) signal.addEventListener("abort", stop);
-  else process.on("SIGTERM", stop).on("SIGINT", stop);
-  try {
-    await serve(host, await starting, byName, true);
-  } finally {
-    unlisten();
-  }
+  await (signal ? workUntil(signal) : shutdown.watch(workUntil));
 }
 
-/** Drives the runs that a worker takes, until it has stopped. */
+/** Drives the runs that a worker takes, until it has stopped. A run for which `agentOf` throws is held. */
 export async function serve(
   host: Host,
   worker: Worker,
-  agents: ReadonlyMap<string, AnyAgent>,
+  agentOf: (driver: Driver) => AnyAgent,
   logsFailures: boolean,
 ): Promise<void> {
   const job = async (driver: Driver): Promise<void> => {
+    let agent;
     try {
-      const { thrown } = await drive(host, driver, agents.get(driver.agent)!);
+      agent = agentOf(driver);
+    } catch (error) {
+      driver.blame(error instanceof Error ? error.message : String(error));
+      return driver.release().catch(() => {});
+    }
+    try {
+      const { thrown } = await drive(host, driver, agent);
       if (thrown && logsFailures) host.log(`run ${driver.run} has failed`, thrown.error);
     } catch (error) {
       const isUsual = [Waiting, Cancelled, LeaseLost, Stopped].some((it) => error instanceof it);
@@ -73,8 +81,10 @@ export async function serve(
   try {
     for (let news; (news = await worker.next());) {
       if (news.trouble) host.log(news.trouble);
-      if (!news.driver) continue;
-      const running: Promise<unknown> = job(news.driver).finally(() => jobs.delete(running));
+      const { driver } = news;
+      if (!driver) continue;
+      // Whoever started the worker may be serving a request, whose user or tenant is none of this run's business.
+      const running: Promise<unknown> = detached(() => job(driver)).finally(() => jobs.delete(running));
       jobs.add(running);
     }
   } finally {

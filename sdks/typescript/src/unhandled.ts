@@ -1,0 +1,50 @@
+/**
+ * Keeping a rejection that nothing handles inside the run whose code made it.
+ *
+ * Node reports such a rejection in the async context of its promise, which tells whose it is. A listener for
+ * `unhandledRejection` will not do: it would turn off Node's default for the program's own rejections, and the program's
+ * listener, which often exits, would still hear of ours. So `process.emit` is wrapped, and passes on all but ours.
+ */
+
+import { context, InCall } from "./context.js";
+import { shared } from "./copies.js";
+import { Invalid } from "./errors.js";
+
+type Emit = (this: unknown, event: unknown, ...args: unknown[]) => boolean;
+
+const wrappers = shared("wrappers of emit", () => new WeakSet<Emit>());
+const claimed = new WeakSet<object>();
+
+/** Is called again and again, as other packages replace `process.emit` too, and put back what they once found there. */
+export function catchUnhandled(): void {
+  const emitter = process as unknown as { emit: Emit };
+  const { emit } = emitter;
+  if (wrappers.has(emit)) return;
+  emitter.emit = function (event, ...args) {
+    if (event === "unhandledRejection" && claim(args[0], args[1] as object)) return true;
+    // Node would warn that a rejection was handled late, though it has never reported that rejection.
+    if (event === "rejectionHandled" && claimed.has(args[0] as object)) return true;
+    return emit.call(this, event, ...args);
+  };
+  wrappers.add(emitter.emit);
+}
+
+function claim(reason: unknown, promise: object): boolean {
+  const where = context.getStore();
+  // What a step has left running, such as a pool that it was the first to use, is the program's own.
+  if (!where || (where instanceof InCall && where.drive.ending.given)) return false;
+  if (promise instanceof Promise) claimed.add(promise);
+  const message =
+    `a promise in run ${where.drive.driver.run} was rejected while nothing awaited it (${shown(reason)}); ` +
+    "await every call, and give those that run together to Promise.all or Promise.allSettled";
+  where.drive.unhandled(new Invalid(message, { cause: reason }));
+  return true;
+}
+
+function shown(reason: unknown): string {
+  try {
+    return String(reason);
+  } catch {
+    return "its reason cannot be read";
+  }
+}
