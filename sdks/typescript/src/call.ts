@@ -2,9 +2,9 @@
  * What every recorded call does: open, do as the driver says, and hand the outcome over in its turn.
  *
  * Once a run has parked or been lost, the calls that were open never settle. The agent is left where it stands, so no
- * `catch` or `finally` can mistake a wait for a failure, and the collector takes what it held. A call that is made after
- * that rejects, as do those that are open when a run ends for good: another run may be waiting for them, through a queue
- * that the two share.
+ * `catch` or `finally` can mistake a wait for a failure, and the collector takes what it held. A call that is made
+ * after that rejects, as do those that are open when a run ends for good: another run may be waiting for them, through
+ * a queue that the two share.
  */
 
 import { setTimeout } from "node:timers/promises";

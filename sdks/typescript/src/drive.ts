@@ -33,7 +33,7 @@ export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?
       held.fail = (error) => {
         // The agent is still running, and must begin nothing more.
         void drain(driver);
-        resolve(failure(held, error));
+        resolve(failure(held, agent, error));
       };
     });
     const ending = signal?.aborted
@@ -68,7 +68,7 @@ async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefi
     const outcome = { result: drive.store.encode(result, `the result of ${agent.name}`) };
     return (await hearStragglers(drive)) ? { outcome } : undefined;
   } catch (error) {
-    return failure(drive, error);
+    return failure(drive, agent, error);
   }
 }
 
@@ -95,6 +95,7 @@ async function drain(driver: Driver): Promise<boolean> {
   }
 }
 
-function failure(drive: Drive, error: unknown): Ending {
-  return { outcome: { error: encodeError(drive.store, error, drive.causes.behind([error])) }, thrown: { error } };
+function failure(drive: Drive, agent: AnyAgent, error: unknown): Ending {
+  const encoded = encodeError(drive.store, error, drive.causes.behind([error]), { listed: agent.settings.errors });
+  return { outcome: { error: encoded }, thrown: { error } };
 }

@@ -1,8 +1,9 @@
 /**
  * Following an agent through hot reloads, so that a worker does not go on with old code.
  *
- * A later agent of the same name takes an earlier one's place only if their module has been evaluated again. A function
- * that makes one agent for each tenant is no reload: each of those has a closure of its own, which a worker must keep.
+ * A later agent of the same name takes an earlier one's place if their module has been evaluated again, or if it has
+ * other code and is given to the same store. A function that makes one agent for each tenant is neither: each of those
+ * has a closure of its own, which a worker must keep.
  */
 
 import type { Named } from "./context.js";
@@ -11,7 +12,8 @@ import { Invalid } from "./errors.js";
 import { callers, scriptOf } from "./frames.js";
 
 interface Defined extends Named {
-  readonly body: object;
+  readonly body: { toString(): string };
+  readonly settings: { readonly queue?: string | undefined };
 }
 
 interface Site {
@@ -41,6 +43,9 @@ const latest = shared("latest loads", () => new Map<string, Load>());
 /** By an agent's body, which `agent.options()` keeps, and then by its name. */
 const origins = shared("origins", () => new WeakMap<object, Map<string, { key: string; load: Load; index: number }>>());
 
+/** In each store, by name and queue, the newest agent that has been given to `start` or to a worker. */
+const newestUsed = shared("newest used", () => new WeakMap<object, Map<string, Defined>>());
+
 /** Is called by `agent()`, and reads from the stack where that was called. */
 export function noteDefinition(agent: Defined): void {
   const stack = callers().filter((it) => !it.isAsync());
@@ -58,8 +63,31 @@ export function noteDefinition(agent: Defined): void {
   origins.set(agent.body, new Map(origins.get(agent.body)).set(agent.name, origin));
 }
 
-/** The agent that has taken the place of `agent`, or else itself. Throws if there is no telling which has. */
-export function reloaded<T extends Defined>(agent: T): T {
+/** Notes that the program wants workers on `store` to run `agent`. */
+export function noteUse(store: object, agent: Defined): void {
+  const used = newestUsed.get(store) ?? new Map<string, Defined>();
+  const before = used.get(roleOf(agent));
+  if (!before || !isLater(before, agent)) newestUsed.set(store, used.set(roleOf(agent), agent));
+}
+
+/** The agent that has taken the place of `agent` in `store`, or else itself. Throws if that cannot be told. */
+export function successorOf<T extends Defined>(store: object, agent: T): T {
+  const [current, used] = [reloaded(agent), newestUsed.get(store)?.get(roleOf(agent))];
+  return used && isLater(used, current) && used.body.toString() !== current.body.toString() ? (used as T) : current;
+}
+
+function roleOf({ name, settings }: Defined): string {
+  return JSON.stringify([name, settings.queue]);
+}
+
+/** Whether `one` was defined after `other`, and by the same evaluation of a file or a later one. */
+function isLater(one: Defined, other: Defined): boolean {
+  const [mine, theirs] = [one, other].map((it) => origins.get(it.body)?.get(it.name));
+  if (!mine || mine.key !== theirs?.key) return false;
+  return mine.load === theirs.load ? mine.index > theirs.index : mine.load === latest.get(mine.key);
+}
+
+function reloaded<T extends Defined>(agent: T): T {
   const origin = origins.get(agent.body)?.get(agent.name);
   const load = origin && latest.get(origin.key);
   if (!origin || !load || load === origin.load) return agent;

@@ -1,6 +1,6 @@
 /** Runtimes. */
 
-import { type Agent, type AnyAgent, checked, type Input, task } from "./agent.js";
+import { type Agent, type AnyAgent, checked, type Input, queuedTask } from "./agent.js";
 import type { Host, Log } from "./context.js";
 import { Crew } from "./crew.js";
 import { drive } from "./drive.js";
@@ -8,6 +8,7 @@ import { Invalid, StoreError, Waiting } from "./errors.js";
 import { abortable, type Settings } from "./native.js";
 import { amount, callable, count, millis, only, text } from "./options.js";
 import { Records } from "./records.js";
+import { noteUse } from "./reloads.js";
 import { Run } from "./run.js";
 import { Store, Written } from "./store.js";
 import { type Event, type RunSummary, type Status, view } from "./views.js";
@@ -87,7 +88,8 @@ export class Runtime implements AsyncDisposable {
   /** Queues the run `id` for a worker. */
   async start<I, O>(id: string, agent: Agent<I, O>, ...[input]: NoInfer<Input<I>>): Promise<Run<O>> {
     const [run, store] = [new Run<O>(this.#store, id, checked(agent).settings.errors), await this.#store()];
-    const { input: encoded, queue, budget } = task(store, agent, input);
+    const { input: encoded, queue, budget } = queuedTask(store, agent, input);
+    noteUse(store, agent);
     await store.send("start", {
       run: id,
       agent: agent.name,

@@ -2,8 +2,9 @@
  * Keeping a rejection that nothing handles inside the run whose code made it.
  *
  * Node reports such a rejection in the async context of its promise, which tells whose it is. A listener for
- * `unhandledRejection` will not do: it would turn off Node's default for the program's own rejections, and the program's
- * listener, which often exits, would still hear of ours. So `process.emit` is wrapped, and passes on all but ours.
+ * `unhandledRejection` will not do: it would turn off Node's default for the program's own rejections, and the
+ * program's listener, which often exits, would still hear of ours. So `process.emit` is wrapped, and passes on all but
+ * ours.
  */
 
 import { context, InCall } from "./context.js";

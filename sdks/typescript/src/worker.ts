@@ -1,13 +1,13 @@
 /** Workers. */
 
-import { type AnyAgent, checked } from "./agent.js";
+import { type AnyAgent, checked, refuseNamesakes } from "./agent.js";
 import type { Host } from "./context.js";
 import { detached } from "./detached.js";
 import { drive } from "./drive.js";
 import { Cancelled, Invalid, LeaseLost, Stopped, Waiting } from "./errors.js";
 import type { Driver, Shift, Worker } from "./native.js";
 import { count, millis, only, optionalSignal, text } from "./options.js";
-import { reloaded } from "./reloads.js";
+import { noteUse, successorOf } from "./reloads.js";
 import { shutdown } from "./shutdown.js";
 
 export interface WorkOptions {
@@ -31,6 +31,8 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
   const byName = new Map([agents].flat().map((it) => [checked(it).name, it]));
   const twin = [agents].flat().find((it) => byName.get(it.name)?.body !== it.body);
   if (twin) throw new Invalid(`two agents are called ${twin.name}; give one another name`);
+  for (const agent of byName.values()) refuseNamesakes(host.store, agent);
+  for (const agent of byName.values()) noteUse(host.store, agent);
   const named = queues && [queues].flat().map((it) => text("a queue's name", it));
   const shift: Shift = {
     takes: [agents]
@@ -45,7 +47,7 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
     const stop = (): void => void starting.then((worker) => worker.stop()).catch(() => {});
     signal.addEventListener("abort", stop);
     try {
-      await serve(host, await starting, (driver) => reloaded(byName.get(driver.agent)!), true);
+      await serve(host, await starting, (driver) => successorOf(host.store, byName.get(driver.agent)!), true);
     } finally {
       signal.removeEventListener("abort", stop);
     }
