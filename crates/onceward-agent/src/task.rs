@@ -36,7 +36,7 @@ impl Task {
             Err(Error::NotFound(_)) if text.is_some() => None,
             run => Some(run?.describe().await?),
         };
-        let recorded = known.as_ref().map(|run| run.input.plain()).transpose()?;
+        let recorded = known.as_ref().map(|run| run.input.revealed()).transpose()?;
         let text = text.or(recorded.as_ref().and_then(Json::as_str)).unwrap_or_default().to_owned();
         if known.as_ref().is_some_and(|run| run.agent != file.main.name || recorded != Some(text.as_str().into())) {
             return Err(Error::Conflict(format!("run {id} is of another agent or task; choose another id")));

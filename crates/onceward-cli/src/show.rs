@@ -58,6 +58,8 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if let Some(ended) = &run.outcome {
         facts.push((if matches!(ended, Outcome::Result(_)) { "result" } else { "error" }, outcome(ended, WIDTH)?));
     }
+    facts
+        .extend(run.unread_signals.iter().map(|it| ("unread", format!("the signal {}, in entry {}", it.name, it.seq))));
     out.table(facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))?;
 
     let mut calls = vec![["SEQ", "CALL", "ARGUMENTS", "OUTCOME"].map(String::from)];

@@ -70,9 +70,10 @@ events! {
     /// The run was asked for, perhaps by a parent. If it was given a `budget`, that has its id.
     "run.started" => RunStarted {
         agent: String, input: Value, ; queue: Option<String>, budget: Option<RunId>, descent: Option<Descent>,
+        qualified: Option<String>,
     }
     /// It passed to another agent, which starts from this input.
-    "run.handed_off" => RunHandedOff { agent: String, input: Value, ; queue: Option<String>, }
+    "run.handed_off" => RunHandedOff { agent: String, input: Value, ; queue: Option<String>, qualified: Option<String>, }
     /// Another run than its parent awaits it.
     "run.watched" => RunWatched { by: RunId, }
     /// A process began to drive the run. So many `lapses` of its lease came just before, with nothing achieved. It
@@ -118,16 +119,20 @@ events! {
     /// An excused call was made after all. If that was too `late` for its outcome's place in the order, it is now here.
     "call.reclaimed" => CallReclaimed { ; late: bool, }
 
-    /// An effect is about to be attempted for the first time.
-    "effect.begun" => EffectBegun { key: String, terms: EffectTerms, ; once: Option<Digest>, call: Option<Call>, }
+    /// An effect is about to be attempted for the first time. `returns` is the JSON Schema of its result.
+    "effect.begun" => EffectBegun {
+        key: String, terms: EffectTerms, ; once: Option<Digest>, returns: Option<Value>, call: Option<Call>,
+    }
     /// An effect is about to be attempted again.
     "effect.retried" => EffectRetried {}
-    /// An attempt stopped, and the effect may or may not have happened.
-    "effect.doubted" => EffectDoubted { reason: String, ; retry_at: Option<Timestamp>, refused: bool, }
+    /// An attempt stopped with no result on record. Unless it is known to have `happened`, it may or may not have.
+    "effect.doubted" => EffectDoubted { reason: String, ; retry_at: Option<Timestamp>, refused: bool, happened: bool, }
     /// The effect has not happened so far, and may be attempted again.
     "effect.cleared" => EffectCleared { witness: Witness, ; retry_at: Option<Timestamp>, }
-    /// The effect happened. The outcome is an error only if its result could not be recorded.
+    /// The effect happened. The outcome is an error only in older entries, where its result could not be recorded.
     "effect.completed" => EffectCompleted { witness: Witness, outcome: Outcome, }
+    /// A person replaced the result that a person had given for it.
+    "effect.corrected" => EffectCorrected { result: Value, }
     /// The effect did not happen, and will not.
     "effect.failed" => EffectFailed { error: Failure, }
     /// The effect was not attempted: entry `completed` of `run` had used its business key, or was left behind for it.
@@ -136,7 +141,7 @@ events! {
     }
     /// The effect did not begin: it rests on the call that entry `step` opened, which was this old.
     "effect.stale" => EffectStale { step: Seq, age_ms: Millis, ; call: Option<Call>, }
-    /// What an effect in flight had `believed` of its target `since` some time has turned out otherwise.
+    /// What was `believed` of an effect `since` some time has turned out otherwise.
     "effect.discrepancy" => EffectDiscrepancy { effect: Seq, believed: Value, observed: Value, since: Timestamp, }
 
     /// The agent asked a question, or an effect asked for approval.

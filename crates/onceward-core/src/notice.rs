@@ -11,6 +11,9 @@ use crate::record::Record;
 use crate::run::Run;
 use crate::{Entry, Event, Json, RecordId, RunId, Time, Timestamp, Wait, WaitKind};
 
+/// How many unread signals one event names.
+const MAX_SIGNALS: usize = 100;
+
 /// One event, in the shape that Standard Webhooks advises.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -35,6 +38,7 @@ impl Notice {
         "run.diverged",
         "run.held",
         "run.discrepancy",
+        "run.unread_signals",
         "run.budget",
         "run.breaker",
         "record.proposed",
@@ -59,7 +63,14 @@ impl Notice {
         };
         match entry.event {
             Event::RunCompleted { .. } | Event::RunFailed { .. } | Event::RunCancelled { .. } => {
-                vec![notice(entry.event.kind().to_owned(), json!({"run": id, "agent": run.agent}))]
+                let (ended, unread) = (json!({"run": id, "agent": run.agent}), run.unread_signals());
+                let dropped = (!unread.is_empty()).then(|| {
+                    let (count, first) = (unread.len(), &unread[..unread.len().min(MAX_SIGNALS)]);
+                    let data = json!({"run": id, "agent": run.agent, "count": count, "signals": first});
+                    notice("run.unread_signals".to_owned(), data)
+                });
+                // Before the end, at which a reader may stop.
+                dropped.into_iter().chain([notice(entry.event.kind().to_owned(), ended)]).collect()
             }
             Event::LoopDiscrepancy { .. } | Event::EffectDiscrepancy { .. } => {
                 vec![notice("run.discrepancy".to_owned(), json!({"run": id, "agent": run.agent, "seq": entry.seq}))]

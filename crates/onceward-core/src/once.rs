@@ -6,8 +6,8 @@
 //! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing
 //! of an effect.
 
-use crate::run::{Call, Leftover, Origin, Run};
-use crate::{Digest, Entry, Event, Failure, Fold, RunId, Seq};
+use crate::run::{Leftover, Origin, Report, Run};
+use crate::{Agreement, Digest, Entry, Event, Failure, Fold, RunId, Seq};
 
 /// What an effect takes in order to begin.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -73,14 +73,14 @@ pub fn undone<'a>(run: &'a Run, entry: &Entry) -> Option<&'a Leftover> {
 
 /// Why `second` may not have the outcome of the effect that used its key, which `opened` records in `run` unless that
 /// has been erased.
-pub fn refusal(second: &Call, run: &RunId, opened: Option<&Entry>) -> Option<Failure> {
-    let name = &second.key.site.name;
+pub fn refusal(second: &Report, run: &RunId, opened: Option<&Entry>) -> Option<Failure> {
+    let name = &second.call.key.site.name;
     let Some(opened) = opened else {
         let why = format!("the once key of {name} was used by run {run}, which has been erased");
         return Some(Failure::new(Failure::ALREADY_DONE, why));
     };
-    let same = |first: &Call| first.key.site.name == *name && first.key.digest == second.key.digest;
-    if second.key.site.undoes.is_some() || opened.event.call().is_some_and(same) {
+    let same = |first| second.compare_with(first) == Ok(Agreement::Same);
+    if second.call.key.site.undoes.is_some() || opened.event.call().is_some_and(same) {
         return None;
     }
     let place = format!("entry {} of run {run}", opened.seq);

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Seq, Value, is_default};
+use crate::{Seq, Value, hide_passwords, is_default};
 
 /// A result or an error, as recorded.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,6 +51,12 @@ impl Failure {
     /// A failure with no data.
     pub fn new(class: impl Into<String>, message: impl Into<String>) -> Self {
         Self { class: class.into(), message: message.into(), data: None, steps: Vec::new() }
+    }
+
+    /// The same failure without the passwords of the URLs that it quotes.
+    pub fn without_passwords(self) -> Self {
+        let data = self.data.and_then(|data| data.without_passwords().ok());
+        Self { message: hide_passwords(&self.message).into_owned(), data, ..self }
     }
 }
 

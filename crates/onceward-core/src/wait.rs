@@ -135,10 +135,16 @@ impl Wait {
                     command("settle", &[&id], " --happened RESULT_JSON (or --not-happened)")
                 ),
             ],
+            WaitKind::Doubt if self.detail["happened"] == true => {
+                vec![format!("to give its result:  {}", command("settle", &[&id], " --happened RESULT_JSON"))]
+            }
             WaitKind::Doubt => vec![
                 format!("if it happened:  {}", command("settle", &[&id], " --happened RESULT_JSON")),
                 format!("if it did not:   {}", command("settle", &[&id], " --not-happened")),
             ],
+            WaitKind::Diverged if self.detail["given_by_hand"] == true => {
+                vec![format!("to give another result:  {}", command("settle", &[&id], " --happened RESULT_JSON"))]
+            }
             WaitKind::Diverged => {
                 let rerun =
                     "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)";

@@ -83,5 +83,5 @@ impl<'a> Expansion<'a> {
 
 /// The core's [`Validate`](onceward_core::run::Validate).
 pub(crate) fn validate(schema: &Value, value: &Value) -> Result<Vec<(String, String)>> {
-    Schema::new(&schema.plain()?)?.problems(value)
+    Schema::new(&schema.revealed()?)?.problems(value)
 }

@@ -10,9 +10,22 @@ VERSION: str
 
 def command_line(args: list[str], this_program: list[str]) -> int: ...
 def price(model: str, provider: str | None, tokens: tuple[int, int, int, int]) -> str: ...
+def pick_agent(recorded: str | None, defined: list[str | None]) -> int | None:
+    """Which of the agents of one name, given by their qualified names, may drive a run."""
+
+def pick_function(recorded: str | None, defined: list[str | None]) -> int | None:
+    """Which of the steps or effects of one name made a recorded call."""
 
 class Task:
-    def __init__(self, agent: str, input: Value, queue: str | None, budget: str | None) -> None: ...
+    def __init__(
+        self,
+        agent: str,
+        input: Value,
+        queue: str | None,
+        budget: str | None,
+        qualified: str | None = None,
+        namesakes: list[str] = ...,
+    ) -> None: ...
 
 class Execution:
     def emit(self, value: Value) -> None: ...
@@ -36,6 +49,8 @@ class Value:
     @property
     def text(self) -> str: ...
     def plain(self) -> str: ...
+    def revealed(self) -> str:
+        """The plain view with its secrets."""
 
 class Failure:
     name: str
@@ -123,6 +138,9 @@ class Policy:
     ) -> Policy: ...
     def guarded(self, breaker: tuple[str, int, int] | None, max_repeats: int | None) -> Policy: ...
     def costing(self, cost: str) -> Policy: ...
+    def defined_as(self, qualified: str | None, namesakes: list[str]) -> Policy: ...
+    def returning(self, schema: Value) -> Policy: ...
+    def builtin(self) -> Policy: ...
     def for_call(self, once: str | None, approval: bool) -> Policy: ...
     @staticmethod
     def wait(kind: str, schema: Value, deadline_ms: int | None) -> Policy: ...
@@ -136,12 +154,14 @@ class Policy:
 class Undo:
     place: Place
     name: str
+    qualified: str | None
     args: Value
     result: Value
 
 class Driver:
     run: str
     agent: str
+    qualified: str | None
     epoch: int
     def input(self) -> Value: ...
     def undos(self) -> list[Undo]: ...

@@ -42,6 +42,11 @@ impl Driver {
     }
 
     #[getter]
+    fn qualified(&self) -> PyResult<Option<String>> {
+        Ok(self.0.get()?.qualified().map(str::to_owned))
+    }
+
+    #[getter]
     fn epoch(&self) -> PyResult<u64> {
         Ok(self.0.get()?.epoch().0)
     }
@@ -73,7 +78,7 @@ impl Driver {
     }
 
     fn spawn(&self, place: &Place, task: Task, ordered: bool) -> PyResult<Call> {
-        self.open(place, CallSpec::spawn(task.0, ordered))
+        self.open(place, CallSpec::spawn(task.0, task.1, ordered))
     }
 
     fn signal(&self, place: &Place, run: &str, name: &str, value: Value, ordered: bool) -> PyResult<Call> {
@@ -133,6 +138,11 @@ impl Undo {
     #[getter]
     fn name(&self) -> &str {
         &self.0.name
+    }
+
+    #[getter]
+    fn qualified(&self) -> Option<&str> {
+        self.0.qualified.as_deref()
     }
 
     #[getter]

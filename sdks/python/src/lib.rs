@@ -30,6 +30,18 @@ fn price(model: &str, provider: Option<&str>, tokens: [u64; 4]) -> PyResult<Stri
     Ok(usage.map_err(values::raise)?.usd.unwrap_or_default().to_string())
 }
 
+#[pyfunction]
+fn pick_agent(recorded: Option<String>, defined: Vec<Option<String>>) -> Option<usize> {
+    let defined: Vec<_> = defined.iter().map(Option::as_deref).collect();
+    onceward_core::run::pick_agent(recorded.as_deref(), &defined)
+}
+
+#[pyfunction]
+fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Option<usize> {
+    let defined: Vec<_> = defined.iter().map(Option::as_deref).collect();
+    onceward_core::run::pick_function(recorded.as_deref(), &defined)
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
@@ -49,7 +61,7 @@ mod _native {
     #[pymodule_export]
     use super::worker::Worker;
     #[pymodule_export]
-    use super::{command_line, price};
+    use super::{command_line, pick_agent, pick_function, price};
 
     #[pymodule_export]
     const SAFE_INTEGER: u64 = super::json::SAFE_INTEGER;

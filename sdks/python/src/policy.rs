@@ -13,6 +13,14 @@ use crate::values::{Value, raise};
 #[pyclass(frozen)]
 pub(crate) struct Policy(pub(crate) driver::Policy, pub(crate) Pairing, pub(crate) Tolls);
 
+impl Policy {
+    fn with(&self, change: impl FnOnce(&mut Tolls)) -> Self {
+        let mut tolls = self.2.clone();
+        change(&mut tolls);
+        Self(self.0.clone(), self.1, tolls)
+    }
+}
+
 #[pymethods]
 impl Policy {
     #[staticmethod]
@@ -44,17 +52,26 @@ impl Policy {
     }
 
     fn guarded(&self, breaker: Option<(String, u32, u64)>, max_repeats: Option<u32>) -> Self {
-        let mut tolls = self.2.clone();
-        tolls.breaker =
+        let breaker =
             breaker.map(|(name, failures, cooldown)| Breaker::new(name).opening(failures, Millis(cooldown).into()));
-        tolls.max_repeats = max_repeats;
-        Self(self.0.clone(), self.1, tolls)
+        self.with(|tolls| (tolls.breaker, tolls.max_repeats) = (breaker, max_repeats))
     }
 
     fn costing(&self, cost: &str) -> PyResult<Self> {
-        let mut tolls = self.2.clone();
-        tolls.cost = Some(wire::parse(cost).map_err(raise)?);
-        Ok(Self(self.0.clone(), self.1, tolls))
+        let cost = wire::parse(cost).map_err(raise)?;
+        Ok(self.with(|tolls| tolls.cost = Some(cost)))
+    }
+
+    fn defined_as(&self, qualified: Option<String>, namesakes: Vec<String>) -> Self {
+        self.with(|tolls| (tolls.qualified, tolls.namesakes) = (qualified, namesakes))
+    }
+
+    fn returning(&self, schema: Value) -> Self {
+        self.with(|tolls| tolls.returns = Some(schema.0))
+    }
+
+    fn builtin(&self) -> Self {
+        self.with(|tolls| tolls.is_builtin = true)
     }
 
     /// An effect's policy for one call of it.

@@ -243,7 +243,7 @@ impl Store {
 
     fn edit(&self, run: &str, at: Option<u64>, patch: Value) -> PyResult<Op> {
         self.on(run, |client, run| async move {
-            let amendment = Amendment::Patch(patch.0.plain()?);
+            let amendment = Amendment::Patch(patch.0.revealed()?);
             Ok(client.execute(Edit { run, at: at.map(Seq), amendment }).await?.plain()?.to_string())
         })
     }
@@ -261,7 +261,7 @@ impl Store {
                 "answer" => Ok(Amendment::Answer(value)),
                 "result" => Ok(Amendment::Result(value)),
                 "state" => Ok(Amendment::State(value)),
-                _ => value.plain().map(Amendment::Patch),
+                _ => value.revealed().map(Amendment::Patch),
             };
             let (new, at, amendment) = (client.run_id(&new)?, at.map(|at| at.0), change.map(amendment).transpose()?);
             let effects = ForkEffects { live: effects.0, undo: effects.1 };

@@ -36,6 +36,10 @@ impl Value {
     fn plain(&self) -> PyResult<String> {
         Ok(self.0.plain().map_err(raise)?.to_string())
     }
+
+    fn revealed(&self) -> PyResult<String> {
+        Ok(self.0.revealed().map_err(raise)?.to_string())
+    }
 }
 
 #[pyclass(frozen, get_all, from_py_object)]
@@ -106,23 +110,30 @@ impl From<Delivery> for Outcome {
     }
 }
 
-/// What a run is asked for with.
+/// What a run is asked for with, and the qualified names of its agent's namesakes.
 #[pyclass(frozen, from_py_object)]
 #[derive(Clone)]
-pub(crate) struct Task(pub(crate) onceward_core::run::Task);
+pub(crate) struct Task(pub(crate) onceward_core::run::Task, pub(crate) Vec<String>);
 
 #[pymethods]
 impl Task {
     #[new]
-    fn new(agent: String, input: Value, queue: Option<String>, budget: Option<&str>) -> PyResult<Self> {
+    #[pyo3(signature = (agent, input, queue, budget, qualified = None, namesakes = Vec::new()))]
+    fn new(
+        agent: String,
+        input: Value,
+        queue: Option<String>,
+        budget: Option<&str>,
+        qualified: Option<String>,
+        namesakes: Vec<String>,
+    ) -> PyResult<Self> {
         let budget = budget.map(onceward::operation::wire::parse).transpose().map_err(raise)?;
-        Ok(Self(onceward_core::run::Task { agent, input: input.0, queue, budget }))
+        Ok(Self(onceward_core::run::Task { agent, qualified, input: input.0, queue, budget }, namesakes))
     }
 }
 
 impl Task {
     pub(crate) fn start(self, run: onceward_core::RunId) -> onceward::operation::Start {
-        let onceward_core::run::Task { agent, input, queue, budget } = self.0;
-        onceward::operation::Start { run, agent, input, queue, budget }
+        onceward::operation::Start::of(run, self.0)
     }
 }

@@ -56,6 +56,10 @@ pub struct Declared {
     pub schema: Option<String>,
     pub deadline: Option<i64>,
     pub upgrade_to: Option<u32>,
+    pub qualified: Option<String>,
+    pub namesakes: Option<Vec<String>>,
+    pub returns: Option<String>,
+    pub builtin: Option<bool>,
 }
 
 /// The same, read once for many calls.
@@ -97,6 +101,8 @@ impl Terms {
         tolls.breaker =
             it.breaker.map(|(name, failures, ms)| Breaker::new(name).opening(failures, Millis(ms as u64).into()));
         tolls.max_repeats = it.max_repeats.or(tolls.max_repeats).filter(|most| *most > 0);
+        (tolls.qualified, tolls.namesakes) = (it.qualified, it.namesakes.unwrap_or_default());
+        (tolls.returns, tolls.is_builtin) = (it.returns.map(value).transpose()?, it.builtin == Some(true));
         Ok(Self(policy, it.upgrade_to.map_or(unless_upgraded, Pairing::Upgrade), tolls))
     }
 
@@ -110,6 +116,7 @@ impl Terms {
 pub struct Undo {
     pub place: Place,
     pub name: String,
+    pub qualified: Option<String>,
     pub args: String,
     pub outcome: Outcome,
 }
@@ -150,6 +157,11 @@ impl Driver {
     }
 
     #[napi(getter)]
+    pub fn qualified(&self) -> Option<String> {
+        self.0.qualified().map(str::to_owned)
+    }
+
+    #[napi(getter)]
     pub fn epoch(&self) -> i64 {
         self.0.epoch().0 as i64
     }
@@ -164,6 +176,7 @@ impl Driver {
         let undo = |it: &onceward::operation::EffectView| Undo {
             place: Place(driver::Place::undoing(it)),
             name: it.name.clone(),
+            qualified: it.qualified.clone(),
             args: text(&it.args),
             outcome: it.outcome.clone().into(),
         };
@@ -183,7 +196,8 @@ impl Driver {
 
     #[napi]
     pub fn spawn(&self, place: &Place, task: Task) -> Result<Call> {
-        self.open(place, Ok(CallSpec::spawn(task.read()?, true)))
+        let namesakes = task.namesakes.clone().unwrap_or_default();
+        self.open(place, Ok(CallSpec::spawn(task.read()?, namesakes, true)))
     }
 
     #[napi]
@@ -207,6 +221,12 @@ impl Driver {
     pub fn hand_off<'e>(&self, env: &'e Env, task: Task) -> Result<Op<'e, ()>> {
         let (driver, task) = (Arc::clone(&self.0), task.read()?);
         spawn(env, async move { driver.hand_off(task).await })
+    }
+
+    #[napi]
+    pub fn drain<'e>(&self, env: &'e Env) -> Result<Op<'e, ()>> {
+        let driver = Arc::clone(&self.0);
+        begin(env, async move { driver.drain().await })
     }
 
     #[napi]

@@ -106,7 +106,7 @@ impl Store {
         abort: &Abort,
     ) -> Result<Op<'e, Opening>> {
         let ((client, run), task) = (self.about(&run)?, task.read()?);
-        let start = Start { run, agent: task.agent, input: task.input, queue: task.queue, budget: task.budget };
+        let start = Start::of(run, task);
         let opening = async move {
             Ok(match driver::Driver::open(&client, &start, retry).await? {
                 Opened::Driving(driver) => Opening { driver: Some(driver.into()), outcome: None },

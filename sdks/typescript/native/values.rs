@@ -23,6 +23,23 @@ pub fn text(value: &Value) -> String {
     value.text().to_owned()
 }
 
+#[napi]
+pub fn revealed(text: String) -> Result<String> {
+    Ok(value(text)?.revealed().map_err(raise)?.to_string())
+}
+
+#[napi]
+pub fn pick_agent(recorded: Option<String>, defined: Vec<Option<String>>) -> Option<u32> {
+    let defined: Vec<_> = defined.iter().map(Option::as_deref).collect();
+    onceward_core::run::pick_agent(recorded.as_deref(), &defined).map(|at| at as u32)
+}
+
+#[napi]
+pub fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Option<u32> {
+    let defined: Vec<_> = defined.iter().map(Option::as_deref).collect();
+    onceward_core::run::pick_function(recorded.as_deref(), &defined).map(|at| at as u32)
+}
+
 #[napi(object)]
 pub struct Failure {
     pub name: String,
@@ -81,11 +98,14 @@ pub struct Task {
     pub input: String,
     pub queue: Option<String>,
     pub budget: Option<String>,
+    pub qualified: Option<String>,
+    pub namesakes: Option<Vec<String>>,
 }
 
 impl Task {
     pub fn read(self) -> Result<onceward_core::run::Task> {
         let budget = self.budget.as_deref().map(wire::parse).transpose().map_err(raise)?;
-        Ok(onceward_core::run::Task { agent: self.agent, input: value(self.input)?, queue: self.queue, budget })
+        let Self { agent, qualified, input, queue, .. } = self;
+        Ok(onceward_core::run::Task { agent, qualified, input: value(input)?, queue, budget })
     }
 }

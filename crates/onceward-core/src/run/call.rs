@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Loop, Map, Origin, Pending};
-use crate::{Digest, Entry, Limits, Millis, Outcome, Seq, Timestamp, Value, is_default};
+use crate::{Agreement, Digest, Entry, Limits, Millis, Outcome, Result, Seq, Timestamp, Value, is_default};
 
 /// The sorts of recorded call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -76,9 +76,28 @@ pub struct CallKey {
     pub site: Site,
     /// The digest of its arguments.
     pub digest: Digest,
+    /// A second hash of them, if they have defaults or names that the digest leaves out.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fingerprint: Option<Digest>,
+    /// The qualified name of its function, such as `shop.crm:Crm.get`, if its SDK knows that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub qualified: Option<String>,
     /// How many identical calls came before it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub count: u64,
+}
+
+impl CallKey {
+    /// The identity of the first call at `site` with these arguments.
+    pub fn first(kind: CallKind, site: Site, args: &Value) -> Result<Self> {
+        let (digest, fingerprint) = args.hashes()?;
+        Ok(Self { kind, site, digest, fingerprint, qualified: None, count: 0 })
+    }
+
+    /// Whether it has more than format 1 knew of.
+    pub(super) fn is_refined(&self) -> bool {
+        self.fingerprint.is_some() || self.qualified.is_some()
+    }
 }
 
 /// A call as the agent made it.
@@ -95,6 +114,21 @@ pub struct Call {
     pub overlapped: bool,
     /// Its arguments.
     pub args: Value,
+}
+
+impl Call {
+    /// Compares this call, which is on record, with a call of today's code, wherever each was made. `namesakes` are
+    /// the qualified names of the other functions that are defined under the name of today's.
+    pub fn compare(&self, today: &Self, namesakes: &[String]) -> Result<Agreement> {
+        let (recorded, own) = (self.key.qualified.as_deref(), today.key.qualified.as_deref());
+        let defined: Vec<_> = [own].into_iter().chain(namesakes.iter().map(|it| Some(it.as_str()))).collect();
+        // If it cannot be told which function made the call, it is safer to take it for this one than to repeat it.
+        let is_anothers = super::pick_function(recorded, &defined).is_some_and(|at| defined[at] != own);
+        match self.key.site.name == today.key.site.name && !is_anothers {
+            true => self.args.compare(&today.args),
+            false => Ok(Agreement::Different),
+        }
+    }
 }
 
 /// What a journal's entries say about one call.

@@ -18,6 +18,9 @@ use crate::{Budget, Draft, Error, Event, Failure, Outcome, Result, RunId, Seq, V
 pub struct Task {
     /// The name of its agent.
     pub agent: String,
+    /// Its qualified name, which tells it from other agents of that name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub qualified: Option<String>,
     /// The agent's arguments.
     pub input: Value,
     /// Its queue, unless that is the default one.
@@ -55,6 +58,11 @@ pub struct Descent {
 }
 
 impl Task {
+    /// The name of the effect that starts it as a child.
+    pub fn spawn_name(&self) -> String {
+        format!("spawn {}", self.agent)
+    }
+
     /// The queue as it is recorded.
     pub(super) fn recorded_queue(&self) -> Result<Option<String>> {
         self.queue.as_deref().map(|queue| check_slug("/queue", queue)).transpose()?;
@@ -64,7 +72,8 @@ impl Task {
     /// The first entry of the run `id`.
     pub(super) fn started(&self, id: &RunId, descent: Option<Descent>) -> Result<Draft> {
         let (agent, input, budget) = (self.agent.clone(), self.input.clone(), self.budget.map(|_| id.clone()));
-        Ok(Event::RunStarted { agent, input, queue: self.recorded_queue()?, budget, descent }.into())
+        let (queue, qualified) = (self.recorded_queue()?, self.qualified.clone());
+        Ok(Event::RunStarted { agent, input, queue, budget, descent, qualified }.into())
     }
 }
 
@@ -76,7 +85,7 @@ impl Run {
             starter: self.starter.clone(),
             owner: self.owner.clone(),
             budgets: self.budgets.clone(),
-            gated: self.is_gated(),
+            gated: self.is_gated(&task.spawn_name()),
         };
         let noted = Draft { epoch: Some(self.epoch), settles: None, event: Event::ChildStarted { run: child.clone() } };
         Ok((task.started(child, Some(descent))?, noted))
@@ -152,6 +161,7 @@ impl Run {
         if task.budget.is_some() {
             return Err(Error::Invalid("a run keeps its budget when it is handed off, and takes no other".to_owned()));
         }
-        Ok(Event::RunHandedOff { agent: task.agent.clone(), input: task.input.clone(), queue: task.recorded_queue()? })
+        let Task { agent, qualified, input, .. } = task.clone();
+        Ok(Event::RunHandedOff { agent, input, queue: task.recorded_queue()?, qualified })
     }
 }

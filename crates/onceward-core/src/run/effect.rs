@@ -15,13 +15,19 @@
 //!
 //! There are two ways back to `InFlight`, and [`Effect::may_attempt`] guards both: the target still honours the key, or
 //! somebody who can know has said that nothing happened.
+//!
+//! An effect that returns what cannot be recorded is `InDoubt` too, and known to have happened: only its result is
+//! missing. The agent must not get an error for it, which it might catch and answer by making the effect again.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{Attempt, CallRecord, Ended, Progress};
-use crate::{Digest, Entry, Event, Failure, Millis, Outcome, Seq, Timestamp, Value, Wait, WaitKind, is_default};
+use super::waiting::check;
+use super::{Attempt, CallRecord, Ended, Progress, Validate};
+use crate::{
+    Digest, Entry, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value, Wait, WaitKind, is_default,
+};
 
 /// What was promised about the target when the effect began. A later deploy cannot loosen it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -102,6 +108,9 @@ pub struct Effect {
     pub once: Option<Digest>,
     /// Its arguments, kept until it is settled for whoever must look into a doubt.
     pub args: Value,
+    /// The JSON Schema of its result, if it declared one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub returns: Option<Value>,
     /// The entry that began the first attempt.
     pub intent: Seq,
     /// When it did.
@@ -131,6 +140,9 @@ pub enum Stage {
         retry_at: Option<Timestamp>,
         /// Whether the target turned a later attempt down, so that sending the key again would tell us nothing.
         refused: bool,
+        /// Whether it is known to have happened, so that only its result is missing.
+        #[serde(default)]
+        happened: bool,
     },
     /// It has not happened.
     Cleared {
@@ -201,6 +213,24 @@ impl Effect {
         matches!(self.stage, Stage::Cleared { .. })
     }
 
+    /// Whether it is known to have happened, though it has no result yet.
+    pub fn has_happened(&self) -> bool {
+        matches!(self.stage, Stage::InDoubt { happened: true, .. })
+    }
+
+    /// Refuses what a person says of the effect `name`, if that cannot be so.
+    pub(super) fn check_finding(&self, name: &str, finding: &Finding, validate: Validate) -> Result<()> {
+        match (finding, &self.returns) {
+            (Finding::Happened(result), Some(schema)) => {
+                check(validate, &format!("the result of {name}"), schema, result, None)
+            }
+            (Finding::NotHappened, _) if self.has_happened() => Err(Error::Conflict(format!(
+                "{name} is known to have happened; settle it as happened, with its result"
+            ))),
+            _ => Ok(()),
+        }
+    }
+
     fn key_holds(&self, terms: EffectTerms, at: Timestamp) -> bool {
         terms.keyed_ms.is_some_and(|window| at + terms.timeout_ms <= self.begun + window)
     }
@@ -220,7 +250,7 @@ impl Effect {
                 let at = due(since, retry_at);
                 if attempts_left && self.may_attempt(at) && self.key_holds(policy.terms, at) {
                     Move::Attempt(at)
-                } else if policy.lookup && tries.unknowns <= policy.retries {
+                } else if policy.lookup && tries.unknowns <= policy.retries && !(tries.denied && self.has_happened()) {
                     let believable = if tries.denied { since + self.patience(policy.terms) } else { now };
                     Move::Lookup(believable.max(now + pause(tries.unknowns)))
                 } else {
@@ -242,17 +272,15 @@ impl Effect {
         let later = |error| format!("an attempt had no known outcome, and a later one raised {error}");
         Some(match attempt {
             Attempt::Returned(result) => Event::EffectCompleted { witness, outcome: Outcome::Result(result.clone()) },
-            Attempt::Unrecordable(why) => {
-                let message = format!("{why}. The effect has happened, and will not be attempted again");
-                Event::EffectCompleted { witness, outcome: Outcome::Error(Failure::new(Failure::INVALID, message)) }
-            }
+            Attempt::Unrecordable(why) => happened(why.clone()),
             Attempt::Raised(error) => doubt(format!("it raised {error}")),
             // That this attempt changed nothing says nothing about an earlier one.
             Attempt::Failed(error) if doubted => {
-                Event::EffectDoubted { reason: later(error), retry_at: None, refused: true }
+                Event::EffectDoubted { reason: later(error), retry_at: None, refused: true, happened: false }
             }
             Attempt::Retry(error, after) if doubted => {
-                Event::EffectDoubted { reason: later(error), retry_at: after.map(|after| now + after), refused: false }
+                let retry_at = after.map(|after| now + after);
+                Event::EffectDoubted { reason: later(error), retry_at, refused: false, happened: false }
             }
             Attempt::Failed(error) => Event::EffectFailed { error: error.clone() },
             Attempt::Retry(_, after) => Event::EffectCleared { witness, retry_at: after.map(|after| now + after) },
@@ -262,8 +290,8 @@ impl Effect {
     /// The entry for what a lookup found, if it can be believed.
     pub(super) fn looked_up(&self, finding: &Finding, asked: Timestamp, today: EffectTerms) -> Option<Event> {
         let Stage::InDoubt { since, .. } = self.stage else { return None };
-        let too_soon = *finding == Finding::NotHappened && asked < since + self.patience(today);
-        found(finding, Witness::Lookup).filter(|_| !too_soon)
+        let may_deny = asked >= since + self.patience(today) && !self.has_happened();
+        found(finding, Witness::Lookup).filter(|_| may_deny || *finding != Finding::NotHappened)
     }
 
     /// The wait that this effect amounts to. An attempt in flight is one only if nobody drives the run.
@@ -273,9 +301,16 @@ impl Effect {
             Stage::InFlight { .. } if !driven => ORPHANED,
             _ => return None,
         };
-        let reason = format!("{name} may or may not have happened: {reason}");
+        let state =
+            if self.has_happened() { "has happened, and needs a result" } else { "may or may not have happened" };
+        let reason = format!("{name} {state}: {reason}");
         let mut detail = json!({"reason": reason, "args": self.args.plain().ok(), "key": self.key});
-        if self.terms.is_keyed_for_ever() {
+        if let Some(schema) = &self.returns {
+            detail["schema"] = schema.plain().unwrap_or_default();
+        }
+        if self.has_happened() {
+            detail["happened"] = true.into();
+        } else if self.terms.is_keyed_for_ever() {
             detail["keyed_for_ever"] = true.into();
         }
         Some(Wait::new(WaitKind::Doubt, name, self.attempt, detail))
@@ -285,7 +320,12 @@ impl Effect {
 pub(super) const ORPHANED: &str = "its process stopped before recording the outcome";
 
 pub(super) fn doubt(reason: String) -> Event {
-    Event::EffectDoubted { reason, retry_at: None, refused: false }
+    Event::EffectDoubted { reason, retry_at: None, refused: false, happened: false }
+}
+
+/// The entry for an effect that has happened, and has no result that could be recorded.
+pub(super) fn happened(reason: String) -> Event {
+    Event::EffectDoubted { reason, retry_at: None, refused: true, happened: true }
 }
 
 pub(super) fn found(finding: &Finding, witness: Witness) -> Option<Event> {
@@ -308,8 +348,9 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             effect.attempt = entry.seq;
             Stage::InFlight { doubted: matches!(effect.stage, Stage::InDoubt { .. }) }
         }
-        Event::EffectDoubted { reason, retry_at, refused } => {
-            Stage::InDoubt { since, reason: reason.clone(), retry_at: *retry_at, refused: *refused }
+        Event::EffectDoubted { reason, retry_at, refused, happened } => {
+            let (reason, retry_at) = (reason.clone(), *retry_at);
+            Stage::InDoubt { since, reason, retry_at, refused: *refused, happened: *happened }
         }
         Event::EffectCleared { retry_at, .. } => Stage::Cleared { since, retry_at: *retry_at },
         Event::EffectCompleted { witness, outcome } => settle(outcome.clone(), *witness == Witness::Person),
@@ -328,12 +369,13 @@ fn apply_first(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static st
         Event::EffectBegun { .. } if matches!(&record.progress, Progress::Wait(pending) if !pending.approved) => {
             return Err("its effect has not been approved");
         }
-        Event::EffectBegun { key, terms, once, call } => {
+        Event::EffectBegun { key, terms, once, returns, call } => {
             record.progress = Progress::Effect(Box::new(Effect {
                 key: key.clone(),
                 terms: *terms,
                 once: *once,
                 args: call.as_ref().map(|call| call.args.clone()).unwrap_or_default(),
+                returns: returns.clone(),
                 intent: entry.seq,
                 begun: entry.time,
                 attempt: entry.seq,

@@ -6,21 +6,53 @@
 
 use std::collections::HashMap;
 
-use super::{Fact, Origin, Report, Ruling, Run};
+use super::{Call, Fact, Leftover, Origin, Report, Ruling, Run};
 use crate::once::{Holder, Key};
-use crate::{Digest, Draft, Error, Event, Result, Timestamp};
+use crate::{Agreement, Digest, Draft, Error, Event, Result, Timestamp};
 
-/// The keys that have been looked up: the hash under which each is stored, and the effect that has it.
-pub type Keys = HashMap<Key, (Digest, Option<Holder>)>;
+/// What has been looked up for a ruling.
+#[derive(Debug, Default)]
+pub struct Keys {
+    /// For each key, the hash under which it is stored, and the effect that has it.
+    pub holders: HashMap<Key, (Digest, Option<Holder>)>,
+    /// The calls of effects that were left behind, by the entries that began them.
+    pub calls: HashMap<Origin, Call>,
+}
+
+impl Leftover {
+    fn began(&self) -> Origin {
+        Origin { run: self.completed.run.clone(), seq: self.begun }
+    }
+
+    /// Whether the reported call is the one that made this effect, if their hashes are enough to tell.
+    fn is_made_by(&self, report: &Report, has_tags: bool) -> Option<bool> {
+        let key = &report.call.key;
+        match (self.digest, self.fingerprint) == (key.digest, key.fingerprint) {
+            true => (self.qualified == key.qualified).then_some(true),
+            false => (!has_tags && self.fingerprint.is_none()).then_some(false),
+        }
+    }
+}
 
 impl Run {
     /// Rules on a report from the holder of the lease.
     pub fn rule(&self, report: &Report, keys: &Keys, now: Timestamp) -> Result<Ruling> {
         let Fact::Begin { once, .. } = &report.fact else { return self.rule_alone(report, None, now) };
-        for effect in self.leftovers_for(&report.call.key) {
+        let has_tags = !self.leftovers.is_empty() && report.loosely().unwrap_or(&report.call.args).may_have_tags();
+        let told = |verdict| {
+            self.leftovers_for(&report.call.key).filter(move |effect| effect.is_made_by(report, has_tags) == verdict)
+        };
+        // Those that a deploy may have changed are compared only if none is certain, as their calls must be read.
+        for (effect, is_certain) in told(Some(true)).map(|it| (it, true)).chain(told(None).map(|it| (it, false))) {
+            match keys.calls.get(&effect.began()) {
+                _ if is_certain => {}
+                None => return Ok(Ruling::NeedsCalls(told(None).map(Leftover::began).collect())),
+                Some(recorded) if report.compare_with(recorded)? == Agreement::Different => continue,
+                Some(_) => {}
+            }
             // Another fork may have undone it since it was listed, or be in the middle of that.
             let undo = Key::Undo(effect.completed.clone());
-            match keys.get(&undo) {
+            match keys.holders.get(&undo) {
                 None if effect.undoable => return Ok(Ruling::Needs(undo)),
                 None | Some((_, None)) => return Ok(Ruling::Claims(effect.completed.clone())),
                 Some((_, Some(undoing))) if undoing.completed.is_none() => return Ok(Ruling::Held(undoing.clone())),
@@ -38,7 +70,7 @@ impl Run {
         let Some(key) = undoes.or_else(|| once.clone().map(Key::Business)) else {
             return self.rule_alone(report, None, now);
         };
-        let Some((hash, holder)) = keys.get(&key) else { return Ok(Ruling::Needs(key)) };
+        let Some((hash, holder)) = keys.holders.get(&key) else { return Ok(Ruling::Needs(key)) };
         let ruling = self.rule_alone(report, Some(*hash), now)?;
         // One that is stale still takes the outcome of another that has used its key, since nothing fires for that.
         let would_begin = |it: &Draft| matches!(it.event, Event::EffectBegun { .. } | Event::EffectStale { .. });

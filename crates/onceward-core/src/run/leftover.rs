@@ -31,6 +31,12 @@ pub struct Leftover {
     pub name: String,
     /// The digest of its arguments.
     pub digest: Digest,
+    /// See [`CallKey::fingerprint`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fingerprint: Option<Digest>,
+    /// See [`CallKey::qualified`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub qualified: Option<String>,
     /// The keyed hash of its business key.
     #[serde(default, skip_serializing_if = "is_default")]
     pub once: Option<Digest>,
@@ -76,8 +82,19 @@ impl Aftermath {
                     return;
                 };
                 let completed = Origin { run: owner.clone(), seq: entry.seq };
-                let (name, digest, undoable) = (key.site.name, key.digest, terms.undoable);
-                self.effects.push(Leftover { completed, begun, name, digest, once, undoable, undo: false });
+                let CallKey { site, digest, fingerprint, qualified, .. } = key;
+                let (name, undoable, undo) = (site.name, terms.undoable, false);
+                self.effects.push(Leftover {
+                    completed,
+                    begun,
+                    name,
+                    digest,
+                    fingerprint,
+                    qualified,
+                    once,
+                    undoable,
+                    undo,
+                });
             }
             // Only a fork brings in effects that this journal has not seen happen.
             Event::RunForked { rewind } => self.effects.extend(rewind.left_behind.iter().cloned()),
@@ -100,10 +117,10 @@ impl Run {
         self.leftovers.iter().find(|effect| effect.completed == *completed)
     }
 
-    /// The effects left behind that a call which wants to begin could stand for, oldest first. One that has asked for
-    /// approval, or been given it, is no exception.
+    /// The effects left behind that have the name of a call which wants to begin, oldest first. A call that has asked
+    /// for approval, or been given it, can still stand for one.
     pub(super) fn leftovers_for<'a>(&'a self, key: &'a CallKey) -> impl Iterator<Item = &'a Leftover> {
-        let same = |it: &&Leftover| !it.undo && it.name == key.site.name && it.digest == key.digest;
+        let same = |it: &&Leftover| !it.undo && it.name == key.site.name;
         self.leftovers.iter().filter(same).filter(|_| {
             let unbegun = self.find(key).is_none_or(|record| record.ended.is_none() && record.effect().is_none());
             unbegun && key.site.undoes.is_none() && key.site.frame.is_none_or(|frame| self.is_open(frame))

@@ -8,8 +8,12 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Task, Witness, effect};
-use crate::{Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Wait, WaitKind};
+use super::namesakes::is_same_agent;
+use super::{CallKind, CallRecord, Effect, Finding, Phase, Run, Stage, Task, Validate, Witness, effect};
+use crate::{Agreement, Draft, Epoch, Error, Event, Outcome, Result, RunId, Seq, Timestamp, Wait, WaitKind};
+
+/// The latest format of calls and values, which this release's SDKs read and write.
+pub const FORMAT: u32 = 2;
 
 /// A run's status, as users see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -120,12 +124,15 @@ impl Run {
     pub fn start(&self, id: &RunId, task: &Task) -> Result<Option<Draft>> {
         let differs =
             |what: String| Err(Error::Conflict(format!("run {id} was started with {what}; choose another id")));
-        let (agent, input) = &self.began;
+        let Task { agent, qualified, input, .. } = &self.began;
         if self.phase == Phase::Absent {
             task.started(id, None).map(Some)
         } else if *agent != task.agent {
             differs(format!("the agent {agent}, not {}", task.agent))
-        } else if *input != task.input && input.digest()? != task.input.digest()? {
+        } else if !is_same_agent(qualified.as_deref(), task.qualified.as_deref()) {
+            let [recorded, asked] = [qualified, &task.qualified].map(|it| it.as_deref().unwrap_or(agent));
+            differs(format!("the agent {recorded}, not {asked} (if that has only moved, give it name={agent:?})"))
+        } else if input.compare(&task.input)? == Agreement::Different {
             differs("other arguments".to_owned())
         } else {
             Ok(None)
@@ -152,6 +159,20 @@ impl Run {
         let leased = Event::RunLeased { lapses: self.lapses_by_now(), recovers: self.phase == Phase::Leased };
         let own = [leased].into_iter().chain(retried).map(|event| Draft { epoch, settles: None, event });
         Ok(Acquisition::Lease(own.chain(self.doubt_in_flight(epoch)).collect()))
+    }
+
+    /// Refuses an SDK of an older `format` than the run needs. It would not find the run's calls, and would repeat them.
+    pub fn check_format(&self, id: &RunId, format: Option<u32>) -> Result<()> {
+        let has_new_tag = |tag| self.input.text().contains(&format!(r#"{{"$":"{tag}""#));
+        let is_newer = || {
+            self.qualified.is_some()
+                || ["default", "secret"].into_iter().any(has_new_tag)
+                || self.calls().flat_map(CallRecord::keys).any(super::CallKey::is_refined)
+        };
+        match format < Some(FORMAT) && is_newer() {
+            true => Err(Error::newer_format(format_args!("run {id} was written by a newer SDK"))),
+            false => Ok(()),
+        }
     }
 
     /// Refuses a writer whose lease has ended.
@@ -201,16 +222,25 @@ impl Run {
     }
 
     /// The entries by which a person settles the doubt `wait`.
-    pub fn settle(&self, id: &RunId, wait: &str, finding: &Finding, driven: bool) -> Result<Vec<Draft>> {
+    pub fn settle(
+        &self,
+        id: &RunId,
+        wait: &str,
+        finding: &Finding,
+        driven: bool,
+        validate: Validate,
+    ) -> Result<Vec<Draft>> {
         let event = effect::found(finding, Witness::Person)
             .ok_or_else(|| Error::Invalid("a doubt is settled as happened or as not happened".to_owned()))?;
         let named = |(record, effect): &(&CallRecord, &Effect)| {
             effect.doubt(&record.key.site.name, driven).is_some_and(|doubt| doubt.id == wait)
         };
         let Some((record, effect)) = self.unsettled_effects().find(named) else {
-            return Err(self.no_such_doubt(id, wait, driven));
+            let corrected = if let Finding::Happened(it) = finding { self.correct(wait, it, validate)? } else { None };
+            return corrected.ok_or_else(|| self.no_such_doubt(id, wait, driven));
         };
-        if effect.terms.is_keyed_for_ever() && self.cancelled.is_none() {
+        effect.check_finding(&record.key.site.name, finding, validate)?;
+        if effect.terms.is_keyed_for_ever() && self.cancelled.is_none() && !effect.has_happened() {
             return Err(Error::Conflict(format!(
                 "the target of {} can always be asked again, so resume run {id}; or cancel it, and then settle this",
                 record.key.site.name

@@ -6,12 +6,16 @@
 //! are the calls of its name in its scope. For an effect or a question they are all effects and questions. If they
 //! never are, the run has diverged.
 //!
+//! A deploy can also change a call's identity and leave its meaning: a class gains a field with a default, or a
+//! function moves. So before a call is held, the driver compares its arguments with those of its
+//! [candidates](Replay::candidates), and it may [adopt](Replay::adopt) one.
+//!
 //! Outcomes are handed over in journal order within each frame, so a race has the same winner on every replay. Frames
 //! have no order among them: a replay skips those that have ended, so nothing may depend on it.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
-use super::{CallKey, CallKind, CallRecord, Frame, Progress, Site};
+use super::{CallKey, CallKind, CallRecord, Frame, Progress, Site, pick_function};
 use crate::{Digest, Seq};
 
 /// Which recorded call may stand for a call whose arguments match none.
@@ -33,8 +37,18 @@ pub enum Match {
     Recorded(Box<CallRecord>),
     /// A stand-in for this call. That must go on record before the outcome is used.
     Kept(Box<CallRecord>),
+    /// The call that this entry opened, which another call has adopted by a wrong guess. The run has diverged.
+    Contested(Seq),
     /// None of them. It is new once it has no [`obstacle`](Replay::obstacle).
     Unmatched,
+}
+
+/// How many calls came before one at its site.
+#[derive(Clone, Copy, Debug)]
+pub struct Position {
+    of_all: usize,
+    /// Of those with its digest. Calls that were recorded with no fingerprint or qualified name are counted so.
+    of_digest: u64,
 }
 
 /// The progress of one process through a run's record.
@@ -44,6 +58,11 @@ pub struct Replay {
     by_key: HashMap<CallKey, Seq>,
     /// The identities of calls that have been claimed under another one. No later call may take them.
     spent: HashSet<CallKey>,
+    /// The identities of the calls that have been adopted by a guess, and the entries that opened them.
+    guessed: HashMap<CallKey, Seq>,
+    /// For each name, the qualified names that today's code defines, and those that are on record.
+    defined: HashMap<String, BTreeSet<String>>,
+    recorded_functions: HashSet<String>,
     /// For each frame that has recorded effects or questions at any depth, those of them that are unclaimed.
     effects_in: HashMap<Frame, BTreeSet<Seq>>,
     /// How many of them each map or loop has.
@@ -74,8 +93,11 @@ struct Tally {
     recorded: Vec<Seq>,
     /// Those that are unclaimed, and that a new call could be mistaken for.
     expected: BTreeSet<Seq>,
+    /// Those that are unclaimed, by their counts.
+    by_count: HashMap<u64, BTreeSet<Seq>>,
     made: usize,
-    identical: HashMap<(CallKind, Digest), u64>,
+    identical: HashMap<(CallKind, Digest, Option<Digest>, Option<String>), u64>,
+    by_digest: HashMap<(CallKind, Digest), u64>,
     open: usize,
     overlapped: bool,
 }
@@ -104,6 +126,8 @@ impl Replay {
                     tally.expected.insert(seq);
                 }
             }
+            replay.tally(&record.key.site).by_count.entry(record.key.count).or_default().insert(seq);
+            replay.recorded_functions.extend(record.key.qualified.clone());
             replay.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
             replay.unclaimed.insert(seq, record);
         }
@@ -116,19 +140,29 @@ impl Replay {
         replay
     }
 
-    /// Notes that the agent has made a call. Returns its identity, and how many calls came before it at its site.
-    pub fn open(&mut self, kind: CallKind, site: Site, digest: Digest) -> (CallKey, usize) {
-        let tally = self.tally(&site);
+    /// Notes that the agent has made a call, and returns `key` with its count. `namesakes` are the qualified names of
+    /// the other functions that are defined under its name.
+    pub fn open(&mut self, mut key: CallKey, namesakes: &[String]) -> (CallKey, Position) {
+        if !self.unclaimed.is_empty() && key.qualified.is_some() {
+            self.defined
+                .entry(key.site.name.clone())
+                .or_default()
+                .extend(namesakes.iter().chain(&key.qualified).cloned());
+        }
+        let identity = (key.kind, key.digest, key.fingerprint, key.qualified.clone());
+        let tally = self.tally(&key.site);
         tally.overlapped = tally.open > 0;
         tally.open += 1;
         tally.made += 1;
-        let (ordinal, count) = (tally.made - 1, tally.identical.get(&(kind, digest)).copied().unwrap_or(0));
-        let mut key = CallKey { kind, site, digest, count };
-        while self.spent.contains(&key) {
+        key.count = tally.identical.get(&identity).copied().unwrap_or(0);
+        let with_digest = tally.by_digest.entry((key.kind, key.digest)).or_default();
+        *with_digest += 1;
+        let position = Position { of_all: tally.made - 1, of_digest: *with_digest - 1 };
+        while self.spent.contains(&key) && !self.guessed.contains_key(&key) {
             key.count += 1;
         }
-        self.tally(&key.site).identical.insert((kind, digest), key.count + 1);
-        (key, ordinal)
+        self.tally(&key.site).identical.insert(identity, key.count + 1);
+        (key, position)
     }
 
     /// Notes that the agent no longer waits for a call.
@@ -144,17 +178,62 @@ impl Replay {
     }
 
     /// Tells what a call is, and claims the recorded call that it matches.
-    pub fn claim(&mut self, key: &CallKey, ordinal: usize, pairing: Pairing) -> Match {
-        if let Some(record) = self.by_key.get(key).copied().and_then(|seq| self.take(seq, key)) {
+    pub fn claim(&mut self, key: &CallKey, position: Position, pairing: Pairing) -> Match {
+        if let Some(seq) = self.guessed.get(key) {
+            return Match::Contested(*seq);
+        } else if self.unclaimed.is_empty() {
+            return Match::Unmatched;
+        }
+        let unrefined = || CallKey { fingerprint: None, qualified: None, count: position.of_digest, ..key.clone() };
+        let found = self.by_key.get(key).or_else(|| self.by_key.get(&key.is_refined().then(unrefined)?)).copied();
+        if let Some(record) = found.and_then(|seq| self.take(seq, key)) {
             return Match::Recorded(Box::new(record));
         }
-        let partner = self.partner(key, ordinal, pairing).and_then(|seq| self.take(seq, key));
+        let partner = self.partner(key, position.of_all, pairing).and_then(|seq| self.take(seq, key));
         partner.map_or(Match::Unmatched, |record| Match::Kept(Box::new(record)))
+    }
+
+    /// The unclaimed calls that a call with no match could be, should their arguments agree with its own. They come
+    /// oldest first, from `after` that entry.
+    pub fn candidates<'a>(&'a self, key: &'a CallKey, after: Seq) -> impl Iterator<Item = &'a CallRecord> {
+        let counted_alike = self.tally_of(&key.site).and_then(|tally| tally.by_count.get(&key.count));
+        let records = counted_alike
+            .into_iter()
+            .flat_map(move |it| it.range(after.next()..))
+            .filter_map(|seq| self.unclaimed.get(seq));
+        records.filter(|record| record.key.kind == key.kind && self.is_of_same_function(record, key) == Some(true))
+    }
+
+    /// Claims the candidate that entry `seq` opened, unless another call has. It `is_a_guess` if today's code could
+    /// still make that call exactly as it was recorded. Should it do so, that call is [contested](Match::Contested).
+    pub fn adopt(&mut self, seq: Seq, key: &CallKey, is_a_guess: bool) -> Option<CallRecord> {
+        let record = self.take(seq, key)?;
+        self.guessed.extend(is_a_guess.then(|| (record.key.clone(), seq)));
+        Some(record)
+    }
+
+    /// Whether the function that made `record` is the one that makes the call `key`, if that can be told.
+    fn is_of_same_function(&self, record: &CallRecord, key: &CallKey) -> Option<bool> {
+        let Some((recorded, own)) = record.key.qualified.as_ref().zip(key.qualified.as_ref()) else {
+            return Some(true);
+        };
+        let pick = |among: &dyn Fn(&&String) -> bool| {
+            let defined: Vec<_> =
+                self.defined.get(&key.site.name)?.iter().filter(among).map(|it| Some(&**it)).collect();
+            pick_function(Some(recorded), &defined).map(|at| defined[at] == Some(own))
+        };
+        // A function that is on record under its present name is not the one that has been renamed.
+        (recorded == own)
+            .then_some(true)
+            .or_else(|| pick(&|_| true))
+            .or_else(|| pick(&|it| !self.recorded_functions.contains(*it)))
     }
 
     /// The unclaimed call that keeps a call with no match from being taken as new.
     pub fn obstacle(&self, key: &CallKey) -> Option<Seq> {
-        let namesake = self.tally_of(&key.site).and_then(|tally| tally.expected.first());
+        let may_be_it =
+            |seq: &&Seq| self.unclaimed.get(seq).is_none_or(|it| self.is_of_same_function(it, key) != Some(false));
+        let namesake = self.tally_of(&key.site).and_then(|tally| tally.expected.iter().find(may_be_it));
         let binding = matches!(key.kind, CallKind::Effect | CallKind::Question) && key.site.undoes.is_none();
         let own: Vec<_> = std::iter::successors(key.site.frame, |frame| *self.parents.get(&frame.of)?).collect();
         // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go
@@ -209,7 +288,9 @@ impl Replay {
 
     /// Whether claiming `key` may have released calls that were held.
     pub fn cleared_by(&self, key: &CallKey) -> bool {
-        key.kind != CallKind::Step || self.tally_of(&key.site).is_none_or(|tally| tally.expected.is_empty())
+        key.kind != CallKind::Step
+            || self.defined.get(&key.site.name).is_some_and(|defined| defined.len() > 1)
+            || self.tally_of(&key.site).is_none_or(|tally| tally.expected.is_empty())
     }
 
     /// Whether `item` would only be held if it began now, by the recorded effects of other items of its map.
@@ -325,7 +406,8 @@ impl Replay {
             (Pairing::Upgrade(version), Progress::Loop(turns)) => turns.first_version < version,
             _ => false,
         };
-        (allowed && record.key.kind == key.kind && !record.overlapped).then_some(record.seq)
+        let is_alike = record.key.kind == key.kind && self.is_of_same_function(record, key) == Some(true);
+        (allowed && is_alike && !record.overlapped).then_some(record.seq)
     }
 
     fn take(&mut self, seq: Seq, under: &CallKey) -> Option<CallRecord> {
@@ -335,7 +417,9 @@ impl Replay {
             self.by_key.remove(key);
         }
         self.spent.extend(record.keys().filter(|key| *key != under).cloned());
-        self.tally(&record.key.site).expected.remove(&seq);
+        let tally = self.tally(&record.key.site);
+        tally.expected.remove(&seq);
+        tally.by_count.get_mut(&record.key.count).map(|unclaimed| unclaimed.remove(&seq));
         // It has no place yet if it was skipped.
         self.enqueue(&record);
         Some(record)

@@ -16,11 +16,14 @@ mod child;
 mod control;
 mod effect;
 mod frame;
+mod give_back;
 mod keys;
+mod late;
 mod leftover;
 mod lifecycle;
 mod matching;
 mod meter;
+mod namesakes;
 mod notes;
 mod queue;
 mod reconcile;
@@ -41,11 +44,13 @@ pub use child::{Deed, Descent, Task};
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
+pub use give_back::ForgottenSignals;
 pub use keys::Keys;
 pub use leftover::{Aftermath, Leftover, Origin};
-pub use lifecycle::{Acquisition, Ending, Standing, Status};
-pub use matching::{Match, Pairing, Replay};
+pub use lifecycle::{Acquisition, Ending, FORMAT, Standing, Status};
+pub use matching::{Match, Pairing, Position, Replay};
 pub use meter::{Bill, Rider, ceiling};
+pub use namesakes::{pick_agent, pick_function};
 pub use notes::Attachment;
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
 pub use reconcile::{MaxAge, Observation};
@@ -53,7 +58,7 @@ pub use report::{Attempt, Fact, Report, Ruling};
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
 pub use script::{Cue, Script};
 pub use step::StepPolicy;
-pub use waiting::{Pending, Validate, late_answer};
+pub use waiting::{Pending, UnreadSignal, Validate, late_answer};
 
 use crate::entry::Erasure;
 use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, workspace};
@@ -63,6 +68,8 @@ use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, w
 pub struct Run {
     /// The name of the agent. Empty until the run has started.
     pub agent: String,
+    /// Its qualified name, if its SDK knows that.
+    pub qualified: Option<String>,
     /// Who started it. It is theirs, as are its forks.
     pub starter: String,
     /// Who is accountable for them. Business keys hold among the runs of one owner.
@@ -99,7 +106,7 @@ pub struct Run {
     /// The runs other than its parent that have awaited it.
     watchers: BTreeMap<RunId, Seq>,
     /// The agent and the input that it was started with, and the entry that last handed it to another.
-    began: (String, Value),
+    began: Task,
     handed_at: Option<Seq>,
     queue: Option<String>,
     /// How many leases in a row had lapsed before the latest, with nothing achieved.
@@ -200,6 +207,10 @@ impl Run {
                 record.ended.iter_mut().filter(|_| *late).for_each(|ended| ended.seq = entry.seq);
             }
             (event, _) if waiting::is_about_a_wait(event) => waiting::apply(record, entry)?,
+            (Event::EffectCorrected { result }, CallKind::Effect) => {
+                let given = record.ended.as_mut().filter(|ended| ended.by_hand).ok_or("no person gave its result")?;
+                given.outcome = Outcome::Result(result.clone());
+            }
             (Event::StepEdited { .. }, CallKind::Step) => step::apply(record, entry)?,
             _ if record.ended.is_some() => return Err("its call has already ended"),
             (_, CallKind::Step) => step::apply(record, entry)?,
@@ -287,15 +298,22 @@ impl Fold for Run {
                 *self = Self::tombstone(entry, parties);
                 return Ok(());
             }
-            Event::RunStarted { agent, input, queue, budget, descent } => {
-                self.began = (agent.clone(), input.clone());
+            Event::RunStarted { agent, input, queue, budget, descent, qualified } => {
                 (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());
+                self.qualified.clone_from(qualified);
+                self.began = Task {
+                    agent: agent.clone(),
+                    qualified: qualified.clone(),
+                    input: input.clone(),
+                    ..Task::default()
+                };
                 (self.starter, self.owner) = (entry.actor.clone(), entry.principal.clone());
                 descent.iter().for_each(|descent| self.inherit(descent.clone()));
                 self.budgets.extend(budget.clone());
                 Phase::Queued
             }
-            Event::RunHandedOff { agent, input, queue } => {
+            Event::RunHandedOff { agent, input, queue, qualified } => {
+                self.qualified.clone_from(qualified);
                 (self.agent, self.input, self.queue) = (agent.clone(), input.clone(), queue.clone());
                 // An undo is the run's, and not its agent's.
                 self.drop_calls(

@@ -39,7 +39,8 @@ pub struct MaxAge {
 impl CallRecord {
     /// Whether the agent may have learnt something of the world from it.
     fn is_a_reading(&self) -> bool {
-        let is_own = self.key.site.name.starts_with("onceward.") && self.key.site.name != "onceward.now";
+        let own = self.key.site.name.strip_prefix("onceward.");
+        let is_own = matches!(own, Some("uuid" | "random" | "run_id" | "emit" | "delay" | "raised"));
         let may_read = matches!(self.key.kind, CallKind::Step | CallKind::Map | CallKind::First | CallKind::Loop);
         may_read
             && !is_own

@@ -12,7 +12,7 @@ use super::{
     StepPolicy, step,
 };
 use crate::once::{Holder, Key};
-use crate::{Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
+use crate::{Agreement, Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// How one execution of a step's or an effect's function ended.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -28,6 +28,19 @@ pub enum Attempt {
     Retry(Failure, Option<Millis>),
     /// It raised any other error.
     Raised(Failure),
+}
+
+impl Attempt {
+    /// The same without the passwords of the URLs that its error quotes.
+    pub fn without_passwords(self) -> Self {
+        match self {
+            Self::Returned(_) => self,
+            Self::Unrecordable(why) => Self::Unrecordable(crate::hide_passwords(&why).into_owned()),
+            Self::Failed(error) => Self::Failed(error.without_passwords()),
+            Self::Retry(error, after) => Self::Retry(error.without_passwords(), after),
+            Self::Raised(error) => Self::Raised(error.without_passwords()),
+        }
+    }
 }
 
 /// A fact about a call.
@@ -59,7 +72,9 @@ pub enum Fact {
     Billed,
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
-    /// An effect wants to begin. `once` is its business key in the clear, which is never stored.
+    /// An effect wants to begin. `once` is its business key in the clear, which is never stored. `namesakes` are
+    /// the qualified names of the other functions that are defined under its name. `loosely` is its arguments
+    /// with their defaults marked, if its SDK leaves such marks out of the record.
     Begin {
         key: String,
         terms: EffectTerms,
@@ -67,6 +82,12 @@ pub enum Fact {
         approval: bool,
         #[serde(default)]
         max_ages: Vec<MaxAge>,
+        #[serde(default)]
+        returns: Option<Value>,
+        #[serde(default)]
+        namesakes: Vec<String>,
+        #[serde(default)]
+        loosely: Option<Value>,
     },
     /// An effect wants another attempt after the one that entry `after` began.
     Again { after: Seq },
@@ -112,6 +133,7 @@ impl Report {
             | Fact::LoopStarted { schema: value, .. }
             | Fact::Item { result: value, .. }
             | Fact::LoopCompleted { result: value, .. } => [Some(value), None],
+            Fact::Begin { returns, .. } => [returns.as_ref(), self.loosely()],
             Fact::Checkpoint { state, schema, .. } => [Some(state), Some(schema)],
             Fact::Observed(it) => [Some(&it.believed), Some(&it.observed)],
             _ => [None; 2],
@@ -122,6 +144,17 @@ impl Report {
             Deed::Signal { value, .. } => value,
         });
         own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
+    }
+
+    /// Compares an effect that wants to begin with one that is `recorded` elsewhere.
+    pub fn compare_with(&self, recorded: &Call) -> Result<Agreement> {
+        let namesakes = if let Fact::Begin { namesakes, .. } = &self.fact { namesakes.as_slice() } else { &[] };
+        let args = self.loosely().unwrap_or(&self.call.args).clone();
+        recorded.compare(&Call { args, ..self.call.clone() }, namesakes)
+    }
+
+    pub(super) fn loosely(&self) -> Option<&Value> {
+        if let Fact::Begin { loosely, .. } = &self.fact { loosely.as_ref() } else { None }
     }
 
     /// What its effect does inside the ledger.
@@ -154,6 +187,8 @@ pub enum Ruling {
     Unsettled,
     /// There is no ruling until this key has been looked up.
     Needs(Key),
+    /// There is no ruling until the calls that these entries began have been read.
+    NeedsCalls(Vec<Origin>),
     /// The effect cannot begin until this one has an outcome.
     Held(Holder),
     /// The effect is to be [skipped](Run::skip_effect), and claims the one left behind that this entry completed.
@@ -204,10 +239,10 @@ impl Run {
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
             Fact::Billed => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
-            Fact::Begin { key, terms, approval, max_ages, .. } if is(CallKind::Effect) => {
+            Fact::Begin { key, terms, approval, max_ages, returns, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.
                 let is_exempt = call.key.site.undoes.is_some() || matches!(report.deed(), Some(Deed::Spawn(_)));
-                let gated = *approval || (self.is_gated() && !is_exempt);
+                let gated = *approval || (self.is_gated(&call.key.site.name) && !is_exempt);
                 let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
                     (Progress::Wait(pending), _) if !pending.approved => None,
@@ -217,9 +252,13 @@ impl Run {
                     (Progress::None, _) if gated => {
                         Some(Event::QuestionAsked { schema: Value::yes_or_no(), deadline: None, call })
                     }
-                    (Progress::None | Progress::Wait(_), _) => {
-                        Some(Event::EffectBegun { key: key.clone(), terms: *terms, once, call })
-                    }
+                    (Progress::None | Progress::Wait(_), _) => Some(Event::EffectBegun {
+                        key: key.clone(),
+                        terms: *terms,
+                        once,
+                        returns: returns.clone(),
+                        call,
+                    }),
                     _ => None,
                 }
             }

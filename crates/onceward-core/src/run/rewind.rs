@@ -47,7 +47,8 @@ pub enum Gate {
     Open,
     /// All.
     Always,
-    /// Those begun before this turn ends, or before the run does.
+    /// Those begun before this turn ends, or before the run does; and any with the name of an effect left behind that
+    /// no call has claimed, since it may be that effect with other arguments.
     During(Option<Frame>),
 }
 
@@ -214,12 +215,14 @@ impl Run {
         self.calls().filter(unused).map(reopened)
     }
 
-    /// Whether a new effect needs approval because of an edit or a fork.
-    pub(super) fn is_gated(&self) -> bool {
+    /// Whether a new effect of this name needs approval because of an edit or a fork.
+    pub(super) fn is_gated(&self, name: &str) -> bool {
         match self.gate {
             Gate::Open => false,
             Gate::Always => true,
-            Gate::During(turn) => turn.is_none_or(|turn| self.is_open(turn)),
+            Gate::During(turn) => {
+                turn.is_none_or(|turn| self.is_open(turn)) || self.leftovers.iter().any(|it| it.name == name)
+            }
         }
     }
 

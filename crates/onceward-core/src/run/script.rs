@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Replay, Report, Run, Task};
-use crate::{Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
+use crate::{Agreement, Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
 
 /// What a script makes of a report that does not contradict it.
 #[derive(Clone, Debug, PartialEq)]
@@ -226,8 +226,13 @@ impl Script {
     }
 
     fn compare(&self, seq: Seq, what: &str, then: &Value, now: &Value) -> Result<()> {
+        if then.compare(now)? != Agreement::Different || then.revealed()? == now.revealed()? {
+            return Ok(());
+        }
         let (then, now) = (then.plain()?, now.plain()?);
-        let Some(path) = crate::first_difference(&then, &now) else { return Ok(()) };
+        let Some(path) = crate::first_difference(&then, &now) else {
+            return Err(self.differs(seq, &format!("{what} now returns another secret")));
+        };
         let show = |value: &crate::Json| value.pointer(&path).map_or("nothing".to_owned(), crate::brief);
         let place = if path.is_empty() { String::new() } else { format!(" at {path}") };
         Err(self.differs(seq, &format!("{what} returned {}{place}, and now returns {}", show(&then), show(&now))))

@@ -43,6 +43,16 @@ pub(super) struct Buffered {
     pub(super) at: Seq,
 }
 
+/// A signal that was sent to a run, and that its agent has not received.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[non_exhaustive]
+pub struct UnreadSignal {
+    /// The entry that sent it, and that holds its value.
+    pub seq: Seq,
+    /// Its name.
+    pub name: String,
+}
+
 impl CallRecord {
     /// The call's wait, if something can still end it.
     pub fn open_wait(&self) -> Option<&Pending> {
@@ -229,6 +239,11 @@ impl Run {
         Ok(Event::SignalSent { name: name.to_owned(), value: value.clone(), cursor }.into())
     }
 
+    /// The signals that no `receive` has taken, oldest first.
+    pub fn unread_signals(&self) -> Vec<UnreadSignal> {
+        self.signals.iter().map(|(seq, signal)| UnreadSignal { seq: *seq, name: signal.name.clone() }).collect()
+    }
+
     pub(super) fn describe_waits(&self) -> impl Iterator<Item = Wait> {
         self.open_waits.iter().filter_map(|seq| self.wait_at(*seq))
     }
@@ -269,7 +284,7 @@ impl Run {
 /// answer again is no error.
 pub fn late_answer(id: &RunId, wait: &str, answer: &Value, last: &Entry) -> Result<()> {
     let what = match &last.event {
-        Event::QuestionAnswered { answer: won, .. } if won.plain()? == answer.plain()? => return Ok(()),
+        Event::QuestionAnswered { answer: won, .. } if won.revealed()? == answer.revealed()? => return Ok(()),
         Event::QuestionAnswered { answer: won, by } => {
             format!("was already answered by {} with {}", by.as_ref().unwrap_or(&last.actor), won.plain()?)
         }

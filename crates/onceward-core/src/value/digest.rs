@@ -1,21 +1,41 @@
-//! The digest of a value. Recorded calls are found by it, so it is part of the stored format.
+//! The hashes of a value. Recorded calls are found by them, so they are part of the stored format.
+//!
+//! The *digest* leaves out default arguments, and takes an enum by its value and a named tuple by its positions. The
+//! *fingerprint* covers the defaults and the names too. A value that has none of those has no fingerprint.
 
+use std::cell::Cell;
+use std::sync::LazyLock;
+
+use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
-use super::Json;
+use super::{Json, tag_of};
 use crate::Digest;
 
-/// Parts of a tag that help to rebuild a value but do not make it another value.
-const INCIDENTAL: [&str; 3] = ["module", "of", "unset"];
+/// What a default argument is hashed as where it cannot be left out, such as in the middle of an array.
+static UNDEFINED: LazyLock<Json> = LazyLock::new(|| json!({"$": "undefined"}));
 
-pub(super) fn of(json: &Json) -> Digest {
-    of_all(std::slice::from_ref(json))
+/// Whether the part `key` of a tag only helps to rebuild a value, and does not make it another value.
+pub(super) fn is_incidental(key: &str) -> bool {
+    matches!(key, "module" | "of" | "unset" | "defaulted" | "variant")
 }
 
-fn of_all(values: &[Json]) -> Digest {
-    let mut hasher = Sha256::new();
-    values.iter().for_each(|value| feed(&mut hasher, value));
-    Digest(hasher.finalize().into())
+pub(super) fn of(json: &Json) -> Digest {
+    Hashing::default().all(std::slice::from_ref(json))
+}
+
+/// The digest and the fingerprint.
+pub(super) fn both(json: &Json) -> (Digest, Option<Digest>) {
+    let (loose, json) = (Hashing::default(), std::slice::from_ref(json));
+    let digest = loose.all(json);
+    (digest, loose.left_something_out.get().then(|| Hashing { is_fingerprint: true, ..loose }.all(json)))
+}
+
+#[derive(Default)]
+struct Hashing {
+    is_fingerprint: bool,
+    /// Whether the digest has left out something that a fingerprint covers.
+    left_something_out: Cell<bool>,
 }
 
 /// Each part opens with its type and length, so no two values feed the same bytes.
@@ -29,43 +49,73 @@ fn text(hasher: &mut Sha256, kind: u8, text: &str) {
     hasher.update(text);
 }
 
-fn feed(hasher: &mut Sha256, json: &Json) {
-    match json {
-        Json::Null => open(hasher, b'n', 0),
-        Json::Bool(truth) => open(hasher, if *truth { b't' } else { b'f' }, 0),
-        Json::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
-            Some(float) => {
-                open(hasher, b'd', 8);
-                hasher.update(float.to_be_bytes());
-            }
-            None => text(hasher, b'i', &number.to_string()),
-        },
-        Json::String(string) => text(hasher, b's', string),
-        Json::Array(items) => {
-            open(hasher, b'a', items.len());
-            items.iter().for_each(|item| feed(hasher, item));
-        }
-        Json::Object(object) => {
-            let tag = object.get("$").and_then(Json::as_str);
-            let matters = |key: &str| tag.is_none() || !INCIDENTAL.contains(&key);
-            let mut fields: Vec<_> = object.iter().filter(|(key, _)| matters(key)).collect();
-            fields.sort_unstable_by_key(|(key, _)| *key);
-            open(hasher, b'o', fields.len());
-            for (key, value) in fields {
-                text(hasher, b's', key);
-                match (tag, key.as_str(), value) {
-                    (Some("set" | "frozenset"), "v", Json::Array(items)) => unordered(hasher, items, 1),
-                    (Some("map"), "v", Json::Array(flat)) => unordered(hasher, flat, 2),
-                    _ => feed(hasher, value),
+impl Hashing {
+    fn all(&self, values: &[Json]) -> Digest {
+        let mut hasher = Sha256::new();
+        values.iter().for_each(|value| self.feed(&mut hasher, value));
+        Digest(hasher.finalize().into())
+    }
+
+    /// Whether to leave out a part, given whether it is one that only a fingerprint covers.
+    fn leaves_out(&self, is_only_for_fingerprint: bool) -> bool {
+        self.left_something_out.set(self.left_something_out.get() || is_only_for_fingerprint);
+        is_only_for_fingerprint && !self.is_fingerprint
+    }
+
+    fn leaves_out_default(&self, json: &Json) -> bool {
+        self.leaves_out(tag_of(json) == Some("default"))
+    }
+
+    fn feed(&self, hasher: &mut Sha256, json: &Json) {
+        match json {
+            Json::Null => open(hasher, b'n', 0),
+            Json::Bool(truth) => open(hasher, if *truth { b't' } else { b'f' }, 0),
+            Json::Number(number) => match number.as_f64().filter(|_| number.is_f64()) {
+                Some(float) => {
+                    open(hasher, b'd', 8);
+                    hasher.update(float.to_be_bytes());
                 }
+                None => text(hasher, b'i', &number.to_string()),
+            },
+            Json::String(string) => text(hasher, b's', string),
+            Json::Array(items) => {
+                let length = items.iter().rposition(|item| !self.leaves_out_default(item)).map_or(0, |last| last + 1);
+                open(hasher, b'a', length);
+                items[..length].iter().for_each(|item| self.feed(hasher, item));
+            }
+            Json::Object(object) => match tag_of(json) {
+                Some("default") if self.leaves_out(true) => self.feed(hasher, &UNDEFINED),
+                Some("default" | "secret") => self.feed(hasher, &json["v"]),
+                tag => self.feed_fields(hasher, tag, object),
+            },
+        }
+    }
+
+    fn feed_fields(&self, hasher: &mut Sha256, tag: Option<&str>, object: &serde_json::Map<String, Json>) {
+        let matters = |(key, value): &(&String, &Json)| match tag {
+            None => !self.leaves_out_default(value),
+            Some(tag) => {
+                let is_a_name = matches!((tag, key.as_str()), ("enum", "name") | ("tuple", "fields"));
+                !is_incidental(key) && !self.leaves_out(is_a_name)
+            }
+        };
+        let mut fields: Vec<_> = object.iter().filter(matters).collect();
+        fields.sort_unstable_by_key(|(key, _)| *key);
+        open(hasher, b'o', fields.len());
+        for (key, value) in fields {
+            text(hasher, b's', key);
+            match (tag, key.as_str(), value) {
+                (Some("set" | "frozenset"), "v", Json::Array(items)) => self.feed_unordered(hasher, items, 1),
+                (Some("map"), "v", Json::Array(flat)) => self.feed_unordered(hasher, flat, 2),
+                _ => self.feed(hasher, value),
             }
         }
     }
-}
 
-fn unordered(hasher: &mut Sha256, flat: &[Json], width: usize) {
-    let mut members: Vec<_> = flat.chunks(width).map(of_all).collect();
-    members.sort_unstable();
-    open(hasher, b'u', members.len());
-    members.iter().for_each(|member| hasher.update(member.0));
+    fn feed_unordered(&self, hasher: &mut Sha256, flat: &[Json], width: usize) {
+        let mut members: Vec<_> = flat.chunks(width).map(|member| self.all(member)).collect();
+        members.sort_unstable();
+        open(hasher, b'u', members.len());
+        members.iter().for_each(|member| hasher.update(member.0));
+    }
 }

@@ -1,7 +1,8 @@
 //! Changing a value through its plain view, and comparing plain views.
 
 use super::plain::{tag, untag};
-use super::{Json, Value};
+use super::secret::MASK;
+use super::{Json, Value, tag_of};
 use crate::{Error, Limits, Result};
 
 impl Value {
@@ -9,14 +10,22 @@ impl Value {
     pub fn patched(&self, patch: &Json, limits: &Limits) -> Result<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::Invalid(format!("the patch cannot be applied: {why}"));
         let patch: json_patch::Patch = serde_json::from_value(patch.clone()).map_err(|why| invalid(&why))?;
-        let mut plain = self.plain()?;
+        let mut plain = self.revealed()?;
+        let masks = |json: &Json| json.to_string().matches(MASK).count();
+        let masks_before = (plain != self.plain()?).then(|| masks(&plain));
         json_patch::patch(&mut plain, &patch).map_err(|why| invalid(&why))?;
+        // Whoever edits a value sees masks in it, and may send one back as part of a change.
+        if masks_before.is_some_and(|before| masks(&plain) > before) {
+            return Err(invalid(&format!(
+                "it would write {MASK} over a secret; give the secret itself, or leave it alone"
+            )));
+        }
         Self::parse(retag(self.tree()?, plain, "").map_err(|why| invalid(&why))?.to_string(), limits)
     }
 
     /// For want of a schema, refuses a replacement that has another kind of thing where this value has one.
     pub fn check_same_shape(&self, new: &Self, what: &str) -> Result<()> {
-        let (old, new) = (self.plain()?, new.plain()?);
+        let (old, new) = (self.revealed()?, new.revealed()?);
         let clash = |old: Option<&Json>, new: Option<&Json>| {
             old.zip(new).is_some_and(|(old, new)| !old.is_null() && !new.is_null() && kind(old) != kind(new))
         };
@@ -38,7 +47,7 @@ fn kind(json: &Json) -> &'static str {
     }
 }
 
-fn step(key: &str) -> String {
+pub(super) fn step(key: &str) -> String {
     format!("/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 
@@ -48,6 +57,10 @@ fn retag(old: Json, new: Json, path: &str) -> Result<Json, String> {
         return Ok(old);
     }
     Ok(match (old, new) {
+        (mut old, new) if tag_of(&old) == Some("secret") => {
+            old["v"] = retag(old["v"].take(), new, path)?;
+            old
+        }
         (Json::Object(mut old), new) if old.contains_key("$") => {
             if matches!(old["$"].as_str(), Some("map" | "int" | "str" | "float")) || kind(&plain) != kind(&new) {
                 return Ok(tag(new));
@@ -57,7 +70,10 @@ fn retag(old: Json, new: Json, path: &str) -> Result<Json, String> {
                 return Err(format!("the class {class} has no field {path}{}", step(field)));
             }
             // These qualify the old content, and would misdescribe the new.
-            old.retain(|key, _| !["zone", "label", "fold", "unset"].contains(&key.as_str()));
+            old.retain(|key, _| !["zone", "label", "fold", "unset", "defaulted"].contains(&key.as_str()));
+            if old["$"] == "enum" {
+                old.shift_remove("name");
+            }
             let content = retag(old.get_mut("v").map(Json::take).unwrap_or_default(), new, path)?;
             old.insert("v".to_owned(), content);
             old.into()

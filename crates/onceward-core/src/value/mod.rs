@@ -2,19 +2,23 @@
 //!
 //! JSON cannot tell a tuple from a list or hold bytes, so such a value is written as an object whose first key is `$`:
 //! `{"$":"tuple","v":[1,2]}`. Data that has a `$` key of its own is written under the `map` tag, so it never passes for
-//! a tag. The SDKs choose the tags. The core needs only the two views that are the same in every language: the plain
-//! one that people read, and the digest by which calls are matched.
+//! a tag. The SDKs choose the tags. The core needs only what is the same in every language: the plain view that people
+//! read, the hashes by which calls are found, how two values compare over a deploy, and which parts are secret.
 
+mod compare;
 mod digest;
 mod edit;
 mod plain;
+mod secret;
 
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
+pub use self::compare::{Agreement, Comparable};
 pub use self::edit::{brief, first_difference};
+pub use self::secret::hide_passwords;
 use crate::{Digest, Error, Limits, Result};
 
 /// Plain JSON, with no tags.
@@ -53,7 +57,17 @@ impl Value {
     }
 
     /// The value without its tags: sets and tuples as arrays, objects as their fields, times and decimals as strings.
+    /// Its secrets are hidden.
     pub fn plain(&self) -> Result<Json> {
+        let mut tree = self.tree()?;
+        if secret::may_hold_secret(self.text()) {
+            secret::hide(&mut tree);
+        }
+        Ok(plain::untag(tree))
+    }
+
+    /// The plain view with its secrets, for code that needs the value itself. Never show this.
+    pub fn revealed(&self) -> Result<Json> {
         self.tree().map(plain::untag)
     }
 
@@ -70,6 +84,16 @@ impl Value {
         self.tree().map(|tree| digest::of(&tree))
     }
 
+    /// The [`digest`](Self::digest), and a second hash if the value has defaults or names that the digest leaves out.
+    pub fn hashes(&self) -> Result<(Digest, Option<Digest>)> {
+        self.tree().map(|tree| digest::both(&tree))
+    }
+
+    /// Whether it may have tags. Two values that have none agree only if their digests do.
+    pub fn may_have_tags(&self) -> bool {
+        self.text().contains(r#""$""#)
+    }
+
     fn tree(&self) -> Result<Json> {
         if deeper_than(self.text(), Limits::CEILING.depth) {
             return Err(Error::Invalid("the value is nested too deeply to be read".to_owned()));
@@ -81,10 +105,17 @@ impl Value {
 /// The plain view of a payload. Its waits are plain already, and its other fields are values or have no `$` in them.
 pub(crate) fn plain_fields(payload: &str) -> Result<Json> {
     let mut fields = read(payload)?;
+    if secret::may_hold_secret(payload) {
+        secret::hide(&mut fields);
+    }
     for (_, field) in fields.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != "waits") {
         *field = plain::untag(field.take());
     }
     Ok(fields)
+}
+
+fn tag_of(json: &Json) -> Option<&str> {
+    json.as_object()?.get("$")?.as_str()
 }
 
 /// Parses JSON whose depth is known to be bounded.
@@ -124,7 +155,7 @@ pub(crate) fn deeper_than(text: &str, limit: usize) -> bool {
                 let is_tag = bytes[at..].starts_with(br#"{"$":"#);
                 open.push(is_tag);
                 tags += usize::from(is_tag);
-                if open.len() - tags > limit || tags > limit + 2 {
+                if open.len() - tags > limit || tags > limit + 4 {
                     return true;
                 }
             }

@@ -12,6 +12,9 @@ fn paying(keyed_ms: Option<Millis>) -> (Story, Call) {
     story.report(
         &pay,
         Fact::Begin {
+            returns: None,
+            namesakes: Vec::new(),
+            loosely: None,
             max_ages: Vec::new(),
             key: "k".into(),
             terms: EffectTerms { timeout_ms: TIMEOUT, keyed_ms, undoable: false },
@@ -40,7 +43,16 @@ fn an_attempt_in_flight_cannot_be_doubled() {
     assert_eq!(
         story.report(
             &pay,
-            Fact::Begin { max_ages: Vec::new(), key: "other".into(), terms, once: None, approval: false }
+            Fact::Begin {
+                returns: None,
+                namesakes: Vec::new(),
+                loosely: None,
+                max_ages: Vec::new(),
+                key: "other".into(),
+                terms,
+                once: None,
+                approval: false
+            }
         ),
         None
     );
@@ -61,8 +73,11 @@ fn not_found_is_believed_a_timeout_after_the_lease_was_lost_even_if_the_code_now
 #[test]
 fn settling_fences_a_holder_that_only_seemed_dead() {
     let (mut story, _) = paying(None);
-    assert!(matches!(story.run.settle(&id(), "doubt-2", &Finding::NotHappened, true), Err(Error::Conflict(_))));
-    story.write(story.run.settle(&id(), "doubt-2", &Finding::NotHappened, false).unwrap());
+    assert!(matches!(
+        story.run.settle(&id(), "doubt-2", &Finding::NotHappened, true, |_, _| Ok(Vec::new())),
+        Err(Error::Conflict(_))
+    ));
+    story.write(story.run.settle(&id(), "doubt-2", &Finding::NotHappened, false, |_, _| Ok(Vec::new())).unwrap());
     assert_eq!(story.run.check_lease(&id(), Epoch(1)), Err(Error::LeaseLost(id())));
 }
 
@@ -80,7 +95,9 @@ fn a_park_is_dropped_if_its_doubt_has_just_been_settled() {
     story.take_over();
     let park = Ending::Park { waits: Vec::new(), seen: Seq(story.entries.len() as u64) };
     assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park").len(), 1);
-    story.write(story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true).unwrap());
+    story.write(
+        story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true, |_, _| Ok(Vec::new())).unwrap(),
+    );
     assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park"), []);
 }
 

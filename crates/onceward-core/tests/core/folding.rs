@@ -80,9 +80,16 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
             schema: value(&(how % 2).to_string()),
         },
         _ => match subject.key.kind {
-            CallKind::Effect => {
-                Fact::Begin { max_ages: Vec::new(), key: "k".into(), terms, once: None, approval: how % 4 == 0 }
-            }
+            CallKind::Effect => Fact::Begin {
+                returns: None,
+                namesakes: Vec::new(),
+                loosely: None,
+                max_ages: Vec::new(),
+                key: "k".into(),
+                terms,
+                once: None,
+                approval: how % 4 == 0,
+            },
             CallKind::Map | CallKind::First => Fact::MapStarted,
             CallKind::Question | CallKind::Signal | CallKind::Timer => {
                 Fact::Await { schema: value("{}"), deadline: Some(story.now + Millis(how.into())) }

@@ -17,7 +17,7 @@ pub(crate) fn id() -> RunId {
 pub(crate) fn call(kind: CallKind, frame: Option<Frame>, count: u64) -> Call {
     let (site, args) =
         (Site { name: kind.to_string(), frame, scope: Vec::new(), undoes: None, strand: None }, value("{}"));
-    let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count };
+    let key = CallKey { count, ..CallKey::first(kind, site, &args).expect("it has a digest") };
     Call { key, ordered: true, overlapped: false, args }
 }
 
@@ -65,7 +65,7 @@ impl Story {
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
         let Ok(Ruling::Write(drafts)) =
-            self.run.rule(&Report { call: call.clone(), fact, rider: None }, &Keys::new(), self.now)
+            self.run.rule(&Report { call: call.clone(), fact, rider: None }, &Keys::default(), self.now)
         else {
             return None;
         };

@@ -123,7 +123,7 @@ impl Ledger {
 
     /// Records a report. Returns `false` if another effect holds this one back.
     pub(crate) fn record(&mut self, scenario: &Scenario, run: usize, report: &Report) -> bool {
-        let (state, mut keys) = (self.journals[run].run(), Keys::new());
+        let (state, mut keys) = (self.journals[run].run(), Keys::default());
         let entry = |run: &RunId, seq| &self.journals.iter().find(|it| it.id == *run).expect("it exists").at(seq).0;
         let skip = |completed: Origin, refusal: Option<_>, claims| {
             let Event::EffectCompleted { outcome, .. } = &entry(&completed.run, completed.seq).event else {
@@ -137,12 +137,13 @@ impl Ledger {
                     let Key::Business(name) = &key else { panic!("nothing here can be undone") };
                     let owner = if scenario.has(Flaw::IgnoresBusinessKeys) { run } else { 0 };
                     let hash = Digest::of(format!("{owner} {name}").as_bytes());
-                    keys.insert(key, (hash, self.onces.0.get(&hash).and_then(|once| once.holder.clone())));
+                    keys.holders.insert(key, (hash, self.onces.0.get(&hash).and_then(|once| once.holder.clone())));
                 }
+                Ruling::NeedsCalls(_) => panic!("no deploy here changes the form of a call"),
                 Ruling::Write(drafts) => break drafts,
                 Ruling::Claims(completed) => break skip(completed, None, true),
                 Ruling::Used { effect, completed } => {
-                    let refusal = once::refusal(&report.call, &completed.run, Some(entry(&completed.run, effect)));
+                    let refusal = once::refusal(report, &completed.run, Some(entry(&completed.run, effect)));
                     break skip(completed, refusal, false);
                 }
                 Ruling::Held(_) => return false,

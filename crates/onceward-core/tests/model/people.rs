@@ -111,7 +111,7 @@ impl System {
             Deed::Settle => {
                 let (_, wait, found) = self.sighting.take()?;
                 let finding = found.map_or(Finding::NotHappened, |result| Finding::Happened(value(result)));
-                state.settle(id, &wait, &finding, driven).unwrap_or_default()
+                state.settle(id, &wait, &finding, driven, crate::ledger::validate).unwrap_or_default()
             }
             Deed::Pause => vec![state.pause(id, None).ok()??],
             Deed::Resume => Some(state.resume(id, false).ok()?).filter(|it| !it.is_empty())?,

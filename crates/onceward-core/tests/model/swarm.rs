@@ -68,7 +68,7 @@ fn task(agent: &str) -> Task {
 
 fn call(kind: CallKind, args: Value) -> Call {
     let site = Site { name: format!("{kind:?}"), frame: None, scope: Vec::new(), undoes: None, strand: None };
-    let key = CallKey { kind, site, digest: args.digest().expect("it has a digest"), count: 0 };
+    let key = CallKey::first(kind, site, &args).expect("it has a digest");
     Call { key, ordered: false, overlapped: false, args }
 }
 
@@ -110,7 +110,7 @@ impl World {
     /// Returns whether the report was news.
     fn report(&mut self, run: usize, call: &Call, fact: Fact, deed: Option<Deed>) -> bool {
         let report = Report { call: call.clone(), fact, rider: Some(Box::new(Rider { deed, ..Rider::default() })) };
-        let ruling = self.run(run).rule(&report, &Keys::new(), self.ledger.now).expect("the report fits");
+        let ruling = self.run(run).rule(&report, &Keys::default(), self.ledger.now).expect("the report fits");
         let Ruling::Write(drafts) = ruling else { return false };
         self.ledger.append(run, drafts);
         true
@@ -169,7 +169,16 @@ impl Swarm {
         let mut spawns = (1..=2).map(|child| call(CallKind::Effect, value(child)));
         if let Some(spawn) = spawns.find(|spawn| outcome(known, spawn).is_none()) {
             let terms = EffectPolicy::default().terms;
-            let begin = Fact::Begin { max_ages: Vec::new(), key: "key".to_owned(), terms, once: None, approval: false };
+            let begin = Fact::Begin {
+                returns: None,
+                namesakes: Vec::new(),
+                loosely: None,
+                max_ages: Vec::new(),
+                key: "key".to_owned(),
+                terms,
+                once: None,
+                approval: false,
+            };
             let is_news = world.report(0, &spawn, begin, Some(Deed::Spawn(task("child"))));
             if is_news || self.0 == Some(Flaw::RepeatsDeeds) {
                 let (child, opened) = (world.ledger.add(Seq(0)), world.run(0).find(&spawn.key).map(|it| it.seq));

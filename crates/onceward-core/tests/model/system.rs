@@ -222,7 +222,7 @@ fn can_be_ended(journal: &Journal, wait: &Wait) -> bool {
     let (run, id): (&Run, _) = (journal.run(), &journal.id);
     match wait.kind {
         WaitKind::Question => matches!(run.answer(&wait.id, &value(true), None, validate), Ok(Some(_))),
-        WaitKind::Doubt => run.settle(id, &wait.id, &Finding::NotHappened, false).is_ok(),
+        WaitKind::Doubt => run.settle(id, &wait.id, &Finding::NotHappened, false, crate::ledger::validate).is_ok(),
         WaitKind::Paused => run.resume(id, false).is_ok_and(|drafts| !drafts.is_empty()),
         _ => run.acquire(id, false, true).is_ok(),
     }

@@ -3,8 +3,8 @@
 //! Whatever another process could notice is a move of its own, so a crash or a freeze can come between any two.
 
 use onceward_core::run::{
-    Acquisition, Attempt, Call, CallKind, CallRecord, Ending, Fact, Finding, Frame, Match, MaxAge, Move, Pairing,
-    Progress, Replay, Report, Site, StepPolicy, Tries,
+    Acquisition, Attempt, Call, CallKey, CallKind, CallRecord, Ending, Fact, Finding, Frame, Match, MaxAge, Move,
+    Pairing, Progress, Replay, Report, Site, StepPolicy, Tries,
 };
 use onceward_core::{Epoch, Event, Failure, Millis, Outcome, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
@@ -143,6 +143,9 @@ impl Worker {
             }
             (_, CallKind::Question) => Fact::Await { schema: value(json!({"type": "boolean"})), deadline: None },
             (_, CallKind::Effect) => Fact::Begin {
+                returns: None,
+                namesakes: Vec::new(),
+                loosely: None,
                 max_ages: Vec::from_iter(self.turn.zip(max_age).map(|(turn, ms)| MaxAge { turn, ms })),
                 key: format!("{} {} {} {now:?} {:?}", self.run, self.epoch, self.line, self.turn),
                 terms: scenario.policy().terms,
@@ -371,12 +374,13 @@ impl Worker {
     fn open(&mut self, scenario: &Scenario, system: &mut System, (kind, name, prompt): (CallKind, &'static str, &str)) {
         let args = if kind == CallKind::Loop { value(0) } else { value(format!("{prompt}{}", self.last)) };
         let site = Site { name: name.to_owned(), frame: self.turn, scope: Vec::new(), undoes: None, strand: None };
-        let (key, ordinal) = self.replay.0.open(kind, site, args.digest().expect("it has a digest"));
+        let (key, position) = self.replay.0.open(CallKey::first(kind, site, &args).expect("it has a digest"), &[]);
         let by_position = scenario.has(Flaw::MatchesByPosition);
         let pairing = if by_position { Pairing::Keep } else { Pairing::Exact };
-        let (doing, record) = match self.replay.0.claim(&key, ordinal, pairing) {
+        let (doing, record) = match self.replay.0.claim(&key, position, pairing) {
             Match::Kept(record) if !by_position => (Doing::Keeping, Some(*record)),
             Match::Kept(record) | Match::Recorded(record) => (Doing::Nothing, Some(*record)),
+            Match::Contested(_) => panic!("no call here is adopted"),
             Match::Unmatched => {
                 self.diverged = self.replay.0.obstacle(&key).filter(|_| !scenario.has(Flaw::TakesChangedCallsAsNew));
                 (Doing::Nothing, None)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{self, Attempt, CallKind, Fact, Frame, Match, Progress, Report, Site, Tries};
+use onceward_core::run::{self, Attempt, CallKey, CallKind, Fact, Frame, Match, Progress, Report, Site, Tries};
 use onceward_core::{Error, Outcome, Result, Timestamp};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -49,25 +49,29 @@ impl Call {
             undoes: place.undoes.clone(),
             strand: place.strand.clone(),
         };
-        let digest = args.digest()?;
+        // Arguments are only compared, unless a loop starts from them, an undo is given them, or they name a child.
+        let is_undoable = matches!(&policy, Policy::Effect { policy, .. } if policy.terms.undoable);
+        let args = if is_undoable || matches!(kind, CallKind::Loop | CallKind::Child) { args } else { args.masked()? };
+        let key = CallKey { qualified: tolls.qualified.clone(), ..CallKey::first(kind, site, &args)? };
 
         let mut state = shared.state.lock();
         if state.halted.is_some() {
             return Err(Error::Stopped);
         }
         if !place.frames.iter().all(|frame| state.frames.contains(frame)) {
-            return Err(outlived(&site.name));
+            return Err(outlived(&key.site.name));
         }
-        let (key, ordinal) = state.replay.open(kind, site, digest);
-        let (admission, record) = match state.replay.claim(&key, ordinal, pairing) {
-            Match::Recorded(record) if record.excused && record.ordered => {
-                // Unless it is late, it takes its old place in the order at once.
-                let (late, mut record) = (state.replay.is_late(&record), *record);
-                record.excused = late;
-                (Admission::Excused { late }, Some(record))
+        let (mut key, position) = state.replay.open(key, &tolls.namesakes);
+        let (admission, record) = match state.replay.claim(&key, position, pairing) {
+            Match::Recorded(mut record) => {
+                // Reports name a call as its record does.
+                if record.keys().all(|recorded| *recorded != key) {
+                    key = record.keys().find(|it| it.digest == key.digest).unwrap_or(&record.key).clone();
+                }
+                (state.admission_of(&mut record), Some(*record))
             }
-            Match::Recorded(record) => (Admission::Admitted, Some(*record)),
             Match::Kept(record) => (Admission::Kept(record.seq), Some(*record)),
+            Match::Contested(recorded) => (Admission::Contested(recorded), None),
             Match::Unmatched => (Admission::Unmatched, None),
         };
         if admission != Admission::Unmatched
@@ -85,6 +89,7 @@ impl Call {
         state.next_slot += 1;
         let slot = Slot {
             call: run::Call { key, ordered, overlapped: false, args },
+            loosely: None,
             place: place.clone(),
             record: None,
             meter: Meter::new(tolls),
@@ -124,6 +129,7 @@ impl Call {
 
     /// Records how an execution ended, and says what to do next.
     pub async fn attempted(&self, attempt: Attempt) -> Result<Action> {
+        let attempt = attempt.without_passwords();
         if let Attempt::Retry(failure, _) = &attempt {
             self.slot(|slot| slot.excuse = Some(failure.message.clone()).filter(|it| !it.is_empty()))?;
         }
@@ -222,6 +228,7 @@ impl Call {
 
     /// Waits until the call is known to be a recorded one or a new one, and the agent still wants it.
     pub(super) async fn admit(&self) -> Result<()> {
+        self.adopt().await?;
         let mut was_held = false;
         let admission = self.until(|state, id| {
             let slot = state.slots.get(&id).filter(|_| !state.parking)?;
@@ -241,6 +248,10 @@ impl Call {
         match admission.await?? {
             Admission::Kept(recorded) => drop(self.report(Fact::Kept { recorded }).await?),
             Admission::Excused { late } => drop(self.report(Fact::Reclaimed { late }).await?),
+            Admission::Contested(recorded) => {
+                let wait = self.slot(|slot| divergence::contested(recorded, &slot.call))?;
+                return Err(self.wait_for_ever(Blocked::Wait(Box::new(wait))).await);
+            }
             Admission::Unmatched | Admission::Admitted => {}
         }
         if was_held {

@@ -1,7 +1,7 @@
 //! Showing how today's code differs from the run's record.
 
-use onceward_core::run::Call;
-use onceward_core::{Json, Result, RunId, Seq, Wait, WaitKind, brief, first_difference};
+use onceward_core::run::{Call, CallKind};
+use onceward_core::{Json, Result, RunId, Seq, Wait, WaitKind, brief, first_difference, hide_passwords};
 use serde_json::json;
 
 use super::state::{Activity, Slot, State};
@@ -56,6 +56,11 @@ pub(super) async fn describe(
                     first_difference(&recorded["args"], &attempted["args"]).filter(|path| !path.is_empty())
             {
                 what += &format!(", which differs at {path}");
+            } else if attempted["name"] == recorded["name"] && attempted["args"] == recorded["args"] {
+                what += &match recorded["qualified"].as_str().zip(attempted["qualified"].as_str()) {
+                    Some((old, new)) if old != new => format!(", which is {new} and not {old}"),
+                    _ => ", which differs in a secret, a type or how often it has been called".to_owned(),
+                };
             }
             (attempted, what)
         }
@@ -73,13 +78,45 @@ pub(super) async fn describe(
 /// The wait for a call that matches its record, but whose record the code cannot use.
 pub(super) fn unusable(slot: &Slot, why: &str) -> Wait {
     let (key, seq) = (&slot.call.key, slot.record.as_ref().map_or(Seq(0), |record| record.seq));
-    let reason = format!("entry {seq} records the {} {}, but {why}", key.kind, key.site.name);
-    Wait::new(WaitKind::Diverged, &key.site.name, seq, json!({"reason": reason}))
+    let reason = format!("entry {seq} records the {} {}, but {}", key.kind, key.site.name, hide_passwords(why));
+    let mut detail = json!({"reason": reason});
+    let is_by_hand = slot.record.as_ref().and_then(|record| record.ended.as_ref()).is_some_and(|ended| ended.by_hand);
+    if is_by_hand && key.kind == CallKind::Effect {
+        detail["given_by_hand"] = true.into();
+    }
+    Wait::new(WaitKind::Diverged, &key.site.name, seq, detail)
+}
+
+/// The wait for an effect with no outcome, one of whose arguments means something else today, at `path`.
+pub(super) fn drifted(seq: Seq, recorded: &Call, today: &Call, path: &str) -> Wait {
+    let (name, recorded, attempted) = (&recorded.key.site.name, view(recorded), view(today));
+    let [was, is] = [&recorded, &attempted].map(|it| it["args"].pointer(path).map_or("nothing".to_owned(), brief));
+    let reason = format!(
+        "entry {seq} records the effect {name} with {was} at {path}, but a default or an enum has changed, and the code \
+         would now make it with {is}; pass the recorded value, or put the old one back"
+    );
+    Wait::new(WaitKind::Diverged, name, seq, json!({"reason": reason, "recorded": recorded, "attempted": attempted}))
+}
+
+/// The wait for a call whose record, which entry `seq` opened, has been given to another call.
+pub(super) fn contested(seq: Seq, call: &Call) -> Wait {
+    let (name, recorded) = (&call.key.site.name, view(call));
+    let reason = format!(
+        "entry {seq} records {}, but the code has made two calls that could be that one; give their functions \
+         different names, and let the one that was recorded keep {name}",
+        describe_call(&recorded)
+    );
+    Wait::new(WaitKind::Diverged, name, seq, json!({"reason": reason, "recorded": recorded}))
 }
 
 fn view(call: &Call) -> Json {
     let site = &call.key.site;
-    json!({"kind": call.key.kind, "name": site.name, "scope": site.scope, "args": call.args.plain().ok()})
+    let mut view =
+        json!({"kind": call.key.kind, "name": site.name, "scope": site.scope, "args": call.args.plain().ok()});
+    if let Some(qualified) = &call.key.qualified {
+        view["qualified"] = qualified.as_str().into();
+    }
+    view
 }
 
 fn describe_call(view: &Json) -> String {

@@ -5,6 +5,7 @@ use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Wait, WaitKi
 use serde_json::json;
 use tokio::time::Instant;
 
+use super::Tolls;
 use super::call::Call;
 use super::spec::{Action, Policy};
 use super::state::{Blocked, Slot};
@@ -100,7 +101,10 @@ impl Call {
             self.may_begin().await?;
             sent = Instant::now();
             let (key, once, max_ages) = (key.clone(), once.clone(), self.place.max_ages.clone());
-            let begin = Fact::Begin { key, terms: policy.terms, once, approval: *approval, max_ages };
+            let (Tolls { returns, namesakes, .. }, loosely) =
+                self.slot(|it| (it.meter.tolls.clone(), it.loosely.clone()))?;
+            let (terms, approval) = (policy.terms, *approval);
+            let begin = Fact::Begin { key, terms, once, approval, max_ages, returns, namesakes, loosely };
             let wait = match self.report(begin).await? {
                 Receipt::Blocked(wait) => wait,
                 Receipt::OnceHeld { in_flight: true, .. } => None,

@@ -9,7 +9,7 @@ use onceward_core::{Error, Result, Seq, Value};
 use super::call::Call;
 use super::spec::{Action, CallSpec, Delivery, Policy};
 use super::state::{Activity, Batch, Slot, State};
-use super::{Place, Realism};
+use super::{Place, Realism, Tolls};
 
 /// How long the favourite of a `first` has to itself.
 const HEAD_START: Duration = Duration::from_millis(250);
@@ -128,6 +128,7 @@ impl Call {
             return Ok(());
         }
         let spec = CallSpec::new(Replay::RAISED, Value::default(), true, Policy::Step(StepPolicy::default()));
+        let spec = CallSpec { tolls: Tolls::builtin(), ..spec };
         let marker = Self::open(&self.shared, &self.place.scope(&self.seq()?.to_string()), spec)?;
         if let Action::Execute(_) = marker.start().await? {
             marker.attempted(Attempt::Returned(Value::default())).await?;

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
 use onceward_core::run::{self, Bill, CallKind, Deed, Fact, Frame, Report, Rider};
-use onceward_core::{Cost, Digest, Result, Seq, Timestamp, Usage, Usd, Wait, WaitKind, nonce};
+use onceward_core::{Cost, Digest, Result, Seq, Timestamp, Usage, Usd, Value, Wait, WaitKind, nonce};
 use serde_json::json;
 use tokio::time::Instant;
 
@@ -34,12 +34,28 @@ pub struct Tolls {
     pub breaker: Option<Breaker>,
     /// How often it may be made with the same arguments, with no wait between, before its run is held as looping.
     pub max_repeats: Option<u32>,
+    /// The qualified name of its function, such as `shop.crm:Crm.get`.
+    pub qualified: Option<String>,
+    /// The qualified names of the other functions that are defined under its name.
+    pub namesakes: Vec<String>,
+    /// The JSON Schema of an effect's result, against which one that a person gives is checked.
+    pub returns: Option<Value>,
+    /// Whether it is one of Onceward's own steps, such as reading the clock. No budget counts those.
+    pub is_builtin: bool,
     pub(super) deed: Option<Deed>,
 }
 
 impl Default for Tolls {
     fn default() -> Self {
-        Self { cost: None, breaker: None, max_repeats: Some(100), deed: None }
+        let (cost, breaker, qualified, namesakes, returns, is_builtin, deed) = Default::default();
+        Self { cost, breaker, max_repeats: Some(100), qualified, namesakes, returns, is_builtin, deed }
+    }
+}
+
+impl Tolls {
+    /// Those of one of Onceward's own steps.
+    pub fn builtin() -> Self {
+        Self { is_builtin: true, ..Self::default() }
     }
 }
 
@@ -73,10 +89,8 @@ impl Meter {
 }
 
 impl Slot {
-    /// The clock and the dice are recorded as steps, and are not the agent's calls.
     fn is_counted(&self) -> bool {
-        matches!(self.call.key.kind, CallKind::Step | CallKind::Effect)
-            && !self.call.key.site.name.starts_with("onceward.")
+        matches!(self.call.key.kind, CallKind::Step | CallKind::Effect) && !self.meter.tolls.is_builtin
     }
 
     /// What goes with a report of `fact`. One that ends an attempt takes its bill along.

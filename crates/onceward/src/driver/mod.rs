@@ -7,6 +7,7 @@
 //! Once the driver halts, for whatever reason, every call returns [`Error::Stopped`]. The SDK unwinds the agent and
 //! asks [`Driver::release`] why. The halt is latched, so an agent that swallows it gets no further.
 
+mod adoption;
 mod call;
 mod divergence;
 mod effect;
@@ -29,7 +30,7 @@ use std::ops::ControlFlow;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Ending, Frame, MaxAge, Origin, Replay, Run, Task};
+use onceward_core::run::{Ending, FORMAT, Frame, MaxAge, Origin, Replay, Run, Task};
 use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Timestamp, Value};
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -126,13 +127,13 @@ impl Driver {
     ///
     /// A failed run is retried if `retry` is set, unless it failed while we waited: that failure is our outcome too.
     pub async fn open(client: &Client, start: &Start, mut retry: bool) -> Result<Opened> {
-        let Start { run, agent, input, queue, budget } = start.clone();
+        let Start { run, agent, qualified, input, queue, budget } = start.clone();
         if let Some(request) = &client.options().replay {
             let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, &agent).await }.await;
             return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| request.conclude(&Err(error)))));
         }
-        let (mut round, first) =
-            (0, Acquire { run, agent, input, queue, budget, ttl: client.options().lease.into(), retry });
+        let (mut round, ttl, format) = (0, client.options().lease.into(), Some(FORMAT));
+        let first = Acquire { run, agent, qualified, input, queue, budget, ttl, retry, format };
         loop {
             let request = Acquire { retry, ..first.clone() };
             (retry, round) = (false, round + 1);
@@ -147,7 +148,8 @@ impl Driver {
 
     /// Asks for the lease once. If it is too soon, says how long to pause.
     async fn acquire(client: Client, request: Acquire, round: u32) -> Result<ControlFlow<Opened, Duration>> {
-        let (run, agent) = (request.run.clone(), Calling { name: request.agent.clone(), input: request.input.clone() });
+        let Acquire { run, agent: name, qualified, input, .. } = request.clone();
+        let agent = Calling { name, qualified, input };
         Ok(match client.persist(request).await? {
             Acquired::Busy => ControlFlow::Continue(poll_pause(round)),
             Acquired::Asleep(due) => {
@@ -198,6 +200,11 @@ impl Driver {
         &self.agent.name
     }
 
+    /// The qualified name that the run has on record for that agent, if it has one.
+    pub fn qualified(&self) -> Option<&str> {
+        self.agent.qualified.as_deref()
+    }
+
     /// What the agent is to be called with.
     pub fn input(&self) -> &Value {
         &self.agent.input
@@ -223,8 +230,16 @@ impl Driver {
         Call::open(&self.shared, place, spec)
     }
 
+    /// Readies the run to end: it takes no new calls, and its effects get their outcomes. [`finish`](Self::finish) does
+    /// this too, so it is only for an SDK in which those outcomes can change how the agent ends.
+    pub async fn drain(&self) -> Result<()> {
+        self.shared.drain(&Place::default(), "the agent returned".to_owned()).await
+    }
+
     /// Records how the agent ended, once its effects have. An error means that the run did not end so after all.
     pub async fn finish(&self, outcome: Outcome) -> Result<()> {
+        let outcome =
+            if let Outcome::Error(error) = outcome { Outcome::Error(error.without_passwords()) } else { outcome };
         let how = match &outcome {
             Outcome::Result(_) => "the agent returned".to_owned(),
             Outcome::Error(error) => format!("the agent raised {error}"),

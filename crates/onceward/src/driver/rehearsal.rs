@@ -48,16 +48,9 @@ impl Driver {
         if script.run.agent != agent {
             return Err(Error::Conflict(format!("run {run} is of the agent {}, not {agent}", script.run.agent)));
         }
-        let (mut state, input) = (State::new(script.replay(), Seq(0)), script.run.input.clone());
+        let (mut state, agent) = (State::new(script.replay(), Seq(0)), Calling::from(&script.run));
         state.rehearsal = Some(Rehearsal { script, beyond: None, latest: HashMap::new() });
-        Ok(Self::new(
-            client.clone(),
-            run.clone(),
-            Epoch(0),
-            (state, Default::default()),
-            Calling { name: agent.to_owned(), input },
-            Vec::new(),
-        ))
+        Ok(Self::new(client.clone(), run.clone(), Epoch(0), (state, Default::default()), agent, Vec::new()))
     }
 }
 

@@ -1,7 +1,7 @@
 //! How a run that has no outcome leaves its worker. It must not simply go back to its queue if the next worker would
 //! meet the same trouble at once.
 
-use onceward_core::Error;
+use onceward_core::{Error, hide_passwords};
 use tokio::sync::watch;
 
 use super::Driver;
@@ -49,7 +49,7 @@ impl Driver {
     /// Says why the agent has stopped with no outcome. If a worker took the run and did not stop it, the run is held.
     pub fn blame(&self, why: &str) {
         if let Some(shift) = self.shared.state.lock().shift.as_mut().filter(|it| *it.stage.borrow() == Stage::Working) {
-            shift.blame.get_or_insert_with(|| format!("{why:.1000}"));
+            shift.blame.get_or_insert_with(|| format!("{:.1000}", hide_passwords(why)));
         }
     }
 }

@@ -30,9 +30,12 @@ impl CallSpec {
         Self { name: name.into(), args, ordered, pairing: Pairing::Exact, policy, tolls: Tolls::default() }
     }
 
-    /// The effect that starts a child, and returns its id.
-    pub fn spawn(task: Task, ordered: bool) -> Self {
-        Self::deed(format!("spawn {}", task.agent), task.input.clone(), Deed::Spawn(task), ordered)
+    /// The effect that starts a child, and returns its id. `namesakes` are the other agents that have its agent's name.
+    pub fn spawn(task: Task, namesakes: Vec<String>, ordered: bool) -> Self {
+        let qualified = task.qualified.clone();
+        let mut spec = Self::deed(task.spawn_name(), task.input.clone(), Deed::Spawn(task), ordered);
+        (spec.tolls.qualified, spec.tolls.namesakes) = (qualified, namesakes);
+        spec
     }
 
     /// The effect that sends another run a signal.

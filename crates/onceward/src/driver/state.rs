@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
 use onceward_core::run::{self, CallKind, CallRecord, Frame, Replay, Tries};
-use onceward_core::{Error, Seq, Timestamp, Wait};
+use onceward_core::{Error, Seq, Timestamp, Value, Wait};
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::Place;
+use super::adoption::Candidate;
 use super::meter::{Meter, Repeat};
 use super::outbox::Letter;
 use super::reconcile::{Inherited, Realism};
@@ -20,6 +21,10 @@ pub(super) type SlotId = u64;
 
 pub(super) struct State {
     pub(super) replay: Replay,
+    /// The unclaimed calls that have been read for comparing.
+    pub(super) candidates: HashMap<Seq, Arc<Candidate>>,
+    /// Whether a call has been adopted by a guess.
+    pub(super) has_guessed: bool,
     pub(super) slots: BTreeMap<SlotId, Slot>,
     pub(super) next_slot: SlotId,
     /// The slot of each open call that has a record.
@@ -67,6 +72,8 @@ pub(super) struct State {
 /// An open call.
 pub(super) struct Slot {
     pub(super) call: run::Call,
+    /// See [`Call::compare_loosely`](super::Call::compare_loosely).
+    pub(super) loosely: Option<Value>,
     pub(super) place: Place,
     pub(super) record: Option<CallRecord>,
     pub(super) meter: Meter,
@@ -97,6 +104,8 @@ pub(super) enum Admission {
     Kept(Seq),
     /// To go on record as having been made after all, so that later replays keep its place in the order.
     Excused { late: bool },
+    /// Other code: another call has been taken for this one, which that entry opened.
+    Contested(Seq),
     /// Nothing.
     Admitted,
 }
@@ -160,6 +169,8 @@ impl State {
     pub(super) fn new(replay: Replay, seen: Seq) -> Self {
         Self {
             replay,
+            candidates: HashMap::new(),
+            has_guessed: false,
             seen,
             inherited: Inherited::default(),
             paused: false,

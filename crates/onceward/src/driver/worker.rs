@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::Assignment;
+use onceward_core::run::{Assignment, FORMAT};
 use onceward_core::{Error, Millis, Result, RunId, Seq, StoreFault};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{sleep, timeout};
@@ -257,8 +257,7 @@ impl Foreman {
         };
         let (driver, quarantine) = match picked {
             Ok((Picked::Lease(lease), quarantine)) => {
-                let unnamed = Calling { name: String::new(), input: Default::default() };
-                (Driver::leased(self.client.clone(), run.clone(), *lease, unnamed), quarantine)
+                (Driver::leased(self.client.clone(), run.clone(), *lease, Calling::default()), quarantine)
             }
             Ok((Picked::Held, _)) => return self.report(format!("run {run} is held: its workers keep dying")),
             Ok((Picked::Suspect | Picked::Nothing, _)) => return,
@@ -283,7 +282,8 @@ impl Foreman {
 
     async fn pick_up(&self, run: &RunId) -> Result<(Picked, Option<OwnedSemaphorePermit>)> {
         let ask = |suspects| {
-            self.client.execute(PickUp { run: run.clone(), ttl: self.client.options().lease.into(), suspects })
+            let ttl = self.client.options().lease.into();
+            self.client.execute(PickUp { run: run.clone(), ttl, suspects, format: Some(FORMAT) })
         };
         match ask(false).await? {
             Picked::Suspect => match Arc::clone(&self.quarantine).try_acquire_owned() {

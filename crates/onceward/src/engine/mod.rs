@@ -17,6 +17,7 @@ mod guidance;
 mod journal;
 mod key_file;
 mod keys;
+mod late;
 mod lineage;
 mod lists;
 mod memo;

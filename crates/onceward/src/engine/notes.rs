@@ -1,7 +1,7 @@
 //! Writing and listing the notes that a framework keeps in a run.
 
 use onceward_core::run::{Phase, Task};
-use onceward_core::{Entry, Error, Event, Result, Seq, Value};
+use onceward_core::{Entry, Error, Event, Result, Seq};
 
 use super::Engine;
 use super::change::Change;
@@ -25,7 +25,7 @@ impl Engine {
             let (is_new, driven) =
                 (change.run.state.phase == Phase::Absent, epoch.is_none() && change.is_driven().await?);
             let budget = budget.filter(|_| is_new);
-            change.start(&Task { agent: agent.clone(), input: Value::default(), queue: None, budget }).await?;
+            change.start(&Task { agent: agent.clone(), budget, ..Task::default() }).await?;
             change.push(change.run.state.note((&run, epoch), (&note, &attachments), (driven, is_new))?).await?;
             let seq = Seq(change.run.tip.next.0 - 1);
             change.run.bookmark(self)?;

@@ -106,7 +106,7 @@ impl Engine {
 
     pub(super) async fn settle(&self, Settle { run, wait, finding }: Settle) -> Result<()> {
         let (run, wait) = Wait::locate(run, &wait);
-        self.steer(&run, |state, driven| state.settle(&run, &wait, &finding, driven)).await
+        self.steer(&run, |state, driven| state.settle(&run, &wait, &finding, driven, validate)).await
     }
 
     pub(super) async fn pause(&self, Pause { run, reason }: Pause) -> Result<()> {

@@ -1,7 +1,9 @@
 //! Recording what the holder of a lease reports.
 
 use onceward_core::once::{self, Holder, Key};
-use onceward_core::run::{Call, CallKind, CallRecord, Fact, Keys, Origin, Report, Ruling, Run, Stage};
+use onceward_core::run::{
+    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, Origin, Report, Ruling, Run, Stage,
+};
 use onceward_core::{Digest, Draft, Error, Event, Failure, Outcome, Result};
 use onceward_store::Chunks;
 
@@ -22,7 +24,12 @@ impl Engine {
         let chunks = stream.zip(data).map(|(batch, data)| Chunks { end: batch.end, data });
         loop {
             let is_watching = (reports.is_empty() && chunks.is_none()) || reports.iter().any(|it| it.deed().is_some());
-            let mut change = Change::under_lease(self, &run, epoch, is_watching).await?;
+            let mut change = match Change::under_lease(self, &run, epoch, is_watching).await {
+                Err(lost @ Error::LeaseLost(_)) => {
+                    return Box::pin(self.take_late_reports(&run, epoch, &reports)).await.and(Err(lost));
+                }
+                change => change?,
+            };
             if begins && change.follow_ancestors().await? {
                 change.commit_aside().await?;
                 continue;
@@ -92,7 +99,7 @@ impl Engine {
     }
 
     async fn rule_on(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
-        let mut keys = Keys::new();
+        let mut keys = Keys::default();
         loop {
             return match change.run.state.rule(report, &keys, change.now)? {
                 Ruling::Needs(key) => {
@@ -105,7 +112,16 @@ impl Engine {
                     if let Some(own) = holder.as_mut().filter(|holder| holder.run == change.id) {
                         own.completed.take_if(|seq| *seq >= change.run.stored());
                     }
-                    keys.insert(key, (hash, holder));
+                    keys.holders.insert(key, (hash, holder));
+                    continue;
+                }
+                Ruling::NeedsCalls(entries) => {
+                    for begun in entries {
+                        let no_call =
+                            || Error::tampered(&begun.run.journal(), begun.seq, "it is taken to begin an effect");
+                        let call = self.entry(&begun.run, begun.seq).await?.event.call().ok_or_else(no_call)?.clone();
+                        keys.calls.insert(begun, call);
+                    }
                     continue;
                 }
                 Ruling::Proceed => self.attempt(change, report, Vec::new()).await,
@@ -119,7 +135,10 @@ impl Engine {
                         None => self.attempt(change, report, drafts).await,
                     }
                 }
-                Ruling::Write(drafts) => {
+                Ruling::Write(mut drafts) => {
+                    if let Some(search) = drafts.iter().find_map(|draft| change.run.state.forgotten_signals(draft)) {
+                        drafts.extend(Box::pin(self.find_signals(change, search)).await?);
+                    }
                     let again = change.run.state.is_awaiting_again(&report.call.key);
                     change.push(drafts).await?;
                     let child = || change.run.state.find(&report.call.key)?.open_wait()?.child.clone();
@@ -141,11 +160,24 @@ impl Engine {
                         Err(Error::Erased(_)) => None,
                         opened => Some(opened?),
                     };
-                    let refusal = once::refusal(&report.call, &completed.run, opened.as_ref());
+                    let refusal = once::refusal(report, &completed.run, opened.as_ref());
                     self.skip(change, &report.call, completed, refusal, false).await
                 }
             };
         }
+    }
+
+    /// The entries that give back the signals which `search` finds in the run's journal.
+    async fn find_signals(&self, change: &Change<'_>, mut search: ForgottenSignals) -> Result<Vec<Draft>> {
+        let (mut reader, stored) = (self.reader(&change.id).await?, change.run.stored());
+        reader.only = Some(ForgottenSignals::KINDS);
+        let entries = search.from.min(stored)..stored;
+        let see = |entry, _: &_| {
+            search.see(entry);
+            Ok(true)
+        };
+        reader.scan(entries, see).await?;
+        Ok(search.give_back(&change.run.state))
     }
 
     /// The key under which an effect is undone, once, by whichever run gets there first.

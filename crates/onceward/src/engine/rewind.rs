@@ -157,7 +157,7 @@ impl Engine {
             };
             reader.scan(first..last.next(), keep).await?;
         }
-        let view = |Leftover { completed, begun, name, undoable, undo, .. }: &Leftover| {
+        let view = |Leftover { completed, begun, name, qualified, undoable, undo, .. }: &Leftover| {
             let event = |seq| wanted.get(&completed.run)?.get(seq)?.as_ref();
             let (Some(call), Some(Event::EffectCompleted { outcome, .. })) =
                 (event(begun).and_then(Event::call), event(&completed.seq))
@@ -168,6 +168,7 @@ impl Engine {
             Ok(EffectView {
                 completed: completed.clone(),
                 name: name.clone(),
+                qualified: qualified.clone(),
                 args,
                 outcome,
                 undoable: *undoable,

@@ -2,7 +2,7 @@
 
 use onceward_core::charter::is_hold;
 use onceward_core::run::{Acquisition, Phase, Task};
-use onceward_core::{Epoch, Error, Event, Millis, Result, RunId, Value, Wait};
+use onceward_core::{Epoch, Error, Event, Millis, Result, RunId, Wait};
 use serde::Serialize;
 
 use super::Engine;
@@ -10,8 +10,8 @@ use super::change::Change;
 use crate::operation::{Acquire, Acquired, Calling, End, Lease, Renew, Start, StreamBatch};
 
 impl Engine {
-    pub(super) async fn start(&self, Start { run, agent, input, queue, budget }: Start) -> Result<()> {
-        let task = Task { agent, input, queue, budget };
+    pub(super) async fn start(&self, Start { run, agent, qualified, input, queue, budget }: Start) -> Result<()> {
+        let task = Task { agent, qualified, input, queue, budget };
         loop {
             let mut change = self.own_or_new(&run).await?;
             change.start(&task).await?;
@@ -23,9 +23,9 @@ impl Engine {
 
     pub(super) async fn acquire(
         &self,
-        Acquire { run, agent, input, queue, budget, ttl, retry }: Acquire,
+        Acquire { run, agent, qualified, input, queue, budget, ttl, retry, format }: Acquire,
     ) -> Result<Acquired> {
-        let task = Task { agent, input, queue, budget };
+        let task = Task { agent, qualified, input, queue, budget };
         // A caller that is only waiting its turn need not load the journal to hear that it must wait on.
         if !retry && self.store.is_driven(&run).await? && self.check_visible(&run).await.is_ok() {
             return Ok(Acquired::Busy);
@@ -48,8 +48,12 @@ impl Engine {
                 Acquisition::Ended(outcome) => return Ok(Acquired::Ended(outcome)),
             }
             let (state, has_children) = (&change.run.state, change.run.state.awaited().next().is_some());
-            let handed = state.is_handed_off().then(|| (state.agent.clone(), state.input.clone()));
-            if let Some(lease) = self.grant(change, ttl, handed, Acquired::Lease).await? {
+            state.check_format(&run, format)?;
+            // A run goes on with the input that it has on record, whose defaults may not be today's.
+            let is_as_asked =
+                (&state.agent, &state.qualified, &state.input) == (&task.agent, &task.qualified, &task.input);
+            let recorded = (!is_as_asked).then(|| Calling::from(state));
+            if let Some(lease) = self.grant(change, ttl, recorded, Acquired::Lease).await? {
                 if retry && has_children {
                     self.requeue_descendants(&run).await?;
                 }
@@ -63,7 +67,7 @@ impl Engine {
         &self,
         mut change: Change<'_>,
         ttl: Millis,
-        agent: Option<(String, Value)>,
+        agent: Option<Calling>,
         reply: fn(Box<Lease>) -> T,
     ) -> Result<Option<T>> {
         change.hold(ttl.into());
@@ -76,7 +80,7 @@ impl Engine {
             keep_before: state.keep_before,
             under_way: state.turns_under_way(),
             undos: self.effect_views(&state.undos()).await?,
-            agent: agent.map(|(name, input)| Calling { name, input }),
+            agent,
             metered: !state.budgets.is_empty(),
             stream: StreamBatch::default(),
             workspace: state.workspace,

@@ -58,6 +58,7 @@ impl Engine {
             unattended,
             input: run.input.clone(),
             waits: run.waits(driven),
+            unread_signals: run.unread_signals(),
             state: run.state().cloned(),
             outcome: if let Phase::Ended(outcome) = &run.phase { Some(outcome.clone()) } else { None },
             entries: tip.next.0,

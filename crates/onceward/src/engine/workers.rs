@@ -12,7 +12,9 @@ use tokio::time::{Instant, sleep};
 use super::Engine;
 use super::lineage::Lineage;
 use super::reader::Reader;
-use crate::operation::{FindDue, ListWorkers, PickUp, Picked, RenewWorker, StartWorker, StopWorker, WorkerView};
+use crate::operation::{
+    Calling, FindDue, ListWorkers, PickUp, Picked, RenewWorker, StartWorker, StopWorker, WorkerView,
+};
 use crate::options::check_span;
 
 /// How often an idle worker looks for due runs. A look is one probe of an index, and works through any pooler.
@@ -56,7 +58,7 @@ impl Engine {
         }
     }
 
-    pub(super) async fn pick_up(&self, PickUp { run, ttl, suspects }: PickUp) -> Result<Picked> {
+    pub(super) async fn pick_up(&self, PickUp { run, ttl, suspects, format }: PickUp) -> Result<Picked> {
         check_span("lease", ttl.into())?;
         loop {
             let mut change = self.existing(&run).await?;
@@ -79,8 +81,9 @@ impl Engine {
                     change.commit(&Picked::Held).await?.then_some(Picked::Held)
                 }
                 Pick::Lease(drafts) => {
+                    change.run.state.check_format(&run, format)?;
                     change.push(drafts).await?;
-                    let agent = (change.run.state.agent.clone(), change.run.state.input.clone());
+                    let agent = Calling::from(&change.run.state);
                     self.grant(change, ttl, Some(agent), Picked::Lease).await?
                 }
             };

@@ -1,6 +1,6 @@
 //! What the operations of drivers and workers return.
 
-use onceward_core::run::CallRecord;
+use onceward_core::run::{CallRecord, Run};
 use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait, nonce, workspace};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -49,7 +49,7 @@ pub struct Lease {
     /// The loops whose present turns have begun an effect.
     pub under_way: Vec<Seq>,
     pub undos: Vec<EffectView>,
-    /// What to call, unless that is what the caller asked to run.
+    /// What to call, unless that is exactly what the caller asked to run.
     pub agent: Option<Calling>,
     /// Whether there is a budget over it, so that each step must ask before it executes.
     pub metered: bool,
@@ -59,10 +59,17 @@ pub struct Lease {
 }
 
 /// An agent, and its input.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 pub struct Calling {
     pub name: String,
+    pub qualified: Option<String>,
     pub input: Value,
+}
+
+impl From<&Run> for Calling {
+    fn from(run: &Run) -> Self {
+        Self { name: run.agent.clone(), qualified: run.qualified.clone(), input: run.input.clone() }
+    }
 }
 
 /// A receipt for each report, and the `news`: the calls that somebody else, or time, has changed.

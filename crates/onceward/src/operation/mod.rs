@@ -16,7 +16,7 @@ pub mod wire;
 use async_trait::async_trait;
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
-use onceward_core::run::{Amendment, Assignment, Attachment, Ending, Finding, ForkEffects, Report, Status};
+use onceward_core::run::{Amendment, Assignment, Attachment, Ending, Finding, ForkEffects, Report, Status, Task};
 use onceward_core::stability::Stability;
 use onceward_core::workspace::{Manifest, Piece};
 use onceward_core::{
@@ -136,11 +136,12 @@ macro_rules! operations {
 operations! {
     /// Queues a run, unless the same one exists.
     "start" writes Drive: Start {
-        run: RunId, agent: String, input: Value, queue: Option<String>, budget: Option<Budget>
+        run: RunId, agent: String, qualified: Option<String>, input: Value, queue: Option<String>, budget: Option<Budget>
     } -> ();
     /// Starts a run if need be, and takes its lease for `ttl`. `retry` takes up a failed run again.
     "acquire" writes Drive: Acquire {
-        run: RunId, agent: String, input: Value, queue: Option<String>, budget: Option<Budget>, ttl: Millis, retry: bool
+        run: RunId, agent: String, qualified: Option<String>, input: Value, queue: Option<String>,
+        budget: Option<Budget>, ttl: Millis, retry: bool, format: Option<u32>
     } -> Acquired;
     /// Makes a lease last for `ttl` from now.
     "renew" writes Drive: Renew { run: RunId, epoch: Epoch, ttl: Millis } -> ();
@@ -169,7 +170,7 @@ operations! {
         takes: Vec<Assignment>, root: Option<RunId>, limit: usize, wait: Millis
     } -> Vec<RunId>;
     /// Takes a run's lease for `ttl`, if it is due. Unless `suspects` is set, not if it may be what kills workers.
-    "pick_up" writes Drive: PickUp { run: RunId, ttl: Millis, suspects: bool } -> Picked;
+    "pick_up" writes Drive: PickUp { run: RunId, ttl: Millis, suspects: bool, format: Option<u32> } -> Picked;
     /// Signs that a worker has started. That entry is its id.
     "start_worker" writes Drive: StartWorker { name: String, takes: Vec<Assignment> } -> Seq;
     /// Counts a worker as present for `ttl` from now.
@@ -274,6 +275,13 @@ operations! {
     "hold" writes Operate: Hold { reason: String } -> ();
     /// Ends that, and requeues the runs that have parked for it. Returns how many.
     "release" writes Operate: Release {} -> u64;
+}
+
+impl Start {
+    /// The request to start `task` as the run `run`.
+    pub fn of(run: RunId, Task { agent, qualified, input, queue, budget }: Task) -> Self {
+        Self { run, agent, qualified, input, queue, budget }
+    }
 }
 
 impl List {

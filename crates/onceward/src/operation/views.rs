@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use onceward_core::access::{Caller, Role};
-use onceward_core::run::{Assignment, CallKind, Origin, Status};
+use onceward_core::run::{Assignment, CallKind, Origin, Status, UnreadSignal};
 use onceward_core::{Budget, Cost, Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ pub struct RunView {
     pub unattended: bool,
     pub input: Value,
     pub waits: Vec<Wait>,
+    /// The signals that it has been sent and has not received. Once it has ended, it never will.
+    #[serde(default)]
+    pub unread_signals: Vec<UnreadSignal>,
     pub state: Option<Value>,
     pub outcome: Option<Outcome>,
     pub entries: u64,
@@ -84,6 +87,7 @@ pub struct CallView {
 pub struct EffectView {
     pub completed: Origin,
     pub name: String,
+    pub qualified: Option<String>,
     pub args: Value,
     pub outcome: Outcome,
     pub undoable: bool,

@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::context::check_in_agent;
+use super::context::{Pending, check_in_agent};
 use super::{Agent, Context, codec};
 use crate::driver::{Action, CallSpec};
 
@@ -37,7 +37,7 @@ impl<O: DeserializeOwned> Child<O> {
     /// Waits for its result, or its error. A run that has nothing else to do parks meanwhile.
     pub async fn result(&self, cx: &Context) -> Result<O> {
         cx.crew.iter().for_each(|crew| crew.muster());
-        cx.ask_of_the_ledger(CallSpec::join(&self.id, true)?).await
+        cx.make(CallSpec::join(&self.id, true)?)?.outcome().await
     }
 }
 
@@ -49,15 +49,22 @@ impl Context {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        let id = self.ask_of_the_ledger(CallSpec::spawn(self.task(agent, &input)?, true)).await?;
+        let pending = self.make_with(CallSpec::spawn(self.task(agent, &input)?, Vec::new(), true), &input)?;
+        let id = pending.outcome().await?;
         self.crew.iter().for_each(|crew| crew.muster());
         Ok(Child { id, result: PhantomData })
     }
 
     /// Sends another run a signal, once however often this run is replayed.
     pub async fn signal(&self, run: &str, name: &str, value: impl Serialize) -> Result<()> {
-        let (run, value) = (RunId::new(run, self.limits())?, codec::encode(&value, self.limits())?);
-        self.ask_of_the_ledger(CallSpec::signal(run, name, value, true)?).await
+        #[derive(Serialize)]
+        struct Arguments<'a, V> {
+            run: &'a str,
+            value: V,
+        }
+        let (to, encoded) = (RunId::new(run, self.limits())?, codec::encode(&value, self.limits())?);
+        let pending = self.make_with(CallSpec::signal(to, name, encoded, true)?, &Arguments { run, value })?;
+        pending.outcome().await
     }
 
     /// Passes the run to `agent`, which starts from `input` and gives the run's result. This returns only with an
@@ -75,12 +82,13 @@ impl Context {
     fn task<F>(&self, agent: &Agent<'_, F>, input: &(impl Serialize + DeserializeOwned)) -> Result<Task> {
         Ok(agent.task(codec::encode_result(input, self.limits())?))
     }
+}
 
-    /// Makes a call that has no function to execute.
-    async fn ask_of_the_ledger<T: DeserializeOwned>(&self, spec: CallSpec) -> Result<T> {
-        let pending = self.make(spec)?;
-        match pending.call.start().await? {
-            Action::Deliver(delivery) => pending.deliver(delivery).await,
+impl Pending {
+    /// The outcome of a call that has no function to execute.
+    async fn outcome<T: DeserializeOwned>(self) -> Result<T> {
+        match self.call.start().await? {
+            Action::Deliver(delivery) => self.deliver(delivery).await,
             _ => Err(Error::Stopped),
         }
     }

@@ -33,7 +33,7 @@ fn non_finite(value: &Cbor) -> Option<String> {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    from_plain(value.plain()?)
+    from_plain(value.revealed()?)
 }
 
 pub(super) fn from_plain<T: DeserializeOwned>(json: Json) -> Result<T> {

@@ -12,13 +12,15 @@ use uuid::Uuid;
 
 use super::crew::Crew;
 use super::undo::Undos;
-use super::{Fault, Probe, codec};
+use super::{Fault, Probe, codec, defaults};
 use crate::driver::{Call, CallSpec, Delivery, Driver, Execution, Place, Policy, Tolls};
 use crate::random;
 
 tokio::task_local! {
     /// Set while a step's or an effect's function runs.
     static EXECUTING: Option<(Execution, Limits)>;
+    /// Set while an agent's function runs.
+    pub(super) static IN_AGENT: ();
 }
 
 /// Makes recorded calls. Cloning is cheap, and clones may go to other tasks.
@@ -48,30 +50,30 @@ impl Context {
 
     /// The time, recorded.
     pub async fn now(&self) -> Result<SystemTime> {
-        self.step("onceward.now", ())
+        self.builtin("onceward.now", ())
             .run(|()| async { Ok(SystemTime::UNIX_EPOCH + Duration::from_millis(self.driver.now().0)) })
             .await
     }
 
     /// A random UUID, recorded.
     pub async fn uuid(&self) -> Result<Uuid> {
-        self.step("onceward.uuid", ()).run(|()| async { Ok(random::uuid()?) }).await
+        self.builtin("onceward.uuid", ()).run(|()| async { Ok(random::uuid()?) }).await
     }
 
     /// A random number from 0 up to 1, recorded.
     pub async fn random(&self) -> Result<f64> {
         let draw = |()| async { Ok((u64::from_le_bytes(random::bytes()?) >> 11) as f64 / (1u64 << 53) as f64) };
-        self.step("onceward.random", ()).run(draw).await
+        self.builtin("onceward.random", ()).run(draw).await
     }
 
     /// The id of the run, recorded. A fork that comes after this call is given its parent's.
     pub async fn run_id(&self) -> Result<String> {
-        self.step("onceward.run_id", ()).run(|()| async { Ok(self.driver.run().to_string()) }).await
+        self.builtin("onceward.run_id", ()).run(|()| async { Ok(self.driver.run().to_string()) }).await
     }
 
     /// Adds a chunk to the run's stream, once however often the run is replayed. Inside a call, use [`emit`].
     pub async fn emit(&self, value: impl Serialize + Clone) -> Result<()> {
-        self.step("onceward.emit", value).run(|value| std::future::ready(emit(value).map_err(Fault::from))).await
+        self.builtin("onceward.emit", value).run(|value| std::future::ready(emit(value).map_err(Fault::from))).await
     }
 
     pub(super) fn at(&self, place: Place) -> Self {
@@ -122,7 +124,13 @@ impl Context {
         policy: Policy,
         tolls: Tolls,
     ) -> Result<Pending> {
-        self.make(CallSpec { pairing, tolls, ..CallSpec::new(name, codec::encode(args, self.limits())?, true, policy) })
+        let spec = CallSpec::new(name, codec::encode(args, self.limits())?, true, policy);
+        self.make_with(CallSpec { pairing, tolls, ..spec }, args)
+    }
+
+    /// Makes a call whose arguments are the encoding of `args`.
+    pub(super) fn make_with(&self, spec: CallSpec, args: &impl Serialize) -> Result<Pending> {
+        self.make(spec).inspect(|pending| pending.call.compare_loosely(|| defaults::marked(args, self.limits())))
     }
 
     pub(super) fn make(&self, spec: CallSpec) -> Result<Pending> {
@@ -131,8 +139,28 @@ impl Context {
     }
 }
 
+/// Where a step's or an effect's function is written, such as `shop::crm:Crm::get` for a closure in that method. The
+/// compiler does not promise to keep such names, and one that changes is taken for a function that has moved.
+pub(super) fn qualified_name<F>(_: &F) -> Option<String> {
+    let name = std::any::type_name::<F>().trim_start_matches(['&', '<']).trim_start_matches("mut ");
+    let path: Vec<_> = name.split("::").filter(|part| !part.starts_with('{')).collect();
+    let is_a_type = |part: &&str| part.starts_with(char::is_uppercase);
+    let (module, within) = path.split_at(path.iter().position(is_a_type).unwrap_or(path.len().checked_sub(1)?));
+    Some(format!("{:.200}:{:.200}", module.join("::"), within.join("::")))
+}
+
 pub(super) fn is_executing() -> bool {
     EXECUTING.try_with(|_| ()).is_ok()
+}
+
+/// Refuses `what` in an agent's own code, which runs again at every replay. `instead` says what to do.
+pub(crate) fn check_not_replayed(what: &str, instead: &str) -> Result<()> {
+    match IN_AGENT.try_with(|()| ()).is_ok() && !is_executing() {
+        true => {
+            Err(Error::Invalid(format!("{what} is called in an agent, and each replay would repeat it; {instead}")))
+        }
+        false => Ok(()),
+    }
 }
 
 pub(super) fn check_in_agent(name: &str) -> Result<()> {

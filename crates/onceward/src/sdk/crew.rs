@@ -1,5 +1,6 @@
 //! The agents that a runtime knows by name, and the driving of a run's children for whoever runs it by its id.
 
+use std::any::{TypeId, type_name};
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::{Arc, OnceLock};
@@ -21,7 +22,9 @@ type Drive = Arc<dyn Fn(Runtime, Arc<Driver>, Option<Arc<Crew>>) -> BoxFuture<'s
 /// Agents, whatever their types.
 #[derive(Clone, Default)]
 pub(super) struct Roster {
-    agents: HashMap<String, Drive>,
+    agents: HashMap<String, (TypeId, Drive)>,
+    /// Why it cannot be used: it was given two functions under one name.
+    clash: Option<Error>,
     pub(super) takes: Vec<Assignment>,
 }
 
@@ -39,7 +42,16 @@ impl Roster {
             let agent = Arc::clone(&agent);
             async move { runtime.drive(driver, &agent, crew).await }.boxed()
         };
-        self.agents.insert(name.to_owned(), Arc::new(drive));
+        let earlier = self.agents.insert(name.to_owned(), (TypeId::of::<F>(), Arc::new(drive)));
+        if earlier.is_some_and(|(function, _)| function != TypeId::of::<F>()) {
+            let why = format!("{} is the second agent that is called {name}; give each its own name", type_name::<F>());
+            self.clash = Some(Error::Invalid(why));
+        }
+    }
+
+    /// Refuses agents that would run each other's runs.
+    pub(super) fn check(&self) -> Result<()> {
+        self.clash.clone().map_or(Ok(()), Err)
     }
 
     /// Calls the agent that `driver` names.
@@ -49,7 +61,7 @@ impl Roster {
         driver: Arc<Driver>,
         crew: Option<Arc<Crew>>,
     ) -> Result<Outcome> {
-        if let Some(drive) = self.agents.get(driver.agent()) {
+        if let Some((_, drive)) = self.agents.get(driver.agent()) {
             return drive(runtime.clone(), driver, crew).await;
         }
         driver.release().await;

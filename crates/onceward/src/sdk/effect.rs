@@ -9,8 +9,8 @@ use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::execute;
-use super::{Context, Fault, codec};
+use super::context::{execute, qualified_name};
+use super::{Context, Fault, codec, result_schema};
 use crate::driver::{Action, Policy, Tolls};
 
 type Lookup<A, T> = Box<dyn FnMut(String, A) -> BoxFuture<'static, Result<Finding<T>, Fault>> + Send>;
@@ -117,7 +117,8 @@ where
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
-        let Self { cx, name, args, mut policy, once, approval, mut lookup, tolls } = self;
+        let Self { cx, name, args, mut policy, once, approval, mut lookup, mut tolls } = self;
+        (tolls.qualified, tolls.returns) = (qualified_name(&function), result_schema::of::<T>());
         policy.terms.undoable = cx.undos.has(name);
         let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, tolls)?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));

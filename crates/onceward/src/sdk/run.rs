@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::codec;
+use super::context::check_not_replayed;
 use crate::Client;
 use crate::operation::{self, Balance, Cancellation, Chunk, Moment, Rewound, RunView, Signalled, TreeNode};
 
@@ -55,6 +56,9 @@ impl Run {
 
     /// Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.
     pub async fn signal(&self, name: &str, value: impl Serialize, key: Option<&str>) -> Result<Signalled> {
+        if key.is_none() {
+            check_not_replayed("Run::signal", "use Context::signal, or give it a key")?;
+        }
         let (name, value, key) = (name.to_owned(), self.encode(&value)?, key.map(str::to_owned));
         self.client.execute(operation::Signal { run: self.id.clone(), name, value, key }).await
     }
@@ -72,6 +76,7 @@ impl Run {
 
     /// Adds to the nearest budget over it.
     pub async fn top_up(&self, more: Budget) -> Result<Balance> {
+        check_not_replayed("Run::top_up", "call it in an effect")?;
         self.client.execute(operation::TopUp { run: self.id.clone(), more }).await
     }
 
@@ -98,6 +103,7 @@ impl Run {
     /// Applies a JSON Patch to the step's result or checkpoint at entry `at`, or else to the latest checkpoint. The run
     /// goes on from there.
     pub async fn edit(&self, at: Option<Seq>, patch: Json) -> Result<Rewound> {
+        check_not_replayed("Run::edit", "call it in an effect")?;
         self.client.execute(operation::Edit { run: self.id.clone(), at, amendment: Amendment::Patch(patch) }).await
     }
 

@@ -4,13 +4,14 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use onceward_core::run::{Status, Task};
-use onceward_core::{Budget, Error, Outcome, Result, RunId, Seq, Value};
+use onceward_core::{Budget, Error, Outcome, Result, Seq, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::context::IN_AGENT;
 use super::crew::{Crew, Roster};
 use super::undo::Undos;
-use super::{Context, Probe, Run, Worker, codec};
+use super::{Context, Probe, Run, Worker, codec, defaults};
 use crate::driver::{Driver, Opened, Place};
 use crate::operation::{EventView, RunSummary, Start};
 use crate::records::Records;
@@ -60,12 +61,8 @@ impl<'a, F> Agent<'a, F> {
 
 impl<F> Agent<'_, F> {
     pub(super) fn task(&self, input: Value) -> Task {
-        Task { agent: self.name.to_owned(), input, queue: self.queue.map(str::to_owned), budget: self.budget }
-    }
-
-    fn start(&self, run: RunId, input: Value) -> Start {
-        let Task { agent, input, queue, budget } = self.task(input);
-        Start { run, agent, input, queue, budget }
+        let (agent, queue) = (self.name.to_owned(), self.queue.map(str::to_owned));
+        Task { agent, qualified: None, input, queue, budget: self.budget }
     }
 }
 
@@ -144,14 +141,22 @@ impl Runtime {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        let (id, input) = (self.client.run_id(id)?, codec::encode_result(&input, &self.client.options().limits)?);
-        let crew = Dismissing(Arc::new(Crew::new(self.clone(), id.clone())));
-        let outcome = self.see_through(&agent.start(id, input), agent, &crew.0).await;
+        self.roster.check()?;
+        let (id, limits) = (self.client.run_id(id)?, &self.client.options().limits);
+        let start = Start::of(id.clone(), agent.task(codec::encode_result(&input, limits)?));
+        let (loosely, crew) = (defaults::marked(&input, limits), Dismissing(Arc::new(Crew::new(self.clone(), id))));
+        let outcome = self.see_through(&start, loosely, agent, &crew.0).await;
         crew.0.dismiss().await;
         codec::unwrap(outcome?)
     }
 
-    async fn see_through<I, O, F, R>(&self, start: &Start, agent: &Agent<'_, F>, crew: &Arc<Crew>) -> Result<Outcome>
+    async fn see_through<I, O, F, R>(
+        &self,
+        start: &Start,
+        loosely: Option<Value>,
+        agent: &Agent<'_, F>,
+        crew: &Arc<Crew>,
+    ) -> Result<Outcome>
     where
         I: DeserializeOwned,
         O: Serialize + DeserializeOwned,
@@ -160,7 +165,9 @@ impl Runtime {
     {
         let mut retry = true;
         loop {
-            let outcome = match Driver::open(&self.client, start, std::mem::take(&mut retry)).await {
+            let retry = std::mem::take(&mut retry);
+            let open = |start| async move { Driver::open(&self.client, &start, retry).await };
+            let outcome = match starting(start.clone(), loosely.clone(), open).await {
                 Err(error) => Err(error),
                 Ok(Opened::Ended(outcome)) => Ok(outcome),
                 Ok(Opened::Driving(driver)) if driver.agent() == agent.name => {
@@ -216,7 +223,7 @@ impl Runtime {
             let input = codec::decode(cx.driver.input())?;
             (agent.function)(cx.clone(), input).await
         };
-        drive(&cx.driver, work).await
+        drive(&cx.driver, IN_AGENT.scope((), work)).await
     }
 
     /// Queues the run `id` without driving it.
@@ -226,8 +233,10 @@ impl Runtime {
         agent: &Agent<'_, F>,
         input: I,
     ) -> Result<Run> {
-        let (id, input) = (self.client.run_id(id)?, codec::encode(&input, &self.client.options().limits)?);
-        self.client.execute(agent.start(id.clone(), input)).await?;
+        let (id, limits) = (self.client.run_id(id)?, &self.client.options().limits);
+        let (start, loosely) =
+            (Start::of(id.clone(), agent.task(codec::encode(&input, limits)?)), defaults::marked(&input, limits));
+        starting(start, loosely, |start| self.client.execute(start)).await?;
         Ok(Run { client: self.client.clone(), id })
     }
 
@@ -245,6 +254,19 @@ impl Runtime {
     /// The newest runs, up to `limit` of them, and only those with `status` if one is given.
     pub async fn list(&self, status: Option<Status>, limit: usize) -> Result<Vec<RunSummary>> {
         self.client.list(status, limit).await
+    }
+}
+
+/// Asks for a run. If that exists with another input, asks again with the input's defaults marked, since its type may
+/// only have gained fields.
+async fn starting<T, F: Future<Output = Result<T>>>(
+    start: Start,
+    loosely: Option<Value>,
+    ask: impl Fn(Start) -> F,
+) -> Result<T> {
+    match (ask(start.clone()).await, loosely) {
+        (Err(Error::Conflict(_)), Some(input)) => ask(Start { input, ..start }).await,
+        (reply, _) => reply,
     }
 }
 

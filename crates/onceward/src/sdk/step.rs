@@ -8,7 +8,7 @@ use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::is_executing;
+use super::context::{is_executing, qualified_name};
 use super::{Context, Fault};
 use crate::driver::{Action, Policy, Tolls};
 
@@ -37,6 +37,11 @@ impl Context {
             pairing: Pairing::Exact,
             tolls: Tolls::default(),
         }
+    }
+
+    /// One of Onceward's own steps.
+    pub(super) fn builtin<'a, A>(&'a self, name: &'a str, args: A) -> Step<'a, A> {
+        Step { tolls: Tolls::builtin(), ..self.step(name, args) }
     }
 }
 
@@ -82,7 +87,7 @@ impl<A: Serialize + Clone> Step<'_, A> {
     }
 
     /// Returns the recorded outcome, calling `function` to get one if there is none.
-    pub async fn run<T, F>(self, mut function: impl FnMut(A) -> F) -> Result<T>
+    pub async fn run<T, F>(mut self, mut function: impl FnMut(A) -> F) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T, Fault>>,
@@ -90,6 +95,7 @@ impl<A: Serialize + Clone> Step<'_, A> {
         if is_executing() {
             return function(self.args).await.map_err(Fault::unrecorded);
         }
+        self.tolls.qualified = qualified_name(&function).filter(|_| !self.tolls.is_builtin);
         let pending = self.cx.open_with(self.name, &self.args, self.pairing, Policy::Step(self.policy), self.tolls)?;
         let mut action = pending.call.start().await?;
         loop {

@@ -103,7 +103,7 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
                 LoopAt::Reconcile(now) => (now, reconcile.as_ref()),
             };
             let state = match upgrade.as_ref().filter(|_| now.version < version) {
-                Some(upgrade) => now.state.plain().and_then(|old| checked(&upgrade(old, now.version)?)),
+                Some(upgrade) => now.state.revealed().and_then(|old| checked(&upgrade(old, now.version)?)),
                 None => Ok(now.state),
             };
             if let (Ok(state), Some(read)) = (&state, read) {

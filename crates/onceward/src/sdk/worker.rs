@@ -31,7 +31,7 @@ impl Worker {
         Self { runtime, spec: WorkerSpec::default(), roster: Roster::default(), log: Box::new(log) }
     }
 
-    /// Takes the runs of `agent` from its queue. Of several functions under one name, the last is called for all.
+    /// Takes the runs of `agent` from its queue. A worker with two functions under one name refuses to run.
     pub fn agent<I, O, F, R>(mut self, agent: Agent<'_, F>) -> Self
     where
         I: DeserializeOwned + Send + 'static,
@@ -83,6 +83,7 @@ impl Worker {
 
     /// Works until `stop` is ready, and then drains. It installs no signal handlers.
     pub async fn run_until(self, stop: impl Future) -> Result<()> {
+        self.roster.check()?;
         let worker = driver::Worker::start(self.runtime.client(), self.spec).await?;
         let stop = async {
             stop.await;

@@ -1,5 +1,6 @@
 //! The Rust SDK, on a real store.
 
+mod deploys;
 mod people;
 mod runs;
 mod swarms;

@@ -13,19 +13,19 @@ use tokio::sync::Notify;
 
 /// What happened outside the store.
 #[derive(Clone, Default)]
-struct World {
+pub(crate) struct World {
     events: Arc<Mutex<Vec<String>>>,
     interrupt: Arc<Notify>,
 }
 
 impl World {
-    fn note(&self, event: impl ToString) -> usize {
+    pub(crate) fn note(&self, event: impl ToString) -> usize {
         let mut events = self.events.lock();
         events.push(event.to_string());
         events.len()
     }
 
-    fn events(&self) -> Vec<String> {
+    pub(crate) fn events(&self) -> Vec<String> {
         self.events.lock().clone()
     }
 
@@ -39,14 +39,14 @@ impl World {
     }
 }
 
-struct Bench {
-    runtime: Runtime,
-    world: World,
+pub(crate) struct Bench {
+    pub(crate) runtime: Runtime,
+    pub(crate) world: World,
     _folder: TempDir,
 }
 
 impl Bench {
-    async fn new() -> Self {
+    pub(crate) async fn new() -> Self {
         let folder = TempDir::new().expect("there is a temporary folder");
         let mut options = Options::new(folder.path().join("store").to_str()).expect("the options are valid");
         options.grace = Duration::from_millis(300);
@@ -58,7 +58,7 @@ impl Bench {
     }
 
     /// Runs the agent until it ends, or until it stops itself.
-    async fn run<T, F>(&self, agent: impl Fn(Context, World) -> F) -> Result<T>
+    pub(crate) async fn run<T, F>(&self, agent: impl Fn(Context, World) -> F) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T>>,
@@ -84,7 +84,7 @@ fn io_error() -> std::io::Error {
     std::io::ErrorKind::TimedOut.into()
 }
 
-fn wait_kinds<T>(result: Result<T>) -> Vec<WaitKind> {
+pub(crate) fn wait_kinds<T>(result: Result<T>) -> Vec<WaitKind> {
     if let Err(Error::Waiting { waits, .. }) = result {
         waits.iter().map(|wait| wait.kind).collect()
     } else {
