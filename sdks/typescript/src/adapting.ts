@@ -28,13 +28,19 @@ export type ToolDeclaration =
 /** By the tools' names. One that is left out is an effect. */
 export type ToolDeclarations = Readonly<Record<string, ToolDeclaration>>;
 
-/** Records one call, which `input` identifies. What `work` returns must be a value that can be recorded. */
-export type Recorder = <T>(input: unknown, work: () => T) => Promise<Awaited<T>>;
+/**
+ * Records one call, which `input` identifies. What `work` returns must be a value that can be recorded. `ignored` is
+ * what else the framework gives it, and is guarded as an ignored argument is.
+ */
+export type Recorder = <T>(input: unknown, work: () => T, ignored?: unknown) => Promise<Awaited<T>>;
 
 /** What a model is told when an approval is denied. */
 export const DENIED = "A person refused this call, and it was not made.";
 
 const doing = new AsyncLocalStorage<() => unknown>();
+
+/** One function for all, so that the recorders of several agents do not count as rivals for a name. */
+const standIn = (): unknown => doing.getStore()!();
 
 export function recorder(name: string, declaration: ToolDeclaration): Recorder {
   if (declaration === "none") return (async (_, work) => await work()) as Recorder;
@@ -43,8 +49,13 @@ export function recorder(name: string, declaration: ToolDeclaration): Recorder {
   const declare = another ? undefined : kind === "step" ? step : kind === "effect" ? effect : undefined;
   if (!declare)
     refuse(`the declaration of ${name}`, '"step", "effect", "none", { step: … } or { effect: … }', declaration);
-  const declared: (input: unknown) => Promise<unknown> = declare(name, () => doing.getStore()!(), options as object);
-  return ((input, work) => doing.run(work, declared, input)) as Recorder;
+  const { ignore = [] } = (options ?? refuse(`the options of ${name}`, "an object", options)) as StepOptions<[]>;
+  const declared: (...args: unknown[]) => Promise<unknown> = declare(name, standIn, {
+    ...(options as object),
+    ignore: [ignore, 1].flat(),
+  });
+  return ((input, work, ignored) =>
+    doing.run(work, declared, input, ...(ignored === undefined ? [] : [ignored]))) as Recorder;
 }
 
 /** An agent's tools. */
@@ -66,10 +77,10 @@ export class Tools {
   }
 
   /** `id` is the model's. It keeps parallel calls with equal input apart, and may come again later. */
-  call<T>(name: string, id: string, input: unknown, work: () => T): Promise<Awaited<T>> {
+  call<T>(name: string, id: string, input: unknown, work: () => T, ignored?: unknown): Promise<Awaited<T>> {
     const record = this.#recorders.get(name) ?? recorder(name, "effect");
     this.#recorders.set(name, record);
-    return scope(`call ${id.slice(0, 100)}`.toWellFormed(), () => record(input, work));
+    return scope(`call ${id.slice(0, 100)}`.toWellFormed(), () => record(input, work, ignored));
   }
 }
 

@@ -1,10 +1,15 @@
 /** Agents. */
 
+import { recognised, shared } from "./copies.js";
 import { type Budget, budgetText } from "./costs.js";
-import type { ErrorClass } from "./failures.js";
-import { classes } from "./invocation.js";
+import { markDefaults, unknownDefault } from "./defaults.js";
+import { Invalid } from "./errors.js";
+import { markAdded } from "./fields.js";
+import { classes, distinct, type ErrorClass, type ErrorClasses } from "./lineage.js";
 import type { Task } from "./native.js";
 import { callable, only, refuse, text } from "./options.js";
+import { noteDefinition } from "./reloads.js";
+import { Roster } from "./roster.js";
 import type { Store } from "./store.js";
 
 export interface AgentOptions {
@@ -13,7 +18,7 @@ export interface AgentOptions {
   /** What each of its runs may spend, together with its descendants. */
   readonly budget?: Budget;
   /** The classes that the error of a run which has failed is to be rebuilt as. */
-  readonly errors?: readonly ErrorClass[];
+  readonly errors?: ErrorClasses;
 }
 
 /** Any agent at all. */
@@ -24,13 +29,22 @@ export type Input<I, Rest extends unknown[] = []> = undefined extends I
   ? [input?: I, ...Partial<Rest>]
   : [input: I, ...Partial<Rest>];
 
-/** The last agent that was defined under each name, by which `run` finds children and the targets of hand-offs. */
-export const known = new Map<string, AnyAgent>();
+const roster = shared("roster", () => new Roster<AnyAgent>());
+
+/**
+ * The agent of each name, by which `run` finds children and the targets of hand-offs. A name that two have is left out.
+ */
+export const known: ReadonlyMap<string, AnyAgent> = roster.unrivalled;
+
+/** The classes that the agents called `name` list for their errors. */
+export function errorsOf(name: string): readonly ErrorClass[] {
+  return roster.named(name).flatMap((it) => it.settings.errors);
+}
 
 /** A function that a `Runtime` can run. */
 export class Agent<I, O> {
   /** @internal */
-  readonly settings: AgentOptions;
+  readonly settings: AgentOptions & { readonly errors: readonly ErrorClass[] };
 
   /** @internal */
   constructor(
@@ -39,10 +53,10 @@ export class Agent<I, O> {
     readonly body: (input: I) => O | Promise<O>,
     settings: AgentOptions,
   ) {
-    const { queue, budget, errors } = (this.settings = only("an agent", settings, ["queue", "budget", "errors"]));
+    const { queue, budget, errors } = only("an agent", settings, ["queue", "budget", "errors"]);
     if (queue !== undefined) text("a queue's name", queue);
     if (budget !== undefined) budgetText(budget);
-    classes("errors", errors);
+    this.settings = { ...settings, errors: distinct(name, classes("errors", errors)) };
   }
 
   /** The same agent, with other settings for its runs. */
@@ -50,6 +64,8 @@ export class Agent<I, O> {
     return new Agent(this.name, this.body, { ...this.settings, ...options });
   }
 }
+
+recognised(Agent, "Agent");
 
 /**
  * Makes a function runnable by a `Runtime`. On a resume it is called again from the top, so whatever could differ
@@ -61,7 +77,8 @@ export function agent<I = void, O = void>(
   options: AgentOptions = {},
 ): Agent<I, O> {
   const made = new Agent(text("an agent's name", name), callable(`the body of ${name}`, body), options);
-  known.set(name, made);
+  roster.define(made);
+  noteDefinition(made);
   return made;
 }
 
@@ -69,9 +86,31 @@ export function checked(given: AnyAgent): AnyAgent {
   return given instanceof Agent ? given : refuse("an agent", "made by agent(name, body)", given);
 }
 
-/** What a run of `agent` is asked for with. */
+/** What a run of `agent` is asked for with. Its input has the defaults that the agent will take. */
 export function task(store: Store, agent: AnyAgent, input: unknown): Task {
   const { queue, budget } = checked(agent).settings;
-  const encoded = store.encode(input, `the input of ${agent.name}`);
+  roster.noteStore(agent, store);
+  const encoded = store.encode(markDefaults(agent.body, [markAdded(input)]).args[0], `the input of ${agent.name}`);
   return { agent: agent.name, input: encoded, queue, budget: budget && budgetText(budget) };
+}
+
+/** Why a run of `agent` could do something else once a worker takes it than what is being asked for now. */
+export function riskOfQueueing(store: Store, agent: AnyAgent, input: unknown, isChild = false): string | undefined {
+  const { unknown } = markDefaults(agent.body, [input]);
+  return (
+    roster.clash(store, agent, isChild) ?? (unknown && unknownDefault(agent.name, unknown, "while the run is queued"))
+  );
+}
+
+/** The same as `task`, for a run that is left to a worker. */
+export function queuedTask(store: Store, agent: AnyAgent, input: unknown): Task {
+  const risk = riskOfQueueing(store, checked(agent), input);
+  if (risk) throw new Invalid(risk);
+  return task(store, agent, input);
+}
+
+/** Refuses to let a worker take runs for `agent` if they may be meant for another agent of its name. */
+export function refuseNamesakes(store: Store, agent: AnyAgent): void {
+  const clash = roster.clash(store, checked(agent), false);
+  if (clash) throw new Invalid(clash);
 }

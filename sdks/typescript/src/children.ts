@@ -1,9 +1,11 @@
 /** Starting, awaiting and signalling other runs, and handing this one on. */
 
-import { type Agent, type Input, known, task } from "./agent.js";
-import { answer, perform, unlessStopped } from "./call.js";
+import { type Agent, errorsOf, type Input, known, riskOfQueueing, task } from "./agent.js";
+import { perform, unlessStopped } from "./call.js";
 import { type InAgent, inAgent } from "./context.js";
-import type { ErrorClass } from "./failures.js";
+import { Invalid } from "./errors.js";
+import { answerOrDiverge, refuseUnlessRecorded } from "./invocation.js";
+import type { ErrorClass } from "./lineage.js";
 import type { Call } from "./native.js";
 import { text } from "./options.js";
 
@@ -17,26 +19,34 @@ export interface Child<T = unknown> {
 
 /** Makes a call that has no function to execute. */
 function outcome(here: InAgent, open: () => Call, errors?: readonly ErrorClass[]): Promise<unknown> {
-  return perform(here, open, async (call) => answer((await call.start()).outcome!, errors, here.drive));
+  return perform(here, open, async (call) => answerOrDiverge(call, (await call.start()).outcome!, errors, here.drive));
 }
 
 /** Starts a child, once however often this run is replayed. It runs beside this one, and shares its budgets. */
 export async function spawn<I, O>(agent: Agent<I, O>, ...[input]: NoInfer<Input<I>>): Promise<Child<O>> {
   const here = inAgent("spawn");
-  const asked = task(here.drive.store, agent, input);
-  here.drive.host.muster?.(agent);
-  return { id: (await outcome(here, () => here.drive.driver.spawn(here.place, asked))) as string, agent: agent.name };
+  const { drive, place } = here;
+  const [asked, risk] = [task(drive.store, agent, input), riskOfQueueing(drive.store, agent, input, true)];
+  if (!risk) drive.host.muster?.(agent);
+  const start = async (call: Call): Promise<unknown> => {
+    if (risk) {
+      await refuseUnlessRecorded(drive, call, risk);
+      drive.host.muster?.(known.has(agent.name) ? agent : undefined);
+    }
+    return answerOrDiverge(call, (await call.start()).outcome!, [], drive);
+  };
+  const id = await perform(here, () => drive.driver.spawn(place, asked), start, false, {
+    name: "spawn",
+    args: [input],
+  });
+  return { id: id as string, agent: agent.name };
 }
 
 /** Waits for a child's result, or throws its error. A run that has nothing else to do parks meanwhile. */
 export async function join<T>(child: Child<T>): Promise<T> {
   const [here, id] = [inAgent("join"), text("a child's id", child?.id)];
   here.drive.host.muster?.();
-  return (await outcome(
-    here,
-    () => here.drive.driver.join(here.place, id),
-    known.get(child.agent)?.settings.errors,
-  )) as T;
+  return (await outcome(here, () => here.drive.driver.join(here.place, id), errorsOf(child.agent))) as T;
 }
 
 /** Sends another run a signal, once however often this run is replayed. */
@@ -49,7 +59,11 @@ export async function signal(run: Child | string, name: string, value: unknown =
 /** Passes the run to `agent`, whose result becomes the run's. The calls so far are never replayed again. */
 export async function handoff<I>(agent: Agent<I, unknown>, ...[input]: NoInfer<Input<I>>): Promise<never> {
   const { drive } = inAgent("handoff");
-  const asked = task(drive.store, agent, input);
+  const [asked, risk] = [task(drive.store, agent, input), riskOfQueueing(drive.store, agent, input, true)];
+  if (risk) {
+    drive.abort(new Invalid(risk));
+    return new Promise(() => {});
+  }
   drive.host.introduce?.(agent);
   return drive.driver.handOff(asked).catch(unlessStopped);
 }

@@ -2,10 +2,15 @@
 
 import { perform } from "./call.js";
 import { context, type Drive, inAgent } from "./context.js";
+import { shared } from "./copies.js";
+import { withDefaults, withNamedDefaults } from "./defaults.js";
 import { Invalid } from "./errors.js";
 import { type Body, CALL_OPTIONS, type CallOptions, Definition, type Finding, type Result } from "./invocation.js";
+import { type Origin, originOfCaller } from "./namesakes.js";
 import { native } from "./native.js";
 import { callable, millis, only, refuse, text } from "./options.js";
+import { checkedSchema, jsonSchema, type Schema } from "./schema.js";
+import { sourceOf } from "./syntax.js";
 import { read } from "./values.js";
 
 export interface EffectOptions<A extends unknown[], R> extends CallOptions<A> {
@@ -17,6 +22,8 @@ export interface EffectOptions<A extends unknown[], R> extends CallOptions<A> {
   readonly once?: (...args: A) => string;
   /** Whether a person must first approve the exact arguments. */
   readonly approval?: boolean | ((...args: A) => boolean);
+  /** The schema of its result. What a person gives when settling a doubt must fit this. */
+  readonly returns?: Schema<unknown>;
   /** Takes the effect back in a revert. It runs as an effect, and may be one. */
   readonly undo?: (result: R, ...args: A) => unknown;
 }
@@ -40,9 +47,24 @@ export function unknown(): Finding<never> {
 
 type Undo = (...args: unknown[]) => unknown;
 
-const effects = new WeakSet<object>();
-/** A revert comes before the agent, so it finds an undo by the effect's name, and tells namesakes by their source. */
-const undos = new Map<string, Map<string, Undo>>();
+interface Undoing extends Origin {
+  readonly given: object;
+  /** The text of the effect and of its undo. */
+  readonly source: string;
+  readonly guarded: Undo;
+}
+
+const effects = shared("effects", () => new WeakSet<object>());
+/** A revert comes before the agent, so it finds an undo by the effect's name. It refuses a name that has several. */
+const undos = shared("undos", () => new Map<string, Undoing[]>());
+
+/** Whether `later` is the same undo as `earlier`: reloaded, or defined again for another run or request. */
+function replaces(later: Undoing, earlier: Undoing): boolean {
+  if (later.given === earlier.given) return true;
+  if (later.file !== earlier.file) return false;
+  if (later.version !== earlier.version) return true;
+  return later.source === earlier.source && (later.moment !== earlier.moment || context.getStore() !== undefined);
+}
 
 /**
  * Guards a function that changes the world, such as a payment or an email.
@@ -55,25 +77,28 @@ export function effect<F extends Body>(
   body: F,
   options: EffectOptions<Parameters<F>, Result<F>> = {},
 ): (...args: Parameters<F>) => Promise<Result<F>> {
-  const names = ["keyed", "lookup", "once", "approval", "undo"] as const;
-  const { keyed, lookup, once, approval = false, undo } = only("an effect", options, [...CALL_OPTIONS, ...names]);
+  const names = [...CALL_OPTIONS, "keyed", "lookup", "once", "approval", "returns", "undo"] as const;
+  const { keyed, lookup, once, approval = false, returns, undo } = only("an effect", options, names);
   for (const [option, given] of Object.entries({ lookup, once, undo }))
     if (given !== undefined) callable(option, given);
   if (typeof approval !== "boolean") callable("approval", approval);
+  if (returns !== undefined) checkedSchema(returns, `the result of ${name}`);
   const declared = { kind: "effect", keyed: millis("keyed", keyed, 1), lookup: !!lookup, undoable: !!undo } as const;
-  const definition = new Definition(name, body, options, declared);
-  definition.lookup = lookup;
+  const definition = new Definition(name, body, options, declared, { lookup, returns, mayAsk: approval !== false });
   if (undo) {
     const guarded = (effects.has(undo) ? undo : effect(`undo ${name}`, undo)) as Undo;
-    undos.set(name, (undos.get(name) ?? new Map<string, Undo>()).set(`${String(body)} ${String(undo)}`, guarded));
+    const latest = { ...originOfCaller(), given: undo, source: `${sourceOf(body)} ${sourceOf(undo)}`, guarded };
+    undos.set(name, [latest, ...(undos.get(name) ?? []).filter((it) => !replaces(latest, it))]);
   }
-  const guarded = async (...args: Parameters<F>): Promise<Result<F>> => {
+  const guarded = async function (this: unknown, ...args: Parameters<F>): Promise<Result<F>> {
     const here = inAgent(name);
-    const key = once && text(`the once key of ${name}`, once(...args));
+    const key = once && text(`the once key of ${name}`, once.apply(this, withNamedDefaults(body, args, once)));
     if (key === "") throw new Invalid(`the once key of ${name} is empty`);
-    const asks = typeof approval === "function" ? approval(...args) : approval;
+    const asks = typeof approval === "function" ? approval.apply(this, withDefaults(body, args)) : approval;
     if (typeof asks !== "boolean") refuse(`the approval of ${name}`, "true or false", asks);
-    return (await definition.call(here, args, key || asks ? { once: key, approval: asks } : undefined)) as Result<F>;
+    const schema = returns && jsonSchema(here.drive.store, returns, `the result of ${name}`);
+    const more = key || asks || schema ? { once: key, approval: asks, returns: schema } : undefined;
+    return (await definition.call(here, this, args, more)) as Result<F>;
   };
   effects.add(guarded);
   return guarded;
@@ -81,10 +106,10 @@ export function effect<F extends Body>(
 
 export async function undoAll(drive: Drive): Promise<void> {
   for (const { place, name, args, outcome } of drive.driver.undos()) {
-    const [undo, rival] = undos.get(name)?.values() ?? [];
+    const [undo, rival] = undos.get(name) ?? [];
     const given = read(args);
     if (undo && !rival && Array.isArray(given)) {
-      await context.run({ drive, place }, undo, read(outcome.result ?? "null"), ...(given as unknown[]));
+      await context.run({ drive, place }, undo.guarded, read(outcome.result ?? "null"), ...(given as unknown[]));
     } else {
       const why = rival ? "two effects have that name" : "no effect of that name has an undo";
       const open = () => drive.driver.call(place, new native.Terms({ kind: "effect" }), name, "[]");

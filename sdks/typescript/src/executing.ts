@@ -6,9 +6,9 @@ import { Invalid } from "./errors.js";
 import { refusal } from "./failures.js";
 import { Unpriced } from "./invocation.js";
 import { amount, only } from "./options.js";
-import { step } from "./step.js";
+import { builtin } from "./step.js";
 
-const emitOnce = step("onceward.emit", (value: unknown): Promise<void> => emit(value));
+const emitOnce = builtin("emit", (value: unknown): Promise<void> => emit(value));
 
 /**
  * Adds a chunk to the run's stream, such as a token of a reply.

@@ -1,12 +1,20 @@
 /** One call of a step or an effect: executing its function, and asking its lookup, until there is an outcome. */
 
 import { answer, perform } from "./call.js";
-import { context, type InAgent, InCall } from "./context.js";
+import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
+import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
 import { Invalid, Retry, Stopped } from "./errors.js";
-import { encodeError, type ErrorClass, refusal } from "./failures.js";
-import { type Call, type Declared, native, type Next, type Op, type Terms } from "./native.js";
+import { encodeError, refusal } from "./failures.js";
+import { markAdded } from "./fields.js";
+import { watch } from "./ignored.js";
+import { classes, distinct, type ErrorClass, type ErrorClasses, isErrorClass, Unidentified } from "./lineage.js";
+import { hasRival, tick } from "./namesakes.js";
+import { type Call, type Declared, native, type Next, type Op, type Outcome, type Terms } from "./native.js";
 import { callable, count, millis, only, refuse, text } from "./options.js";
+import { type Schema, validate } from "./schema.js";
+import { signatureOf } from "./syntax.js";
+import { holdsOpenTransaction } from "./transactions.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
 export interface Breaker {
@@ -23,19 +31,23 @@ export interface CallOptions<A extends unknown[]> {
   readonly retries?: number;
   /** The first pause between attempts, which then doubles. Half a second by default. */
   readonly backoff?: number;
-  /** When `abortSignal()` aborts. A step is then left behind, and an effect, which gets a minute by default, is awaited. */
+  /**
+   * When `abortSignal()` aborts. A step is then left behind, and an effect, which gets a minute by default, is awaited.
+   */
   readonly timeout?: number;
   /** Errors that end the call at once, and for an effect mean that nothing happened: classes, or a test. */
-  readonly fails?: readonly ErrorClass[] | ((error: unknown) => boolean);
+  readonly fails?: ErrorClasses | ((error: unknown) => boolean);
   /** Other classes that its errors are to be rebuilt as, so that `instanceof` finds them. */
-  readonly errors?: readonly ErrorClass[];
+  readonly errors?: ErrorClasses;
   /** The positions of arguments that are neither compared nor stored, such as a client or a credential. */
   readonly ignore?: readonly number[];
   /** The most that one attempt may cost, which is reserved first. */
   readonly cost?: Budget | Dollars | ((...args: A) => Budget | Dollars);
   /** The dependency that it uses, or that one's name. */
   readonly breaker?: Breaker | string;
-  /** How often it may be called with the same arguments, with no wait between, before its run is held. 100 by default. */
+  /**
+   * How often it may be called with the same arguments, with no wait between, before its run is held. 100 by default.
+   */
   readonly maxRepeats?: number;
 }
 
@@ -64,11 +76,12 @@ export type Finding<T = unknown> =
 /** Marks an error after which a step is not worth a retry, and cannot be recorded as having returned. */
 export class Unpriced extends Invalid {}
 
-export function classes(option: string, given: readonly ErrorClass[] = []): readonly ErrorClass[] {
-  const isClass = (it: unknown): boolean => typeof it === "function" && (it === Error || it.prototype instanceof Error);
-  return Array.isArray(given) && given.every(isClass)
-    ? (given as ErrorClass[])
-    : refuse(option, "an array of classes of errors", given);
+/** What only an effect declares, and its calls need. */
+export interface Guards<A extends unknown[]> {
+  readonly lookup?: ((key: string, ...args: A) => unknown) | undefined;
+  readonly returns?: Schema<unknown> | undefined;
+  /** Whether it has an approval, or a rule that may ask for one. */
+  readonly mayAsk?: boolean;
 }
 
 /** A function, with what was declared about it. */
@@ -76,7 +89,8 @@ export class Definition<A extends unknown[]> {
   readonly errors: readonly ErrorClass[];
   readonly fails: (error: unknown) => boolean;
   readonly timeout: number | undefined;
-  lookup: ((key: string, ...args: A) => unknown) | undefined;
+  readonly isEffect: boolean;
+  readonly defined = tick();
   readonly #declared: Declared;
   readonly #terms: Terms;
 
@@ -85,14 +99,16 @@ export class Definition<A extends unknown[]> {
     readonly body: (...args: A) => unknown,
     readonly options: CallOptions<A>,
     declared: Declared,
+    readonly guards: Guards<A> = {},
   ) {
     text("the name of a step or an effect", name);
     callable(`the body of ${name}`, body);
     const { fails, cost, ignore = [], maxRepeats } = options;
-    const isTest = typeof fails === "function" && !(fails.prototype instanceof Error || (fails as unknown) === Error);
-    const failing = isTest ? [] : classes("fails", fails as ErrorClass[]);
+    const isTest = typeof fails === "function" && !isErrorClass(fails);
+    const failing = isTest ? [] : classes("fails", fails as ErrorClasses);
     this.fails = isTest ? fails : (error) => failing.some((it) => error instanceof it);
-    this.errors = [...failing, ...classes("errors", options.errors)];
+    this.errors = distinct(name, [...failing, ...classes("errors", options.errors)]);
+    this.isEffect = declared.kind === "effect";
     if (!Array.isArray(ignore) || !ignore.every((it: number) => Number.isInteger(it) && it >= 0))
       refuse("ignore", "an array of positions", ignore);
     const breaker = typeof options.breaker === "string" ? { name: options.breaker } : options.breaker;
@@ -114,14 +130,17 @@ export class Definition<A extends unknown[]> {
     this.timeout = this.#terms.timeout ?? this.#declared.timeout;
   }
 
-  /** `more` is what is declared about this call alone. */
-  call(here: InAgent, args: A, more?: Partial<Declared>): Promise<unknown> {
+  /** `receiver` is the object that it is called on, and `more` is what is declared about this call alone. */
+  call(here: InAgent, receiver: unknown, args: A, more?: Partial<Declared>): Promise<unknown> {
     const { cost } = this.options;
-    if (typeof cost === "function") more = { ...more, cost: budgetText(cost(...args)) };
+    if (typeof cost === "function") {
+      more = { ...more, cost: budgetText(cost.apply(receiver, withDefaults(this.body, args))) };
+    }
     const terms = more ? new native.Terms({ ...this.#declared, ...more }) : this.#terms;
-    const invocation = new Invocation(this, here, args);
+    const invocation = new Invocation(this, here, receiver, args);
     const open = (): Call => here.drive.driver.call(here.place, terms, this.name, invocation.encoded);
-    return perform(here, open, (call) => invocation.run(call), this.#declared.kind === "effect");
+    const subject = { name: this.name, args: invocation.compared };
+    return perform(here, open, (call) => invocation.run(call), this.isEffect, subject);
   }
 }
 
@@ -129,12 +148,49 @@ export function changedInPlace(name: string): string {
   return `an argument changed while ${name} ran, which would not happen on a replay; work on a copy of it`;
 }
 
-/** Whether `value` no longer encodes as `before`. */
-export function hasChanged(here: InAgent, value: unknown, before: string): boolean {
+function changedUnderIgnore(name: string): string {
+  return (
+    `data in an ignored argument changed while ${name} ran, which would not happen on a replay; return the change as ` +
+    `its result or, if the agent never reads that data, let ${name} reach it by closure`
+  );
+}
+
+function inTransaction(name: string): string {
+  return (
+    `${name} has a database connection whose transaction is open, so a wait or a crash could roll back what it writes ` +
+    "after that was recorded as done; begin and commit the transaction inside one effect"
+  );
+}
+
+/** Whether what `value` gives no longer encodes as `before`. */
+export function hasChanged(here: InAgent, value: () => unknown, before: string): boolean {
   try {
-    return here.drive.store.encode(value, "") !== before;
+    return here.drive.store.encode(value(), "") !== before;
   } catch {
     return true;
+  }
+}
+
+/** Stops the run for a fault in its code, unless the call has its outcome already, as it may in an older run. */
+export async function refuseUnlessRecorded(drive: Drive, call: Call, why: string): Promise<void> {
+  if (await call.hasOutcome()) return;
+  drive.abort(new Invalid(why));
+  throw new Stopped();
+}
+
+/** As `answer`, but the run diverges if the class of a recorded error is in doubt. */
+export function answerOrDiverge(
+  call: Call,
+  outcome: Outcome,
+  errors: readonly ErrorClass[] | undefined,
+  drive: Drive,
+  original?: unknown,
+): unknown {
+  try {
+    return answer(outcome, errors, drive, original);
+  } catch (error) {
+    if (error instanceof Unidentified) return call.diverge(error.message);
+    throw error;
   }
 }
 
@@ -143,20 +199,29 @@ const LONGEST_TIMER = 2 ** 31 - 1;
 
 class Invocation<A extends unknown[]> {
   readonly encoded: string;
-  readonly #recorded: unknown[];
+  /** The arguments without the ignored ones. */
+  readonly compared: unknown[];
+  readonly #ignored: unknown[];
+  /** The object that it was called on, if the body uses that. */
+  readonly #owner: unknown;
+  /** A parameter that was left out, and whose default cannot be recorded. */
+  #unknownDefault: string | undefined;
   #original: unknown;
 
   constructor(
     readonly definition: Definition<A>,
     readonly here: InAgent,
+    readonly receiver: unknown,
     readonly args: A,
   ) {
-    const { ignore } = definition.options;
-    this.#recorded = args.map((it, at) => (ignore?.includes(at) ? undefined : it));
-    // So that a new parameter with a default changes nothing.
-    this.#recorded.length = this.#recorded.findLastIndex((it) => it !== undefined) + 1;
+    const { ignore = [] } = definition.options;
+    this.#ignored = ignore.map((at) => args[at]);
+    this.#owner = receiver !== undefined && signatureOf(definition.body).usesThis ? receiver : undefined;
+    this.compared = args.map((it, at) => (ignore.includes(at) ? undefined : it));
+    // So that a new optional parameter changes nothing.
+    this.compared.length = this.compared.findLastIndex((it) => it !== undefined) + 1;
     try {
-      this.encoded = here.drive.store.encode(this.#recorded, `the arguments of ${definition.name}`);
+      this.encoded = here.drive.store.encode(this.#recorded(), `the arguments of ${definition.name}`);
     } catch (error) {
       throw new Invalid(
         `${refusal(error)}. An argument that is not data, such as a client, can be left out with ignore`,
@@ -164,10 +229,46 @@ class Invocation<A extends unknown[]> {
     }
   }
 
+  /** The arguments as they go on record. An effect's include the defaults that it will take. */
+  #recorded(): unknown[] {
+    const [{ body, isEffect, options }, given] = [this.definition, markAdded(this.compared)];
+    if (!isEffect) return given;
+    const { args, unknown } = markDefaults(body, given, options.ignore);
+    this.#unknownDefault = unknown;
+    return args;
+  }
+
   async run(call: Call): Promise<unknown> {
+    const [{ drive }, { name, errors, guards }] = [this.here, this.definition];
+    const fault = this.#fault();
+    if (fault) await refuseUnlessRecorded(drive, call, fault);
+    // The agent gets this error, so that its own code rolls the transaction back.
+    if (this.#isInTransaction() && !(await call.hasOutcome())) throw new Invalid(inTransaction(name));
     let next = await call.start();
     while (!next.outcome) next = await (next.lookup ? this.#lookUp(call, next.lookup) : this.#execute(call, next.key));
-    return answer(next.outcome, this.definition.errors, this.here.drive, this.#original);
+    const result = answerOrDiverge(call, next.outcome, errors, drive, this.#original);
+    if (!next.byHand || !guards.returns || next.outcome.error) return result;
+    // The engine has checked only what a JSON Schema can say.
+    return validate(guards.returns, result, `the result that was given for ${name}`).catch((error: unknown) =>
+      call.diverge(`${refusal(error)}; settle it again`),
+    );
+  }
+
+  /** What in the program would let a deploy change the meaning of this call. */
+  #fault(): string | undefined {
+    const { name, body, defined, guards, isEffect } = this.definition;
+    if (hasRival(this.here.place, `${isEffect} ${name} ${this.encoded}`, { body, defined, receiver: this.#owner })) {
+      return (
+        `two functions or objects have made the call ${name} with the same arguments, so a deploy that reordered ` +
+        "them would swap their results; give the one that was called later another name, or call it in a scope"
+      );
+    }
+    if (!guards.mayAsk || !this.#unknownDefault) return undefined;
+    return `${unknownDefault(name, this.#unknownDefault, "after its approval")}. If it is not data, list it in ignore`;
+  }
+
+  #isInTransaction(): boolean {
+    return this.definition.isEffect && holdsOpenTransaction([...this.#ignored, this.#owner]);
   }
 
   /** Calls `body` inside `where`. Unless it `mustEnd`, it is left behind when its signal aborts. */
@@ -210,17 +311,24 @@ class Invocation<A extends unknown[]> {
       drive.abort(refused);
       return call.retry(encodeError(drive.store, refused), 0);
     }
+    const hasIgnoredChanged = watch(this.#ignored);
     try {
-      result = await this.#attempt(new InCall(drive, name, key, call), () => body(...this.args), key !== undefined);
+      const where = new InCall(drive, name, key, call);
+      result = await this.#attempt(where, () => body.apply(this.receiver, this.args), key !== undefined);
     } catch (error) {
       [this.#original, threw] = [error, true];
     }
     // A step that was cut short has not failed. The next drive executes it again.
     if (threw && key === undefined && drive.ending.given) throw new Stopped();
-    if (this.#hasChanged()) {
-      if (key === undefined) return call.unrecordable(changedInPlace(name));
+    const change = this.#hasChanged() ? changedInPlace(name) : hasIgnoredChanged() && changedUnderIgnore(name);
+    if (change) {
+      if (key === undefined) return call.unrecordable(change);
       // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
-      drive.abort(new Invalid(`${changedInPlace(name)}. Its outcome is on record; the run can go on`));
+      drive.abort(new Invalid(`${change}. Its outcome is on record; the run can go on`));
+    }
+    // It has begun a transaction and left it open, so whether it happens is not yet known.
+    if (!threw && this.#isInTransaction()) {
+      return call.raised(encodeError(drive.store, new Invalid(inTransaction(name))), false);
     }
     if (this.#original instanceof Unpriced && key === undefined) return call.unrecordable(this.#original.message);
     if (threw) return this.#threw(call, this.#original);
@@ -234,11 +342,13 @@ class Invocation<A extends unknown[]> {
   }
 
   #hasChanged(): boolean {
-    return this.#recorded.some((it) => typeof it === "object") && hasChanged(this.here, this.#recorded, this.encoded);
+    const canChange = this.compared.some((it) => typeof it === "object");
+    return canChange && hasChanged(this.here, () => this.#recorded(), this.encoded);
   }
 
   #threw(call: Call, error: unknown): Op<Next> {
-    const failure = encodeError(this.here.drive.store, error);
+    const thrower = { listed: this.definition.errors, ignored: [...this.#ignored, this.#owner] };
+    const failure = encodeError(this.here.drive.store, error, [], thrower);
     let [isDeclared, after]: [boolean, number | undefined] = [false, undefined];
     try {
       if (error instanceof Retry) after = millis("Retry's after", error.after);
@@ -251,12 +361,12 @@ class Invocation<A extends unknown[]> {
   }
 
   async #lookUp(call: Call, key: string): Promise<Next> {
-    const [{ drive }, { name, lookup }] = [this.here, this.definition];
+    const [{ drive }, { name, body, guards }] = [this.here, this.definition];
     let [isSure, result]: [boolean, string | undefined] = [false, undefined];
     try {
       const found = (await this.#attempt(
         new InCall(drive, name, key),
-        () => lookup?.(key, ...this.args),
+        () => guards.lookup?.call(this.receiver, key, ...withDefaults(body, this.args)),
         false,
       )) as Finding;
       if (typeof found !== "object" || found === null || !("happened" in found)) {
@@ -269,5 +379,14 @@ class Invocation<A extends unknown[]> {
       drive.host.log(`the lookup of ${name} could not tell what happened`, trouble);
     }
     return call.lookedUp(isSure, result);
+  }
+}
+
+declare module "./native.js" {
+  interface Call {
+    hasOutcome(): Op<boolean>;
+  }
+  interface Next {
+    byHand?: boolean;
   }
 }

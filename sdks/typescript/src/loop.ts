@@ -4,9 +4,10 @@ import { answer, perform } from "./call.js";
 import { context, type InAgent, inAgent, InCall } from "./context.js";
 import { Invalid, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
+import { adoptAdded, markAdded, markWrittenDefaults } from "./fields.js";
 import { type Call, type Loop, native, type Next, type Turn } from "./native.js";
 import { callable, choice, count, millis, only, text } from "./options.js";
-import { jsonSchema, type Schema, validate } from "./schema.js";
+import { completed, jsonSchema, parseAtOnce, type Schema } from "./schema.js";
 import { read } from "./values.js";
 
 /** What a turn returns to end its loop. */
@@ -29,7 +30,7 @@ type ResultOf<R> = R extends Done<infer T> ? T : never;
 export interface LoopOptions<S> {
   /** What the loop is recorded as: "loop" by default. */
   readonly name?: string;
-  /** A state that breaks this throws `Invalid` and is never stored. It checks states, and does not change them. */
+  /** A state that breaks this throws `Invalid` and is never stored. Missing fields get its defaults. */
   readonly schema?: Schema<unknown>;
   /** The version of the state. Raise it when a deploy changes the state's shape or its first value. */
   readonly version?: number;
@@ -59,7 +60,7 @@ export async function loop<S, R extends S | Done<unknown>>(
 ): Promise<ResultOf<R>> {
   const here = inAgent("loop");
   const turns = new Turns(here, callable("a turn", turn), options);
-  const first = here.drive.store.encode(state, turns.what);
+  const first = turns.first(state);
   // Nothing is awaited before the call is open, or its place among its siblings would depend on the schema.
   const terms = new native.Terms({ kind: "loop", upgradeTo: options.upgrade && turns.loop.version });
   const checked = options.schema?.["~standard"].validate(read(first));
@@ -100,10 +101,29 @@ class Turns<S> {
     if (this.loop.pauses && !reconcile) throw new Invalid('onDiscrepancy can be "park" only with a reconcile');
   }
 
+  /** The text of the first state. Fields that hold their defaults are marked, as its record may be older than they. */
+  first(state: unknown): string {
+    const [{ store }, { schema }] = [this.here.drive, this.options];
+    const encoded = store.encode(markAdded(state), this.what);
+    if (!schema) return encoded;
+    const whole = read(encoded);
+    adoptAdded(whole, parseAtOnce(schema, read(encoded)));
+    if (parseAtOnce(schema, whole) === undefined) return encoded;
+    return this.#encoded(markWrittenDefaults(whole, (it) => parseAtOnce(schema, it))) ?? encoded;
+  }
+
   async write(state: unknown): Promise<string> {
-    const encoded = this.here.drive.store.encode(state, this.what);
-    if (this.options.schema) await validate(this.options.schema, read(encoded), this.what);
-    return encoded;
+    const [encoded, { schema }] = [this.here.drive.store.encode(state, this.what), this.options];
+    return (schema && this.#encoded(await completed(schema, encoded, this.what))) ?? encoded;
+  }
+
+  /** A schema's transform may add what cannot be recorded. The state then stays as it was given. */
+  #encoded(state: unknown): string | undefined {
+    try {
+      return this.here.drive.store.encode(state, this.what);
+    } catch {
+      return undefined;
+    }
   }
 
   async take(call: Call): Promise<unknown> {
@@ -115,6 +135,7 @@ class Turns<S> {
         continue;
       }
       isTrusted = true;
+      this.here.drive.seen.given(state);
       const flow = await context.run({ ...this.here, place: next.turn.place }, this.turn, state);
       if (flow === undefined && state !== undefined) {
         throw new Invalid(`a turn of ${this.name} returned nothing; return the next state, or done(result)`);
@@ -130,7 +151,7 @@ class Turns<S> {
     const { upgrade, schema } = this.options;
     if (upgrade && version < this.loop.version) return read(await this.write(await upgrade(read(state), version))) as S;
     try {
-      if (schema && (byHand || !isTrusted)) await validate(schema, read(state), this.what);
+      if (schema && (byHand || !isTrusted)) return (await completed(schema, state, this.what)) as S;
     } catch (error) {
       const advice = byHand
         ? "edit it again"

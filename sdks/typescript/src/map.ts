@@ -3,6 +3,7 @@
 import { perform } from "./call.js";
 import { Cancellation, context, type InAgent, inAgent } from "./context.js";
 import { Invalid, Stopped, Withdrawn } from "./errors.js";
+import { markAdded } from "./fields.js";
 import { changedInPlace, hasChanged } from "./invocation.js";
 import { type Call, native, type Place } from "./native.js";
 import { callable, count, only, refuse, text } from "./options.js";
@@ -53,11 +54,11 @@ export async function map<I, T>(
   count("limit", limit, 1);
   if (typeof items?.[Symbol.iterator] !== "function") refuse("a map's items", "an array, or other iterable", items);
   const [{ store, driver, causes }, all] = [here.drive, [...items]];
-  const encoded = store.encode(all, `the items of ${text("a map's name", name)}`);
+  const encoded = store.encode(markAdded(all), `the items of ${text("a map's name", name)}`);
   const resultOf = async (item: I): Promise<unknown> => {
     const before = typeof item === "object" && store.encode(item, "the item");
     const result = await body(item);
-    if (before && hasChanged(here, item, before)) throw new Invalid(changedInPlace(name));
+    if (before && hasChanged(here, () => item, before)) throw new Invalid(changedInPlace(name));
     return result;
   };
   const open = (): Call => driver.call(here.place, new native.Terms({ kind: "map" }), name, encoded);
@@ -65,7 +66,8 @@ export async function map<I, T>(
     const endings = new Array<Ending>(all.length);
     for (const { index, result } of await call.openMap(all.length, limit)) endings[index] = { result };
     const running = await startAll(call, async (index, place) => {
-      endings[index] = await ending({ ...here, place }, name, () => resultOf(all[index]!));
+      const at = { ...here, place, isTied: false, isItem: all.length > 1 };
+      endings[index] = await ending(at, name, () => resultOf(all[index]!));
       await call.endItem(index, endings[index].result);
     });
     await Promise.all(running);

@@ -4,19 +4,19 @@ import { randomUUID } from "node:crypto";
 import { unlessStopped } from "./call.js";
 import { context, inAgent } from "./context.js";
 import { only, text } from "./options.js";
-import { step } from "./step.js";
+import { builtin } from "./step.js";
 
 /** The time, recorded. */
-export const now: () => Promise<Date> = step("onceward.now", () => new Date(context.getStore()!.drive.driver.now()));
+export const now: () => Promise<Date> = builtin("now", () => new Date(context.getStore()!.drive.driver.now()));
 
 /** A random UUID, recorded. */
-export const uuid: () => Promise<string> = step("onceward.uuid", () => randomUUID());
+export const uuid: () => Promise<string> = builtin("uuid", () => randomUUID());
 
 /** A random number from 0 up to 1, recorded. */
-export const random: () => Promise<number> = step("onceward.random", () => Math.random());
+export const random: () => Promise<number> = builtin("random", () => Math.random());
 
 /** The id of the run, recorded. A fork that comes after this call is given its parent's. */
-export const runId: () => Promise<string> = step("onceward.run_id", () => context.getStore()!.drive.driver.run);
+export const runId: () => Promise<string> = builtin("run_id", () => context.getStore()!.drive.driver.run);
 
 /**
  * Has `folder` snapshotted with each outcome and checkpoint, and returns where the run is to work.

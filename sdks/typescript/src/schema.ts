@@ -2,8 +2,10 @@
 
 import type { StandardJSONSchemaV1, StandardSchemaV1 } from "@standard-schema/spec";
 import { Invalid } from "./errors.js";
+import { adoptAdded, noteAdded } from "./fields.js";
 import { refuse } from "./options.js";
 import type { Store } from "./store.js";
+import { read } from "./values.js";
 
 /** A schema of Zod, Valibot or the like. */
 export type Schema<T> = StandardSchemaV1<unknown, T>;
@@ -13,9 +15,7 @@ const converted = new WeakMap<object, string>();
 /** The JSON Schema by which the engine checks what people give. It allows anything if the library offers none. */
 export function jsonSchema(store: Store, schema: Schema<unknown> | undefined, what: string): string {
   if (schema === undefined) return "{}";
-  if (typeof schema?.["~standard"]?.validate !== "function")
-    refuse(`the schema of ${what}`, "a Standard Schema", schema);
-  if (!converted.has(schema)) {
+  if (!converted.has(checkedSchema(schema, what))) {
     const offered = (schema["~standard"] as Partial<StandardJSONSchemaV1.Props>).jsonSchema;
     try {
       // Zod would refuse a whole schema for one Date in it.
@@ -28,10 +28,36 @@ export function jsonSchema(store: Store, schema: Schema<unknown> | undefined, wh
   return converted.get(schema)!;
 }
 
+export function checkedSchema<T>(schema: Schema<T>, what: string): Schema<T> {
+  const isStandard = typeof schema?.["~standard"]?.validate === "function";
+  return isStandard ? schema : refuse(`the schema of ${what}`, "a Standard Schema", schema);
+}
+
+/** What `schema` makes of `value`, if it accepts that without any waiting. */
+export function parseAtOnce(schema: Schema<unknown>, value: unknown): unknown {
+  const result = schema["~standard"].validate(value);
+  if (result instanceof Promise) return void result.catch(() => {});
+  return result.issues ? undefined : result.value;
+}
+
+/**
+ * The state that `text` encodes, with the defaults that `schema` has for its missing fields. Nothing else of what the
+ * schema makes of it is used. Throws `Invalid` if the state does not fit.
+ */
+export async function completed(schema: Schema<unknown>, text: string, what: string): Promise<unknown> {
+  const state = read(text);
+  if (!adoptAdded(state, await validate(schema, read(text), what))) return state;
+  // A transform may add fields that the schema itself would not accept.
+  return (await schema["~standard"].validate(state)).issues ? read(text) : state;
+}
+
 /** What `schema` makes of `value`. Throws `Invalid`, with the path of the first fault. */
 export async function validate<T>(schema: Schema<T> | undefined, value: unknown, what: string): Promise<T> {
   const result = schema ? await schema["~standard"].validate(value) : { value: value as T };
-  if (!result.issues) return result.value;
+  if (!result.issues) {
+    noteAdded(value, result.value);
+    return result.value;
+  }
   const [issue] = result.issues;
   const path = issue?.path?.map((it) => String(typeof it === "object" ? it.key : it)).join("/") ?? "";
   throw new Invalid(`${what} is invalid at /${path}: ${issue?.message}`.toWellFormed());

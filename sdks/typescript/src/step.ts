@@ -1,6 +1,6 @@
 /** Steps. */
 
-import { context, inAgent, InCall } from "./context.js";
+import { inAgent, isInsideCall } from "./context.js";
 import { type Body, CALL_OPTIONS, type CallOptions, Definition, type Result } from "./invocation.js";
 import { choice, only } from "./options.js";
 
@@ -18,6 +18,18 @@ export function step<F extends Body>(
   only("a step", options, [...CALL_OPTIONS, "onChange"]);
   const keep = choice("onChange", options.onChange, ["diverge", "keep"]) === "keep";
   const definition = new Definition(name, body, options, { kind: "step", keep });
-  return async (...args): Promise<Result<F>> =>
-    (await (context.getStore() instanceof InCall ? body(...args) : definition.call(inAgent(name), args))) as Result<F>;
+  return callerOf(definition) as (...args: Parameters<F>) => Promise<Result<F>>;
+}
+
+/** One of Onceward's own steps, which cost nothing and so are never held by a budget. */
+export function builtin<F extends Body>(name: string, body: F): (...args: Parameters<F>) => Promise<Result<F>> {
+  const definition = new Definition<Parameters<F>>(`onceward.${name}`, body, {}, { kind: "step", builtin: true });
+  return callerOf(definition) as (...args: Parameters<F>) => Promise<Result<F>>;
+}
+
+function callerOf<A extends unknown[]>(definition: Definition<A>): (...args: A) => Promise<unknown> {
+  const { name, body } = definition;
+  return async function (this: unknown, ...args) {
+    return await (isInsideCall(name) ? body.apply(this, args) : definition.call(inAgent(name), this, args));
+  };
 }

@@ -61,11 +61,12 @@ export class Store {
 
   /** The same, as plain JSON. */
   json(value: unknown, what: string): Written {
-    return new Written(this.native.plain(this.encode(value, what)));
+    return new Written(native.revealed(this.encode(value, what)));
   }
 
+  /** A value without its tags, for code to use. Its secrets are not masked. */
   plain(text: string): unknown {
-    return JSON.parse(this.native.plain(text));
+    return JSON.parse(native.revealed(text));
   }
 
   /** Carries out a row of the operation table. */

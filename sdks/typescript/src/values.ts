@@ -1,12 +1,33 @@
-/** Values as tagged JSON. A value comes back equal and of the same type, or is refused. `docs/format.md` has the tags. */
+/**
+ * Values as tagged JSON. A value comes back equal and of the same type, or is refused. `docs/format.md` has the tags.
+ */
 
+import { recognised } from "./copies.js";
 import { Invalid } from "./errors.js";
 
 class Refused extends Error {
   readonly path: string[] = [];
 }
 
-/** The text of `value`, which may have `depth` levels. Throws `Invalid`, with `what` and the path to the part at fault. */
+/** An argument or a field that holds its default. It `isGiven` if the caller wrote it out all the same. */
+export class Defaulted {
+  constructor(
+    readonly value: unknown,
+    readonly isGiven = false,
+  ) {}
+}
+
+recognised(Defaulted, "Defaulted");
+
+export function isPlainObject(value: unknown): value is Record<string, unknown> {
+  if (typeof value !== "object" || value === null) return false;
+  const prototype: unknown = Object.getPrototypeOf(value);
+  return prototype === Object.prototype || prototype === null;
+}
+
+/**
+ * The text of `value`, which may have `depth` levels. Throws `Invalid`, with `what` and the path to the part at fault.
+ */
 export function write(value: unknown, depth: number, what: string): string {
   try {
     return written(value, depth);
@@ -66,6 +87,9 @@ function object(value: object, room: number): string {
       if (Number.isNaN((value as Date).getTime())) throw new Refused("is an invalid Date");
       return tag("datetime", `"${(value as Date).toISOString().replace("Z", "+00:00")}"`);
     default:
+      if (value instanceof Defaulted) {
+        return `{"$":"default",${value.isGiven ? '"given":true,' : ""}"v":${written(value.value, room)}}`;
+      }
       throw new Refused(`is a ${prototype.constructor?.name || "class's instance"}; use plain data`);
   }
 }
@@ -148,7 +172,7 @@ export function untag(json: unknown): unknown {
     case "bytearray":
       return of === "Buffer" ? Buffer.from(content, "base64") : new Uint8Array(Buffer.from(content, "base64"));
     case "url":
-      return new URL(content);
+      return new URL(untag(content) as string);
     case "datetime":
       // One with no offset is no moment, and would be another on each machine.
       return /[+-]\d\d:\d\d$/.test(content) ? new Date(content) : content;

@@ -102,7 +102,7 @@ export class Toolbox {
       const output = await last(body(given, { ...options, abortSignal: eitherSignal(options.abortSignal) }));
       return recordable(this.#here, output);
     };
-    return context.run(this.#here, () => this.#tools.call(name, id, input, work));
+    return context.run(this.#here, () => this.#tools.call(name, id, input, work, options.context));
   }
 
   #key(name: string, id: string, input: unknown): string {
@@ -131,8 +131,11 @@ function ruleFor(policy: Policy, proposal: Proposal): ToolApprovalStatus | (() =
   }
   const needs = tool?.needsApproval;
   if (own || typeof needs !== "function") return own ?? (needs ? "user-approval" : undefined);
+  // A rule that has forgotten to answer must not let the call through.
   return async () =>
-    (await needs(input, { toolCallId, messages, context: await toolContext() })) ? "user-approval" : undefined;
+    (await needs(input, { toolCallId, messages, context: await toolContext() })) === false
+      ? undefined
+      : "user-approval";
 }
 
 /** A tool may yield preliminary results, of which the last is its result. */

@@ -72,6 +72,7 @@ export class Lease {
     drive.ending.cancel(stopped);
     const reason = await driver.release().catch((error: unknown) => error);
     this.#ending.abort(stopped);
+    drive.close();
     return drive.fatal ?? (reason instanceof Stopped && signal?.aborted ? signal.reason : reason);
   }
 }

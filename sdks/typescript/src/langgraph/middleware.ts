@@ -113,7 +113,7 @@ async function callTool(tools: Tools, request: ToolCallRequest, handler: ToolCal
   for (;;) {
     let recorded;
     try {
-      recorded = await tools.call(name, id, args, work);
+      recorded = await tools.call(name, id, args, work, request.runtime?.context);
     } catch (error) {
       if (error instanceof Denied) return message(DENIED, "error");
       throw error;
