@@ -133,6 +133,10 @@ impl Call {
         self.0.op(|call| async move { call.start().await.map(Next::from) })
     }
 
+    fn has_outcome(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { call.has_outcome().await })
+    }
+
     fn post(&self) -> PyResult<Op> {
         self.0.op(|call| async move { Ok(call.post().await?.map(Outcome::from)) })
     }

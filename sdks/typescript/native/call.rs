@@ -21,6 +21,8 @@ pub struct Next {
     pub turn: Option<Turn>,
     pub lookup: Option<String>,
     pub key: Option<String>,
+    /// Whether a person gave the outcome.
+    pub by_hand: Option<bool>,
 }
 
 #[napi(object, object_from_js = false)]
@@ -37,7 +39,9 @@ impl From<Action> for Next {
         match action {
             Action::Execute(key) => Self { key, ..Self::default() },
             Action::Lookup(key) => Self { lookup: Some(key), ..Self::default() },
-            Action::Deliver(delivery) => Self { outcome: Some(delivery.into()), ..Self::default() },
+            Action::Deliver(delivery) => {
+                Self { by_hand: Some(delivery.by_hand), outcome: Some(delivery.into()), ..Self::default() }
+            }
         }
     }
 }
@@ -116,6 +120,12 @@ impl Call {
     pub fn start<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
         let call = Arc::clone(&self.0);
         begin(env, async move { call.start().await.map(Next::from) })
+    }
+
+    #[napi]
+    pub fn has_outcome<'e>(&self, env: &'e Env) -> Result<Op<'e, bool>> {
+        let call = Arc::clone(&self.0);
+        begin(env, async move { call.has_outcome().await })
     }
 
     #[napi]

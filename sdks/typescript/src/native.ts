@@ -74,6 +74,8 @@ export interface Next {
   turn?: Turn;
   lookup?: string;
   key?: string;
+  /** Whether a person gave the outcome. */
+  byHand?: boolean;
 }
 
 export interface Loop {
@@ -92,6 +94,7 @@ export interface Execution {
 
 export interface Call {
   start(): Op<Next>;
+  hasOutcome(): Op<boolean>;
   post(): Op<Next>;
   execution(): Execution;
   returned(result: string): Op<Next>;

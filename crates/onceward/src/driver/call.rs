@@ -97,6 +97,7 @@ impl Call {
             admission,
             activity: Activity::Busy,
             cancelled: false,
+            has_lingered: false,
             unheard: false,
             tries: Tries::default(),
             excuse: None,
@@ -117,6 +118,13 @@ impl Call {
     /// agent's other tasks make their calls before it starts this one.
     pub fn was_excused(&self) -> bool {
         self.slot(|slot| matches!(slot.admission, Admission::Excused { .. })).unwrap_or_default()
+    }
+
+    /// Waits until the call is known to be a recorded one or a new one, and tells whether its outcome is on record. An
+    /// SDK asks this before it refuses a call, so as to spare one that is only being replayed.
+    pub async fn has_outcome(&self) -> Result<bool> {
+        self.admit().await?;
+        self.slot(|slot| slot.outcome_at().is_some())
     }
 
     /// The first thing to do about a step or an effect.
@@ -257,7 +265,10 @@ impl Call {
         if was_held {
             self.rejoin().await?;
         }
-        self.linger().await
+        match self.slot(|slot| std::mem::replace(&mut slot.has_lingered, true))? {
+            true => Ok(()),
+            false => self.linger().await,
+        }
     }
 
     /// A call that was cancelled on record stays pending, as it did then. If it is not cancelled again in the time that

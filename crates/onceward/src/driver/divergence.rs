@@ -78,7 +78,9 @@ pub(super) async fn describe(
 /// The wait for a call that matches its record, but whose record the code cannot use.
 pub(super) fn unusable(slot: &Slot, why: &str) -> Wait {
     let (key, seq) = (&slot.call.key, slot.record.as_ref().map_or(Seq(0), |record| record.seq));
-    let reason = format!("entry {seq} records the {} {}, but {}", key.kind, key.site.name, hide_passwords(why));
+    let recorded =
+        slot.record.as_ref().map(|_| format!("entry {seq} records the {} {}, but ", key.kind, key.site.name));
+    let reason = recorded.unwrap_or_default() + &hide_passwords(why);
     let mut detail = json!({"reason": reason});
     let is_by_hand = slot.record.as_ref().and_then(|record| record.ended.as_ref()).is_some_and(|ended| ended.by_hand);
     if is_by_hand && key.kind == CallKind::Effect {

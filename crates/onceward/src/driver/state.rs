@@ -82,6 +82,8 @@ pub(super) struct Slot {
     pub(super) admission: Admission,
     pub(super) activity: Activity,
     pub(super) cancelled: bool,
+    /// Whether it has already waited to be cancelled again, if it was cancelled on record.
+    pub(super) has_lingered: bool,
     /// Whether a report of it has failed. It will make no other, so a driver that is leaving must not wait for one.
     pub(super) unheard: bool,
     pub(super) tries: Tries,

@@ -280,7 +280,11 @@ fn every_seed_keeps_the_guarantees() {
         let is_of_runs = |kind: &str| !others.iter().chain(swarm::KINDS).any(|it| kind.starts_with(it));
         let unwritten: Vec<_> =
             Event::KINDS.iter().filter(|kind| is_of_runs(kind) && !kinds.contains(**kind)).copied().collect();
-        assert_eq!(unwritten, ["run.excused", "call.kept"], "only a change of code should be needed for any entry");
+        assert_eq!(
+            unwritten,
+            ["run.excused", "call.kept", "effect.corrected"],
+            "only a change of code should be needed for any entry"
+        );
     }
 }
 
