@@ -8,7 +8,7 @@ from . import aio
 from ._agent import Agent, agent
 from ._children import AsyncChild as AsyncChild  # Recorded values name `aio.Child` so.
 from ._children import Child, handoff, signal, spawn
-from ._context import bind, effect_key, scope
+from ._context import effect_key, scope
 from ._costs import Breaker, Budget, Cost, price
 from ._effect import effect
 from ._errors import (
@@ -42,6 +42,7 @@ from ._records import Record, RecordPage
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
+from ._threads import bind
 from ._views import Balance, Cancellation, Effect, Entry, RunSummary, Snapshot, TreeNode
 from ._wait import Wait
 from ._waits import ask, receive, sleep

@@ -1,28 +1,36 @@
 """One call of a step or an effect: doing as the driver says until there is an outcome, and handing that over."""
 
 import asyncio
+import contextlib
 import functools
 import inspect
 import logging
+import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
-from . import _causes, _schema
+from . import _causes, _schema, _strays
 from ._arguments import Parameters, can_change, changed_in_place, has_changed
-from ._context import Drive, InAgent, InCall, at
+from ._context import Drive, Given, InAgent, InCall, at
 from ._costs import Ceiling, Unpriced, written
 from ._errors import Invalid, Retry, Stopped
 from ._findings import Happened, NotHappened, Unknown
+from ._ignored import IgnoredData
 from ._modes import Mode, is_async
 from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
 from ._options import millis
+from ._readers import named_by, package_of
+from ._transactions import Writes
 from ._values import Hints, Misfit, decode, decode_error, encode, encode_error
+from ._values.errors import lend_tracebacks
+from ._values.secrets import Secrets
 
 T = TypeVar("T")
 _Action: TypeAlias = Op[Execute | Lookup | Outcome]
 
 _log = logging.getLogger("onceward")
+_NOTHING = contextlib.nullcontext()
 
 # The names of all steps and effects, by which a test harness notices a misspelt one.
 defined: set[str] = set()
@@ -45,6 +53,11 @@ class Definition:
     def returns(self) -> Hints:
         return Hints.of(self.function)
 
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is one of Onceward's own steps, such as `now`, which a user's may be named like."""
+        return self.parameters.name.startswith("onceward.") and package_of(self.function) == "onceward"
+
     def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Makes `wrapper` look like the function, and lets the definition be found from it."""
         vars(functools.update_wrapper(wrapper, self.function))["_definition"] = self
@@ -60,9 +73,16 @@ class Raise:
 
 
 def unwrap(answer: Any) -> Any:
-    if isinstance(answer, Raise):
-        raise answer.error
-    return answer
+    if not isinstance(answer, Raise):
+        return answer
+    error, recorded = answer.error, answer.error.__context__
+    try:
+        raise error
+    finally:
+        # To raise it while another error is being handled replaces its context. That one belongs at the chain's end.
+        if recorded is not None and (handled := error.__context__) is not recorded:
+            BaseException.__setattr__(error, "__context__", recorded)
+            _causes.extend_context(recorded, handled)
 
 
 async def read(mode: Mode, call: Call, reading: Callable[[], T]) -> T:
@@ -74,7 +94,7 @@ async def read(mode: Mode, call: Call, reading: Callable[[], T]) -> T:
     return await mode.wait(call.diverge(why.encode(errors="backslashreplace").decode()))
 
 
-def answer_of(outcome: Outcome, hints: Hints, drive: Drive | None) -> Any:
+def answer_of(outcome: Outcome, hints: Hints, drive: Drive | None, *, is_effect: bool = False) -> Any:
     """The value of an outcome, or the error to `Raise`."""
     if isinstance(outcome.ending, Failure):
         error = decode_error(outcome.ending)
@@ -82,7 +102,7 @@ def answer_of(outcome: Outcome, hints: Hints, drive: Drive | None) -> Any:
             _causes.mark(error, drive, outcome.ending.steps)
         return Raise(error)
     value = decode(outcome.ending.text, hints)
-    return _schema.coerce(value, hints.annotation) if outcome.by_hand else value
+    return _schema.coerce(value, hints.annotation, insists=is_effect) if outcome.by_hand else value
 
 
 class Invocation:
@@ -104,6 +124,8 @@ class Invocation:
         self.call = here.open(policy, self.name, self.encoded, mode.ordered)
         self.original: Exception | None = None
         self.executed = False
+        # Whether a person approves its defaults too, which may be lists that others can change meanwhile.
+        self.binds_defaults = False
 
     async def reach_outcome(self) -> Outcome:
         if self.call.was_excused():
@@ -115,10 +137,10 @@ class Invocation:
         return action
 
     async def deliver(self, outcome: Outcome) -> Any:
-        answer = await read(self.mode, self.call, lambda: answer_of(outcome, self.definition.returns, self.drive))
-        if isinstance(answer, Raise):
-            # Not by assignment, which a frozen dataclass would refuse.
-            BaseException.__setattr__(answer.error, "__cause__", self.original or answer.error.__cause__)
+        returns, is_effect = self.definition.returns, self.definition.is_effect
+        answer = await read(self.mode, self.call, lambda: answer_of(outcome, returns, self.drive, is_effect=is_effect))
+        if isinstance(answer, Raise) and self.original is not None:
+            lend_tracebacks(self.original, answer.error)
         if self.executed:
             self._crash_if_asked(recorded=True)
         await self.mode.settle()
@@ -130,16 +152,20 @@ class Invocation:
             raise Stopped
 
     async def _execute(self, key: str | None) -> _Action:
-        if key is not None and self._has_changed():
+        if key is not None and (self._has_changed() or self._has_other_defaults()):
             # What would be sent is not what was recorded, or approved.
             refused = Invalid(f"an argument of {self.name} changed after the call, so it was not made; give it a copy")
             self.drive.abort(refused)
             return self.call.retry(encode_error(self.store, refused), 0)
-        stub = self.drive.probe and self.drive.probe.executing(self.name, decode(self.encoded.text, Hints()))
+        probe = self.drive.probe
+        stub = probe and probe.executing(self.name, decode(self.encoded.text, Hints()), self.definition.is_builtin)
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
         self.original, self.executed = None, True
+        ignored, writes = self._watch()
+        inside = InCall(self.drive, self.name, key, self.call.execution())
+        cancellations = _strays.cancellations() if self.mode.ordered else None
         try:
-            with at(InCall(self.drive, self.name, key, self.call.execution())):
+            with at(inside), writes or _NOTHING:
                 if (self.mode.ordered and (not stub or is_async(stub))) or (self.definition.timeout_ms and not stub):
                     result = await self.mode.call(function, self.definition.timeout_ms)
                 else:
@@ -147,9 +173,16 @@ class Invocation:
             if inspect.iscoroutine(result):
                 result.close()
                 raise Invalid(f"{self.name} returned a coroutine, which was never run; define it with async def")
-        except Exception as error:
-            self.original = error
+        except BaseException as error:
+            self.original = _strays.as_failure(error, self.name, cancellations)
+        finally:
+            inside.has_ended = True
         self._crash_if_asked(recorded=False)
+        if writes and self.original is None and (why := await writes.objection(self.name, self.mode)):
+            # An effect may have done other things too, so it is in doubt.
+            return self.call.raised(encode_error(self.store, self._refuse(why)), False)
+        if ignored and (why := ignored.objection(self.name)):
+            self._refuse(why if key is None else f"{why}. The outcome of {self.name} is on record; the run can go on")
         if self._has_changed():
             if key is None:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
@@ -164,26 +197,63 @@ class Invocation:
         except Invalid as error:
             return self.call.unrecordable(str(error))
 
+    def _given(self, *, with_defaults: bool) -> Given:
+        parameters = self.definition.parameters
+        bound = parameters.bind(self.args, self.kwargs)
+        if with_defaults:
+            bound.apply_defaults()
+        return Given.split(bound.arguments, parameters.ignored, parameters.keywords)
+
+    def _secrets(self) -> Secrets:
+        return Secrets(self.drive.given, self._given(with_defaults=True))
+
+    def _watch(self) -> tuple[IgnoredData | None, Writes | None]:
+        """Watches for what the function may change besides its result, and a replay would not."""
+        function, data = self.definition.function, None
+        reachable = named_by(function) if self.definition.is_effect and type(function) is types.FunctionType else []
+        if self.definition.parameters.ignored:
+            reachable += self._given(with_defaults=True).ignored.values()
+            # The agent cannot read a default, so a function may keep a cache there.
+            if can_change((ignored := self._given(with_defaults=False).ignored).values()):
+                data = IgnoredData(ignored, function, self.drive)
+        return data, Writes(reachable) if reachable or Writes.are_reported() else None
+
+    def _refuse(self, why: str) -> Invalid:
+        """Stops the run after the function has executed. Nothing is recorded of a step, which can execute again."""
+        self.drive.abort(refused := Invalid(why))
+        if not self.definition.is_effect:
+            raise Stopped
+        return refused
+
     def _has_changed(self) -> bool:
         return can_change(self.recorded.values()) and has_changed(self.store, self.recorded, self.encoded)
 
+    def _has_other_defaults(self) -> bool:
+        return self.binds_defaults and bool(self.definition.parameters.changed_defaults(self.store, self.recorded))
+
     def _raised(self, error: Exception) -> _Action:
-        failure = encode_error(self.store, error)
+        failure = encode_error(self.store, error, secrets=self._secrets())
         try:
             if isinstance(error, Retry):
                 return self.call.retry(failure, millis("Retry's after", error.after))
             return self.call.raised(failure, bool(self.definition.fails(error)))
         except Exception as trouble:
-            _log.warning("the error of %s counts as undeclared: %r", self.name, trouble)
+            _log.warning("the error of %s counts as undeclared: %s", self.name, self._describe(trouble))
             return self.call.raised(failure, False)
+
+    def _describe(self, trouble: Exception) -> str:
+        failure = encode_error(self.store, trouble, secrets=self._secrets())
+        return f"{failure.name}: {failure.message}"
 
     async def _look_up(self, key: str) -> _Action:
         lookup = self.definition.lookup or (lambda *_, **__: Unknown())
         ask = functools.partial(self.definition.parameters.pass_to, lookup, self.args, self.kwargs, key)
         if self.mode.ordered and not is_async(lookup):
             ask = functools.partial(off_the_loop, ask)
+        inside = InCall(self.drive, self.name, key)
+        cancellations = _strays.cancellations() if self.mode.ordered else None
         try:
-            with at(InCall(self.drive, self.name, key)):
+            with at(inside):
                 finding = await self.mode.call(ask, self.definition.timeout_ms)
             if isinstance(finding, Happened):
                 return self.call.happened(encode(self.store, finding.result, "its result"))
@@ -191,8 +261,11 @@ class Invocation:
                 return self.call.not_happened()
             if not isinstance(finding, Unknown):
                 raise Invalid(f"it returned a {type(finding).__name__}, not Happened(…), NotHappened() or Unknown()")
-        except Exception as trouble:
-            _log.warning("the lookup of %s could not tell what happened: %r", self.name, trouble)
+        except BaseException as error:
+            trouble = self._describe(_strays.as_failure(error, "it", cancellations))
+            _log.warning("the lookup of %s could not tell what happened: %s", self.name, trouble)
+        finally:
+            inside.has_ended = True
         return self.call.unknown()
 
 

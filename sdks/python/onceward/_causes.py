@@ -25,3 +25,12 @@ def failed_steps(errors: Iterable[BaseException], drive: Drive) -> list[int]:
             steps.update(marked if owner == id(drive) else ())
             pending += (error.__cause__, error.__context__, *members(error))
     return sorted(steps)
+
+
+def extend_context(error: BaseException, handled: BaseException | None) -> None:
+    """Puts `handled` at the end of the contexts of `error`, as Python would have when the first of them was raised."""
+    seen = {id(error)}
+    while error.__context__ is not None and id(error.__context__) not in seen:
+        seen.add(id(error := error.__context__))
+    if error.__context__ is None and id(handled) not in seen:
+        BaseException.__setattr__(error, "__context__", handled)

@@ -2,28 +2,47 @@
 
 import contextlib
 import contextvars
-import functools
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
-from ._errors import Invalid
-from ._modes import is_async
+from ._errors import Invalid, Stopped
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
 
-P = ParamSpec("P")
-T = TypeVar("T")
+# After this many refusals a late caller is unwound, as it may be a loop that catches every error and never pauses.
+_MOST_LATE_CALLS = 1000
+
+_BIND = "give a shared thread, pool or task each function through onceward.bind"
 
 
 class Probe(Protocol):
     """A test harness's view of steps and effects."""
 
-    def executing(self, name: str, args: dict[str, Any]) -> Callable[..., Any] | None:
+    def executing(self, name: str, args: dict[str, Any], is_builtin: bool) -> Callable[..., Any] | None:
         """Notes an execution, and returns the stub for it if there is one."""
 
     def crash(self, name: str, recorded: bool) -> BaseException | None:
         """The error with which the run dies now that `name` has executed, if it does."""
+
+
+@dataclass(frozen=True)
+class Given:
+    """The arguments that an agent, a step or an effect was called with, by name."""
+
+    ignored: Mapping[str, object] = field(default_factory=dict)
+    recorded: Mapping[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def split(cls, arguments: Mapping[str, Any], ignored: Collection[str], keywords: str | None) -> "Given":
+        """`keywords` names the `**` parameter, if there is one."""
+        named = dict(arguments)
+        if keywords is not None and keywords not in ignored:
+            named |= named.pop(keywords, {})
+        return cls(
+            {name: it for name, it in named.items() if name in ignored},
+            {name: it for name, it in named.items() if name not in ignored},
+        )
 
 
 @dataclass
@@ -39,11 +58,24 @@ class Drive:
     introduce: Callable[[Any], None] = lambda agent: None
     abandoned: Callable[[], bool] = lambda: False
     fatal: BaseException | None = None
+    # The agent's function and its arguments, once it has been called.
+    agent: Callable[..., Any] | None = None
+    given: Given = field(default_factory=Given)
+    # Set once the run has ended or parked, and this process has let go of it.
+    is_over: bool = False
+    late_calls: int = 0
+    # The agent, and those that it has spawned, which must not be mistaken for each other.
+    met: dict[object, list[Any]] = field(default_factory=dict)
 
     def abort(self, error: BaseException) -> None:
         """Stops the run with an error for its caller, which the agent cannot catch."""
         self.fatal = self.fatal or error
         self.driver.stop()
+
+    def too_late(self, message: str) -> BaseException:
+        """The error for a call from a thread or a task that has outlived its place in the run."""
+        self.late_calls += 1
+        return Invalid(message) if self.late_calls <= _MOST_LATE_CALLS else Stopped()
 
     def cancel(self, call: Call) -> None:
         """Records that the agent gave up on `call`, unless it is the whole run that is being cancelled."""
@@ -69,6 +101,15 @@ class InCall:
     name: str
     key: str | None
     execution: Execution | None = None
+    has_ended: bool = False
+
+    def check(self, name: str) -> None:
+        """A task keeps the context in which it was made, so one that is shared may be working for another run now."""
+        if self.has_ended:
+            raise self.drive.too_late(
+                f"{name} was called from a thread or a task that was started inside {self.name}, in run "
+                f"{self.drive.id}, and that call has ended; {_BIND}"
+            )
 
 
 current: contextvars.ContextVar[InAgent | InCall | None] = contextvars.ContextVar("onceward", default=None)
@@ -100,8 +141,23 @@ def in_agent(name: str) -> InAgent:
             "runs, and give a thread its function through onceward.bind"
         )
     if isinstance(where, InCall):
+        where.check(name)
         raise Invalid(f"{name} was called inside {where.name}, where it cannot be recorded; call it from the agent")
+    if where.drive.is_over:
+        raise where.drive.too_late(
+            f"{name} was called from a thread or a task that was started in run {where.drive.id}, which has since "
+            f"ended or gone to wait; have the agent wait for its tasks, and {_BIND}"
+        )
     return where
+
+
+def is_in_call(name: str) -> bool:
+    """Whether `name` is being called from inside a step or an effect, where a step is a plain call."""
+    where = current.get()
+    if isinstance(where, InCall):
+        where.check(name)
+        return True
+    return False
 
 
 @contextlib.contextmanager
@@ -119,24 +175,10 @@ def scope(name: str) -> Iterator[None]:
         yield
 
 
-def bind(function: Callable[P, T]) -> Callable[P, T]:
-    """Lets `function` make calls in the current run, from whichever thread it is called on."""
-    where = current.get() or in_agent("bind")
-
-    def bound(*args: Any, **kwargs: Any) -> Any:
-        with at(where):
-            return function(*args, **kwargs)
-
-    async def bound_async(*args: Any, **kwargs: Any) -> Any:
-        with at(where):
-            return await cast(Any, function(*args, **kwargs))
-
-    return cast(Callable[P, T], functools.wraps(function)(bound_async if is_async(function) else bound))
-
-
 def effect_key() -> str:
     """The current effect's random key, which is the same on every attempt. Send it as the idempotency key."""
     where = current.get()
     if not isinstance(where, InCall) or where.key is None:
         raise Invalid("effect_key() was called outside an effect")
+    where.check("effect_key()")
     return where.key

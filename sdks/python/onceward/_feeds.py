@@ -46,7 +46,7 @@ def _read(value: Value) -> Any:
     try:
         return decode(value.text, Hints())
     except Misfit:
-        return json.loads(value.plain())
+        return json.loads(value.revealed())
 
 
 async def next_chunks(store: Store, id: str, stays: bool, mode: Mode, cursor: int) -> list[Chunk]:

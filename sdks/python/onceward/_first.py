@@ -1,7 +1,6 @@
 """Racing several waits."""
 
 import asyncio
-import concurrent.futures
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
@@ -10,7 +9,7 @@ from typing import Any, NamedTuple
 from ._call import read
 from ._context import InAgent, at, in_agent
 from ._errors import Invalid, Stopped
-from ._modes import AWAITING, BLOCKING, Mode, complete, in_thread, is_async
+from ._modes import AWAITING, BLOCKING, Mode, as_they_finish, block, complete, in_thread, is_async
 from ._native import Place, Policy, Value
 from ._values import Hints, decode, encode
 
@@ -34,9 +33,9 @@ def first(*branches: Callable[[], Any]) -> Winner:
     try:
         if not complete(race.open()):
             threads = []
-            while item := race.call.next_item().wait():
+            while item := block(race.call.next_item()):
                 threads.append(in_thread(lambda item=item: complete(race.run(*item))))  # type: ignore[misc]
-            if not any(thread.result() for thread in concurrent.futures.as_completed(threads)):
+            if not any(thread.result() for thread in as_they_finish(threads)):
                 raise Stopped
         return complete(race.winner())
     finally:

@@ -8,16 +8,21 @@ import asyncio
 import collections
 import contextvars
 import functools
+import importlib
 import inspect
 import itertools
+import select
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, wait
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
 from typing import Any, Protocol, TypeVar
 
+from . import _greenlets
 from ._errors import Invalid
 from ._native import Bell, Op
+from ._stalls import LOOK_SECONDS, Watch
 
 T = TypeVar("T")
 
@@ -60,6 +65,7 @@ def _timed_out(timeout_ms: int) -> TimeoutError:
 
 def in_thread(function: Callable[[], T]) -> Future[T]:
     """Runs `function` in the caller's context, on a thread that does not keep the process alive."""
+    _greenlets.keep_loops_apart()
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -73,11 +79,44 @@ def in_thread(function: Callable[[], T]) -> Future[T]:
     return future
 
 
+def block(op: Op[T]) -> T:
+    """Waits for `op` on this thread or greenlet."""
+    watch, is_green = Watch.if_needed(), _greenlets.is_green()
+    if watch is None and not is_green:
+        return op.wait()
+    bell = Bell()
+    if not op.start(bell, 0):
+        # `op.wait` would hold the whole thread, and with it all the other greenlets.
+        poll = (importlib.import_module("gevent.select") if is_green else select).poll()
+        poll.register(bell.fileno(), select.POLLIN)
+        try:
+            while not poll.poll(LOOK_SECONDS * 1000):
+                if watch is not None:
+                    watch.look()
+        except BaseException:
+            op.abort()
+            raise
+    return op.result()
+
+
+def as_they_finish(threads: Iterable[Future[T]]) -> Iterator[Future[T]]:
+    """Waits for the threads of a blocking call."""
+    if (watch := Watch.if_needed()) is None:
+        yield from as_completed(threads)
+        return
+    pending = set(threads)
+    while pending:
+        done, pending = wait(pending, LOOK_SECONDS, FIRST_COMPLETED)
+        yield from done
+        if not done:
+            watch.look()
+
+
 class _Blocking:
     ordered = False
 
     async def wait(self, op: Op[T]) -> T:
-        return op.wait()
+        return block(op)
 
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
         if timeout_ms is None:
@@ -171,18 +210,19 @@ class _Awaiting:
         return op.result()
 
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
-        if timeout_ms is None:
+        # Before Python 3.11, only a task of its own shows whether a `CancelledError` came from inside the function.
+        if timeout_ms is None and sys.version_info >= (3, 11):
             return await function()
         task: _Attempt[Any] = _Attempt(function())
         try:
-            done, _ = await asyncio.wait([task], timeout=timeout_ms / 1000)
+            done, _ = await asyncio.wait([task], timeout=timeout_ms and timeout_ms / 1000)
         finally:
             if task.cancel():
                 await asyncio.wait([task])
-        if not done and task.cancelled():
+        if timeout_ms is not None and not done and task.cancelled():
             raise _timed_out(timeout_ms)
         if task.cancelled():
-            raise RuntimeError("its task was cancelled")
+            raise RuntimeError("it raised CancelledError, though nothing had interrupted it")
         return task.result()
 
     async def settle(self) -> None:

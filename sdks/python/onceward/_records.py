@@ -185,7 +185,7 @@ class Records(Generic[One, Many, Plain]):
 
     def _send(self, operation: str, read: Callable[[Any], object], /, **request: object) -> Any:
         async def work() -> object:
-            body = encode(self._store, request, "the request").plain()
+            body = encode(self._store, request, "the request").revealed()
             return read(json.loads(await self._mode.wait(self._store.send(operation, body))))
 
         return self._finish(work())

@@ -6,8 +6,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequen
 from datetime import datetime
 from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
-from . import _feeds
+from . import _feeds, _stalls
 from ._call import unwrap
+from ._context import InAgent, current
 from ._costs import Budget, written
 from ._drive import answer_of_run
 from ._errors import Invalid
@@ -44,6 +45,11 @@ def _moment(at: int | datetime | None) -> Moment | None:
     if isinstance(at, datetime):
         return Moment.time(max(int(at.timestamp() * 1000 + 1e-3), 0))
     return None if at is None else Moment.seq(count("at", at))
+
+
+def _refuse_in_agent(method: str, remedy: str) -> None:
+    if isinstance(where := current.get(), InAgent) and not where.drive.is_over:
+        raise Invalid(f"{method} was called in an agent's own code, where each replay would do it again; {remedy}")
 
 
 class _Handle:
@@ -122,6 +128,8 @@ class _Handle:
 
         Returns the cursor from which `stream` gives whatever the run emits in reply.
         """
+        if key is None:
+            _refuse_in_agent("Run.signal", "use onceward.signal, or give it a key")
         name, signal = text("a signal's name", name), encode(self._store, value, "the signal")
         return await self._mode.wait(
             self._store.signal(self.id, name, signal, None if key is None else text("key", key))
@@ -133,6 +141,7 @@ class _Handle:
 
     async def _top_up(self, more: Budget | None = None, /, **amounts: Any) -> Balance:
         """Adds a `Budget`, or the `usd`, `tokens`, `calls` and `seconds` given, to the nearest budget over the run."""
+        _refuse_in_agent("Run.top_up", "call it in an effect")
         if more is not None and amounts:
             raise Invalid("top_up takes a Budget or amounts, and not both")
         request = {"run": self.id, "more": json.loads(written(more or Budget(**amounts)))}
@@ -158,6 +167,7 @@ class _Handle:
 
         The run goes on from there. Returns the effects that this leaves behind.
         """
+        _refuse_in_agent("Run.edit", "call it in an effect")
         change = encode(self._store, patch, "the patch")
         return read_effects(
             await self._mode.wait(self._store.edit(self.id, None if at is None else count("at", at), change))
@@ -166,6 +176,7 @@ class _Handle:
     async def _make_fork(
         self, new_id: str, at: int | datetime | None, changes: dict[str, object], effects: str, undo: bool
     ) -> list[Effect]:
+        _refuse_in_agent("Run.revert" if undo else "Run.fork", "call it in an effect")
         given = [(kind, encode(self._store, it, f"the {kind}")) for kind, it in changes.items() if it is not _UNSET]
         if len(given) > 1:
             raise Invalid(f"a fork changes one thing, not both {given[0][0]} and {given[1][0]}")
@@ -232,6 +243,8 @@ class Run(_Handle):
 
     def result(self, *, timeout: Duration | None = None) -> Any:
         """Waits for whoever drives the run to end it. Raises its error, `Waiting`, `Cancelled` or `TimeoutError`."""
+        if millis("timeout", timeout) != 0:
+            self._refuse_to_stall("result")
         return unwrap(complete(self._result(timeout=timeout)))
 
     def stream(self, cursor: int = 0, *, follow: bool = False) -> Iterator[Chunk]:
@@ -239,7 +252,12 @@ class Run(_Handle):
 
         It ends when the run does or, unless `follow` is set, when the run waits for a person or a signal.
         """
+        self._refuse_to_stall("stream")
         return _feeds.follow(functools.partial(_feeds.next_chunks, self._store, self.id, bool(follow)), cursor)
+
+    def _refuse_to_stall(self, method: str) -> None:
+        if _stalls.would_stall(self.id) and self.status not in ("completed", "failed", "cancelled"):
+            raise _stalls.refusal(f"Run.{method}", "the handle that rt.aio.get gives")
 
     tree = _blocking(_Handle._tree)
     top_up = _blocking(_Handle._top_up)

@@ -7,6 +7,7 @@ import weakref
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
+from . import _greenlets, _stalls
 from ._agent import Agent
 from ._call import unwrap
 from ._context import Probe
@@ -75,6 +76,8 @@ class Runtime:
         else, or `Conflict` if the id is another run's.
         """
         launch = Launch(self._store, self._probe, id, agent, args, kwargs)
+        if _stalls.would_stall(id):
+            raise _stalls.refusal("rt.run", "await rt.aio.run")
         return unwrap(_block_on(agent, functools.partial(run, launch)))
 
     def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
@@ -118,6 +121,8 @@ class Runtime:
 
     def events(self, cursor: int | None = None) -> Iterator[Event]:
         """The lifecycle events after `cursor`, or else from now, as they come. It never ends by itself."""
+        if _stalls.would_stall():
+            raise _stalls.refusal("rt.events", "rt.aio.events")
         start = complete(latest_event(BLOCKING, self._store)) if cursor is None else cursor
         return follow(functools.partial(next_events, self._store), start)
 
@@ -146,7 +151,9 @@ class AsyncRuntime:
     @overload
     async def run(self, id: str, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     async def run(self, id: str, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
-        return unwrap(await run(Launch(self._store, self._probe, id, agent, args, kwargs), AWAITING))
+        launch = Launch(self._store, self._probe, id, agent, args, kwargs)
+        with _stalls.driving(id):
+            return unwrap(await run(launch, AWAITING))
 
     async def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
         await Launch(self._store, None, id, agent, (), ignored).replay(AWAITING)
@@ -179,6 +186,7 @@ class AsyncRuntime:
 
 
 def _block_on(agent: Agent[Any, Any], work: Callable[[Mode], Coroutine[Any, Any, T]]) -> T:
+    _greenlets.keep_loops_apart()
     if not agent._is_async:
         return complete(work(BLOCKING))
     if asyncio._get_running_loop() is not None:

@@ -73,7 +73,8 @@ class Snapshot:
     Each of `calls` has `seq`, `kind`, `name` and `args`, and `result` or `error` if it had ended. The calls of turns
     and items that had ended are not among them. `forked_from` has the `run` and `seq` of a fork's starting point.
     `spent` is what its own calls have cost, and `budgets` are those over it now, outermost first. `files` has an
-    outline of each file in its workspace.
+    outline of each file in its workspace. `unread_signals` has the `seq` and `name` of each signal that it has been
+    sent and has not received.
     """
 
     id: str
@@ -93,6 +94,7 @@ class Snapshot:
     calls: list[dict[str, Any]]
     waits: list[Wait]
     files: dict[str, str]
+    unread_signals: list[dict[str, Any]]
     result: Any = None
     error: dict[str, str] | None = None
 

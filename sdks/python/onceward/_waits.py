@@ -94,7 +94,7 @@ def _read(given: Value, shape: Shape | None, hints: Hints) -> Any:
         return shape.parse(decode(given.text, hints))
     except (Invalid, Misfit):
         # The sender may have used a class of its own with the same fields.
-        return shape.parse(json.loads(given.plain()))
+        return shape.parse(json.loads(given.revealed()))
 
 
 async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: Any, timeout_ms: int | None) -> Any:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from . import _native
+from . import _forks, _greenlets, _native, _stalls
 from ._agent import Agent
 from ._call import Raise
 from ._context import Drive, Probe
@@ -18,6 +18,7 @@ from ._drive import Launch
 from ._errors import Cancelled, Invalid, LeaseLost, Stopped, Waiting
 from ._modes import AWAITING
 from ._options import Duration, count, millis, text
+from ._roster import Roster
 
 _log = logging.getLogger("onceward")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -40,18 +41,20 @@ class Worker:
         name: str | None,
     ) -> None:
         given = dict(dependencies or {})
-        self._store, self._shift = store, Shift(store, _by_name(agents, given), given)
+        self._store, self._shift = store, Shift(store, Roster(agents, given), given)
         named = [text("a queue's name", it) for it in ([queues] if isinstance(queues, str) else queues or ())]
         takes = [(agent.name, queue) for agent in agents for queue in ([agent._queue] if queues is None else named)]
         limit = None if concurrency is None else count("concurrency", concurrency)
         self._settings = takes, None if name is None else text("a worker's name", name), limit, millis("drain", drain)
         self._running: tuple[_native.Worker, asyncio.Task[None]] | None = None
+        self._presence = contextlib.ExitStack()
 
     async def __aenter__(self) -> "Worker":
         if self._running is not None:
             raise Invalid("this worker is already at work")
         started = await AWAITING.wait(self._store.worker(*self._settings))
         self._running = started, asyncio.create_task(self._shift.serve(started))
+        self._presence.enter_context(_stalls.driving(None))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -65,6 +68,7 @@ class Worker:
             await self.wait()
         finally:
             self._running = None
+            self._presence.close()
 
     def stop(self) -> None:
         """Has it take no more runs, and hand back those that it has once their calls have finished."""
@@ -82,7 +86,7 @@ class Shift:
     """Drives the runs that a worker takes."""
 
     store: _native.Store
-    agents: Mapping[str, Agent[..., Any]]
+    agents: Roster
     dependencies: Mapping[str, Any]
     probe: Probe | None = None
     muster: Callable[[Any], None] = lambda agent: None
@@ -110,7 +114,7 @@ class Shift:
 
     async def _drive(self, driver: _native.Driver) -> None:
         id = driver.run
-        launch = Launch.of(self.store, self.probe, id, _contained(self.agents[driver.agent]), self.dependencies)
+        launch = Launch.of(self.store, self.probe, id, _contained(await self.agents.pick(driver)), self.dependencies)
         try:
             answer = await launch.drive(AWAITING, Drive(self.store, id, driver, self.probe, self.muster, self.muster))
         except (Waiting, Cancelled, LeaseLost, Stopped, asyncio.CancelledError):
@@ -121,20 +125,6 @@ class Shift:
             # A child's failure is its parent's to tell, where that is being run right here.
             if isinstance(answer, Raise) and self.logs_failures:
                 _log.warning("run %s has failed", id, exc_info=answer.error)
-
-
-def _by_name(agents: Sequence[Agent[..., Any]], dependencies: Mapping[str, Any]) -> dict[str, Agent[..., Any]]:
-    known: dict[str, Agent[..., Any]] = {}
-    for agent in agents:
-        if not isinstance(agent, Agent):
-            raise Invalid(f"a worker takes agents, and not {agent!r}; decorate its function with @agent")
-        if known.setdefault(agent.name, agent)._function is not agent._function:
-            raise Invalid(f"two agents are called {agent.name}; give one another name=")
-        if missing := agent._parameters.needs() - dependencies.keys():
-            raise Invalid(f"{agent.name} needs {min(missing)}, which is not recorded; give it in dependencies=")
-    if unused := set(dependencies).difference(*(agent._parameters.ignored for agent in agents)):
-        raise Invalid(f"no agent has the dependency {min(unused)}; name that parameter in @agent(ignore=...)")
-    return known
 
 
 class Exited(BaseException):
@@ -181,7 +171,9 @@ def work(worker: Worker) -> None:
             if not signalled.is_set():
                 await worker.wait()
 
+    _greenlets.keep_loops_apart()
     loop = asyncio.new_event_loop()
+    _forks.handlers_for_children.update(before)
     try:
         task = loop.create_task(main())
         while not task.done():
@@ -198,3 +190,4 @@ def work(worker: Worker) -> None:
         loop.close()
         for number, handler in before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _forks.handlers_for_children.clear()

@@ -133,8 +133,8 @@ class _Probe:
     def __init__(self, harness: Harness) -> None:
         self._harness = harness
 
-    def executing(self, name: str, args: dict[str, Any]) -> Callable[..., Any] | None:
-        if not name.startswith("onceward."):
+    def executing(self, name: str, args: dict[str, Any], is_builtin: bool) -> Callable[..., Any] | None:
+        if not is_builtin:
             self._harness.calls.append(Call(name, args))
         return self._harness._stubs.get(name)
 

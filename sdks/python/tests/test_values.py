@@ -202,7 +202,9 @@ def raising(error):
 )
 def test_an_error_keeps_its_class_its_words_and_its_attributes(rt, function, attributes):
     first, replay = replayed(rt, function)
-    original = first.__cause__
+    with pytest.raises(Exception) as raised:
+        function()
+    original = raised.value
     for error in (first, replay):
         assert isinstance(error, type(original)) and str(error) == str(original)
         assert [getattr(error, name) for name in attributes] == [getattr(original, name) for name in attributes]

@@ -1,0 +1,171 @@
+"""Noticing that a call has changed data that it was given under `ignore=`.
+
+A replay does not execute the call, so it would not make the change. Nor can the change be recorded and made again,
+because ignored arguments must stay off the record. So it is refused.
+
+A client changes all the time, and that does no harm: nothing in the run depends on its pool, its cache or its counters.
+So these are watched, and nothing else is:
+
+- lists, dicts and sets;
+- the public fields of a data object, which is one with no methods, or a dataclass or a model that holds only data;
+- of any other object of the program's own, the attributes that the agent reads, and the public ones that steps read.
+"""
+
+import collections
+import datetime as dt
+import decimal
+import enum
+import functools
+import inspect
+import pathlib
+import re
+import types
+import uuid
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from ._context import Drive
+from ._readers import has_calls, package_of, plain_function, readers
+from ._values.fields import is_record, secret_fields
+from ._values.insides import COLLECTIONS, attributes, is_library
+from ._values.secrets import is_secret_name
+
+_PLAIN = frozenset[type]([str, int, float, bool, bytes, type(None)])
+_TIMES = (dt.date, dt.time, dt.timedelta)
+_SCALARS: tuple[type, ...] = (*_PLAIN, *_TIMES, complex, decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath)
+_HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList, collections.ChainMap)
+_CLIENT_STATE = re.compile("cache|memo(?!r)|pool|expir", re.IGNORECASE)
+_DEEPEST = 100
+
+# Stands for something that is not data, such as a connection or a lock.
+_LIVE = object()
+
+
+class IgnoredData:
+    """The data in a call's ignored arguments, as it was before the call executed."""
+
+    def __init__(self, ignored: Mapping[str, object], function: Callable[..., Any], drive: Drive) -> None:
+        self._ignored, self._dependencies = ignored, drive.given.ignored.values()
+        self._code = plain_function(drive.agent), plain_function(function)
+        self._packages = set(map(package_of, self._code))
+        receivers = [*self._dependencies, getattr(drive.agent, "__self__", None), *ignored.values()]
+        self._classes = tuple(dict.fromkeys(filter(self._is_own, map(type, receivers))))
+        # What is watched in each object is decided once, as the call may change what the decision rests on.
+        self._watched: dict[int, tuple[object, Callable[[str], bool] | None]] = {}
+        self._before = self._copy_all()
+
+    def objection(self, name: str) -> str | None:
+        """Why the call `name`, which has executed, cannot be replayed."""
+        return (changed := self._changed()) and (
+            f"{changed}, which is under ignore=, changed while {name} ran, and would not change on a replay; return "
+            "the new value and have the agent store it. If another task changed it, pass a copy. If it is a client's "
+            "own state, start its name with an underscore and do not read it in the agent"
+        )
+
+    def _changed(self) -> str | None:
+        """The argument, or the attribute of one, that is no longer as it was."""
+        for name, now in self._copy_all().items():
+            before = self._before[name]
+            if isinstance(self._ignored[name], dict) or type(before) is not dict or type(now) is not dict:
+                if [before] != [now]:
+                    return name
+            elif changes := [it for it in before | now if [before.get(it)] != [now.get(it)]]:
+                return f"{name}.{changes[0]}"
+        return None
+
+    def _copy_all(self) -> dict[str, object]:
+        seen: dict[int, object] = {}
+        copies = {name: self._copy(value, seen, 0) for name, value in self._ignored.items()}
+        return {name: {} if it is _LIVE else it for name, it in copies.items()}
+
+    def _copy(self, value: Any, seen: dict[int, object], depth: int) -> object:
+        """The data in `value`, in a form that can be compared. What has been met already is not copied again."""
+        cls = type(value)
+        if issubclass(cls, _SCALARS):
+            return value
+        if cls is bytearray:
+            return bytes(value)
+        if (id(value) in seen and not issubclass(cls, tuple | frozenset)) or depth > _DEEPEST:
+            return _LIVE
+        seen[id(value)] = value
+        if issubclass(cls, dict):
+            items = dict(dict.items(value))
+            return items if _PLAIN.issuperset(map(type, items.values())) else self._copy_items(items, seen, depth)
+        if issubclass(cls, set | frozenset):
+            return {it for it in list(value) if issubclass(type(it), (*_SCALARS, tuple))}
+        if issubclass(cls, COLLECTIONS):
+            members = list(value)
+            if _PLAIN.issuperset(map(type, members)):
+                return members
+            return list(self._copy_items(dict(enumerate(members)), seen, depth).values())
+        if id(value) not in self._watched:
+            self._watched[id(value)] = value, self._watch(value)
+        if (is_watched := self._watched[id(value)][1]) is None:
+            return _LIVE
+        # An attribute that is None is left out, so that to put a connection in its place is no change.
+        held = {name: it for name, it in attributes(value).items() if it is not None and is_watched(name)}
+        return self._copy_items(held, seen, depth) or _LIVE
+
+    def _copy_items(self, items: dict[Any, Any], seen: dict[int, object], depth: int) -> dict[Any, object]:
+        copies = ((key, self._copy(it, seen, depth + 1)) for key, it in items.items())
+        return {key: it for key, it in copies if it is not _LIVE}
+
+    def _is_own(self, cls: type) -> bool:
+        """The program may itself have been installed, so the package of its agent and its step counts as its own."""
+        is_code = issubclass(cls, type | types.ModuleType | types.FunctionType)
+        return not is_code and (not is_library(cls.__module__) or package_of(cls) in self._packages - {"builtins"})
+
+    def _watch(self, value: object) -> Callable[[str], bool] | None:
+        """Which of an object's attributes are watched."""
+        cls: type = type(value)
+        if not (self._is_own(cls) or is_record(cls) or issubclass(cls, _HOLDERS)):
+            return None
+        held, secret = attributes(value), secret_fields(cls)
+        # A row of SQLAlchemy's or Django's loads and drops its attributes as it likes. The database has its state.
+        if "_sa_instance_state" in held or package_of(type(held.get("_state"))) == "django":
+            return None
+        by_agent, by_calls, by_call = readers(
+            *self._code, self._classes if cls in self._classes else (*self._classes, cls)
+        )
+        is_data = self._is_data(value)
+
+        def is_watched(name: str) -> bool:
+            if type(inspect.getattr_static(cls, name, None)) is functools.cached_property:
+                return False
+            # Another of the agent's tasks may change this meanwhile, and will do so on a replay too.
+            if name in by_agent.changed and name not in by_call.read and name not in by_call.changed:
+                return False
+            if name in by_agent.read:
+                return True
+            if name.startswith("_") or name in secret:
+                return False
+            is_made_lazily = held.get(name) is None and name in by_calls.filled
+            is_clients = is_made_lazily or _CLIENT_STATE.search(name) is not None or is_secret_name(name)
+            return is_data or (name in by_calls.read and not is_clients)
+
+        return is_watched
+
+    def _is_data(self, value: object) -> bool:
+        cls: type = type(value)
+        has_methods, has_steps = _behaviour(cls)
+        if not has_methods or issubclass(cls, _HOLDERS):
+            return True
+        # What the agent was itself given under `ignore=`, and has methods, is a client or a stand-in for one.
+        if not is_record(cls) or has_steps or any(value is it for it in self._dependencies):
+            return False
+        data = (*_SCALARS, dict, *COLLECTIONS)
+        return all(issubclass(type(it), data) or is_record(type(it)) for it in attributes(value).values())
+
+
+@functools.lru_cache(maxsize=256)
+def _behaviour(cls: type) -> tuple[bool, bool]:
+    """Whether `cls` has methods, besides those that every model has; and whether any is a step or an effect."""
+    bases = [base for base in cls.__mro__ if package_of(base) not in ("builtins", "pydantic", "typing")]
+    methods = (
+        name
+        for base in bases
+        for name, it in vars(base).items()
+        if isinstance(it, types.FunctionType | staticmethod | classmethod)
+    )
+    has_steps = has_calls(cls)
+    return has_steps or any(not name.startswith("__") or name == "__call__" for name in methods), has_steps

@@ -1,0 +1,140 @@
+"""Which attributes a run's code reads, as far as its bytecode shows.
+
+A step that adds to `self.total` and a client that adds to `self.calls` look alike. The difference is whether anything
+in the run goes on to read the number, so that is what this module finds out. It goes by names alone.
+"""
+
+import contextlib
+import dis
+import functools
+import inspect
+import types
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ._values.insides import is_library
+
+_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+# To call one of these on an attribute changes it, and learns nothing from it.
+_WRITING_METHODS = frozenset(["add", "append", "appendleft", "clear", "extend", "update"])
+_CHANGING_METHODS = _WRITING_METHODS | {"discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+
+
+@dataclass
+class Uses:
+    """The names of attributes, by what some code does with them."""
+
+    read: set[str] = field(default_factory=set)
+    changed: set[str] = field(default_factory=set)
+    # Looked at and then set in one function, as is done to make something at its first use.
+    filled: set[str] = field(default_factory=set)
+
+
+class Readers(NamedTuple):
+    agent: Uses
+    # The call at hand and the agent's other steps and effects, without the methods of their clients.
+    calls: Uses
+    # The call at hand, with those methods.
+    call: Uses
+
+
+@functools.lru_cache(maxsize=256)
+def readers(agent: object, call: object, classes: tuple[type, ...]) -> Readers:
+    """Methods are looked for in `classes`. One that has no steps is a client, whose reading is its own business."""
+    functions = [it for it in (agent, call) if isinstance(it, types.FunctionType)]
+    packages = {package_of(function) for function in functions}
+    by_agent, calls = _follow([agent], classes, packages)
+    by_calls, _ = _follow([call, *calls], list(filter(has_calls, classes)), packages)
+    return Readers(by_agent, by_calls, _follow([call], classes, packages)[0])
+
+
+def package_of(thing: object) -> str:
+    return str(getattr(thing, "__module__", "")).partition(".")[0]
+
+
+def has_calls(cls: type) -> bool:
+    """Whether any method of `cls` is a step or an effect."""
+    return any(_is_call(it) for base in cls.__mro__ for it in vars(base).values())
+
+
+def plain_function(thing: Any) -> Any:
+    """The function inside a method, a property or a partial."""
+    while True:
+        if issubclass(type(thing), types.MethodType | staticmethod | classmethod):
+            thing = thing.__func__
+        elif issubclass(type(thing), functools.partial | functools.cached_property):
+            thing = thing.func
+        elif issubclass(type(thing), property):
+            thing = thing.fget
+        else:
+            return thing
+
+
+def _is_call(thing: object) -> bool:
+    return inspect.getattr_static(plain_function(thing), "_definition", None) is not None
+
+
+def _follow(starts: Iterable[Any], classes: Iterable[type], packages: set[str]) -> tuple[Uses, list[Any]]:
+    """What `starts` read, with the program's functions that they name; and the steps and effects that they name."""
+    uses, calls, seen = Uses(), [], set()
+    pending = list(starts)
+    while pending:
+        function = plain_function(pending.pop())
+        if id(function) in seen:
+            continue
+        seen.add(id(function))
+        if _is_call(function):
+            calls.append(function._definition.function)
+            continue
+        if (wrapped := inspect.getattr_static(function, "__wrapped__", None)) is not None:
+            pending.append(wrapped)
+        if type(function) is types.FunctionType and (
+            package_of(function) in packages or not is_library(str(function.__module__))
+        ):
+            for code in _codes(function.__code__):
+                _note(code, uses)
+            pending += _reached(function, classes)
+    return uses, calls
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def named_by(function: types.FunctionType) -> list[Any]:
+    """The global variables that `function` names, and the variables that it has captured."""
+    scope = function.__globals__
+    named = [scope[name] for code in _codes(function.__code__) for name in code.co_names if name in scope]
+    for cell in function.__closure__ or ():
+        with contextlib.suppress(ValueError):
+            named.append(cell.cell_contents)
+    return named
+
+
+def _reached(function: types.FunctionType, classes: Iterable[type]) -> list[Any]:
+    named = named_by(function)
+    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    holders = [*classes, *(it for it in named if issubclass(type(it), type | types.ModuleType))]
+    return named + [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
+
+
+def _note(code: types.CodeType, uses: Uses) -> None:
+    ops = [(it.opname, it.argval) for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
+    read = set()
+    for at, (op, name) in enumerate(ops):
+        if op in _LOADS:
+            method = ops[at + 1][1] if ops[at + 1][0] in _LOADS else None
+            # `thing.count += 1` copies `thing` and then loads `count`, only in order to store it again.
+            if ops[at - 1][0] not in ("COPY", "DUP_TOP") and method not in _WRITING_METHODS:
+                read.add(name)
+            if method in _CHANGING_METHODS or any(then == "STORE_SUBSCR" for then, _ in ops[at + 1 : at + 4]):
+                uses.changed.add(name)
+        elif op == "STORE_ATTR":
+            uses.changed.add(name)
+            if name in read:
+                uses.filled.add(name)
+    uses.read |= read
