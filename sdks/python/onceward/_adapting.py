@@ -13,9 +13,11 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from ._context import scope
 from ._costs import Unpriced
+from ._defaults import is_credential
 from ._effect import effect
 from ._errors import Invalid
 from ._executing import spend
+from ._values import Default, Secret
 
 T = TypeVar("T")
 
@@ -26,6 +28,7 @@ ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 
 _log = logging.getLogger("onceward")
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
+_defaults: contextvars.ContextVar[Mapping[str, object]] = contextvars.ContextVar("onceward.defaults")
 in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 """Whether an adapter is already recording, streaming and charging the request that is being made."""
 
@@ -72,6 +75,8 @@ class Recorder:
         definition = vars(declared)["_definition"]
         fails = definition.fails
         definition.fails = lambda error: isinstance(error, Declined) or fails(error)
+        if definition.is_effect:
+            definition.parameters.implied = lambda: _defaults.get({})
         return cast(Callable[..., Any], declared)
 
     @functools.cached_property
@@ -85,14 +90,37 @@ class Recorder:
 
         return self._declare(stand_in)
 
-    def call(self, arguments: Mapping[str, Any], work: Callable[[], T]) -> T:
-        """What `work` returns must be a value that can be recorded."""
-        with setting(_work, work), setting(in_model_call, self._asks_model):
+    def call(self, arguments: Mapping[str, Any], work: Callable[[], T], schema: object = None) -> T:
+        """What `work` returns must be a value that can be recorded. `schema` describes a tool's arguments."""
+        with self._standing_for(work, schema):
             return cast(T, self._blocking(**arguments))
 
-    async def call_async(self, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]]) -> T:
-        with setting(_work, work), setting(in_model_call, self._asks_model):
+    async def call_async(
+        self, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]], schema: object = None
+    ) -> T:
+        with self._standing_for(work, schema):
             return cast(T, await self._awaiting(**arguments))
+
+    @contextlib.contextmanager
+    def _standing_for(self, work: Callable[[], Any], schema: object) -> Iterator[None]:
+        with setting(_work, work), setting(in_model_call, self._asks_model), setting(_defaults, _defaults_in(schema)):
+            yield
+
+
+def _defaults_in(schema: object) -> dict[str, object]:
+    """What a tool takes for the arguments that a model leaves out."""
+    properties = schema.get("properties") if isinstance(schema, Mapping) else None
+    described = properties.items() if isinstance(properties, Mapping) else ()
+    return {name: it["default"] for name, it in described if isinstance(it, Mapping) and "default" in it}
+
+
+def with_defaults(arguments: Mapping[str, Any], schema: object) -> dict[str, Any]:
+    """A tool's arguments for a question about them, with the defaults marked as an effect's are."""
+    omitted = {name: it for name, it in _defaults_in(schema).items() if name not in arguments}
+    return {
+        **arguments,
+        **{name: Default(Secret(it) if is_credential(name, it) else it) for name, it in omitted.items()},
+    }
 
 
 class Tools:
@@ -116,18 +144,25 @@ class Tools:
             else self._recorders.setdefault(name, Recorder(name, effect))
         )
 
-    def call(self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], T]) -> T:
+    def call(
+        self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], T], schema: object = None
+    ) -> T:
         """`call_id` is the model's. It keeps parallel calls with equal arguments apart, and may come again later."""
         with scope(f"call {call_id:.100}"):
             recorder = self._recorder(name)
-            return work() if recorder is None else recorder.call(arguments, work)
+            return work() if recorder is None else recorder.call(arguments, work, schema)
 
     async def call_async(
-        self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]]
+        self,
+        name: str,
+        call_id: str,
+        arguments: Mapping[str, Any],
+        work: Callable[[], Awaitable[T]],
+        schema: object = None,
     ) -> T:
         with scope(f"call {call_id:.100}"):
             recorder = self._recorder(name)
-            return await (work() if recorder is None else recorder.call_async(arguments, work))
+            return await (work() if recorder is None else recorder.call_async(arguments, work, schema))
 
 
 DENIED = "A person refused this call, and it was not made."

@@ -1,50 +1,136 @@
 """Which of a call's arguments identify it, whatever way they were spelled."""
 
 import inspect
-from collections.abc import Callable, Iterable
-from typing import Any, cast
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, Literal
 
+from ._defaults import IMMUTABLE, is_credential, is_same, left_out, presets_of
 from ._errors import Invalid
+from ._names import class_of, defining_class
 from ._native import Store, Value
-from ._values import encode
+from ._values import Default, Written, encode
 
-_IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
 _Parameter = inspect.Parameter
+_VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
 
 
 class Parameters:
-    """The parameters of one decorated function."""
+    """The parameters of one decorated function.
 
-    def __init__(self, function: Callable[..., Any], name: str, ignore: str | Iterable[str]) -> None:
-        self.name = name
+    `defaults` says what becomes of the arguments that a caller leaves out: a step's are not recorded, an effect's are
+    compared, and those of an agent or of an effect with an undo are stored, to be given back.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        name: str,
+        ignore: str | Iterable[str],
+        defaults: Literal["unrecorded", "compared", "stored"] = "unrecorded",
+    ) -> None:
+        self.name, self.function = name, function
         self.signature = inspect.signature(function)
         self.ignored = frozenset([ignore] if isinstance(ignore, str) else ignore)
-        parameters = self.signature.parameters.values()
+        parameters, presets = self.signature.parameters.values(), presets_of(function)
         self.keywords = next((it.name for it in parameters if it.kind is _Parameter.VAR_KEYWORD), None)
         self.defaults = {it.name: it.default for it in parameters if it.default is not _Parameter.empty}
+        if self.keywords is None and (unknown := self.ignored - self.signature.parameters.keys() - presets.keys()):
+            raise Invalid(f"ignore names {min(unknown)!r}, which is not a parameter of {name}")
+
+        scope = getattr(function, "__qualname__", "").rpartition(".")[0]
+        is_in_a_class = scope and not scope.endswith("<locals>") and not inspect.ismethod(function)
+        self.receiver = next((it.name for it in parameters if is_in_a_class and it.kind not in _VARIADIC), None)
+        """The first parameter of a function that is defined in a class: its `self` or `cls`, unless it is static."""
+        self.implied: Callable[[], Mapping[str, object]] | None = None
+        """For a stand-in that takes only `**arguments`, gives the defaults of the tool that it now stands for."""
+
+        if defaults == "unrecorded":
+            # What a partial has fixed still tells two steps apart.
+            omitted = {name: it for name, it in presets.items() if type(it) in IMMUTABLE}
+        else:
+            omitted = presets | self.defaults
+        self._stores_defaults = defaults == "stored"
+        self.omitted = {name: it for name, it in omitted.items() if name not in self.ignored}
+        """The defaults that go on record, and the arguments that a partial has fixed."""
+        self._credentials = {name for name, it in self.omitted.items() if is_credential(name, it)}
+        self._scratch: dict[str, Default] = {}
+
         simple = all(it.kind is _Parameter.POSITIONAL_OR_KEYWORD for it in parameters)
         self._positional = list(self.signature.parameters) if simple else None
-        self._records_all = simple and not self.ignored and not self.defaults
-        if self.keywords is None and (unknown := self.ignored - self.signature.parameters.keys()):
-            raise Invalid(f"ignore names {min(unknown)!r}, which is not a parameter of {name}")
+        self._records_all = simple and not (self.ignored or self.defaults or self.omitted or self.receiver)
 
     def needs(self) -> frozenset[str]:
         """The ignored parameters that have no default."""
         return self.ignored.intersection(self.signature.parameters).difference(self.defaults)
 
+    def class_called_on(self, args: tuple[Any, ...]) -> type | None:
+        """The class of a method's `cls`, or of its `self` if that is ignored. The record does not show either."""
+        if self.receiver is None or not args or not (self.receiver in self.ignored or isinstance(args[0], type)):
+            return None
+        cls = class_of(args[0])
+        return cls if defining_class(self.function, cls) else None
+
     def recorded(self, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments by name, less those that are ignored or equal to their defaults."""
+        """The arguments by name, less those that are ignored. Defaults are marked as such, or are left out."""
         if self._positional is not None and not kwargs and len(args) == len(self._positional):
             given = dict(zip(self._positional, args, strict=True))
         else:
             given = self.bind(args, kwargs).arguments
         if self._records_all:
             return given
-        if self.keywords in given:
-            given[self.keywords] = {key: it for key, it in given[self.keywords].items() if key not in self.ignored}
-        return {
-            name: it for name, it in given.items() if name not in self.ignored and not self._is_default(store, name, it)
-        }
+        if self.receiver in given and self.class_called_on(args):
+            del given[self.receiver]
+        if self.keywords is not None:
+            more = self._more(store, given.pop(self.keywords, {}))
+            given |= {self.keywords: more} if more else {}
+        recorded = {}
+        for name, it in given.items():
+            if name in self.ignored:
+                continue
+            if name not in self.defaults or not is_same(store, it, self.defaults[name]):
+                recorded[name] = it
+            elif name in self.omitted and (mark := self._left_out(store, name, self.omitted[name])):
+                # The caller's own list is watched for changes, like any other argument.
+                is_own = it is not self.defaults[name] and type(it) not in IMMUTABLE
+                recorded[name] = Default(it if is_own else mark.value, given=True)
+        for name, it in self.omitted.items():
+            if name not in given and name not in kwargs and (mark := self._left_out(store, name, it)):
+                recorded[name] = mark
+        return recorded
+
+    def _more(self, store: Store, given: dict[str, Any]) -> dict[str, Any] | Default:
+        """The record of the `**` parameter."""
+        more = {key: it for key, it in given.items() if key not in self.ignored}
+        omitted = {key: it for key, it in (self.implied() if self.implied else {}).items() if key not in given}
+        marks = {key: self._left_out(store, key, it) for key, it in omitted.items() if key not in self.ignored}
+        marks = {key: it for key, it in marks.items() if it}
+        return more | marks if more or not marks else Default(marks)
+
+    def _left_out(self, store: Store, name: str, value: object) -> Default | None:
+        is_secret = name in self._credentials if self.implied is None else is_credential(name, value)
+        # A credential that had to come back would be stored whole.
+        if is_secret and self._stores_defaults:
+            return None
+        return self._scratch.get(name) or left_out(store, value, is_secret=is_secret)
+
+    def changed_defaults(self, store: Store, recorded: dict[str, Any]) -> list[str]:
+        """The defaults, such as lists, that are no longer as `recorded` has them."""
+        return [
+            name
+            for name, value in self.omitted.items()
+            if isinstance(mark := recorded.get(name), Default)
+            and isinstance(mark.value, Written)
+            and name not in self._scratch
+            and left_out(store, value) != Default(mark.value)
+        ]
+
+    def note_scratch(self, store: Store, recorded: dict[str, Any]) -> None:
+        """Keeps to the first value of a default that the function has just changed, as it may do with `cache={}`.
+
+        A replay does not execute the function, so its later calls would have other defaults than the recorded ones.
+        """
+        for name in self.changed_defaults(store, recorded):
+            self._scratch[name] = Default(recorded[name].value)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.BoundArguments:
         try:
@@ -52,45 +138,61 @@ class Parameters:
         except TypeError as error:
             raise TypeError(f"{self.name}(): {error}") from None
 
-    def restore(self, recorded: dict[str, Any], given: dict[str, Any]) -> inspect.BoundArguments:
-        """The reverse of `recorded`. Ignored arguments come from `given`, or are `None`."""
-        named = [it for it in self.signature.parameters.values() if it.name in self.ignored]
-        ignored = {it.name: given.get(it.name, self.defaults.get(it.name)) for it in named}
-        if self.keywords is not None:
-            extra = {key: it for key, it in given.get(self.keywords, {}).items() if key in self.ignored}
-            recorded = recorded | {self.keywords: recorded.get(self.keywords, {}) | extra}
-        bound = inspect.BoundArguments(self.signature, cast(Any, ignored | recorded))
-        if any(it.kind in (it.VAR_POSITIONAL, it.POSITIONAL_ONLY) for it in self.signature.parameters.values()):
-            bound.apply_defaults()
-        return bound
-
     def encode(self, store: Store, recorded: dict[str, Any]) -> Value:
         try:
             return encode(store, recorded, f"the arguments of {self.name}")
         except Invalid as error:
+            if f"value[{self.receiver!r}]" in str(error):
+                raise Invalid(f'{error}. If {self.name} is a method, give it ignore="{self.receiver}"') from None
             raise Invalid(
                 f"{error}. An argument that is not data, such as a client, can be left out with ignore="
             ) from None
 
-    def pass_to(self, helper: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], *first: object) -> Any:
-        """Calls a `once` or `lookup` function with a call's arguments, and with its defaults if it takes them."""
-        given, full = self.bind(args, kwargs), self.bind(args, kwargs)
+    def pass_to(
+        self,
+        helper: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        *first: object,
+        defaults: Mapping[str, object] | None = None,
+        makes_a_key: bool = False,
+    ) -> Any:
+        """Calls a function such as `lookup` with `first`, a call's arguments, and those of its defaults that it takes.
+
+        One that `makes_a_key` keeps any defaults of its own, or it would give another key than the one on record.
+        """
+        given = self.bind(args, kwargs)
+        defaults = dict(defaults or {}) if defaults is not None or self.implied is None else dict(self.implied())
+        defaults = {name: it for name, it in (self.defaults | defaults).items() if name not in given.arguments}
+        defaults = {name: it for name, it in defaults.items() if name not in kwargs}
+        full = self.bind(args, kwargs)
+        full.arguments.update({name: it for name, it in defaults.items() if name in self.defaults})
         full.apply_defaults()
+        implied = {name: it for name, it in defaults.items() if name not in self.defaults and self.implied}
         try:
-            inspect.signature(helper).bind(*first, *full.args, **full.kwargs)
+            signature = inspect.signature(helper)
         except (TypeError, ValueError):
             return helper(*first, *given.args, **given.kwargs)
-        return helper(*first, *full.args, **full.kwargs)
-
-    def _is_default(self, store: Store, name: str, value: Any) -> bool:
-        default = self.defaults.get(name, {} if name == self.keywords else _Parameter.empty)
-        if value is default or type(value) is not type(default):
-            return value is default
+        everything = self._arrange(signature, first, full.args), full.kwargs | ({} if makes_a_key else implied)
         try:
-            # `==` alone would take [1] for [True].
-            return bool(value == default) and encode(store, value, name).text == encode(store, default, name).text
-        except Exception:
-            return False
+            signature.bind(*everything[0], **everything[1])
+        except TypeError:
+            positional = self._arrange(signature, first, given.args)
+            taken = signature.bind_partial(*positional, **given.kwargs).arguments
+            wanted = [it for it in signature.parameters.values() if it.name in defaults and it.name not in taken]
+            named = {it.name: defaults[it.name] for it in wanted if not makes_a_key or it.default is it.empty}
+            return helper(*positional, **given.kwargs, **named)
+        return helper(*everything[0], **everything[1])
+
+    def _arrange(self, helper: inspect.Signature, first: tuple[Any, ...], args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """The helper of a method may be a method too, with `self` first, or may do without `self`."""
+        theirs, ours = list(helper.parameters), list(self.signature.parameters)
+        if args and self.receiver in ("self", "cls"):
+            if theirs[:1] == ours[:1]:
+                return args[0], *first, *args[1:]
+            if theirs[len(first) :][:1] == ours[1:2] and self.receiver not in theirs:
+                return *first, *args[1:]
+        return *first, *args
 
 
 def has_changed(store: Store, value: Any, before: Value) -> bool:
@@ -102,7 +204,7 @@ def has_changed(store: Store, value: Any, before: Value) -> bool:
 
 
 def can_change(values: Iterable[object]) -> bool:
-    return not _IMMUTABLE.issuperset(map(type, values))
+    return not IMMUTABLE.issuperset(map(type, values))
 
 
 def changed_in_place(name: str) -> Invalid:

@@ -20,7 +20,7 @@ from ._ignored import IgnoredData
 from ._modes import Mode, is_async
 from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
 from ._options import millis
-from ._readers import named_by, package_of
+from ._readers import named_by
 from ._transactions import Writes
 from ._values import Hints, Misfit, decode, decode_error, encode, encode_error
 from ._values.errors import lend_tracebacks
@@ -48,15 +48,12 @@ class Definition:
     lookup: Callable[..., Any] | None = None
     is_effect: bool = False
     cost: Ceiling | None = None
+    # Whether it is one of Onceward's own steps, such as `now`, which a user's may be named like.
+    is_builtin: bool = False
 
     @functools.cached_property
     def returns(self) -> Hints:
         return Hints.of(self.function)
-
-    @property
-    def is_builtin(self) -> bool:
-        """Whether it is one of Onceward's own steps, such as `now`, which a user's may be named like."""
-        return self.parameters.name.startswith("onceward.") and package_of(self.function) == "onceward"
 
     def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Makes `wrapper` look like the function, and lets the definition be found from it."""

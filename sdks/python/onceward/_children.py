@@ -5,15 +5,16 @@ from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, cast, overload
 
-from ._agent import Agent, known
+from ._agent import Agent, as_agent, namesakes_of
 from ._call import answer_of, read, unwrap
 from ._context import InAgent, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Call, Outcome, Task
 from ._options import text
+from ._roster import check_distinct
 from ._schema import Shape
-from ._values import Hints, encode
+from ._values import Default, Hints, encode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -89,19 +90,21 @@ async def handoff_async(agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwar
     await _hand_off(AWAITING, agent, args, kwargs)
 
 
-def _task(here: InAgent, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Task:
-    if not isinstance(agent, Agent):
-        raise Invalid(f"expected an agent, not {agent!r}; decorate its function with @agent")
-    task = agent._task(here.drive.store, args, kwargs)
-    given = agent._parameters.signature.bind_partial(*args, **kwargs).arguments
-    if lost := [name for name in agent._parameters.ignored if given.get(name) is not None]:
+def _task(
+    here: InAgent, given: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[Agent[Any, Any], tuple[Any, ...], Task]:
+    agent, args = as_agent(given, "expected an agent, not")._taking(args)
+    task, parameters = agent._task(here.drive.store, args, kwargs), agent._parameters
+    passed = {name for name, it in agent._given(args, kwargs).items() if it is not None}
+    if lost := (passed & parameters.ignored) - ({parameters.receiver} if agent._receiver else set()):
         raise Invalid(f"{agent.name} ignores {min(lost)}, so it cannot be passed on; whoever drives the run gives it")
-    return task
+    check_distinct(here.drive.met, agent)
+    return agent, args, task
 
 
 async def _spawn(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     here = in_agent("spawn")
-    task = _task(here, agent, args, kwargs)
+    agent, _, task = _task(here, agent, args, kwargs)
     here.drive.muster(agent)
     return await _outcome(mode, here, here.drive.driver.spawn(here.place, task, mode.ordered), Hints())
 
@@ -109,7 +112,8 @@ async def _spawn(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], kwar
 async def _join(mode: Mode, id: str, agent: str) -> Any:
     here = in_agent("a child's result")
     here.drive.muster(None)
-    hints = its_agent._returns if (its_agent := known.get(agent)) else Hints()
+    spawned = here.drive.met.get(agent)
+    hints = Hints.any_of([it._returns for it in spawned or namesakes_of(agent)[::-1]])
     return await _outcome(mode, here, here.drive.driver.join(here.place, text("a run's id", id), mode.ordered), hints)
 
 
@@ -122,10 +126,12 @@ async def _signal(mode: Mode, run: Child[Any] | AsyncChild[Any] | str, name: str
 
 async def _hand_off(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> NoReturn:
     here = in_agent("handoff")
-    task = _task(here, agent, args, kwargs)
+    agent, args, task = _task(here, agent, args, kwargs)
     parameters = agent._parameters.signature.parameters
     for name, value in agent._recorded(here.drive.store, args, kwargs).items():
-        annotation, kind = Hints.of(agent._function, name).annotation, parameters[name].kind
+        if isinstance(value, Default):
+            continue
+        annotation, kind = Hints.of(agent._origin, name).annotation, parameters[name].kind
         if annotation is not Any and kind not in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD):
             Shape(annotation, f"the {name} for {agent.name}").check(value)
     here.drive.introduce(agent)

@@ -9,12 +9,13 @@ from concurrent.futures import Future
 from typing import Any
 
 from . import _native
-from ._agent import Agent, known
+from ._agent import Agent, namesakes_of
 from ._call import Raise
-from ._context import Drive, current
+from ._context import Drive, current, in_agent
 from ._drive import Launch, answer_of_run
 from ._errors import Invalid, LeaseLost, Waiting
 from ._modes import AWAITING, Mode, in_thread
+from ._roster import Family
 from ._worker import Shift
 
 
@@ -53,41 +54,45 @@ class Crew:
     def __init__(self, launch: Launch, mode: Mode) -> None:
         self._launch, self._mode = launch, mode
         self._loop = asyncio.get_running_loop() if mode.ordered else None
-        self._agents: dict[str, Agent[..., Any]] = {}
+        self._agents = Family(launch.id, launch.agent, launch.dependencies())
         self._lock, self._is_dismissed = threading.Lock(), False
         self._running: tuple[_native.Worker, Future[None]] | None = None
 
     async def drive_root(self, driver: _native.Driver) -> Any:
         launch = self._launch
-        if driver.agent != launch.agent.name:
-            if (agent := self._agents.get(driver.agent) or known.get(driver.agent)) is None:
-                with contextlib.suppress(asyncio.CancelledError):
-                    await self._mode.wait(driver.release())
-                raise Invalid(f"run {launch.id} has been handed to {driver.agent}; import that, or give it to a worker")
+        if isinstance(agent := self._agents.find(driver), str):
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._mode.wait(driver.release())
+            handed = f"run {launch.id} has been handed to {driver.agent}; import that, or give it to a worker"
+            raise Invalid(agent if namesakes_of(driver.agent) else handed)
+        if agent is not launch.agent:
             launch = Launch.of(launch.store, launch.probe, launch.id, agent, launch.dependencies())
         drive = Drive(launch.store, launch.id, driver, launch.probe, muster=self.muster, introduce=self.introduce)
-        if launch.agent._is_async and not self._mode.ordered:
-            return _on_a_loop(functools.partial(launch.drive, AWAITING, drive))
-        return await launch.drive(self._mode, drive)
+        self._agents.root_is_driven(True)
+        try:
+            if launch.agent._is_async and not self._mode.ordered:
+                return _on_a_loop(functools.partial(launch.drive, AWAITING, drive))
+            return await launch.drive(self._mode, drive)
+        finally:
+            self._agents.root_is_driven(False)
 
     def introduce(self, agent: Agent[..., Any]) -> None:
-        """Notes the agent that the root is being handed to, as another may be known by the same name."""
-        self._agents[agent.name] = agent
+        """Notes an agent that the current run spawns or is handed to, as another may be known by the same name."""
+        self._agents.introduce(in_agent(agent.name).drive.id, agent)
 
     def muster(self, agent: Agent[..., Any] | None) -> None:
         """Any thread of the run or of a descendant may call this."""
+        if agent is not None:
+            self.introduce(agent)
         with self._lock:
             if self._running is None and not self._is_dismissed:
                 self._start()
             if agent is not None and self._running is not None:
-                self._agents[agent.name] = agent
                 self._running[0].take_also(agent.name)
 
     def _start(self) -> None:
         launch = self._launch
-        # The newest, should there be more than a worker can name.
-        self._agents.update(dict(list(known.items())[-500:]) | self._agents)
-        worker = launch.store.crew(launch.id, list(self._agents))
+        worker = launch.store.crew(launch.id, self._agents.names())
         shift = Shift(launch.store, self._agents, launch.dependencies(), launch.probe, self.muster, logs_failures=False)
         # The children are no part of the call that happens to be first.
         outside = contextvars.Context()

@@ -7,15 +7,20 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from . import _causes
-from ._agent import Agent
+from ._agent import Agent, as_agent
 from ._call import Raise, answer_of
-from ._context import Drive, InAgent, Probe, at
+from ._context import Drive, Given, InAgent, Probe, at
 from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
+from ._holding import hold
 from ._modes import AWAITING, Mode, in_thread
-from ._native import Failure, Outcome, Place, Store, Value
+from ._native import Failure, Outcome, Place, Store, Value, pick_agent
 from ._options import text
+from ._restoring import restore
+from ._roster import check_distinct
 from ._undo import undo_all
 from ._values import Hints, Misfit, decode, encode, encode_error
+from ._values.classes import writing_afresh
+from ._values.secrets import Secrets
 
 
 class Launch:
@@ -30,24 +35,16 @@ class Launch:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> None:
-        if not isinstance(agent, Agent):
-            raise Invalid(f"expected a run's id and then an agent, not {agent!r}; decorate its function with @agent")
-        self.store, self.probe, self.id, self.agent = store, probe, text("a run's id", id), agent
-        self.args, self.kwargs = args, kwargs
+        self.agent, self.args = as_agent(agent, "expected a run's id and then an agent, not")._taking(args)
+        self.store, self.probe, self.id, self.kwargs = store, probe, text("a run's id", id), kwargs
 
     @classmethod
     def of(
         cls, store: Store, probe: Probe | None, id: str, agent: Agent[Any, Any], dependencies: Mapping[str, Any]
     ) -> "Launch":
         """For a run whose input is on record. The agent gets those of `dependencies` that it ignores."""
-        return cls(
-            store,
-            probe,
-            id,
-            agent,
-            (),
-            {name: it for name, it in dependencies.items() if name in agent._parameters.ignored},
-        )
+        wanted = agent._parameters.ignored - ({agent._parameters.receiver} if agent._receiver else set())
+        return cls(store, probe, id, agent, (), {name: it for name, it in dependencies.items() if name in wanted})
 
     async def start(self, mode: Mode) -> str:
         await mode.wait(self.store.start(self.id, self.agent._task(self.store, self.args, self.kwargs)))
@@ -55,9 +52,8 @@ class Launch:
 
     def dependencies(self) -> dict[str, Any]:
         """The ignored arguments that the caller gave."""
-        parameters = self.agent._parameters
-        given = parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
-        return {name: it for name, it in given.items() if name in parameters.ignored}
+        given = self.agent._given(self.args, self.kwargs)
+        return {name: it for name, it in given.items() if name in self.agent._parameters.ignored}
 
     async def replay(self, mode: Mode) -> None:
         driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))
@@ -76,32 +72,53 @@ class Launch:
             # Asking why the driver halted raises the reason. It is `Stopped` if the interruption was the only one.
             unwound = not isinstance(interruption, KeyboardInterrupt | SystemExit) and not drive.abandoned()
             if unwound:
-                drive.driver.blame(ascii(drive.fatal or interruption))
+                drive.driver.blame(Secrets(drive.given).hide(ascii(drive.fatal or interruption)))
             try:
                 await mode.wait(drive.driver.release())
             except (OncewardError, LeaseLost, Stopped) as reason:
                 if unwound and (drive.fatal or not isinstance(reason, Stopped)):
                     raise (drive.fatal or reason) from None
             raise
+        finally:
+            drive.is_over = True
 
     async def _call_agent(self, mode: Mode, drive: Drive) -> tuple[Any, Value | Failure]:
-        try:
-            await undo_all(mode, drive)
-            with at(InAgent(drive, Place())):
-                body = self._body(drive.driver.input())
-                result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else body()
-            encoded = encode(self.store, result, f"the result of {self.agent.name}")
-            return decode(encoded.text, self.agent._returns), encoded
-        except Exception as error:
-            return Raise(error), encode_error(self.store, error, _causes.failed_steps([error], drive))
+        with writing_afresh():
+            try:
+                body = self._body(drive)
+            except Misfit as misfit:
+                await hold(mode, InAgent(drive, Place()), self.agent.name, str(misfit))
+            try:
+                await undo_all(mode, drive)
+                with at(InAgent(drive, Place())):
+                    result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else body()
+                encoded = encode(self.store, result, f"the result of {self.agent.name}")
+                return decode(encoded.text, self.agent._returns), encoded
+            except Exception as error:
+                steps = _causes.failed_steps([error], drive)
+                return Raise(error), encode_error(self.store, error, steps, Secrets(drive.given))
 
-    def _body(self, input: Value) -> Callable[[], Any]:
-        """The agent with its own copy of the input, and with the ignored arguments that the caller gave."""
-        parameters = self.agent._parameters
-        bound = parameters.restore(
-            decode(input.text, Hints()), parameters.signature.bind_partial(*self.args, **self.kwargs).arguments
-        )
-        return functools.partial(self.agent._function, *bound.args, **bound.kwargs)
+    def _body(self, drive: Drive) -> Callable[[], Any]:
+        """The agent with its own copy of the input, and with the ignored arguments that the caller gave.
+
+        Raises `Misfit` if the run is another agent's, or if its input does not fit.
+        """
+        agent, parameters, recorded = self.agent, self.agent._parameters, drive.driver.qualified
+        if agent._obstacle is not None:
+            raise Misfit(agent._obstacle)
+        if pick_agent(recorded, [agent._qualified]) is None:
+            raise Misfit(
+                f"run {self.id} is for the agent {recorded}, not {agent._qualified}; "
+                f"if that has only moved, give it name={agent.name!r}"
+            )
+        given = agent._given(self.args, self.kwargs)
+        try:
+            bound = restore(self.store, parameters, drive.driver.input(), given).as_recorded()
+        except Misfit as misfit:
+            raise Misfit(f"the input of run {self.id} does not fit today's code: {misfit}") from None
+        drive.agent, drive.given = agent._origin, Given.split(bound.arguments, parameters.ignored, parameters.keywords)
+        check_distinct(drive.met, agent)
+        return functools.partial(agent._function, *bound.args, **bound.kwargs)
 
 
 async def _supervise(drive: Drive, body: Callable[[], Any], is_async: bool) -> Any:

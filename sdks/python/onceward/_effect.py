@@ -12,8 +12,11 @@ from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._findings import Happened, NotHappened, Unknown
 from ._modes import AWAITING, BLOCKING, Mode, Shielded, complete, is_async
-from ._native import Outcome, Policy
+from ._names import Identity, through_descriptor
+from ._native import Outcome, Policy, Value
 from ._options import Duration, Fails, count, error_test, millis, name_of, text
+from ._results import result_schema
+from ._verdicts import needs_approval
 
 F = TypeVar("F", bound=Callable[..., Any])
 _Finding: TypeAlias = Happened[Any] | NotHappened | Unknown
@@ -72,7 +75,8 @@ def effect(
         keyed: For how long the target acts only once on an `effect_key()`.
         lookup: `lookup(key, *args, **kwargs)` asks the target, and returns `Happened`, `NotHappened` or `Unknown`.
         once: `once(*args, **kwargs)` gives a business key, under which only one effect happens in all runs.
-        approval: Whether a person must first approve the exact arguments, or a function of them that says so.
+        approval: Whether a person must first approve the exact arguments, or a function of them that says so. Only
+            `False` spares a call.
         undo: `undo(result, *args, **kwargs)` takes the effect back in a revert. It runs as an effect, and may be one.
         fails: Errors that mean that nothing happened: classes, or a function of the error.
         timeout: How long a request may be on its way. A minute by default. An async function is cancelled after it.
@@ -96,26 +100,40 @@ def effect(
     )
     policy = guarded(policy, cost, breaker, max_repeats)
 
+    @through_descriptor
     def decorate(function: F) -> F:
-        parameters = Parameters(function, name_of(function, name), ignore)
+        parameters = Parameters(function, name_of(function, name), ignore, "compared" if undo is None else "stored")
+        identity = Identity(function, parameters.name, is_named_by_hand=name is not None)
         awaited = is_async(function)
         if lookup is not None and is_async(lookup) and not awaited:
             raise Invalid(f"{parameters.name} is not async, so its lookup cannot be")
         definition = Definition(
             function, parameters, policy, policy.timeout_ms if awaited else None, error_test(fails), lookup, True, cost
         )
-        if undo is not None:
-            declared = getattr(undo, "_definition", None)
-            own = declared is not None and declared.is_effect
-            _undo.register(function, parameters, undo if own else effect(name=f"undo {parameters.name}")(undo))
+        schema: list[Value | None] = []
 
         def invoke(mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
             here = in_agent(parameters.name)
-            key = once and text(f"the once key of {parameters.name}", parameters.pass_to(once, args, kwargs))
-            if key == "":
-                raise Invalid(f"the once key of {parameters.name} is empty")
-            gated = parameters.pass_to(approval, args, kwargs) if callable(approval) else approval
-            return Invocation(definition, mode, here, args, kwargs, policy.for_call(key, bool(gated)))
+            key = None
+            if once is not None:
+                key = parameters.pass_to(once, args, kwargs, makes_a_key=True)
+                if not text(f"the once key of {parameters.name}", key):
+                    raise Invalid(f"the once key of {parameters.name} is empty")
+            ruling = parameters.pass_to(approval, args, kwargs) if callable(approval) else approval
+            gated = needs_approval(ruling, parameters.name)
+            marked = identity.mark(policy, parameters.class_called_on(args)).for_call(key, gated)
+            if not schema:
+                schema.append(result_schema(here.drive.store, definition.returns.annotation))
+            invocation = Invocation(
+                definition, mode, here, args, kwargs, marked if schema[0] is None else marked.returning(schema[0])
+            )
+            invocation.binds_defaults = gated
+            return invocation
+
+        def wind_up(invocation: Invocation) -> None:
+            # An approver must see a default as it is, even one that the function itself changes.
+            if invocation.executed and approval is False:
+                parameters.note_scratch(invocation.store, invocation.recorded)
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             invocation = invoke(BLOCKING, args, kwargs)
@@ -123,11 +141,19 @@ def effect(
                 return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
             finally:
                 invocation.call.close()
+                wind_up(invocation)
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            return unwrap(await _shield(invoke(AWAITING, args, kwargs)))
+            invocation = invoke(AWAITING, args, kwargs)
+            try:
+                return unwrap(await _shield(invocation))
+            finally:
+                wind_up(invocation)
 
-        return cast(F, definition.wrap(awaiting if awaited else blocking))
+        wrapper = definition.wrap(awaiting if awaited else blocking)
+        if undo is not None:
+            vars(wrapper)["_undoable"] = _undo.register(parameters, undo, effect)
+        return cast(F, wrapper)
 
     return decorate if function is None else decorate(function)
 

@@ -3,7 +3,7 @@
 from ._context import InCall, current, in_agent
 from ._costs import Dollars, Unpriced, amount, dollars, price
 from ._errors import Invalid
-from ._step import step
+from ._step import Builtin, step
 from ._values import encode
 
 
@@ -21,7 +21,7 @@ def emit(value: object, /) -> None:
         where.execution.emit(encode(where.drive.store, value, "the chunk"))
 
 
-@step(name="onceward.emit")
+@step(name=Builtin("onceward.emit"))
 def _emit(value: object) -> None:
     emit(value)
 

@@ -12,6 +12,7 @@ from ._call import answer_of, off_the_loop, read, unwrap
 from ._context import Drive, InAgent, InCall, at, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
+from ._names import defined_by
 from ._native import Policy, Store, Turn, Value
 from ._options import Duration, count, millis, name_of
 from ._schema import Shape
@@ -79,7 +80,8 @@ class _States:
 
     def __init__(self, store: Store, turn: Callable[..., Any], first: object, name: str) -> None:
         parameter = next(iter(inspect.signature(turn).parameters), "")
-        annotation = Hints.of(turn, parameter).annotation
+        # The stored schemas of loops over a partial are those of their first states.
+        annotation = Any if isinstance(turn, functools.partial) else Hints.of(turn, parameter).annotation
         if annotation is Any:
             annotation = Any if first is None else type(first)
         self.store, self.what = store, f"the state of {name}"
@@ -106,7 +108,7 @@ class _States:
                 if not by_hand:
                     raise
                 # What a person adds is plain data, which the state's type may know how to read.
-                checkpoint = self.write(self.shape.parse(json.loads(checkpoint.plain())))
+                checkpoint = self.write(self.shape.parse(json.loads(checkpoint.revealed())))
             return decode(checkpoint.text, self.hints)
         except (Misfit, Invalid) as misfit:
             advice = (
@@ -158,14 +160,15 @@ async def _loop(
         raise Invalid(f"{name if is_async(turn) else 'reconcile'} is async; await onceward.aio.loop instead")
     count("version", version, least=1)
     states = _States(here.drive.store, turn, first, name)
-    call = here.open(Policy.turns(version if upgrade else None), name, states.write(first), mode.ordered)
+    policy = defined_by(Policy.turns(version if upgrade else None), turn, name)
+    call = here.open(policy, name, states.write(first), mode.ordered)
     try:
         now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, realism.declared))
         resumed = True
         while isinstance(now, Turn):
             checkpoint = now.state
             if upgrade is not None and now.version < version:
-                checkpoint = states.write(states.shape.parse(upgrade(json.loads(checkpoint.plain()), now.version)))
+                checkpoint = states.write(states.shape.parse(upgrade(json.loads(checkpoint.revealed()), now.version)))
             state = await read(
                 mode,
                 call,

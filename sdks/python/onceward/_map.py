@@ -1,7 +1,6 @@
 """Maps."""
 
 import asyncio
-import concurrent.futures
 import inspect
 from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeVar
@@ -11,7 +10,8 @@ from ._arguments import can_change, changed_in_place, has_changed
 from ._call import read
 from ._context import InAgent, at, in_agent
 from ._errors import Invalid
-from ._modes import AWAITING, BLOCKING, Mode, complete, in_thread, is_async
+from ._modes import AWAITING, BLOCKING, Mode, as_they_finish, block, complete, in_thread, is_async
+from ._names import defined_by
 from ._native import Place, Policy, Value
 from ._options import count, name_of
 from ._values import Hints, decode, encode
@@ -32,9 +32,9 @@ def map(function: Callable[[Item], T], items: Iterable[Item], *, limit: int = 8,
     try:
         complete(batch.open())
         threads = []
-        while item := batch.call.next_item().wait():
+        while item := block(batch.call.next_item()):
             threads.append(in_thread(lambda item=item: complete(batch.run(*item))))  # type: ignore[misc]
-        for thread in concurrent.futures.as_completed(threads):
+        for thread in as_they_finish(threads):
             thread.result()
         return complete(batch.results())
     finally:
@@ -74,7 +74,10 @@ class _Batch:
         self.items = list(items)
         self.outcomes: dict[int, Value | BaseException] = {}
         self.call = self.here.open(
-            Policy.map(), self.name, encode(self.store, self.items, f"the items of {self.name}"), mode.ordered
+            defined_by(Policy.map(), function, self.name),
+            self.name,
+            encode(self.store, self.items, f"the items of {self.name}"),
+            mode.ordered,
         )
 
     async def open(self) -> None:

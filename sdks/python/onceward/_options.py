@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import TypeAlias
 
 from ._errors import Invalid
+from ._verdicts import verdict
 
 Duration: TypeAlias = float | timedelta
 Fails: TypeAlias = type[Exception] | Iterable[type[Exception]] | Callable[[Exception], bool]
@@ -48,7 +49,7 @@ def name_of(function: object, name: str | None) -> str:
 
 def error_test(fails: Fails) -> Callable[[Exception], bool]:
     if callable(fails) and not isinstance(fails, type):
-        return fails
+        return lambda error: verdict(fails(error), "a test given as fails=", "the error counts as undeclared") is True
     classes = tuple(fails) if isinstance(fails, Iterable) else (fails,)
     if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
         raise Invalid(f"fails must be exception classes, or a function of an exception; it is {fails!r}")

@@ -7,13 +7,13 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from ._context import current
-from ._step import step
+from ._step import Builtin, step
 from ._views import moment
 
 T = TypeVar("T")
 
 
-@step(name="onceward.now")
+@step(name=Builtin("onceward.now"))
 def now() -> datetime:
     """The time in UTC, to the millisecond, recorded."""
     where = current.get()
@@ -21,19 +21,19 @@ def now() -> datetime:
     return moment(where.drive.driver.now_ms())
 
 
-@step(name="onceward.uuid")
+@step(name=Builtin("onceward.uuid"))
 def uuid() -> _uuid.UUID:
     """A random UUID, recorded."""
     return _uuid.uuid4()
 
 
-@step(name="onceward.random")
+@step(name=Builtin("onceward.random"))
 def random() -> float:
     """A random number from 0 up to 1, recorded."""
     return _random.SystemRandom().random()
 
 
-@step(name="onceward.run_id")
+@step(name=Builtin("onceward.run_id"))
 def run_id() -> str:
     """The id of the run, recorded. A fork that comes after this call is given its parent's."""
     where = current.get()
@@ -46,7 +46,7 @@ def _twin(source: Callable[[], T]) -> Callable[[], Coroutine[Any, Any, T]]:
         return source()
 
     twin.__name__, twin.__doc__ = source.__name__, source.__doc__
-    return step(name=f"onceward.{source.__name__}")(twin)
+    return step(name=Builtin(f"onceward.{source.__name__}"))(twin)
 
 
 now_async, uuid_async, random_async = _twin(now), _twin(uuid), _twin(random)

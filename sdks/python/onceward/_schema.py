@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import re
 import types
 import typing
 import warnings
@@ -10,15 +11,17 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._errors import Invalid
-from ._values.classes import field_names, is_model, is_record
+from ._values import Misfit
+from ._values.fields import fields_of, is_model, is_record, secret_fields
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
+_SCHEMAS_REFUSE = re.compile(r".*_type|missing|none_required|(int|float|bool)_parsing|enum|literal_error")
 
 
 class Shape:
     """The type of a state, an answer or a signal."""
 
-    def __init__(self, annotation: Any, what: str) -> None:
+    def __init__(self, annotation: Any, what: str, *, shows_defaults: bool = True) -> None:
         self.what = what
         self.is_plain = _is_plain(annotation)
         try:
@@ -26,7 +29,8 @@ class Shape:
             with warnings.catch_warnings():
                 # A default that JSON cannot show is left out of the schema, which is no concern of the user's.
                 warnings.simplefilter("ignore")
-                self.schema = json.dumps(self._adapter.json_schema(by_alias=False), default=str)
+                schema = self._adapter.json_schema(by_alias=False, schema_generator=_generator(shows_defaults))
+                self.schema = json.dumps(schema, default=str)
         except Exception as error:
             raise Invalid(f"{what} has no JSON Schema: {error}") from error
 
@@ -90,6 +94,27 @@ class Shape:
         return Invalid(f"{self.what} is invalid at {path or '/'}: {why}")
 
 
+@functools.cache
+def _generator(shows_defaults: bool) -> Any:
+    from pydantic.json_schema import GenerateJsonSchema
+
+    class Discreet(GenerateJsonSchema):
+        """A schema is stored and shown, so it must not give away the default of a secret field."""
+
+        def model_schema(self, schema: Any) -> dict[str, Any]:
+            return self._hide(schema["cls"], super().model_schema(schema))
+
+        def dataclass_schema(self, schema: Any) -> dict[str, Any]:
+            return self._hide(schema["cls"], super().dataclass_schema(schema))
+
+        def _hide(self, cls: type, described: dict[str, Any]) -> dict[str, Any]:
+            for name in secret_fields(cls) if shows_defaults else fields_of(cls):
+                described.get("properties", {}).get(name, {}).pop("default", None)
+            return described
+
+    return Discreet
+
+
 def _is_plain(annotation: Any) -> bool:
     """Whether it is made of JSON's own types, and so has no validators of the user's."""
     if typing.get_origin(annotation) in (list, dict, typing.Union, types.UnionType):
@@ -109,14 +134,27 @@ def _survives_its_own_format(record: Any) -> bool:
         return False
 
 
-def coerce(value: Any, annotation: Any) -> Any:
-    """Gives plain data from a person the type that the code expects, if it fits that type."""
+def coerce(value: Any, annotation: Any, *, insists: bool = False) -> Any:
+    """Gives plain data from a person the type that the code expects, if it fits that type.
+
+    If it `insists`, it raises `Misfit` for what only the type's own validators can refuse. The rest was checked against
+    the schema when it was given, or else was given before schemas were recorded, and the run has gone on with it.
+    """
     if annotation is Any:
         return value
-    try:
-        return _adapter(annotation).validate_python(value, by_name=True)
-    except Exception:
-        return value
+    problems: list[Any] = []
+    for as_json in (False, True):
+        try:
+            # A strict type takes a date or a tuple as plain data only from JSON.
+            if as_json:
+                return _adapter(annotation).validate_json(json.dumps(value), by_name=True)
+            return _adapter(annotation).validate_python(value, by_name=True)
+        except Exception as error:
+            problems = error.errors() if hasattr(error, "error_count") and hasattr(error, "errors") else problems
+    if insists and problems and not any(_SCHEMAS_REFUSE.fullmatch(it["type"]) for it in problems):
+        place = "/".join(map(str, problems[0]["loc"]))
+        raise Misfit(f"the result that was given by hand is invalid at /{place}: {problems[0]['msg']}; settle it again")
+    return value
 
 
 def _adapter(annotation: Any) -> Any:
@@ -143,7 +181,7 @@ def _cached_adapter(annotation: Any) -> Any:
 
 def _fields(record: Any) -> dict[str, Any]:
     cls = type(record)
-    names = field_names(cls) if is_model(cls) else [field.name for field in dataclasses.fields(cls) if field.init]
+    names = list(fields_of(cls)) if is_model(cls) else [field.name for field in dataclasses.fields(cls) if field.init]
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 

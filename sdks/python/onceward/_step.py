@@ -6,14 +6,19 @@ from typing import Any, Literal, TypeVar, cast, overload
 
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
-from ._context import InCall, current, in_agent
+from ._context import in_agent, is_in_call
 from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
+from ._names import Identity, through_descriptor
 from ._native import Policy
 from ._options import Duration, Fails, count, error_test, millis, name_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+
+class Builtin(str):
+    """The name of one of Onceward's own steps, which no budget counts. The same text from a user is only a name."""
 
 
 @overload
@@ -66,29 +71,38 @@ def step(
     policy = Policy.step(count("retries", retries), millis("backoff", backoff), on_change == "keep")
     policy = guarded(policy, cost, breaker, max_repeats)
 
+    @through_descriptor
     def decorate(function: F) -> F:
         parameters = Parameters(function, name_of(function, name), ignore)
         definition = Definition(
             function, parameters, policy, millis("timeout", timeout, least=1), error_test(fails), cost=cost
         )
+        identity = Identity(function, parameters.name, is_named_by_hand=name is not None)
+        if isinstance(name, Builtin):
+            definition.policy, definition.is_builtin = policy.builtin(), True
+
+        def invoke(mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Invocation:
+            marked = definition.policy
+            if not definition.is_builtin:
+                marked = identity.mark(marked, parameters.class_called_on(args))
+            return Invocation(definition, mode, in_agent(parameters.name), args, kwargs, marked)
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(current.get(), InCall):
+            if is_in_call(parameters.name):
                 return function(*args, **kwargs)
-            return unwrap(complete(_call(definition, BLOCKING, args, kwargs)))
+            return unwrap(complete(_call(invoke(BLOCKING, args, kwargs))))
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
-            if isinstance(current.get(), InCall):
+            if is_in_call(parameters.name):
                 return await function(*args, **kwargs)
-            return unwrap(await _call(definition, AWAITING, args, kwargs))
+            return unwrap(await _call(invoke(AWAITING, args, kwargs)))
 
         return cast(F, definition.wrap(awaiting if is_async(function) else blocking))
 
     return decorate if function is None else decorate(function)
 
 
-async def _call(definition: Definition, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    invocation = Invocation(definition, mode, in_agent(definition.parameters.name), args, kwargs, definition.policy)
+async def _call(invocation: Invocation) -> Any:
     try:
         return await invocation.deliver(await invocation.reach_outcome())
     except asyncio.CancelledError:

@@ -2,7 +2,18 @@
 
 from .classes import Hints, Misfit
 from .decode import decode
-from .encode import encode, encode_plain
+from .encode import Default, Secret, Written, encode, encode_plain
 from .errors import decode_error, encode_error
 
-__all__ = ["Hints", "Misfit", "decode", "decode_error", "encode", "encode_error", "encode_plain"]
+__all__ = [
+    "Default",
+    "Hints",
+    "Misfit",
+    "Secret",
+    "Written",
+    "decode",
+    "decode_error",
+    "encode",
+    "encode_error",
+    "encode_plain",
+]

@@ -13,7 +13,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
-from .classes import Hints, Misfit, field_names, is_model, is_named_tuple, is_record, is_textual
+from .classes import Hints, Misfit, is_textual
+from .fields import fields_of, is_model, is_named_tuple, is_record
+from .members import member_named
 
 _Tag = dict[str, Any]
 
@@ -38,9 +40,10 @@ def decode(text: str, hints: Hints) -> Any:
 def _with_class(tag: _Tag, hints: Hints) -> Any:
     match tag["$"]:
         case "enum":
-            return hints.find(tag, lambda cls: issubclass(cls, enum.Enum))(tag["v"])
+            enumeration = hints.find(tag, lambda cls: issubclass(cls, enum.Enum))
+            return member_named(enumeration, tag["name"], tag["v"]) if "name" in tag else enumeration(tag["v"])
         case "tuple":
-            return hints.find(tag, is_named_tuple)._make(tag["v"])
+            return _named_tuple(hints.find(tag, is_named_tuple), tag)
         case "text":
             return hints.find(tag, is_textual)(tag["v"])
     cls = hints.find(tag, is_record)
@@ -51,14 +54,30 @@ def _changed(cls: type, how: str, name: str) -> Misfit:
     return Misfit(f"the class {cls.__qualname__} has {how} field {name!r}")
 
 
+def _named_tuple(cls: Any, tag: _Tag) -> Any:
+    fields = fields_of(cls)
+    # One that was stored with no names can only be read by position.
+    stored = dict(zip(tag.get("fields", cls._fields[: len(tag["v"])]), tag["v"], strict=True))
+    for name in stored.keys() - fields:
+        raise _changed(cls, "lost the", name)
+    for name, field in fields.items():
+        if field.is_required and name not in stored:
+            raise _changed(cls, "gained the required", name)
+    return cls._make(stored.get(name, field.default) for name, field in fields.items())
+
+
 def _dataclass(cls: Any, tag: _Tag) -> Any:
     fields = tag["v"]
-    for name in fields.keys() - field_names(cls):
+    for name in fields.keys() - fields_of(cls):
         raise _changed(cls, "lost the", name)
     for field in dataclasses.fields(cls):
         if field.name in fields:
             continue
-        if field.default is not dataclasses.MISSING:
+        if (info := getattr(cls, "__pydantic_fields__", {}).get(field.name)) is not None and field.init:
+            if info.is_required():
+                raise _changed(cls, "gained the required", field.name)
+            fields[field.name] = info.get_default(call_default_factory=True, validated_data=fields)
+        elif field.default is not dataclasses.MISSING:
             fields[field.name] = field.default
         elif field.default_factory is not dataclasses.MISSING:
             fields[field.name] = field.default_factory()
@@ -137,4 +156,6 @@ _PLAIN: dict[str, Callable[[_Tag], Any]] = {
     "duration": _duration,
     "url": lambda tag: tag["v"],
     "undefined": lambda tag: None,
+    "default": lambda tag: tag["v"],
+    "secret": lambda tag: tag["v"],
 }

@@ -9,15 +9,44 @@ import json
 import math
 import uuid
 import zoneinfo
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Hashable, Iterable
+from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from .._errors import Invalid
 from .._native import SAFE_INTEGER, Store, Value
-from .classes import field_names, is_model, is_named_tuple, is_record, is_textual, reference
+from .classes import is_textual, reference
+from .fields import NO_DEFAULT, Field, fields_of, is_model, is_named_tuple, is_record
+from .members import name_of_member
 
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+
+
+@dataclass(frozen=True)
+class Default:
+    """An argument that holds its default. `given` is whether the caller passed it all the same."""
+
+    value: object
+    given: bool = False
+
+
+@dataclass(frozen=True)
+class Secret:
+    """A part of a value that is never shown, and is stored only where it must come back."""
+
+    value: object
+
+
+@dataclass(frozen=True)
+class Written:
+    """A value as it was at some moment, whatever has become of it since."""
+
+    tagged: object
+
+    @classmethod
+    def of(cls, value: Value) -> "Written":
+        return cls(json.loads(value.text))
 
 
 class _Refused(Exception):
@@ -74,11 +103,14 @@ def _tag(value: Any, room: int) -> Any:
     if tagger := _TAGGERS.get(cls):
         return tagger(value, room)
     if isinstance(value, enum.Enum):
-        return {"$": "enum", **reference(cls), "v": _tag(value.value, room)}
+        name = name_of_member(value)
+        return {"$": "enum", **reference(cls), **({} if name is None else {"name": name}), "v": _tag(value.value, room)}
     if is_record(cls) and not isinstance(value, dict | list | tuple | set | str | BaseException):
         return _record(value, room)
     if is_named_tuple(cls):
-        return {"$": "tuple", **reference(cls), "v": _items(value, room)}
+        items = _items(value, room)
+        defaulted = _defaulted(cls, dict(zip(value._fields, value, strict=False)), (), room)
+        return {"$": "tuple", **reference(cls), "fields": list(value._fields), **defaulted, "v": items}
     if is_textual(cls):
         return {"$": "text", **reference(cls), "v": _tag(str(value), room)}
     name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")
@@ -128,7 +160,7 @@ def _mapping(mapping: dict[Any, Any], room: int, step: str = "[{!r:.60}]") -> di
 
 def _record(value: Any, room: int) -> dict[str, Any]:
     cls = type(value)
-    names = field_names(cls)
+    names = fields_of(cls)
     fields = {name: getattr(value, name) for name in names if hasattr(value, name)}
     private = {
         name: attribute
@@ -144,9 +176,38 @@ def _record(value: Any, room: int) -> dict[str, Any]:
         if unset := [name for name in names if name not in value.__pydantic_fields_set__]:
             tag["unset"] = unset
     if private:
-        tag["private"] = _mapping(private, room, ".{}")
-    is_root = getattr(cls, "__pydantic_root_model__", False)
-    return tag | {"v": _tag(value.root, _inside(room)) if is_root else _mapping(fields, room, ".{}")}
+        tag["private"] = _mapping({name: _secret(it) for name, it in private.items()}, room, ".{}")
+    marked = fields | {name: _secret(fields[name]) for name, it in names.items() if it.is_secret and name in fields}
+    if getattr(cls, "__pydantic_root_model__", False):
+        return tag | {"v": _tag(marked["root"], _inside(room))}
+    content = _mapping(marked, room, ".{}")
+    return tag | _defaulted(cls, fields, tag.get("unset", ()), room) | {"v": content}
+
+
+def _secret(value: object) -> object:
+    return value if value is None else Secret(value)
+
+
+def _defaulted(cls: type, values: dict[str, Any], unset: Collection[str], room: int) -> dict[str, list[str]]:
+    """Names the fields that hold their defaults. A record that was made before they were added is the same value."""
+    names = [
+        name
+        for name, field in fields_of(cls).items()
+        if not field.is_required and name in values and _holds_default(field, values[name], name in unset, room)
+    ]
+    return {"defaulted": names} if names else {}
+
+
+def _holds_default(field: Field, value: object, is_unset: bool, room: int) -> bool:
+    default = field.default_for(value)
+    if value is default or (is_unset and (default is NO_DEFAULT or isinstance(value, Hashable))):
+        return True
+    try:
+        # `==` alone would take [1] for [True].
+        is_equal = type(value) is type(default) and bool(value == default)
+        return is_equal and (not value or _dump(_tag(value, room)) == _dump(_tag(default, room)))
+    except Exception:
+        return False
 
 
 def _bytes(tag: str, value: bytes) -> dict[str, Any]:
@@ -189,4 +250,7 @@ _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     dt.time: _time,
     dt.date: lambda value, _: {"$": "date", "v": value.isoformat()},
     dt.timedelta: _duration,
+    Default: lambda it, room: {"$": "default", **({"given": True} if it.given else {}), "v": _tag(it.value, room)},
+    Secret: lambda it, room: {"$": "secret", "v": _tag(it.value, room)},
+    Written: lambda it, _: it.tagged,
 }

@@ -57,7 +57,7 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
                 return call.write(control)
 
         try:
-            while (outcome := call.read(self._tools.call(*call.identity, work))) is None:
+            while (outcome := call.read(self._tools.call(*call.identity, work, call.schema))) is None:
                 pass
         except Denied:
             return call.message(DENIED, status="error")
@@ -77,7 +77,7 @@ class OncewardMiddleware(AgentMiddleware[Any, Any, Any]):
                 return call.write(control)
 
         try:
-            while (outcome := call.read(await self._tools.call_async(*call.identity, work))) is None:
+            while (outcome := call.read(await self._tools.call_async(*call.identity, work, call.schema))) is None:
                 pass
         except Denied:
             return call.message(DENIED, status="error")
@@ -124,6 +124,7 @@ class _ToolCall:
         self._tool = request.tool
         tools.check(tool.name for tool in request.runtime.tools)
         self.identity = (request.tool_call["name"], request.tool_call["id"] or "", request.tool_call["args"])
+        self.schema = {"properties": request.tool.args} if request.tool else None
         self._interrupt: GraphInterrupt | None = None
 
     def message(self, content: str, status: str = "success") -> ToolMessage:

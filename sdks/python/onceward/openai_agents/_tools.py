@@ -32,12 +32,13 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once
+from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once, with_defaults
 from .._clients import Json, amended
 from .._context import InCall, current, scope
 from .._effect import effect
 from .._errors import AlreadyDone, Denied, Invalid, OncewardError
 from .._values import encode
+from .._verdicts import needs_approval
 from .._waits import ask_async
 
 _Work: TypeAlias = Callable[[], Awaitable[Any]]
@@ -120,7 +121,7 @@ class Toolbox:
             self._by_name[name] = Tools({name: _sparing(name, effect)})
 
         def record(context: ToolContext[Any], arguments: Json, work: _Work) -> Awaitable[Any]:
-            return self._by_name[name].call_async(name, context.tool_call_id, arguments, work)
+            return self._by_name[name].call_async(name, context.tool_call_id, arguments, work, tool.params_json_schema)
 
         return intercepted(tool, record)
 
@@ -142,8 +143,9 @@ class _Invoker:
         try:
             arguments = self._parse(text)
             if await self._needs_approval(context, arguments, text):
+                shown = with_defaults(arguments, self._tool.params_json_schema)
                 with scope(f"call {context.tool_call_id:.100}"):
-                    if not await ask_async(self._tool.qualified_name, {"arguments": arguments}, answer=bool):
+                    if not await ask_async(self._tool.qualified_name, {"arguments": shown}, answer=bool):
                         return DENIED
             with own_errors():
                 return await self._record(context, arguments, lambda: self._work(context, text))
@@ -172,12 +174,13 @@ class _Invoker:
     async def _needs_approval(self, context: ToolContext[Any], arguments: Json, text: str) -> bool:
         rule = self._tool.needs_approval
         if not callable(rule):
-            return bool(rule)
+            return needs_approval(rule, self._tool.qualified_name)
         # As in the SDK, the rule is not trusted with arguments that the function would get in another form.
         prepare = getattr(self._tool.on_invoke_tool, "prepare_arguments", None)
         if prepare and (prepared := prepare(text, self._tool.name)) and not prepared.unchanged:
             return True
-        return bool(await _settled(rule(context, copy.deepcopy(arguments), context.tool_call_id)))
+        answer = await _settled(rule(context, copy.deepcopy(arguments), context.tool_call_id))
+        return needs_approval(answer, self._tool.qualified_name)
 
     async def _work(self, context: ToolContext[Any], text: str) -> Any:
         where, before = current.get(), _state(context.context)

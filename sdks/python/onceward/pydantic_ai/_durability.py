@@ -18,7 +18,7 @@ from .. import aio
 from .._adapting import Declaration, ToolDeclarations
 from .._context import current, in_agent
 from .._executing import emit
-from .._step import step
+from .._step import Builtin, step
 from ._backend import Backend
 from ._questions import Waiter, ask_about
 from ._tools import ToolCalls
@@ -123,7 +123,7 @@ class OncewardDurability(BaseDurabilityCapability[AgentDepsT]):
         await aio.sleep(await _delay(seconds))
 
 
-@step(name="onceward.delay", ignore="seconds", max_repeats=None)
+@step(name=Builtin("onceward.delay"), ignore="seconds", max_repeats=None)
 async def _delay(seconds: float) -> float:
     """A timer is identified by its length, which may have been worked out from the clock or by chance."""
     return max(seconds, 0)

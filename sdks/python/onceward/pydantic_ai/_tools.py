@@ -24,6 +24,8 @@ _TIMED_OUT = re.compile(r"Timed out after \S+ seconds\.")
 
 called_as: contextvars.ContextVar[str] = contextvars.ContextVar("onceward.called_as")
 """The name under which the agent offers the current tool. Its own toolset knows it without any prefix."""
+takes: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.takes")
+"""The JSON Schema of the current tool's arguments."""
 
 
 @dataclass
@@ -59,7 +61,7 @@ class ToolCalls:
 
         try:
             outcome = await self._tools.call_async(
-                name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt
+                name, call_id, {k: recordable(it) for k, it in arguments.items()}, attempt, takes.get(None)
             )
         except Declined as declined:
             return declined.payload

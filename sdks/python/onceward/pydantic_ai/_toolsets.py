@@ -11,7 +11,7 @@ from pydantic_ai.toolsets import AbstractToolset, FunctionToolset, ToolsetTool, 
 
 from .._adapting import setting, warn_once
 from .._errors import Invalid
-from ._tools import ToolCalls, called_as
+from ._tools import ToolCalls, called_as, takes
 
 _reached: contextvars.ContextVar[list[str]] = contextvars.ContextVar("onceward.reached")
 _may_go_unrecorded = contextvars.ContextVar("onceward.may_go_unrecorded", default=False)
@@ -76,5 +76,9 @@ class Declared(WrapperToolset[Any]):
         opts_out = tool.tool_def.durable is False
         if opts_out and name in self.calls.recorded:
             raise _unrecordable(name, "it has durable=False")
-        with setting(called_as, name), setting(_may_go_unrecorded, opts_out or name in self.calls.inline):
+        with (
+            setting(called_as, name),
+            setting(takes, tool.tool_def.parameters_json_schema),
+            setting(_may_go_unrecorded, opts_out or name in self.calls.inline),
+        ):
             return await super().call_tool(name, tool_args, ctx, tool)
