@@ -115,7 +115,7 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("target"), help="a folder on the disk to measure")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        os.environ["ONCEWARD_KEY_FILE"] = f"{folder}/key"
+        os.environ["XDG_DATA_HOME"] = folder
         for name, store in {"PostgreSQL": args.postgres, "SQLite": f"{folder}/ledger.db"}.items():
             with ow.Runtime(store) as runtime:
                 few = measure(runtime, store, "few")

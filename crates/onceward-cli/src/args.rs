@@ -12,7 +12,7 @@ use crate::{
 #[command(name = "onceward", bin_name = "onceward", version)]
 pub(crate) struct Args {
     /// The store's file, a postgres:// URL, or a server's URL with its key in $ONCEWARD_API_KEY [default:
-    /// $ONCEWARD_STORE, or else .onceward/ledger.db]
+    /// $ONCEWARD_STORE, or else the project's .onceward/ledger.db]
     #[arg(long, global = true)]
     pub(crate) store: Option<String>,
     /// Print JSON, for programs
@@ -100,6 +100,10 @@ pub(crate) enum Command {
     Hold(upkeep::Hold),
     /// Let effects begin again, after a hold or a restore
     Release,
+    /// Bring a store that an older release made up to date. That release can then no longer write to it
+    Migrate,
+    /// Make a new, empty ledger where one has been lost. Effects that the lost one knew of can happen again
+    StartAfresh,
     /// Have the notary sign with a new key. Old entries still verify
     Rotate(upkeep::Rotate),
     /// Print the completions for a shell, as in `source <(onceward completions bash)`
@@ -112,6 +116,24 @@ pub(crate) enum Command {
 }
 
 impl Command {
+    /// Whether it only looks at the store, and so leaves one of an older release usable by that release.
+    pub(crate) fn only_looks(&self) -> bool {
+        matches!(
+            self,
+            Self::Ls(_)
+                | Self::Show(_)
+                | Self::Log(_)
+                | Self::Stream(_)
+                | Self::Diff(_)
+                | Self::Replay(_)
+                | Self::Workers
+                | Self::Seal
+                | Self::Export(_)
+                | Self::Verify(_)
+                | Self::Backup(_)
+        )
+    }
+
     /// Whether it may be the first thing that is done with a store.
     pub(crate) fn makes_a_store(&self) -> bool {
         matches!(

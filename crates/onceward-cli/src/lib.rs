@@ -76,7 +76,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
 
 async fn run(args: Args, out: Output, this_program: &[OsString]) -> Result<(), Problem> {
     let mut options = Options::new(args.store.as_deref())?;
-    options.create = args.command.makes_a_store();
+    (options.create, options.migrate) = (args.command.makes_a_store(), !args.command.only_looks());
     let opened = OnceLock::new();
     let done = carry_out(args.command, options, &opened, out, this_program).await;
     if let Some(client) = opened.get() {
@@ -137,6 +137,8 @@ async fn carry_out(
         Command::Backup(args) => upkeep::backup(args, &options, out).await,
         Command::Hold(args) => upkeep::hold(args, client().await?, out).await,
         Command::Release => upkeep::release(client().await?, out).await,
+        Command::Migrate => upkeep::migrate(&options, out).await,
+        Command::StartAfresh => upkeep::start_afresh(&options, out).await,
         Command::Rotate(args) => upkeep::rotate(args, &options, out).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

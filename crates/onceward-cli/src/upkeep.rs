@@ -1,8 +1,8 @@
-//! `onceward backup`, `hold`, `release` and `rotate`
+//! `onceward backup`, `hold`, `release`, `migrate`, `start-afresh` and `rotate`
 
 use std::path::PathBuf;
 
-use onceward::host::{BackedUp, Host};
+use onceward::host::{self, BackedUp, Host};
 use onceward::{Client, Options, operation as op};
 use serde_json::json;
 
@@ -50,6 +50,16 @@ pub(crate) async fn release(client: &Client, out: Output) -> Done {
         json!({"held": false, "requeued": requeued}),
         format_args!("Effects may begin (runs requeued: {requeued})."),
     )
+}
+
+pub(crate) async fn migrate(options: &Options, out: Output) -> Done {
+    Host::open(options).await?.wind_up().await;
+    out.report(json!({"migrated": true}), "The store is in this release's format.")
+}
+
+pub(crate) async fn start_afresh(options: &Options, out: Output) -> Done {
+    let store = host::start_afresh(options).await?;
+    out.report(json!({"store": store}), format_args!("{store} has a new ledger, which knows of no earlier effect."))
 }
 
 pub(crate) async fn rotate(Rotate { prepare }: Rotate, options: &Options, out: Output) -> Done {

@@ -128,6 +128,8 @@ pub enum StoreFault {
     Refused,
     /// It has been copied elsewhere, or is being.
     Retired,
+    /// It had a ledger, which is gone.
+    Lost,
     /// A later release wrote it.
     NewerFormat,
     /// The database reports damage.
@@ -162,6 +164,7 @@ impl Error {
             Self::Store { fault: StoreFault::ReadOnly, .. } => "store_read_only",
             Self::Store { fault: StoreFault::Refused, .. } => "store_refused",
             Self::Store { fault: StoreFault::Retired, .. } => "store_retired",
+            Self::Store { fault: StoreFault::Lost, .. } => "store_lost",
             Self::Store { fault: StoreFault::NotAStore, .. } => "not_a_store",
             Self::Store { fault: StoreFault::NewerFormat, .. } => "newer_format",
             Self::Store { fault: StoreFault::Corrupt, .. } => "store_corrupt",

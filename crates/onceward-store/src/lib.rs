@@ -6,6 +6,7 @@
 //! lease makes the journal longer.
 
 mod archive;
+mod format;
 mod index;
 mod postgres;
 mod records;
@@ -19,6 +20,7 @@ use onceward_core::stability::Incident;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
 pub use archive::{Archive, IncidentRow, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
+pub use format::Purpose;
 pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, TallyRow, Turn, WorkerRow};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
@@ -30,6 +32,23 @@ pub trait Store: Archive {
     /// nothing, if a journal has grown, a [`term`](Write::term) is over or the `memo`'s key is taken. After an error
     /// they may or may not have been made.
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool>;
+
+    /// The same, but it waits without limit for a database that is away. So an outage never leaves it unknown whether
+    /// the writes were made.
+    async fn append_patiently(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        self.append(writes, memo).await
+    }
+
+    /// Any sign that the store has lost commits. It is known from the opening, or once an append or a claim has come
+    /// back with nothing because of it.
+    fn setback(&self) -> Option<Setback> {
+        None
+    }
+
+    /// Forgets that sign, once it has been acted on.
+    async fn clear_setback(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// The memo under `key`. One is kept for at least [`Memo::LIFETIME`].
     async fn memo(&self, key: Digest) -> Result<Option<Memo>>;
@@ -96,6 +115,17 @@ pub trait Store: Archive {
 
     /// How many records there are.
     async fn count_records(&self, filter: RecordFilter) -> Result<u64>;
+}
+
+/// A sign that a store has gone back in time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Setback {
+    /// A SQLite file was in use, and its write-ahead log is gone.
+    LogLost,
+    /// A PostgreSQL schema has been restored from a dump.
+    Restored,
+    /// A commit that was acknowledged is gone. It was made no later than this.
+    CommitLost(Timestamp),
 }
 
 /// New entries for one journal.
@@ -233,6 +263,9 @@ pub struct Row {
 
 /// A read stops once it holds this much.
 const PAGE_BYTES: usize = 8 << 20;
+
+/// How far in the future a time that was once the present must be, to show that the clock has stepped back.
+const CLOCK_SLACK_MS: i64 = 1_000;
 
 /// The databases' integers are signed.
 fn bounded(number: u64) -> i64 {

@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Assignment, Status};
+use onceward_core::run::{Assignment, Report, Status};
 use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::Options;
-use crate::engine::Engine;
+use crate::engine::{Engine, Start};
 use crate::operation::{
-    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
-    Surveyed,
+    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, ReportCalls, Request, RunSummary,
+    Survey, Surveyed,
 };
 use crate::remote::Remote;
 
@@ -31,7 +31,7 @@ impl Client {
             let remote = Remote::connect(&mut options).await?;
             return Ok(Self::over(Arc::new(remote), options));
         }
-        Ok(Self::over(Arc::new(Engine::open(&mut options).await?), options))
+        Ok(Self::over(Arc::new(Engine::open(&mut options, Start::Ordinarily).await?), options))
     }
 
     /// A client of any backend.
@@ -55,20 +55,34 @@ impl Client {
 
     /// Carries out one operation.
     pub async fn execute<R: Request>(&self, request: R) -> Result<R::Reply> {
-        R::reply(self.send(request.into()).await?)
-            .ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+        reply_to::<R>(self.send(request.into()).await?)
     }
 
-    /// The same for an operation on which a run depends, and which is harmless to repeat.
+    /// The same for an operation on which a run depends. It waits out an outage of any length, and is made once.
     pub(crate) async fn persist<R: Request + Clone>(&self, request: R) -> Result<R::Reply> {
         while self.options.outlasts_outages() && !self.is_closed() {
-            match self.execute(request.clone()).await {
+            let operation = request.clone().into();
+            let sent =
+                if must_not_repeat(&operation) { self.insist(operation).await } else { self.send(operation).await };
+            match sent {
                 Err(error) if error.is_outage() => {}
-                reply => return reply,
+                reply => return reply_to::<R>(reply?),
             }
             tokio::time::sleep(poll_pause(u32::MAX)).await;
         }
         self.execute(request).await
+    }
+
+    /// Leaves the waiting to the backend, which alone can tell a second try from a second request.
+    async fn insist(&self, operation: Operation) -> Result<Reply> {
+        let backend = self.backend_for(&operation)?;
+        let mut reply = backend.insist(operation);
+        while !self.is_closed() {
+            if let Ok(reply) = tokio::time::timeout(Duration::from_secs(1), &mut reply).await {
+                return reply;
+            }
+        }
+        Err(closed())
     }
 
     pub(crate) fn is_closed(&self) -> bool {
@@ -77,13 +91,15 @@ impl Client {
 
     /// Carries out an operation whose kind is not known until the program runs.
     pub async fn send(&self, operation: Operation) -> Result<Reply> {
-        let closed =
-            || Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() };
+        self.backend_for(&operation)?.execute(operation).await
+    }
+
+    fn backend_for(&self, operation: &Operation) -> Result<Arc<dyn Backend>> {
         let backend = self.backend.read().clone().ok_or_else(closed)?;
         if self.options.replay.is_some() && operation.row().writes {
             return Err(Error::Invalid("this process was started by `onceward replay`, and may not write".to_owned()));
         }
-        backend.execute(operation).await
+        Ok(backend)
     }
 
     /// The settings that it was opened with.
@@ -210,6 +226,30 @@ impl Backend for Client {
     async fn execute(&self, operation: Operation) -> Result<Reply> {
         self.send(operation).await
     }
+}
+
+/// Whether making `operation` twice would differ from making it once, as when it charges a bill.
+pub(crate) fn must_not_repeat(operation: &Operation) -> bool {
+    match operation {
+        Operation::ReportCalls(ReportCalls { reports, .. }) => reports.iter().any(Report::is_counted),
+        // A lease that nobody heard of runs out. Its reply would store the run's calls a second time.
+        Operation::Acquire(_) | Operation::PickUp(_) => false,
+        Operation::Renew(_)
+        | Operation::Start(_)
+        | Operation::End(_)
+        | Operation::UseNonce(_)
+        | Operation::FindDue(_)
+        | Operation::RenewWorker(_) => false,
+        _ => operation.row().writes,
+    }
+}
+
+fn reply_to<R: Request>(reply: Reply) -> Result<R::Reply> {
+    R::reply(reply).ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+}
+
+fn closed() -> Error {
+    Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() }
 }
 
 /// How long to pause before looking again at what another process is doing: briefly at first, as most things are quick.

@@ -8,8 +8,8 @@ use onceward_core::access::Caller;
 use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
 
 use crate::Options;
-use crate::engine::Engine;
 pub use crate::engine::{BackedUp, Copied, Rotated};
+use crate::engine::{Engine, Start};
 use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request};
 pub use crate::options::{expand_home, may_hold_password};
 
@@ -27,7 +27,7 @@ impl Host {
         options.check()?;
         // A server's callers try again by themselves, and had better hear why.
         let mut options = Options { patience: options.patience.or(Some(Duration::from_secs(15))), ..options.clone() };
-        Engine::open(&mut options).await.map(|engine| Self(engine.newly_reachable()))
+        Engine::open(&mut options, Start::Ordinarily).await.map(|engine| Self(engine.newly_reachable()))
     }
 
     /// Admits the bearer of `api_key`. A session is for one request: it does not notice a revocation.
@@ -161,6 +161,15 @@ impl Session {
     pub async fn outlook(&self, record: Option<&RecordId>) -> Result<Outlook> {
         self.0.outlook(record).await
     }
+}
+
+/// Makes a new, empty ledger in the store that `options` names, even if one has been lost there. It keeps a notary key
+/// that is there, and refuses a store that has a ledger. Returns the store's name, less any password.
+pub async fn start_afresh(options: &Options) -> Result<String> {
+    options.check()?;
+    let mut options = Options { create: true, migrate: true, ..options.clone() };
+    Engine::open(&mut options, Start::Afresh).await?.wind_up().await;
+    Ok(options.shown_store())
 }
 
 /// Moves the ledger in the SQLite store that `from` names into the PostgreSQL store `to`, checks every entry there, and

@@ -34,6 +34,7 @@
 pub mod audit;
 mod client;
 mod clock;
+mod default_store;
 #[doc(hidden)]
 pub mod driver;
 mod engine;

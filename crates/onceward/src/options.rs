@@ -4,11 +4,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use onceward_core::{Error, Limits, Result};
-use onceward_store::Address;
+use onceward_store::{Address, Purpose};
 
 use crate::Clock;
-
-const DEFAULT_STORE: &str = ".onceward/ledger.db";
+use crate::default_store::{DEFAULT_STORE, Search};
 
 /// A request from `onceward replay` to the process that it started.
 #[derive(Clone, Debug)]
@@ -48,6 +47,11 @@ pub struct Options {
     pub store: String,
     /// Whether to make the store if there is none.
     pub create: bool,
+    /// Whether to migrate a store that an older release made, which stops that release's processes from writing to it.
+    /// Otherwise such a store can only be read.
+    pub migrate: bool,
+    /// The script that is running, if there is one. The default store is looked for from its folder too.
+    pub script: Option<PathBuf>,
     /// The notary key. By default it lies beside a file, and in the user's data folder for PostgreSQL.
     pub key_file: Option<PathBuf>,
     /// The key to show a server.
@@ -67,10 +71,13 @@ pub struct Options {
     pub clock: Clock,
     /// Set in a process that `onceward replay` has started.
     pub(crate) replay: Option<ReplayRequest>,
+    /// The name that `store` has for as long as nobody has named one. A command finds that store without being told.
+    pub(crate) unnamed: Option<String>,
 }
 
 impl Options {
-    /// The settings for `store`, or else for the one that `ONCEWARD_STORE` names, or else for `.onceward/ledger.db`.
+    /// The settings for `store`, or else for the one that `ONCEWARD_STORE` names, or else for the default store.
+    /// That is `.onceward/ledger.db` in the working folder or above it, up to the root of the project.
     pub fn new(store: Option<&str>) -> Result<Self> {
         let (mut limits, ceiling) = (Limits::default(), Limits::CEILING);
         read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
@@ -80,13 +87,16 @@ impl Options {
         read_limit("ONCEWARD_PATIENCE_SECONDS", &mut patience, 86_400)?;
         let replay = variable("ONCEWARD_REPLAY").zip(variable("ONCEWARD_REPLAY_VERDICT"));
         let replay = replay.map(|(run, file)| ReplayRequest { run, verdict_file: file.into() });
+        // A command that tests a program must be able to keep it away from its real store.
+        let named = variable("ONCEWARD_SCRATCH_STORE")
+            .or_else(|| store.filter(|_| replay.is_none()).map(str::to_owned))
+            .or_else(|| variable("ONCEWARD_STORE"));
         Ok(Self {
-            // A command that tests a program must be able to keep it away from its real store.
-            store: variable("ONCEWARD_SCRATCH_STORE")
-                .or_else(|| store.filter(|_| replay.is_none()).map(str::to_owned))
-                .or_else(|| variable("ONCEWARD_STORE"))
-                .unwrap_or(DEFAULT_STORE.to_owned()),
+            unnamed: named.is_none().then(|| DEFAULT_STORE.to_owned()),
+            store: named.unwrap_or(DEFAULT_STORE.to_owned()),
             create: replay.is_none(),
+            migrate: replay.is_none(),
+            script: None,
             clock: Clock::default(),
             replay,
             key_file: variable("ONCEWARD_KEY_FILE").map(|name| expand_home(&name)),
@@ -97,6 +107,30 @@ impl Options {
             grace: Duration::from_secs(2),
             limits,
         })
+    }
+
+    /// Puts the path of the default store in `store`, unless one has been named.
+    pub(crate) fn find_store(&mut self) -> Result<()> {
+        if self.store != DEFAULT_STORE || self.unnamed.take().is_none() {
+            return Ok(());
+        }
+        let search = Search::new(self.script.as_deref())?;
+        let found = search.store(self.create)?;
+        let is_here = std::path::absolute(DEFAULT_STORE).is_ok_and(|here| here == found);
+        if !is_here {
+            let unreadable = || Error::Invalid(format!("the path {} is not UTF-8; name the store", found.display()));
+            self.store = found.to_str().ok_or_else(unreadable)?.to_owned();
+        }
+        self.unnamed = search.finds_without_script(&found).then(|| self.store.clone());
+        Ok(())
+    }
+
+    pub(crate) fn purpose(&self) -> Purpose {
+        match (self.create, self.migrate) {
+            (true, true) => Purpose::Make,
+            (false, true) => Purpose::Write,
+            (_, false) => Purpose::Read,
+        }
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -164,7 +198,7 @@ impl Options {
     pub fn store_flag(&self) -> Option<String> {
         let is_inherited =
             Address::is_meant_by(&self.store) && variable("ONCEWARD_STORE").as_ref() == Some(&self.store);
-        (self.store != DEFAULT_STORE && !is_inherited).then(|| self.shown_store())
+        (self.unnamed.as_ref() != Some(&self.store) && !is_inherited).then(|| self.shown_store())
     }
 }
 

@@ -6,15 +6,16 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::run::{Ending, Report};
+use onceward_core::run::Ending;
 use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use tokio::time::Instant;
 
+use crate::client::must_not_repeat;
 use crate::http::{cause, suited};
-use crate::operation::{Backend, End, Hello, Operation, Reply, ReportCalls, wire};
+use crate::operation::{Backend, End, Hello, Operation, Reply, wire};
 use crate::{Clock, Options, random};
 
 /// How long to try for when a wrong address is likelier than a restart, or when the process is leaving.
@@ -115,31 +116,17 @@ impl Remote {
             })),
         }
     }
-}
 
-#[async_trait]
-impl Backend for Remote {
-    async fn execute(&self, operation: Operation) -> Result<Reply> {
+    /// Sends `operation` until the server answers, or has been away for `patience`. All tries have one idempotency key.
+    async fn send(&self, operation: Operation, patience: Duration) -> Result<Reply> {
         let (row, body) = (operation.row(), wire::body(&operation)?);
-        let needs_key = match &operation {
-            Operation::ReportCalls(ReportCalls { reports, .. }) => reports.iter().any(Report::is_counted),
-            // A lease that nobody heard of runs out. Its reply would store the run's calls a second time.
-            Operation::Acquire(_) | Operation::PickUp(_) => false,
-            Operation::Renew(_)
-            | Operation::Start(_)
-            | Operation::End(_)
-            | Operation::UseNonce(_)
-            | Operation::FindDue(_)
-            | Operation::RenewWorker(_) => false,
-            _ => row.writes,
-        };
-        let key = needs_key.then(random::uuid).transpose()?.map(|key| key.to_string());
+        let key = must_not_repeat(&operation).then(random::uuid).transpose()?.map(|key| key.to_string());
         let (patience, timeout) = match operation {
             Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
             Operation::Verify(_) | Operation::Erase(_) | Operation::Prune(_) | Operation::Release(_) => {
-                (self.patience, None)
+                (patience, None)
             }
-            _ => (self.patience, Some(self.patience.clamp(BRIEFLY, SILENCE))),
+            _ => (patience, Some(patience.clamp(BRIEFLY, SILENCE))),
         };
         let (began, mut failures) = (Instant::now(), 0);
         loop {
@@ -154,5 +141,16 @@ impl Backend for Remote {
             }
             tokio::time::sleep(Millis(20).backoff(failures).min(Millis(500)).into()).await;
         }
+    }
+}
+
+#[async_trait]
+impl Backend for Remote {
+    async fn execute(&self, operation: Operation) -> Result<Reply> {
+        self.send(operation, self.patience).await
+    }
+
+    async fn insist(&self, operation: Operation) -> Result<Reply> {
+        self.send(operation, Duration::MAX).await
     }
 }

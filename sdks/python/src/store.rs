@@ -79,6 +79,9 @@ impl Store {
         options.lease = lease_ms.map_or(options.lease, Duration::from_millis);
         options.grace = grace_ms.map_or(options.grace, Duration::from_millis);
         options.api_key = api_key.map(Into::into).or(options.api_key);
+        // A child of `multiprocessing` imports the script under the first of these names.
+        let file_of = |name: &str| py.import("sys")?.getattr("modules")?.get_item(name)?.getattr("__file__")?.extract();
+        options.script = file_of("__mp_main__").or_else(|_: PyErr| file_of("__main__")).ok();
         if for_tests {
             (options.clock, options.key_file) = (Clock::virtual_time(), None);
         }

@@ -58,7 +58,7 @@ def test_everything_arrives_as_it_was_signed_and_goes_on_there(server, rt, postg
     assert paid == ["deposit"]
 
 
-@pytest.mark.parametrize("request_", [b"LOCK ", b".append($1", b"SET importing = NULL"])
+@pytest.mark.parametrize("request_", [b"SET size = 0", b".append($1", b"SET importing = NULL"])
 def test_a_copy_that_is_killed_leaves_neither_store_writable_and_can_be_finished(rt, stage, postgres, request_):
     waits_of(rt, "trip", trip)
     schema, copying = f"killed_{len(request_)}", []
@@ -75,7 +75,7 @@ def test_a_copy_that_is_killed_leaves_neither_store_writable_and_can_be_finished
     target = postgres.store(schema=schema)
     assert not is_writable(stage.store)
     # Before the first step the target is still empty, and a store that is made there is another ledger.
-    assert request_ == b"LOCK " or not is_writable(target)
+    assert request_ == b"SET size = 0" or not is_writable(target)
     is_retired = b"NULL" in request_
     stage.cli("copy", stage.store, "--abort", code=int(is_retired))
     stage.cli("pause", "trip", code=int(is_retired))

@@ -89,9 +89,9 @@ def test_a_file_that_is_not_a_store_is_left_as_it_is(stage, contents):
 
 def test_a_store_from_a_newer_release_is_left_as_it_is(stage):
     ow.Runtime(stage.store).close()
-    stage.sql("PRAGMA user_version = 2")
+    stage.sql("PRAGMA user_version = 99")
     before = stage.store.read_bytes()
-    assert "format 2" in str(refusal(stage.store))
+    assert "format 99" in str(refusal(stage.store))
     assert stage.store.read_bytes() == before
 
 

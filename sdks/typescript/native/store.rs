@@ -21,6 +21,7 @@ pub struct Settings {
     pub lease: Option<i64>,
     pub grace: Option<i64>,
     pub api_key: Option<String>,
+    pub script: Option<String>,
 }
 
 #[napi(object)]
@@ -48,6 +49,7 @@ pub fn open(env: &Env, settings: Settings) -> Result<Op<'_, Store>> {
     options.lease = settings.lease.map_or(options.lease, span);
     options.grace = settings.grace.map_or(options.grace, span);
     options.api_key = settings.api_key.map(Into::into).or(options.api_key);
+    options.script = settings.script.map(Into::into);
     spawn(env, async move { Client::open(options).await.map(Store) })
 }
 

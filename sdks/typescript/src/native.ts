@@ -187,6 +187,7 @@ export interface Settings {
   lease?: number;
   grace?: number;
   apiKey?: string;
+  script?: string;
 }
 
 interface Native {

@@ -50,7 +50,8 @@ export class Runtime implements AsyncDisposable {
     const { lease, grace, apiKey, log = toStderr } = only("a Runtime", options, ["lease", "grace", "apiKey", "log"]);
     if (apiKey !== undefined && typeof apiKey !== "string") throw new Invalid("an API key must be a string");
     if (store !== undefined && typeof store !== "string") throw new Invalid("a store's name must be a string");
-    this.#settings = { store, lease: millis("lease", lease), grace: millis("grace", grace), apiKey };
+    const script = process.argv[1];
+    this.#settings = { store, lease: millis("lease", lease), grace: millis("grace", grace), apiKey, script };
     this.#log = callable("log", log);
     this.records = new Records(this.#store);
   }

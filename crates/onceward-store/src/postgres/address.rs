@@ -99,6 +99,13 @@ impl Address {
         Ok(Self { config: configure(&settings)?, schema, settings, shown })
     }
 
+    /// Which schema of which database it is, whoever connects and however.
+    pub fn place(&self) -> String {
+        let database = self.setting("dbname").or(self.setting("user"));
+        let (host, port) = (self.setting("host").unwrap_or_default(), self.setting("port").unwrap_or("5432"));
+        format!("{host}:{port}/{}/{}", database.unwrap_or_default(), self.schema)
+    }
+
     pub(super) fn setting(&self, key: &str) -> Option<&str> {
         self.settings.get(key).map(String::as_str)
     }

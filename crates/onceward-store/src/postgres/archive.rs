@@ -11,6 +11,7 @@ use super::committer::Committer;
 use super::pool::Parameter;
 use super::{Cells, Postgres, int, name, text};
 use crate::archive::LEAF_EVERY;
+use crate::format::FORMAT;
 use crate::{Archive, IncidentRow, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
 
 #[async_trait]
@@ -48,8 +49,9 @@ impl Archive for Postgres {
             (&seqs, Type::INT8_ARRAY),
             (&hashes, Type::BYTEA_ARRAY),
         ];
-        let sql = "SELECT @.extend($1, $2, $3, $4, $5), @.durably()";
-        Ok(self.select(sql, &values, |row| row.get::<bool>(0)).await? == [true])
+        self.check_format()?;
+        let sql = format!("SELECT @.extend($1, $2, $3, $4, $5), @.durably({FORMAT})");
+        Ok(self.select(&sql, &values, |row| row.get::<bool>(0)).await? == [true])
     }
 
     async fn leaves(&self, numbers: Vec<u64>) -> Result<Vec<Leaf>> {
@@ -113,6 +115,6 @@ impl Archive for Postgres {
 
     async fn snapshot(&self) -> Result<Arc<dyn Store>> {
         let pool = Arc::new(self.pool.snapshot().await?);
-        Ok(Arc::new(Self { committer: Committer::start(Arc::clone(&pool)), pool }))
+        Ok(Arc::new(Self { committer: Committer::start(Arc::clone(&pool)), pool, format: self.format }))
     }
 }

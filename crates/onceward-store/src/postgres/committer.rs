@@ -7,15 +7,17 @@
 
 use std::sync::Arc;
 
-use onceward_core::{Error, Json, Result, Seq};
+use onceward_core::{Error, JournalId, Json, Result, Seq};
 use serde_json::json;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::time::Instant;
 use tokio_postgres::types::{self, Type};
 
+use super::acknowledged::{Receipt, Vouched};
 use super::growth::Growth;
 use super::pool::{Parameter, Pool};
 use super::{fault, millis};
+use crate::format::FORMAT;
 use crate::{Chunks, Listing, Memo, NOTICE_LIFETIME, Write, bounded};
 
 /// How many batches may be on their way at once.
@@ -56,14 +58,28 @@ impl Committer {
         Self { pool, queue }
     }
 
-    /// Once this has been polled, dropping it does not take the writes back.
-    pub(super) async fn submit(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        let token =
-            getrandom::u64().map_err(|error| Error::Invalid(format!("there is no randomness: {error}")))? as i64;
+    /// Once this has been polled, dropping it does not take the writes back. It may be called again with the same
+    /// writes and `token`, and they are made once.
+    pub(super) async fn submit(&self, writes: Vec<Write>, memo: Option<Memo>, token: i64) -> Result<bool> {
         let (deadline, (reply, replied)) = (Instant::now() + self.pool.patience, oneshot::channel());
-        self.queue.send(Request { writes, memo, token, deadline, reply }).ok();
+        let is_decree = matches!(writes.as_slice(), [only] if only.journal == JournalId::ledger());
+        let request = Request { writes, memo, token, deadline, reply };
+        if is_decree {
+            // A store that has gone back in time must still take the entry that holds its effects.
+            let (pool, mut batch) = (Arc::clone(&self.pool), Batch::default());
+            batch.add(request);
+            tokio::spawn(async move { batch.commit(&pool, deadline, None).await });
+        } else {
+            self.queue.send(request).ok();
+        }
         replied.await.map_err(|_| Error::Stopped)?
     }
+}
+
+pub(super) fn new_token() -> Result<i64> {
+    getrandom::u64()
+        .map(|token| token as i64)
+        .map_err(|error| Error::Invalid(format!("there is no randomness: {error}")))
 }
 
 async fn dispatch(pool: Arc<Pool>, mut requests: mpsc::UnboundedReceiver<Request>) {
@@ -87,22 +103,25 @@ async fn dispatch(pool: Arc<Pool>, mut requests: mpsc::UnboundedReceiver<Request
 }
 
 async fn commit(pool: &Pool, deadline: Instant, requests: Vec<Request>) {
+    let vouched = pool.acknowledged.so_far();
     let grown = match Growth::of(&requests) {
-        Some(growth) => growth.commit(pool, deadline).await,
-        None => Ok(Vec::new()),
+        Some(growth) => pool.acknowledged.unless_refused(&vouched, growth.commit(pool, deadline, &vouched).await),
+        None => Ok(None),
     };
+    let is_grown = |request: &Request| matches!(&grown, Ok(Some(tokens)) if tokens.contains(&request.token));
+    if let Some(receipt) = requests.iter().find(|it| is_grown(it)).and_then(|it| Receipt::of(&it.writes, it.token)) {
+        pool.acknowledged.add(receipt, &vouched);
+    }
     let mut batch = Batch::default();
     for request in requests {
-        match grown.as_ref().map(|tokens| tokens.contains(&request.token)) {
-            Ok(false) => batch.add(request),
-            made => drop(request.reply.send(made.map_err(Clone::clone))),
+        match &grown {
+            Err(error) => drop(request.reply.send(Err(error.clone()))),
+            Ok(_) if is_grown(&request) => drop(request.reply.send(Ok(true))),
+            Ok(_) => batch.add(request),
         }
     }
     if !batch.replies.is_empty() {
-        let made = batch.commit(pool, deadline).await;
-        for (index, reply) in batch.replies.into_iter().enumerate() {
-            reply.send(made.as_ref().map(|made| made[index]).map_err(Clone::clone)).ok();
-        }
+        batch.commit(pool, deadline, Some(pool.acknowledged.so_far())).await;
     }
 }
 
@@ -113,11 +132,13 @@ struct Batch {
     requests: Vec<Json>,
     envelopes: Vec<Vec<u8>>,
     payloads: Vec<Vec<u8>>,
+    receipts: Vec<Option<Receipt>>,
     replies: Vec<oneshot::Sender<Result<bool>>>,
 }
 
 impl Batch {
     fn add(&mut self, Request { writes, memo, token, reply, .. }: Request) {
+        self.receipts.push(Receipt::of(&writes, token));
         let writes: Vec<_> = writes.into_iter().map(|write| self.describe(write)).collect();
         let mut request = json!({"token": token, "writes": writes});
         if let Some(Memo { key, seal, reply, about }) = memo {
@@ -173,7 +194,7 @@ impl Batch {
                 write["run"] = json!({
                     "agent": it.agent, "queue": it.queue, "starter": it.starter, "status": it.standing.status,
                     "waits": it.standing.waits, "leased": it.leased, "due": it.due.map(|due| bounded(due.max(time).0)),
-                    "root": it.root, "spent": it.spent,
+                    "since": it.due.filter(|due| *due <= time).map(|_| time), "root": it.root, "spent": it.spent,
                 });
             }
             Some(Listing::Record(it)) => {
@@ -206,15 +227,32 @@ impl Batch {
         write
     }
 
-    async fn commit(&self, pool: &Pool, deadline: Instant) -> Result<Vec<bool>> {
+    /// Makes the requests, and answers them. None is made if the database cannot vouch for what it is asked to.
+    async fn commit(self, pool: &Pool, deadline: Instant, vouched: Option<Vouched>) {
+        let sent = self.send(pool, deadline, vouched.as_ref()).await;
+        let vouched = vouched.unwrap_or_default();
+        let made = pool.acknowledged.unless_refused(&vouched, sent);
+        let made = made.map(|made| made.unwrap_or_else(|| vec![false; self.replies.len()]));
+        let mut receipts = made.iter().flatten().zip(self.receipts).filter(|(made, _)| **made);
+        if let Some(receipt) = receipts.find_map(|(_, receipt)| receipt) {
+            pool.acknowledged.add(receipt, &vouched);
+        }
+        for (index, reply) in self.replies.into_iter().enumerate() {
+            reply.send(made.as_ref().map(|made| made[index]).map_err(Clone::clone)).ok();
+        }
+    }
+
+    async fn send(&self, pool: &Pool, deadline: Instant, vouched: Option<&Vouched>) -> Result<Vec<bool>> {
         let values: [Parameter<'_>; 4] = [
             (&self.names, Type::TEXT_ARRAY),
             (&types::Json(&self.requests), Type::JSONB),
             (&self.envelopes, Type::BYTEA_ARRAY),
             (&self.payloads, Type::BYTEA_ARRAY),
         ];
-        let sql = "SELECT @.append($1, $2, $3, $4), @.durably(), @.now_ms()";
-        let rows = pool.query_until(deadline, sql, &values).await?;
+        let values: Vec<_> = values.into_iter().chain(vouched.into_iter().flat_map(Vouched::values)).collect();
+        let vouch = if vouched.is_some() { "@.vouch($5, $6, $7)" } else { "NULL" };
+        let sql = format!("SELECT @.append($1, $2, $3, $4), @.durably({FORMAT}), {vouch}, @.now_ms()");
+        let rows = pool.query_until(deadline, &sql, &values).await?;
         let made = rows.first().and_then(|row| row.try_get::<_, Vec<bool>>(0).ok());
         made.filter(|made| made.len() == self.replies.len()).ok_or_else(|| fault::unreadable(&pool.address))
     }

@@ -16,6 +16,9 @@ pub(super) fn of(address: &Address, error: &tokio_postgres::Error) -> Error {
     };
     // The codes are those of the manual's appendix A. A pooler gives all of its own errors as 08P01.
     let fault = match said.code().code().split_at_checked(2).unwrap_or_default() {
+        // Our own functions raise these two.
+        ("OW", "001") => StoreFault::NewerFormat,
+        ("OW", "002") => StoreFault::Lost,
         ("53", "100") => StoreFault::Full,
         // A standby, which may yet be promoted; a lock that was waited for in vain; two makers of one journal.
         ("25", "006") | ("55", "P03") | ("23", "505") => StoreFault::Unavailable,

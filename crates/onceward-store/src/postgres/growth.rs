@@ -7,9 +7,11 @@ use onceward_core::Result;
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
+use super::acknowledged::Vouched;
 use super::committer::Request;
 use super::fault;
 use super::pool::{Parameter, Pool};
+use crate::format::FORMAT;
 use crate::{Write, bounded};
 
 /// The arguments of `grow`.
@@ -67,7 +69,7 @@ impl<'a> Growth<'a> {
     }
 
     /// Returns the tokens of the requests that have now been made.
-    pub(super) async fn commit(&self, pool: &Pool, deadline: Instant) -> Result<Vec<i64>> {
+    pub(super) async fn commit(&self, pool: &Pool, deadline: Instant, vouched: &Vouched) -> Result<Vec<i64>> {
         let values: [Parameter<'_>; 7] = [
             (&self.names, Type::TEXT_ARRAY),
             (&self.seqs, Type::INT8_ARRAY),
@@ -77,8 +79,9 @@ impl<'a> Growth<'a> {
             (&self.envelopes, Type::BYTEA_ARRAY),
             (&self.payloads, Type::BYTEA_ARRAY),
         ];
-        let sql = "SELECT @.grow($1, $2, $3, $4, $5, $6, $7), @.durably(), @.now_ms()";
-        let rows = pool.query_until(deadline, sql, &values).await?;
+        let sql =
+            format!("SELECT @.grow($1, $2, $3, $4, $5, $6, $7), @.durably({FORMAT}), @.vouch($8, $9, $10), @.now_ms()");
+        let rows = pool.query_until(deadline, &sql, &[&values[..], &vouched.values()].concat()).await?;
         rows.first().and_then(|row| row.try_get(0).ok()).ok_or_else(|| fault::unreadable(&pool.address))
     }
 }

@@ -4,6 +4,7 @@
 //! process that freezes holds no lock. Each is also safe to send again, which is how a lost connection is ridden out
 //! (`pool`). Appends are batched (`committer`).
 
+mod acknowledged;
 mod address;
 mod archive;
 mod committer;
@@ -23,28 +24,52 @@ use onceward_core::{Digest, Epoch, JournalId, Millis, RecordId, Result, RunId, S
 use tokio_postgres::types::{FromSql, Type};
 
 pub use self::address::Address;
-use self::committer::Committer;
+use self::committer::{Committer, new_token};
 pub use self::pool::Timekeeper;
 use self::pool::{Parameter, Pool};
+use crate::format::{self, FORMAT};
 use crate::records::{Query, Value};
 use crate::{
-    Attendance, Chunks, Claim, Head, Memo, PAGE_BYTES, RecordFilter, Row, RunFilter, RunRow, Store, TallyRow,
-    WorkerRow, Write, bounded,
+    Attendance, CLOCK_SLACK_MS, Chunks, Claim, Head, Memo, PAGE_BYTES, Purpose, RecordFilter, Row, RunFilter, RunRow,
+    Setback, Store, TallyRow, WorkerRow, Write, bounded,
 };
 
 /// A store in one schema of a PostgreSQL database.
 pub struct Postgres {
     pool: Arc<Pool>,
     committer: Committer,
+    /// The format that it was in once it had been opened.
+    format: usize,
 }
 
 impl Postgres {
-    /// Opens the store at `address`. If there is none, `create` says whether to make it. From then on an operation
-    /// waits up to `patience` for a database that is away, and `timekeeper` is told the database's time.
-    pub async fn open(address: Address, create: bool, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
+    /// Opens the store at `address`. From then on an operation waits up to `patience` for a database that is away, and
+    /// `timekeeper` is told the database's time.
+    pub async fn open(address: Address, purpose: Purpose, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let pool = Arc::new(Pool::new(address, patience, timekeeper)?);
-        schema::prepare(&pool, create).await?;
-        Ok(Self { committer: Committer::start(Arc::clone(&pool)), pool })
+        let format = schema::prepare(&pool, purpose).await?;
+        let store = Self { committer: Committer::start(Arc::clone(&pool)), pool, format };
+        if format == FORMAT && store.select("SELECT @.was_restored()", &[], |row| row.get::<bool>(0)).await? == [true] {
+            *store.pool.acknowledged.setback.lock() = Some(Setback::Restored);
+        }
+        Ok(store)
+    }
+
+    /// Refuses to write to a store that was left in an older format.
+    fn check_format(&self) -> Result<()> {
+        if self.format == FORMAT { Ok(()) } else { Err(format::mismatch(&self.pool.address, self.format)) }
+    }
+
+    async fn append_as(&self, writes: Vec<Write>, memo: Option<Memo>, token: i64) -> Result<bool> {
+        self.check_format()?;
+        let ends_term = writes.iter().any(|it| it.journal == JournalId::ledger() && it.term > Some(Seq(0)));
+        let made = self.committer.submit(writes, memo, token).await?;
+        if made && ends_term {
+            // This waits for the appends that began in that term, so that none of them lands after we return.
+            let sql = "BEGIN; LOCK @.journals IN EXCLUSIVE MODE; COMMIT";
+            self.pool.script(tokio::time::Instant::now() + self.pool.patience, sql).await?;
+        }
+        Ok(made)
     }
 
     /// The rows of a query, each as `read` makes it. One that it cannot read is damage.
@@ -115,14 +140,29 @@ fn standing(row: &Cells, column: usize) -> Option<Standing> {
 #[async_trait]
 impl Store for Postgres {
     async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        let ends_term = writes.iter().any(|it| it.journal == JournalId::ledger() && it.term > Some(Seq(0)));
-        let made = self.committer.submit(writes, memo).await?;
-        if made && ends_term {
-            // This waits for the appends that began in that term, so that none of them lands after we return.
-            let sql = "BEGIN; LOCK @.journals IN EXCLUSIVE MODE; COMMIT";
-            self.pool.script(tokio::time::Instant::now() + self.pool.patience, sql).await?;
+        self.append_as(writes, memo, new_token()?).await
+    }
+
+    async fn append_patiently(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let token = new_token()?;
+        loop {
+            match self.append_as(writes.clone(), memo.clone(), token).await {
+                Err(error) if error.is_outage() => {}
+                made => return made,
+            }
         }
-        Ok(made)
+    }
+
+    fn setback(&self) -> Option<Setback> {
+        *self.pool.acknowledged.setback.lock()
+    }
+
+    async fn clear_setback(&self) -> Result<()> {
+        if self.setback().is_some() {
+            self.pool.query(&format!("SELECT @.settle_in(), @.durably({FORMAT})"), &[]).await?;
+            self.pool.acknowledged.forget();
+        }
+        Ok(())
     }
 
     async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
@@ -168,16 +208,23 @@ impl Store for Postgres {
     }
 
     async fn is_driven(&self, run: &RunId) -> Result<bool> {
-        let sql = "SELECT expires_ms > @.now_ms() FROM @.runs
-                   WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND expires_ms IS NOT NULL";
-        let unexpired: Option<bool> = self.select(sql, &[text(&name(&run.journal().0))], |row| row.get(0)).await?.pop();
+        let follow_clock = match self.format {
+            FORMAT => format!("@.follow_clock(@.now_ms(), {CLOCK_SLACK_MS}, true)"),
+            _ => "NULL".to_owned(),
+        };
+        let sql = format!(
+            "SELECT expires_ms > @.now_ms(), {follow_clock} FROM @.runs
+             WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND expires_ms IS NOT NULL"
+        );
+        let unexpired: Option<bool> =
+            self.select(&sql, &[text(&name(&run.journal().0))], |row| row.get(0)).await?.pop();
         // Nobody can renew a lease during an outage, so its holder is given a moment to do so after one.
         Ok(unexpired.is_some_and(|unexpired| unexpired || self.pool.has_just_recovered()))
     }
 
     async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
-        let sql =
-            "UPDATE @.runs SET expires_ms = now_ms + $3, due_ms = CASE WHEN due_ms IS NOT NULL THEN now_ms + $3 END
+        let sql = "UPDATE @.runs SET since_ms = now_ms, expires_ms = now_ms + $3,
+                       due_ms = CASE WHEN due_ms IS NOT NULL THEN now_ms + $3 END
                    FROM @.now_ms()
                    WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND epoch = $2 AND expires_ms IS NOT NULL
                    RETURNING epoch";
@@ -248,8 +295,14 @@ impl Store for Postgres {
             int(&now),
             int(&until),
         ];
-        let sql = "SELECT @.claim($1, $2, $3, $4, $5, $6, $7), @.now_ms()";
-        let names = self.select(sql, &values, |row| row.get::<Vec<String>>(0)).await?;
+        let sql = format!(
+            "SELECT @.claim_due($1, $2, $3, $4, $5, $6, $7), @.require_format({FORMAT}), @.vouch($8, $9, $10),
+                    @.follow_clock(greatest($6, @.now_ms()), {CLOCK_SLACK_MS}, false), @.now_ms()"
+        );
+        let vouched = self.pool.acknowledged.so_far();
+        let values = [&values[..], &vouched.values()].concat();
+        let claimed = self.select(&sql, &values, |row| row.get::<Vec<String>>(0)).await;
+        let names = self.pool.acknowledged.unless_refused(&vouched, claimed)?.unwrap_or_default();
         Ok(names.into_iter().flatten().filter_map(|name| JournalId(name).run()).collect())
     }
 

@@ -13,6 +13,7 @@ use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
+use super::acknowledged::Acknowledged;
 use super::{Address, fault, tls};
 
 /// The most connections that one store opens.
@@ -32,6 +33,7 @@ pub(super) type Parameter<'a> = (&'a (dyn ToSql + Sync), Type);
 pub(super) struct Pool {
     pub(super) address: Address,
     pub(super) patience: Duration,
+    pub(super) acknowledged: Acknowledged,
     tls: MakeRustlsConnect,
     timekeeper: Timekeeper,
     room: Semaphore,
@@ -60,8 +62,8 @@ impl Drop for Connection {
 impl Pool {
     pub(super) fn new(address: Address, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let (tls, room) = (MakeRustlsConnect::new(tls::settings(&address)?), Semaphore::new(CONNECTIONS));
-        let (idle, missed) = Default::default();
-        Ok(Self { address, patience, tls, timekeeper, room, idle, missed, is_pinned: false })
+        let (acknowledged, idle, missed) = Default::default();
+        Ok(Self { address, patience, acknowledged, tls, timekeeper, room, idle, missed, is_pinned: false })
     }
 
     /// A pool that reads the database as it is now.

@@ -6,11 +6,12 @@ use tokio_postgres::types::Type;
 
 use super::pool::{BRIEFLY, Pool};
 use super::{Postgres, fault, int};
+use crate::format::{self, FORMAT, Purpose};
 
-/// Each takes the schema to the next version. One that has been released is never changed.
-const MIGRATIONS: &[&str] = &[include_str!("1.sql")];
+const MIGRATIONS: [&str; FORMAT] = [include_str!("1.sql"), include_str!("2.sql")];
 
-pub(super) async fn prepare(pool: &Pool, create: bool) -> Result<()> {
+/// Returns the format that the store is then in.
+pub(super) async fn prepare(pool: &Pool, purpose: Purpose) -> Result<usize> {
     let (address, schema) = (&pool.address, &pool.address.schema);
     let refuse = |fault, why: &str| Err(fault::explain(fault, address, why));
     let sql = "SELECT current_setting('fsync') = 'on', current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII'),
@@ -31,41 +32,59 @@ pub(super) async fn prepare(pool: &Pool, create: bool) -> Result<()> {
                 format!("its schema {schema} holds other things, and was left as it is; name another with ?schema=");
             return refuse(StoreFault::NotAStore, &why);
         }
-        _ if create => 0,
+        _ if purpose == Purpose::Make => 0,
         _ => {
             return Err(Error::NotFound(format!(
                 "there is no store at {address}; name one with --store or ONCEWARD_STORE"
             )));
         }
     };
-    if version > MIGRATIONS.len() {
-        return Err(Error::newer_format(format_args!("the store {address} is in format {version}")));
+    match version {
+        _ if version > FORMAT => return Err(format::mismatch(address, version)),
+        _ if version == FORMAT || purpose == Purpose::Read => return Ok(version),
+        _ => {}
     }
-    for (from, migration) in MIGRATIONS.iter().enumerate().skip(version) {
-        pool.script(Instant::now() + pool.patience, &once_only(schema, from, migration)).await?;
+    match pool.script(Instant::now() + pool.patience, &migration(schema, version)).await {
+        Err(Error::Store { fault: StoreFault::ReadOnly, .. }) if version > 0 => {
+            let message = format!(
+                "the store {address} is in format {version}, and this user may not migrate it to format {FORMAT}; run \
+                 `onceward migrate` once, as the user that owns its tables"
+            );
+            Err(Error::Store { fault: StoreFault::ReadOnly, message })
+        }
+        migrated => migrated.map(|()| FORMAT),
     }
-    Ok(())
 }
 
-/// Wraps a migration so that, of any number of processes that race to make it, one does.
-fn once_only(schema: &str, from: usize, migration: &str) -> String {
+/// The scripts from the format `from` on, as one transaction that is sent whole. So a death leaves the store as it was,
+/// a pooler cannot split it, and of processes that race the first does it all.
+fn migration(schema: &str, from: usize) -> String {
+    let step = |(from, script)| format!("IF stored <= {from} THEN\n{script}\nEND IF;\n");
+    let steps: String = MIGRATIONS.iter().enumerate().skip(from).map(step).collect();
     format!(
         "BEGIN ISOLATION LEVEL READ COMMITTED;
          SET LOCAL synchronous_commit = on;
          DO $migration$
          DECLARE
              stored integer := 0;
+             keeper name;
          BEGIN
              PERFORM pg_advisory_xact_lock(hashtextextended('onceward {schema}', 0));
-             IF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{schema}') THEN
-                 CREATE SCHEMA @;
-             ELSIF EXISTS (SELECT FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'onceward') THEN
+             SELECT tableowner INTO keeper FROM pg_tables WHERE schemaname = '{schema}' AND tablename = 'onceward';
+             IF FOUND THEN
                  SELECT version INTO stored FROM @.onceward;
+                 IF stored >= {FORMAT} THEN
+                     RETURN;
+                 END IF;
+                 -- Whoever migrates the store, all of it stays its owner's.
+                 PERFORM set_config('role', keeper, true), set_config('lock_timeout', '10s', true);
+                 -- Commits that are under way end first, and later ones find the new format.
+                 LOCK @.journals IN EXCLUSIVE MODE;
+             ELSIF NOT EXISTS (SELECT FROM pg_namespace WHERE nspname = '{schema}') THEN
+                 CREATE SCHEMA @;
              END IF;
-             IF stored = {from} THEN
-                 {migration}
-                 UPDATE @.onceward SET version = {from} + 1;
-             END IF;
+             {steps}
+             UPDATE @.onceward SET version = {FORMAT};
          END
          $migration$;
          COMMIT"

@@ -8,9 +8,9 @@ use onceward_core::{Digest, Error, JournalId, Result, Seq, StoreFault, Timestamp
 use rusqlite::types::FromSqlError;
 use rusqlite::{Connection, OptionalExtension, Row, params};
 
-use super::{Sqlite, fault, open};
+use super::{Sqlite, fault, log, open};
 use crate::archive::LEAF_EVERY;
-use crate::{Archive, IncidentRow, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IncidentRow, Leaf, Memo, Order, Purpose, SealRow, Store, Unsealed, bounded};
 
 pub(super) fn forks(db: &Connection, journal: &JournalId) -> rusqlite::Result<Vec<JournalId>> {
     db.prepare_cached("SELECT name FROM journals WHERE parent = ? AND NOT erased ORDER BY id")?
@@ -122,6 +122,7 @@ impl Archive for Sqlite {
         let scrub = move || {
             let db = open::connect(&path)?;
             db.execute_batch("VACUUM")?;
+            log::close(&db)?;
             open::empty_log(&db)
         };
         let scrubbed = tokio::task::spawn_blocking(scrub).await.map_err(|_| fault::closed(&self.path))?;
@@ -133,7 +134,7 @@ impl Archive for Sqlite {
 
     async fn snapshot(&self) -> Result<Arc<dyn Store>> {
         let path = self.path.clone();
-        let opened = tokio::task::spawn_blocking(move || Self::open(&path, false)).await;
+        let opened = tokio::task::spawn_blocking(move || Self::open(&path, Purpose::Read)).await;
         let snapshot = opened.map_err(|_| fault::closed(&self.path))??;
         // All reads share one connection, whose transaction takes its view at the first of them.
         snapshot.query(|db| db.execute_batch("BEGIN")).await?;

@@ -21,11 +21,12 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
             spent,
         }) => db
             .prepare_cached(
-                "INSERT INTO runs (journal, agent, queue, starter, status, waits, due_ms, root, spent)
-                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?9, ?10)
+                "INSERT INTO runs (journal, agent, queue, starter, status, waits, due_ms, root, spent, since_ms)
+                 VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?9, ?10, ?11)
                  ON CONFLICT DO UPDATE SET agent = ?2, queue = ?3, status = ?5, waits = ?6, spent = ?10,
                      holder = iif(?8, holder, NULL),
-                     due_ms = max(?7, iif(?8 AND holder IS NOT NULL, expires_ms, 0))",
+                     due_ms = iif(?8 AND holder IS NOT NULL AND ?7 IS NOT NULL, expires_ms, ?7),
+                     since_ms = iif(?8 AND holder IS NOT NULL, since_ms, ?11)",
             )?
             .execute(params![
                 id,
@@ -37,7 +38,8 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
                 due.map(|due| bounded(due.max(*time).0)),
                 leased,
                 root.as_ref().map(RunId::as_str),
-                serde_json::json!(spent).to_string()
+                serde_json::json!(spent).to_string(),
+                due.filter(|due| due <= time).map(|_| bounded(time.0))
             ]),
         Listing::Record(it) => {
             db.prepare_cached("REPLACE INTO records VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![

@@ -8,6 +8,7 @@ mod fault;
 mod feeds;
 mod holders;
 mod lists;
+mod log;
 mod open;
 mod queries;
 mod queue;
@@ -17,6 +18,7 @@ mod writer;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -28,9 +30,11 @@ use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
 pub use self::writer::{lend_thread, while_blocked};
+use crate::format::FORMAT;
 use crate::records::Query;
 use crate::{
-    Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, TallyRow, WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, Memo, Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Store, TallyRow,
+    WorkerRow, Write,
 };
 
 /// A store in one SQLite file.
@@ -39,17 +43,24 @@ pub struct Sqlite {
     reader: Arc<Mutex<Connection>>,
     writer: Writer,
     holders: Arc<Holders>,
+    /// Whether it was in this release's format once it had been opened.
+    is_current: bool,
+    has_lost_log: AtomicBool,
 }
 
 impl Sqlite {
-    /// Opens the store at `path`. If there is none, `create` says whether to make it, along with its folder.
-    pub fn open(path: &Path, create: bool) -> Result<Self> {
-        let (path, writing) = open::prepare(path, create)?;
+    /// Opens the store at `path`. Making one makes its folder too.
+    pub fn open(path: &Path, purpose: Purpose) -> Result<Self> {
+        let (path, writing, format) = open::prepare(path, purpose)?;
+        let is_current = format == FORMAT;
+        let has_lost_log = is_current && log::is_lost(&writing, &path).map_err(|error| fault::of(&path, &error))?;
         let reader = open::connect(&path).map_err(|error| fault::of(&path, &error))?;
         Ok(Self {
             reader: Arc::new(Mutex::new(reader)),
             writer: Writer::start(path.clone(), writing)?,
             holders: Arc::new(Holders::beside(&path)),
+            is_current,
+            has_lost_log: has_lost_log.into(),
             path,
         })
     }
@@ -65,6 +76,14 @@ impl Sqlite {
         } else {
             self.holders.own().map_err(|error| fault::of_io(&self.path, &error))
         }
+    }
+
+    /// Brings back the times in the index that were worked out before the clock stepped back.
+    async fn follow_clock(&self, times: queue::Times) -> Result<()> {
+        if self.is_current && self.look_up(move |db| queue::is_ahead(db, times)).await? {
+            self.writer.submit_even_if_retired(move |db| queue::bring_back(db, times)).await?;
+        }
+        Ok(())
     }
 
     async fn query<T: Send + 'static>(
@@ -95,6 +114,18 @@ impl Store for Sqlite {
         self.writer.submit(move |db| queries::append(db, &writes, memo.as_ref(), holder.as_deref())).await
     }
 
+    fn setback(&self) -> Option<Setback> {
+        self.has_lost_log.load(SeqCst).then_some(Setback::LogLost)
+    }
+
+    async fn clear_setback(&self) -> Result<()> {
+        if self.has_lost_log.load(SeqCst) {
+            self.writer.submit_even_if_retired(log::forget_loss).await?;
+            self.has_lost_log.store(false, SeqCst);
+        }
+        Ok(())
+    }
+
     async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
         self.look_up(move |db| queries::memo(db, key)).await
     }
@@ -115,6 +146,7 @@ impl Store for Sqlite {
     }
 
     async fn is_driven(&self, run: &RunId) -> Result<bool> {
+        self.follow_clock(queue::Times::OfLeases).await?;
         let (journal, holders) = (run.journal(), Arc::clone(&self.holders));
         self.query(move |db| Ok(queries::holder(db, &journal)?.is_some_and(|holder| holders.is_alive(&holder)))).await
     }
@@ -134,6 +166,7 @@ impl Store for Sqlite {
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {
+        self.follow_clock(queue::Times::All(claim.now)).await?;
         // Mostly nothing is due, and finding that out takes no lock.
         let (holders, looking, claim) = (Arc::clone(&self.holders), claim.clone(), claim.clone());
         let look = move |db: &Connection| {

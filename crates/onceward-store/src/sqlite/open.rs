@@ -1,4 +1,4 @@
-//! Opening a store's file, or making it, without ever writing to a file that is something else.
+//! Opening a store's file, making it or migrating it, without ever writing to a file that is something else.
 
 use std::fs;
 use std::io;
@@ -10,16 +10,18 @@ use onceward_core::{Error, Result, StoreFault};
 use rusqlite::{Connection, ErrorCode, MAIN_DB, OpenFlags, TransactionBehavior};
 
 use super::fault;
+use crate::format::{self, FORMAT, Purpose};
 
 /// "Once", in the file's header.
 const APPLICATION_ID: i64 = 0x4f6e_6365;
-const SCHEMA_VERSION: i64 = 1;
+const MIGRATIONS: [&str; FORMAT] = [include_str!("1.sql"), include_str!("2.sql")];
 
 /// How long to wait for another process to finish writing.
 pub(super) const BUSY_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Returns the file's real path, and a connection that is ready to write to it.
-pub(super) fn prepare(path: &Path, create: bool) -> Result<(PathBuf, Connection)> {
+/// Returns the file's real path, a connection that is ready to write to it, and its format.
+pub(super) fn prepare(path: &Path, purpose: Purpose) -> Result<(PathBuf, Connection, usize)> {
+    let create = purpose == Purpose::Make;
     match fs::metadata(path) {
         // SQLite takes some tiny files for empty ones, and would write over them.
         Ok(found) if !found.is_file() || (1..512).contains(&found.len()) => return Err(fault::not_a_store(path)),
@@ -31,26 +33,33 @@ pub(super) fn prepare(path: &Path, create: bool) -> Result<(PathBuf, Connection)
     let path = fs::canonicalize(path).map_err(|error| fault::of_io(path, &error))?;
     let sql = |error| fault::of(&path, &error);
     let mut db = connect(&path).map_err(sql)?;
-    if !has_schema(&db, &path)? && !create {
+    if format_of(&db, &path)? == 0 && !create {
         return Err(no_store(&path));
     }
     if db.is_readonly(MAIN_DB).map_err(sql)? {
         return Err(fault::of_io(&path, &io::ErrorKind::PermissionDenied.into()));
     }
     make_durable(&db, &path)?;
-    if !has_schema(&db, &path)? {
-        sync_folders(&path).map_err(|error| fault::of_io(&path, &error))?;
-        let creation = db.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sql)?;
-        if !has_schema(&creation, &path)? {
-            let stamp = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {SCHEMA_VERSION}");
-            creation
-                .execute_batch(include_str!("schema.sql"))
-                .and_then(|()| creation.execute_batch(&stamp))
-                .map_err(sql)?;
-        }
-        creation.commit().map_err(sql)?;
+    match format_of(&db, &path)? {
+        found if found == FORMAT || purpose == Purpose::Read => return Ok((path, db, found)),
+        0 => sync_folders(&path).map_err(|error| fault::of_io(&path, &error))?,
+        _ => {}
     }
-    Ok((path, db))
+    migrate(&mut db, &path)?;
+    Ok((path, db, FORMAT))
+}
+
+/// It is one transaction, so a death leaves the store as it was, and of processes that race the first does it all.
+fn migrate(db: &mut Connection, path: &Path) -> Result<()> {
+    let sql = |error| fault::of(path, &error);
+    let migration = db.transaction_with_behavior(TransactionBehavior::Immediate).map_err(sql)?;
+    let from = format_of(&migration, path)?;
+    if from < FORMAT {
+        let stamp = format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}");
+        let mut scripts = MIGRATIONS[from..].iter().copied().chain([stamp.as_str()]);
+        scripts.try_for_each(|script| migration.execute_batch(script)).map_err(sql)?;
+    }
+    migration.commit().map_err(sql)
 }
 
 pub(super) fn connect(path: &Path) -> rusqlite::Result<Connection> {
@@ -101,18 +110,16 @@ fn sync_folders(path: &Path) -> io::Result<()> {
     folders.take_while(|it| it.metadata().is_ok_and(|it| it.dev() == device)).try_for_each(|folder| folder.sync_all())
 }
 
-/// Tells our database from an empty one, and refuses any other.
-fn has_schema(db: &Connection, path: &Path) -> Result<bool> {
+/// The format of our database, or 0 for an empty one. It refuses any other, and one that is too new.
+fn format_of(db: &Connection, path: &Path) -> Result<usize> {
     let sql = "SELECT application_id, user_version, (SELECT count(*) FROM sqlite_schema)
                FROM pragma_application_id, pragma_user_version";
     let found: (i64, i64, i64) =
         db.query_row(sql, [], |row| row.try_into()).map_err(|error| fault::of(path, &error))?;
     match found {
-        (0, 0, 0) => Ok(false),
-        (APPLICATION_ID, SCHEMA_VERSION, _) => Ok(true),
-        (APPLICATION_ID, version, _) if version > SCHEMA_VERSION => {
-            Err(Error::newer_format(format_args!("the store {} is in format {version}", path.display())))
-        }
+        (0, 0, 0) => Ok(0),
+        (APPLICATION_ID, found @ 1.., _) if found <= FORMAT as i64 => Ok(found as usize),
+        (APPLICATION_ID, found @ 1.., _) => Err(format::mismatch(path.display(), found as usize)),
         _ => Err(fault::not_a_store(path)),
     }
 }

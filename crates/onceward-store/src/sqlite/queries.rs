@@ -128,7 +128,7 @@ pub(super) fn memo(db: &Connection, key: Digest) -> Result<Option<Memo>> {
 
 pub(super) fn renew(db: &Connection, journal: &JournalId, epoch: Epoch, ttl: Duration) -> Result<bool> {
     let mut renew = db.prepare_cached(
-        "UPDATE runs SET expires_ms = unixepoch('subsec') * 1000 + ?1,
+        "UPDATE runs SET since_ms = unixepoch('subsec') * 1000, expires_ms = unixepoch('subsec') * 1000 + ?1,
              due_ms = iif(due_ms IS NULL, NULL, unixepoch('subsec') * 1000 + ?1)
          WHERE journal = (SELECT id FROM journals WHERE name = ?2) AND epoch = ?3 AND holder IS NOT NULL",
     )?;

@@ -6,7 +6,44 @@ use onceward_core::run::Assignment;
 use onceward_core::{JournalId, Millis, RunId, Seq, Timestamp};
 use rusqlite::{Connection, Result, params};
 
-use crate::{Attendance, Claim, bounded};
+use crate::{Attendance, CLOCK_SLACK_MS, Claim, bounded};
+
+/// Which times to check for a step of the clock.
+#[derive(Clone, Copy)]
+pub(super) enum Times {
+    /// Those of leases, which are kept by the system's clock.
+    OfLeases,
+    /// Those of all runs. The engine's clock, which tests can set ahead of the system's, shows this.
+    All(Timestamp),
+}
+
+const NOW: &str = "max(?1, CAST(unixepoch('subsec') * 1000 AS INTEGER))";
+
+impl Times {
+    /// The condition for a run whose times are ahead of the clock, and the value of its parameter.
+    fn ahead(self) -> (String, i64) {
+        match self {
+            Self::OfLeases => (format!("since_ms > {NOW} + {CLOCK_SLACK_MS} AND +holder IS NOT NULL"), 0),
+            Self::All(now) => (format!("since_ms > {NOW} + {CLOCK_SLACK_MS}"), bounded(now.0)),
+        }
+    }
+}
+
+pub(super) fn is_ahead(db: &Connection, times: Times) -> Result<bool> {
+    let (ahead, now) = times.ahead();
+    db.prepare_cached(&format!("SELECT 1 FROM runs WHERE {ahead}"))?.exists([now])
+}
+
+/// Moves those times back, as if they had been worked out just now. So a lease gets its whole span again.
+pub(super) fn bring_back(db: &Connection, times: Times) -> Result<()> {
+    let (ahead, now) = times.ahead();
+    let sql = format!(
+        "UPDATE runs SET due_ms = due_ms - since_ms + {NOW}, expires_ms = expires_ms - since_ms + {NOW},
+             since_ms = {NOW}
+         WHERE {ahead}"
+    );
+    db.execute(&sql, [now]).map(drop)
+}
 
 /// The holders of leases that have died.
 pub(super) fn dead_holders(db: &Connection, is_alive: impl Fn(&str) -> bool) -> Result<Vec<String>> {
@@ -22,8 +59,8 @@ pub(super) fn dead_holders(db: &Connection, is_alive: impl Fn(&str) -> bool) -> 
 /// Makes the runs of a dead holder due now, and not only when its leases run out.
 pub(super) fn evict(db: &Connection, holder: &str) -> Result<()> {
     let mut evict = db.prepare_cached(
-        "UPDATE runs SET holder = NULL, due_ms = min(due_ms, (SELECT updated_ms FROM journals WHERE id = journal))
-         WHERE holder = ?",
+        "UPDATE runs SET holder = NULL, due_ms = min(due_ms, updated_ms), since_ms = min(due_ms, updated_ms)
+         FROM journals WHERE id = journal AND holder = ?",
     )?;
     evict.execute([holder]).map(drop)
 }
@@ -56,8 +93,9 @@ pub(super) fn due(db: &Connection, claim: &Claim) -> Result<Vec<(i64, RunId)>> {
 }
 
 pub(super) fn claim(db: &Connection, claim: &Claim) -> Result<Vec<RunId>> {
-    let mut hide = db.prepare_cached("UPDATE runs SET due_ms = ? WHERE journal = ?")?;
-    due(db, claim)?.into_iter().map(|(id, run)| hide.execute([bounded(claim.until.0), id]).map(|_| run)).collect()
+    let mut hide = db.prepare_cached("UPDATE runs SET due_ms = ?, since_ms = ? WHERE journal = ?")?;
+    let (until, now) = (bounded(claim.until.0), bounded(claim.now.0));
+    due(db, claim)?.into_iter().map(|(id, run)| hide.execute([until, now, id]).map(|_| run)).collect()
 }
 
 pub(super) fn attend(db: &Connection, started: Seq, about: Option<&str>, holder: &str, ttl: Duration) -> Result<()> {

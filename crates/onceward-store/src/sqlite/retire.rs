@@ -19,7 +19,7 @@ pub struct Retirement {
 
 impl Retirement {
     pub(super) fn read(db: &Connection) -> rusqlite::Result<Option<Self>> {
-        let mut select = db.prepare_cached("SELECT attempt, target, final FROM retirement")?;
+        let mut select = db.prepare_cached("SELECT attempt, target, final FROM handover")?;
         select
             .query_row([], |row| Ok(Self { attempt: row.get(0)?, target: row.get(1)?, is_final: row.get(2)? }))
             .optional()
@@ -43,10 +43,10 @@ impl Sqlite {
     /// how.
     pub async fn freeze(&self, attempt: i64, target: String) -> Result<Option<Retirement>> {
         let freeze = move |db: &Connection| {
-            db.execute("DELETE FROM retirement WHERE NOT final", [])?;
+            db.execute("DELETE FROM handover WHERE NOT final", [])?;
             let retired = Retirement::read(db)?;
             if retired.is_none() {
-                db.execute("INSERT INTO retirement VALUES (?, ?, FALSE)", params![attempt, target])?;
+                db.execute("INSERT INTO handover VALUES (?, ?, FALSE)", params![attempt, target])?;
             }
             Ok(retired)
         };
@@ -56,7 +56,7 @@ impl Sqlite {
     /// Takes back the freeze of `attempt`, or any freeze. It is an error if the store has been retired.
     pub async fn thaw(&self, attempt: Option<i64>) -> Result<()> {
         let thaw = move |db: &Connection| {
-            db.execute("DELETE FROM retirement WHERE attempt = coalesce(?, attempt) AND NOT final", [attempt])?;
+            db.execute("DELETE FROM handover WHERE attempt = coalesce(?, attempt) AND NOT final", [attempt])?;
             Retirement::read(db)
         };
         self.writer.submit_even_if_retired(thaw).await?.filter(|it| it.is_final).map_or(Ok(()), |it| Err(it.refusal()))
@@ -64,8 +64,7 @@ impl Sqlite {
 
     /// Makes the freeze of `attempt` final. Returns `false` if another copy has taken over.
     pub async fn retire(&self, attempt: i64) -> Result<bool> {
-        let retire =
-            move |db: &Connection| db.execute("UPDATE retirement SET final = TRUE WHERE attempt = ?", [attempt]);
+        let retire = move |db: &Connection| db.execute("UPDATE handover SET final = TRUE WHERE attempt = ?", [attempt]);
         self.writer.submit_even_if_retired(retire).await.map(|rows| rows == 1)
     }
 }

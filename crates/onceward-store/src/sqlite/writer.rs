@@ -6,7 +6,7 @@
 
 use std::cell::Cell;
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -17,7 +17,8 @@ use rusqlite::Connection;
 use tokio::sync::oneshot;
 
 use super::open::BUSY_TIMEOUT;
-use super::{Retirement, fault};
+use super::{Retirement, fault, log};
+use crate::format::{self, FORMAT};
 
 /// Bounds how long other processes wait for the write lock.
 const MAX_BATCH: usize = 1024;
@@ -52,6 +53,8 @@ struct Desk {
     db: Mutex<Connection>,
     /// The requests that have been queued, and are not yet committed.
     queued: AtomicUsize,
+    /// Whether this process has marked the log as open, and that mark may not be in the file yet.
+    owes_mark: AtomicBool,
 }
 
 impl Desk {
@@ -63,19 +66,50 @@ impl Desk {
             let make = |db: &Connection, retirement: Option<&Retirement>| {
                 changes.into_iter().try_for_each(|change| change(db, retirement))
             };
-            let outcome = Transaction::begin(&db).and_then(|it| it.commit(make));
+            let begun = Transaction::begin(&db).map_err(|error| fault::of(&self.path, &error));
+            let outcome = begun.and_then(|transaction| self.commit(transaction, make));
             drop(db);
             self.queued.fetch_sub(replies.len(), SeqCst);
-            let outcome = outcome.map_err(|error| fault::of(&self.path, &error));
             replies.into_iter().for_each(|reply| drop(reply.send(outcome.clone())));
         }
+    }
+
+    /// Dying before this returns leaves all that `make` wrote or none of it, and none of it acknowledged.
+    fn commit<T>(
+        &self,
+        transaction: Transaction<'_>,
+        make: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T>,
+    ) -> Result<T> {
+        let (db, sql) = (transaction.0, |error| fault::of(&self.path, &error));
+        let found = transaction.format().map_err(sql)?;
+        if found != FORMAT {
+            return Err(format::mismatch(self.path.display(), found));
+        }
+        self.owes_mark.fetch_or(log::open(db).map_err(sql)?, SeqCst);
+        let made = Retirement::read(db).and_then(|retirement| make(db, retirement.as_ref())).map_err(sql)?;
+        transaction.commit().map_err(sql)?;
+        if self.owes_mark.load(SeqCst) && log::move_into_file(db) {
+            self.owes_mark.store(false, SeqCst);
+        }
+        Ok(made)
+    }
+
+    /// If another process is writing, that one will mark the log as closed in its turn.
+    fn close(&self) -> rusqlite::Result<()> {
+        let db = self.db.lock();
+        let transaction = Transaction::begin_at_once(&db)?;
+        if transaction.format()? == FORMAT {
+            log::close(&db)?;
+        }
+        transaction.commit()
     }
 }
 
 impl Writer {
     pub(super) fn start(path: PathBuf, db: Connection) -> Result<Self> {
         let (queue, requests) = mpsc::channel();
-        let desk = Arc::new(Desk { path, db: Mutex::new(db), queued: AtomicUsize::new(0) });
+        let (queued, owes_mark) = Default::default();
+        let desk = Arc::new(Desk { path, db: Mutex::new(db), queued, owes_mark });
         let its_desk = Arc::clone(&desk);
         let thread = std::thread::Builder::new().name("onceward-sqlite".to_owned());
         let thread = thread.spawn(move || its_desk.serve(&requests));
@@ -101,13 +135,13 @@ impl Writer {
         &self,
         change: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Desk { path, db, queued } = &*self.desk;
+        let Desk { path, db, queued, .. } = &*self.desk;
         if IS_BLOCKED.get()
             && queued.load(SeqCst) == 0
             && let Some(db) = db.try_lock()
             && let Ok(transaction) = Transaction::begin_at_once(&db)
         {
-            return transaction.commit(change).map_err(|error| fault::of(path, &error));
+            return self.desk.commit(transaction, change);
         }
         let ((found, finding), (reply, replied)) = (oneshot::channel(), oneshot::channel());
         let change: Change = Box::new(|db, retirement| change(db, retirement).map(|it| drop(found.send(it))));
@@ -125,6 +159,7 @@ impl Drop for Writer {
         if let Some((queue, thread)) = self.running.take() {
             drop(queue);
             thread.join().ok();
+            self.desk.close().ok();
         }
     }
 }
@@ -144,13 +179,12 @@ impl<'a> Transaction<'a> {
         db.busy_timeout(BUSY_TIMEOUT).and(begun)
     }
 
-    /// Dying before this returns leaves all that `make` wrote or none of it, and none of it acknowledged.
-    fn commit<T>(
-        self,
-        make: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T>,
-    ) -> rusqlite::Result<T> {
-        let made = make(self.0, Retirement::read(self.0)?.as_ref())?;
-        self.0.prepare_cached("COMMIT")?.execute([]).map(|_| made)
+    fn format(&self) -> rusqlite::Result<usize> {
+        self.0.prepare_cached("PRAGMA user_version")?.query_row([], |row| row.get(0))
+    }
+
+    fn commit(self) -> rusqlite::Result<()> {
+        self.0.prepare_cached("COMMIT")?.execute([]).map(drop)
     }
 }
 

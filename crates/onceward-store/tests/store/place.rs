@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use onceward_store::{Address, Postgres, Sqlite, Store};
+use onceward_store::{Address, Postgres, Purpose, Sqlite, Store};
 use tempfile::TempDir;
 
 /// A PostgreSQL server and its URL. It stops when this process ends and so closes its input.
@@ -35,10 +35,14 @@ impl Place {
     /// Another handle on the store, as another process would have.
     pub(crate) async fn open(&self) -> Arc<dyn Store> {
         match self {
-            Self::Sqlite(folder) => Arc::new(Sqlite::open(&folder.path().join("new folder/store"), true).unwrap()),
+            Self::Sqlite(folder) => {
+                Arc::new(Sqlite::open(&folder.path().join("new folder/store"), Purpose::Make).unwrap())
+            }
             Self::Postgres(url) => {
                 let address = Address::parse(url, |_| None).unwrap();
-                Arc::new(Postgres::open(address, true, Duration::from_secs(30), Arc::new(|_, _| ())).await.unwrap())
+                Arc::new(
+                    Postgres::open(address, Purpose::Make, Duration::from_secs(30), Arc::new(|_, _| ())).await.unwrap(),
+                )
             }
         }
     }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use onceward_core::{Error, Event, Result, Time};
-use onceward_store::{Sqlite, Store};
+use onceward_store::{Purpose, Store};
 
 use super::Engine;
 use super::key_file::with_suffix;
 use super::notary::{Term, next_entry, read_ring};
+use super::opening::open_file;
 use super::transfer::{Transfer, overtaken};
 use crate::operation::Verified;
 
@@ -50,9 +51,7 @@ impl Engine {
         self.notary.seal_if_writable().await?;
         let (now, snapshot) = (self.clock.now(), self.store.snapshot().await?);
         let term = Arc::new(Term::of(read_ring(&*snapshot).await?, &self.notary.key_file)?);
-        let target =
-            tokio::task::spawn_blocking(move || Sqlite::open(&file, true)).await.map_err(|_| Error::Stopped)?;
-        let target: Arc<dyn Store> = Arc::new(target?);
+        let target: Arc<dyn Store> = Arc::new(open_file(file, Purpose::Make).await?);
         let (old, new) = (self.over(snapshot, Arc::clone(&term)), self.over(Arc::clone(&target), Arc::clone(&term)));
         let verified = Transfer { old: &old, new: &new }.run().await?;
 

@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use onceward_core::run::Status;
 use onceward_core::{Error, Result};
-use onceward_store::{Postgres, RunFilter, Sqlite, Store};
+use onceward_store::{Postgres, Purpose, RunFilter, Sqlite, Store};
 
+use super::opening::{Start, connect, open_file};
 use super::transfer::{Transfer, overtaken};
-use super::{Engine, KeyPlace, connect, key_file, notary};
+use super::{Engine, KeyPlace, key_file, notary};
 use crate::operation::{ListWebhooks, Verified, Verify, WebhookView};
 use crate::options::Database;
 use crate::{Options, random};
@@ -49,9 +50,9 @@ pub(crate) async fn copy(from: &Options, to: &str) -> Result<Copied> {
     let (Database::Sqlite(file), Database::Postgres(address)) = (from.database()?, to.database()?) else {
         return Err(Error::Invalid("a ledger is copied from a SQLite file to a postgres:// URL".to_owned()));
     };
-    let (old, source) = Engine::on_sqlite(file, &from).await?;
+    let (old, source) = Engine::on_sqlite(&file, &from, Start::Ordinarily).await?;
     let term = old.notary.term();
-    let (target, place) = (connect(*address, &mut to).await?, KeyPlace::for_database(&to)?);
+    let (target, place) = (connect(*address, Purpose::Make, &mut to).await?, KeyPlace::for_database(&to)?);
     let new = old.over(Arc::clone(&target) as _, Arc::clone(&term));
     let job = Move { old, source, new, target, shown: to.shown_store(), attempt: i64::from_le_bytes(random::bytes()?) };
 
@@ -85,9 +86,7 @@ pub(crate) async fn abort_copy(from: &Options) -> Result<()> {
     let Database::Sqlite(file) = from.database()? else {
         return Err(Error::Invalid("only a SQLite file is ever copied".to_owned()));
     };
-    let source =
-        tokio::task::spawn_blocking(move || Sqlite::open(&file, false)).await.map_err(|_| Error::Stopped)??;
-    source.thaw(None).await
+    open_file(file, Purpose::Write).await?.thaw(None).await
 }
 
 impl Move {

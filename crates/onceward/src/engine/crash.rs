@@ -40,15 +40,24 @@ impl Crash {
 
     /// Appends to `store`, and dies on the way if this is the commit.
     pub(super) async fn append(&self, store: &dyn Store, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        self.around(writes, |writes| store.append(writes, memo)).await
+    }
+
+    /// The same, for any way to `append`.
+    pub(super) async fn around<F: Future<Output = Result<bool>>>(
+        &self,
+        writes: Vec<Write>,
+        append: impl FnOnce(Vec<Write>) -> F,
+    ) -> Result<bool> {
         let number = match &self.log {
             Some(log) => note(log, &writes).map_err(|error| Error::Invalid(format!("ONCEWARD_CRASH_LOG: {error}")))?,
             None => COMMITS.fetch_add(1, Ordering::SeqCst) + 1,
         };
         let Some((_, after)) = self.point.filter(|(commit, _)| *commit == number) else {
-            return store.append(writes, memo).await;
+            return append(writes).await;
         };
         if after {
-            store.append(writes, memo).await?;
+            append(writes).await?;
         }
         kill_process(getpid(), Signal::KILL).ok();
         std::future::pending().await

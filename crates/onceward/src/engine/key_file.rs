@@ -25,10 +25,7 @@ impl KeyPlace {
     }
 
     pub(super) fn for_database(options: &Options) -> Result<Self> {
-        let data =
-            variable("XDG_DATA_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".local/share")));
-        let place =
-            options.key_file.clone().map(Self::File).or(data.map(|data| Self::Folder(data.join("onceward/keys"))));
+        let place = options.key_file.clone().map(Self::File).or(data_folder().map(|it| Self::Folder(it.join("keys"))));
         place.ok_or_else(|| {
             Error::Key("there is no home folder for the notary key; name its file in ONCEWARD_KEY_FILE".to_owned())
         })
@@ -71,6 +68,13 @@ impl KeyPlace {
             fs::remove_file(self.file(ledger)).ok();
         }
     }
+}
+
+/// Where this user's machine keeps what belongs to a database.
+pub(super) fn data_folder() -> Option<PathBuf> {
+    let data =
+        variable("XDG_DATA_HOME").map(PathBuf::from).or_else(|| Some(std::env::home_dir()?.join(".local/share")));
+    Some(data?.join("onceward"))
 }
 
 pub(super) fn with_suffix(path: &Path, suffix: &str) -> PathBuf {

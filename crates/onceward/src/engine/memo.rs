@@ -6,6 +6,7 @@ use onceward_store::{Memo, Write};
 use serde::Serialize;
 
 use super::Engine;
+use super::witness::Sighting;
 use crate::operation::{Backend, Operation, Reply, wire};
 
 /// A request that may be sent again.
@@ -59,16 +60,32 @@ impl Engine {
         if writes.is_empty() && key.is_none() {
             return Ok(true);
         }
-        let made = self.crash.append(&*self.store, writes, memo).await;
-        if made != Ok(false) {
-            self.notary.seal_soon();
-            return made;
+        if self.commit(writes, memo).await? {
+            return Ok(true);
         }
+        self.heed_setback().await?;
         // It may be the term that has moved.
         self.notary.refresh().await?;
         match key {
             Some(key) if self.store.memo(key).await?.is_some() => Err(Error::KeyReused),
             _ => Ok(false),
         }
+    }
+
+    /// The same, without finding out why it returns `false`.
+    pub(super) async fn commit(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let sighting = self.witness.as_ref().and_then(|witness| Some((witness, Sighting::of(self.ledger, &writes)?)));
+        let append = |writes| match self.is_patient {
+            true => self.store.append_patiently(writes, memo),
+            false => self.store.append(writes, memo),
+        };
+        let made = self.crash.around(writes, append).await;
+        if let (Ok(true), Some((witness, sighting))) = (&made, sighting) {
+            witness.note(&sighting);
+        }
+        if made != Ok(false) {
+            self.notary.seal_soon();
+        }
+        made
     }
 }

@@ -24,6 +24,7 @@ mod memo;
 mod nonces;
 mod notary;
 mod notes;
+mod opening;
 mod people;
 mod processes;
 mod proofs;
@@ -34,6 +35,7 @@ mod reports;
 mod rewind;
 mod runs;
 mod sealer;
+mod setback;
 mod shelf;
 mod snapshots;
 mod stability;
@@ -44,9 +46,9 @@ mod transfer;
 mod tree;
 mod views;
 mod webhooks;
+mod witness;
 mod workers;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -55,10 +57,10 @@ use onceward_core::access::Caller;
 use onceward_core::account::Account;
 use onceward_core::nonce::Nonces;
 use onceward_core::run::Run;
-use onceward_core::{Error, Limits, Result, StoreFault};
+use onceward_core::{Limits, Result};
 use onceward_ledger::bundle::Trust;
 use onceward_ledger::{LedgerId, NotaryKey};
-use onceward_store::{Address, Postgres, Sqlite, Store};
+use onceward_store::Store;
 
 pub use self::backup::BackedUp;
 pub use self::copy::Copied;
@@ -67,11 +69,12 @@ use self::crash::Crash;
 pub(crate) use self::key_file::KeyPlace;
 use self::memo::Repeatable;
 use self::notary::{Notary, Term};
+pub(crate) use self::opening::{Start, has_traces, real_path};
 use self::records::Queues;
 use self::shelf::Shelf;
 pub use self::terms::Rotated;
+use self::witness::Witness;
 use crate::operation::{Backend, Hello, Operation, Reply, Verified, Verify, Welcome};
-use crate::options::Database;
 use crate::{Clock, Options, audit};
 
 /// The engine, as one caller has it. Cloning is cheap.
@@ -87,6 +90,9 @@ pub(crate) struct Engine {
     is_remote: bool,
     /// Set while a request with an idempotency key is carried out.
     repeatable: Option<Repeatable>,
+    /// Set while a request is carried out whose commit must be waited for without limit.
+    is_patient: bool,
+    witness: Option<Arc<Witness>>,
     pub(crate) limits: Limits,
     pub(crate) clock: Clock,
     crash: Crash,
@@ -100,35 +106,6 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) async fn open(options: &mut Options) -> Result<Self> {
-        match options.database()? {
-            Database::Sqlite(file) => Ok(Self::on_sqlite(file, options).await?.0),
-            Database::Postgres(address) => {
-                let postgres = connect(*address, options).await?;
-                if postgres.importing().await?.is_some() {
-                    let message = format!(
-                        "the store {} holds an unfinished copy; run `onceward copy` again to finish it",
-                        options.shown_store()
-                    );
-                    return Err(Error::Store { fault: StoreFault::Unavailable, message });
-                }
-                Self::on(postgres, &KeyPlace::for_database(options)?, options).await.map(Self::newly_reachable)
-            }
-        }
-    }
-
-    async fn on_sqlite(file: PathBuf, options: &Options) -> Result<(Self, Arc<Sqlite>)> {
-        let create = options.create;
-        let sqlite =
-            tokio::task::spawn_blocking(move || Sqlite::open(&file, create)).await.map_err(|_| Error::Stopped)??;
-        let (place, sqlite) = (KeyPlace::beside(sqlite.path(), options), Arc::new(sqlite));
-        Ok((Self::on(Arc::clone(&sqlite) as _, &place, options).await?, sqlite))
-    }
-
-    pub(crate) async fn on(store: Arc<dyn Store>, key: &KeyPlace, options: &Options) -> Result<Self> {
-        notary::open(store, key, options).await
-    }
-
     fn new(notary: Arc<Notary>, crash: Crash, options: &Options) -> Self {
         let term = notary.term();
         Self {
@@ -139,6 +116,8 @@ impl Engine {
             caller: Caller::local(&options.actor),
             is_remote: false,
             repeatable: None,
+            is_patient: false,
+            witness: None,
             limits: options.limits,
             clock: options.clock.clone(),
             crash,
@@ -154,7 +133,8 @@ impl Engine {
     /// The same engine on another store of its ledger, which is in `term` or is to be.
     fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
         let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
-        Self { store, notary, runs: Arc::default(), accounts: Arc::default(), nonces: Arc::default(), ..self.clone() }
+        let (runs, accounts, nonces) = Default::default();
+        Self { store, notary, witness: None, runs, accounts, nonces, ..self.clone() }
     }
 
     /// The notes that processes keep for each other are in this.
@@ -187,16 +167,6 @@ impl Engine {
         (trust.key, trust.is_own) = (Some(self.notary.term().ring.current().clone()), true);
         audit::verify(self, trust, &|_, _| {}).await
     }
-}
-
-/// Opens a PostgreSQL store, and takes its time into `options`: machines that share it must agree on the time.
-async fn connect(address: Address, options: &mut Options) -> Result<Arc<Postgres>> {
-    let clock = Clock::following();
-    if !options.clock.is_virtual() {
-        options.clock = clock.clone();
-    }
-    let timekeeper = Arc::new(move |time, since| clock.follow(time, since));
-    Postgres::open(address, options.create, options.patience(), timekeeper).await.map(Arc::new)
 }
 
 #[async_trait]
@@ -272,6 +242,10 @@ impl Backend for Engine {
             Hold => hold,
             Release => release,
         }
+    }
+
+    async fn insist(&self, operation: Operation) -> Result<Reply> {
+        Self { is_patient: true, ..self.clone() }.execute(operation).await
     }
 
     async fn wind_up(&self) {

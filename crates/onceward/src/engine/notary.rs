@@ -73,6 +73,11 @@ impl Notary {
         Arc::clone(&self.term.read())
     }
 
+    /// Takes on the term of a store that has gone back in time.
+    pub(super) fn go_back_to(&self, term: Arc<Term>) {
+        *self.term.write() = term;
+    }
+
     /// The term that the store has said it is in, or a later one.
     pub(super) async fn term_from(&self, number: Seq) -> Result<Arc<Term>> {
         let known = self.term();

@@ -42,6 +42,11 @@ impl<S: Fold + Send> Shelf<S> {
         Arc::clone(slot)
     }
 
+    /// Forgets every journal.
+    pub(super) fn clear(&self) {
+        self.0.lock().slots.clear();
+    }
+
     /// What is in the place may be out of date.
     pub(super) async fn borrow(&self, id: JournalId) -> Place<S> {
         self.slot(id).lock_owned().await

@@ -48,7 +48,7 @@ impl Engine {
             (limit.clamp(1, MAX_COUNT), self.clock.now(), Instant::now() + MAX_WAIT.min(wait.into()));
         let mut claim = Claim { takes, starter: self.starter(), root, limit, now, until: now + HIDDEN_FOR };
         loop {
-            let found = self.store.claim(&claim).await?;
+            let found = self.claim(&claim).await?;
             if !found.is_empty() || Instant::now() >= deadline {
                 return Ok(found);
             }

@@ -43,6 +43,12 @@ pub trait Backend: Send + Sync {
     /// Carries out one operation.
     async fn execute(&self, operation: Operation) -> Result<Reply>;
 
+    /// The same for an operation that must not be made twice. It waits out any outage that leaves it unknown whether
+    /// the operation was made, so one that does end in an outage can be asked for again.
+    async fn insist(&self, operation: Operation) -> Result<Reply> {
+        self.execute(operation).await
+    }
+
     /// Does at once what it would soon have done in the background, as the process is about to end.
     async fn wind_up(&self) {}
 }

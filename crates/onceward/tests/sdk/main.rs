@@ -3,5 +3,6 @@
 mod deploys;
 mod people;
 mod runs;
+mod stores;
 mod swarms;
 mod workers;
