@@ -110,7 +110,7 @@ def test_a_lookup_takes_over_once_the_keyed_attempts_are_used(rt):
 def test_an_effect_whose_result_cannot_be_recorded_has_still_happened(rt):
     target = Target({"socket": sys.stdin}, keyed=3600)
     for _ in range(2):
-        with pytest.raises(ow.Invalid, match=r"\['socket'\].*has happened"):
+        with pytest.raises(ow.Waiting, match=r"has happened.*\['socket'\]"):
             rt.run("r", target.agent)
     assert len(target.keys) == 1
 
