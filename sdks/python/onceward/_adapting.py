@@ -13,11 +13,9 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from ._context import scope
 from ._costs import Unpriced
-from ._defaults import is_credential
 from ._effect import effect
 from ._errors import Invalid
 from ._executing import spend
-from ._values import Default, Secret
 
 T = TypeVar("T")
 
@@ -28,7 +26,7 @@ ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 
 _log = logging.getLogger("onceward")
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
-_defaults: contextvars.ContextVar[Mapping[str, object]] = contextvars.ContextVar("onceward.defaults")
+_schema: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.schema", default=None)
 in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 """Whether an adapter is already recording, streaming and charging the request that is being made."""
 
@@ -76,7 +74,7 @@ class Recorder:
         fails = definition.fails
         definition.fails = lambda error: isinstance(error, Declined) or fails(error)
         if definition.is_effect:
-            definition.parameters.implied = lambda: _defaults.get({})
+            definition.parameters.tool_schema = _schema.get
         return cast(Callable[..., Any], declared)
 
     @functools.cached_property
@@ -103,24 +101,8 @@ class Recorder:
 
     @contextlib.contextmanager
     def _standing_for(self, work: Callable[[], Any], schema: object) -> Iterator[None]:
-        with setting(_work, work), setting(in_model_call, self._asks_model), setting(_defaults, _defaults_in(schema)):
+        with setting(_work, work), setting(in_model_call, self._asks_model), setting(_schema, schema):
             yield
-
-
-def _defaults_in(schema: object) -> dict[str, object]:
-    """What a tool takes for the arguments that a model leaves out."""
-    properties = schema.get("properties") if isinstance(schema, Mapping) else None
-    described = properties.items() if isinstance(properties, Mapping) else ()
-    return {name: it["default"] for name, it in described if isinstance(it, Mapping) and "default" in it}
-
-
-def with_defaults(arguments: Mapping[str, Any], schema: object) -> dict[str, Any]:
-    """A tool's arguments for a question about them, with the defaults marked as an effect's are."""
-    omitted = {name: it for name, it in _defaults_in(schema).items() if name not in arguments}
-    return {
-        **arguments,
-        **{name: Default(Secret(it) if is_credential(name, it) else it) for name, it in omitted.items()},
-    }
 
 
 class Tools:

@@ -8,6 +8,7 @@ from ._defaults import IMMUTABLE, is_credential, is_same, left_out, presets_of
 from ._errors import Invalid
 from ._names import class_of, defining_class
 from ._native import Store, Value
+from ._tool_defaults import defaults_in, with_defaults
 from ._values import Default, Written, encode
 
 _Parameter = inspect.Parameter
@@ -41,8 +42,8 @@ class Parameters:
         is_in_a_class = scope and not scope.endswith("<locals>") and not inspect.ismethod(function)
         self.receiver = next((it.name for it in parameters if is_in_a_class and it.kind not in _VARIADIC), None)
         """The first parameter of a function that is defined in a class: its `self` or `cls`, unless it is static."""
-        self.implied: Callable[[], Mapping[str, object]] | None = None
-        """For a stand-in that takes only `**arguments`, gives the defaults of the tool that it now stands for."""
+        self.tool_schema: Callable[[], object] | None = None
+        """For a stand-in that takes only `**arguments`, gives the JSON Schema of the tool that it now stands for."""
 
         if defaults == "unrecorded":
             # What a partial has fixed still tells two steps apart.
@@ -81,7 +82,7 @@ class Parameters:
         if self.receiver in given and self.class_called_on(args):
             del given[self.receiver]
         if self.keywords is not None:
-            more = self._more(store, given.pop(self.keywords, {}))
+            more = self._more(given.pop(self.keywords, {}))
             given |= {self.keywords: more} if more else {}
         recorded = {}
         for name, it in given.items():
@@ -98,16 +99,14 @@ class Parameters:
                 recorded[name] = mark
         return recorded
 
-    def _more(self, store: Store, given: dict[str, Any]) -> dict[str, Any] | Default:
+    def _more(self, given: dict[str, Any]) -> dict[str, Any] | Default:
         """The record of the `**` parameter."""
-        more = {key: it for key, it in given.items() if key not in self.ignored}
-        omitted = {key: it for key, it in (self.implied() if self.implied else {}).items() if key not in given}
-        marks = {key: self._left_out(store, key, it) for key, it in omitted.items() if key not in self.ignored}
-        marks = {key: it for key, it in marks.items() if it}
-        return more | marks if more or not marks else Default(marks)
+        full = with_defaults(given, self.tool_schema()) if self.tool_schema else given
+        more = {key: it for key, it in full.items() if key not in self.ignored}
+        return Default(more) if more and given.keys().isdisjoint(more) else more
 
     def _left_out(self, store: Store, name: str, value: object) -> Default | None:
-        is_secret = name in self._credentials if self.implied is None else is_credential(name, value)
+        is_secret = name in self._credentials
         # A credential that had to come back would be stored whole.
         if is_secret and self._stores_defaults:
             return None
@@ -162,13 +161,14 @@ class Parameters:
         One that `makes_a_key` keeps any defaults of its own, or it would give another key than the one on record.
         """
         given = self.bind(args, kwargs)
-        defaults = dict(defaults or {}) if defaults is not None or self.implied is None else dict(self.implied())
-        defaults = {name: it for name, it in (self.defaults | defaults).items() if name not in given.arguments}
+        if defaults is None:
+            defaults = defaults_in(self.tool_schema()) if self.tool_schema else {}
+        defaults = {name: it for name, it in {**self.defaults, **defaults}.items() if name not in given.arguments}
         defaults = {name: it for name, it in defaults.items() if name not in kwargs}
         full = self.bind(args, kwargs)
         full.arguments.update({name: it for name, it in defaults.items() if name in self.defaults})
         full.apply_defaults()
-        implied = {name: it for name, it in defaults.items() if name not in self.defaults and self.implied}
+        implied = {name: it for name, it in defaults.items() if name not in self.defaults and self.tool_schema}
         try:
             signature = inspect.signature(helper)
         except (TypeError, ValueError):

@@ -80,8 +80,7 @@ class _States:
 
     def __init__(self, store: Store, turn: Callable[..., Any], first: object, name: str) -> None:
         parameter = next(iter(inspect.signature(turn).parameters), "")
-        # The stored schemas of loops over a partial are those of their first states.
-        annotation = Any if isinstance(turn, functools.partial) else Hints.of(turn, parameter).annotation
+        annotation = Hints.of(turn, parameter).annotation
         if annotation is Any:
             annotation = Any if first is None else type(first)
         self.store, self.what = store, f"the state of {name}"

@@ -287,9 +287,7 @@ def test_an_external_tool_is_a_question(rt):
     assert (wait.name, results(rt, agent)) == ("locate", ["Oslo"])
 
 
-def test_lookups_and_undos_deal_in_the_tools_own_results(rt, monkeypatch):
-    # Other modules of the tests have an effect of this name too.
-    monkeypatch.setitem(ow._undo._undos, "pay", {})
+def test_lookups_and_undos_deal_in_the_tools_own_results(rt):
     undone = []
 
     def pay(cents: int) -> str:

@@ -3,6 +3,7 @@
 import asyncio
 
 import agents
+import pydantic
 import pydantic_ai
 import pytest
 from agents.testing import ScriptedModel, assistant_message, function_call
@@ -17,11 +18,17 @@ from onceward.pydantic_ai import OncewardDurability
 
 agents.set_tracing_disabled(True)
 
-LARGE = {"credit": ow.effect(approval=lambda customer, cents: cents > 100)}
+ARGUMENTS = {"customer": "c-7", "lines": [{"item": "tea"}]}
+LARGE = {"credit": ow.effect(approval=lambda customer, lines, cents: cents > 100)}
+
+
+class Line(pydantic.BaseModel):
+    item: str
+    count: int = 7331
 
 
 def tool(paid, default):
-    def credit(customer: str, cents: int = default) -> str:
+    def credit(customer: str, lines: list[Line] | None, cents: int = default) -> str:
         """Credits a customer."""
         paid.append(cents)
         return "credited"
@@ -31,7 +38,7 @@ def tool(paid, default):
 
 @pytest.fixture
 def under_openai_agents(rt):
-    model = ScriptedModel([[function_call("credit", {"customer": "c-7"}, call_id="c")], [assistant_message("Done.")]])
+    model = ScriptedModel([[function_call("credit", ARGUMENTS, call_id="c")], [assistant_message("Done.")]])
 
     def run(credit, tools=LARGE, **options):
         clerk = agents.Agent("Clerk", model=model, tools=[agents.function_tool(credit, strict_mode=False, **options)])
@@ -48,7 +55,7 @@ def under_openai_agents(rt):
 @pytest.fixture
 def under_pydantic_ai(rt):
     def reply(messages, _):
-        call = pydantic_ai.ToolCallPart("credit", {"customer": "c-7"})
+        call = pydantic_ai.ToolCallPart("credit", ARGUMENTS)
         return pydantic_ai.ModelResponse([call if len(messages) == 1 else pydantic_ai.TextPart("Done.")])
 
     def run(credit):
@@ -72,7 +79,7 @@ def under_langgraph(rt):
         graph = langgraph.durable(create_agent(chat, [credit], middleware=[middleware], checkpointer=saver))
         graph.invoke({"messages": [("user", "Go")]}, {"configurable": {"thread_id": "r"}})
 
-    with Model(in_turn(Say("", [("credit", {"customer": "c-7"})]), Say("Done."))) as model:
+    with Model(in_turn(Say("", [("credit", ARGUMENTS)]), Say("Done."))) as model:
         yield run
 
 
@@ -86,7 +93,7 @@ def wait_of(run, *args, **options):
 def check_default_is_bound(rt, run, **options):
     paid = []
     question = wait_of(run, tool(paid, 5017), **options)
-    assert "5017" in str(question.detail)
+    assert "5017" in str(question.detail) and "7331" in str(question.detail)
     rt.get("r").answer(question.id, True)
     assert wait_of(run, tool(paid, 90000), **options).kind == "diverged"
     run(tool(paid, 5017), **options)

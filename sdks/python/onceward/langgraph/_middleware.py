@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, messages_from_dict, messages_to_dict
+from langchain_core.utils.pydantic import model_json_schema
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.errors import GraphInterrupt, ParentCommand
 from langgraph.types import Command
@@ -124,7 +125,8 @@ class _ToolCall:
         self._tool = request.tool
         tools.check(tool.name for tool in request.runtime.tools)
         self.identity = (request.tool_call["name"], request.tool_call["id"] or "", request.tool_call["args"])
-        self.schema = {"properties": request.tool.args} if request.tool else None
+        takes = request.tool.tool_call_schema if request.tool else {}
+        self.schema = takes if isinstance(takes, dict) else model_json_schema(takes)
         self._interrupt: GraphInterrupt | None = None
 
     def message(self, content: str, status: str = "success") -> ToolMessage:

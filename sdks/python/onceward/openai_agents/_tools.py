@@ -32,11 +32,12 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once, with_defaults
+from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once
 from .._clients import Json, amended
 from .._context import InCall, current, scope
 from .._effect import effect
 from .._errors import AlreadyDone, Denied, Invalid, OncewardError
+from .._tool_defaults import with_defaults
 from .._values import encode
 from .._verdicts import needs_approval
 from .._waits import ask_async
