@@ -157,8 +157,8 @@ function changedUnderIgnore(name: string): string {
 
 function inTransaction(name: string): string {
   return (
-    `${name} has a database connection whose transaction is open, so a wait or a crash could roll back what it writes ` +
-    "after that was recorded as done; begin and commit the transaction inside one effect"
+    `${name} has a database connection whose transaction is open, so a wait or a crash could roll back what it ` +
+    "writes after that was recorded as done; begin and commit the transaction inside one effect"
   );
 }
 
@@ -324,7 +324,7 @@ class Invocation<A extends unknown[]> {
     if (change) {
       if (key === undefined) return call.unrecordable(change);
       // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
-      drive.abort(new Invalid(`${change}. Its outcome is on record; the run can go on`));
+      drive.abort(new Invalid(`${change}. Its outcome is on record; mend the code, and the run can go on`));
     }
     // It has begun a transaction and left it open, so whether it happens is not yet known.
     if (!threw && this.#isInTransaction()) {
@@ -379,14 +379,5 @@ class Invocation<A extends unknown[]> {
       drive.host.log(`the lookup of ${name} could not tell what happened`, trouble);
     }
     return call.lookedUp(isSure, result);
-  }
-}
-
-declare module "./native.js" {
-  interface Call {
-    hasOutcome(): Op<boolean>;
-  }
-  interface Next {
-    byHand?: boolean;
   }
 }

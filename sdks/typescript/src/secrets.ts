@@ -5,7 +5,9 @@ import { isPlainObject } from "./values.js";
 
 const MASK = "***";
 
-/** The names of fields, headers and variables that hold credentials. A bare `key` or `token` often holds none. */
+/**
+ * The names of fields, headers and variables that hold credentials. A bare `key`, or a short `token`, is often none.
+ */
 const CREDENTIAL =
   /(authorization|cookie|passw(or)?d|secret|(api|access|secret|private|auth|refresh)[-_]?(key|token))$/i;
 /** The same and more, for places where a secret is likelier: an ignored argument, the environment, a URL's query. */
@@ -87,7 +89,10 @@ export class Mask {
 
   /** A masked copy of a value that can be recorded. `name` is that of the field which holds it. */
   value(value: unknown, name = ""): unknown {
-    if (typeof value === "string") return isCredential(name) ? MASK : this.text(value);
+    if (typeof value === "string") {
+      const isToken = /(^|[-_])token$/i.test(name) && value.length >= 2 * LONG;
+      return isToken || isCredential(name) ? MASK : this.text(value);
+    }
     if (Array.isArray(value)) return value.map((it) => this.value(it, name));
     if (value instanceof Set) return new Set(this.value([...value], name) as unknown[]);
     if (value instanceof Map)
