@@ -149,6 +149,7 @@ class _Handle:
 
     async def _pause(self, *, reason: str | None = None) -> None:
         """Lets the calls that are executing finish, and starts no new one."""
+        _refuse_in_agent("Run.pause", "call it in an effect")
         await self._mode.wait(self._store.pause(self.id, reason and text("reason", reason)))
 
     async def _resume(self, *, keep_recorded: bool = False) -> None:
@@ -156,6 +157,7 @@ class _Handle:
 
         With `keep_recorded`, the steps so far keep their results even for other arguments.
         """
+        _refuse_in_agent("Run.resume", "call it in an effect")
         await self._mode.wait(self._store.resume(self.id, bool(keep_recorded)))
 
     async def _cancel(self, *, reason: str | None = None) -> Cancellation:

@@ -268,7 +268,7 @@ def test_a_retry_loop_cannot_repeat_an_effect_whose_result_cannot_be_recorded(rt
 def test_an_agent_cannot_steer_a_run_in_a_way_that_each_replay_would_repeat(rt):
     other = rt.start("other", ow.agent(name="listener")(lambda: ow.receive("news")))
     for number, steer in enumerate(
-        [lambda: other.signal("news"), lambda: other.top_up(calls=1), lambda: other.fork("f")]
+        [lambda: other.signal("news"), lambda: other.top_up(calls=1), lambda: other.fork("f"), other.pause]
     ):
         with pytest.raises(ow.Invalid, match="each replay would do it again"):
             rt.run(f"r{number}", ow.agent(name="a")(steer))
