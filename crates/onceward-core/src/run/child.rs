@@ -58,11 +58,6 @@ pub struct Descent {
 }
 
 impl Task {
-    /// The name of the effect that starts it as a child.
-    pub fn spawn_name(&self) -> String {
-        format!("spawn {}", self.agent)
-    }
-
     /// The queue as it is recorded.
     pub(super) fn recorded_queue(&self) -> Result<Option<String>> {
         self.queue.as_deref().map(|queue| check_slug("/queue", queue)).transpose()?;
@@ -85,7 +80,7 @@ impl Run {
             starter: self.starter.clone(),
             owner: self.owner.clone(),
             budgets: self.budgets.clone(),
-            gated: self.is_gated(&task.spawn_name()),
+            gated: self.is_gated(),
         };
         let noted = Draft { epoch: Some(self.epoch), settles: None, event: Event::ChildStarted { run: child.clone() } };
         Ok((task.started(child, Some(descent))?, noted))

@@ -242,7 +242,7 @@ impl Run {
             Fact::Begin { key, terms, approval, max_ages, returns, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.
                 let is_exempt = call.key.site.undoes.is_some() || matches!(report.deed(), Some(Deed::Spawn(_)));
-                let gated = *approval || (self.is_gated(&call.key.site.name) && !is_exempt);
+                let gated = *approval || (self.is_gated() && !is_exempt);
                 let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
                     (Progress::Wait(pending), _) if !pending.approved => None,

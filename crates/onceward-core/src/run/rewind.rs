@@ -47,8 +47,7 @@ pub enum Gate {
     Open,
     /// All.
     Always,
-    /// Those begun before this turn ends, or before the run does; and any with the name of an effect left behind that
-    /// no call has claimed, since it may be that effect with other arguments.
+    /// Those begun before its loop has ended this turn, or with none, before the run ends.
     During(Option<Frame>),
 }
 
@@ -174,19 +173,11 @@ impl Run {
     /// The entries that take the run back to `then`, and make the change `amended` there. The signals sent since can be
     /// received again, and people's other orders stay in force.
     pub fn edit(&self, then: &Run, amended: Draft, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
-        let turn_of = |record: &CallRecord| match &record.progress {
-            Progress::Loop(turns) => Some(Frame { of: record.seq, index: turns.turn }),
-            _ => None,
-        };
-        let round =
-            |record| std::iter::once(record).chain(then.frames_of(record).filter_map(|frame| then.call(frame.of)));
         (rewind.parent, rewind.spent) = (self.parent.clone(), self.spent);
         rewind.gate = match self.gate {
             Gate::Always => Gate::Always,
             _ if rewind.left_behind.is_empty() => Gate::Open,
-            _ => Gate::During(
-                amended.settles.and_then(|call| then.call(call)).and_then(|record| round(record).find_map(turn_of)),
-            ),
+            _ => Gate::During(amended.settles.and_then(|call| self.furthest_turn(then, call))),
         };
         let paused = self
             .paused
@@ -215,14 +206,34 @@ impl Run {
         self.calls().filter(unused).map(reopened)
     }
 
-    /// Whether a new effect of this name needs approval because of an edit or a fork.
-    pub(super) fn is_gated(&self, name: &str) -> bool {
+    /// The furthest turn that the run has come to, in the innermost loop round `call` that it has not left since `then`.
+    /// Until an edited run is past that, a new effect may be one that it has already made, with other arguments.
+    fn furthest_turn(&self, then: &Run, call: Seq) -> Option<Frame> {
+        let mut round = std::iter::once(call).chain(then.frames_of(then.call(call)?).map(|frame| frame.of));
+        let turn = round.find_map(|of| Some(Frame { of, index: self.present_turn(of)? }))?;
+        // An earlier edit may have come from further on.
+        match self.gate {
+            Gate::During(earlier) if self.is_gated() => {
+                earlier.filter(|earlier| earlier.of == turn.of).map(|earlier| earlier.max(turn))
+            }
+            _ => Some(turn),
+        }
+    }
+
+    /// The number of the turn that the loop which entry `of` opened is in, unless it has ended.
+    fn present_turn(&self, of: Seq) -> Option<u64> {
+        match self.call(of)? {
+            CallRecord { progress: Progress::Loop(turns), ended: None, .. } => Some(turns.turn),
+            _ => None,
+        }
+    }
+
+    /// Whether a new effect needs approval because of an edit or a fork.
+    pub(super) fn is_gated(&self) -> bool {
         match self.gate {
             Gate::Open => false,
-            Gate::Always => true,
-            Gate::During(turn) => {
-                turn.is_none_or(|turn| self.is_open(turn)) || self.leftovers.iter().any(|it| it.name == name)
-            }
+            Gate::Always | Gate::During(None) => true,
+            Gate::During(Some(last)) => self.present_turn(last.of).is_some_and(|turn| turn <= last.index),
         }
     }
 

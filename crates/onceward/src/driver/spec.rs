@@ -33,7 +33,7 @@ impl CallSpec {
     /// The effect that starts a child, and returns its id. `namesakes` are the other agents that have its agent's name.
     pub fn spawn(task: Task, namesakes: Vec<String>, ordered: bool) -> Self {
         let qualified = task.qualified.clone();
-        let mut spec = Self::deed(task.spawn_name(), task.input.clone(), Deed::Spawn(task), ordered);
+        let mut spec = Self::deed(format!("spawn {}", task.agent), task.input.clone(), Deed::Spawn(task), ordered);
         (spec.tolls.qualified, spec.tolls.namesakes) = (qualified, namesakes);
         spec
     }
