@@ -1,6 +1,6 @@
 //! `onceward diff`
 
-use onceward::operation::Describe;
+use onceward::operation::Diff;
 use onceward::{Client, Moment};
 use serde_json::json;
 
@@ -24,8 +24,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(Args { run, other, from, to }: Args, client: &Client, out: Output) -> Done {
-    let view = async |run: &str, at| client.execute(Describe { run: client.run_id(run)?, at, calls: usize::MAX }).await;
-    let differences = view(&run, from).await?.diff(&*view(other.as_ref().unwrap_or(&run), to).await?)?;
+    let (run, other) = (client.run_id(&run)?, client.run_id(other.as_ref().unwrap_or(&run))?);
+    let differences = client.execute(Diff { run, at: from, other, to }).await?;
     if out.json || differences.is_empty() {
         return out.report(json!({"differences": differences}), "There is no difference.");
     }
@@ -37,6 +37,7 @@ pub(crate) async fn run(Args { run, other, from, to }: Args, client: &Client, ou
         for (sign, value) in [("-", difference.before), ("+", difference.after)] {
             value.map(|value| out.say(format_args!("  {sign} {}", clipped(value, 400)))).transpose()?;
         }
+        difference.note.map(|note| out.say(format_args!("  ({note})"))).transpose()?;
     }
     Ok(())
 }

@@ -33,7 +33,9 @@ fn read<T: DeserializeOwned>(text: &str) -> Result<T, String> {
 
 /// JSON, or `@FILE` for JSON in a file.
 pub(crate) fn json(text: &str) -> Result<Json, String> {
-    read(text)
+    let data = data(text)?;
+    data.check_whole_numbers().map_err(|why| why.to_string())?;
+    read(data.text())
 }
 
 /// The same, kept as it is written.
@@ -43,9 +45,9 @@ pub(crate) fn data(text: &str) -> Result<Data, String> {
 
 /// JSON, `@FILE`, or else bare text. What opens like JSON must be JSON, so that a slip is not taken for a sentence.
 pub(crate) fn json_or_text(text: &str) -> Result<Json, String> {
-    match text.trim_start().starts_with(['{', '[', '"', '@']) {
+    match text.trim_start().starts_with(['{', '[', '"', '@']) || serde_json::from_str::<Json>(text).is_ok() {
         true => json(text),
-        false => Ok(serde_json::from_str(text).unwrap_or_else(|_| text.into())),
+        false => Ok(text.into()),
     }
 }
 

@@ -282,8 +282,9 @@ events! {
     "key.replaced" => KeyReplaced { hash: Digest, }
     /// It no longer works.
     "key.revoked" => KeyRevoked {}
-    /// Events of these types, or of all, are to be sent to `url`.
-    "webhook.added" => WebhookAdded { url: String, ; types: Vec<String>, }
+    /// Events of these types, or of all, are to be sent to `url`. If part of that is masked, `whole` is the keyed hash of
+    /// the URL, which is kept outside the ledger.
+    "webhook.added" => WebhookAdded { url: String, ; types: Vec<String>, whole: Option<Digest>, }
     /// They no longer are.
     "webhook.removed" => WebhookRemoved {}
     /// A server of this release began to listen at `address`.

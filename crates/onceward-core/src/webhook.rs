@@ -1,13 +1,16 @@
-//! Webhooks. Each name has a journal. Its signing secret is derived, and is not in it.
+//! Webhooks. Each name has a journal. Its signing secret is derived, and is not in it. Nor is its URL's path, which is
+//! often a token.
 
 use crate::notice::Notice;
-use crate::{Entry, Error, Event, Fold, Result, Seq};
+use crate::{Digest, Entry, Error, Event, Fold, Result, Seq};
 
 /// What the journal of one name adds up to.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Webhook {
-    /// Where events go, unless it has been removed.
+    /// Where events go, as people are shown that, unless it has been removed.
     pub url: Option<String>,
+    /// The keyed hash of the whole URL, if part of it is masked.
+    pub whole: Option<Digest>,
     /// The types that it wants, or none for all.
     pub types: Vec<String>,
     /// The entry that added it. Its secret follows from this.
@@ -16,7 +19,7 @@ pub struct Webhook {
 
 impl Webhook {
     /// The entry that adds it.
-    pub fn add(&self, name: &str, url: &str, types: &[String]) -> Result<Event> {
+    pub fn add(&self, name: &str, url: &str, whole: Option<Digest>, types: &[String]) -> Result<Event> {
         if let Some(unknown) = types.iter().find(|kind| !Notice::KINDS.contains(&kind.as_str())) {
             return Err(Error::field("/types", format!("{unknown:.64} is not one of {}", Notice::KINDS.join(", "))));
         }
@@ -24,7 +27,7 @@ impl Webhook {
             Some(_) => {
                 Err(Error::Conflict(format!("there is already a webhook {name}; remove it, or choose another name")))
             }
-            None => Ok(Event::WebhookAdded { url: url.to_owned(), types: types.to_vec() }),
+            None => Ok(Event::WebhookAdded { url: url.to_owned(), types: types.to_vec(), whole }),
         }
     }
 
@@ -43,8 +46,8 @@ impl Webhook {
 impl Fold for Webhook {
     fn apply(&mut self, entry: &Entry) -> Result<(), &'static str> {
         match &entry.event {
-            Event::WebhookAdded { url, types } => {
-                *self = Self { url: Some(url.clone()), types: types.clone(), added: entry.seq }
+            Event::WebhookAdded { url, types, whole } => {
+                *self = Self { url: Some(url.clone()), whole: *whole, types: types.clone(), added: entry.seq }
             }
             Event::WebhookRemoved {} => self.url = None,
             _ => return Err("it cannot happen to a webhook"),

@@ -77,7 +77,11 @@ impl Collector {
 
     async fn send_next(&self, host: &Host) -> Result<()> {
         let mut cursor = host.cursor(CURSOR).await?;
-        for event in host.owner().ask(Events { cursor, wait: Millis(2_000) }).await?.events {
+        let page = match host.owner().ask(Events { cursor, wait: Millis(2_000) }).await {
+            Err(gone @ Error::NotFound(_)) => return host.advance(CURSOR, cursor, 0).await.and(Err(gone)),
+            page => page?,
+        };
+        for event in page.events {
             match self.send_run(host, &event).await {
                 Ok(()) | Err(Error::Erased(_) | Error::NotFound(_)) => {}
                 // Trying again would not help, and would keep all later runs back.

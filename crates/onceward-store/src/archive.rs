@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use onceward_core::stability::Incident;
 use onceward_core::{JournalId, Result, Seq, Timestamp};
 
-use crate::{Memo, Store};
+use crate::{Indexed, Memo, Store};
 
 /// An entry becomes a leaf if it is the last of its journal, or if this divides the position after it. So the way
 /// from any entry to a leaf is short.
@@ -40,6 +40,9 @@ pub trait Archive: Send + Sync {
 
     /// Up to `limit` incidents with numbers above `after`, from the time `since` on, in order.
     async fn incidents(&self, since: Timestamp, after: u64, limit: usize) -> Result<Vec<IncidentRow>>;
+
+    /// What the indexes hold under up to `limit` journals' numbers above `after`, in order.
+    async fn indexed(&self, after: i64, limit: usize) -> Result<Vec<Indexed>>;
 
     /// How many entries there are.
     async fn count_entries(&self) -> Result<u64>;

@@ -8,6 +8,7 @@
 mod archive;
 mod format;
 mod index;
+mod indexed;
 mod postgres;
 mod records;
 mod sqlite;
@@ -22,6 +23,7 @@ use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Time
 pub use archive::{Archive, IncidentRow, LEAF_EVERY, Leaf, Order, SealRow, Unsealed};
 pub use format::Purpose;
 pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing, RunRow, TallyRow, Turn, WorkerRow};
+pub use indexed::{Derived, Indexed};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
 

@@ -1,7 +1,8 @@
 //! Exporting and verifying.
 //!
 //! There is one verifier, and it reads bundles. A store or a server is verified by exporting it into that verifier, in
-//! the caller's own process, so a server's word is never taken for anything.
+//! the caller's own process, so a server's word is never taken for an entry. A bundle has no indexes, so those are
+//! checked by the engine that has the store.
 
 use std::io::{self, Read, Write};
 
@@ -12,7 +13,7 @@ use onceward_ledger::bundle::Verifier;
 pub use onceward_ledger::bundle::{Trust, Verified};
 pub use onceward_ledger::{PublicKey, SignedSeal};
 
-use crate::operation::{Backend, Export, Operation, Reply, Request};
+use crate::operation::{Backend, Export, Operation, Reply, Request, VerifyIndex};
 
 /// Is told how much has been done, and of how much.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);
@@ -48,7 +49,7 @@ pub fn verify_bundle(mut bundle: impl Read, trust: Trust, limits: &Limits) -> Re
     }
 }
 
-/// Verifies the ledger of a store or a server.
+/// Verifies the ledger of a store or a server, and then has it check its indexes against that.
 pub async fn verify(client: &dyn Backend, trust: Trust, progress: Progress<'_>) -> Result<Verified> {
     let (mut pages, mut verifier) = (Pages::of(client, None, None), Verifier::new(trust, &Limits::CEILING));
     let mut page = pages.next(progress).await?;
@@ -58,7 +59,12 @@ pub async fn verify(client: &dyn Backend, trust: Trust, progress: Progress<'_>) 
         let next = pages.next(progress).await;
         (verifier, page) = (checking.await.map_err(|_| Error::Stopped)??, next?);
     }
-    tokio::task::spawn_blocking(|| verifier.finish()).await.map_err(|_| Error::Stopped)?
+    let mut verified = tokio::task::spawn_blocking(|| verifier.finish()).await.map_err(|_| Error::Stopped)??;
+    client.execute(VerifyIndex {}.into()).await?;
+    verified
+        .proved
+        .push("The store, or its server, finds that its lists and queues agree with the entries.".to_owned());
+    Ok(verified)
 }
 
 struct Pages<'a> {

@@ -123,9 +123,8 @@ impl Remote {
         let key = must_not_repeat(&operation).then(random::uuid).transpose()?.map(|key| key.to_string());
         let (patience, timeout) = match operation {
             Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
-            Operation::Verify(_) | Operation::Erase(_) | Operation::Prune(_) | Operation::Release(_) => {
-                (patience, None)
-            }
+            Operation::Verify(_) | Operation::VerifyIndex(_) | Operation::Diff(_) => (patience, None),
+            Operation::Erase(_) | Operation::Prune(_) | Operation::Release(_) => (patience, None),
             _ => (patience, Some(patience.clamp(BRIEFLY, SILENCE))),
         };
         let (began, mut failures) = (Instant::now(), 0);

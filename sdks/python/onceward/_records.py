@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
+from ._context import InAgent, current
 from ._errors import Invalid
 from ._modes import Mode
 from ._native import Store
@@ -25,6 +26,7 @@ class Record:
 
     id: str
     status: str
+    revision: int
     message: str
     intent: str
     principal: str
@@ -72,6 +74,13 @@ def _page(view: dict[str, Any]) -> RecordPage:
     )
 
 
+def _check_not_replayed(verb: str, remedy: str) -> None:
+    if isinstance(current.get(), InAgent):
+        raise Invalid(
+            f"records.{verb} was called from an agent's own code, where each replay would repeat it; {remedy}"
+        )
+
+
 class Records(Generic[One, Many, Plain]):
     """The records of a store, as `rt.records`. In `rt.aio.records` each method is awaited.
 
@@ -94,6 +103,8 @@ class Records(Generic[One, Many, Plain]):
         stall_after: Duration | None = None,
     ) -> One:
         """Makes a record, of which the caller is the principal. Declaring the same `ref` again returns the same one."""
+        if ref is None:
+            _check_not_replayed("declare", "give it a ref, or call it from an effect")
         if deadline is not None and not (isinstance(deadline, datetime) and deadline.tzinfo):
             raise Invalid("a deadline must be a datetime with a time zone")
         stall_ms = millis("stall_after", stall_after)
@@ -133,17 +144,17 @@ class Records(Generic[One, Many, Plain]):
         published: Plain = self._send("publish", dict, contract=contract)
         return published
 
-    def accept(self, id: str) -> One:
-        """Agrees to do the work."""
-        return self._act(id, "accept")
+    def accept(self, id: str, *, revision: int | None = None) -> One:
+        """Agrees to do the work. Give the `revision` that you read: once it has been amended, that is required."""
+        return self._act(id, "accept", revision=revision)
 
     def decline(self, id: str, *, reason: str | None = None) -> One:
         """Refuses to do it."""
         return self._act(id, "decline", reason=reason)
 
-    def activate(self, id: str) -> One:
-        """Lets the performer begin."""
-        return self._act(id, "activate")
+    def activate(self, id: str, *, revision: int | None = None) -> One:
+        """Lets the performer begin. Once somebody else has reassigned it, give the `revision` that you read."""
+        return self._act(id, "activate", revision=revision)
 
     def progress(self, id: str, note: str, data: object = None) -> One:
         """Notes how far the work has come."""
@@ -167,9 +178,9 @@ class Records(Generic[One, Many, Plain]):
         """Changes the criteria, before the work is accepted."""
         return self._act(id, "amend", criteria=criteria)
 
-    def reassign(self, id: str, performer: str, *, reason: str | None = None) -> One:
-        """Proposes the work to another performer."""
-        return self._act(id, "reassign", performer=performer, reason=reason)
+    def reassign(self, id: str, performer: str, *, reason: str | None = None, revision: int | None = None) -> One:
+        """Proposes the work to another performer. Once somebody else has, give the `revision` that you read."""
+        return self._act(id, "reassign", performer=performer, reason=reason, revision=revision)
 
     def cancel(self, id: str, reason: str) -> One:
         """Gives the work up, not completed. From the performer of another's record, this only asks the principal to."""
@@ -180,6 +191,7 @@ class Records(Generic[One, Many, Plain]):
         return self._act(id, "keep", reason=reason)
 
     def _act(self, id: str, verb: str, **body: object) -> One:
+        _check_not_replayed(verb, "call it from an effect")
         record: One = self._send("act", _record, record=id, action={verb: body})
         return record
 

@@ -212,10 +212,8 @@ impl Store {
 
     fn diff(&self, run: &str, at: Option<Moment>, other: String, to: Option<Moment>) -> PyResult<Op> {
         self.on(run, |client, run| async move {
-            let view =
-                |run, at: Option<Moment>| client.execute(Describe { run, at: at.map(|at| at.0), calls: usize::MAX });
-            let (first, second) = (view(run, at).await?, view(client.run_id(&other)?, to).await?);
-            Ok(json!(first.diff(&second)?).to_string())
+            let (at, other, to) = (at.map(|at| at.0), client.run_id(&other)?, to.map(|to| to.0));
+            Ok(json!(client.execute(onceward::operation::Diff { run, at, other, to }).await?).to_string())
         })
     }
 

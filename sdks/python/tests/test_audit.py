@@ -157,7 +157,8 @@ class TestVerifying:
         pinned = ["--key", seal["public_key"], "--seal", "kept", "--store", "nowhere"]
 
         whole = report(stage, "verify", "all", *pinned)
-        assert whole == report(stage, "verify", *pinned[:4]) and whole["whole"]
+        in_place = report(stage, "verify", *pinned[:4])
+        assert "lists and queues" in in_place["proved"].pop() and whole == in_place and whole["whole"]
         some = report(stage, "verify", "some", *pinned)
         assert (some["whole"], some["journals"]) == (False, 5)
         assert "complete (3): run/early, run/fork, run/asker" in " ".join(some["unproved"])

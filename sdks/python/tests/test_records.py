@@ -60,7 +60,7 @@ def test_a_principal_sends_work_back_and_judges_only_what_it_has_read(parties):
     ada, bo = parties
     id = ada.declare("Write the report", performer="bo", criteria={"pages": 1}).id
     assert ada.amend(id, {"pages": 2}).criteria == {"pages": 2}
-    assert bo.accept(id).waiting_on == ["ada"]
+    assert bo.accept(id, revision=bo.get(id).revision).waiting_on == ["ada"]
     with pytest.raises(ow.Conflict, match="criteria cannot change"):
         ada.amend(id, {"pages": 3})
     ada.activate(id)

@@ -56,6 +56,7 @@ OPERATIONS = {
     "amendable": (READ_RUN, lambda it: it.looping()),
     "fork": (OPERATE, lambda it: it.looping() | FORK | {"new": it.name()}),
     "describe": (READ_RUN, lambda it: it.looping() | {"calls": 10}),
+    "diff": (READ_RUN, lambda it: (run := it.looping()) | {"other": run["run"]}),
     "entries": (READ_RUN, lambda it: it.looping() | {"from": 0, "limit": 100}),
     "tree": (READ_RUN, lambda it: it.looping()),
     "survey": (READ_RUN, lambda it: it.looping()),
@@ -86,6 +87,7 @@ OPERATIONS = {
     "prove_consistency": (AUDIT, lambda it: {"from": 1}),
     "export": (AUDIT, lambda it: {}),
     "verify": (AUDIT, lambda it: {}),
+    "verify_index": (AUDIT, lambda it: {}),
     "erase": (OPERATE, lambda it: {"ids": [it.cancelled()["run"]], "reason": "Asked"}),
     "prune": (OPERATE, lambda it: {"older_than": 600_000}),
     "hold": (OPERATE, lambda it: {"reason": "Checking"}),
@@ -297,6 +299,8 @@ def rights_in(state):
 
 def body_for(caller, path, action):
     """A sound body for `action`, with a new run if it needs one."""
+    if action in ("accept", "activate", "reassign"):
+        return ACTIONS[action] | {"revision": caller.send("GET", path).json.get("revision")}
     if action != "tie":
         return ACTIONS[action]
     run = {"run": path.rpartition("/")[2]}

@@ -5,7 +5,7 @@ use std::time::Duration;
 use napi::{Env, Result};
 use napi_derive::napi;
 use onceward::driver::{self, Opened, WorkerSpec};
-use onceward::operation::{Describe, Moment, Start, wire};
+use onceward::operation::{Diff, Start, wire};
 use onceward::{Client, Error, Options, Value};
 use onceward_core::RunId;
 use serde_json::json;
@@ -187,9 +187,8 @@ impl Store {
     pub fn diff<'e>(&self, env: &'e Env, sides: String) -> Result<Op<'e, String>> {
         let client = self.0.clone();
         spawn(env, async move {
-            let view = |(run, at): (RunId, Option<Moment>)| client.execute(Describe { run, at, calls: usize::MAX });
-            let (before, after) = wire::parse(&sides)?;
-            Ok(json!(view(before).await?.diff(&*view(after).await?)?).to_string())
+            let ((run, at), (other, to)) = wire::parse(&sides)?;
+            Ok(json!(client.execute(Diff { run, at, other, to }).await?).to_string())
         })
     }
 

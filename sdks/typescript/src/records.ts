@@ -1,5 +1,7 @@
 /** Signed intent: records, and their contracts. */
 
+import { context, InCall } from "./context.js";
+import { Invalid } from "./errors.js";
 import { millis, only } from "./options.js";
 import type { Store } from "./store.js";
 import { view } from "./views.js";
@@ -10,6 +12,8 @@ type Fields = { readonly [name: string]: unknown };
 export interface IntentRecord {
   readonly id: string;
   readonly status: string;
+  /** Give this to `accept`, `activate` or `reassign`, which is then refused if the record has changed since. */
+  readonly revision: number;
   readonly message: string;
   readonly intent: string;
   readonly principal: string;
@@ -65,6 +69,14 @@ export interface RecordQuery {
   readonly limit?: number;
 }
 
+function checkNotReplayed(verb: string, remedy: string): void {
+  const where = context.getStore();
+  if (where === undefined || where instanceof InCall) return;
+  throw new Invalid(
+    `records.${verb} was called from an agent's own code, where each replay would repeat it; ${remedy}`,
+  );
+}
+
 /** The records of a store. Criteria, evidence and data are stored as plain JSON. */
 export class Records {
   readonly #store: () => Promise<Store>;
@@ -80,6 +92,7 @@ export class Records {
   }
 
   async #act(record: string, verb: string, body: object = {}): Promise<IntentRecord> {
+    checkNotReplayed(verb, "call it from an effect");
     return view(await this.#send("act", { record, action: { [verb]: body } }));
   }
 
@@ -87,6 +100,7 @@ export class Records {
   async declare(intent: string, options: DeclareOptions = {}): Promise<IntentRecord> {
     const names = ["contract", "criteria", "performer", "parent", "ref", "deadline", "stallAfter"] as const;
     const { stallAfter, ...rest } = only("declare", options, names);
+    if (rest.ref == null) checkNotReplayed("declare", "give it a ref, or call it from an effect");
     const stall = stallAfter === undefined ? undefined : Math.ceil(millis("stallAfter", stallAfter)! / 1000);
     return view(await this.#send("declare", { declaration: { intent, ...rest, stall_after_seconds: stall } }));
   }
@@ -111,9 +125,9 @@ export class Records {
     return this.#send("publish", { contract });
   }
 
-  /** Agrees to do the work. */
-  accept(id: string): Promise<IntentRecord> {
-    return this.#act(id, "accept");
+  /** Agrees to do the work. Give the `revision` that you read: once it has been amended, that is required. */
+  accept(id: string, options: { revision?: number } = {}): Promise<IntentRecord> {
+    return this.#act(id, "accept", options);
   }
 
   /** Refuses to do it. */
@@ -121,9 +135,9 @@ export class Records {
     return this.#act(id, "decline", options);
   }
 
-  /** Lets the performer begin. */
-  activate(id: string): Promise<IntentRecord> {
-    return this.#act(id, "activate");
+  /** Lets the performer begin. Once somebody else has reassigned it, give the `revision` that you read. */
+  activate(id: string, options: { revision?: number } = {}): Promise<IntentRecord> {
+    return this.#act(id, "activate", options);
   }
 
   /** Notes how far the work has come. */
@@ -155,8 +169,8 @@ export class Records {
     return this.#act(id, "amend", { criteria });
   }
 
-  /** Proposes the work to another performer. */
-  reassign(id: string, performer: string, options: { reason?: string } = {}): Promise<IntentRecord> {
+  /** Proposes the work to another performer. Once somebody else has, give the `revision` that you read. */
+  reassign(id: string, performer: string, options: { reason?: string; revision?: number } = {}): Promise<IntentRecord> {
     return this.#act(id, "reassign", { performer, ...options });
   }
 

@@ -101,6 +101,8 @@ export interface Difference {
   readonly path: string;
   readonly before?: unknown;
   readonly after?: unknown;
+  /** Why the two do not show the difference, if they do not. */
+  readonly note?: string;
 }
 
 /** A piece of a run's stream. Having read it, go on from its `cursor`. */

@@ -26,11 +26,21 @@ pub(crate) enum Command {
     /// Print a record's signed entries
     Log(Id),
     /// Agree to do the work
-    Accept(Id),
+    Accept {
+        #[command(flatten)]
+        record: Id,
+        #[command(flatten)]
+        read: Read,
+    },
     /// Refuse to do it
     Decline(Reasoned),
     /// Let the performer begin
-    Activate(Id),
+    Activate {
+        #[command(flatten)]
+        record: Id,
+        #[command(flatten)]
+        read: Read,
+    },
     /// Note how far the work has come
     Progress {
         #[command(flatten)]
@@ -80,6 +90,8 @@ pub(crate) enum Command {
         record: Reasoned,
         /// That performer's name
         performer: String,
+        #[command(flatten)]
+        read: Read,
     },
     /// Give the work up, not completed; or, as the performer of another's record, ask to
     Cancel {
@@ -97,6 +109,13 @@ pub(crate) enum Command {
 pub(crate) struct Id {
     /// The record's id
     id: String,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Read {
+    /// The revision that you have read, as `show` gives it. It is needed once somebody else has changed the record
+    #[arg(long, value_name = "SEQ")]
+    revision: Option<u64>,
 }
 
 #[derive(clap::Args)]
@@ -165,9 +184,9 @@ pub(crate) async fn run(Args { command }: Args, client: &Client, out: Output) ->
         Command::Show(Id { id }) => {
             return show::record(&*client.execute(ShowRecord { record: RecordId(id) }).await?, client, out);
         }
-        Command::Accept(Id { id }) => (id, Action::Accept {}),
+        Command::Accept { record, read } => (record.id, Action::Accept { revision: read.revision.map(Seq) }),
         Command::Decline(Reasoned { id, reason }) => (id, Action::Decline { reason }),
-        Command::Activate(Id { id }) => (id, Action::Activate {}),
+        Command::Activate { record, read } => (record.id, Action::Activate { revision: read.revision.map(Seq) }),
         Command::Progress { record, note, data } => (record.id, Action::Progress { note, data }),
         Command::Tie { record, run } => (record.id, Action::Tie { run: client.run_id(&run)? }),
         Command::Completion { record, evidence } => (record.id, Action::Completion { evidence }),
@@ -175,8 +194,8 @@ pub(crate) async fn run(Args { command }: Args, client: &Client, out: Output) ->
             (id, Action::Verdict { decision, completion: Seq(completion), reason })
         }
         Command::Amend { record, criteria } => (record.id, Action::Amend { criteria }),
-        Command::Reassign { record: Reasoned { id, reason }, performer } => {
-            (id, Action::Reassign { performer, reason })
+        Command::Reassign { record: Reasoned { id, reason }, performer, read } => {
+            (id, Action::Reassign { performer, reason, revision: read.revision.map(Seq) })
         }
         Command::Cancel { record, reason } => (record.id, Action::Cancel { reason }),
         Command::Keep(Reasoned { id, reason }) => (id, Action::Keep { reason }),

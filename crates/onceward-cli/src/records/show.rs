@@ -42,6 +42,12 @@ pub(super) fn record(it: &RecordView, client: &Client, out: Output) -> Done {
         .zip(it.contract_version)
         .for_each(|(name, version)| add("contract", format!("{name}, version {version}")));
     Some(it.criteria.json()).filter(|json| !json.is_null()).inspect(|_| add("criteria", it.criteria.text().to_owned()));
+    it.next_steps
+        .iter()
+        .find(|step| !step.must.is_empty())
+        .iter()
+        .flat_map(|step| &step.must)
+        .for_each(|rule| add("must", rule.clone()));
     it.deadline.iter().for_each(|deadline| add("deadline", deadline.to_string()));
     it.parent.iter().for_each(|parent| add("part of", parent.to_string()));
     it.children.iter().for_each(|child| add("delegated", child.to_string()));
@@ -79,7 +85,8 @@ fn operands(step: &NextStep, record: &RecordView) -> String {
         "tie" => " RUN",
         "completion" => " --evidence JSON",
         "amend" => " --criteria JSON",
-        "reassign" => " PERFORMER",
+        "accept" | "activate" => return format!(" --revision {}", record.revision),
+        "reassign" => return format!(" PERFORMER --revision {}", record.revision),
         "cancel" => " --reason WHY",
         "verdict" => return format!(" DECISION --completion {}", record.completion.as_ref().map_or(0, |it| it.seq.0)),
         _ => "",

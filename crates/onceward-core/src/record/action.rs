@@ -112,9 +112,15 @@ macro_rules! actions {
 
 actions! {
     /// Agree to do this work.
-    "accept" => Accept {}
+    "accept" => Accept {
+        /// The `revision` of the record that you read.
+        revision: Option<Seq>,
+    }
     /// Let the performer begin.
-    "activate" => Activate {}
+    "activate" => Activate {
+        /// The `revision` of the record that you read.
+        revision: Option<Seq>,
+    }
     /// Judge the work that was submitted.
     "verdict" => Verdict {
         /// Accept it, send it back to be revised, or reject it for good.
@@ -157,6 +163,8 @@ actions! {
         performer: String,
         /// Why.
         reason: Option<String>,
+        /// The `revision` of the record that you read.
+        revision: Option<Seq>,
     }
     /// Change the criteria, which is possible only until the work is accepted.
     "amend" => Amend {

@@ -6,6 +6,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bigdecimal::BigDecimal;
@@ -40,6 +41,39 @@ impl Data {
     /// The JSON, with its numbers rounded to what a machine word holds.
     pub fn json(&self) -> Json {
         serde_json::from_str(self.text()).unwrap_or_default()
+    }
+
+    /// The JSON, in which a number that would be rounded is a string. Rules take the two alike.
+    pub fn exact(&self) -> Json {
+        let (text, mut exact, mut done) = (self.text(), String::new(), 0);
+        for number in self.rounded_numbers() {
+            exact += &format!("{}\"{}\"", &text[done..number.start], &text[number.clone()]);
+            done = number.end;
+        }
+        serde_json::from_str(&(exact + &text[done..])).unwrap_or_default()
+    }
+
+    /// Refuses JSON with a whole number that is too large to be read as [`Json`] unchanged, such as an amount of wei.
+    pub fn check_whole_numbers(&self) -> Result<()> {
+        let mut rounded = self.rounded_numbers().map(|number| &self.text()[number]);
+        rounded.find(|number| !number.contains(['.', 'e', 'E'])).map_or(Ok(()), |number| {
+            Err(Error::Invalid(format!("{number:.40} would be rounded; give it as a string, or through an SDK")))
+        })
+    }
+
+    /// Where the numbers are that [`json`](Self::json) would not give back as they are written.
+    fn rounded_numbers(&self) -> impl Iterator<Item = Range<usize>> {
+        // With its escapes blanked out, each quote opens or closes a string.
+        let text = self.text().replace(r"\\", "__").replace(r#"\""#, "__");
+        let (mut numbers, mut at, mut in_string) = (Vec::new(), 0, false);
+        for word in text.split(['"', ',', ':', '[', ']', '{', '}', ' ', '\n', '\r', '\t']) {
+            if !in_string && word.starts_with(|unit: char| unit == '-' || unit.is_ascii_digit()) && is_rounded(word) {
+                numbers.push(at..at + word.len());
+            }
+            in_string ^= text.as_bytes().get(at + word.len()) == Some(&b'"');
+            at += word.len() + 1;
+        }
+        numbers.into_iter()
     }
 
     /// Refuses JSON that is nested too deeply, that a schema could not judge, or that readers could take in two ways.
@@ -104,6 +138,13 @@ impl Data {
     pub(super) fn array(items: &[Self]) -> Self {
         serde_json::value::to_raw_value(items).map(|raw| Self(raw.into())).unwrap_or_default()
     }
+}
+
+fn is_rounded(number: &str) -> bool {
+    let exact = |text: &str| Data::parse(text).ok()?.number();
+    let Ok(read) = number.parse::<serde_json::Number>() else { return true };
+    // A whole number that is read as floating point may look the same, and yet be another.
+    read.is_f64() && (!number.contains(['.', 'e', 'E']) && number != "-0" || exact(&read.to_string()) != exact(number))
 }
 
 /// In valid JSON, each colon outside a string follows a key.

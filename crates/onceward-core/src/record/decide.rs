@@ -86,10 +86,11 @@ impl Record {
     ) -> Result<Option<Draft>> {
         self.may(id, caller, action.verb())?;
         check_size(action)?;
+        self.check_read(id, caller, action)?;
         let event = match action.clone() {
-            Action::Accept {} => Event::RecordAccepted {},
+            Action::Accept { .. } => Event::RecordAccepted {},
             Action::Decline { reason } => Event::RecordDeclined { reason },
-            Action::Activate {} => Event::RecordActivated {},
+            Action::Activate { .. } => Event::RecordActivated {},
             Action::Keep { reason } => Event::RecordKept { reason },
             Action::Tie { run } if self.runs.contains(&run) => return Ok(None),
             Action::Tie { run } => Event::RecordTied { run },
@@ -115,7 +116,7 @@ impl Record {
             Action::Amend { criteria } => {
                 check_criteria(&criteria, self.rules()).map(|()| Event::RecordAmended { criteria })?
             }
-            Action::Reassign { performer, reason } => {
+            Action::Reassign { performer, reason, .. } => {
                 check_name("/performer", Some(&performer), limits)?;
                 Event::RecordReassigned { performer, reason }
             }

@@ -17,6 +17,7 @@ mod contract;
 mod data;
 mod decide;
 mod gate;
+mod revision;
 mod turn;
 
 use std::collections::VecDeque;
@@ -73,6 +74,10 @@ pub struct Record {
     pub erased: Option<Erasure>,
     /// Whether it has ever been accepted, after which its criteria cannot change.
     frozen: bool,
+    /// Who last amended it.
+    amended_by: Option<String>,
+    /// Who last reassigned it.
+    reassigned_by: Option<String>,
     /// When it last showed progress, or became active.
     stirred: Timestamp,
     /// The entry that last noted a stall, and its time.
@@ -197,7 +202,10 @@ impl Record {
                     Decision::Reject => Rejected,
                 }
             }
-            (Event::RecordReassigned { performer, .. }, Proposed | Accepted | Active) => self.assign(performer),
+            (Event::RecordReassigned { performer, .. }, Proposed | Accepted | Active) => {
+                self.reassigned_by = Some(by);
+                self.assign(performer)
+            }
             (Event::RecordCancelled { reason }, _) => {
                 self.given_up = Some(Statement { reason: Some(reason.clone()), by, at });
                 Cancelled
@@ -244,7 +252,9 @@ impl Fold for Record {
                 self.flagged = Some((seq, entry.time));
                 return Ok(());
             }
-            Event::RecordAmended { criteria } if !self.frozen => self.criteria = criteria.clone(),
+            Event::RecordAmended { criteria } if !self.frozen => {
+                (self.criteria, self.amended_by) = (criteria.clone(), Some(by))
+            }
             Event::RecordTied { run } => self.runs.push(run.clone()),
             Event::RecordDelegated { child } => self.children.push(child.clone()),
             Event::RecordCancelRequested { reason } => {

@@ -30,12 +30,15 @@ impl Story {
     fn actions(&self) -> Vec<Action> {
         let completion = self.record.completion.as_ref().map_or(0, |it| it.seq.0);
         let verdict = |decision| json!({"verdict": {"decision": decision, "completion": completion}});
+        let revision = self.record.revision();
+        let reassign = |performer| json!({"reassign": {"performer": performer, "revision": revision}});
         let actions = json!([
-            {"accept": {}}, {"decline": {}}, {"activate": {}}, {"keep": {}}, {"cancel": {"reason": "why"}},
+            {"accept": {"revision": revision}}, {"activate": {"revision": revision}},
+            {"decline": {}}, {"keep": {}}, {"cancel": {"reason": "why"}},
             {"progress": {"note": "half"}}, {"amend": {"criteria": 2}},
             {"completion": {"evidence": 1}}, {"completion": {"evidence": 2}},
             verdict("accept"), verdict("revise"), verdict("reject"),
-            {"reassign": {"performer": "other"}}, {"reassign": {"performer": "principal"}},
+            reassign("other"), reassign("principal"),
         ]);
         serde_json::from_str(&actions.to_string()).expect("they are actions")
     }
@@ -83,6 +86,14 @@ impl Story {
         {
             let decided = self.record.act((&id(), caller), &action, &Limits::default(), |_, _| Ok(Vec::new()));
             assert_eq!(decided.is_ok(), self.record.may(&id(), caller, action.verb()).is_ok(), "offered and refused");
+            if let (Action::Accept { .. }, Ok(_)) = (&action, &decided) {
+                let accept = |revision| {
+                    let action = Action::Accept { revision };
+                    self.record.act((&id(), caller), &action, &Limits::default(), |_, _| Ok(Vec::new())).is_ok()
+                };
+                let is_amended = self.entries.iter().any(|it| matches!(it.event, Event::RecordAmended { .. }));
+                assert!(accept(None) != is_amended && !(is_amended && accept(Some(Seq(0)))), "accepted unread");
+            }
             if let Ok(draft) = decided {
                 assert!(self.record.is_visible_to(caller));
                 let mut next = self.clone();

@@ -6,7 +6,7 @@ use axum::extract::{Request, State};
 use axum::response::{IntoResponse, Redirect, Response};
 use onceward::operation::{
     Act, Amendable, Answer, Cancel, Describe, Edit, EffectView, Fork, Hello, Moment, Pause, Release, Resume, Settle,
-    Signal, TopUp, wire,
+    ShowRecord, Signal, TopUp, wire,
 };
 use onceward::{Budget, Error, Finding, Json, Millis, Result, Seq, Value};
 use onceward_core::run::{Amendment, ForkEffects};
@@ -103,7 +103,12 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
         }
         "record" => {
             let action = wire::parse(&serde_json::json!({form.text("verb"): form.value()?}).to_string())?;
-            let record = visit.ask(Act { record: RecordId(form.text("record").to_owned()), action }).await?;
+            let record = RecordId(form.text("record").to_owned());
+            // Most actions name no revision to the engine. A page that has lain open must not cancel work since done.
+            if visit.ask(ShowRecord { record: record.clone() }).await?.revision.to_string() != form.text("revision") {
+                return Err(stale());
+            }
+            let record = visit.ask(Act { record, action }).await?;
             format!("{} is now {}.", record.id, record.status.to_string().to_lowercase())
         }
         "release" if visit.ask(Hello {}).await?.hold.as_deref() != Some(form.text("hold")) => return Err(stale()),

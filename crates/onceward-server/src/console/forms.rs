@@ -7,6 +7,7 @@ use axum::body::Body;
 use maud::{Markup, html};
 use onceward::operation::wire;
 use onceward::{Error, Json, Result};
+use onceward_core::record::Data;
 use onceward_core::text::{escaped, in_json};
 
 use super::layout::text;
@@ -53,6 +54,7 @@ impl Form {
 }
 
 fn parse(text: &str, what: &str) -> Result<Json> {
+    Data::parse(text).iter().try_for_each(Data::check_whole_numbers)?;
     wire::parse(text).map_err(|why| Error::Invalid(format!("{what} must be JSON, with text in double quotes: {why}")))
 }
 

@@ -15,7 +15,7 @@ use super::{forms, records};
 const RUNS_AT_ONCE: usize = 20;
 const WAITS_AT_ONCE: usize = 50;
 /// A run's waits are found by reading its journal. Those of a longer one than this come after the page has.
-const SHORT: u64 = 500;
+pub(super) const SHORT: u64 = 500;
 
 #[derive(Deserialize)]
 pub(super) struct Query {

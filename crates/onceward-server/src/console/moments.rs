@@ -1,7 +1,7 @@
 //! A run at any entry, changing it from there, and comparing two runs.
 
 use maud::{Markup, html};
-use onceward::operation::{Amendable, Describe, Difference, Entries, Fork, Moment, RunSummary};
+use onceward::operation::{Amendable, Describe, Diff, Difference, Entries, Fork, Moment, RunSummary};
 use onceward::{Entry, Error, Event, Json, Result, Seq, Status};
 use serde::Deserialize;
 
@@ -18,7 +18,7 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, at: Option<u64>) -> Re
     let entry = visit.ask(Entries { run: run.id.clone(), from: Seq(at), limit: 1 }).await?.pop();
     let entry = entry.ok_or_else(|| Error::NotFound(format!("run {} has no entry {at}", run.id)))?;
     let (before, now) = tokio::try_join!(then(at.saturating_sub(1)), then(at))?;
-    let changes = before.diff(&now)?;
+    let changes = before.changes_by(&now)?;
     Ok(html! {
         form.scrubber {
             input type="hidden" name="id" value=(run.id);
@@ -111,7 +111,7 @@ pub(super) fn table(differences: &[Difference], [before, after]: [&str; 2]) -> M
             thead { tr { th { "Where" } th { (before) } th { (after) } } }
             tbody {
                 @for it in differences.iter().take(DIFFERENCES_SHOWN) {
-                    tr { th scope="row" { code { (text(&it.path)) } } td.old { (side(&it.before)) } td.new { (side(&it.after)) } }
+                    tr { th scope="row" { code { (text(&it.path)) } @if let Some(note) = &it.note { p.quiet { (layout::sentence(note)) } } } td.old { (side(&it.before)) } td.new { (side(&it.after)) } }
                 }
             }
         }
@@ -126,15 +126,14 @@ pub(super) struct Pair {
 }
 
 pub(super) async fn compare(visit: Visit, Pair { before, after }: Pair) -> Result<Page> {
-    let whole = |run| visit.ask(Describe { run, at: None, calls: usize::MAX });
-    let (before, after) = (whole(visit.run_id(&before)?).await?, whole(visit.run_id(&after)?).await?);
-    let differences = before.diff(&after)?;
+    let (before, after) = (visit.run_id(&before)?, visit.run_id(&after)?);
+    let differences = visit.ask(Diff { run: before.clone(), at: None, other: after.clone(), to: None }).await?;
     let body = html! {
-        h1 { (run_name(&before.id)) " and " (run_name(&after.id)) }
+        h1 { (run_name(&before)) " and " (run_name(&after)) }
         @if differences.is_empty() {
-            (layout::empty("They are alike", html! { "Their status, state, calls and results are the same." }))
+            (layout::empty("They are alike", html! { "Their status, state, calls and results are the same, in every turn and item." }))
         } @else {
-            div.card { (table(&differences, [&text(&before.id), &text(&after.id)])) }
+            div.card { (table(&differences, [&text(&before), &text(&after)])) }
         }
     };
     Ok(Page::new("Runs", "Compare", body))

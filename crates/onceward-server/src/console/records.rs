@@ -79,12 +79,13 @@ pub(super) fn card(visit: &Visit, record: &RecordView) -> Markup {
             }
             div.sides {
                 div {
+                    @if record.intent.chars().count() > 160 { blockquote { (text(&record.intent)) } }
                     @if let Some(request) = &record.cancel_request {
                         p { (text(&request.by)) " asks to cancel it: " (text(request.reason.as_deref().unwrap_or_default())) }
                     }
-                    @if !record.criteria.json().is_null() { h3 { "Criteria" } (value(&record.criteria.json(), IN_FULL)) }
+                    @if !record.criteria.json().is_null() { h3 { "Criteria" } (value(&record.criteria.exact(), IN_FULL)) }
                     @if let Some(evidence) = record.completion.as_ref().and_then(|it| it.evidence.as_ref()) {
-                        h3 { "Evidence" } (value(&evidence.json(), IN_FULL))
+                        h3 { "Evidence" } (value(&evidence.exact(), IN_FULL))
                     }
                     @if let Some(latest) = record.progress.last() {
                         h3 { "Latest progress, " (time(latest.at.0)) } blockquote { (text(&latest.note)) }
@@ -100,7 +101,8 @@ pub(super) fn card(visit: &Visit, record: &RecordView) -> Markup {
 }
 
 fn form(visit: &Visit, record: &RecordView, step: &NextStep) -> Markup {
-    let about = [("record", record.id.0.as_str()), ("verb", &step.action)];
+    let revision = record.revision.to_string();
+    let about = [("record", record.id.0.as_str()), ("verb", &step.action), ("revision", &revision)];
     let title = layout::sentence(&step.action);
     let title = title.trim_end_matches('.');
     if let Some(completion) = record.completion.as_ref().filter(|_| step.action == "verdict") {
@@ -118,9 +120,13 @@ fn form(visit: &Visit, record: &RecordView, step: &NextStep) -> Markup {
             },
         );
     }
+    let mut schema = step.body_schema.clone().unwrap_or_default();
+    let is_bound = schema["properties"].as_object_mut().and_then(|fields| fields.shift_remove("revision")).is_some();
     let controls = html! {
         p.quiet { (text(&step.description)) }
-        @if let Some(schema) = step.body_schema.as_ref().filter(|it| it["properties"].is_object()) { (forms::fields(schema, "")) }
+        @if !step.must.is_empty() { ul { @for rule in &step.must { li { (text(rule)) } } } }
+        @if is_bound { input type="hidden" name="json.revision" value=(revision); }
+        @if schema["properties"].is_object() { (forms::fields(&schema, "")) }
         button { (title) }
     };
     html! { details.fold { summary { (title) "…" } (visit.form("record", &about, controls)) } }
@@ -148,7 +154,6 @@ pub(super) async fn page(visit: Visit, Query { id, from }: Query) -> Result<Page
             ("Parts", some(!record.children.is_empty(), html! { @for it in &record.children { (name(it, &it.0)) " " } })),
             ("Runs", some(!record.runs.is_empty(), html! { @for it in &record.runs { (run_name(it)) " " } })),
         ]))
-        @if record.intent.chars().count() > 160 { blockquote { (text(&record.intent)) } }
         (card(&visit, &record))
         @if let Some(verdict) = &record.verdict {
             h2 { "Verdict " (pill(verdict.decision)) }
@@ -174,7 +179,7 @@ pub(super) async fn page(visit: Visit, Query { id, from }: Query) -> Result<Page
                         span.end.quiet.by { (time(entry.time.0)) }
                     }
                     div.sides {
-                        div { h3 { "What it says" } (value(&entry.data.json(), IN_FULL)) }
+                        div { h3 { "What it says" } (value(&entry.data.exact(), IN_FULL)) }
                         div { h3 { "Its COSE envelope" } pre { (entry.envelope) } }
                     }
                 }

@@ -1,7 +1,7 @@
 //! One run. Its page opens from the index and its last entries alone, so a long run opens as quickly as a short one.
 
 use maud::{Markup, html};
-use onceward::operation::{Cancel, Fork, List, Pause, ReadStream, RunSummary, Tree};
+use onceward::operation::{Cancel, Describe, Fork, List, Pause, ReadStream, RunSummary, Tree};
 use onceward::{Json, Millis, Result, Status, WaitKind};
 use serde::Deserialize;
 
@@ -23,6 +23,19 @@ pub(super) struct Query {
     back: Option<String>,
 }
 
+/// The signals that a run which has ended was sent, and never received.
+async fn unread_signals(visit: &Visit, run: &RunSummary) -> Result<Markup> {
+    let unread = visit.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.unread_signals;
+    Ok(html! {
+        @if !unread.is_empty() {
+            p.complaint {
+                "It ended without reading these signals (" (unread.len()) "):"
+                @for it in unread.iter().take(20) { " " a href=(run_link(&run.id, "state", Some(it.seq.0))) { (text(&it.name)) } }
+            }
+        }
+    })
+}
+
 pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> Result<Page> {
     let run = visit.summary(&visit.run_id(&id)?).await?;
     let is_over = matches!(run.status, Status::Completed | Status::Failed | Status::Cancelled);
@@ -31,6 +44,7 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
         "state" => moments::view(&visit, &run, at).await?,
         "stream" => stream(&visit, &run, at).await?,
         "family" => family(&visit, &run).await?,
+        "unread" => html! { div #part { (unread_signals(&visit, &run).await?) } },
         "waits" => {
             let path = back.as_deref().map_or(visit.path.as_str(), local_path).to_owned();
             html! { div.stack #part { (inbox::cards(&Visit { path, ..visit.clone() }, &run, true).await?) } }
@@ -41,6 +55,13 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
         inbox::waits(&visit, &run, true).await?
     } else {
         html! {}
+    };
+    let unread = match view.as_str() {
+        "" if is_over && run.entries > inbox::SHORT => {
+            layout::later(&run_link(&run.id, "unread", None), "Look for unread signals")
+        }
+        "" if is_over => unread_signals(&visit, &run).await?,
+        _ => html! {},
     };
     let tabs = [
         ("Timeline", ""),
@@ -87,6 +108,7 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
             ]))
         }
         div.stack #waits data-live="gently" { (waits) }
+        (unread)
         nav.tabs aria-label="Views" {
             @for (name, tab) in tabs { a href=(run_link(&run.id, tab, None)) aria-current=[(tab == view).then_some("page")] { (name) } }
         }

@@ -3,7 +3,7 @@
 use onceward::operation::{Act, Declare, ListRecords, Operation, RecordQuery, Reply, ShowRecord, wire};
 use onceward::{Error, Json, Result};
 use onceward_core::RecordId;
-use onceward_core::record::{Declaration, Verb};
+use onceward_core::record::{Data, Declaration, Verb};
 use rmcp::model::{JsonObject, Tool, ToolAnnotations};
 use schemars::generate::SchemaSettings;
 use schemars::{JsonSchema, Schema, SchemaGenerator};
@@ -57,7 +57,7 @@ pub(super) fn all() -> Vec<Tool> {
 
 /// What a call asks for, if there is such a tool.
 pub(super) fn operation(tool: &str, mut arguments: JsonObject) -> Option<Result<Operation>> {
-    let whole = Json::from(arguments.clone()).to_string();
+    let (whole, exact) = (Json::from(arguments.clone()).to_string(), arguments.values().try_for_each(check_exact));
     let mut text = |name: &str| match arguments.shift_remove(name) {
         Some(Json::String(text)) => Ok(text),
         _ => Err(Error::field(&format!("/{name}"), "it must be given, as a string")),
@@ -66,7 +66,7 @@ pub(super) fn operation(tool: &str, mut arguments: JsonObject) -> Option<Result<
     let act = |verb: &str, body: Json| {
         Ok(Act { record: record.clone()?, action: wire::named(verb, &body.to_string())? }.into())
     };
-    Some(match tool {
+    let operation = match tool {
         DECLARE => wire::parse(&whole).map(|declaration| Declare { declaration }.into()),
         LIST => wire::parse(&whole).map(|query| ListRecords { query }.into()),
         SHOW => record.clone().map(|record| ShowRecord { record }.into()),
@@ -79,11 +79,24 @@ pub(super) fn operation(tool: &str, mut arguments: JsonObject) -> Option<Result<
             act(verb.ok_or_else(|| Error::field("/action", "there is no such action"))?.word(), body)
         }),
         _ => return None,
-    })
+    };
+    Some(exact.and(operation))
+}
+
+/// The protocol's library has read the numbers already, and one that is too large has lost its last digits by now.
+fn check_exact(json: &Json) -> Result<()> {
+    match json {
+        Json::Number(number) if number.is_f64() && number.as_f64().is_some_and(|it| it.abs() >= 2f64.powi(53)) => Err(
+            Error::Invalid(format!("a number near {number} may have been rounded on its way; write it as a string")),
+        ),
+        Json::Array(items) => items.iter().try_for_each(check_exact),
+        Json::Object(fields) => fields.values().try_for_each(check_exact),
+        _ => Ok(()),
+    }
 }
 
 pub(super) fn reply(reply: &Reply) -> Result<Json> {
-    let mut reply: Json = wire::parse(&wire::body(reply)?)?;
+    let mut reply = Data::parse(&wire::body(reply)?)?.exact();
     name_tools(&mut reply);
     reply.get_mut("items").and_then(Json::as_array_mut).into_iter().flatten().for_each(name_tools);
     Ok(reply)

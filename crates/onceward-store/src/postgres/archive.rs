@@ -12,7 +12,7 @@ use super::pool::Parameter;
 use super::{Cells, Postgres, int, name, text};
 use crate::archive::LEAF_EVERY;
 use crate::format::FORMAT;
-use crate::{Archive, IncidentRow, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IncidentRow, Indexed, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
 
 #[async_trait]
 impl Archive for Postgres {
@@ -91,6 +91,11 @@ impl Archive for Postgres {
             "SELECT incidents.id, name, seq, time_ms, kind FROM @.incidents JOIN @.journals ON journals.id = journal
                    WHERE time_ms >= $1 AND incidents.id > $2 ORDER BY incidents.id LIMIT $3";
         self.select(sql, &[int(&bounded(since.0)), int(&bounded(after)), int(&bounded(limit as u64))], read).await
+    }
+
+    async fn indexed(&self, after: i64, limit: usize) -> Result<Vec<Indexed>> {
+        let read = |row: Cells| Some(Indexed::read(row.get(0)?, row.get(1), row.number(2), |at| row.get(at)));
+        self.select(&Indexed::query("runs.expires_ms"), &[int(&after), int(&bounded(limit as u64))], read).await
     }
 
     async fn count_entries(&self) -> Result<u64> {

@@ -10,7 +10,7 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::{Sqlite, fault, log, open};
 use crate::archive::LEAF_EVERY;
-use crate::{Archive, IncidentRow, Leaf, Memo, Order, Purpose, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IncidentRow, Indexed, Leaf, Memo, Order, Purpose, SealRow, Store, Unsealed, bounded};
 
 pub(super) fn forks(db: &Connection, journal: &JournalId) -> rusqlite::Result<Vec<JournalId>> {
     db.prepare_cached("SELECT name FROM journals WHERE parent = ? AND NOT erased ORDER BY id")?
@@ -98,6 +98,13 @@ impl Archive for Sqlite {
             "SELECT incidents.id, name, seq, time_ms, kind FROM incidents CROSS JOIN journals ON journals.id = journal
                    WHERE time_ms >= ? AND incidents.id > ? ORDER BY incidents.id LIMIT ?";
         self.query(move |db| db.prepare_cached(sql)?.query_map((bounded(since.0), after, limit), read)?.collect()).await
+    }
+
+    async fn indexed(&self, after: i64, limit: usize) -> Result<Vec<Indexed>> {
+        let sql = Indexed::query("iif(runs.holder IS NULL, NULL, CAST(runs.expires_ms AS integer))");
+        let sql = sql.replace("@.", "").replace('$', "?");
+        let read = |row: &Row<'_>| Ok(Indexed::read(row.get(0)?, row.get(1)?, row.get(2)?, |at| row.get(at).ok()));
+        self.query(move |db| db.prepare_cached(&sql)?.query_map((after, limit), read)?.collect()).await
     }
 
     async fn count_entries(&self) -> Result<u64> {

@@ -43,7 +43,10 @@ impl Call {
                 continue;
             };
             match next {
-                Move::Deliver => return self.deliver().await.map(Action::Deliver),
+                Move::Deliver => {
+                    self.wait_for_lacking_files().await?;
+                    return self.deliver().await.map(Action::Deliver);
+                }
                 // A process that stood still for that long may have lost the run, and its effect been made by another.
                 Move::Execute if announced.take().is_some_and(|at| at.elapsed() > lease / 3) => {
                     self.shared.look_for_news().await.map_err(|_| Error::Stopped)?;
@@ -78,6 +81,19 @@ impl Call {
         }
     }
 
+    /// Holds the run if the effect was not made here, and the workspace lacks what it wrote where it was made.
+    async fn wait_for_lacking_files(&self) -> Result<()> {
+        let skipped = |slot: &mut Slot| {
+            let at = slot.outcome_at().filter(|_| slot.record.as_ref().is_some_and(|it| it.effect().is_none()))?;
+            Some((slot.call.key.site.name.clone(), at))
+        };
+        let Some((name, at)) = self.slot(skipped)? else { return Ok(()) };
+        match Box::pin(self.shared.lacking_files(&name, at)).await.map_err(|error| self.shared.give_up(error))? {
+            Some(wait) => Err(self.wait_for_ever(Blocked::Wait(Box::new(wait))).await),
+            None => Ok(()),
+        }
+    }
+
     /// Records that the function was never called for an attempt, which spares the next holder a doubt about it.
     async fn withhold(&self, begun: Seq, why: &str) -> Result<()> {
         let attempt = Attempt::Retry(Failure::new("onceward.Withheld", why), Some(Millis(0)));
@@ -96,6 +112,8 @@ impl Call {
     async fn begin(&self) -> Result<Instant> {
         let Policy::Effect { policy, once, approval } = &self.policy else { return Err(Error::Stopped) };
         let key = random::uuid()?.to_string();
+        // So that what the agent's own code has written is not taken for this effect's work.
+        self.shared.snapshot().await.map_err(|error| self.shared.give_up(error))?;
         let mut sent = Instant::now();
         for round in 1.. {
             self.may_begin().await?;

@@ -119,6 +119,15 @@ impl Engine {
             if cursor > last {
                 return Err(Error::field("/cursor", format!("this store's events go only to {last}")));
             }
+            let oldest = found.first().map_or(cursor, |(number, _)| *number);
+            if cursor > 0 && oldest > cursor + 1 {
+                return Err(Error::NotFound(format!(
+                    "events {} to {} are no longer kept; look at the runs and records themselves for what you missed, \
+                     and read on from cursor 0",
+                    cursor + 1,
+                    oldest - 1
+                )));
+            }
             if !found.is_empty() || Instant::now() >= deadline {
                 let cursor = found.last().map_or(cursor, |(number, _)| *number);
                 let view = |(cursor, text): (u64, String)| {

@@ -42,7 +42,7 @@ pub(super) fn next_steps(
     let rescues = stalled && !is_due && verbs.contains(&&Verb::Reassign);
     let needs_run = record.reads_effects() && record.runs.is_empty();
     verbs.sort_by_key(|verb| !(rescues && **verb == Verb::Reassign || needs_run && **verb == Verb::Tie));
-    let mut steps: Vec<_> = verbs.into_iter().map(|verb| step(id, record, *verb)).collect();
+    let mut steps: Vec<_> = verbs.into_iter().map(|verb| step(id, record, caller, *verb)).collect();
     // When it is somebody else's turn, the first step must not be one that gives the work up.
     let wait = || (!steps.is_empty()).then(|| get("wait", href(id), "Nothing waits for you. Look again later."));
     if let Some(first) = next.map(go_to).or_else(wait).filter(|_| !is_due) {
@@ -51,11 +51,18 @@ pub(super) fn next_steps(
     steps
 }
 
-fn step(id: &RecordId, record: &Record, verb: Verb) -> NextStep {
+fn step(id: &RecordId, record: &Record, caller: &Caller, verb: Verb) -> NextStep {
     let mut body = BODIES.iter().find(|(of, _)| *of == verb).map(|(_, body)| body.clone()).unwrap_or_default();
     let evidence = record.terms.as_ref().and_then(|terms| terms.contract.evidence_schema.as_ref());
     match verb {
         Verb::Verdict => body["properties"]["completion"]["const"] = json!(record.completion.as_ref().map(|it| it.seq)),
+        Verb::Accept | Verb::Activate | Verb::Reassign => {
+            body["properties"]["revision"]["const"] = json!(record.revision());
+            if record.changed_for(caller, verb).is_some() {
+                let required = body["required"].as_array().into_iter().flatten().cloned();
+                body["required"] = required.chain([json!("revision")]).collect();
+            }
+        }
         Verb::Completion => {
             body["required"] = json!(["evidence"]);
             evidence.into_iter().for_each(|schema| body["properties"]["evidence"] = embedded(schema.json()));

@@ -7,6 +7,7 @@
 mod admit;
 mod backup;
 mod change;
+mod comparison;
 mod contracts;
 mod copy;
 mod crash;
@@ -14,6 +15,8 @@ mod erase;
 mod export;
 mod feeds;
 mod guidance;
+mod history;
+mod indexes;
 mod journal;
 mod key_file;
 mod keys;
@@ -215,6 +218,7 @@ impl Backend for Engine {
             Amendable => amendable,
             Fork => fork,
             Describe => describe,
+            Diff => diff,
             Entries => entries,
             List => list,
             Tally => tally,
@@ -237,6 +241,7 @@ impl Backend for Engine {
             ProveConsistency => prove_consistency,
             Export => export,
             Verify => verify,
+            VerifyIndex => verify_index,
             Erase => erase,
             Prune => prune,
             Hold => hold,

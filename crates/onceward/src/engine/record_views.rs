@@ -71,6 +71,7 @@ impl Engine {
         RecordView {
             id: id.clone(),
             status: record.status,
+            revision: record.revision(),
             message: guidance::message(id, record, caller, stalled, remaining),
             intent: record.declaration.intent.clone(),
             principal: record.principal.clone(),

@@ -1,10 +1,9 @@
 //! Filling an empty store with the ledger of another that stands still, for a copy or a backup.
 
-use onceward_core::record::Record;
 use onceward_core::run::Run;
-use onceward_core::{Error, JournalId, Result, RunId, Seq, Timestamp};
+use onceward_core::{Error, JournalId, Result, RunId, Seq};
 use onceward_ledger::Envelope;
-use onceward_store::{Head, Listing, Order, SealRow, Write};
+use onceward_store::{Derived, Head, Order, SealRow, Write};
 
 use super::Engine;
 use super::journal::Journal;
@@ -29,7 +28,7 @@ impl Transfer<'_> {
     pub(super) async fn run(&self) -> Result<Verified> {
         let copied = self.copy_journals().await?;
         self.copy_tree().await?;
-        self.copy_incidents().await?;
+        self.old.copy_webhook_urls(self.new).await?;
         let mut after = None;
         while let memos @ [.., last] = self.old.store.memos(after.as_ref(), PAGE).await?.as_slice() {
             let copies = memos.iter().map(|memo| self.new.store.append(Vec::new(), Some(memo.clone())));
@@ -45,18 +44,6 @@ impl Transfer<'_> {
         for first in (0..size).step_by(PAGE) {
             let leaves = self.old.store.leaves((first..size).take(PAGE).collect()).await?;
             self.new.store.extend(leaves, note.clone()).await?.then_some(()).ok_or_else(super::sealer::altered_tree)?;
-        }
-        Ok(())
-    }
-
-    async fn copy_incidents(&self) -> Result<()> {
-        let mut after = 0;
-        while let rows @ [.., last] = self.old.store.incidents(Timestamp(0), after, PAGE).await?.as_slice() {
-            for own in rows.chunk_by(|a, b| a.journal == b.journal) {
-                let incidents = own.iter().map(|row| row.incident).collect();
-                self.send(vec![Write { incidents, ..self.nothing_for(own[0].journal.clone()).await? }]).await?;
-            }
-            after = last.number;
         }
         Ok(())
     }
@@ -116,18 +103,15 @@ impl Transfer<'_> {
         let time =
             header.ok_or_else(|| Error::tampered(id, at, "it or one after it is missing or cannot be read"))?.time;
         let is_last = at.0 + rows.len() as u64 == head.len.0;
-        let listing = match id.parts().0 {
-            _ if !is_last || head.erased => None,
-            "run" => Some(Listing::Run((&Journal::<Run>::load(self.old, id.clone()).await?.state).into())),
-            "record" => Some(Listing::Record(Journal::<Record>::load(self.old, id.clone()).await?.state.standing())),
-            _ => None,
-        };
+        let Derived { listing, incidents, .. } =
+            if is_last { self.old.derive(id, head.len, head.erased).await? } else { Derived::default() };
         let entries = rows.into_iter().map(|row| (row.envelope, row.payload.unwrap_or_default())).collect();
         Ok(Write {
             parent: head.parent.clone().filter(|(_, first)| *first == at).map(|(parent, _)| parent),
             erases: is_last && head.erased,
             bookmark: head.bookmark,
             listing,
+            incidents,
             ..Write::new(id.clone(), at, head.secret, entries, time)
         })
     }

@@ -2,6 +2,9 @@
 //!
 //! Each has a mark, which says how far it has come through the events. A server moves the mark's time on before it
 //! sends, which keeps other servers away, and moves its cursor afterwards. So events go in order, and at least once.
+//!
+//! Many receivers take a URL's path for a password, and the ledger is for ever and goes to auditors. So the URL is kept in
+//! a mark of its own. The journal has its origin, and a keyed hash that stops anybody from changing the mark.
 
 use std::time::Duration;
 
@@ -9,7 +12,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
 use onceward_core::webhook::Webhook;
-use onceward_core::{Error, JournalId, Millis, Result, Timestamp, check_slug};
+use onceward_core::{Digest, Error, JournalId, Millis, Result, Seq, Timestamp, check_slug};
 use reqwest::{Url, redirect};
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +48,10 @@ impl Mark {
     }
 }
 
+fn url_mark(whole: Digest) -> String {
+    format!("url/{whole}")
+}
+
 impl Engine {
     pub(super) async fn add_webhook(&self, AddWebhook { name, url, types }: AddWebhook) -> Result<WebhookView> {
         check_slug("/name", &name)?;
@@ -56,7 +63,12 @@ impl Engine {
         })?;
         loop {
             let mut journal = Journal::<Webhook>::load(self, JournalId::webhook(&name)).await?;
-            let added = journal.state.add(&name, url.as_str(), types.as_deref().unwrap_or_default())?;
+            let (origin, whole) =
+                (url.origin().ascii_serialization(), self.url_hash(&name, journal.tip.next, url.as_str()));
+            let types = types.as_deref().unwrap_or_default();
+            let added = journal.state.add(&name, &format!("{origin}/***"), Some(whole), types)?;
+            // Dying after this leaves a mark that no entry names.
+            self.store.set_mark(&url_mark(whole), None, url.as_str()).await?;
             let (was, cursor) = (self.mark(&name).await?.0, self.store.notices(0, 0).await?.1);
             if self.move_mark(&name, was.as_deref(), Mark { cursor, ..Mark::default() }).await?.is_none() {
                 continue;
@@ -76,9 +88,31 @@ impl Engine {
             let mut journal = Journal::<Webhook>::load(self, JournalId::webhook(&name)).await?;
             let writes = journal.write(self, [journal.state.remove(&name)?.into()])?;
             if self.append(writes, self.memo_of(JournalId::webhook(&name), &())?).await? {
-                return Ok(());
+                let Some(mark) = journal.state.whole.map(url_mark) else { return Ok(()) };
+                return self.store.set_mark(&mark, self.store.mark(&mark).await?.as_deref(), "").await.map(drop);
             }
         }
+    }
+
+    fn url_hash(&self, name: &str, added: Seq, url: &str) -> Digest {
+        self.key.hash_key("webhook url", &[name, &added.to_string(), url])
+    }
+
+    /// The URL to send to, unless the store has lost or changed it. An older entry has the URL itself.
+    async fn whole_url(&self, name: &str, webhook: &Webhook) -> Result<Option<String>> {
+        let Some(whole) = webhook.whole else { return Ok(webhook.url.clone()) };
+        Ok(self.store.mark(&url_mark(whole)).await?.filter(|url| self.url_hash(name, webhook.added, url) == whole))
+    }
+
+    /// Gives a copy of the store the URLs of the webhooks, which its journals do not bring.
+    pub(super) async fn copy_webhook_urls(&self, copy: &Self) -> Result<()> {
+        for WebhookView { name, .. } in self.list_webhooks(ListWebhooks {}).await? {
+            let webhook = Journal::<Webhook>::load(self, JournalId::webhook(&name)).await?.state;
+            if let Some((whole, url)) = webhook.whole.zip(self.whole_url(&name, &webhook).await?) {
+                copy.store.set_mark(&url_mark(whole), None, &url).await?;
+            }
+        }
+        Ok(())
     }
 
     pub(crate) async fn list_webhooks(&self, ListWebhooks {}: ListWebhooks) -> Result<Vec<WebhookView>> {
@@ -96,9 +130,13 @@ impl Engine {
         Ok(views)
     }
 
-    async fn webhook_view(&self, name: &str, Webhook { url, types, .. }: &Webhook) -> Result<WebhookView> {
+    async fn webhook_view(&self, name: &str, webhook: &Webhook) -> Result<WebhookView> {
         let (Mark { cursor, error, lost, .. }, last) = (self.mark(name).await?.1, self.store.notices(0, 0).await?.1);
-        let (name, url, types) = (name.to_owned(), url.clone().unwrap_or_default(), types.clone());
+        let error = match self.whole_url(name, webhook).await? {
+            Some(_) => error,
+            None => Some("its URL has been lost or changed in the store; remove it, and add it again".to_owned()),
+        };
+        let (name, url, types) = (name.to_owned(), webhook.url.clone().unwrap_or_default(), webhook.types.clone());
         Ok(WebhookView { name, url, types, behind: last.saturating_sub(cursor), error: error.or(lost), secret: None })
     }
 
@@ -124,8 +162,19 @@ impl Engine {
         loop {
             let (text, mark) = self.mark(name).await?;
             let webhook = Journal::<Webhook>::load(self, JournalId::webhook(name)).await?.state;
-            let Some(url) = webhook.url.as_deref().filter(|_| mark.due <= self.clock.now()) else { return Ok(()) };
-            let page = self.events(Events { cursor: Some(mark.cursor), wait: Millis(0) }).await?;
+            if webhook.url.is_none() || mark.due > self.clock.now() {
+                return Ok(());
+            }
+            let Some(url) = self.whole_url(name, &webhook).await? else { return Ok(()) };
+            let page = match self.events(Events { cursor: Some(mark.cursor), wait: Millis(0) }).await {
+                Err(Error::NotFound(_)) => {
+                    let lost =
+                        Some(format!("some events after {} grew too old to be kept, and were not sent", mark.cursor));
+                    self.move_mark(name, text.as_deref(), Mark { lost, ..mark.past(0) }).await?;
+                    continue;
+                }
+                page => page?,
+            };
             let Some(event) = page.events.iter().find(|event| webhook.wants(&event.notice)) else {
                 match page.cursor == mark.cursor {
                     true => return Ok(()),
@@ -136,7 +185,7 @@ impl Engine {
             let taken = Mark { due: self.clock.now() + (TIMEOUT + TIMEOUT / 3).into(), ..mark.clone() };
             let Some(text) = self.move_mark(name, text.as_deref(), taken).await? else { return Ok(()) };
             let (failures, done) = (mark.failures + 1, mark.past(event.cursor));
-            let reply = self.post(&mut http, url, &self.secret(name, &webhook), event).await;
+            let reply = self.post(&mut http, &url, &self.secret(name, &webhook), event).await;
             let refusals =
                 mark.refusals + u32::from(reply.as_ref().is_ok_and(|it| [400, 413, 422].contains(&it.as_u16())));
             let next = match reply {

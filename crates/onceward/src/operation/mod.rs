@@ -5,6 +5,7 @@
 
 #![allow(missing_docs, reason = "each operation and view describes its own fields")]
 
+mod difference;
 mod driving;
 mod feeds;
 mod ledger;
@@ -25,10 +26,11 @@ use onceward_core::{
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::{Deserialize, Serialize};
 
+pub use self::difference::{Difference, differences};
+pub(crate) use self::difference::{find_differences, pointer};
 pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
-pub use self::plain::{Difference, differences};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };
@@ -207,6 +209,8 @@ operations! {
     } -> Rewound;
     /// Tells how a run stands, or how it stood `at` a moment, with the latest `calls` of those that it remembers.
     "describe" reads ReadRuns: Describe { run: RunId, at: Option<Moment>, calls: usize } -> Box<RunView>;
+    /// Compares all that a run had done `at` a moment with what the `other` had by the moment `to`, by default now.
+    "diff" reads ReadRuns: Diff { run: RunId, at: Option<Moment>, other: RunId, to: Option<Moment> } -> Vec<Difference>;
     /// Reads up to `limit` entries of a run from `from`. It may return fewer, and returns none only at the end.
     "entries" reads ReadRuns: Entries { run: RunId, from: Seq, limit: usize } -> Vec<Entry>;
     /// Lists a run and its descendants, each before its own children, as they stand or as they stood `at` a moment.
@@ -273,6 +277,8 @@ operations! {
     "export" reads Audit: Export { ids: Option<Vec<String>>, since: Option<u64>, cursor: Option<String> } -> ExportPage;
     /// Has the engine verify its own ledger. An auditor verifies an export instead.
     "verify" reads Audit: Verify {} -> Verified;
+    /// Has the engine check the indexes behind its lists and queues against its journals. `verify` does this too.
+    "verify_index" reads Audit: VerifyIndex {} -> ();
     /// Removes the payloads of finished runs or records for good, and those of their `forks` only if that is set.
     "erase" writes Operate: Erase { ids: Vec<String>, reason: String, forks: Option<bool> } -> Erasures;
     /// Erases the finished work that has not changed for `older_than`, and that nothing which stays needs.

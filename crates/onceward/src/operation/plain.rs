@@ -1,10 +1,9 @@
 //! The engine's views as plain JSON, which is how the command line and other languages show them.
 
 use onceward_core::{Entry, Json, Outcome, Result, Value};
-use serde::Serialize;
 use serde_json::json;
 
-use super::{CallView, Cancellation, Chunk, EffectView, Reply, Rewound, RunView, wire};
+use super::{CallView, Cancellation, Chunk, Difference, EffectView, Reply, Rewound, RunView, differences, wire};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {
@@ -58,63 +57,23 @@ impl RunView {
         with_outcome(run, self.outcome.as_ref())
     }
 
-    /// What differs between this view and `other`, leaving aside ids, times and positions.
-    pub fn diff(&self, other: &Self) -> Result<Vec<Difference>> {
-        Ok(differences(self.comparable()?, &other.comparable()?))
+    /// What can be compared of how it stands, apart from its values.
+    pub(crate) fn standing(&self) -> Json {
+        let waits: Json = self.waits.iter().map(|wait| format!("{} {}", wait.kind, wait.name)).collect();
+        json!({"agent": self.agent, "queue": self.queue, "status": self.status, "waits": waits, "files": self.files})
     }
 
-    /// Calls are filed under their names, so that one more call of one name does not shift all the others.
-    fn comparable(&self) -> Result<Json> {
-        let mut plain = self.plain()?;
-        let mut calls = serde_json::Map::new();
-        for (view, call) in self.calls.iter().zip(plain["calls"].as_array_mut().into_iter().flatten()) {
-            call.as_object_mut().into_iter().for_each(|call| call.retain(|field, _| field != "seq" && field != "name"));
-            calls
-                .entry(&view.name)
-                .or_insert(json!([]))
-                .as_array_mut()
-                .into_iter()
-                .for_each(|named| named.push(call.take()));
-        }
-        plain["calls"] = calls.into();
-        plain["waits"] = self.waits.iter().map(|wait| format!("{} {}", wait.kind, wait.name)).collect();
-        let incidental =
-            ["id", "unattended", "parent", "spent", "budgets", "forked_from", "started", "updated", "entries"];
-        plain
-            .as_object_mut()
-            .into_iter()
-            .for_each(|fields| fields.retain(|field, _| !incidental.contains(&field.as_str())));
-        Ok(plain)
+    /// What has changed by a `later` view, apart from the calls. [`Run::diff`](crate::Run::diff) compares those too.
+    #[doc(hidden)]
+    pub fn changes_by(&self, later: &Self) -> Result<Vec<Difference>> {
+        let comparable = |view: &Self| {
+            let mut plain = view.standing();
+            (plain["input"], plain["state"]) =
+                (view.input.plain()?, json!(view.state.as_ref().map(Value::plain).transpose()?));
+            with_outcome(plain, view.outcome.as_ref())
+        };
+        Ok(differences(comparable(self)?, &comparable(later)?))
     }
-}
-
-/// The places where two values differ.
-pub fn differences(mut before: Json, after: &Json) -> Vec<Difference> {
-    let mut differences = Vec::new();
-    for operation in json_patch::diff(&before, after).0 {
-        let path = operation.path().to_string();
-        let (old, added) = (before.pointer(&path).cloned(), matches!(operation, json_patch::PatchOperation::Add(_)));
-        let removed = matches!(operation, json_patch::PatchOperation::Remove(_));
-        // Each path is into the document as the operations before it leave it.
-        json_patch::patch(&mut before, &[operation]).ok();
-        let new = before.pointer(&path).cloned().filter(|_| !removed);
-        differences.push(Difference { path, before: old.filter(|_| !added), after: new });
-    }
-    differences
-}
-
-/// One place where two views of runs differ.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-#[non_exhaustive]
-pub struct Difference {
-    /// A JSON Pointer, such as `/state/city`.
-    pub path: String,
-    /// What the first has there, if anything.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub before: Option<Json>,
-    /// What the second has there, if anything.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub after: Option<Json>,
 }
 
 impl Chunk {

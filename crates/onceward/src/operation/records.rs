@@ -11,6 +11,8 @@ use serde::{Deserialize, Serialize};
 pub struct RecordView {
     pub id: RecordId,
     pub status: RecordStatus,
+    /// Give this to `accept`, `activate` or `reassign`, which is then refused if the record has changed since.
+    pub revision: Seq,
     /// How it stands, in words.
     pub message: String,
     pub intent: String,

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use super::codec;
 use super::context::check_not_replayed;
 use crate::Client;
-use crate::operation::{self, Balance, Cancellation, Chunk, Moment, Rewound, RunView, Signalled, TreeNode};
+use crate::operation::{self, Balance, Cancellation, Chunk, Difference, Moment, Rewound, RunView, Signalled, TreeNode};
 
 /// A handle on one run.
 #[derive(Clone)]
@@ -23,9 +23,15 @@ impl Run {
         self.client.execute(operation::Describe { run: self.id.clone(), at: None, calls: 0 }).await.map(|view| *view)
     }
 
-    /// The same with its calls, as they stood `at` a moment or else now. [`RunView::diff`] compares two of these.
+    /// The same with its calls, as they stood `at` a moment or else now.
     pub async fn snapshot(&self, at: Option<Moment>) -> Result<RunView> {
         self.client.execute(operation::Describe { run: self.id.clone(), at, calls: usize::MAX }).await.map(|view| *view)
+    }
+
+    /// What differs between all that it had done `at` a moment, and what `other` had by the moment `to`. With no
+    /// moment, that is now.
+    pub async fn diff(&self, at: Option<Moment>, other: &Self, to: Option<Moment>) -> Result<Vec<Difference>> {
+        self.client.execute(operation::Diff { run: self.id.clone(), at, other: other.id.clone(), to }).await
     }
 
     /// Waits for whoever drives it to finish it, or to find that it needs somebody else.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use onceward_core::{JournalId, Result, Seq, Timestamp};
-use onceward_store::{Archive, IncidentRow, LEAF_EVERY, Leaf, Memo, Order, SealRow, Store, Unsealed};
+use onceward_store::{Archive, IncidentRow, Indexed, LEAF_EVERY, Leaf, Memo, Order, SealRow, Store, Unsealed};
 
 use super::disk::Disk;
 use super::process::{Process, unsimulated};
@@ -69,6 +69,17 @@ impl Archive for Process {
     async fn journals_by_age(&self, order: Order, limit: usize) -> Result<Vec<(u64, JournalId)>> {
         let Order::Before(before) = order else { return Err(unsimulated()) };
         self.at_disk(|disk| disk.numbered().rev().filter(|(number, _)| *number < before).take(limit).collect()).await
+    }
+
+    async fn indexed(&self, after: i64, limit: usize) -> Result<Vec<Indexed>> {
+        self.at_disk(|disk| {
+            let indexed = |(number, journal): (u64, JournalId)| {
+                let (len, written) = (disk.head(&journal)?.len, disk.indexed.get(&journal)?);
+                Some(Indexed::of(number as i64, journal, len, written))
+            };
+            disk.numbered().filter(|(number, _)| *number as i64 > after).filter_map(indexed).take(limit).collect()
+        })
+        .await
     }
 
     async fn count_entries(&self) -> Result<u64> {

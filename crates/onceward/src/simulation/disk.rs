@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
 use onceward_ledger::{Envelope, Header};
-use onceward_store::{Claim, Head, Leaf, Listing, Row, Write};
+use onceward_store::{Claim, Derived, Head, Leaf, Listing, Row, Write};
 
 /// A lease, as the agent that runs under it knows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,6 +34,8 @@ pub(super) struct Disk {
     pub(super) made: Vec<JournalId>,
     pub(super) leaves: Vec<Leaf>,
     pub(super) note: Option<String>,
+    /// What has been written to the indexes, which `verify` checks.
+    pub(super) indexed: BTreeMap<JournalId, Derived>,
     leases: BTreeMap<RunId, Lease>,
     due: BTreeMap<RunId, Option<Timestamp>>,
     /// The latest lease that each process took.
@@ -64,6 +66,9 @@ impl Disk {
             if let Some(run) = write.journal.run() {
                 self.index(process, run, &write, now);
             }
+            let indexed = self.indexed.entry(write.journal.clone()).or_default();
+            (indexed.listing, indexed.updated) = (write.listing.clone().or(indexed.listing.take()), write.time);
+            indexed.incidents.extend(&write.incidents);
             let Write { journal, at, secret, parent, entries, bookmark, .. } = write;
             let parent = parent.map(|parent| (parent, at));
             let new = Head { parent, len: at, bookmark: None, secret, erased: false, term: Seq(0) };

@@ -76,7 +76,7 @@ async fn a_revert_undoes_what_it_can_and_a_fork_repeats_nothing() {
     assert_eq!(runtime.run("f", &agent, ()).await, Ok("Rome".to_owned()));
     assert_eq!(*world.lock(), ["email booking", "book Paris", "unbook Paris", "book Rome"]);
 
-    let differences = run.snapshot(None).await.unwrap().diff(&fork.snapshot(None).await.unwrap()).unwrap();
+    let differences = run.diff(None, &fork, None).await.unwrap();
     assert!(differences.iter().any(|it| it.path == "/result" && it.after == Some(json!("Rome"))));
     assert_eq!(run.snapshot(Some(Moment::Seq(question.seq))).await.unwrap().waits, [question]);
     assert_eq!((runtime.replay("r", &agent).await, runtime.replay("f", &agent).await), (Ok(()), Ok(())));

@@ -4,6 +4,7 @@
 //! snapshotted *before* each outcome and checkpoint is recorded, if it has changed. A run that finds itself without that
 //! folder restores the latest snapshot into a new one. It never writes into a folder that it has not just made.
 
+mod claims;
 mod restore;
 mod scan;
 
