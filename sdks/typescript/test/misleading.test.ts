@@ -5,7 +5,7 @@ import { expect, onTestFinished, vi } from "vitest";
 import { test } from "./stage.ts";
 
 test("diff shows a payment in an item that has ended", async ({ rt }) => {
-  const pay = ow.effect("pay", (_cents: number) => null);
+  const pay = ow.effect("pay", (cents: number) => cents > 0);
   const paying = (cents: number) => ow.agent("payer", () => ow.map(() => pay(cents), [0], { name: "invoices" }));
   await rt.run("a", paying(100));
   await rt.run("b", paying(99999));
@@ -17,7 +17,7 @@ test("diff shows a payment in an item that has ended", async ({ rt }) => {
 test("a performer accepts only the revision that it has read", async ({ rt, stage }) => {
   const { id } = await rt.records.declare("Deliver", { performer: "bo", criteria: { units: 10 } });
   vi.stubEnv("ONCEWARD_ACTOR", "bo");
-  const bo = new ow.Runtime(stage.store);
+  const bo = new ow.Runtime(stage.env.ONCEWARD_STORE);
   onTestFinished(() => (vi.unstubAllEnvs(), bo.close()));
   const read = await bo.records.get(id);
   await rt.records.amend(id, { units: 1000 });
