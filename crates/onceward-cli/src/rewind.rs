@@ -63,7 +63,8 @@ async fn edit_in_editor(client: &Client, run: RunId, at: Option<Seq>) -> Result<
         ["VISUAL", "EDITOR"].iter().find_map(|name| std::env::var(name).ok().filter(|editor| !editor.is_empty()));
     let editor = editor.ok_or_else(|| Problem::invalid("give --set or --patch, or name an editor in EDITOR"))?;
     let operation::Original { at, value, .. } = client.execute(operation::Amendable { run: run.clone(), at }).await?;
-    let (before, mut file) = (value.plain()?, tempfile::Builder::new().prefix("onceward-").suffix(".json").tempfile()?);
+    let (before, mut file) =
+        (value.editable()?, tempfile::Builder::new().prefix("onceward-").suffix(".json").tempfile()?);
     std::fs::write(&file, format!("{before:#}\n"))?;
     // As for git, the variable is a piece of a shell command, which may have arguments.
     let status = Command::new("sh").args(["-c", &format!("{editor} \"$1\""), "sh"]).arg(file.path()).status()?;

@@ -6,7 +6,7 @@
 //! Two other things must happen at most once, and have a journal like this each: a signal with a key, and the undoing
 //! of an effect.
 
-use crate::run::{Leftover, Origin, Report, Run};
+use crate::run::{Call, Leftover, Origin, ParsedCall, Report, Run};
 use crate::{Agreement, Digest, Entry, Event, Failure, Fold, RunId, Seq};
 
 /// What an effect takes in order to begin.
@@ -79,7 +79,8 @@ pub fn refusal(second: &Report, run: &RunId, opened: Option<&Entry>) -> Option<F
         let why = format!("the once key of {name} was used by run {run}, which has been erased");
         return Some(Failure::new(Failure::ALREADY_DONE, why));
     };
-    let same = |first| second.compare_with(first) == Ok(Agreement::Same);
+    let compare = |first: &Call| second.comparison().ok().zip(ParsedCall::new(&first.key, &first.args).ok());
+    let same = |first| compare(first).is_some_and(|(compare, first)| compare(&first) == Agreement::Same);
     if second.call.key.site.undoes.is_some() || opened.event.call().is_some_and(same) {
         return None;
     }

@@ -1,5 +1,6 @@
 //! Checking values against JSON Schemas. No reference in a schema is ever fetched.
 
+use std::cell::OnceCell;
 use std::collections::HashMap;
 
 use jsonschema::error::ValidationErrorKind;
@@ -18,13 +19,15 @@ impl Schema {
 
     /// The ways in which `value` breaks the schema, each as a JSON Pointer and a complaint.
     pub(crate) fn problems(&self, value: &Value) -> Result<Vec<(String, String)>> {
-        let plain = value.for_schema()?;
+        let (plain, shown) = (value.for_schema()?, OnceCell::new());
         let problem = |error: jsonschema::ValidationError<'_>| {
             let path = match error.kind() {
                 ValidationErrorKind::Required { property: Json::String(name) } => error.instance_path().join(name),
                 _ => error.instance_path().clone(),
             };
-            (path.to_string(), error.masked_with(brief(error.instance())).to_string())
+            // A value that is itself inside a secret is not in the plain view at all.
+            let shown = shown.get_or_init(|| value.plain().unwrap_or_default()).pointer(error.instance_path().as_str());
+            (path.to_string(), error.masked_with(shown.map_or("***".to_owned(), brief)).to_string())
         };
         Ok(self.0.iter_errors(&plain).map(problem).collect())
     }

@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Effect, Loop, Map, Origin, Pending};
-use crate::{Agreement, Digest, Entry, Limits, Millis, Outcome, Result, Seq, Timestamp, Value, is_default};
+use crate::{Agreement, Comparable, Digest, Entry, Limits, Millis, Outcome, Result, Seq, Timestamp, Value, is_default};
 
 /// The sorts of recorded call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -116,17 +116,32 @@ pub struct Call {
     pub args: Value,
 }
 
-impl Call {
-    /// Compares this call, which is on record, with a call of today's code, wherever each was made. `namesakes` are
-    /// the qualified names of the other functions that are defined under the name of today's.
-    pub fn compare(&self, today: &Self, namesakes: &[String]) -> Result<Agreement> {
-        let (recorded, own) = (self.key.qualified.as_deref(), today.key.qualified.as_deref());
-        let defined: Vec<_> = [own].into_iter().chain(namesakes.iter().map(|it| Some(it.as_str()))).collect();
+/// A call whose arguments have been parsed, so that it can be compared with many others, wherever each was made.
+#[derive(Clone, Debug)]
+pub struct ParsedCall {
+    name: String,
+    qualified: Option<String>,
+    args: Comparable,
+}
+
+impl ParsedCall {
+    /// Parses the call that has this identity and these arguments.
+    pub fn new(key: &CallKey, args: &Value) -> Result<Self> {
+        Ok(Self { name: key.site.name.clone(), qualified: key.qualified.clone(), args: args.comparable()? })
+    }
+
+    /// Compares this call, which is on record, with a call of today's code. `namesakes` are the qualified names of the
+    /// other functions that are defined under the name of today's.
+    pub fn compare(&self, today: &Self, namesakes: &[String]) -> Agreement {
         // If it cannot be told which function made the call, it is safer to take it for this one than to repeat it.
-        let is_anothers = super::pick_function(recorded, &defined).is_some_and(|at| defined[at] != own);
-        match self.key.site.name == today.key.site.name && !is_anothers {
-            true => self.args.compare(&today.args),
-            false => Ok(Agreement::Different),
+        let is_anothers = || {
+            let own = today.qualified.as_deref();
+            let defined: Vec<_> = [own].into_iter().chain(namesakes.iter().map(|it| Some(it.as_str()))).collect();
+            super::pick_function(self.qualified.as_deref(), &defined).is_some_and(|at| defined[at] != own)
+        };
+        match self.args.compare(&today.args) {
+            agreement if agreement != Agreement::Different && self.name == today.name && !is_anothers() => agreement,
+            _ => Agreement::Different,
         }
     }
 }

@@ -5,8 +5,9 @@
 //! asked again once that has been looked up.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::{Call, Fact, Leftover, Origin, Report, Ruling, Run};
+use super::{Fact, Leftover, Origin, ParsedCall, Report, Ruling, Run};
 use crate::once::{Holder, Key};
 use crate::{Agreement, Digest, Draft, Error, Event, Result, Timestamp};
 
@@ -15,9 +16,12 @@ use crate::{Agreement, Digest, Draft, Error, Event, Result, Timestamp};
 pub struct Keys {
     /// For each key, the hash under which it is stored, and the effect that has it.
     pub holders: HashMap<Key, (Digest, Option<Holder>)>,
-    /// The calls of effects that were left behind, by the entries that began them.
-    pub calls: HashMap<Origin, Call>,
+    /// The calls that have been read.
+    pub calls: LeftoverCalls,
 }
+
+/// The calls of effects that were left behind, by the entries that began them.
+pub type LeftoverCalls = Arc<HashMap<Origin, ParsedCall>>;
 
 impl Leftover {
     fn began(&self) -> Origin {
@@ -43,11 +47,12 @@ impl Run {
             self.leftovers_for(&report.call.key).filter(move |effect| effect.is_made_by(report, has_tags) == verdict)
         };
         // Those that a deploy may have changed are compared only if none is certain, as their calls must be read.
+        let compare = told(None).next().map(|_| report.comparison()).transpose()?;
         for (effect, is_certain) in told(Some(true)).map(|it| (it, true)).chain(told(None).map(|it| (it, false))) {
             match keys.calls.get(&effect.began()) {
                 _ if is_certain => {}
                 None => return Ok(Ruling::NeedsCalls(told(None).map(Leftover::began).collect())),
-                Some(recorded) if report.compare_with(recorded)? == Agreement::Different => continue,
+                Some(recorded) if compare.as_ref().is_some_and(|it| it(recorded) == Agreement::Different) => continue,
                 Some(_) => {}
             }
             // Another fork may have undone it since it was listed, or be in the middle of that.

@@ -15,6 +15,7 @@ impl Run {
         "effect.retried",
         "effect.cleared",
         "effect.completed",
+        "effect.corrected",
         "effect.failed",
         "effect.discrepancy",
     ];
@@ -46,6 +47,10 @@ impl Run {
                     } else {
                         "it was found to have happened"
                     }
+                }
+                Event::EffectCorrected { result } => {
+                    recorded = Some(result);
+                    believed
                 }
                 _ => believed,
             };

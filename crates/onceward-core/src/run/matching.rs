@@ -60,8 +60,9 @@ pub struct Replay {
     spent: HashSet<CallKey>,
     /// The identities of the calls that have been adopted by a guess, and the entries that opened them.
     guessed: HashMap<CallKey, Seq>,
-    /// For each name, the qualified names that today's code defines, and those that are on record.
+    /// For each name that today's code is known to give to several functions, their qualified names.
     defined: HashMap<String, BTreeSet<String>>,
+    /// The qualified names that are on record.
     recorded_functions: HashSet<String>,
     /// For each frame that has recorded effects or questions at any depth, those of them that are unclaimed.
     effects_in: HashMap<Frame, BTreeSet<Seq>>,
@@ -143,7 +144,7 @@ impl Replay {
     /// Notes that the agent has made a call, and returns `key` with its count. `namesakes` are the qualified names of
     /// the other functions that are defined under its name.
     pub fn open(&mut self, mut key: CallKey, namesakes: &[String]) -> (CallKey, Position) {
-        if !self.unclaimed.is_empty() && key.qualified.is_some() {
+        if !self.unclaimed.is_empty() && !namesakes.is_empty() {
             self.defined
                 .entry(key.site.name.clone())
                 .or_default()
@@ -217,16 +218,13 @@ impl Replay {
         let Some((recorded, own)) = record.key.qualified.as_ref().zip(key.qualified.as_ref()) else {
             return Some(true);
         };
+        let Some(defined) = self.defined.get(&key.site.name).filter(|_| recorded != own) else { return Some(true) };
         let pick = |among: &dyn Fn(&&String) -> bool| {
-            let defined: Vec<_> =
-                self.defined.get(&key.site.name)?.iter().filter(among).map(|it| Some(&**it)).collect();
+            let defined: Vec<_> = defined.iter().chain([own]).filter(among).map(|it| Some(it.as_str())).collect();
             pick_function(Some(recorded), &defined).map(|at| defined[at] == Some(own))
         };
         // A function that is on record under its present name is not the one that has been renamed.
-        (recorded == own)
-            .then_some(true)
-            .or_else(|| pick(&|_| true))
-            .or_else(|| pick(&|it| !self.recorded_functions.contains(*it)))
+        pick(&|_| true).or_else(|| pick(&|it| !self.recorded_functions.contains(*it)))
     }
 
     /// The unclaimed call that keeps a call with no match from being taken as new.

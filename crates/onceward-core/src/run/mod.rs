@@ -39,13 +39,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, Progress, Site};
+pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, ParsedCall, Progress, Site};
 pub use child::{Deed, Descent, Task};
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
 pub use give_back::ForgottenSignals;
-pub use keys::Keys;
+pub use keys::{Keys, LeftoverCalls};
 pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, FORMAT, Standing, Status};
 pub use matching::{Match, Pairing, Position, Replay};

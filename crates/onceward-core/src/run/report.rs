@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, MaxAge, Observation, Origin, Progress, Rider, Run,
-    StepPolicy, step,
+    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, MaxAge, Observation, Origin, ParsedCall, Progress,
+    Rider, Run, StepPolicy, step,
 };
 use crate::once::{Holder, Key};
 use crate::{Agreement, Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
@@ -146,11 +146,11 @@ impl Report {
         own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
     }
 
-    /// Compares an effect that wants to begin with one that is `recorded` elsewhere.
-    pub fn compare_with(&self, recorded: &Call) -> Result<Agreement> {
+    /// For an effect that wants to begin, a function that compares it with one that is recorded elsewhere.
+    pub fn comparison(&self) -> Result<impl Fn(&ParsedCall) -> Agreement> {
         let namesakes = if let Fact::Begin { namesakes, .. } = &self.fact { namesakes.as_slice() } else { &[] };
-        let args = self.loosely().unwrap_or(&self.call.args).clone();
-        recorded.compare(&Call { args, ..self.call.clone() }, namesakes)
+        let today = ParsedCall::new(&self.call.key, self.loosely().unwrap_or(&self.call.args))?;
+        Ok(move |recorded: &ParsedCall| recorded.compare(&today, namesakes))
     }
 
     pub(super) fn loosely(&self) -> Option<&Value> {

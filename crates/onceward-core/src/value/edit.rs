@@ -1,26 +1,27 @@
 //! Changing a value through its plain view, and comparing plain views.
 
+use super::labels::Labels;
 use super::plain::{tag, untag};
-use super::secret::MASK;
 use super::{Json, Value, tag_of};
 use crate::{Error, Limits, Result};
 
 impl Value {
-    /// Applies a JSON Patch (RFC 6902) to the plain view. What the patch leaves alone keeps its tags, and so its type.
+    /// The plain view for a person to edit. Each secret has a mask of its own, such as `***#1`, which stands for it
+    /// wherever the edit puts that.
+    pub fn editable(&self) -> Result<Json> {
+        Ok(untag(Labels::put_on(self)?.0))
+    }
+
+    /// Applies a JSON Patch (RFC 6902) to the [`editable`](Self::editable) view. What the patch leaves alone keeps its
+    /// tags, and so its type.
     pub fn patched(&self, patch: &Json, limits: &Limits) -> Result<Self> {
         let invalid = |why: &dyn std::fmt::Display| Error::Invalid(format!("the patch cannot be applied: {why}"));
         let patch: json_patch::Patch = serde_json::from_value(patch.clone()).map_err(|why| invalid(&why))?;
-        let mut plain = self.revealed()?;
-        let masks = |json: &Json| json.to_string().matches(MASK).count();
-        let masks_before = (plain != self.plain()?).then(|| masks(&plain));
+        let (old, labels) = Labels::put_on(self)?;
+        let mut plain = untag(old.clone());
         json_patch::patch(&mut plain, &patch).map_err(|why| invalid(&why))?;
-        // Whoever edits a value sees masks in it, and may send one back as part of a change.
-        if masks_before.is_some_and(|before| masks(&plain) > before) {
-            return Err(invalid(&format!(
-                "it would write {MASK} over a secret; give the secret itself, or leave it alone"
-            )));
-        }
-        Self::parse(retag(self.tree()?, plain, "").map_err(|why| invalid(&why))?.to_string(), limits)
+        let new = labels.take_off(retag(old, plain, "").map_err(|why| invalid(&why))?).map_err(|why| invalid(&why))?;
+        Self::parse(new.to_string(), limits)
     }
 
     /// For want of a schema, refuses a replacement that has another kind of thing where this value has one.

@@ -8,6 +8,7 @@
 mod compare;
 mod digest;
 mod edit;
+mod labels;
 mod plain;
 mod secret;
 

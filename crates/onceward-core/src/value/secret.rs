@@ -86,10 +86,14 @@ fn mask(json: &mut Json) {
 
 /// Gives `postgres://shop:***@db/orders` for `postgres://shop:hunter2@db/orders`, wherever that is in `text`.
 pub fn hide_passwords(text: &str) -> Cow<'_, str> {
+    replace_passwords(text, |_| MASK.to_owned())
+}
+
+pub(super) fn replace_passwords(text: &str, mut replace: impl FnMut(&str) -> String) -> Cow<'_, str> {
     let (mut hidden, mut done) = (String::new(), 0);
     for password in passwords(text) {
         if password.start >= done {
-            hidden.extend([&text[done..password.start], MASK]);
+            hidden.extend([&text[done..password.start], &replace(&text[password.clone()])]);
         }
         done = done.max(password.end);
     }
@@ -109,7 +113,7 @@ fn passwords(text: &str) -> Vec<Range<usize>> {
         // In `host:8080?to=a@b`, what looks like a password is a port and a query.
         let is_port = password.split_once(['?', '#']).is_some_and(|(port, _)| port.parse::<u16>().is_ok());
         let at = start + user.len() + 1;
-        (!user.contains(['?', '#', '[']) && !is_port).then_some(at..at + password.len())
+        (!user.contains(['?', '#', '[', ',', ';', '|', '\'']) && !is_port).then_some(at..at + password.len())
     });
     let in_query = memmem::find_iter(bytes, b"password=")
         .filter(|at| text[..*at].ends_with(['?', '&']))

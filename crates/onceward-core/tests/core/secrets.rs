@@ -16,7 +16,14 @@ fn the_password_of_a_url_is_hidden_and_nothing_else_is() {
     ] {
         assert_eq!(hide_passwords(text), shown);
     }
-    for text in ["http://h:8080?to=a@b", "http://[::1]:80/a@b", "ssh://git@h:22/x", "https://h/a:b@c", "12:30 @home"] {
+    for text in [
+        "http://h:8080?to=a@b",
+        "http://[::1]:80/a@b",
+        "ssh://git@h:22/x",
+        "https://h/a:b@c",
+        "12:30 @home",
+        "https://shop.example,12:30,bob@shop.example",
+    ] {
         assert_eq!(hide_passwords(text), text);
     }
 }
@@ -48,6 +55,22 @@ fn an_edit_keeps_secrets_secret_and_cannot_replace_one_with_its_mask() {
     assert_eq!(set("/n", json!(2)).unwrap().text(), ACCOUNT.replace(":1", ":2"));
     assert_eq!(set("/token", json!("new")).unwrap().text(), ACCOUNT.replacen("hunter2", "new", 1));
     assert!(set("/dsn", json!("postgres://shop:***@db/other")).unwrap_err().to_string().contains("over a secret"));
+}
+
+#[test]
+fn each_secret_follows_its_own_item_through_an_edit() {
+    let account = |name: &str| {
+        let fields =
+            format!(r#""name":"{name}","key":{{"$":"secret","v":"key of {name}"}},"url":"db://u:{name}-pw@h""#);
+        format!(r#"{{"$":"object","class":"Account","v":{{{fields}}}}}"#)
+    };
+    let both = value(&format!("[{},{}]", account("ann"), account("bob")));
+    let shown = both.editable().unwrap();
+    assert_eq!(shown[1], json!({"name": "bob", "key": "***#3", "url": "db://u:***#4@h"}));
+    for (edited, expected) in [(json!([shown[1]]), vec!["bob"]), (json!([shown[1], shown[0]]), vec!["bob", "ann"])] {
+        let patched = both.patched(&json!(json_patch::diff(&shown, &edited)), &Limits::default()).unwrap();
+        assert_eq!(patched.text(), format!("[{}]", expected.into_iter().map(account).collect::<Vec<_>>().join(",")));
+    }
 }
 
 #[test]

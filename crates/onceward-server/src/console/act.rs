@@ -144,7 +144,7 @@ async fn amendment(visit: &Visit, run: &RunId, form: &Form) -> Result<Option<Ame
         return Ok(Some(Amendment::Answer(Value::from_plain(answer, &visit.limits)?)));
     }
     let Some(changed) = form.json("value")? else { return Ok(None) };
-    let original = visit.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.plain()?;
+    let original = visit.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.editable()?;
     let patch: Json = serde_json::json!(json_patch::diff(&original, &changed));
     Ok((changed != original).then_some(Amendment::Patch(patch)))
 }

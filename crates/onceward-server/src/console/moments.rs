@@ -58,7 +58,9 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, at: Option<u64>) -> Re
 async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup> {
     let is_question = matches!(entry.event, Event::QuestionAsked { .. } | Event::QuestionAnswered { .. });
     let original = match visit.ask(Amendable { run: run.id.clone(), at: Some(entry.seq) }).await {
-        Ok(original) => Some((original.at, editable(&original.value.plain()?))).filter(|(_, it)| it.len() <= IN_FULL),
+        Ok(original) => {
+            Some((original.at, editable(&original.value.editable()?))).filter(|(_, it)| it.len() <= IN_FULL)
+        }
         Err(Error::Invalid(_)) => None,
         Err(error) => return Err(error),
     };

@@ -8,6 +8,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use onceward_core::run::LeftoverCalls;
 use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result, RunId, Seq, Span, Timestamp};
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
@@ -29,6 +30,8 @@ pub(super) struct Journal<S> {
     pub(super) began: Timestamp,
     /// The term in which it was read, and so in which its new entries are decided and signed.
     pub(super) term: Arc<Term>,
+    /// For a run, what has been read of the effects that it left behind. Each of its new effects is compared with them.
+    pub(super) leftover_calls: LeftoverCalls,
     chain: Chain,
     packer: Packer,
     /// The hashes of the entries that a load would read.
@@ -54,6 +57,7 @@ impl<S: Fold + Send> Journal<S> {
             tip: Tip::default(),
             began: Timestamp::default(),
             term: engine.notary.term(),
+            leftover_calls: LeftoverCalls::default(),
             chain,
             packer: Packer::default(),
             live: BTreeMap::new(),

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use onceward_core::access::Right;
 use onceward_core::notice::Notice;
 use onceward_core::once::Once;
-use onceward_core::record::{Action, Record, Results};
+use onceward_core::record::{Action, Op, Record, Results};
 use onceward_core::run::{Aftermath, Run};
 use onceward_core::{Draft, Error, Event, JournalId, Outcome, RecordId, Result, RunId, Seq, Timestamp};
 use onceward_store::{Listing, RecordFilter, Write};
@@ -198,8 +198,19 @@ impl Engine {
             let (_, mut effects) = notary.aftermath(&run, Aftermath::since(&Run::default()), Seq(0)).await?;
             effects.retain(|effect| is_named(&effect.name));
             for effect in notary.effect_views(&effects).await? {
-                let result =
-                    if let Outcome::Result(result) = effect.outcome { result.plain()? } else { Default::default() };
+                let result = if let Outcome::Result(result) = effect.outcome { result } else { Default::default() };
+                let (result, revealed) = (result.plain()?, result.revealed()?);
+                let rules = record.rules().iter().filter(|rule| rule.effect.as_ref() == Some(&effect.name));
+                // What a rule finds is signed into the verdict, and a mask would be judged wrongly.
+                let mut pointers =
+                    rules.filter_map(|rule| rule.result.as_deref().or((rule.op != Op::Count).then_some("")));
+                if let Some(pointer) = pointers.find(|it| result.pointer(it) != revealed.pointer(it)) {
+                    return Err(Error::Conflict(format!(
+                        "a rule reads {pointer:?} in the result of {}, which holds a secret and cannot go into a verdict; \
+                         have the principal cancel this record, and declare one whose rule reads another part",
+                        effect.name
+                    )));
+                }
                 results.entry(effect.name).or_default().push(result.into());
             }
         }

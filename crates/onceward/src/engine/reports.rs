@@ -1,10 +1,12 @@
 //! Recording what the holder of a lease reports.
 
+use std::sync::Arc;
+
 use onceward_core::once::{self, Holder, Key};
 use onceward_core::run::{
-    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, Origin, Report, Ruling, Run, Stage,
+    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, Origin, ParsedCall, Report, Ruling, Run, Stage,
 };
-use onceward_core::{Digest, Draft, Error, Event, Failure, Outcome, Result};
+use onceward_core::{Digest, Draft, Entry, Error, Event, Failure, Outcome, Result};
 use onceward_store::Chunks;
 
 use super::Engine;
@@ -99,7 +101,7 @@ impl Engine {
     }
 
     async fn rule_on(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
-        let mut keys = Keys::default();
+        let mut keys = Keys { calls: Arc::clone(&change.run.leftover_calls), ..Keys::default() };
         loop {
             return match change.run.state.rule(report, &keys, change.now)? {
                 Ruling::Needs(key) => {
@@ -117,11 +119,12 @@ impl Engine {
                 }
                 Ruling::NeedsCalls(entries) => {
                     for begun in entries {
-                        let no_call =
-                            || Error::tampered(&begun.run.journal(), begun.seq, "it is taken to begin an effect");
-                        let call = self.entry(&begun.run, begun.seq).await?.event.call().ok_or_else(no_call)?.clone();
-                        keys.calls.insert(begun, call);
+                        let Entry { event, seq, .. } = self.entry(&begun.run, begun.seq).await?;
+                        let no_call = || Error::tampered(&begun.run.journal(), seq, "it is taken to begin an effect");
+                        let Call { key, args, .. } = event.call().ok_or_else(no_call)?;
+                        Arc::make_mut(&mut keys.calls).insert(begun, ParsedCall::new(key, args)?);
                     }
+                    change.run.leftover_calls = Arc::clone(&keys.calls);
                     continue;
                 }
                 Ruling::Proceed => self.attempt(change, report, Vec::new()).await,

@@ -159,13 +159,13 @@ impl Engine {
         }
         let view = |Leftover { completed, begun, name, qualified, undoable, undo, .. }: &Leftover| {
             let event = |seq| wanted.get(&completed.run)?.get(seq)?.as_ref();
-            let (Some(call), Some(Event::EffectCompleted { outcome, .. })) =
+            let (Some(call), Some(Event::EffectCompleted { outcome, witness })) =
                 (event(begun).and_then(Event::call), event(&completed.seq))
             else {
                 return Err(not_an_outcome(&completed.run, completed.seq));
             };
             let (args, outcome) = (call.args.clone(), outcome.clone());
-            Ok(EffectView {
+            let view = EffectView {
                 completed: completed.clone(),
                 name: name.clone(),
                 qualified: qualified.clone(),
@@ -173,17 +173,38 @@ impl Engine {
                 outcome,
                 undoable: *undoable,
                 undo: *undo,
-            })
+            };
+            Ok((view, *witness))
         };
-        effects.iter().map(view).collect()
+        let mut views = Vec::with_capacity(effects.len());
+        for effect in effects {
+            let (mut view, witness) = view(effect)?;
+            if witness == Witness::Person {
+                view.outcome = self.outcome_in(&view.completed.run, view.completed.seq).await?.0;
+            }
+            views.push(view);
+        }
+        Ok(views)
     }
 
-    /// The outcome of an effect, and whether a person gave it.
+    /// The outcome of an effect, as last corrected, and whether a person gave it.
     pub(super) async fn outcome_in(&self, run: &RunId, seq: Seq) -> Result<(Outcome, bool)> {
-        match self.entry(run, seq).await?.event {
-            Event::EffectCompleted { outcome, witness } => Ok((outcome, witness == Witness::Person)),
-            _ => Err(not_an_outcome(run, seq)),
+        let completed = self.entry(run, seq).await?;
+        let Event::EffectCompleted { mut outcome, witness } = completed.event else {
+            return Err(not_an_outcome(run, seq));
+        };
+        if witness == Witness::Person {
+            let (mut reader, end) = (self.reader(run).await?, self.head_of(&run.journal()).await?.len);
+            reader.only = Some(&["effect.corrected"]);
+            let correct = |entry: Entry, _: &_| {
+                if let (Event::EffectCorrected { result }, true) = (entry.event, entry.settles == completed.settles) {
+                    outcome = Outcome::Result(result);
+                }
+                Ok(true)
+            };
+            reader.scan(seq..end, correct).await?;
         }
+        Ok((outcome, witness == Witness::Person))
     }
 }
 

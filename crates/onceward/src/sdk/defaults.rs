@@ -28,6 +28,13 @@ fn is_empty(json: &Json) -> bool {
     }
 }
 
+/// What a value turned out to be. `Some(0)` is written as a zero, and is no default.
+#[derive(PartialEq)]
+enum Walked {
+    Some,
+    Other,
+}
+
 struct Marker<'a> {
     /// The JSON of the value that is being walked. There is none inside a tag, which is left alone.
     json: Option<&'a mut Json>,
@@ -46,13 +53,12 @@ impl<'a> Marker<'a> {
 
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Result<(), Error> {
         self.next += 1;
-        value.serialize(Marker::at(self.json.as_deref_mut().and_then(|json| json.get_mut(self.next - 1))))
+        value.serialize(Marker::at(self.json.as_deref_mut().and_then(|json| json.get_mut(self.next - 1)))).map(drop)
     }
 
     fn field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Result<(), Error> {
         let Some(field) = self.json.as_deref_mut().and_then(|json| json.get_mut(name)) else { return Ok(()) };
-        value.serialize(Marker::at(Some(field)))?;
-        if is_empty(field) {
+        if value.serialize(Marker::at(Some(field)))? == Walked::Other && is_empty(field) {
             *field = json!({"$": "default", "given": true, "v": field.take()});
         }
         Ok(())
@@ -70,7 +76,7 @@ macro_rules! methods {
 }
 
 impl Serializer for Marker<'_> {
-    type Ok = ();
+    type Ok = Walked;
     type Error = Error;
     type SerializeSeq = Self;
     type SerializeTuple = Self;
@@ -80,7 +86,7 @@ impl Serializer for Marker<'_> {
     type SerializeStruct = Self;
     type SerializeStructVariant = Self;
 
-    methods! { (), |_marker| (),
+    methods! { Walked, |_marker| Walked::Other,
         serialize_bool(bool) serialize_char(char) serialize_str(&str) serialize_bytes(&[u8])
         serialize_i8(i8) serialize_i16(i16) serialize_i32(i32) serialize_i64(i64) serialize_i128(i128)
         serialize_u8(u8) serialize_u16(u16) serialize_u32(u32) serialize_u64(u64) serialize_u128(u128)
@@ -92,11 +98,11 @@ impl Serializer for Marker<'_> {
         serialize_map(Option<usize>) serialize_struct(&'static str, usize)
     }
 
-    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<(), Error> {
-        value.serialize(self)
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Result<Walked, Error> {
+        value.serialize(self).map(|_| Walked::Some)
     }
 
-    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Result<(), Error> {
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Result<Walked, Error> {
         value.serialize(self)
     }
 
@@ -106,7 +112,7 @@ impl Serializer for Marker<'_> {
         _: u32,
         variant: &'static str,
         value: &T,
-    ) -> Result<(), Error> {
+    ) -> Result<Walked, Error> {
         value.serialize(self.variant(variant))
     }
 
@@ -123,15 +129,15 @@ impl Serializer for Marker<'_> {
 macro_rules! parts {
     ($($kind:ident::$method:ident($($name:ident)?) => $walk:ident;)*) => {$(
         impl ser::$kind for Marker<'_> {
-            type Ok = ();
+            type Ok = Walked;
             type Error = Error;
 
             fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Result<(), Error> {
                 self.$walk($($name,)? value)
             }
 
-            fn end(self) -> Result<(), Error> {
-                Ok(())
+            fn end(self) -> Result<Walked, Error> {
+                Ok(Walked::Other)
             }
         }
     )*};
@@ -147,7 +153,7 @@ parts! {
 }
 
 impl ser::SerializeMap for Marker<'_> {
-    type Ok = ();
+    type Ok = Walked;
     type Error = Error;
 
     /// Keys and values that come apart are not followed.
@@ -168,10 +174,10 @@ impl ser::SerializeMap for Marker<'_> {
             Json::String(text) => text,
             other => other.to_string(),
         };
-        value.serialize(Marker::at(self.json.as_deref_mut().and_then(|json| json.get_mut(&key))))
+        value.serialize(Marker::at(self.json.as_deref_mut().and_then(|json| json.get_mut(&key)))).map(drop)
     }
 
-    fn end(self) -> Result<(), Error> {
-        Ok(())
+    fn end(self) -> Result<Walked, Error> {
+        Ok(Walked::Other)
     }
 }

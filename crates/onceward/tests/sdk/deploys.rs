@@ -100,6 +100,18 @@ async fn a_map_with_one_more_entry_is_another_call() {
     assert_eq!(wait_kinds(bench.run(|cx, _| agent(cx, [("a", 1), ("b", 0)].into())).await), [WaitKind::Diverged]);
 }
 
+#[tokio::test]
+async fn a_zero_that_is_given_is_not_taken_for_a_field_that_was_left_out() {
+    #[derive(Serialize)]
+    struct Refund {
+        #[serde(skip_serializing_if = "Option::is_none")]
+        cents: Option<u32>,
+    }
+    let (bench, agent) = (Bench::new().await, Agent::new("refund", |_, _: Refund| ready(Ok::<_, Error>(()))));
+    bench.runtime.start("r", &agent, Refund { cents: None }).await.unwrap();
+    assert!(matches!(bench.runtime.start("r", &agent, Refund { cents: Some(0) }).await, Err(Error::Conflict(_))));
+}
+
 struct Crm;
 struct Billing;
 
@@ -200,7 +212,7 @@ async fn an_effect_whose_result_cannot_be_recorded_stops_the_run_until_a_person_
 async fn a_result_given_by_hand_that_the_agent_cannot_use_can_be_corrected() {
     async fn agent(cx: Context, _: World) -> Result<u32> {
         let lost = |_, ()| ready(Err::<Order, _>(std::io::Error::other("no reply").into()));
-        Ok(cx.effect("order", ()).run(lost).await?.id)
+        Ok(cx.effect("order", ()).once("order:7").run(lost).await?.id)
     }
     let bench = Bench::new().await;
     assert_eq!(wait_kinds(bench.run(agent).await), [WaitKind::Doubt]);
@@ -210,6 +222,11 @@ async fn a_result_given_by_hand_that_the_agent_cannot_use_can_be_corrected() {
     assert!(bench.run(agent).await.unwrap_err().to_string().contains("onceward settle r diverged-2"));
     run.settle("diverged-2", Finding::Happened(Order { id: 7 })).await.unwrap();
     assert_eq!(bench.run(agent).await, Ok(7));
+    let again = Agent::new("agent", |cx, ()| agent(cx, World::default()));
+    run.fork("fork").at(Seq(0)).create().await.unwrap();
+    for id in ["with the same business key", "fork"] {
+        assert_eq!(bench.runtime.run(id, &again, ()).await, Ok(7), "{id}");
+    }
 }
 
 #[tokio::test]
