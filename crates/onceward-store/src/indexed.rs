@@ -1,8 +1,8 @@
 //! Reading back all that the unsigned indexes hold about a journal, in order to check it against the journal.
 //!
 //! One statement reads a journal's length together with its rows in the indexes. They are written in one commit, so the
-//! rows must be those of the first so many entries, whatever others write meanwhile. Every cell is read as text, so that
-//! one which has been given a value that makes no sense is reported like any other.
+//! rows must be those of the first so many entries, whatever others write meanwhile. Every cell is read as text, so
+//! that one which has been given a value that makes no sense is reported like any other.
 
 use onceward_core::stability::Incident;
 use onceward_core::{JournalId, Json, Millis, Seq, Timestamp};
@@ -124,7 +124,8 @@ impl Indexed {
         Self { number, cells: written.cells(&journal), journal: Some((journal, len)) }
     }
 
-    /// The query for up to `$2` numbers above `$1`. `@.` stands for the schema, and `lease` gives the end of a run's lease.
+    /// The query for up to `$2` numbers above `$1`. `@.` stands for the schema, and `lease` gives the end of a run's
+    /// lease.
     pub(crate) fn query(lease: &str) -> String {
         let numbers = [("id", "journals"), ("journal", "runs"), ("journal", "records"), ("journal", "incidents")];
         let numbers = numbers.map(|(id, table)| {

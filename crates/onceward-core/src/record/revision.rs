@@ -1,8 +1,8 @@
 //! Binding an action to the record as its caller read it.
 //!
-//! A performer reads criteria of 10 units, the principal amends them to 1,000, and the performer accepts. It must not be
-//! held to what it never saw. So an action that agrees to something names the `revision` that was read. It may leave that
-//! out only while nobody else has changed what it agrees to, since every reading then showed the same.
+//! A performer reads criteria of 10 units, the principal amends them to 1,000, and the performer accepts. It must not
+//! be held to what it never saw. So an action that agrees to something names the `revision` that was read. It may leave
+//! that out only while nobody else has changed what it agrees to, since every reading then showed the same.
 
 use super::{Action, Record, Verb};
 use crate::access::Caller;
@@ -37,7 +37,8 @@ impl Record {
         };
         problem.map_or(Ok(()), |problem| {
             Err(Error::Conflict(format!(
-                "record {id} {problem}; read it again, and if you still want to {verb} it, give the `revision` that you read"
+                "record {id} {problem}; read it again, and if you still want to {verb} it, give the `revision` \
+                 that you read"
             )))
         })
     }

@@ -30,7 +30,9 @@ async fn unread_signals(visit: &Visit, run: &RunSummary) -> Result<Markup> {
         @if !unread.is_empty() {
             p.complaint {
                 "It ended without reading these signals (" (unread.len()) "):"
-                @for it in unread.iter().take(20) { " " a href=(run_link(&run.id, "state", Some(it.seq.0))) { (text(&it.name)) } }
+                @for it in unread.iter().take(20) {
+                    " " a href=(run_link(&run.id, "state", Some(it.seq.0))) { (text(&it.name)) }
+                }
             }
         }
     })

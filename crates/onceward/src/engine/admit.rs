@@ -2,8 +2,8 @@
 //! in our own process would have kept to.
 //!
 //! Each pattern here names all the fields of its operation. So a new operation or field does not compile until somebody
-//! has decided how it is checked. A field that is matched with `_` is a number or a flag, or is checked for every caller
-//! where it is used.
+//! has decided how it is checked. A field that is matched with `_` is a number or a flag, or is checked for every
+//! caller where it is used.
 
 use onceward_core::run::{Amendment, CallKey, Deed, Ending, Fact, Finding, Report, Task};
 use onceward_core::workspace::{PIECE_BYTES, Piece};
@@ -164,8 +164,8 @@ impl Engine {
         }
     }
 
-    /// People are shown a wait's detail, and end it by its id. So a holder must not make up a question or a doubt, which
-    /// only the journal can show, nor give an id that leads to one, in its own run or in another.
+    /// People are shown a wait's detail, and end it by its id. So a holder must not make up a question or a doubt,
+    /// which only the journal can show, nor give an id that leads to one, in its own run or in another.
     fn check_wait(&self, wait: &Wait) -> Result<()> {
         use WaitKind::{Breaker, Budget, Diverged, Held, Idle};
         let problem = if !matches!(wait.kind, Budget | Breaker | Diverged | Held | Idle) {

@@ -3,8 +3,8 @@
 //! Each has a mark, which says how far it has come through the events. A server moves the mark's time on before it
 //! sends, which keeps other servers away, and moves its cursor afterwards. So events go in order, and at least once.
 //!
-//! Many receivers take a URL's path for a password, and the ledger is for ever and goes to auditors. So the URL is kept in
-//! a mark of its own. The journal has its origin, and a keyed hash that stops anybody from changing the mark.
+//! Many receivers take a URL's path for a password, and the ledger is for ever and goes to auditors. So the URL is kept
+//! in a mark of its own. The journal has its origin, and a keyed hash that stops anybody from changing the mark.
 
 use std::time::Duration;
 

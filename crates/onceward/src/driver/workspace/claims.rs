@@ -14,8 +14,8 @@ use crate::driver::Shared;
 use crate::operation::{Describe, Entries, Moment};
 
 impl Shared {
-    /// The wait for files that the workspace lacks, if entry `skipped` gave the call `name` the result of an effect that
-    /// wrote them.
+    /// The wait for files that the workspace lacks, if entry `skipped` gave the call `name` the result of an effect
+    /// that wrote them.
     pub(in crate::driver) async fn lacking_files(&self, name: &str, skipped: Seq) -> Result<Option<Wait>> {
         let workspace = self.workspace.lock().await;
         // With a later snapshot on record, the run has been past this point before, or somebody has seen to its folder.
