@@ -6,8 +6,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
-use onceward::records::{Action, RecordStatus, Records};
-use onceward::{Agent, Context, Error, Fault, Flow, Json, Result, Usage, Usd};
+use onceward::operation::Act;
+use onceward::records::{Action, RecordStatus};
+use onceward::{Agent, Context, Error, Fault, Flow, Json, Result, Runtime, Usage, Usd};
 use onceward_core::RecordId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -33,7 +34,7 @@ const FOR_A_SUB_AGENT: &str = "Another agent gave you this task, and will see on
 pub(crate) struct Troupe {
     pub(crate) file: AgentFile,
     pub(crate) show: Box<dyn Fn(Activity<'_>) + Send + Sync>,
-    pub(crate) record: (Records, RecordId),
+    pub(crate) record: (Runtime, RecordId),
     /// Where the workspace is, once the main agent has opened it.
     pub(crate) workspace: watch::Sender<Option<PathBuf>>,
     /// Each effect holds a receiver of this until its outcome is on record.
@@ -153,9 +154,11 @@ impl Conversation<'_> {
 
     /// The run's own journal has all that a note says, so the work stops only if the record has been given up.
     async fn report(&self, note: String) -> Result<()> {
-        let (records, id) = &self.troupe.record;
-        let refused = records.act(id, Action::Progress { note, data: None }).await.is_err();
-        match if refused { records.get(id).await.ok() } else { None } {
+        let (runtime, id) = &self.troupe.record;
+        // `Records::act` is refused in an agent's own code. This ends a turn, so only a crash just here repeats a note.
+        let progress = Act { record: id.clone(), action: Action::Progress { note, data: None } };
+        let refused = runtime.client().execute(progress).await.is_err();
+        match if refused { runtime.records().get(id).await.ok() } else { None } {
             Some(record) if !record.status.is_open() && record.status != RecordStatus::Fulfilled => {
                 Err(Error::Conflict(record.message))
             }

@@ -51,7 +51,7 @@ impl Task {
         let troupe = Arc::new(Troupe {
             file,
             show: Box::new(show),
-            record: (runtime.records(), record.clone()),
+            record: (runtime.clone(), record.clone()),
             workspace,
             effects: watch::Sender::new(()),
         });
@@ -94,7 +94,7 @@ impl Task {
         if view.status == Status::Waiting && view.waits.iter().any(|wait| wait.kind == onceward::WaitKind::Paused) {
             return Err(self.runtime.client().waiting(&view.id, view.waits));
         }
-        let (records, record) = &self.troupe.record;
+        let (records, record) = (self.troupe.record.0.records(), &self.troupe.record.1);
         let outcome =
             self.runtime.run(&self.id, &self.troupe.agent(&self.troupe.file.main, None), self.text.clone()).await;
         let outcome = match outcome {

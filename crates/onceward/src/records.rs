@@ -27,6 +27,7 @@ pub use onceward_core::{RecordId, Time};
 
 use crate::operation::{Act, Declare, ListRecords, Publish, RecordEntries, ShowRecord, wire};
 pub use crate::operation::{ContractView, NextStep, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage};
+use crate::sdk::check_not_replayed;
 use crate::{Client, Json, Result, Seq};
 
 /// The records of a store, as its caller sees them. See [`Runtime::records`](crate::Runtime::records).
@@ -36,11 +37,15 @@ pub struct Records(pub(crate) Client);
 impl Records {
     /// Makes a record, of which the caller is the principal.
     pub async fn declare(&self, declaration: Declaration) -> Result<RecordView> {
+        if declaration.reference.is_none() {
+            check_not_replayed("Records::declare", "call it in an effect, or give the record a ref")?;
+        }
         self.0.execute(Declare { declaration }).await.map(|view| *view)
     }
 
     /// Takes one of a record's next steps.
     pub async fn act(&self, record: &RecordId, action: Action) -> Result<RecordView> {
+        check_not_replayed("Records::act", "call it in an effect")?;
         self.0.execute(Act { record: record.clone(), action }).await.map(|view| *view)
     }
 

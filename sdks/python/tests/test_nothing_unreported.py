@@ -2,6 +2,7 @@
 
 import json
 import signal
+from dataclasses import dataclass, field
 
 import pytest
 
@@ -164,6 +165,51 @@ def test_an_edit_lets_no_later_turn_pay_again_without_approval(rt):
     (wait,) = waits_of(rt, "r", billing)
     assert (wait.kind, wait.detail["args"]) == ("question", {"invoice": 2, "cents": 101})
     assert paid == [(0, 100), (1, 100), (2, 100), (3, 100), (1, 101)]
+
+
+@dataclass
+class Login:
+    seats: int
+    key: str = field(repr=False)
+
+
+def test_an_approver_sees_an_amount_that_is_not_one_of_the_fields(rt):
+    def buy():
+        login = Login(1, "hunter2")
+        login.cents, login.note = 99999, "hunter3"
+        ow.effect(name="charge", approval=True)(lambda login: None)(login)
+
+    (wait,) = waits_of(rt, "r", ow.agent(buy))
+    assert wait.detail["args"] == {"login": {"seats": 1, "key": "***", "cents": 99999, "note": "***"}}
+
+
+def test_a_refused_edit_does_not_quote_a_secret(rt):
+    @dataclass
+    class State:
+        login: Login | None
+
+    def turn(state: State):
+        return ow.Done(ow.receive("go"))
+
+    waits_of(rt, "r", ow.agent(name="a")(lambda: ow.loop(turn, State(Login(1, "hunter2")))))
+    with pytest.raises(ow.Invalid, match=r'"seats":"many","key":"\*\*\*"'):
+        rt.get("r").edit([{"op": "replace", "path": "/login/seats", "value": "many"}])
+
+
+def test_a_rule_that_reaches_a_secret_is_refused_and_not_judged_on_its_mask(rt):
+    issue = ow.effect(name="issue")(lambda: Login(3, "hunter2"))
+
+    def completion(id, pointer, value):
+        rule = {"effect": "issue", "result": pointer, "op": "equal", "value": value}
+        rt.records.publish({"name": id, "gate": "auto", "rules": [rule]})
+        record = rt.records.declare("Issue a login", contract=id).id
+        rt.run(id, ow.agent(name="issuer")(lambda: issue()))
+        rt.records.tie(record, id)
+        return rt.records.completion(record)
+
+    assert completion("seats", "/seats", 3).status == "FULFILLED"
+    with pytest.raises(ow.Conflict, match="holds a secret"):
+        completion("key", "/key", "hunter2")
 
 
 def test_an_older_sdk_is_told_that_it_cannot_drive_a_newer_run(server):

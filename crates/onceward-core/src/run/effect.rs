@@ -304,7 +304,7 @@ impl Effect {
         let state =
             if self.has_happened() { "has happened, and needs a result" } else { "may or may not have happened" };
         let reason = format!("{name} {state}: {reason}");
-        let mut detail = json!({"reason": reason, "args": self.args.plain().ok(), "key": self.key});
+        let mut detail = json!({"reason": reason, "args": self.args.plain_arguments().ok(), "key": self.key});
         if let Some(schema) = &self.returns {
             detail["schema"] = schema.plain().unwrap_or_default();
         }

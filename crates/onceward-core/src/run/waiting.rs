@@ -252,10 +252,10 @@ impl Run {
     pub(crate) fn wait_at(&self, seq: Seq) -> Option<Wait> {
         self.call(seq).and_then(|record| Some((record, record.open_wait()?))).map(|(record, pending)| {
             let name = &record.key.site.name;
-            let (subject, schema) = (pending.subject.plain().ok(), pending.schema.plain().ok());
+            let schema = pending.schema.plain().ok();
             let mut detail = match record.key.kind {
                 CallKind::Effect => {
-                    json!({"reason": format!("{name} needs approval"), "args": subject, "schema": schema})
+                    json!({"reason": format!("{name} needs approval"), "args": pending.subject.plain_arguments().ok(), "schema": schema})
                 }
                 CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": schema}),
                 CallKind::Timer => json!({"reason": "it is asleep"}),
@@ -263,7 +263,7 @@ impl Run {
                     let run = pending.child.as_ref().map_or("", RunId::as_str);
                     json!({"reason": format!("it waits for run {run}"), "run": run})
                 }
-                _ => json!({"reason": format!("{name} needs an answer"), "question": subject, "schema": schema}),
+                _ => json!({"reason": format!("{name} needs an answer"), "question": pending.subject.plain().ok(), "schema": schema}),
             };
             let unfit =
                 self.signals.values().filter(|it| record.key.kind == CallKind::Signal && it.name == *name).count();

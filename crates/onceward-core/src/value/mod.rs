@@ -67,6 +67,15 @@ impl Value {
         Ok(plain::untag(tree))
     }
 
+    /// The plain view of an effect's arguments, for whoever must approve it or look into it. It also has the attributes
+    /// of objects that are not fields, as the effect can read those too.
+    pub(crate) fn plain_arguments(&self) -> Result<Json> {
+        let mut tree = self.tree()?;
+        plain::show_attributes(&mut tree);
+        secret::hide(&mut tree);
+        Ok(plain::untag(tree))
+    }
+
     /// The plain view with its secrets, for code that needs the value itself. Never show this.
     pub fn revealed(&self) -> Result<Json> {
         self.tree().map(plain::untag)

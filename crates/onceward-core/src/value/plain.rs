@@ -4,7 +4,8 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
 
-use super::Json;
+use super::secret::MASK;
+use super::{Json, tag_of};
 use crate::Digest;
 
 /// Whole numbers beyond this lose digits in JavaScript, so they travel as text.
@@ -63,6 +64,25 @@ fn key_text(key: Json) -> String {
         return if json.len() <= 4096 { json } else { Digest::of(json.as_bytes()).to_string() };
     };
     text
+}
+
+/// Adds each object's public attributes to its fields. Nothing says whether the text among those is secret, so only
+/// numbers and truth values are shown.
+pub(super) fn show_attributes(json: &mut Json) {
+    if tag_of(json) == Some("object")
+        && let Some(Json::Object(attributes)) = json.get("private").cloned()
+        && let Some(fields) = json["v"].as_object_mut()
+    {
+        for (name, attribute) in attributes.into_iter().filter(|(name, _)| !name.starts_with(['_', '$'])) {
+            let is_number = attribute.is_number() || matches!(tag_of(&attribute), Some("int" | "float" | "decimal"));
+            fields.entry(name).or_insert(if is_number || attribute.is_boolean() { attribute } else { MASK.into() });
+        }
+    }
+    match json {
+        Json::Array(items) => items.iter_mut().for_each(show_attributes),
+        Json::Object(fields) => fields.values_mut().for_each(show_attributes),
+        _ => {}
+    }
 }
 
 pub(super) fn approximate(json: &mut Json) {

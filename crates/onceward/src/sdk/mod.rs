@@ -19,6 +19,7 @@ mod waits;
 mod worker;
 
 pub use children::Child;
+pub(crate) use context::check_not_replayed;
 pub use context::{Context, emit, spend};
 pub use effect::Effect;
 pub use fault::Fault;

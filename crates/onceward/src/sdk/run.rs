@@ -88,11 +88,13 @@ impl Run {
 
     /// Lets its running calls finish, and starts no new one.
     pub async fn pause(&self, reason: Option<&str>) -> Result<()> {
+        check_not_replayed("Run::pause", "call it in an effect")?;
         self.client.execute(operation::Pause { run: self.id.clone(), reason: reason.map(str::to_owned) }).await
     }
 
     /// Ends a pause.
     pub async fn resume(&self) -> Result<()> {
+        check_not_replayed("Run::resume", "call it in an effect")?;
         self.client.execute(operation::Resume { run: self.id.clone(), keep_recorded: false }).await
     }
 
@@ -172,6 +174,7 @@ impl Fork<'_> {
     /// Queues the fork. Returns it, with the effects that it leaves behind.
     pub async fn create(self) -> Result<(Run, Rewound)> {
         let Self { parent: Run { client, id: run }, id, at, amendment, effects } = self;
+        check_not_replayed("Run::fork", "call it in an effect")?;
         let new = client.run_id(id)?;
         let fork =
             operation::Fork { run: run.clone(), new: new.clone(), at, amendment: amendment?, effects, dry_run: false };
