@@ -110,6 +110,35 @@ def test_a_live_holder_keeps_its_run_when_the_clock_steps_back(stage, step_back)
     assert (stage.finish(holder), stage.notes("paying")) == ({"result": None}, [True])
 
 
+def test_waits_and_pauses_that_begin_after_the_clock_stepped_back_last_as_long_as_they_say(stage, shift):
+    source = """
+        import sys, time
+
+        def fail_once(name):
+            world.note(name)
+            if len(world.notes(name)) == 1:
+                raise TimeoutError
+
+        think = ow.step(name="think", retries=1, backoff=0.01)(lambda: fail_once("thought"))
+        pay = ow.effect(name="pay", keyed=86_400, backoff=0.01)(lambda: fail_once("paid"))
+
+        @ow.agent
+        def patient():
+            think(), pay()
+            began = time.monotonic()
+            ow.sleep(0.3)
+            world.note("slept", time.monotonic() - began)
+            ow.ask("go on", timeout=600)
+
+        rt = ow.Runtime()
+        world.tell(lambda: rt.run("r", patient) if sys.argv[1:] else rt.start("r", patient).status)
+    """
+    assert stage.run(source) == {"result": "queued"}
+    shift(day=-HOUR)
+    assert stage.run(source, "run") == {"waits": ["question"]}
+    assert stage.notes("slept")[0] > 0.29 and stage.notes("thought") == stage.notes("paid") == [True, True]
+
+
 @pytest.mark.parametrize("kind", ["postgres", "server"])
 def test_a_bill_whose_reply_is_lost_in_a_long_outage_is_charged_once(request, stage, shift, kind):
     source = """

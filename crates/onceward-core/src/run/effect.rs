@@ -238,7 +238,9 @@ impl Effect {
     /// Picks the first way forward that applies.
     pub fn next_move(&self, policy: &EffectPolicy, tries: Tries, now: Timestamp) -> Move {
         let pause = |failures| if failures == 0 { Millis(0) } else { policy.backoff.backoff(failures) };
-        let due = |since: Timestamp, asked: Option<Timestamp>| asked.unwrap_or(since + pause(tries.attempts)).max(now);
+        // An entry's time is in the future if the clock has stepped back.
+        let backed_off = |since: Timestamp| since.min(now) + pause(tries.attempts);
+        let due = |since: Timestamp, asked: Option<Timestamp>| asked.unwrap_or(backed_off(since)).max(now);
         let attempts_left = tries.attempts <= policy.retries;
         match self.stage {
             Stage::Settled => Move::Deliver,

@@ -200,10 +200,16 @@ impl<'a> Change<'a> {
         Ok(self.engine.store.head(&self.id.journal()).await?.is_some_and(|head| head.len == self.run.stored()))
     }
 
+    /// The time by which waits and pauses are measured. It is earlier than [`now`](Self::now) if the clock has stepped
+    /// back, since a journal's time never does.
+    pub(super) fn clock_time(&self) -> Timestamp {
+        self.now.min(self.engine.clock.now())
+    }
+
     /// Adds the entries that follow from the run and the time alone. Returns whether there were any.
     pub(super) async fn follow_up(&mut self) -> Result<bool> {
         let before = self.run.tip.next;
-        while let Some(draft) = self.run.state.follow_up(self.now, validate) {
+        while let Some(draft) = self.run.state.follow_up(self.clock_time(), validate) {
             self.push([draft]).await?;
         }
         Ok(self.run.tip.next != before)

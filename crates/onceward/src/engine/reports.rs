@@ -102,8 +102,11 @@ impl Engine {
 
     async fn rule_on(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
         let mut keys = Keys { calls: Arc::clone(&change.run.leftover_calls), ..Keys::default() };
+        // These two need the time only for the pause before a retry. For the others, the later time is the safer.
+        let ends_attempt = matches!(report.fact, Fact::Stepped { .. } | Fact::Attempted { .. });
+        let now = if ends_attempt { change.clock_time() } else { change.now };
         loop {
-            return match change.run.state.rule(report, &keys, change.now)? {
+            return match change.run.state.rule(report, &keys, now)? {
                 Ruling::Needs(key) => {
                     let hash = match &key {
                         Key::Business(key) => self.key.hash_key("once", &[&change.run.state.owner, key]),

@@ -73,7 +73,7 @@ impl Engine {
                 let holder = Holder { run: blocker.run, effect: blocker.seq, completed: None };
                 unblocked = unblocked || self.is_in_flight(&change, &holder).await?;
             }
-            let picked = match change.run.state.pick_up(&run, change.now, driven, unblocked, suspects)? {
+            let picked = match change.run.state.pick_up(&run, change.clock_time(), driven, unblocked, suspects)? {
                 Pick::Nothing => Some(Picked::Nothing),
                 Pick::Suspect => Some(Picked::Suspect),
                 Pick::Hold(drafts) => {
