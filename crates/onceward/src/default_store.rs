@@ -2,13 +2,14 @@
 //!
 //! A program that found no store would make a new one, and repeat its effects. So it must find the same store wherever
 //! it is started from. The search goes upwards from the working folder and from the script's, each as far as the root
-//! of its project. A new store is made at the working folder's root, and the script's root gets a link to it.
+//! of its project. If those are two roots, a new store is made at one, and the other gets a link to it.
 
 use std::os::unix::fs::{MetadataExt, symlink};
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
 use onceward_core::{Error, Result, StoreFault};
+use rustix::fs::{Access, access};
 
 use crate::engine::{has_traces, real_path};
 
@@ -38,14 +39,15 @@ impl Search {
         if let Some(found) = self.existing()? {
             return Ok(found);
         }
-        let new = self.working.last().map_or(DEFAULT_STORE.into(), |root| root.join(DEFAULT_STORE));
-        let Some(other) = self.script.last().map(|root| root.join(DEFAULT_STORE)).filter(|it| create && *it != new)
-        else {
-            return Ok(new);
-        };
-        // The script's folder may be read-only. Or a process in another working folder may have made the link first.
-        match make_folder(&new).and_then(|()| make_folder(&other)).and_then(|()| symlink(&new, &other)) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(self.existing()?.unwrap_or(new)),
+        let mut roots: Vec<_> = self.working.last().into_iter().chain(self.script.last()).collect();
+        roots.dedup();
+        // A folder that is in no project may well be a temporary one.
+        roots.sort_by_key(|root| !(is_root(root) && access(*root, Access::WRITE_OK).is_ok()));
+        let mut places = roots.iter().map(|root| root.join(DEFAULT_STORE));
+        let new = places.next().unwrap_or(DEFAULT_STORE.into());
+        // The other root may be read-only. Or a process in another working folder may have made the link first.
+        match places.next().filter(|_| create).map(|other| link(&other, &new)) {
+            Some(Err(error)) if error.kind() == io::ErrorKind::AlreadyExists => Ok(self.existing()?.unwrap_or(new)),
             _ => Ok(new),
         }
     }
@@ -115,10 +117,23 @@ fn is_installed(folder: &Path) -> bool {
     folder.ancestors().any(is_library) || folder.ends_with("bin") && has_python(folder.with_file_name("lib"))
 }
 
+fn is_root(folder: &Path) -> bool {
+    ROOT_MARKERS.iter().any(|marker| folder.join(marker).exists())
+}
+
 /// `folder` and those above it, up to the root of its project. Outside a project it is only `folder`.
 fn up_to_root(folder: &Path) -> Vec<PathBuf> {
-    let is_root = |folder: &Path| ROOT_MARKERS.iter().any(|marker| folder.join(marker).exists());
     folder.ancestors().take(folder.ancestors().position(is_root).unwrap_or(0) + 1).map(Path::to_owned).collect()
+}
+
+/// Makes `place` a link to `store`. It is relative, so that a folder which holds both can be moved or copied.
+fn link(place: &Path, store: &Path) -> io::Result<()> {
+    make_folder(store)?;
+    make_folder(place)?;
+    let (from, to) = (real_path(place), real_path(store));
+    let shared = from.components().zip(to.components()).take_while(|(a, b)| a == b).count();
+    let up = from.components().skip(shared + 1).map(|_| Component::ParentDir);
+    symlink(up.chain(to.components().skip(shared)).collect::<PathBuf>(), place)
 }
 
 /// Makes the folder of a default store, which git is to ignore: the notary key will be in there.

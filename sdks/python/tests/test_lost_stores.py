@@ -103,6 +103,14 @@ class TestTheDefaultStore:
         stage.cli(*remedy(refund("scripts/pay.py", "home")))
         assert stage.notes("paid") == ["order"] and refund("scripts/pay.py", "home") == PAID
 
+    def test_a_project_that_was_first_run_from_a_temporary_folder_keeps_its_store(self, stage, run, refund, project):
+        assert refund("app/pay.py", "temporary") == PAID
+        assert len(run(sys.executable, "-m", "onceward", "ls", "--json", cwd="temporary")["runs"]) == 1
+        shutil.rmtree(stage.folder / "temporary")
+        project.rename(stage.folder / "moved")
+        assert refund("moved/pay.py", "moved") == PAID
+        assert (stage.notes("paid"), self.stores(stage)) == (["order"], ["moved"])
+
     def test_it_is_not_looked_for_above_the_root(self, stage, refund, project):
         ow.Runtime(stage.folder / ".onceward/ledger.db").close()
         assert refund("app/pay.py", "app") == refund("loose/pay.py", "loose") == PAID
