@@ -14,10 +14,10 @@ from ._context import in_agent
 from ._costs import Budget, written
 from ._errors import Invalid
 from ._modes import is_async
-from ._names import class_of, defining_class, descendants, qualified_name
+from ._names import class_of, defining_class, descendants, others_than, qualified_name
 from ._native import Store, Task
 from ._options import name_of, text
-from ._values import Hints
+from ._values import Default, Hints
 from ._values.classes import reached
 
 P = ParamSpec("P")
@@ -126,15 +126,22 @@ class Agent(Generic[P, T_co]):
         namesakes = {
             it._qualified for it in namesakes_of(self.name) if it._qualified and it._origin is not self._origin
         }
-        namesakes.discard(self._qualified or "")
         budget = written(self._budget) if self._budget else None
-        return Task(self.name, input, self._queue, budget, self._qualified, sorted(namesakes))
+        return Task(
+            self.name, input, self._queue, budget, self._qualified, others_than(self._qualified or "", namesakes)
+        )
 
     def _recorded(self, store: Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         if needs := self._parameters.needs():
             with contextlib.suppress(TypeError):
                 kwargs = kwargs | dict.fromkeys(needs - self._given(args, kwargs).keys())
-        return self._parameters.recorded(store, (*self._receiver, *args), kwargs)
+        recorded = self._parameters.recorded(store, (*self._receiver, *args), kwargs)
+        return {name: it for name, it in recorded.items() if not self._is_shared(store, name, it)}
+
+    def _is_shared(self, store: Store, name: str, argument: object) -> bool:
+        """A default that the program changes as it runs, such as a registry, is shared like a global variable."""
+        is_left_out = isinstance(argument, Default) and not argument.given and name in self._parameters.omitted
+        return is_left_out and self._parameters.first_seen(store, name) not in (None, argument)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> T_co:
         in_agent(self.name)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
-from ._defaults import IMMUTABLE, is_credential, is_same, left_out, presets_of
+from ._defaults import IMMUTABLE, is_global, is_same, left_out, presets_of
 from ._errors import Invalid
 from ._names import class_of, defining_class
 from ._native import Store, Value
@@ -53,7 +53,8 @@ class Parameters:
         self._stores_defaults = defaults == "stored"
         self.omitted = {name: it for name, it in omitted.items() if name not in self.ignored}
         """The defaults that go on record, and the arguments that a partial has fixed."""
-        self._credentials = {name for name, it in self.omitted.items() if is_credential(name, it)}
+        self._constants: dict[str, Default | None] = {}
+        self._first_seen: dict[str, Default | None] = {}
         self._scratch: dict[str, Default] = {}
 
         simple = all(it.kind is _Parameter.POSITIONAL_OR_KEYWORD for it in parameters)
@@ -106,21 +107,32 @@ class Parameters:
         return Default(more) if more and given.keys().isdisjoint(more) else more
 
     def _left_out(self, store: Store, name: str, value: object) -> Default | None:
-        is_secret = name in self._credentials
-        # A credential that had to come back would be stored whole.
-        if is_secret and self._stores_defaults:
-            return None
-        return self._scratch.get(name) or left_out(store, value, is_secret=is_secret)
+        if type(value) not in IMMUTABLE:
+            return self._scratch.get(name) or left_out(store, name, value, is_stored=self._stores_defaults)
+        if name not in self._constants:
+            self._constants[name] = left_out(store, name, value, is_stored=self._stores_defaults)
+        return self._constants[name]
+
+    def first_seen(self, store: Store, name: str) -> Default | None:
+        """The record of a default that is also a global variable, as it was when this process first needed it.
+
+        The program may change such a default as it runs, as it does a registry. An agent then shares it.
+        """
+        if name not in self._first_seen:
+            value = self.omitted[name]
+            self._first_seen[name] = self._left_out(store, name, value) if is_global(value) else None
+        return self._first_seen[name]
 
     def changed_defaults(self, store: Store, recorded: dict[str, Any]) -> list[str]:
         """The defaults, such as lists, that are no longer as `recorded` has them."""
         return [
             name
             for name, value in self.omitted.items()
-            if isinstance(mark := recorded.get(name), Default)
+            if type(value) not in IMMUTABLE
+            and isinstance(mark := recorded.get(name), Default)
             and isinstance(mark.value, Written)
             and name not in self._scratch
-            and left_out(store, value) != Default(mark.value)
+            and self._left_out(store, name, value) != Default(mark.value)
         ]
 
     def note_scratch(self, store: Store, recorded: dict[str, Any]) -> None:
@@ -204,7 +216,11 @@ def has_changed(store: Store, value: Any, before: Value) -> bool:
 
 
 def can_change(values: Iterable[object]) -> bool:
-    return not IMMUTABLE.issuperset(map(type, values))
+    return any(type(it) not in IMMUTABLE and not _is_written(it) for it in values)
+
+
+def _is_written(value: object) -> bool:
+    return type(value) is Default and type(value.value) is Written
 
 
 def changed_in_place(name: str) -> Invalid:

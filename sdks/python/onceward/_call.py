@@ -5,7 +5,6 @@ import contextlib
 import functools
 import inspect
 import logging
-import types
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
@@ -20,7 +19,7 @@ from ._ignored import IgnoredData
 from ._modes import Mode, is_async
 from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
 from ._options import millis
-from ._readers import named_by
+from ._readers import Variables
 from ._transactions import Writes
 from ._values import Hints, Misfit, decode, decode_error, encode, encode_error
 from ._values.errors import lend_tracebacks
@@ -31,6 +30,7 @@ _Action: TypeAlias = Op[Execute | Lookup | Outcome]
 
 _log = logging.getLogger("onceward")
 _NOTHING = contextlib.nullcontext()
+_QUOTED_CHARACTERS = 1000
 
 # The names of all steps and effects, by which a test harness notices a misspelt one.
 defined: set[str] = set()
@@ -54,6 +54,10 @@ class Definition:
     @functools.cached_property
     def returns(self) -> Hints:
         return Hints.of(self.function)
+
+    @functools.cached_property
+    def variables(self) -> Variables:
+        return Variables(self.function)
 
     def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Makes `wrapper` look like the function, and lets the definition be found from it."""
@@ -178,8 +182,11 @@ class Invocation:
         if writes and self.original is None and (why := await writes.objection(self.name, self.mode)):
             # An effect may have done other things too, so it is in doubt.
             return self.call.raised(encode_error(self.store, self._refuse(why)), False)
-        if ignored and (why := ignored.objection(self.name)):
-            self._refuse(why if key is None else f"{why}. The outcome of {self.name} is on record; the run can go on")
+        if ignored and (why := ignored.objection()):
+            self._refuse(why)
+            if self.original is None:
+                # If the result were recorded, the next replay would go on without the change, and nobody would know.
+                return self.call.unrecordable(f"{why}. {self._quote(result)}")
         if self._has_changed():
             if key is None:
                 return self.call.unrecordable(str(changed_in_place(self.name)))
@@ -194,6 +201,13 @@ class Invocation:
         except Invalid as error:
             return self.call.unrecordable(str(error))
 
+    def _quote(self, result: object) -> str:
+        """An effect's result, for the person who has to give it."""
+        try:
+            return f"It returned {encode(self.store, result, 'Its result').plain()[:_QUOTED_CHARACTERS]}"
+        except Invalid as error:
+            return str(error)
+
     def _given(self, *, with_defaults: bool) -> Given:
         parameters = self.definition.parameters
         bound = parameters.bind(self.args, self.kwargs)
@@ -207,12 +221,12 @@ class Invocation:
     def _watch(self) -> tuple[IgnoredData | None, Writes | None]:
         """Watches for what the function may change besides its result, and a replay would not."""
         function, data = self.definition.function, None
-        reachable = named_by(function) if self.definition.is_effect and type(function) is types.FunctionType else []
+        reachable = self.definition.variables.values() if self.definition.is_effect else []
         if self.definition.parameters.ignored:
             reachable += self._given(with_defaults=True).ignored.values()
             # The agent cannot read a default, so a function may keep a cache there.
             if can_change((ignored := self._given(with_defaults=False).ignored).values()):
-                data = IgnoredData(ignored, function, self.drive)
+                data = IgnoredData(self.name, ignored, function, self.drive)
         return data, Writes(reachable) if reachable or Writes.are_reported() else None
 
     def _refuse(self, why: str) -> Invalid:

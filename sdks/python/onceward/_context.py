@@ -66,6 +66,8 @@ class Drive:
     late_calls: int = 0
     # The agent, and those that it has spawned, which must not be mistaken for each other.
     met: dict[object, list[Any]] = field(default_factory=dict)
+    # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
+    tables: dict[str, dict[object, Any]] = field(default_factory=dict)
 
     def abort(self, error: BaseException) -> None:
         """Stops the run with an error for its caller, which the agent cannot catch."""

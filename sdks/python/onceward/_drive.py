@@ -113,7 +113,7 @@ class Launch:
             )
         given = agent._given(self.args, self.kwargs)
         try:
-            bound = restore(self.store, parameters, drive.driver.input(), given).as_recorded()
+            bound = restore(self.store, parameters, drive.driver.input(), given, is_agent=True).as_recorded()
         except Misfit as misfit:
             raise Misfit(f"the input of run {self.id} does not fit today's code: {misfit}") from None
         drive.agent, drive.given = agent._origin, Given.split(bound.arguments, parameters.ignored, parameters.keywords)

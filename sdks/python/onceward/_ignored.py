@@ -6,7 +6,7 @@ because ignored arguments must stay off the record. So it is refused.
 A client changes all the time, and that does no harm: nothing in the run depends on its pool, its cache or its counters.
 So these are watched, and nothing else is:
 
-- lists, dicts and sets;
+- lists, dicts and sets, unless the argument is named as a cache;
 - the public fields of a data object, which is one with no methods, or a dataclass or a model that holds only data;
 - of any other object of the program's own, the attributes that the agent reads, and the public ones that steps read.
 """
@@ -22,44 +22,63 @@ import re
 import types
 import uuid
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from ._context import Drive
+from ._fingerprints import Fingerprint
 from ._readers import has_calls, package_of, plain_function, readers
 from ._values.fields import is_record, secret_fields
-from ._values.insides import COLLECTIONS, attributes, is_library
+from ._values.insides import COLLECTIONS, attributes, is_library, members
 from ._values.secrets import is_secret_name
 
 _PLAIN = frozenset[type]([str, int, float, bool, bytes, type(None)])
 _TIMES = (dt.date, dt.time, dt.timedelta)
 _SCALARS: tuple[type, ...] = (*_PLAIN, *_TIMES, complex, decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath)
 _HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList, collections.ChainMap)
-_CLIENT_STATE = re.compile("cache|memo(?!r)|pool|expir", re.IGNORECASE)
+_CACHE = re.compile("cache|memo(?:iz|$)", re.IGNORECASE)
+_CLIENT_STATE = re.compile("pool|expir", re.IGNORECASE)
 _DEEPEST = 100
+# A collection with this many members is copied again only if it has changed.
+_SMALLEST_TABLE = 64
 
 # Stands for something that is not data, such as a connection or a lock.
 _LIVE = object()
 
+# Says which of an object's attributes are watched. There is none for an object that is not looked into.
+_Rule: TypeAlias = Callable[[str], bool] | None
+
+
+class _Table(NamedTuple):
+    copy: object
+    fingerprint: Fingerprint
+    watched: dict[int, tuple[object, _Rule]]
+
 
 class IgnoredData:
-    """The data in a call's ignored arguments, as it was before the call executed."""
+    """The data in the ignored arguments of the call `name`, as it was before the call executed."""
 
-    def __init__(self, ignored: Mapping[str, object], function: Callable[..., Any], drive: Drive) -> None:
-        self._ignored, self._dependencies = ignored, drive.given.ignored.values()
+    def __init__(self, name: str, ignored: Mapping[str, object], function: Callable[..., Any], drive: Drive) -> None:
+        self._name, self._dependencies = name, drive.given.ignored.values()
+        self._ignored = {name: it for name, it in ignored.items() if not _CACHE.search(name)}
         self._code = plain_function(drive.agent), plain_function(function)
         self._packages = set(map(package_of, self._code))
         receivers = [*self._dependencies, getattr(drive.agent, "__self__", None), *ignored.values()]
         self._classes = tuple(dict.fromkeys(filter(self._is_own, map(type, receivers))))
         # What is watched in each object is decided once, as the call may change what the decision rests on.
-        self._watched: dict[int, tuple[object, Callable[[str], bool] | None]] = {}
+        self._watched: dict[int, tuple[object, _Rule]] = {}
+        self._rules: dict[object, _Rule] = {}
+        self._is_in_a_table = self._has_executed = False
+        self._tables: dict[object, _Table] = drive.tables.get(name, {})
         self._before = self._copy_all()
+        drive.tables[name] = self._tables
 
-    def objection(self, name: str) -> str | None:
-        """Why the call `name`, which has executed, cannot be replayed."""
+    def objection(self) -> str | None:
+        """Why the call, which has executed, cannot be replayed."""
+        self._has_executed = True
         return (changed := self._changed()) and (
-            f"{changed}, which is under ignore=, changed while {name} ran, and would not change on a replay; return "
-            "the new value and have the agent store it. If another task changed it, pass a copy. If it is a client's "
-            "own state, start its name with an underscore and do not read it in the agent"
+            f"{changed}, which is under ignore=, changed while {self._name} ran, and would not change on a replay; "
+            "return the new value and have the agent store it. If another task or thread changed it, pass a copy. If "
+            'the run can do without the change, put "cache" in its name and do not read it in the agent'
         )
 
     def _changed(self) -> str | None:
@@ -75,6 +94,7 @@ class IgnoredData:
 
     def _copy_all(self) -> dict[str, object]:
         seen: dict[int, object] = {}
+        self._earlier_tables, self._tables = self._tables, {}
         copies = {name: self._copy(value, seen, 0) for name, value in self._ignored.items()}
         return {name: {} if it is _LIVE else it for name, it in copies.items()}
 
@@ -84,29 +104,57 @@ class IgnoredData:
         if issubclass(cls, _SCALARS):
             return value
         if cls is bytearray:
+            seen[id(value)] = value
             return bytes(value)
         if (id(value) in seen and not issubclass(cls, tuple | frozenset)) or depth > _DEEPEST:
             return _LIVE
         seen[id(value)] = value
-        if issubclass(cls, dict):
-            items = dict(dict.items(value))
-            return items if _PLAIN.issuperset(map(type, items.values())) else self._copy_items(items, seen, depth)
-        if issubclass(cls, set | frozenset):
-            return {it for it in list(value) if issubclass(type(it), (*_SCALARS, tuple))}
-        if issubclass(cls, COLLECTIONS):
-            members = list(value)
-            if _PLAIN.issuperset(map(type, members)):
-                return members
-            return list(self._copy_items(dict(enumerate(members)), seen, depth).values())
+        if issubclass(cls, (dict, *COLLECTIONS)):
+            is_table = cls.__module__ in ("builtins", "collections") and len(value) >= _SMALLEST_TABLE
+            if is_table and not self._is_in_a_table:
+                return self._copy_table(value)
+            return self._copy_collection(value, seen, depth)
+        if not (self._is_own(cls) or is_record(cls) or issubclass(cls, _HOLDERS)):
+            # What goes on in it must not spoil a table's fingerprint.
+            del seen[id(value)]
+            return _LIVE
+        held = attributes(value)
         if id(value) not in self._watched:
-            self._watched[id(value)] = value, self._watch(value)
+            self._watched[id(value)] = value, self._rule(value, held)
         if (is_watched := self._watched[id(value)][1]) is None:
             return _LIVE
         # An attribute that is None is left out, so that to put a connection in its place is no change.
-        held = {name: it for name, it in attributes(value).items() if it is not None and is_watched(name)}
+        held = {name: it for name, it in held.items() if it is not None and is_watched(name)}
         return self._copy_items(held, seen, depth) or _LIVE
 
+    def _copy_collection(self, value: Any, seen: dict[int, object], depth: int) -> object:
+        if issubclass(type(value), dict):
+            return self._copy_items(dict(dict.items(value)), seen, depth)
+        items = members(value)
+        if issubclass(type(value), set | frozenset):
+            return {it for it in items if issubclass(type(it), (*_SCALARS, tuple))}
+        if _PLAIN.issuperset(map(type, items)):
+            return items
+        return list(self._copy_items(dict(enumerate(items)), seen, depth).values())
+
+    def _copy_table(self, value: object) -> object:
+        key = id(value), *map(id, self._code), self._classes
+        table = self._earlier_tables.get(key)
+        if table is None or not table.fingerprint.still_fits():
+            if table is not None and self._has_executed:
+                self._watched |= table.watched
+            seen, self._is_in_a_table = {id(value): value}, True
+            copy = self._copy_collection(value, seen, 0)
+            self._is_in_a_table = False
+            table = _Table(
+                copy, Fingerprint(seen.values()), {it: self._watched[it] for it in self._watched.keys() & seen}
+            )
+        self._tables[key] = table
+        return table.copy
+
     def _copy_items(self, items: dict[Any, Any], seen: dict[int, object], depth: int) -> dict[Any, object]:
+        if _PLAIN.issuperset(map(type, items.values())):
+            return items
         copies = ((key, self._copy(it, seen, depth + 1)) for key, it in items.items())
         return {key: it for key, it in copies if it is not _LIVE}
 
@@ -115,12 +163,16 @@ class IgnoredData:
         is_code = issubclass(cls, type | types.ModuleType | types.FunctionType)
         return not is_code and (not is_library(cls.__module__) or package_of(cls) in self._packages - {"builtins"})
 
-    def _watch(self, value: object) -> Callable[[str], bool] | None:
-        """Which of an object's attributes are watched."""
+    def _rule(self, value: object, held: dict[str, Any]) -> _Rule:
+        """Objects of one class that hold the same sorts of thing share a rule, which is slow to work out."""
+        sort = type(value), *held, *map(type, held.values()), id(value) in map(id, self._dependencies)
+        if sort not in self._rules:
+            self._rules[sort] = self._new_rule(value, held)
+        return self._rules[sort]
+
+    def _new_rule(self, value: object, held: dict[str, Any]) -> _Rule:
         cls: type = type(value)
-        if not (self._is_own(cls) or is_record(cls) or issubclass(cls, _HOLDERS)):
-            return None
-        held, secret = attributes(value), secret_fields(cls)
+        secret = secret_fields(cls)
         # A row of SQLAlchemy's or Django's loads and drops its attributes as it likes. The database has its state.
         if "_sa_instance_state" in held or package_of(type(held.get("_state"))) == "django":
             return None
@@ -129,6 +181,7 @@ class IgnoredData:
         )
         is_data = self._is_data(value)
 
+        @functools.cache
         def is_watched(name: str) -> bool:
             if type(inspect.getattr_static(cls, name, None)) is functools.cached_property:
                 return False
@@ -137,7 +190,7 @@ class IgnoredData:
                 return False
             if name in by_agent.read:
                 return True
-            if name.startswith("_") or name in secret:
+            if name.startswith("_") or name in secret or _CACHE.search(name):
                 return False
             is_made_lazily = held.get(name) is None and name in by_calls.filled
             is_clients = is_made_lazily or _CLIENT_STATE.search(name) is not None or is_secret_name(name)

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import inspect
+import os
+import sys
 import types
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 from ._native import Policy
@@ -34,6 +36,17 @@ def qualified_name(function: Callable[..., Any], receiver: type | None = None) -
     # A process that `multiprocessing` spawns has the main script under another name.
     module = "__main__" if module == "__mp_main__" else module or ""
     return f"{module}:{name}".encode(errors="backslashreplace").decode()
+
+
+def others_than(qualified: str, names: Iterable[str]) -> list[str]:
+    """A script that is also imported defines each function twice, as `__main__:pay` and `app:pay`. Those are one."""
+    return sorted(it for it in set(names) if it != qualified and _source(it) != _source(qualified))
+
+
+def _source(qualified: str) -> tuple[str, str]:
+    module, _, name = qualified.partition(":")
+    file = getattr(sys.modules.get(module), "__dict__", {}).get("__file__")
+    return os.path.abspath(file) if isinstance(file, str) else module, name
 
 
 def class_of(receiver: object) -> type:
@@ -75,7 +88,7 @@ class Identity:
         plain, known, marked = self._policies.get(qualified, (None, 0, policy))
         if plain is not policy or known != len(self._all):
             defined = self._all.copy()
-            marked = policy.defined_as(qualified, sorted(defined - {qualified}))
+            marked = policy.defined_as(qualified, others_than(qualified, defined))
             self._policies[qualified] = policy, len(defined), marked
         return marked
 
@@ -90,7 +103,7 @@ def defined_by(policy: Policy, function: Callable[..., Any], name: str) -> Polic
     """`policy` for a map or a loop over `function`. Its namesakes are known only if it is a step or an effect."""
     qualified = qualified_name(function)
     namesakes = _defined.get(name, set()) if hasattr(function, "_definition") else set()
-    return policy.defined_as(qualified, sorted(namesakes - {qualified}))
+    return policy.defined_as(qualified, others_than(qualified, namesakes))
 
 
 def descendants(cls: type) -> Iterator[type]:

@@ -8,8 +8,9 @@ import contextlib
 import dis
 import functools
 import inspect
+import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -105,19 +106,72 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
             yield from _codes(constant)
 
 
+def _names(function: types.FunctionType) -> set[str]:
+    return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
 def named_by(function: types.FunctionType) -> list[Any]:
     """The global variables that `function` names, and the variables that it has captured."""
     scope = function.__globals__
-    named = [scope[name] for code in _codes(function.__code__) for name in code.co_names if name in scope]
+    named = [scope[name] for name in _names(function) if name in scope]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             named.append(cell.cell_contents)
     return named
 
 
+class Variables:
+    """The variables that a function names, with those that are named by the program's functions that it may call."""
+
+    def __init__(self, function: object) -> None:
+        self._cells: list[types.CellType] = []
+        self._named: dict[tuple[int, str], tuple[Mapping[str, Any], str]] = {}
+        seen, package, pending = set(), package_of(plain_function(function)), [function]
+        while pending:
+            function = plain_function(pending.pop())
+            if type(function) is types.FunctionType and function not in seen:
+                seen.add(function)
+                pending.append(vars(function).get("__wrapped__"))
+                if package_of(function) == package or not is_library(str(function.__module__)):
+                    pending += self._add(function, package)
+
+    def _add(self, function: types.FunctionType, package: str) -> list[Any]:
+        """Adds what `function` names, as in `conn`, `db.conn` and `Db.conn`, and gives the values."""
+        names, found = _names(function), named_by(function)
+        self._cells += function.__closure__ or ()
+        scopes: dict[int, Mapping[str, Any]] = {id(function.__globals__): function.__globals__}
+        # It may import a module for itself, or be a method.
+        owner = function.__globals__.get(function.__qualname__.partition(".")[0])
+        holders: list[Any] = [*found, *map(sys.modules.get, names), owner]
+        while holders:
+            holder = holders.pop()
+            parts: list[tuple[Any, object]]
+            if issubclass(type(holder), types.ModuleType):
+                parts = [(holder, vars(holder).get("__name__"))]
+            else:
+                cls: type = holder if issubclass(type(holder), type) else type(holder)
+                parts = [(base, base.__module__) for base in cls.__mro__]
+            for part, module in parts:
+                if id(part) not in scopes and (str(module).partition(".")[0] == package or not is_library(str(module))):
+                    scopes[id(part)] = vars(part)
+                    found += (values := [vars(part)[name] for name in names if name in vars(part)])
+                    holders += values
+        for key, scope in scopes.items():
+            self._named |= {(key, name): (scope, name) for name in names if name in scope}
+        return found
+
+    def values(self) -> list[Any]:
+        """What they hold now."""
+        values = [scope.get(name) for scope, name in self._named.values()]
+        for cell in self._cells:
+            with contextlib.suppress(ValueError):
+                values.append(cell.cell_contents)
+        return values
+
+
 def _reached(function: types.FunctionType, classes: Iterable[type]) -> list[Any]:
     named = named_by(function)
-    names = {name for code in _codes(function.__code__) for name in code.co_names}
+    names = _names(function)
     holders = [*classes, *(it for it in named if issubclass(type(it), type | types.ModuleType))]
     return named + [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
 

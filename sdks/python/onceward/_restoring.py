@@ -10,7 +10,7 @@ from ._arguments import Parameters
 from ._defaults import is_same
 from ._errors import Invalid
 from ._native import Store, Value
-from ._values import Hints, Misfit, decode, encode
+from ._values import Default, Hints, Misfit, Written, decode, encode
 
 _Parameter = inspect.Parameter
 _VARIADIC = (_Parameter.VAR_POSITIONAL, _Parameter.VAR_KEYWORD)
@@ -45,7 +45,9 @@ class Restored:
         return inspect.BoundArguments(signature, cast(Any, named))
 
 
-def restore(store: Store, parameters: Parameters, record: Value, given: dict[str, Any]) -> Restored:
+def restore(
+    store: Store, parameters: Parameters, record: Value, given: dict[str, Any], *, is_agent: bool = False
+) -> Restored:
     """The reverse of `Parameters.recorded`. Ignored arguments come from `given`, or are their defaults or `None`.
 
     Raises `Misfit` if the function could not be called as it was.
@@ -72,7 +74,11 @@ def restore(store: Store, parameters: Parameters, record: Value, given: dict[str
         if is_default and name in parameters.omitted:
             # Today's default itself, if it is as recorded, since the function may look for it with `is`.
             today = parameters.omitted[name]
-            value = restored.defaults[name] = today if _writes_as(store, today, tagged["v"]) else read(name, tagged)
+            is_todays = _writes_as(store, today, tagged["v"])
+            # So too if it is a global variable that only the running program has changed.
+            if is_agent and not tagged.get("given"):
+                is_todays |= parameters.first_seen(store, name) == Default(Written(tagged["v"]))
+            value = restored.defaults[name] = today if is_todays else read(name, tagged)
             if not is_declared and not is_same(store, value, today):
                 raise Misfit(f"the partial {parameters.name} had another {name}; give each partial a name= of its own")
         elif is_default and was_a_key:

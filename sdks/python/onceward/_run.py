@@ -11,7 +11,7 @@ from ._call import unwrap
 from ._context import InAgent, current
 from ._costs import Budget, written
 from ._drive import answer_of_run
-from ._errors import Invalid
+from ._errors import Invalid, Stopped
 from ._feeds import Chunk
 from ._findings import Happened, NotHappened
 from ._modes import AWAITING, BLOCKING, Mode, complete
@@ -49,7 +49,10 @@ def _moment(at: int | datetime | None) -> Moment | None:
 
 def _refuse_in_agent(method: str, remedy: str) -> None:
     if isinstance(where := current.get(), InAgent) and not where.drive.is_over:
-        raise Invalid(f"{method} was called in an agent's own code, where each replay would do it again; {remedy}")
+        why = f"{method} was called in an agent's own code, where each replay would do it again; {remedy}"
+        # An agent that caught the error would go on as if it had been done.
+        where.drive.abort(Invalid(why))
+        raise Stopped
 
 
 class _Handle:

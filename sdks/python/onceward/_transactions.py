@@ -11,10 +11,12 @@ import asyncio
 import contextlib
 import contextvars
 import functools
+import gc
 import re
 import sys
 import time
 import types
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -30,6 +32,7 @@ _WRITE = re.compile(
     r"(?:insert|update|delete|merge|replace|truncate|copy|call|with\b.*\b(?:insert\s+into|delete\s+from|set))\b",
     re.IGNORECASE | re.DOTALL,
 )
+_SAVEPOINT = re.compile(r"\s*(rollback\s+to\s+)?savepoint\s+(\S+)", re.IGNORECASE)
 # How deep in the program's own objects a connection is looked for, and in how large a collection.
 _DEEPEST, _LARGEST = 3, 32
 # How long another thread or task that shares a connection gets to commit, before its write is taken for this call's.
@@ -41,8 +44,26 @@ _POSTGRES_WRITES = """
     select case when txid_current_if_assigned() is null then '' else concat(txid_current_if_assigned(), ' ',
         (select sum(n_tup_ins + n_tup_upd + n_tup_del) from pg_stat_xact_user_tables)) end"""
 
-# The SQLAlchemy transactions in which the current call has written.
-_written: contextvars.ContextVar[set[Any] | None] = contextvars.ContextVar("onceward.written", default=None)
+# What the current call has done in each SQLAlchemy transaction. One that nobody holds can never be committed.
+_written = contextvars.ContextVar["weakref.WeakKeyDictionary[Any, _Statements] | None"](
+    "onceward.written", default=None
+)
+
+
+class _Statements:
+    """Whether a call has written in one transaction. What it rolled back to a savepoint does not count."""
+
+    def __init__(self) -> None:
+        self.has_written = False
+        self._savepoints: dict[str, bool] = {}
+
+    def note(self, statement: str) -> None:
+        if (savepoint := _SAVEPOINT.match(statement)) is None:
+            self.has_written = self.has_written or _WRITE.match(statement) is not None
+        elif savepoint[1]:
+            self.has_written = self._savepoints.get(savepoint[2], False)
+        else:
+            self._savepoints[savepoint[2]] = self.has_written
 
 
 class Writes(contextlib.ExitStack):
@@ -64,10 +85,12 @@ class Writes(contextlib.ExitStack):
         self._checks += filter(None, map(_check_of, _near(self._values, _DEEPEST)))
         if hasattr(sys.modules.get("sqlalchemy"), "Engine"):
             _listen_to_sqlalchemy()
-            written: set[Any] = set()
+            written = weakref.WeakKeyDictionary[Any, _Statements]()
             self.callback(_written.set, _written.get())
             _written.set(written)
-            self._checks.append(("SQLAlchemy", lambda: any(it.is_active for it in list(written))))
+            self._checks.append(
+                ("SQLAlchemy", lambda: any(key.is_active and it.has_written for key, it in list(written.items())))
+            )
         if hasattr(sys.modules.get("django.db"), "connections") and sys.modules["django.conf"].settings.configured:
             for connection in filter(_is_atomic, sys.modules["django.db"].connections.all(initialized_only=True)):
                 self._watch_django(connection)
@@ -78,6 +101,9 @@ class Writes(contextlib.ExitStack):
         for pause in _COMMIT_PAUSES:
             if (library := self._uncommitted()) is None:
                 return None
+            if pause == _COMMIT_PAUSES[1]:
+                # The call may have dropped a connection of its own.
+                gc.collect()
             if mode.ordered:
                 await asyncio.sleep(pause)
             else:
@@ -98,15 +124,14 @@ class Writes(contextlib.ExitStack):
         return None
 
     def _watch_django(self, connection: Any) -> None:
-        writes: list[str] = []
+        statements = _Statements()
 
         def note(execute: Any, sql: Any, *rest: Any) -> Any:
-            if _WRITE.match(str(sql)):
-                writes.append(sql)
+            statements.note(str(sql))
             return execute(sql, *rest)
 
         self.enter_context(connection.execute_wrapper(note))
-        self._checks.append(("Django", lambda: bool(writes) and _is_atomic(connection)))
+        self._checks.append(("Django", lambda: statements.has_written and _is_atomic(connection)))
 
 
 def _is_atomic(connection: Any) -> bool:
@@ -117,11 +142,11 @@ def _is_atomic(connection: Any) -> bool:
 @functools.cache
 def _listen_to_sqlalchemy() -> None:
     def note(connection: Any, _cursor: object, statement: str, *_: object) -> None:
-        if (written := _written.get()) is not None and _WRITE.match(statement):
+        if (written := _written.get()) is not None and (_WRITE.match(statement) or _SAVEPOINT.match(statement)):
             transaction = connection.get_transaction()
             # In autocommit there is a transaction in name only.
             if transaction is not None and not getattr(connection, "_is_autocommit_isolation", bool)():
-                written.add(transaction)
+                written.setdefault(transaction, _Statements()).note(statement)
 
     sqlalchemy = sys.modules["sqlalchemy"]
     sqlalchemy.event.listen(sqlalchemy.Engine, "after_cursor_execute", note)
@@ -158,7 +183,7 @@ def _check_of(value: Any) -> tuple[str, _Check] | None:
     if _is(value, "sqlite3", "Connection") or _is(value, "aiosqlite", "Connection"):
         return "sqlite3", _sqlite(value)
     if _is(value, "psycopg", "BaseConnection") or _is(value, "psycopg2.extensions", "connection"):
-        return "psycopg", _postgres(value)
+        return ("psycopg", _postgres(value)) if _is_postgres(value) else None
     return None
 
 
@@ -190,7 +215,7 @@ def _sqlite_is_writing(connection: Any) -> bool:
         with contextlib.suppress(sqlite3.Error):
             cursor = connection.cursor()
             cursor.row_factory = None
-            files = [file for _, _, file in cursor.execute("pragma database_list")]
+            files = [file for _, name, file in cursor.execute("pragma database_list") if name != "temp"]
             if len(files) == 1 and files[0]:
                 with contextlib.closing(sqlite3.connect(files[0], timeout=0)) as other:
                     other.execute("begin immediate")
@@ -198,15 +223,20 @@ def _sqlite_is_writing(connection: Any) -> bool:
     return True
 
 
+def _is_postgres(connection: Any) -> bool:
+    """A server that only speaks PostgreSQL's protocol would refuse the query, which would spoil the transaction."""
+    with contextlib.suppress(Exception):
+        return connection.info.server_version >= 100_000 and not connection.info.parameter_status("crdb_version")
+    return False
+
+
 def _postgres(connection: Any) -> _Check:
     def writes() -> object:
         status = None if connection.closed else connection.info.transaction_status
         if status != _POSTGRES_IN_TRANSACTION:
             return "failed" if status == _POSTGRES_IN_ERROR else ""
-        # In a savepoint, as a server that only speaks PostgreSQL's protocol may refuse the query.
-        _ask_postgres(connection, "savepoint onceward")
+        # One statement, and no savepoint to roll back to, as other threads may be writing on this connection.
         written = _ask_postgres(connection, _POSTGRES_WRITES)
-        _ask_postgres(connection, "rollback to savepoint onceward; release savepoint onceward")
         return object() if written is None else written
 
     before = writes()

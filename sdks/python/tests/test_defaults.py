@@ -3,7 +3,7 @@
 import asyncio
 import functools
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import date
 from typing import NamedTuple
 
@@ -153,6 +153,50 @@ def test_a_credential_that_is_a_default_stays_off_the_record(rt, stage, monkeypa
     assert "general" in str(approve(rt, agent).detail)
     assert rt.run("r", agent) == 22
     assert b"made-up" not in payloads(stage)
+
+
+def test_a_credential_inside_a_default_stays_off_the_record_and_the_rest_is_shown(rt, stage, monkeypatch):
+    monkeypatch.setenv("CHAT_TOKEN", "made-up-a")
+
+    @dataclass
+    class Settings:
+        cents: int = 5000
+        stripe_key: str = "sk_made-up-7f3a9c"
+        password: str = field(default="made-up-b", repr=False)
+
+    settings, headers = Settings(), {"X-Api-Key": "made-up-c", "X-Chat": "Bot made-up-a", "Accept": "text/csv"}
+
+    @ow.effect(approval=True)
+    def pay(
+        settings=settings, headers=headers, auth=("me", "made-up-d"), to="https://hooks.example/made-up", token="USDC"
+    ):
+        return len(settings.password)
+
+    @ow.agent
+    def agent(settings=settings, database="postgresql://shop:made-up-e@db/orders"):
+        return pay() == len(settings.password)
+
+    card = str(approve(rt, agent).detail)
+    assert "5000" in card and "text/csv" in card and "USDC" in card
+    assert rt.run("r", agent) is True
+    assert b"made-up" not in payloads(stage)
+
+
+EVERYONE = []
+
+
+def test_a_default_that_an_agents_runs_share_stays_the_same_object_and_off_the_record(rt, stage):
+    @ow.agent
+    def agent(name, seen=EVERYONE):
+        seen.append(name.upper())
+        ow.ask("go on", answer=bool)
+        return seen is EVERYONE
+
+    for id, name in (("a", "ada"), ("b", "bob")):
+        (question,) = waits_of(rt, id, agent, name)
+        rt.get(id).answer(question.id, True)
+    assert [rt.run("a", agent, "ada"), rt.run("b", agent, "bob")] == [True, True]
+    assert b"ADA" not in payloads(stage)
 
 
 class TestAgents:

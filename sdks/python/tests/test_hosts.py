@@ -1,6 +1,7 @@
 """Processes that are not plain: forks, event loops that get blocked, gevent, and tasks that runs share."""
 
 import asyncio
+import contextlib
 import contextvars
 import signal
 import sys
@@ -272,6 +273,14 @@ def test_an_agent_cannot_steer_a_run_in_a_way_that_each_replay_would_repeat(rt):
     ):
         with pytest.raises(ow.Invalid, match="each replay would do it again"):
             rt.run(f"r{number}", ow.agent(name="a")(steer))
+
+    @ow.agent
+    def forgiving():
+        with contextlib.suppress(Exception):
+            other.signal("news")
+
+    with pytest.raises(ow.Invalid, match="each replay would do it again"):
+        rt.run("caught", forgiving)
     rt.run("keyed", ow.agent(name="a")(lambda: other.signal("news", key="once")))
     rt.run("effect", ow.agent(name="a")(lambda: ow.effect(name="tell")(lambda: other.signal("news"))()))
     assert len(other.snapshot().unread_signals) == 2

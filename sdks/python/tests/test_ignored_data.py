@@ -3,6 +3,7 @@
 import asyncio
 import functools
 import threading
+import time
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from unittest import mock
@@ -13,7 +14,7 @@ import pytest
 import requests
 
 import onceward as ow
-from stage import Fuse, interrupted, kinds
+from stage import Fuse, interrupted, waits_of
 
 
 @dataclass
@@ -115,13 +116,16 @@ def test_an_effect_that_changes_ignored_data_stops_the_run_and_is_not_made_again
     def pay(receipts):
         paid.append(1)
         receipts.append("paid")
+        return "receipt-7"
 
     agent = ow.agent(name="a")(lambda: pay([]))
-    with pytest.raises(ow.Invalid, match=r"receipts.*is on record"):
+    with pytest.raises(ow.Invalid, match=r"receipts, which is under ignore="):
         rt.run("r", agent)
-    assert "effect.completed" in kinds(rt)
-    rt.run("r", agent)
-    assert paid == [1]
+    # A supervisor that starts the same program again must not get past it.
+    (doubt,) = waits_of(rt, "r", agent)
+    assert "receipt-7" in str(doubt.detail)
+    rt.get("r").settle(doubt.id, ow.Happened("receipt-7"))
+    assert (rt.run("r", agent), paid) == ("receipt-7", [1])
 
 
 class Api:
@@ -227,3 +231,64 @@ def test_the_agents_tasks_may_store_results_in_self_while_other_steps_run(rt):
         return survey.answers, survey.count
 
     assert rt.run("r", agent) == ({0: 0, 1: 10}, 2)
+
+
+@dataclass
+class Kept:
+    lock: object = field(default_factory=threading.Lock)
+    page_cache: dict[str, str] = field(default_factory=dict)
+
+
+def test_a_call_may_fill_what_is_named_as_a_cache(rt):
+    @ow.step(ignore=["cache", "kept"])
+    def fetch(path, cache, kept):
+        return cache.setdefault(path, "a") + kept.page_cache.setdefault(path, "b")
+
+    assert rt.run("r", ow.agent(name="a")(lambda: fetch("/", {}, Kept()))) == "ab"
+
+
+@dataclass(slots=True)
+class Slotted:
+    count: int = 0
+
+
+TABLE_CHANGES = {
+    "field": lambda it: it["0"][0].add(1),
+    "slot": lambda it: setattr(it["9"][1], "count", 1),
+    "list in a model": lambda it: it["5"][2].lines.append("a"),
+    "bytes": lambda it: it["5"][3].append(1),
+    "key": lambda it: it.update(last=it.pop("99")),
+    "moved item": lambda it: it["1"].append(it["2"].pop(0)),
+}
+
+
+@pytest.mark.parametrize("kind", TABLE_CHANGES)
+def test_a_change_deep_in_a_large_table_is_noticed_after_calls_that_only_read_it(rt, kind):
+    work, done = ow.step(name="work", ignore=["table", "use"])(lambda table, use: use(table)), []
+
+    @ow.agent
+    def agent():
+        table = {str(n): [Tally(), Slotted(), Notes(), bytearray()] for n in range(100)}
+        done.append(work(table, len))
+        table["50"].append(1)
+        done.append(work(table, len))
+        work(table, TABLE_CHANGES[kind])
+
+    with pytest.raises(ow.Invalid, match="table, which is under ignore="):
+        rt.run("r", agent)
+    assert done == [100, 100]
+
+
+def test_a_large_table_is_not_copied_again_for_each_call(rt):
+    table, seconds = [Notes(lines=[str(n)]) for n in range(5000)], []
+    read = ow.step(name="read", ignore="table")(lambda table, n: table[n].lines)
+
+    @ow.agent
+    def agent():
+        for n in range(4):
+            began = time.thread_time()
+            read(table, n)
+            seconds.append(time.thread_time() - began)
+
+    rt.run("r", agent)
+    assert min(seconds) < seconds[0] / 4

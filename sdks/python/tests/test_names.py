@@ -1,6 +1,7 @@
 """A name is not an identity: namesakes, methods, and definitions that are made again."""
 
 import importlib
+import subprocess
 import sys
 import textwrap
 from dataclasses import dataclass
@@ -384,3 +385,27 @@ def test_only_our_own_steps_are_free(rt):
     agent = version(lambda: [ow.now(), ow.uuid(), ow.random(), ow.run_id(), ow.emit(1), sly(1), sly(2)])
     assert [wait.kind for wait in waits_of(rt, "r", agent.options(budget=ow.Budget(calls=1)))] == ["budget"]
     assert made == [1]
+
+
+def test_a_script_that_is_also_imported_has_one_of_each_function(tmp_path):
+    source = """
+        import onceward as ow
+
+        @ow.effect(once=lambda order: order)
+        def pay(order):
+            print("paying")
+            return "paid"
+
+        @ow.agent
+        def support():
+            return pay("1042")
+
+        if __name__ == "__main__":
+            import app
+
+            rt = ow.Runtime("ledger.db")
+            print(rt.run("a", support), rt.run("b", app.support), rt.run("a", app.support))
+    """
+    (tmp_path / "app.py").write_text(textwrap.dedent(source))
+    ran = subprocess.run([sys.executable, "app.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert ran.stdout == "paying\npaid paid paid\n", ran.stderr

@@ -3,6 +3,7 @@
 import contextlib
 import sqlite3
 import threading
+import types
 
 import psycopg
 import psycopg2
@@ -161,6 +162,74 @@ def test_a_connection_that_the_effect_has_captured_is_noticed_too(rt, database):
     with pytest.raises(ow.Invalid, match=REFUSAL):
         work = lambda db: ow.effect(name="record")(lambda: bool(database.execute(db, INSERT)))()  # noqa: E731
         rt.run("r", support(database, work, []))
+
+
+def test_a_connection_that_an_effect_reaches_through_a_helper_and_a_module_is_noticed(rt, shop):
+    module = types.ModuleType("shop_db")
+
+    def save():
+        module.connection.execute(INSERT)
+
+    def work(db):
+        module.connection = db
+        ow.effect(name="record")(lambda: save())()
+
+    with pytest.raises(ow.Invalid, match=REFUSAL):
+        rt.run("r", support(Database(lambda: sqlite3.connect(shop), by_cursor), work, []))
+
+
+@pytest.mark.parametrize("keeps_one", [False, True])
+def test_a_write_that_was_rolled_back_to_a_savepoint_does_not_count(rt, engine, keeps_one):
+    @ow.step(ignore="db")
+    def record(db):
+        if keeps_one:
+            db.execute(text(INSERT))
+        with contextlib.suppress(ValueError), db.begin_nested():
+            db.execute(text(INSERT))
+            raise ValueError
+
+    with pytest.raises(ow.Invalid, match=REFUSAL) if keeps_one else contextlib.nullcontext():
+        approved(rt, support(Database(lambda: Session(engine), None), record, []))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_step_may_write_to_a_temporary_table_or_to_a_database_that_it_throws_away(rt, shop):
+    @ow.step(ignore="db")
+    def count(db):
+        db.execute("create temp table picked(id)")
+        db.execute("insert into picked values (1)")
+        scratch = create_engine("sqlite://").connect()
+        for statement in ("create table refunds(id)", INSERT):
+            scratch.execute(text(statement))
+        return scratch.scalar(text(SELECT))
+
+    with contextlib.closing(sqlite3.connect(shop)) as db:
+        assert rt.run("r", ow.agent(name="a")(lambda: count(db))) == 1
+
+
+@pytest.mark.parametrize("database", ["psycopg", "psycopg2"], indirect=True)
+def test_looking_at_a_connection_loses_none_of_another_threads_writes(rt, database):
+    written, stop = [], threading.Event()
+    read = ow.step(name="read", ignore="db")(lambda db, number: number)
+
+    def write(db):
+        while not stop.is_set():
+            written.append(database.execute(db, INSERT).rowcount)
+            if len(written) % 5 == 0:
+                db.commit()
+            stop.wait(0.0003)
+        db.commit()
+
+    with database.connect() as db:
+        (writer := threading.Thread(target=write, args=[db])).start()
+        try:
+            # The other thread's writes may be taken for the step's.
+            with contextlib.suppress(ow.Invalid):
+                rt.run("r", ow.agent(name="a")(lambda: [read(db, number) for number in range(15)]))
+        finally:
+            stop.set()
+            writer.join()
+    assert database.rows() == len(written) > 0
 
 
 def test_a_connection_in_autocommit_has_nothing_to_roll_back(rt, engine):

@@ -1,6 +1,7 @@
 """An error is the same on a replay as at first, is still of use to its handler, and puts no secret on record."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import subprocess
@@ -383,3 +384,51 @@ def test_the_reason_why_a_worker_holds_a_run_does_not_show_a_dependency(rt):
     agent = ow.agent(name="a", ignore="token")(lambda token: sys.exit(f"bad {token}"))
     held = beside_a_worker(rt, lambda: only_wait(rt.start("r", agent), "held"), agent, dependencies={"token": TOKEN})
     assert "bad ***" in held.detail["reason"]
+
+
+class Refused(Exception):
+    def __init__(self, code, body):
+        super().__init__(code)
+        self.code, self.body = code, body
+
+
+def test_an_error_is_not_rewritten_for_sharing_words_with_ignored_data(rt):
+    body = {"error": "user_not_found", "sku": "SKU-10001", "hint": "gpt-4o-mini is overloaded; give 'amount'"}
+    charge = ow.step(name="charge", ignore=["options", "history", "prompt"])(
+        lambda options, history, prompt: fail(Refused("already_paid", body))
+    )
+    options = {"mark_as": "paid", "log": "error", "retry_on": ["overloaded"], "SKU-10001": 0, "model": "gpt-4o-mini"}
+    for error in caught(rt, lambda: charge(options, [{"role": "user"}], "Decide on the amount that we owe")):
+        assert (error.code, error.body) == ("already_paid", body)
+
+
+@pytest.mark.parametrize("use", [lambda it: it == "a", lambda it: it in {"a"}, ow.effect(name="refund")(lambda it: 1)])
+@pytest.mark.parametrize("place", ["attribute", "response"])
+def test_an_agent_may_show_a_masked_part_of_an_error_and_cannot_act_on_it(rt, use, place):
+    shown = []
+
+    @ow.step(ignore="memory")
+    def charge(memory):
+        body = {"code": "duplicate", "charge": memory["last"]}
+        raise Refused("no", body if place == "attribute" else httpx.Response(409, json=body))
+
+    @ow.agent
+    def agent():
+        try:
+            charge({"last": "ch_3Nx81Kq7"})
+        except Refused as error:
+            body = error.body if place == "attribute" else error.body.json()
+            shown.append(f"{body['code']} {body['charge']}")
+            with contextlib.suppress(Exception):
+                use(body["charge"])
+
+    with pytest.raises(ow.Invalid, match="was masked"):
+        rt.run("r", agent)
+    assert shown == ["duplicate ***"]
+
+
+@pytest.mark.parametrize("given", [["-p", TOKEN], {"pw": "madeupword"}, {"deep": [{"any": TOKEN}]}])
+def test_a_secret_inside_ignored_data_is_masked(rt, given):
+    step = ow.step(name="use", ignore="options")(lambda options: fail(OSError(f"cannot use {options}")))
+    caught(rt, lambda: step(given))
+    assert "cannot use" in (record := stored(rt)) and "made" not in record

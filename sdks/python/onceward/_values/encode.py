@@ -19,6 +19,8 @@ from .._native import SAFE_INTEGER, Store, Value
 from .classes import is_textual, reference
 from .fields import NO_DEFAULT, Field, fields_of, is_model, is_named_tuple, is_record
 from .members import name_of_member
+from .secrets import is_secret_name
+from .unkept import Masked
 
 _dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 
@@ -176,12 +178,18 @@ def _record(value: Any, room: int) -> dict[str, Any]:
         if unset := [name for name in names if name not in value.__pydantic_fields_set__]:
             tag["unset"] = unset
     if private:
-        tag["private"] = _mapping({name: _secret(it) for name, it in private.items()}, room, ".{}")
+        marked = {name: it if _is_an_amount(name, it) else _secret(it) for name, it in private.items()}
+        tag["private"] = _mapping(marked, room, ".{}")
     marked = fields | {name: _secret(fields[name]) for name, it in names.items() if it.is_secret and name in fields}
     if getattr(cls, "__pydantic_root_model__", False):
         return tag | {"v": _tag(marked["root"], _inside(room))}
     content = _mapping(marked, room, ".{}")
     return tag | _defaulted(cls, fields, tag.get("unset", ()), room) | {"v": content}
+
+
+def _is_an_amount(name: str, value: object) -> bool:
+    """An approver must see a total that `__post_init__` works out. Text that it makes may have a secret field in it."""
+    return type(value) in (int, float, bool, Decimal) and not name.startswith("_") and not is_secret_name(name)
 
 
 def _secret(value: object) -> object:
@@ -252,5 +260,6 @@ _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     dt.timedelta: _duration,
     Default: lambda it, room: {"$": "default", **({"given": True} if it.given else {}), "v": _tag(it.value, room)},
     Secret: lambda it, room: {"$": "secret", "v": _tag(it.value, room)},
+    Masked: lambda it, _: it.check(),
     Written: lambda it, _: it.tagged,
 }

@@ -21,7 +21,7 @@ from .classes import Hints, Misfit, reference
 from .decode import decode
 from .encode import encode
 from .secrets import MASK, Secrets
-from .unkept import Unkept, kind_of
+from .unkept import Unkept, guard_masks, kind_of
 
 _Parts = dict[str, Any]
 
@@ -267,10 +267,10 @@ class _Reader:
             problems = [self._problem(problem) for problem in parts["validation"]["problems"]]
             error = _validation_error(cls, parts["validation"]["title"], problems)
         else:
-            args = list(parts["args"])
+            args = guard_masks(list(parts["args"]))
             for position, other in parts.get("other_args", ()):
                 args[position] = self._other(other, f"{cls.__name__}.args[{position}]")
-            attributes = {"args": tuple(args)} | parts.get("attributes", {})
+            attributes = {"args": tuple(args)} | guard_masks(parts.get("attributes", {}))
             attributes |= self._others(parts.get("others", {}), cls.__name__)
             group = [self._error(member, family) for member in parts.get("group", ())]
             error = _filled(cls, parts, attributes, group)

@@ -6,6 +6,7 @@ Of a request only the method and the URL are, without its query. Its headers and
 
 import base64
 import contextlib
+import functools
 import importlib
 import io
 import json
@@ -16,7 +17,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from .secrets import MASK, Secrets, is_secret_name
-from .unkept import Unkept
+from .unkept import Unkept, guard_masks
 
 _Parts = dict[str, Any]
 
@@ -164,9 +165,15 @@ def read(parts: _Parts, where: str) -> Any:
         response = client.Response(
             parts["status"], headers=headers, content=body, request=request, extensions=extensions
         )
+    if body is not None and f'"{MASK}"'.encode() in body:
+        vars(response)["json"] = functools.partial(_json, body)
     response._content = _no_body(where) if body is None else body
     vars(response)["_cookies" if parts["client"] != "requests" else "cookies"] = Unkept(f"{where}.cookies", "secret")
     return response
+
+
+def _json(body: bytes, **options: Any) -> Any:
+    return guard_masks(json.loads(body, **options))
 
 
 def _read_request(client: Any, parts: _Parts, where: str) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 from .._context import Given
 from .classes import is_textual
 from .fields import is_record, secret_fields
-from .insides import COLLECTIONS, attributes, is_library
+from .insides import COLLECTIONS, attributes, is_library, members
 
 MASK = "***"
 
@@ -27,15 +27,20 @@ _SHORTEST = 4
 _SHORTEST_INSIDE_A_WORD = 8
 # How far into a library's object its credentials are looked for. Beyond that lies the rest of the process.
 _LIBRARY_DEPTH = 5
+# Of a larger table than this only the two ends are searched, and no more parts than this in all.
+_LARGEST_TABLE, _MOST_PARTS = 256, 10_000
 # In more text than this, only whole words are looked up.
 _SEARCHED_CHARACTERS = 1_000_000
 
 _SECRET_NAME = re.compile(
-    r"key(?![a-z])|token(?!s|iz)|secret|passw|passphrase|credential|auth(?![eo])|authoriz|cookie|signature|webhook|dsn",
+    r"key(?![a-z])|token(?!s|iz)|secret|passw|passphrase|credential|auth(?![eo])|authoriz|cookie|signature|webhook|dsn"
+    r"|(?<![a-z])(?:pass|pw|(?-i:pwd)|pin|cvv|cvc)(?![a-z])",
     re.IGNORECASE,
 )
 # Text such as "card_declined" or "Not found". An agent may branch on it, and no key looks like it.
 _PLAIN_WORDS = re.compile(r"(?:[A-Z]?[a-z]+|[A-Z]+)(?:[ _.,]+(?:[A-Z]?[a-z]+|[A-Z]+))*\.?")
+# Text such as "SKU-10001" or "gpt-4o-mini", of which the same is true.
+_LABEL = re.compile(r"[A-Za-z]{1,12}(?:[-_./](?:[A-Za-z]{1,12}|\d{1,8}|[A-Za-z\d]{1,3})){1,5}")
 _WORD = re.compile(r"[\w+@%~-]{6,}")
 # What is in quotes, unless it is a key.
 _QUOTED = re.compile(r"""(['"])([^'"\n]{4,})\1(?!:)""")
@@ -45,6 +50,12 @@ _OPAQUE = (type, types.ModuleType, types.FunctionType, types.MethodType, BaseExc
 def is_secret_name(name: object) -> bool:
     """Whether an attribute, a header or a URL's parameter is called what credentials are called."""
     return isinstance(name, str | bytes) and _SECRET_NAME.search(os.fsdecode(name)) is not None
+
+
+def looks_random(text: str) -> bool:
+    """Whether `text` could be a key, and is not words, a label or the address of a service."""
+    is_label = len(text) < 40 and _LABEL.fullmatch(text) is not None
+    return len(text) >= _SHORTEST_INSIDE_A_WORD and not (_is_plain(text) or is_label or _is_bare_url(text))
 
 
 class Secrets:
@@ -61,8 +72,9 @@ class Secrets:
             for value in call.recorded.values():
                 for text, is_secret in _texts(value, "marked"):
                     (self._texts if is_secret else self._public).add(text)
-        for value in self._ignored:
-            self._texts.update(text for text, is_secret in _texts(value, "all") if is_secret)
+        for name, value in (it for call in given for it in call.ignored.items()):
+            rule = "all" if _as_text(value) is not None else _by_name(name, "odd", value)
+            self._texts.update(text for text, is_secret in _texts(value, rule) if is_secret)
         # What is also a plain argument is on record anyway.
         self._texts -= self._public
 
@@ -96,18 +108,22 @@ class Secrets:
             if len(secret) >= _SHORTEST_INSIDE_A_WORD:
                 text = text.replace(secret, MASK)
             elif secret in text:
-                text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", MASK, text)
+                text = re.sub(rf"(?<!\w){re.escape(secret)}(?!\w)", MASK, text)
         return _QUOTED.sub(self._hide_quoted, _WORD.sub(self._hide_word, text))
 
     def _hide_word(self, word: re.Match[str]) -> str:
         return MASK if not _is_plain(word[0]) and self._is_part(word[0]) else word[0]
 
     def _hide_quoted(self, quoted: re.Match[str]) -> str:
-        if not self._is_part(quoted[2]):
+        # Prose has most words in it somewhere, such as the key that a `KeyError` quotes.
+        if not self._is_part(quoted[2]) or (_is_plain(quoted[2]) and self._is_only_in_prose(quoted[2])):
             return quoted[0]
         # The error that quotes it in its message is likely to have it in an attribute as well.
         self._quoted.add(quoted[2])
         return quoted[1] + MASK + quoted[1]
+
+    def _is_only_in_prose(self, word: str) -> bool:
+        return all(it.count(" ") > 3 and not _QUOTED.search(it) for it in self._texts if word in it)
 
     def _is_part(self, text: str) -> bool:
         _, joined, words = self._indexed()
@@ -179,8 +195,8 @@ def _spellings(text: str) -> set[str]:
 def _texts(root: object, rule: str) -> Iterator[tuple[str, bool]]:
     """Each text in `root`, and whether it is secret by `rule`.
 
-    `all` takes everything. `marked` takes only fields that are marked as secret. Inside an ignored object, such as a
-    client, the rule becomes `odd`, which leaves out plain words; and inside a library's it becomes `named`, which takes
+    `all` takes everything. `marked` takes only fields that are marked as secret. `odd` is for what is inside an
+    ignored collection or object, and takes what looks random; and inside a library's it becomes `named`, which takes
     only what is named like a credential.
     """
     pending: deque[tuple[Any, str, int]] = deque([(root, rule, 0)])
@@ -190,8 +206,9 @@ def _texts(root: object, rule: str) -> Iterator[tuple[str, bool]]:
         value, rule, depth = pending.popleft()
         cls = type(value)
         if (text := _as_text(value)) is not None:
-            is_odd = rule == "odd" and len(text) >= _SHORTEST_INSIDE_A_WORD and not _is_plain(text)
-            yield text, rule == "all" or (is_odd and not _is_bare_url(text))
+            yield text, rule == "all" or (rule == "odd" and looks_random(text))
+        elif rule == "odd" and len(seen) > _MOST_PARTS:
+            continue
         elif (id(value), rule) not in seen and depth <= _LIBRARY_DEPTH and not _is_opaque(cls):
             seen[id(value), rule] = value
             pending += _parts(value, rule, depth)
@@ -218,21 +235,27 @@ def _is_bare_url(text: str) -> bool:
     return re.fullmatch(r"\w+://[\w.:-]+(/[a-z\d.]{0,12})*", text) is not None
 
 
+def _by_name(name: object, rule: str, part: object) -> str:
+    if rule == "marked" or not is_secret_name(name):
+        return rule
+    return "all" if _as_text(part) is not None or issubclass(type(part), (dict, *COLLECTIONS)) else rule
+
+
+def _ends(items: list[Any], rule: str) -> list[Any]:
+    half = _LARGEST_TABLE // 2
+    return items[:half] + items[-half:] if rule == "odd" and len(items) > _LARGEST_TABLE else items
+
+
 def _parts(value: Any, rule: str, depth: int) -> list[tuple[Any, str, int]]:
     cls, deeper = type(value), depth + (rule == "named")
-
-    def by_name(name: object, rule: str, part: object) -> str:
-        is_text = _as_text(part) is not None or issubclass(type(part), (dict, *COLLECTIONS))
-        return "all" if rule != "marked" and is_text and is_secret_name(name) else rule
-
     if issubclass(cls, dict) or (cls.__module__ == "os" and issubclass(cls, Mapping)):
         # An environment is full of text that errors have by chance, such as the user's name.
         rule = rule if issubclass(cls, dict) else "named"
-        items = list(value.items())
+        items = _ends(list(dict.items(value) if issubclass(cls, dict) else value.items()), rule)
         keys = [(key, "odd" if rule == "all" else rule, deeper) for key, _ in items]
-        return keys + [(it, by_name(key, rule, it), deeper) for key, it in items]
+        return keys + [(it, _by_name(key, rule, it), deeper) for key, it in items]
     if issubclass(cls, COLLECTIONS):
-        items = list(value)
+        items = _ends(members(value), rule)
         # A header is often a tuple of its name and its value.
         if issubclass(cls, tuple) and len(items) in (2, 3) and rule != "marked" and is_secret_name(items[0]):
             return [(items[-1], "all", deeper)]
@@ -244,5 +267,5 @@ def _parts(value: Any, rule: str, depth: int) -> list[tuple[Any, str, int]]:
         rule = "named" if is_foreign or rule == "named" else "odd"
     marked = secret_fields(cls)
     return [
-        (it, "all" if name in marked else by_name(name, rule, it), deeper) for name, it in attributes(value).items()
+        (it, "all" if name in marked else _by_name(name, rule, it), deeper) for name, it in attributes(value).items()
     ]

@@ -1,9 +1,10 @@
-"""What stands in for a part of an error that could not be recorded, such as a connection."""
+"""What stands in for a part of an error that was not recorded, such as a connection or a secret."""
 
 from typing import Any, NoReturn
 
 from .._context import InAgent, current
 from .._errors import Invalid, Stopped
+from .secrets import MASK
 
 
 class Unkept:
@@ -45,6 +46,47 @@ class Unkept:
     __len__ = __iter__ = __contains__ = __getitem__ = __call__ = __enter__ = _refuse
     # `isinstance` asks for this.
     __class__ = property(_refuse)
+
+
+class Masked(str):
+    """The `***` in place of a whole text. An agent may show it. To compare it, or to pass it on, stops the run."""
+
+    __slots__ = ()
+
+    def check(self) -> str:
+        if isinstance(where := current.get(), InAgent) and not where.drive.is_over:
+            where.drive.abort(
+                Invalid(
+                    "the agent used a part of an error that was masked, as it may be a secret; catch the error inside "
+                    "its step or effect, and return the facts that you need"
+                )
+            )
+            raise Stopped
+        return str.__str__(self)
+
+    def __eq__(self, other: object) -> bool:
+        return self.check() == other
+
+    def __ne__(self, other: object) -> bool:
+        return self.check() != other
+
+    def __hash__(self) -> int:
+        return hash(self.check())
+
+    def __contains__(self, part: Any) -> bool:
+        return part in self.check()
+
+    def startswith(self, *args: Any) -> bool:
+        return self.check().startswith(*args)
+
+
+def guard_masks(data: Any) -> Any:
+    """`data`, with a `Masked` for each text in it that has been masked whole."""
+    if type(data) is dict:
+        return {key: guard_masks(it) for key, it in data.items()}
+    if type(data) in (list, tuple):
+        return type(data)(map(guard_masks, data))
+    return Masked(data) if type(data) is str and data == MASK else data
 
 
 def kind_of(value: object) -> str:
