@@ -2,7 +2,7 @@
 
 import { recognised, shared } from "./copies.js";
 import { type Budget, budgetText } from "./costs.js";
-import { markDefaults, unknownDefault } from "./defaults.js";
+import { markInput, unknownDefault } from "./defaults.js";
 import { Invalid } from "./errors.js";
 import { markAdded } from "./fields.js";
 import { classes, distinct, type ErrorClass, type ErrorClasses } from "./lineage.js";
@@ -90,13 +90,13 @@ export function checked(given: AnyAgent): AnyAgent {
 export function task(store: Store, agent: AnyAgent, input: unknown): Task {
   const { queue, budget } = checked(agent).settings;
   roster.noteStore(agent, store);
-  const encoded = store.encode(markDefaults(agent.body, [markAdded(input)]).args[0], `the input of ${agent.name}`);
+  const encoded = store.encode(markInput(agent.body, markAdded(input)).args[0], `the input of ${agent.name}`);
   return { agent: agent.name, input: encoded, queue, budget: budget && budgetText(budget) };
 }
 
 /** Why a run of `agent` could do something else once a worker takes it than what is being asked for now. */
 export function riskOfQueueing(store: Store, agent: AnyAgent, input: unknown, isChild = false): string | undefined {
-  const { unknown } = markDefaults(agent.body, [input]);
+  const { unknown } = markInput(agent.body, input);
   return (
     roster.clash(store, agent, isChild) ?? (unknown && unknownDefault(agent.name, unknown, "while the run is queued"))
   );

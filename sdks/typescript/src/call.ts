@@ -11,7 +11,7 @@ import { setTimeout } from "node:timers/promises";
 import type { Drive, InAgent } from "./context.js";
 import { Stopped, TooLate } from "./errors.js";
 import { decodeError, type ErrorClass } from "./failures.js";
-import { checkOwner, REMEDY, type Subject } from "./limiters.js";
+import { ownerCheck, REMEDY, type Subject } from "./limiters.js";
 import type { Call, Outcome } from "./native.js";
 import { afterTick } from "./tick.js";
 import { catchUnhandled } from "./unhandled.js";
@@ -24,7 +24,7 @@ export function unlessStopped(error: unknown): Promise<never> {
 
 /**
  * Makes a call. If the agent gives it up, `work` is cut off from the driver, unless it `isEffect`. A call with a
- * `subject` is refused if that shows it to be another run's.
+ * `subject` is refused if that shows it to be another run's, unless it is on record.
  */
 export function perform<T>(
   here: InAgent,
@@ -36,8 +36,11 @@ export function perform<T>(
   const { drive, cancellation } = here;
   catchUnhandled();
   if (cancellation?.given) return unlessStopped(cancellation.given.reason);
-  const checking = subject && checkOwner(here, subject, isEffect);
-  if (checking) return checking.then(() => perform(here, open, work, isEffect));
+  const check = subject && ownerCheck(here, subject, isEffect);
+  const checked = async (call: Call): Promise<T> => {
+    if (!(await call.hasOutcome())) await check?.();
+    return work(call);
+  };
   let call: Call;
   try {
     call = open();
@@ -66,7 +69,7 @@ export function perform<T>(
       deliver();
     };
     drive.openCalls++;
-    const closing: Promise<void> = work(call).then(
+    const closing: Promise<void> = (check ? checked : work)(call).then(
       (value) => end(() => (drive.seen.given(value), resolve(value))),
       (error: unknown) => end(() => fail(error)),
     );

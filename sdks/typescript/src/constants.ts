@@ -25,15 +25,13 @@ const BINARY: Record<string, (a: any, b: any) => unknown> = {
 };
 /* eslint-enable */
 
-/**
- * Classes whose instances are data. Any other is a client or the like, which could not be recorded if it were passed.
- */
+/** Classes whose instances are data, even if they are made with no arguments. */
 const DATA = ["Date", "Map", "Set", "URL", "Uint8Array", "Array", "Object"];
 
-/** Whether the expression is sure to give something that is not data, such as `() => {}` or `new Client()`. */
+/** Whether the expression holds nothing to show an approver, as `() => {}` or `new Client()`, unlike `new Money(5)`. */
 export function isNotData(node: AnyNode): boolean {
-  if (node.type === "NewExpression") return node.callee.type !== "Identifier" || !DATA.includes(node.callee.name);
-  return /^(Function|ArrowFunction|Class)Expression$/.test(node.type) || "regex" in node;
+  if (node.type !== "NewExpression") return /^(Function|ArrowFunction|Class)Expression$/.test(node.type);
+  return node.arguments.length === 0 && (node.callee.type !== "Identifier" || !DATA.includes(node.callee.name));
 }
 
 function unknowable(): never {

@@ -57,6 +57,8 @@ export class Drive {
   /** Of the calls that are open, the effects. Each promise resolves when its effect has been closed. */
   readonly openEffects = new Set<Promise<void>>();
   openCalls = 0;
+  /** How many of those are held back because they may be another run's. */
+  heldCalls = 0;
   /** How many calls have been refused because they came after the end. */
   lateCalls = 0;
   fatal: Error | undefined;
@@ -171,7 +173,16 @@ export function scope<T>(name: string, body: () => T): T {
   callable("a scope's body", body);
   if (context.getStore() instanceof InCall) return body();
   const here = inAgent("scope");
-  return context.run({ ...here, place: here.place.scope(text("a scope's name", name)) }, body);
+  return context.run({ ...here, place: scopeIn(here.place, text("a scope's name", name)) }, body);
+}
+
+const scopes = shared("scopes", () => new WeakMap<Place, Map<string, Place>>());
+
+/** Two blocks with one name get the same object, by which the calls in them are checked for namesakes. */
+function scopeIn(place: Place, name: string): Place {
+  const known = scopes.get(place) ?? new Map<string, Place>();
+  if (!known.has(name)) scopes.set(place, known.set(name, place.scope(name)));
+  return known.get(name)!;
 }
 
 /**

@@ -8,6 +8,7 @@
 
 import type { AssignmentPattern, ObjectPattern, Pattern } from "acorn";
 import { evaluate, isNotData } from "./constants.js";
+import { isCredential } from "./secrets.js";
 import { signatureOf } from "./syntax.js";
 import { Defaulted, isPlainObject } from "./values.js";
 
@@ -25,19 +26,15 @@ export function markDefaults(body: object, args: unknown[], ignore: readonly num
   return { args: filling.items(parameters, args), unknown: filling.unknown && signature.text(filling.unknown) };
 }
 
+/** The same for an agent's input. Any further parameter of an agent is a dependency, which no caller can pass. */
+export function markInput(body: object, input: unknown): Filled {
+  const dependencies = [...signatureOf(body).parameters.keys()].slice(1);
+  return markDefaults(body, [input], dependencies);
+}
+
 /** `args` as `body` will see them, for the functions that decide about the call, such as an approval's rule. */
 export function withDefaults<A extends unknown[]>(body: object, args: A): A {
   return new Filling((value) => value).items(signatureOf(body).parameters, args) as A;
-}
-
-/**
- * The same for `rule`, which makes a `once` key. It gets only the defaults that it asks for by name. A key that is made
- * of all the arguments, as by `JSON.stringify`, would otherwise change with each new parameter, and so pay again.
- */
-export function withNamedDefaults<A extends unknown[]>(body: object, args: A, rule: object): A {
-  const named = signatureOf(rule).parameters.filter((it) => it?.type !== "RestElement").length;
-  const parameters = signatureOf(body).parameters.slice(0, Math.max(named, args.length));
-  return new Filling((value) => value, true).items(parameters, args) as A;
 }
 
 /** Why a call cannot be made with the default `unknown`. `danger` says when a deploy could change it. */
@@ -56,11 +53,7 @@ class Filling {
   unknown: AssignmentPattern | undefined;
   readonly #earlier = new Map<string, unknown>();
 
-  constructor(
-    readonly wrap: (value: unknown) => unknown,
-    /** Whether the fields that it adds are left out of `Object.keys`. */
-    readonly hidesFields = false,
-  ) {}
+  constructor(readonly wrap: (value: unknown) => unknown) {}
 
   items(patterns: readonly (Pattern | null)[], given: unknown[]): unknown[] {
     let filled = given;
@@ -75,14 +68,15 @@ class Filling {
     return filled;
   }
 
-  #fill(pattern: Pattern, given: unknown): unknown {
+  /** `field` is the name of the field that `pattern` takes, which a minifier leaves alone. */
+  #fill(pattern: Pattern, given: unknown, field?: string): unknown {
     if (given instanceof Defaulted) return new Defaulted(this.#fill(pattern, given.value));
     switch (pattern.type) {
       case "Identifier":
         this.#earlier.set(pattern.name, given);
         return given;
       case "AssignmentPattern":
-        return given === undefined ? this.#default(pattern) : this.#fill(pattern.left, given);
+        return given === undefined ? this.#default(pattern, field) : this.#fill(pattern.left, given);
       case "ObjectPattern":
         return isPlainObject(given) ? this.#fields(pattern, given) : given;
       case "ArrayPattern":
@@ -99,24 +93,25 @@ class Filling {
       const { key, computed } = it;
       const name = key.type === "Literal" ? String(key.value) : key.type === "Identifier" && !computed && key.name;
       if (name === false) continue;
-      const field = this.#fill(it.value, given[name]);
+      const field = this.#fill(it.value, given[name], name);
       if (Object.is(field, given[name])) continue;
       if (filled === given) filled = { ...given };
-      const enumerable = !this.hidesFields || given[name] !== undefined;
-      Object.defineProperty(filled, name, { value: field, enumerable, writable: true, configurable: true });
+      Object.defineProperty(filled, name, { value: field, enumerable: true, writable: true, configurable: true });
     }
     return filled;
   }
 
-  #default(pattern: AssignmentPattern): unknown {
+  #default(pattern: AssignmentPattern, field: string | undefined): unknown {
     if (isNotData(pattern.right)) return undefined;
+    const isSecret = isCredential(field ?? (pattern.left.type === "Identifier" ? pattern.left.name : ""));
     let value;
     try {
       value = evaluate(pattern.right, this.#earlier);
     } catch {
-      this.unknown ??= pattern;
+      if (!isSecret) this.unknown ??= pattern;
       return undefined;
     }
+    if (isSecret && typeof value === "string") return undefined;
     value = this.#fill(pattern.left, value);
     return value === undefined ? undefined : this.wrap(value);
   }

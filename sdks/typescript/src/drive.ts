@@ -5,7 +5,7 @@ import { context, Drive, type Host } from "./context.js";
 import { undoAll } from "./effect.js";
 import { Stopped } from "./errors.js";
 import { encodeError } from "./failures.js";
-import { amongRuns } from "./limiters.js";
+import { noteDrive } from "./limiters.js";
 import { type Driver, native, type Outcome } from "./native.js";
 import { afterTick } from "./tick.js";
 import { catchUnhandled } from "./unhandled.js";
@@ -64,7 +64,9 @@ async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefi
     await undoAll(drive);
     const input = read(drive.driver.input()) as never;
     drive.seen.given(input);
-    const result = await amongRuns(drive, () => context.run({ drive, place: new native.Place() }, agent.body, input));
+    const noteReturn = noteDrive(drive);
+    const result = await context.run({ drive, place: new native.Place() }, agent.body, input);
+    noteReturn();
     const outcome = { result: drive.store.encode(result, `the result of ${agent.name}`) };
     return (await hearStragglers(drive)) ? { outcome } : undefined;
   } catch (error) {

@@ -3,7 +3,7 @@
 import { perform } from "./call.js";
 import { context, type Drive, inAgent } from "./context.js";
 import { shared } from "./copies.js";
-import { withDefaults, withNamedDefaults } from "./defaults.js";
+import { withDefaults } from "./defaults.js";
 import { Invalid } from "./errors.js";
 import { type Body, CALL_OPTIONS, type CallOptions, Definition, type Finding, type Result } from "./invocation.js";
 import { type Origin, originOfCaller } from "./namesakes.js";
@@ -92,7 +92,8 @@ export function effect<F extends Body>(
   }
   const guarded = async function (this: unknown, ...args: Parameters<F>): Promise<Result<F>> {
     const here = inAgent(name);
-    const key = once && text(`the once key of ${name}`, once.apply(this, withNamedDefaults(body, args, once)));
+    // It gets no defaults: a key that changed with one, or with a new parameter, would pay again.
+    const key = once && text(`the once key of ${name}`, once.apply(this, args));
     if (key === "") throw new Invalid(`the once key of ${name} is empty`);
     const asks = typeof approval === "function" ? approval.apply(this, withDefaults(body, args)) : approval;
     if (typeof asks !== "boolean") refuse(`the approval of ${name}`, "true or false", asks);

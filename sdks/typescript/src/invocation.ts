@@ -7,13 +7,14 @@ import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
 import { Invalid, Retry, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
 import { markAdded } from "./fields.js";
-import { watch } from "./ignored.js";
+import { dataOfThis, watch } from "./ignored.js";
 import { classes, distinct, type ErrorClass, type ErrorClasses, isErrorClass, Unidentified } from "./lineage.js";
 import { hasRival, tick } from "./namesakes.js";
 import { type Call, type Declared, native, type Next, type Op, type Outcome, type Terms } from "./native.js";
 import { callable, count, millis, only, refuse, text } from "./options.js";
 import { type Schema, validate } from "./schema.js";
 import { signatureOf } from "./syntax.js";
+import { comesTrue } from "./tick.js";
 import { holdsOpenTransaction } from "./transactions.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
@@ -148,10 +149,11 @@ export function changedInPlace(name: string): string {
   return `an argument changed while ${name} ran, which would not happen on a replay; work on a copy of it`;
 }
 
-function changedUnderIgnore(name: string): string {
+function changedUnderIgnore(name: string, usesThis: boolean): string {
+  const where = usesThis ? "in `this` or in an ignored argument" : "in an ignored argument";
   return (
-    `data in an ignored argument changed while ${name} ran, which would not happen on a replay; return the change as ` +
-    `its result or, if the agent never reads that data, let ${name} reach it by closure`
+    `data ${where} changed while ${name} ran, which would not happen on a replay; return ` +
+    `the change as its result or, if the agent never reads that data, let ${name} reach it by closure`
   );
 }
 
@@ -196,6 +198,9 @@ export function answerOrDiverge(
 
 /** Longer timers fire at once. */
 const LONGEST_TIMER = 2 ** 31 - 1;
+
+/** How long an open transaction is waited for, as it may be that of another effect on the same connection. */
+const TRANSACTION_MS = 2000;
 
 class Invocation<A extends unknown[]> {
   readonly encoded: string;
@@ -242,8 +247,12 @@ class Invocation<A extends unknown[]> {
     const [{ drive }, { name, errors, guards }] = [this.here, this.definition];
     const fault = this.#fault();
     if (fault) await refuseUnlessRecorded(drive, call, fault);
-    // The agent gets this error, so that its own code rolls the transaction back.
-    if (this.#isInTransaction() && !(await call.hasOutcome())) throw new Invalid(inTransaction(name));
+    if (this.#isInTransaction() && !(await call.hasOutcome()) && !(await this.#transactionEnds())) {
+      // The run stops first, so that the agent can do nothing with the error but roll the transaction back.
+      const refused = new Invalid(inTransaction(name));
+      drive.abort(refused);
+      throw refused;
+    }
     let next = await call.start();
     while (!next.outcome) next = await (next.lookup ? this.#lookUp(call, next.lookup) : this.#execute(call, next.key));
     const result = answerOrDiverge(call, next.outcome, errors, drive, this.#original);
@@ -269,6 +278,10 @@ class Invocation<A extends unknown[]> {
 
   #isInTransaction(): boolean {
     return this.definition.isEffect && holdsOpenTransaction([...this.#ignored, this.#owner]);
+  }
+
+  #transactionEnds(): Promise<boolean> {
+    return comesTrue(() => !this.#isInTransaction(), TRANSACTION_MS);
   }
 
   /** Calls `body` inside `where`. Unless it `mustEnd`, it is left behind when its signal aborts. */
@@ -311,7 +324,7 @@ class Invocation<A extends unknown[]> {
       drive.abort(refused);
       return call.retry(encodeError(drive.store, refused), 0);
     }
-    const hasIgnoredChanged = watch(this.#ignored);
+    const hasIgnoredChanged = watch(() => [...this.#ignored, ...dataOfThis(this.#owner, body)]);
     try {
       const where = new InCall(drive, name, key, call);
       result = await this.#attempt(where, () => body.apply(this.receiver, this.args), key !== undefined);
@@ -320,14 +333,20 @@ class Invocation<A extends unknown[]> {
     }
     // A step that was cut short has not failed. The next drive executes it again.
     if (threw && key === undefined && drive.ending.given) throw new Stopped();
-    const change = this.#hasChanged() ? changedInPlace(name) : hasIgnoredChanged() && changedUnderIgnore(name);
+    const hasChanged = this.#hasChanged();
+    const change = hasChanged ? changedInPlace(name) : hasIgnoredChanged() && changedUnderIgnore(name, !!this.#owner);
     if (change) {
-      if (key === undefined) return call.unrecordable(change);
+      if (key === undefined && hasChanged) return call.unrecordable(change);
+      if (key === undefined) {
+        // Something else may have made the change, so this is no failure of the step for its agent to catch.
+        drive.abort(new Invalid(change));
+        throw new Stopped();
+      }
       // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
       drive.abort(new Invalid(`${change}. Its outcome is on record; mend the code, and the run can go on`));
     }
     // It has begun a transaction and left it open, so whether it happens is not yet known.
-    if (!threw && this.#isInTransaction()) {
+    if (!threw && this.#isInTransaction() && !(await this.#transactionEnds())) {
       return call.raised(encodeError(drive.store, new Invalid(inTransaction(name))), false);
     }
     if (this.#original instanceof Unpriced && key === undefined) return call.unrecordable(this.#original.message);

@@ -1,22 +1,20 @@
 /**
- * Noticing a call that a shared limiter has started in the wrong context.
+ * Noticing a call that Bottleneck or fastq has started in the wrong context.
  *
- * Most queues start the next job from the one that ends, so the new job inherits that one's async context. If run B's
- * payment starts in run A's context, it goes on A's record, and B's replay pays again. `bind` prevents that. A closure
- * does not say whose it is, so a job that is not bound can be judged only by these signs:
+ * They start the next job from the one that ends, so the new job inherits that one's async context. If run B's payment
+ * starts in run A's context, it goes on A's record, and B's replay pays again. `bind` prevents that.
  *
- * - The stack shows that a queue started it, or that the current run's agent is not awaiting it.
- * - Its arguments hold something that another run was given, and nothing that only the current run has met.
- * - It is an effect in an item of a map, or it asks for an effect's key, and there is another item or effect that it
- *   could belong to.
+ * A closure does not say whose it is. So a job that is not bound is refused only if its arguments hold something that
+ * another run was given, and that run then stands still while the job is held back. The refusal goes to whoever awaits
+ * the job. No run is stopped on suspicion.
  */
 
 import type { Drive, InAgent } from "./context.js";
 import { shared } from "./copies.js";
 import { Invalid } from "./errors.js";
-import { frames, isOurs, scriptOf } from "./frames.js";
+import { frames, scriptOf } from "./frames.js";
 import { partsOf, type Seen } from "./seen.js";
-import { afterTick } from "./tick.js";
+import { comesTrue } from "./tick.js";
 
 /** A call, as far as it can show whose it is. */
 export interface Subject {
@@ -28,8 +26,9 @@ export const REMEDY = "tie the job to its run when you queue it, as in limiter.s
 
 /** The packages that are known to start a job in another's context. */
 const QUEUE = /[\\/]node_modules[\\/](bottleneck|fastq)[\\/]/;
-/** Begins the name of the function that awaits a run's agent. */
-const AGENT_OF = "agent of run ";
+
+/** How long a job is held back, to see whether the run that it seems to belong to goes on without it. */
+const HELD_MS = 2000;
 
 /** A run that may have jobs in a queue. */
 interface Owner {
@@ -41,31 +40,25 @@ interface Owner {
   hasStrayed: boolean;
 }
 
-/** A run that parks or fails leaves its jobs in the queue, and would make them again. So many are remembered. */
-const MOST_STOPPED = 50;
+/** A run that fails for one stray job leaves its others in the queue. So many such runs are remembered. */
+const MOST_STRAYED = 50;
 
-const { driven, stopped, agents } = shared("owners of jobs", () => ({
-  driven: new Set<Owner>(),
-  stopped: [] as Owner[],
-  /** The drives whose data all comes through `Seen`. A graph's does not. */
-  agents: new WeakSet<Drive>(),
+const { driven, strayed } = shared("owners of jobs", () => ({
+  /** Only agents are here. A graph's data does not all come through `Seen`. */
+  driven: new Map<Drive, Owner>(),
+  strayed: [] as Owner[],
 }));
 
-/** Calls a run's agent, in such a way that its calls and those of other runs can be told apart. */
-export async function amongRuns<T>(drive: Drive, body: () => T): Promise<Awaited<T>> {
+/** Notes that an agent is being driven, until that ends. Returns what to call if the agent returns. */
+export function noteDrive(drive: Drive): () => void {
   const owner: Owner = { run: drive.driver.run, seen: drive.seen, drive, hasStrayed: false };
-  let hasReturned = false;
-  driven.add(owner);
-  agents.add(drive);
+  driven.set(drive, owner);
   drive.ending.listen(() => {
-    driven.delete(owner);
+    driven.delete(drive);
     owner.drive = undefined;
-    if ((!hasReturned || owner.hasStrayed) && stopped.push(owner) > MOST_STOPPED) stopped.shift();
+    if (owner.hasStrayed && strayed.push(owner) > MOST_STRAYED) strayed.shift();
   });
-  const name = AGENT_OF + owner.run;
-  const result = await { [name]: async (): Promise<Awaited<T>> => await body() }[name]!();
-  hasReturned = true;
-  return result;
+  return () => void (owner.hasStrayed = false);
 }
 
 /** The package whose queue is calling the current code, unless something in between has restored the job's context. */
@@ -78,32 +71,40 @@ function callingQueue(): string | undefined {
   return undefined;
 }
 
-/** Returns nothing if the call may be made at once. Otherwise the promise rejects, unless it may be made after all. */
-export function checkOwner(here: InAgent, { name, args }: Subject, isEffect: boolean): Promise<void> | undefined {
-  const queue = isEffect && here.isItem && !here.isTied && callingQueue();
-  if (queue) {
-    const risk = "which may have put it on another item's record, so it was not made";
-    return Promise.reject(new Invalid(`${name} was started inside a map by ${queue}, ${risk}; ${REMEDY}`));
-  }
-  const owners = here.isTied ? [] : likelierOwners(here.drive, args, isEffect);
-  if (owners.length > 0 && callingQueue()) return Promise.reject(mixUp(here.drive, name, owners));
-  if (isEffect && owners.some(mayBeQueued)) return unlessAwaitedHere(here.drive, name, owners);
-  here.drive.seen.used(args);
-  return undefined;
+/** Returns nothing if the call may be made at once. Otherwise it returns a check, which rejects if it may not be. */
+export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): (() => Promise<void>) | undefined {
+  const [{ drive, isTied }, { name, args }] = [here, subject];
+  const isItemsEffect = isEffect && here.isItem;
+  const owners = isTied ? [] : likelierOwners(drive, args);
+  const queue = !isTied && (isItemsEffect || owners.length > 0) && callingQueue();
+  if (!queue) return void drive.seen.used(args);
+  return async () => {
+    if (isItemsEffect) {
+      const risk = "which may have put it on another item's record, so it was not made";
+      throw new Invalid(`${name} was started inside a map by ${queue}, ${risk}; ${REMEDY}`);
+    }
+    const owner = await waitingOwner(drive, owners);
+    if (!owner) return drive.seen.used(args);
+    owner.hasStrayed = true;
+    throw new Invalid(
+      `${name} has the data of run ${owner.run}, but ${queue} started it in the context of run ` +
+        `${drive.driver.run}, so it was not made; ${REMEDY}`,
+    );
+  };
 }
 
 /** Refuses to give an effect's key to a job that may be another effect's. The target would drop one of the two. */
 export function checkKeyOwner(drive: Drive): void {
   let effects = drive.openEffects.size;
-  for (const other of driven) if (other.drive !== drive) effects += other.drive?.openEffects.size ?? 0;
+  for (const other of driven.keys()) if (other !== drive) effects += other.openEffects.size;
   const queue = effects > 1 && callingQueue();
   if (queue) throw new Invalid(`effectKey() was called in a job of ${queue}, which may be another effect's; ${REMEDY}`);
 }
 
 /** The runs whose data fits `args` better than that of the run in whose context they are passed. */
-function likelierOwners(drive: Drive, args: readonly unknown[], isEffect: boolean): Owner[] {
+function likelierOwners(drive: Drive, args: readonly unknown[]): Owner[] {
   const { seen } = drive;
-  if (!seen.isComplete || !agents.has(drive)) return [];
+  if (!seen.isComplete || !driven.has(drive)) return [];
   const { marks } = partsOf(args);
   const foreign = marks.filter((it) => !seen.has(it));
   if (foreign.length === 0) return [];
@@ -112,36 +113,14 @@ function likelierOwners(drive: Drive, args: readonly unknown[], isEffect: boolea
     foreign.some((it) => other.seen.wasGiven(it)) &&
     own.every((it) => other.seen.has(it)) &&
     other.run !== drive.driver.run;
-  return [...driven, ...(isEffect ? stopped : [])].filter(fits);
+  return [...driven.values(), ...strayed].filter(fits);
 }
 
-/** A run that waits for its job in a queue has, as a rule, no call of its own open. */
-function mayBeQueued(owner: Owner): boolean {
-  return owner.hasStrayed || owner.drive?.openCalls === 0;
-}
-
-/** Any other queue shows only in this: the agent awaits a promise of the queue's, and not the job's calls. */
-async function unlessAwaitedHere(drive: Drive, name: string, owners: Owner[]): Promise<void> {
-  // By now whoever made the call is awaiting it, and V8 follows the chain of promises to them.
-  await afterTick();
-  const awaiting = frames().filter((it) => it.isAsync() && isOurs(scriptOf(it)));
-  const agent = awaiting.map((it) => it.getFunctionName()).find((it) => it?.startsWith(AGENT_OF));
-  // The chain from a turn or an item ends at its loop or map.
-  const isInFrame = awaiting.some((it) => /\b(loop|map)\.js/.test(scriptOf(it)));
-  const isOwn = agent ? agent === AGENT_OF + drive.driver.run : isInFrame;
-  if (!isOwn && owners.some(mayBeQueued)) throw mixUp(drive, name, owners.filter(mayBeQueued));
-}
-
-/** If only one run can own the call, this stops that run too, so that its agent cannot take it for a failure. */
-function mixUp(drive: Drive, name: string, owners: Owner[]): Error {
-  const error = new Invalid(
-    `${name} has the data of run ${owners[0]?.run}, but a queue that they share started it in the context of run ` +
-      `${drive.driver.run}, so it was not made; ${REMEDY}`,
-  );
-  if (new Set(owners.map((it) => it.run)).size > 1) return error;
-  for (const owner of owners) {
-    owner.hasStrayed = true;
-    owner.drive?.abort(error);
-  }
-  return error;
+/** The one of `owners` that is waiting for the job, if any. Such a run does not end, and has no call of its own open. */
+async function waitingOwner(drive: Drive, owners: Owner[]): Promise<Owner | undefined> {
+  const isClear = (): boolean => owners.some((it) => it.hasStrayed) || owners.every((it) => !it.drive);
+  drive.heldCalls++;
+  await comesTrue(isClear, HELD_MS);
+  drive.heldCalls--;
+  return owners.find((it) => it.hasStrayed || (it.drive && it.drive.openCalls === it.drive.heldCalls));
 }

@@ -6,6 +6,7 @@
  */
 
 import { createHash } from "node:crypto";
+import { isDeepStrictEqual } from "node:util";
 import { context } from "./context.js";
 import { shared } from "./copies.js";
 import { callers, scriptOf } from "./frames.js";
@@ -53,6 +54,15 @@ export interface Caller {
   readonly defined: number;
 }
 
+/** A client that is made anew for each call is the same client, unless private fields could hide a difference. */
+function areAlike(one: unknown, other: unknown): boolean {
+  return one === other || (isDeepStrictEqual(one, other) && !hasPrivateFields((one as object | null)?.constructor));
+}
+
+function hasPrivateFields(type: unknown): boolean {
+  return typeof type === "function" && (sourceOf(type).includes(".#") || hasPrivateFields(Object.getPrototypeOf(type)));
+}
+
 /** In each scope, for each name and arguments, the first call that had them and its `tick`. */
 const firstCalls = shared("first calls", () => new WeakMap<Place, Map<string, Caller & { called: number }>>());
 
@@ -66,7 +76,7 @@ export function hasRival(place: Place, identity: string, caller: Caller): boolea
   if (!calls) firstCalls.set(place, (calls = new Map<string, Caller & { called: number }>()));
   const first = calls.get(key);
   if (!first) calls.set(key, { ...caller, called: tick() });
-  if (!first || first.body === caller.body) return first !== undefined && first.receiver !== caller.receiver;
+  if (!first || first.body === caller.body) return first !== undefined && !areAlike(first.receiver, caller.receiver);
   // A step that is defined where it is called is a new function each time round, and still the same step.
   return caller.defined < first.called || sourceOf(caller.body) !== sourceOf(first.body);
 }

@@ -5,8 +5,8 @@
  * request and the client's settings are not, as they hold the credentials.
  */
 
-import { fieldsOf } from "./ignored.js";
-import { isCredential, type Mask } from "./secrets.js";
+import { fieldsOf, hasMethods } from "./ignored.js";
+import { ABOUT_THE_REQUEST, isCredential, type Mask } from "./secrets.js";
 import { isPlainObject } from "./values.js";
 
 /** What is kept of a value. `E` is what is kept of an error. */
@@ -18,7 +18,6 @@ export type Kept<E> =
   | { headers: [string, string][] }
   | { response: { status: number; statusText: string; headers: [string, string][] } };
 
-const ABOUT_THE_REQUEST = ["config", "options", "req", "request"];
 const OF_A_RESPONSE = ["status", "statusCode", "statusText", "statusMessage", "ok", "headers", "data", "body"];
 /** Also how long a chain of causes can be. */
 const DEEPEST = 12;
@@ -64,8 +63,7 @@ export class Keeper<E> {
   /** What can be kept of `value`, which is in the field `name`. */
   keep(value: unknown, name = ""): Kept<E> | undefined {
     if (typeof value === "function" || this.#room-- <= 0) return undefined;
-    // The agent branches on a code, which is no secret even if an ignored argument has the same word.
-    if (this.isRecordable(value)) return { value: name === "code" ? value : this.mask.value(value, name) };
+    if (this.isRecordable(value)) return { value: this.mask.value(value, name) };
     if (typeof value !== "object" || value === null || ABOUT_THE_REQUEST.includes(name)) return undefined;
     if (this.#above.length > DEEPEST || this.#above.includes(value)) return undefined;
     this.#above.push(value);
@@ -96,7 +94,9 @@ export class Keeper<E> {
       return { fields: this.fields(OF_A_RESPONSE.flatMap((it) => (it in value ? tried(value, it) : []))) };
     }
     // Zod's `instanceof` looks for its traits.
-    return name === "_zod" ? { fields: this.fields(tried(value, "traits")) } : undefined;
+    if (name === "_zod") return { fields: this.fields(tried(value, "traits")) };
+    // An object with methods may be a client, which holds credentials.
+    return hasMethods(value) ? undefined : { fields: this.fields(fieldsOf(value)) };
   }
 
   #headers(headers: Headers): [string, string][] {

@@ -11,7 +11,15 @@ const MASK = "***";
 const CREDENTIAL =
   /(authorization|cookie|passw(or)?d|secret|(api|access|secret|private|auth|refresh)[-_]?(key|token))$/i;
 /** The same and more, for places where a secret is likelier: an ignored argument, the environment, a URL's query. */
-const LIKELY_CREDENTIAL = /(authorization|auth|cookie|pass|passw(or)?d|secret|key|token|signature)$/i;
+const LIKELY_CREDENTIAL = /(authorization|cookie|passw(or)?d|secret|key|token|signature|(?<!o)auth|(?<!by)pass)$/i;
+/** A token of these kinds is a position, which the agent may send on. */
+const CURSOR = /(page|next|resume|continuation|sync)[-_]?token$/i;
+/** Such as `production` or `rate_limit`: an agent may look for it in an error, and it is seldom a secret. */
+const PLAIN_WORDS = /^(?=.{0,30}$)([A-Z]?[a-z]+([_ ][a-z]+)*|[A-Z]+(_[A-Z]+)*)$/;
+
+/** The fields of an error that describe the request, and the fields in those that may hold anything. */
+export const ABOUT_THE_REQUEST = ["config", "options", "req", "request"];
+const SENT = ["headers", "body", "data", "form", "json"];
 
 /** Shorter text is too common to mask. Under eight characters, only a whole word is masked. */
 const SHORTEST = 4;
@@ -24,16 +32,23 @@ export function isCredential(name: string): boolean {
   return CREDENTIAL.test(name);
 }
 
+/** Whether `text` is a credential, going by the name that it has in a place where secrets are likely. */
+function isNamedSecret(name: string, text: string): boolean {
+  // A bare `key` is as often a key to sort or partition by.
+  const isKeyword = /key$/i.test(name) && PLAIN_WORDS.test(text);
+  return isCredential(name) || (LIKELY_CREDENTIAL.test(name) && !CURSOR.test(name) && !isKeyword);
+}
+
 /** The texts in the ignored arguments. Of a client, only those count that are named like credentials. */
 function secretsIn(ignored: readonly unknown[]): string[] {
   const found: string[] = [];
-  const queue = ignored.map((value) => ({ value, isNamed: true, inClient: 0 }));
+  const queue = ignored.map((value) => ({ value, name: "secret", inClient: 0 }));
   const seen = new Set<unknown>();
-  for (const { value, isNamed, inClient } of queue) {
+  for (const { value, name, inClient } of queue) {
     const text =
       value instanceof Uint8Array ? Buffer.from(value).toString() : value instanceof URL ? value.href : value;
     if (typeof text === "string") {
-      if (isNamed || (!inClient && text.length >= LONG)) found.push(text);
+      if (isNamedSecret(name, text) || (!inClient && text.length >= LONG && !PLAIN_WORDS.test(text))) found.push(text);
     } else if (Object(value) === value && !seen.has(value) && inClient <= DEEPEST_IN_CLIENT) {
       seen.add(value);
       const isList = Array.isArray(value) || value instanceof Set;
@@ -45,8 +60,7 @@ function secretsIn(ignored: readonly unknown[]): string[] {
           ? [...value]
           : fieldsOf(value as object);
       for (const [key, part] of fields.slice(0, Math.max(MOST_SEARCHED - queue.length, 0))) {
-        const isNamed = typeof key === "string" && LIKELY_CREDENTIAL.test(key);
-        queue.push({ value: part, isNamed, inClient: isClient ? inClient + 1 : 0 });
+        queue.push({ value: part, name: typeof key === "string" ? key : "", inClient: isClient ? inClient + 1 : 0 });
       }
     }
   }
@@ -65,7 +79,7 @@ export class Mask {
 
   constructor(ignored: readonly unknown[]) {
     const inEnvironment = Object.entries(process.env).flatMap(([name, value = ""]) =>
-      LIKELY_CREDENTIAL.test(name) && value.length >= LONG ? [value] : [],
+      value.length >= LONG && isNamedSecret(name, value) ? [value] : [],
     );
     const all = new Set([...secretsIn(ignored), ...inEnvironment].flatMap(spellings));
     // The longest go first, as one may contain another.
@@ -82,23 +96,28 @@ export class Mask {
     // `JSON.parse` quotes a piece of its input.
     const piece = /^Unexpected token .*?, (?:\.\.\.)?"(.+)"(?:\.\.\.)? is not valid JSON$/s.exec(text)?.[1];
     if (piece && this.#secrets.some((it) => it.includes(piece))) text = text.replace(piece, MASK);
-    return text.replace(/([?&][\w-]{1,40}=)[^&\s"']+/g, (all, name: string) =>
-      LIKELY_CREDENTIAL.test(name.slice(0, -1)) ? name + MASK : all,
+    return text.replace(/([?&])([\w-]{1,40})=[^&\s"']+/g, (all, mark: string, name: string) =>
+      LIKELY_CREDENTIAL.test(name) && !CURSOR.test(name) ? `${mark}${name}=${MASK}` : all,
     );
   }
 
-  /** A masked copy of a value that can be recorded. `name` is that of the field which holds it. */
-  value(value: unknown, name = ""): unknown {
+  /**
+   * A masked copy of a value that can be recorded. `name` is that of the field which holds it, and `inRequest` says
+   * whether that field is in a description of the request.
+   */
+  value(value: unknown, name = "", inRequest = false): unknown {
+    if (inRequest && SENT.includes(name)) return MASK;
     if (typeof value === "string") {
-      const isToken = /(^|[-_])token$/i.test(name) && value.length >= 2 * LONG;
-      return isToken || isCredential(name) ? MASK : this.text(value);
+      const isToken = /(^|[-_])token$/i.test(name) && !CURSOR.test(name) && value.length >= 2 * LONG;
+      return isToken || isCredential(name) || (inRequest && isNamedSecret(name, value)) ? MASK : this.text(value);
     }
-    if (Array.isArray(value)) return value.map((it) => this.value(it, name));
-    if (value instanceof Set) return new Set(this.value([...value], name) as unknown[]);
-    if (value instanceof Map)
-      return new Map([...value].map(([key, it]) => [this.value(key), this.value(it, String(key))]));
+    const part = (it: unknown, key: string): unknown =>
+      this.value(it, key, inRequest || ABOUT_THE_REQUEST.includes(name));
+    if (Array.isArray(value)) return value.map((it) => part(it, name));
+    if (value instanceof Set) return new Set([...value].map((it) => part(it, name)));
+    if (value instanceof Map) return new Map([...value].map(([key, it]) => [this.value(key), part(it, String(key))]));
     if (isPlainObject(value)) {
-      return Object.fromEntries(Object.entries(value).map(([key, it]) => [this.text(key), this.value(it, key)]));
+      return Object.fromEntries(Object.entries(value).map(([key, it]) => [this.text(key), part(it, key)]));
     }
     if (value instanceof URL) {
       const masked = this.text(value.href);

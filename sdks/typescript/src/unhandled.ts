@@ -32,9 +32,15 @@ export function catchUnhandled(): void {
 
 function claim(reason: unknown, promise: object): boolean {
   const where = context.getStore();
-  // What a step has left running, such as a pool that it was the first to use, is the program's own.
-  if (!where || (where instanceof InCall && where.drive.ending.given)) return false;
+  if (!where) return false;
+  // What a step or an effect sets going, such as telemetry or a pool that it was the first to use, is the program's own.
+  const isInCall = where instanceof InCall;
+  if (isInCall && (where.drive.ending.given || process.listenerCount("unhandledRejection") > 0)) return false;
   if (promise instanceof Promise) claimed.add(promise);
+  if (isInCall && where.isOver) {
+    where.drive.host.log(`a promise that ${where.name} left behind was rejected while nothing awaited it`, reason);
+    return true;
+  }
   const message =
     `a promise in run ${where.drive.driver.run} was rejected while nothing awaited it (${shown(reason)}); ` +
     "await every call, and give those that run together to Promise.all or Promise.allSettled";

@@ -4,13 +4,14 @@ import { once } from "node:events";
 import { createServer } from "node:http";
 import { join } from "node:path";
 import { DatabaseSync } from "node:sqlite";
+import { setTimeout as nap } from "node:timers/promises";
 import * as ow from "onceward";
 import OpenAI from "openai";
 import pg from "pg";
 import * as v from "valibot";
 import { describe, expect, onTestFinished } from "vitest";
 import { z } from "zod";
-import { onEachStore, test, waitsOf } from "./stage.ts";
+import { eventually, onEachStore, test, waitsOf } from "./stage.ts";
 
 const agentOf = <T>(body: () => T) => ow.agent("agent", body);
 
@@ -36,7 +37,11 @@ test.for([
   ["a field beside a client", () => ({ db: new URL("a:b"), log: () => {}, total: 0 }), (it) => it.total++],
   ["an instance of a class with no methods", () => new Context(), (it) => it.notes.push(1)],
 ] as const)("a step that changes %s under ignore is refused", async ([, make, change], { rt }) => {
-  const agent = agentOf(() => ow.step("note", change, { ignore: [0] })(make()));
+  const agent = agentOf(() =>
+    ow
+      .step("note", change, { ignore: [0] })(make())
+      .catch(() => "caught"),
+  );
   await expect(rt.run("r", agent)).rejects.toThrow(/data in an ignored argument changed while note ran/);
 });
 
@@ -46,6 +51,79 @@ test("an effect that changes ignored data stops the run, and is not made again",
   const agent = agentOf(() => pay([]).catch(() => pay([])));
   await expect(rt.run("r", agent)).rejects.toThrow(/data in an ignored argument changed while pay ran/);
   expect([await rt.run("r", agent), made]).toEqual([1, 1]);
+});
+
+test("a step that changes a field of its object is refused, unless it only makes a client there", async ({ rt }) => {
+  class Cart {
+    total = 0;
+    client;
+    add = ow.step("add", function (this: Cart, cents: number) {
+      this.total += cents;
+    });
+    connect = ow.step("connect", function (this: Cart) {
+      return (this.client ??= new URL("db:orders")).href;
+    });
+  }
+  await expect(
+    rt.run(
+      "add",
+      agentOf(() => new Cart().add(5)),
+    ),
+  ).rejects.toThrow(/data in `this`.*changed while add ran/);
+  expect(
+    await rt.run(
+      "connect",
+      agentOf(() => new Cart().connect()),
+    ),
+  ).toBe("db:orders");
+});
+
+test("a large ignored table is not read through, and may still not grow", async ({ rt }) => {
+  const table = new Map(Array.from({ length: 50_000 }, (_, id) => [id, { id }]));
+  for (const way of ["keys", "values", "entries", Symbol.iterator]) table[way] = () => expect.unreachable();
+  const get = ow.step("get", (it, id) => it.get(id), { ignore: [0] });
+  const put = ow.step("put", (it, id) => void it.set(id, {}), { ignore: [0] });
+  expect(
+    await rt.run(
+      "get",
+      agentOf(() => get(table, 7)),
+    ),
+  ).toEqual({ id: 7 });
+  await expect(
+    rt.run(
+      "put",
+      agentOf(() => put(table, -1)),
+    ),
+  ).rejects.toThrow(/changed while put ran/);
+});
+
+test("a step may be called alike on two equal objects, unless private fields could tell them apart", async ({ rt }) => {
+  const get = ow.step("get", function (this: { host: string }) {
+    return this.host;
+  });
+  class Account {
+    #host: string;
+    get = get;
+    constructor(host: string) {
+      this.#host = host;
+    }
+    get host() {
+      return this.#host;
+    }
+  }
+  const twice = (make) => agentOf(async () => [await make("a").get(), await make("b").get()]);
+  expect(
+    await rt.run(
+      "equal",
+      twice(() => ({ host: "a", get })),
+    ),
+  ).toEqual(["a", "a"]);
+  await expect(
+    rt.run(
+      "private",
+      twice((host) => new Account(host)),
+    ),
+  ).rejects.toThrow(/two functions or objects/);
 });
 
 test("a client may change its own insides", async ({ rt }) => {
@@ -94,6 +172,47 @@ test("an effect is not recorded as done inside a transaction of node:sqlite", as
   const db = new DatabaseSync(join(stage.folder, "shop.db"));
   await checkTransactions(rt, stage.id, db, (sql) => db.exec(sql));
   expect(db.prepare("select id from refunds").all()).toEqual([{ id: "1042" }]);
+});
+
+test("an effect waits for the transaction that another run's effect has open on their connection", async ({ rt }) => {
+  const [db, done] = [new DatabaseSync(":memory:"), []];
+  const transact = async (it) => {
+    it.exec("begin");
+    await nap(200);
+    it.exec("commit");
+    done.push("write");
+  };
+  const write = ow.effect("write", transact, { ignore: [0] });
+  const mail = (name, until) =>
+    ow.effect(name, () => eventually(until).then(() => void done.push(name)), { ignore: [0] });
+  let hasBegun = false;
+  const early = rt.run(
+    "early",
+    agentOf(() => mail("early", () => ((hasBegun = true), db.isTransaction))({ db })),
+  );
+  await eventually(() => hasBegun);
+  const writing = rt.run(
+    "write",
+    agentOf(() => write(db)),
+  );
+  await eventually(() => db.isTransaction);
+  await Promise.all([
+    early,
+    writing,
+    rt.run(
+      "late",
+      agentOf(() => mail("late", () => true)({ db })),
+    ),
+  ]);
+  expect(done).toEqual(["early", "write", "late"]);
+});
+
+test("an agent cannot answer the refusal of its open transaction with another effect", async ({ rt }) => {
+  const db = new DatabaseSync(":memory:");
+  const [card, wire] = ["card", "wire"].map((name) => ow.effect(name, () => expect.unreachable(), { ignore: [0] }));
+  const agent = agentOf(() => (db.exec("begin"), card(db).catch(() => wire())));
+  await expect(rt.run("r", agent)).rejects.toThrow(/transaction is open/);
+  expect((await rt.get("r").snapshot()).calls).toEqual([]);
 });
 
 describe("with PostgreSQL", () => {

@@ -45,7 +45,7 @@ test.for([
   );
 });
 
-test("the rules of an effect get its defaults", async ({ rt }) => {
+test("the rules of an effect get its defaults, except the one that makes its once key", async ({ rt }) => {
   const seen = {};
   const note = (rule: string, answer) => (_, cents) => ((seen[rule] = cents), answer);
   const pay = ow.effect("pay", (order: string, cents = 5000) => Promise.reject(new Error(order + cents)), {
@@ -57,7 +57,56 @@ test("the rules of an effect get its defaults", async ({ rt }) => {
   });
   const agent = agentOf(() => pay("3001"));
   await rt.run("r", agent);
-  expect(seen).toEqual({ once: 5000, approval: 5000, cost: 5000, lookup: 5000 });
+  expect(seen).toEqual({ once: undefined, approval: 5000, cost: 5000, lookup: 5000 });
+});
+
+test("an order is paid once though a deploy changes a default that its once key names", async ({ rt }) => {
+  const [paid, once] = [[], (order, cents) => `${order}:${cents}`];
+  const before = ow.effect("pay", (order, cents = 5000) => paid.push(cents), { once });
+  const after = ow.effect("pay", (order, cents = 6000) => paid.push(cents), { once });
+  await rt.run(
+    "before",
+    agentOf(() => before("3001")),
+  );
+  await expect(
+    rt.run(
+      "after",
+      agentOf(() => after("3001")),
+    ),
+  ).rejects.toThrow(ow.AlreadyDone);
+  expect(paid).toEqual([5000]);
+});
+
+test("a default that is constructed from a sum cannot be approved unseen", async ({ rt }) => {
+  class Money {
+    constructor(readonly cents: number) {}
+  }
+  const pay = ow.effect("pay", (amount = new Money(5000)) => amount.cents, { approval: true });
+  await expect(rt.run("r", agentOf(pay))).rejects.toThrow(/`amount = new Money.*literal, or pass the argument/);
+});
+
+test("a default that is a credential is not recorded, and need not be a literal", async ({ rt }) => {
+  const pay = ow.effect(
+    "pay",
+    (apiKey = "sk-hunter2", { password: it = "hunter2", token = "USDC" } = {}, secret = process.env.HOME) =>
+      [apiKey, it, token, secret].length,
+    { approval: true },
+  );
+  expect(
+    JSON.stringify(
+      await approve(
+        rt,
+        agentOf(() => pay()),
+      ),
+    ),
+  ).toContain("USDC");
+  expect(JSON.stringify(await rt.get("r").entries())).not.toContain("hunter2");
+});
+
+test("an agent whose second parameter defaults to a dependency can be queued", async ({ rt }) => {
+  const agent = ow.agent("agent", (text: string, read = JSON.parse) => read(text));
+  await rt.start("r", agent, "7");
+  expect(await rt.run("r", agent, "7")).toBe(7);
 });
 
 test("a once key that is made of all the arguments is the same after a deploy adds defaults", async ({ rt }) => {

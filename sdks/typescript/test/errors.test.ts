@@ -181,6 +181,19 @@ test.for([
   ["a document that does not parse", `{"key": ${SECRET}}`, (text) => JSON.parse(text), { name: "SyntaxError" }],
   ["a URL", { login: SECRET }, (it) => new URL(`//host/${encodeURIComponent(it.login)}`), { code: "ERR_INVALID_URL" }],
   ["a thrown object", SECRET, (key) => Promise.reject({ sent: [key], status: 401 }), { status: 401 }],
+  [
+    "an error's code",
+    SECRET,
+    (code) => Promise.reject(Object.assign(new Error("used"), { code })),
+    { message: "used" },
+  ],
+  [
+    "a request's options",
+    1,
+    () =>
+      Promise.reject({ options: { method: "GET", auth: "bob:hunter2", headers: { id: "hunter2" }, body: "hunter2" } }),
+    { options: { method: "GET" } },
+  ],
   ["a client's error", new Client(), (client) => client.send(), { code: "denied" }],
 ] as const)("no secret gets on record by way of %s", async ([, ignored, body, kept], { stage }) => {
   if (!ignored) vi.stubEnv("SHOP_TOKEN", SECRET);
@@ -190,6 +203,21 @@ test.for([
   const error = await stage.rt.run("r", agent).catch((it) => it);
   expect(error).toMatchObject(kept);
   expect(inspect(error) + (await stored(stage))).not.toContain("hunter");
+});
+
+test("plain words, cursors and objects of data come back in an error as they were", async ({ rt }) => {
+  vi.stubEnv("PARTITION_KEY", "customer");
+  vi.stubEnv("BYPASS", "disabled");
+  onTestFinished(() => void vi.unstubAllEnvs());
+  class Charge {
+    captured = true;
+  }
+  const fields = { reason: "insufficient_funds", resume_token: "page-000000000000017", body: { customer: 1 } };
+  const thrown = Object.assign(new Error("customer disabled in production"), fields, { charge: new Charge() });
+  const call = ow.step("call", () => Promise.reject(thrown), { ignore: [0] });
+  for (const error of await caught(rt, () => call({ stage: "production", retryOn: ["insufficient_funds"] }))) {
+    expect(error).toMatchObject({ ...fields, message: thrown.message, charge: { captured: true } });
+  }
 });
 
 test("the password of a URL reaches its effect, is compared, and is not stored", async ({ stage }) => {

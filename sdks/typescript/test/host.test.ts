@@ -76,6 +76,17 @@ describe("a rejection that nothing handles", () => {
     expect([await rt.get("r").status(), await rt.run("r", agent)]).toEqual(["failed", "warm"]);
   });
 
+  test.concurrent.for(["listener", "log"])("goes to the %s if a step has left it behind", async (to, { stage }) => {
+    stage.program(`
+      if (ARGS[0] === "listener") process.on("unhandledRejection", (error) => did("heard", "listener: " + error.message));
+      const log = (_, error) => did("heard", "log: " + error.message);
+      const think = ow.step("think", () => void until("later").then(() => Promise.reject(new Error("no telemetry"))));
+      const later = ow.step("later", () => (did("later"), until("heard")));
+      const agent = ow.agent("agent", async () => (await think(), await later(), "done"));
+      await report(new ow.Runtime(undefined, { log }).run(RUN, agent));`);
+    expect([await stage.run(to), stage.seen("heard")]).toEqual([{ result: "done" }, [`${to}: no telemetry`]]);
+  });
+
   test.concurrent("is logged if its run has already ended", async ({ stage }) => {
     stage.program(`
       const [think, log] = [ow.step("think", () => 1), (message) => did("log", message)];

@@ -45,37 +45,6 @@ async function together(rt: ow.Runtime, body: (who: string, pay: (who: string) =
 const BOTH_PAID = { endings: ["receipt for ann", "receipt for bob"], paid: ["ann", "bob"] };
 
 describe.for(Object.keys(LIMITERS))("with %s", (name) => {
-  test("a job that starts in another run is refused before its effect, and its run cannot catch that", async ({
-    rt,
-  }) => {
-    const limit = LIMITERS[name]();
-    let isOver = false;
-    const stay = ow.step("stay", () => eventually(() => isOver));
-    const outcome = await together(rt, async (who, pay) => {
-      const receipt = await limit(() => pay(who).finally(() => (isOver = who === "bob"))).catch(() => "gave up");
-      await stay();
-      return receipt;
-    });
-    const refusal = expect.stringMatching(/pay has the data of run bob.*context of run ann.*ow\.bind/);
-    expect(outcome).toEqual({ endings: ["receipt for ann", refusal], paid: ["ann"] });
-  });
-
-  test("the jobs that a run has left in the queue are refused too", async ({ rt }) => {
-    const [limit, jobs] = [LIMITERS[name](), []];
-    const stay = ow.step("stay", () =>
-      eventually(() => jobs.length === 4)
-        .then(() => Promise.allSettled(jobs))
-        .then(() => {}),
-    );
-    const outcome = await together(rt, async (who, pay) => {
-      const mine = (who === "ann" ? [1] : [1, 2, 3]).map(() => limit(() => pay(who)));
-      jobs.push(...mine);
-      await Promise.all(mine);
-      await stay();
-    });
-    expect(outcome.paid).toEqual(["ann"]);
-  });
-
   test("a job that is bound goes on its own run's record", async ({ rt }) => {
     const limit = LIMITERS[name]();
     expect(await together(rt, (who, pay) => limit(ow.bind(() => pay(who))))).toEqual(BOTH_PAID);
@@ -101,6 +70,55 @@ describe.for(Object.keys(LIMITERS))("with %s", (name) => {
 });
 
 describe.for(["bottleneck", "fastq"])("with %s", (name) => {
+  test("a job that starts in another run is refused before its effect", async ({ rt }) => {
+    const limit = LIMITERS[name]();
+    let isOver = false;
+    const stay = ow.step("stay", () => eventually(() => isOver));
+    const outcome = await together(rt, async (who, pay) => {
+      const receipt = await limit(() => pay(who).finally(() => (isOver = who === "bob")));
+      await stay();
+      return receipt;
+    });
+    const refusal = expect.stringMatching(/pay has the data of run bob.*context of run ann.*ow\.bind/);
+    expect(outcome).toEqual({ endings: ["receipt for ann", refusal], paid: ["ann"] });
+  });
+
+  test("the jobs that a run has left in the queue are refused too", async ({ rt }) => {
+    const [limit, jobs] = [LIMITERS[name](), []];
+    const stay = ow.step("stay", () =>
+      eventually(() => jobs.length === 4)
+        .then(() => Promise.allSettled(jobs))
+        .then(() => {}),
+    );
+    const outcome = await together(rt, async (who, pay) => {
+      const mine = (who === "ann" ? [1] : [1, 2, 3]).map(() => limit(() => pay(who)));
+      jobs.push(...mine);
+      await Promise.all(mine);
+      await stay();
+    });
+    expect(outcome.paid).toEqual(["ann"]);
+  });
+
+  test("a run with its own limiter goes on, though a constant in its job is another run's input", async ({ rt }) => {
+    const pay = ow.effect("pay", (currency: string) => currency);
+    const payer = ow.agent("payer", async () => [await LIMITERS[name]()(() => pay("usd")), await ow.ask("go")]);
+    let [hasBegun, isOver] = [false, false];
+    const stay = () => eventually(() => ((hasBegun = true), isOver));
+    const beside = async (id: string, body, run) => {
+      [hasBegun, isOver] = [false, false];
+      const other = rt.run(id, ow.agent(id, body), "usd");
+      await eventually(() => hasBegun);
+      const result = await run();
+      isOver = true;
+      await other;
+      return result;
+    };
+    const [wait] = await beside("busy", ow.step("stay", stay), () => waitsOf(rt.run("r", payer)));
+    await rt.get("r").answer(wait.id, true);
+    // This one looks as if it were waiting for the job, but the job is on record.
+    expect(await beside("idle", stay, () => rt.run("r", payer))).toEqual(["usd", true]);
+  });
+
   test("the items of a map must bind their jobs", async ({ rt }) => {
     const [limit, paid] = [LIMITERS[name](), []];
     const pay = ow.effect("pay", (n: number) => (paid.push(n), n));
@@ -170,7 +188,12 @@ test("a call is not taken for another run's because a constant in it is that one
   await eventually(() => started.length);
   const inTurn = () => ow.loop(async () => ow.done(await notify("gold")), 0);
   const inItem = async () => (await ow.map(() => notify("gold"), [0]))[0];
-  for (const [at, body] of [async () => await notify("gold"), inTurn, inItem].entries()) {
+  const awaitedLater = async () => {
+    const notifying = notify("gold");
+    await ow.now();
+    return notifying;
+  };
+  for (const [at, body] of [async () => await notify("gold"), inTurn, inItem, awaitedLater].entries()) {
     expect(await rt.run(`r${at}`, ow.agent("notifier", body))).toBe("gold");
   }
   isOver = true;

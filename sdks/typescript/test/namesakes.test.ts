@@ -133,3 +133,13 @@ test("only Onceward's own steps go on when the budget is spent", async ({ rt }) 
   const waits = await waitsOf(rt.run("r", ow.agent("agent", body, { budget: { usd: 1 } })));
   expect([waits, reached]).toMatchObject([[{ kind: "budget" }], ["own"]]);
 });
+
+test("namesakes are refused in two blocks of one scope, and not in two scopes", async ({ rt }) => {
+  const [crm, billing] = [ow.step("get", () => "crm"), ow.step("get", () => "billing")];
+  const agent = ow.agent("scoped", async (second: string) => [
+    await ow.scope("a", crm),
+    await ow.scope(second, billing),
+  ]);
+  expect(await rt.run("apart", agent, "b")).toEqual(["crm", "billing"]);
+  await expect(rt.run("together", agent, "a")).rejects.toThrow(/two functions or objects/);
+});
