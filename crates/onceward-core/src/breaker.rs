@@ -49,7 +49,7 @@ pub enum Passage {
     /// It may.
     Closed,
     /// It may, as the probe, and this entry keeps the others back.
-    Probe(Event),
+    Probe(Box<Event>),
     /// It must wait.
     Open(Wait),
 }
@@ -64,11 +64,11 @@ impl Circuit {
     pub fn admit(&self, Breaker { name, cooldown, .. }: &Breaker, now: Timestamp) -> Passage {
         let Some(until) = self.until else { return Passage::Closed };
         if until <= now {
-            return Passage::Probe(Event::BreakerProbed {
+            return Passage::Probe(Box::new(Event::BreakerProbed {
                 name: name.clone(),
                 failures: self.failures,
                 until: now + *cooldown,
-            });
+            }));
         }
         // A probe may succeed at any moment, so those behind it look again a few times.
         let glance = (cooldown.0 / 8).max(1);

@@ -6,7 +6,7 @@ use onceward_core::run::{pick_agent, pick_function};
 use crate::story::value;
 
 fn compare(recorded: &str, today: &str) -> Agreement {
-    value(recorded).compare(&value(today)).unwrap()
+    value(recorded).compare(&value(today)).expect("both can be read")
 }
 
 fn order(fields: &str, defaulted: &str) -> String {

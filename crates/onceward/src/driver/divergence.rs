@@ -15,7 +15,7 @@ pub(super) struct Mismatch {
 }
 
 enum Instead {
-    Called(Call),
+    Called(Box<Call>),
     Ended(String),
 }
 
@@ -27,7 +27,7 @@ pub(super) fn find(state: &State) -> Option<Mismatch> {
             Activity::Queued => state.replay.blocker(slot.frame()),
             _ => None,
         };
-        recorded.map(|recorded| Mismatch { recorded, instead: Instead::Called(slot.call.clone()) })
+        recorded.map(|recorded| Mismatch { recorded, instead: Instead::Called(Box::new(slot.call.clone())) })
     };
     let ended = |(frame, how): (&_, &String)| {
         state

@@ -41,7 +41,7 @@ impl Change<'_> {
             let circuit = self.circuit(breaker).await?;
             match circuit.state.admit(breaker, now) {
                 Passage::Closed => {}
-                Passage::Probe(probed) => drop(circuit.push(engine, probed.into(), now)?),
+                Passage::Probe(probed) => drop(circuit.push(engine, (*probed).into(), now)?),
                 Passage::Open(wait) => return Ok(Err(Receipt::Blocked(Some(wait)))),
             }
         }
