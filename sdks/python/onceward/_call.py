@@ -182,16 +182,17 @@ class Invocation:
         if writes and self.original is None and (why := await writes.objection(self.name, self.mode)):
             # An effect may have done other things too, so it is in doubt.
             return self.call.raised(encode_error(self.store, self._refuse(why)), False)
-        if ignored and (why := ignored.objection()):
-            self._refuse(why)
+        change = ignored.objection() if ignored else None
+        if not change and self._has_changed():
+            change = str(changed_in_place(self.name))
+            if key is None:
+                return self.call.unrecordable(change)
+        if change:
+            # An effect may have happened, so the agent must not take this for its failure, nor a retry send the change.
+            self._refuse(change)
             if self.original is None:
                 # If the result were recorded, the next replay would go on without the change, and nobody would know.
-                return self.call.unrecordable(f"{why}. {self._quote(result)}")
-        if self._has_changed():
-            if key is None:
-                return self.call.unrecordable(str(changed_in_place(self.name)))
-            # It may have happened, so the agent must not take this for its failure, nor a retry send the change.
-            self.drive.abort(Invalid(f"{changed_in_place(self.name)}. Its outcome is on record; the run can go on"))
+                return self.call.unrecordable(f"{change}. {self._quote(result)}")
         if isinstance(self.original, Unpriced) and key is None:
             return self.call.unrecordable(str(self.original))
         if self.original is not None:

@@ -153,6 +153,15 @@ def in_agent(name: str) -> InAgent:
     return where
 
 
+def refuse_in_agent(method: str, remedy: str) -> None:
+    """Stops the run if `method`, which is not recorded, is being called from an agent's own code."""
+    if isinstance(where := current.get(), InAgent) and not where.drive.is_over:
+        why = f"{method} was called in an agent's own code, where each replay would repeat it; {remedy}"
+        # An agent that caught the error would go on as if it had been done.
+        where.drive.abort(Invalid(why))
+        raise Stopped
+
+
 def is_in_call(name: str) -> bool:
     """Whether `name` is being called from inside a step or an effect, where a step is a plain call."""
     where = current.get()

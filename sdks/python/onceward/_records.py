@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from ._context import InAgent, current
+from ._context import refuse_in_agent
 from ._errors import Invalid
 from ._modes import Mode
 from ._native import Store
@@ -74,13 +74,6 @@ def _page(view: dict[str, Any]) -> RecordPage:
     )
 
 
-def _check_not_replayed(verb: str, remedy: str) -> None:
-    if isinstance(current.get(), InAgent):
-        raise Invalid(
-            f"records.{verb} was called from an agent's own code, where each replay would repeat it; {remedy}"
-        )
-
-
 class Records(Generic[One, Many, Plain]):
     """The records of a store, as `rt.records`. In `rt.aio.records` each method is awaited.
 
@@ -104,7 +97,7 @@ class Records(Generic[One, Many, Plain]):
     ) -> One:
         """Makes a record, of which the caller is the principal. Declaring the same `ref` again returns the same one."""
         if ref is None:
-            _check_not_replayed("declare", "give it a ref, or call it from an effect")
+            refuse_in_agent("records.declare", "give it a ref, or call it from an effect")
         if deadline is not None and not (isinstance(deadline, datetime) and deadline.tzinfo):
             raise Invalid("a deadline must be a datetime with a time zone")
         stall_ms = millis("stall_after", stall_after)
@@ -191,7 +184,7 @@ class Records(Generic[One, Many, Plain]):
         return self._act(id, "keep", reason=reason)
 
     def _act(self, id: str, verb: str, **body: object) -> One:
-        _check_not_replayed(verb, "call it from an effect")
+        refuse_in_agent(f"records.{verb}", "call it from an effect")
         record: One = self._send("act", _record, record=id, action={verb: body})
         return record
 

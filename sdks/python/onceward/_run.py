@@ -8,10 +8,10 @@ from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
 
 from . import _feeds, _stalls
 from ._call import unwrap
-from ._context import InAgent, current
+from ._context import refuse_in_agent
 from ._costs import Budget, written
 from ._drive import answer_of_run
-from ._errors import Invalid, Stopped
+from ._errors import Invalid
 from ._feeds import Chunk
 from ._findings import Happened, NotHappened
 from ._modes import AWAITING, BLOCKING, Mode, complete
@@ -45,14 +45,6 @@ def _moment(at: int | datetime | None) -> Moment | None:
     if isinstance(at, datetime):
         return Moment.time(max(int(at.timestamp() * 1000 + 1e-3), 0))
     return None if at is None else Moment.seq(count("at", at))
-
-
-def _refuse_in_agent(method: str, remedy: str) -> None:
-    if isinstance(where := current.get(), InAgent) and not where.drive.is_over:
-        why = f"{method} was called in an agent's own code, where each replay would do it again; {remedy}"
-        # An agent that caught the error would go on as if it had been done.
-        where.drive.abort(Invalid(why))
-        raise Stopped
 
 
 class _Handle:
@@ -132,7 +124,7 @@ class _Handle:
         Returns the cursor from which `stream` gives whatever the run emits in reply.
         """
         if key is None:
-            _refuse_in_agent("Run.signal", "use onceward.signal, or give it a key")
+            refuse_in_agent("Run.signal", "use onceward.signal, or give it a key")
         name, signal = text("a signal's name", name), encode(self._store, value, "the signal")
         return await self._mode.wait(
             self._store.signal(self.id, name, signal, None if key is None else text("key", key))
@@ -144,7 +136,7 @@ class _Handle:
 
     async def _top_up(self, more: Budget | None = None, /, **amounts: Any) -> Balance:
         """Adds a `Budget`, or the `usd`, `tokens`, `calls` and `seconds` given, to the nearest budget over the run."""
-        _refuse_in_agent("Run.top_up", "call it in an effect")
+        refuse_in_agent("Run.top_up", "call it in an effect")
         if more is not None and amounts:
             raise Invalid("top_up takes a Budget or amounts, and not both")
         request = {"run": self.id, "more": json.loads(written(more or Budget(**amounts)))}
@@ -152,7 +144,7 @@ class _Handle:
 
     async def _pause(self, *, reason: str | None = None) -> None:
         """Lets the calls that are executing finish, and starts no new one."""
-        _refuse_in_agent("Run.pause", "call it in an effect")
+        refuse_in_agent("Run.pause", "call it in an effect")
         await self._mode.wait(self._store.pause(self.id, reason and text("reason", reason)))
 
     async def _resume(self, *, keep_recorded: bool = False) -> None:
@@ -160,7 +152,7 @@ class _Handle:
 
         With `keep_recorded`, the steps so far keep their results even for other arguments.
         """
-        _refuse_in_agent("Run.resume", "call it in an effect")
+        refuse_in_agent("Run.resume", "call it in an effect")
         await self._mode.wait(self._store.resume(self.id, bool(keep_recorded)))
 
     async def _cancel(self, *, reason: str | None = None) -> Cancellation:
@@ -172,7 +164,7 @@ class _Handle:
 
         The run goes on from there. Returns the effects that this leaves behind.
         """
-        _refuse_in_agent("Run.edit", "call it in an effect")
+        refuse_in_agent("Run.edit", "call it in an effect")
         change = encode(self._store, patch, "the patch")
         return read_effects(
             await self._mode.wait(self._store.edit(self.id, None if at is None else count("at", at), change))
@@ -181,7 +173,7 @@ class _Handle:
     async def _make_fork(
         self, new_id: str, at: int | datetime | None, changes: dict[str, object], effects: str, undo: bool
     ) -> list[Effect]:
-        _refuse_in_agent("Run.revert" if undo else "Run.fork", "call it in an effect")
+        refuse_in_agent("Run.revert" if undo else "Run.fork", "call it in an effect")
         given = [(kind, encode(self._store, it, f"the {kind}")) for kind, it in changes.items() if it is not _UNSET]
         if len(given) > 1:
             raise Invalid(f"a fork changes one thing, not both {given[0][0]} and {given[1][0]}")

@@ -236,8 +236,11 @@ def test_an_effect_that_changes_its_argument_stops_the_run_and_cannot_be_taken_f
             return "invoiced instead"
         return "charged"
 
-    with pytest.raises(ow.Invalid, match="outcome is on record"):
+    with pytest.raises(ow.Invalid, match="an argument changed while charge ran"):
         rt.run("r", agent)
+    # A replay would not change the request, so the run does not go on until a person says so.
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").settle(wait.id, ow.Happened(None))
     assert (rt.run("r", agent), sent) == ("charged", ["EUR"])
 
 

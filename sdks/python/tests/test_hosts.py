@@ -271,7 +271,7 @@ def test_an_agent_cannot_steer_a_run_in_a_way_that_each_replay_would_repeat(rt):
     for number, steer in enumerate(
         [lambda: other.signal("news"), lambda: other.top_up(calls=1), lambda: other.fork("f"), other.pause]
     ):
-        with pytest.raises(ow.Invalid, match="each replay would do it again"):
+        with pytest.raises(ow.Invalid, match="each replay would repeat it"):
             rt.run(f"r{number}", ow.agent(name="a")(steer))
 
     @ow.agent
@@ -279,7 +279,7 @@ def test_an_agent_cannot_steer_a_run_in_a_way_that_each_replay_would_repeat(rt):
         with contextlib.suppress(Exception):
             other.signal("news")
 
-    with pytest.raises(ow.Invalid, match="each replay would do it again"):
+    with pytest.raises(ow.Invalid, match="each replay would repeat it"):
         rt.run("caught", forgiving)
     rt.run("keyed", ow.agent(name="a")(lambda: other.signal("news", key="once")))
     rt.run("effect", ow.agent(name="a")(lambda: ow.effect(name="tell")(lambda: other.signal("news"))()))

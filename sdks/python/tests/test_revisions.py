@@ -1,6 +1,7 @@
 """Nobody is held to a record that has changed since they read it, and nothing in one is repeated or rounded."""
 
 import asyncio
+import contextlib
 
 import pytest
 from playwright.sync_api import expect
@@ -125,6 +126,14 @@ def test_an_agents_own_code_cannot_change_a_record_at_each_replay(rt):
     for n, change in enumerate((lambda: rt.records.declare("Again"), lambda: rt.records.progress(record.id, "Again"))):
         with pytest.raises(ow.Invalid, match="each replay would repeat it"):
             rt.run(f"careless-{n}", ow.agent(name="careless")(change))
+
+    @ow.agent
+    def forgiving():
+        with contextlib.suppress(Exception):
+            rt.records.progress(record.id, "Again")
+
+    with pytest.raises(ow.Invalid, match="each replay would repeat it"):
+        rt.run("caught", forgiving)
     assert [[it["note"] for it in record.progress] for record in rt.records.list().items] == [["Packed"]]
 
 

@@ -163,6 +163,18 @@ export function inAgent(name: string): InAgent {
   return where;
 }
 
+/** Stops the run if `action`, which is not recorded, is being called from an agent's own code. */
+export function refuseInAgent(action: string, remedy = "call it inside an effect"): void {
+  const where = context.getStore();
+  if (where === undefined || where instanceof InCall || where.drive.ending.given) return;
+  const refused = new Invalid(
+    `${action} was called in an agent's own code, where each replay would repeat it; ${remedy}`,
+  );
+  // An agent that caught the error would go on as if it had been done.
+  where.drive.abort(refused);
+  throw refused;
+}
+
 /**
  * Counts the calls that `body` makes apart from all others.
  *

@@ -199,6 +199,8 @@ export function answerOrDiverge(
 /** Longer timers fire at once. */
 const LONGEST_TIMER = 2 ** 31 - 1;
 
+const QUOTED_CHARACTERS = 1000;
+
 /** How long an open transaction is waited for, as it may be that of another effect on the same connection. */
 const TRANSACTION_MS = 2000;
 
@@ -343,7 +345,9 @@ class Invocation<A extends unknown[]> {
         throw new Stopped();
       }
       // It may have happened, so the agent must not take this for its failure, nor a retry send the change.
-      drive.abort(new Invalid(`${change}. Its outcome is on record; mend the code, and the run can go on`));
+      drive.abort(new Invalid(change));
+      // If the result were recorded, the next replay would go on without the change, and nobody would know.
+      if (!threw) return call.unrecordable(`${change}. ${this.#quote(result)}`);
     }
     // It has begun a transaction and left it open, so whether it happens is not yet known.
     if (!threw && this.#isInTransaction() && !(await this.#transactionEnds())) {
@@ -358,6 +362,16 @@ class Invocation<A extends unknown[]> {
       return call.unrecordable(error instanceof Invalid ? error.message : `the result of ${name} cannot be read`);
     }
     return call.returned(encoded);
+  }
+
+  /** An effect's result, for the person who has to give it. */
+  #quote(result: unknown): string {
+    try {
+      const { store } = this.here.drive;
+      return `It returned ${store.native.plain(store.encode(result, "Its result")).slice(0, QUOTED_CHARACTERS)}`;
+    } catch (error) {
+      return refusal(error);
+    }
   }
 
   #hasChanged(): boolean {

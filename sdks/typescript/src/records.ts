@@ -1,7 +1,6 @@
 /** Signed intent: records, and their contracts. */
 
-import { context, InCall } from "./context.js";
-import { Invalid } from "./errors.js";
+import { refuseInAgent } from "./context.js";
 import { millis, only } from "./options.js";
 import type { Store } from "./store.js";
 import { view } from "./views.js";
@@ -69,14 +68,6 @@ export interface RecordQuery {
   readonly limit?: number;
 }
 
-function checkNotReplayed(verb: string, remedy: string): void {
-  const where = context.getStore();
-  if (where === undefined || where instanceof InCall) return;
-  throw new Invalid(
-    `records.${verb} was called from an agent's own code, where each replay would repeat it; ${remedy}`,
-  );
-}
-
 /** The records of a store. Criteria, evidence and data are stored as plain JSON. */
 export class Records {
   readonly #store: () => Promise<Store>;
@@ -92,7 +83,7 @@ export class Records {
   }
 
   async #act(record: string, verb: string, body: object = {}): Promise<IntentRecord> {
-    checkNotReplayed(verb, "call it from an effect");
+    refuseInAgent(`records.${verb}`);
     return view(await this.#send("act", { record, action: { [verb]: body } }));
   }
 
@@ -100,7 +91,7 @@ export class Records {
   async declare(intent: string, options: DeclareOptions = {}): Promise<IntentRecord> {
     const names = ["contract", "criteria", "performer", "parent", "ref", "deadline", "stallAfter"] as const;
     const { stallAfter, ...rest } = only("declare", options, names);
-    if (rest.ref == null) checkNotReplayed("declare", "give it a ref, or call it from an effect");
+    if (rest.ref == null) refuseInAgent("records.declare", "give it a ref, or call it inside an effect");
     const stall = stallAfter === undefined ? undefined : Math.ceil(millis("stallAfter", stallAfter)! / 1000);
     return view(await this.#send("declare", { declaration: { intent, ...rest, stall_after_seconds: stall } }));
   }

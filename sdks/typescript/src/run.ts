@@ -1,7 +1,7 @@
 /** Handles on runs. */
 
 import { answer } from "./call.js";
-import { context, InCall } from "./context.js";
+import { refuseInAgent } from "./context.js";
 import { recognised } from "./copies.js";
 import { type Budget, budgetText } from "./costs.js";
 import { Invalid, type Wait } from "./errors.js";
@@ -49,15 +49,6 @@ const CHANGES = ["answer", "result", "state", "patch"] as const;
 function moment(at: Moment | undefined): object | undefined {
   if (at instanceof Date) return { time: amount("a time", Math.max(at.getTime(), 0)) };
   return at === undefined ? undefined : { seq: amount("at", at) };
-}
-
-/** Refuses an action in an agent's own code, where each replay would repeat it. */
-function notInAgent(action: string, remedy = "call it inside an effect"): void {
-  const where = context.getStore();
-  if (where === undefined || where instanceof InCall || where.drive.ending.given) return;
-  throw new Invalid(
-    `a handle's ${action} was called in an agent's own code, where each replay would repeat it; ${remedy}`,
-  );
 }
 
 /** A handle on one run. Each use of it reads the store afresh, and throws `NotFound` if there is no such run. */
@@ -178,7 +169,7 @@ export class Run<T = unknown> {
    * Returns the cursor from which `stream` gives whatever the run emits in reply.
    */
   async signal(name: string, value: unknown = null, options: { key?: string } = {}): Promise<number> {
-    if (options?.key === undefined) notInAgent("signal", "use ow.signal, or give it a key");
+    if (options?.key === undefined) refuseInAgent("Run.signal", "use ow.signal, or give it a key");
     const request = (store: Store): object => ({
       ...only("signal", options, ["key"]),
       name,
@@ -189,13 +180,13 @@ export class Run<T = unknown> {
 
   /** Adds to the nearest budget over the run. */
   async topUp(more: Budget): Promise<Balance> {
-    notInAgent("topUp");
+    refuseInAgent("Run.topUp");
     return view(await this.#send("top_up", () => ({ more: new Written(budgetText(more)) })));
   }
 
   /** Lets the calls that are executing finish, and starts no new one. */
   async pause(options: { reason?: string } = {}): Promise<void> {
-    notInAgent("pause");
+    refuseInAgent("Run.pause");
     await this.#send("pause", () => only("pause", options, ["reason"]));
   }
 
@@ -204,7 +195,7 @@ export class Run<T = unknown> {
    * keep their results even for other arguments.
    */
   async resume(options: { keepRecorded?: boolean } = {}): Promise<void> {
-    notInAgent("resume");
+    refuseInAgent("Run.resume");
     await this.#send("resume", () => ({
       keep_recorded: only("resume", options, ["keepRecorded"]).keepRecorded ?? false,
     }));
@@ -220,7 +211,7 @@ export class Run<T = unknown> {
    * there. Returns the effects that this leaves behind.
    */
   async edit(patch: Patch, options: { at?: number } = {}): Promise<Effect[]> {
-    notInAgent("edit");
+    refuseInAgent("Run.edit");
     const request = (store: Store): object => ({
       ...only("edit", options, ["at"]),
       amendment: { patch: store.json(patch, "the patch") },
@@ -243,7 +234,7 @@ export class Run<T = unknown> {
   }
 
   async #fork(id: string, options: ForkOptions, undo: boolean): Promise<Run<T>> {
-    notInAgent(undo ? "revert" : "fork");
+    refuseInAgent(undo ? "Run.revert" : "Run.fork");
     const [change, another] = CHANGES.filter((it) => options[it] !== undefined);
     if (another) throw new Invalid(`a fork changes one thing, not both ${change} and ${another}`);
     const { left_behind } = await this.#send<{ left_behind: Effect[] }>("fork", (store) => ({

@@ -45,11 +45,17 @@ test.for([
   await expect(rt.run("r", agent)).rejects.toThrow(/data in an ignored argument changed while note ran/);
 });
 
-test("an effect that changes ignored data stops the run, and is not made again", async ({ rt }) => {
+test.for([
+  ["ignored", [0]],
+  ["recorded", []],
+] as const)("an effect that changes %s data waits for a person, and is not made again", async ([, ignore], { rt }) => {
   let made = 0;
-  const pay = ow.effect("pay", (receipts: number[]) => receipts.push(++made), { ignore: [0] });
+  const pay = ow.effect("pay", (receipts: number[]) => receipts.push(++made), { ignore });
   const agent = agentOf(() => pay([]).catch(() => pay([])));
-  await expect(rt.run("r", agent)).rejects.toThrow(/data in an ignored argument changed while pay ran/);
+  await expect(rt.run("r", agent)).rejects.toThrow(/argument changed while pay ran/);
+  const [wait] = await waitsOf(rt.run("r", agent));
+  expect(wait.detail.reason).toContain("It returned 1");
+  await rt.get("r").settle(wait.id, ow.happened(1));
   expect([await rt.run("r", agent), made]).toEqual([1, 1]);
 });
 

@@ -334,8 +334,11 @@ test("a handle refuses what a replay would repeat, unless a key or an effect pre
     () => other.edit([]),
     () => other.fork("fork"),
   ];
+  for (const [n, action] of actions.entries()) {
+    const forgiving = ow.agent("forgiving", () => action().catch(() => "done"));
+    await expect(rt.run(`r${n}`, forgiving)).rejects.toThrow(/each replay would repeat it/);
+  }
   const agent = ow.agent("signaller", async () => {
-    for (const action of actions) await expect(action()).rejects.toThrow(/each replay would repeat it/);
     await other.signal("keyed", null, { key: "k" });
     await ow.effect("send", () => other.signal("guarded"))();
     await ow.ask("go");

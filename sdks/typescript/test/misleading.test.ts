@@ -33,7 +33,8 @@ test("an agent's own code cannot change a record at each replay", async ({ rt })
   const id = await rt.run("careful", careful);
   const changes = [() => rt.records.declare("Again"), () => rt.records.progress(id, "Again")];
   for (const [n, change] of changes.entries()) {
-    await expect(rt.run(`r${n}`, ow.agent("careless", change))).rejects.toThrow(/each replay would repeat it/);
+    const forgiving = ow.agent("forgiving", () => change().catch(() => "done"));
+    await expect(rt.run(`r${n}`, forgiving)).rejects.toThrow(/each replay would repeat it/);
   }
   expect((await rt.records.list()).items.map((it) => it.progress.length)).toEqual([1]);
 });
