@@ -227,8 +227,12 @@ class TestTools:
             "--effects",
             "live",
         )
+        # This server keeps its notes in the original's folder, so the fork waits until it has them too.
+        assert 'changed ["paid.jsonl"]' in only_wait(agent, "f")["detail"]["reason"]
+        forks_notes = stage.folder / "work.f/paid.jsonl"
+        forks_notes.write_text("1\n")
         assert agent.run("f")["answer"] == "Done."
-        assert (agent.work / "paid.jsonl").read_text() == "1\n" and not stage.on_disk(KEY)
+        assert (agent.work / "paid.jsonl").read_text() == forks_notes.read_text() == "1\n" and not stage.on_disk(KEY)
 
     @pytest.mark.parametrize("rule", ["pya.approval", "pay.hidden"])
     def test_a_rule_that_is_added_in_mid_run_binds_or_is_refused(self, stage, rule):

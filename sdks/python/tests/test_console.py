@@ -193,7 +193,8 @@ def test_the_scrubber_finds_a_moment_to_fork_and_the_two_are_compared(rt, page, 
     told(page, "offsite-fork is a fork of offsite")
     assert attempt(rt, "offsite-fork", scene.travel, "Paris").state()["hotels"] == ["Paris hotel 0", "Rome hotel 1"]
     page.get_by_role("link", name="Compare").click()
-    expect(page.get_by_role("row", name="/state/city")).to_have_text(re.compile('"Paris".*"Rome"'))
+    for path in ["/state/city", "/calls/plan/0/turns/2/state/city"]:
+        expect(page.get_by_role("row", name=f'{path} "Paris" "Rome"', exact=True)).to_be_visible()
     console("/run", id="offsite", view="family")
     expect(page.get_by_role("link", name="offsite-fork")).to_be_visible()
 
