@@ -239,13 +239,13 @@ impl Run {
             let corrected = if let Finding::Happened(it) = finding { self.correct(wait, it, validate)? } else { None };
             return corrected.ok_or_else(|| self.no_such_doubt(id, wait, driven));
         };
-        effect.check_finding(&record.key.site.name, finding, validate)?;
         if effect.terms.is_keyed_for_ever() && self.cancelled.is_none() && !effect.has_happened() {
             return Err(Error::Conflict(format!(
                 "the target of {} can always be asked again, so resume run {id}; or cancel it, and then settle this",
                 record.key.site.name
             )));
         }
+        effect.check_finding(&record.key.site.name, finding, validate)?;
         Ok(self.fence(driven).chain([Draft { epoch: None, settles: Some(record.seq), event }]).collect())
     }
 
