@@ -184,6 +184,8 @@ def _check_of(value: Any) -> tuple[str, _Check] | None:
         return "sqlite3", _sqlite(value)
     if _is(value, "psycopg", "BaseConnection") or _is(value, "psycopg2.extensions", "connection"):
         return ("psycopg", _postgres(value)) if _is_postgres(value) else None
+    if _is(value, "asyncpg", "Connection") or _is(value, "asyncpg.pool", "PoolConnectionProxy"):
+        return "asyncpg, or may have,", functools.partial(_asyncpg_is_in_transaction, value)
     return None
 
 
@@ -221,6 +223,14 @@ def _sqlite_is_writing(connection: Any) -> bool:
                     other.execute("begin immediate")
                 return False
     return True
+
+
+def _asyncpg_is_in_transaction(connection: Any) -> bool:
+    """Whether it has written cannot be asked without awaiting, so any open transaction counts."""
+    # A connection that has gone back to its pool raises.
+    with contextlib.suppress(sys.modules["asyncpg"].InterfaceError):
+        return bool(not connection.is_closed() and connection.is_in_transaction())
+    return False
 
 
 def _is_postgres(connection: Any) -> bool:

@@ -1,10 +1,12 @@
 """A call is never recorded as done while its writes can still be rolled back."""
 
+import asyncio
 import contextlib
 import sqlite3
 import threading
 import types
 
+import asyncpg
 import psycopg
 import psycopg2
 import pytest
@@ -302,3 +304,31 @@ def test_an_effect_may_not_write_in_an_atomic_block_of_the_agents(stage, shop):
     """
     assert "record wrote through Django" in stage.run(program)["message"]
     assert Database(lambda: sqlite3.connect(shop), by_cursor).rows() == 1
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+@pytest.mark.parametrize("owner", ["agent", "effect", "nobody"])
+def test_an_effect_is_done_only_if_asyncpg_has_no_transaction_open(rt, shop_url, owner, pooled):
+    @ow.effect(ignore="db")
+    async def record(db):
+        async with db.transaction() if owner == "effect" else contextlib.nullcontext():
+            await db.execute(INSERT)
+
+    @ow.agent
+    async def agent():
+        async with contextlib.AsyncExitStack() as stack:
+            if pooled:
+                pool = await stack.enter_async_context(asyncpg.create_pool(shop_url, min_size=1))
+                db = await stack.enter_async_context(pool.acquire())
+            else:
+                db = await asyncpg.connect(shop_url)
+                stack.push_async_callback(db.close)
+            if owner == "agent":
+                await stack.enter_async_context(db.transaction())
+            await record(db)
+            await ow.aio.ask("go on")
+
+    with pytest.raises(ow.Invalid, match=r"record .* asyncpg") if owner == "agent" else pytest.raises(ow.Waiting):
+        asyncio.run(rt.aio.run("r", agent))
+    rows = Database(lambda: psycopg.connect(shop_url), by_cursor).rows()
+    assert (rows, kinds(rt).count("effect.completed")) == ((0, 0) if owner == "agent" else (1, 1))
