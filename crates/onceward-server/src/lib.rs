@@ -5,6 +5,7 @@
 //! takes any one of them from its key to its reply.
 
 mod calls;
+mod collector;
 mod console;
 mod feeds;
 mod local;
@@ -39,11 +40,11 @@ use hyper_util::rt::TokioTimer;
 use onceward::host::Host;
 use onceward::{Error, Result, Seq};
 
+pub use self::collector::Collector;
 use self::console::Console;
 pub use self::local::LocalConsole;
 pub use self::mcp::serve_mcp_on_stdio;
 use self::request::Shared;
-pub use self::traces::Collector;
 
 /// How long requests that have begun are given to finish, once the server is asked to stop.
 const DRAIN: Duration = Duration::from_secs(20);

@@ -1,60 +1,23 @@
-//! OpenTelemetry spans, by the GenAI conventions, sent as OTLP's JSON over HTTP.
+//! OpenTelemetry spans, by the GenAI conventions. `collector` sends them.
 //!
 //! They are made from a run's entries when it ends, and not by its code, so a replay adds none. A span's id follows from
 //! its entry. The cursor moves once a collector has them, so after a crash it may be sent the same spans again.
-
-use std::time::Duration;
 
 use onceward::host::Host;
 use onceward::operation::{Entries, EventView, Events, Hello, List};
 use onceward::{Entry, Error, Event, Json, Millis, Outcome, Result, Seq};
 use onceward_core::run::CallKind;
 use onceward_core::{Digest, RunId, Timestamp};
-use reqwest::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{StatusCode, Url};
 use serde_json::json;
 
 use crate::calls::{Call, Calls, messages_in};
+use crate::collector::Collector;
 use crate::problem::log;
 
 const CURSOR: &str = "traces";
-const SPANS_AT_ONCE: usize = 256;
 const PAYLOAD_CHARACTERS: usize = 8192;
 
-/// Where to send spans.
-#[derive(Clone)]
-pub struct Collector {
-    url: Url,
-    http: reqwest::Client,
-    payloads: bool,
-}
-
-impl std::fmt::Debug for Collector {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Collector").finish_non_exhaustive()
-    }
-}
-
 impl Collector {
-    /// `headers` is written as in `OTEL_EXPORTER_OTLP_HEADERS`. With `payloads`, spans have arguments and results.
-    pub fn new(endpoint: &str, headers: &str, payloads: bool) -> Result<Self> {
-        let invalid = |why: &str| Error::Invalid(why.to_owned());
-        let base = endpoint.trim_end_matches('/').trim_end_matches("/v1/traces");
-        let url = Url::parse(&format!("{base}/v1/traces")).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
-        let url = url.ok_or_else(|| invalid("the collector's address must be like http://127.0.0.1:4318"))?;
-        let header = |pair: &str| {
-            let (name, value) = pair.split_once('=')?;
-            let value: Vec<u8> = percent_encoding::percent_decode_str(value.trim()).collect();
-            Some((HeaderName::try_from(name.trim()).ok()?, HeaderValue::try_from(value).ok()?))
-        };
-        let headers: Option<HeaderMap> = headers.split(',').filter(|it| !it.trim().is_empty()).map(header).collect();
-        let headers =
-            headers.ok_or_else(|| invalid("OTEL_EXPORTER_OTLP_HEADERS must be like name=value,name=value"))?;
-        let http = reqwest::Client::builder().default_headers(headers).redirect(reqwest::redirect::Policy::none());
-        let http = onceward::http::suited(http.timeout(Duration::from_secs(10)), &url).build();
-        Ok(Self { url, http: http.map_err(|error| invalid(&onceward::http::cause(&error)))?, payloads })
-    }
-
     /// Has the runs that end from now on be sent, unless an earlier server has left off somewhere.
     pub(crate) async fn begin(&self, host: &Host) -> Result<()> {
         let now = host.owner().ask(Events { cursor: None, wait: Millis(0) }).await?.cursor;
@@ -110,29 +73,12 @@ impl Collector {
         while let page @ [.., last] = &session.ask(Entries { run: run.clone(), from, limit: 500 }).await?[..] {
             for entry in page {
                 if entry.event.kind() == notice.kind && entry.time >= notice.timestamp.0 {
-                    return self.post(&trace.finish(&summary.agent, entry)).await;
+                    self.post(&trace.finish(&summary.agent, entry)).await;
+                    return Ok(());
                 }
                 trace.see(entry);
             }
             from = last.seq.next();
-        }
-        Ok(())
-    }
-
-    async fn post(&self, spans: &[Json]) -> Result<()> {
-        let service = std::env::var("OTEL_SERVICE_NAME").unwrap_or("onceward".to_owned());
-        let resource = json!({"attributes": attributes([("service.name", service.into())])});
-        for spans in spans.chunks(SPANS_AT_ONCE) {
-            let scope = json!({"scope": {"name": "onceward", "version": env!("CARGO_PKG_VERSION")}, "spans": spans});
-            let body = json!({"resourceSpans": [{"resource": resource, "scopeSpans": [scope]}]}).to_string();
-            let sent =
-                self.http.post(self.url.clone()).header(CONTENT_TYPE, "application/json").body(body).send().await;
-            let trouble = |why: &dyn std::fmt::Display| Error::Invalid(format!("the collector took no spans: {why}"));
-            match sent.map_err(|error| trouble(&onceward::http::cause(&error.without_url())))?.status() {
-                status if status.is_success() => {}
-                status @ (StatusCode::BAD_REQUEST | StatusCode::PAYLOAD_TOO_LARGE) => log(&trouble(&status)),
-                status => return Err(trouble(&status)),
-            }
         }
         Ok(())
     }
