@@ -11,11 +11,14 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ._context import scope
+from ._changes import WatchedCall
+from ._context import is_in_call, refuse, scope
+from ._context import setting as setting
 from ._costs import Unpriced
 from ._effect import effect
 from ._errors import Invalid
 from ._executing import spend
+from ._values.changed import KeepingChanges
 
 T = TypeVar("T")
 
@@ -27,6 +30,7 @@ ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 _log = logging.getLogger("onceward")
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
 _schema: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.schema", default=None)
+_context: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.context", default=None)
 in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 """Whether an adapter is already recording, streaming and charging the request that is being made."""
 
@@ -34,17 +38,6 @@ in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 @functools.lru_cache(maxsize=256)
 def warn_once(message: str) -> None:
     _log.warning("%s", message)
-
-
-@contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
-    token = variable.set(value)
-    try:
-        yield value
-    finally:
-        # A coroutine that is collected unfinished is unwound in somebody else's context.
-        with contextlib.suppress(ValueError):
-            variable.reset(token)
 
 
 class Declined(Exception):
@@ -73,6 +66,8 @@ class Recorder:
         definition = vars(declared)["_definition"]
         fails = definition.fails
         definition.fails = lambda error: isinstance(error, Declined) or fails(error)
+        definition.returns = KeepingChanges()
+        definition.parameters.tool_context = _context.get
         if definition.is_effect:
             definition.parameters.tool_schema = _schema.get
         return cast(Callable[..., Any], declared)
@@ -90,19 +85,29 @@ class Recorder:
 
     def call(self, arguments: Mapping[str, Any], work: Callable[[], T], schema: object = None) -> T:
         """What `work` returns must be a value that can be recorded. `schema` describes a tool's arguments."""
-        with self._standing_for(work, schema):
+        with self._standing_for(arguments, work, schema):
             return cast(T, self._blocking(**arguments))
 
     async def call_async(
         self, arguments: Mapping[str, Any], work: Callable[[], Awaitable[T]], schema: object = None
     ) -> T:
-        with self._standing_for(work, schema):
+        with self._standing_for(arguments, work, schema):
             return cast(T, await self._awaiting(**arguments))
 
     @contextlib.contextmanager
-    def _standing_for(self, work: Callable[[], Any], schema: object) -> Iterator[None]:
+    def _standing_for(self, arguments: Mapping[str, Any], work: Callable[[], Any], schema: object) -> Iterator[None]:
         with setting(_work, work), setting(in_model_call, self._asks_model), setting(_schema, schema):
+            undoable = vars(self._awaiting).get("_undoable")
+            if undoable and undoable.parameters.wants_context(undoable.declared, arguments):
+                refuse(
+                    f"the undo of {self._name} asks for the context, which does not exist yet when a revert undoes "
+                    "effects; have the tool return what its undo needs"
+                )
             yield
+
+    @property
+    def has_business_key(self) -> bool:
+        return bool(vars(self._awaiting).get("_has_business_key"))
 
 
 class Tools:
@@ -127,12 +132,26 @@ class Tools:
         )
 
     def call(
-        self, name: str, call_id: str, arguments: Mapping[str, Any], work: Callable[[], T], schema: object = None
+        self,
+        name: str,
+        call_id: str,
+        arguments: Mapping[str, Any],
+        work: Callable[[], T],
+        schema: object = None,
+        *,
+        context: object = None,
     ) -> T:
-        """`call_id` is the model's. It keeps parallel calls with equal arguments apart, and may come again later."""
-        with scope(f"call {call_id:.100}"):
-            recorder = self._recorder(name)
-            return work() if recorder is None else recorder.call(arguments, work, schema)
+        """Records one call of a tool, with what it changes in the framework's `context`.
+
+        `call_id` is the model's. It keeps parallel calls with equal arguments apart, and may come again later.
+        """
+        with scope(f"call {call_id:.100}"), setting(_context, context):
+            if (recorder := self._recorder(name)) is None:
+                return work()
+            if context is None or is_in_call(name):
+                return recorder.call(arguments, work, schema)
+            watched = WatchedCall(name, call_id, context, is_shared=recorder.has_business_key)
+            return cast(T, watched.deliver(lambda: recorder.call(arguments, lambda: watched.execute(work), schema)))
 
     async def call_async(
         self,
@@ -141,10 +160,19 @@ class Tools:
         arguments: Mapping[str, Any],
         work: Callable[[], Awaitable[T]],
         schema: object = None,
+        *,
+        context: object = None,
+        in_thread: bool = False,
     ) -> T:
-        with scope(f"call {call_id:.100}"):
-            recorder = self._recorder(name)
-            return await (work() if recorder is None else recorder.call_async(arguments, work, schema))
+        """`in_thread` is whether `work` only hands a plain function to a thread."""
+        with scope(f"call {call_id:.100}"), setting(_context, context):
+            if (recorder := self._recorder(name)) is None:
+                return await work()
+            if context is None or is_in_call(name):
+                return await recorder.call_async(arguments, work, schema)
+            watched = WatchedCall(name, call_id, context, is_shared=recorder.has_business_key)
+            call = recorder.call_async(arguments, lambda: watched.execute_async(work, in_thread), schema)
+            return cast(T, await watched.deliver_async(call))
 
 
 DENIED = "A person refused this call, and it was not made."

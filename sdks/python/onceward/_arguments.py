@@ -8,7 +8,7 @@ from ._defaults import IMMUTABLE, is_global, is_same, left_out, presets_of
 from ._errors import Invalid
 from ._names import class_of, defining_class
 from ._native import Store, Value
-from ._tool_defaults import defaults_in, with_defaults
+from ._tool_defaults import defaults_in, properties_of, with_defaults
 from ._values import Default, Written, encode
 
 _Parameter = inspect.Parameter
@@ -44,6 +44,8 @@ class Parameters:
         """The first parameter of a function that is defined in a class: its `self` or `cls`, unless it is static."""
         self.tool_schema: Callable[[], object] | None = None
         """For a stand-in that takes only `**arguments`, gives the JSON Schema of the tool that it now stands for."""
+        self.tool_context: Callable[[], object] | None = None
+        """For such a stand-in, gives the framework's context."""
 
         if defaults == "unrecorded":
             # What a partial has fixed still tells two steps apart.
@@ -172,6 +174,8 @@ class Parameters:
 
         One that `makes_a_key` keeps any defaults of its own, or it would give another key than the one on record.
         """
+        if self.tool_context and self.wants_context(helper, kwargs):
+            kwargs = kwargs | {"context": self.tool_context()}
         given = self.bind(args, kwargs)
         if defaults is None:
             defaults = defaults_in(self.tool_schema()) if self.tool_schema else {}
@@ -195,6 +199,16 @@ class Parameters:
             named = {it.name: defaults[it.name] for it in wanted if not makes_a_key or it.default is it.empty}
             return helper(*positional, **given.kwargs, **named)
         return helper(*everything[0], **everything[1])
+
+    def wants_context(self, helper: Callable[..., Any], arguments: Mapping[str, Any]) -> bool:
+        """Whether `helper` has a parameter named `context`, and the tool has no argument of that name."""
+        if "context" in arguments or "context" in properties_of(self.tool_schema and self.tool_schema()):
+            return False
+        try:
+            parameter = inspect.signature(helper).parameters.get("context")
+        except (TypeError, ValueError):
+            return False
+        return parameter is not None and parameter.kind not in _VARIADIC
 
     def _arrange(self, helper: inspect.Signature, first: tuple[Any, ...], args: tuple[Any, ...]) -> tuple[Any, ...]:
         """The helper of a method may be a method too, with `self` first, or may do without `self`."""

@@ -4,11 +4,13 @@ import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._errors import Invalid, Stopped
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
+
+T = TypeVar("T")
 
 # After this many refusals a late caller is unwound, as it may be a loop that catches every error and never pauses.
 _MOST_LATE_CALLS = 1000
@@ -68,6 +70,8 @@ class Drive:
     met: dict[object, list[Any]] = field(default_factory=dict)
     # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
+    # What tools have changed in each framework's context, by the context's id.
+    contexts: dict[int, Any] = field(default_factory=dict)
 
     def abort(self, error: BaseException) -> None:
         """Stops the run with an error for its caller, which the agent cannot catch."""
@@ -117,6 +121,17 @@ class InCall:
 current: contextvars.ContextVar[InAgent | InCall | None] = contextvars.ContextVar("onceward", default=None)
 
 
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[T]:
+    token = variable.set(value)
+    try:
+        yield value
+    finally:
+        # A coroutine that is collected unfinished is unwound in somebody else's context.
+        with contextlib.suppress(ValueError):
+            variable.reset(token)
+
+
 class at:
     """Moves the current thread or task somewhere for a while."""
 
@@ -151,6 +166,14 @@ def in_agent(name: str) -> InAgent:
             f"ended or gone to wait; have the agent wait for its tasks, and {_BIND}"
         )
     return where
+
+
+def refuse(why: str) -> NoReturn:
+    """Stops the run with `Invalid`, in a way that neither the agent nor a framework can take for a call's failure."""
+    if (where := current.get()) is None or where.drive.is_over:
+        raise Invalid(why)
+    where.drive.abort(Invalid(why))
+    raise Stopped
 
 
 def refuse_in_agent(method: str, remedy: str) -> None:

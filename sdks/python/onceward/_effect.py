@@ -151,6 +151,7 @@ def effect(
                 wind_up(invocation)
 
         wrapper = definition.wrap(awaiting if awaited else blocking)
+        vars(wrapper)["_has_business_key"] = once is not None
         if undo is not None:
             vars(wrapper)["_undoable"] = _undo.register(parameters, undo, effect)
         return cast(F, wrapper)

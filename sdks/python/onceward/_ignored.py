@@ -33,10 +33,10 @@ from ._values.secrets import is_secret_name
 
 _PLAIN = frozenset[type]([str, int, float, bool, bytes, type(None)])
 _TIMES = (dt.date, dt.time, dt.timedelta)
-_SCALARS: tuple[type, ...] = (*_PLAIN, *_TIMES, complex, decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath)
+SCALARS: tuple[type, ...] = (*_PLAIN, *_TIMES, complex, decimal.Decimal, uuid.UUID, enum.Enum, pathlib.PurePath)
 _HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList, collections.ChainMap)
-_CACHE = re.compile("cache|memo(?:iz|$)", re.IGNORECASE)
-_CLIENT_STATE = re.compile("pool|expir", re.IGNORECASE)
+CACHE = re.compile("cache|memo(?:iz|$)", re.IGNORECASE)
+CLIENT_STATE = re.compile("pool|expir", re.IGNORECASE)
 _DEEPEST = 100
 # A collection with this many members is copied again only if it has changed.
 _SMALLEST_TABLE = 64
@@ -59,7 +59,7 @@ class IgnoredData:
 
     def __init__(self, name: str, ignored: Mapping[str, object], function: Callable[..., Any], drive: Drive) -> None:
         self._name, self._dependencies = name, drive.given.ignored.values()
-        self._ignored = {name: it for name, it in ignored.items() if not _CACHE.search(name)}
+        self._ignored = {name: it for name, it in ignored.items() if not CACHE.search(name)}
         self._code = plain_function(drive.agent), plain_function(function)
         self._packages = set(map(package_of, self._code))
         receivers = [*self._dependencies, getattr(drive.agent, "__self__", None), *ignored.values()]
@@ -101,7 +101,7 @@ class IgnoredData:
     def _copy(self, value: Any, seen: dict[int, object], depth: int) -> object:
         """The data in `value`, in a form that can be compared. What has been met already is not copied again."""
         cls = type(value)
-        if issubclass(cls, _SCALARS):
+        if issubclass(cls, SCALARS):
             return value
         if cls is bytearray:
             seen[id(value)] = value
@@ -132,7 +132,7 @@ class IgnoredData:
             return self._copy_items(dict(dict.items(value)), seen, depth)
         items = members(value)
         if issubclass(type(value), set | frozenset):
-            return {it for it in items if issubclass(type(it), (*_SCALARS, tuple))}
+            return {it for it in items if issubclass(type(it), (*SCALARS, tuple))}
         if _PLAIN.issuperset(map(type, items)):
             return items
         return list(self._copy_items(dict(enumerate(items)), seen, depth).values())
@@ -173,8 +173,7 @@ class IgnoredData:
     def _new_rule(self, value: object, held: dict[str, Any]) -> _Rule:
         cls: type = type(value)
         secret = secret_fields(cls)
-        # A row of SQLAlchemy's or Django's loads and drops its attributes as it likes. The database has its state.
-        if "_sa_instance_state" in held or package_of(type(held.get("_state"))) == "django":
+        if is_row(held):
             return None
         by_agent, by_calls, by_call = readers(
             *self._code, self._classes if cls in self._classes else (*self._classes, cls)
@@ -190,28 +189,33 @@ class IgnoredData:
                 return False
             if name in by_agent.read:
                 return True
-            if name.startswith("_") or name in secret or _CACHE.search(name):
+            if name.startswith("_") or name in secret or CACHE.search(name):
                 return False
             is_made_lazily = held.get(name) is None and name in by_calls.filled
-            is_clients = is_made_lazily or _CLIENT_STATE.search(name) is not None or is_secret_name(name)
+            is_clients = is_made_lazily or CLIENT_STATE.search(name) is not None or is_secret_name(name)
             return is_data or (name in by_calls.read and not is_clients)
 
         return is_watched
 
     def _is_data(self, value: object) -> bool:
         cls: type = type(value)
-        has_methods, has_steps = _behaviour(cls)
+        has_methods, has_steps = behaviour(cls)
         if not has_methods or issubclass(cls, _HOLDERS):
             return True
         # What the agent was itself given under `ignore=`, and has methods, is a client or a stand-in for one.
         if not is_record(cls) or has_steps or any(value is it for it in self._dependencies):
             return False
-        data = (*_SCALARS, dict, *COLLECTIONS)
+        data = (*SCALARS, dict, *COLLECTIONS)
         return all(issubclass(type(it), data) or is_record(type(it)) for it in attributes(value).values())
 
 
+def is_row(held: Mapping[str, object]) -> bool:
+    """A row of SQLAlchemy's or Django's loads and drops its attributes as it likes. The database has its state."""
+    return "_sa_instance_state" in held or package_of(type(held.get("_state"))) == "django"
+
+
 @functools.lru_cache(maxsize=256)
-def _behaviour(cls: type) -> tuple[bool, bool]:
+def behaviour(cls: type) -> tuple[bool, bool]:
     """Whether `cls` has methods, besides those that every model has; and whether any is a step or an effect."""
     bases = [base for base in cls.__mro__ if package_of(base) not in ("builtins", "pydantic", "typing")]
     methods = (

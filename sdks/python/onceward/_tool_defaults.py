@@ -10,9 +10,13 @@ from ._values import Default, Secret
 _MOST_HOPS = 8
 
 
+def properties_of(schema: object) -> Mapping[str, Any]:
+    return _part(schema, "properties")
+
+
 def defaults_in(schema: object) -> dict[str, object]:
     """The defaults of an object's own properties."""
-    described = _part(schema, "properties").items()
+    described = properties_of(schema).items()
     return {name: it["default"] for name, it in described if isinstance(it, Mapping) and "default" in it}
 
 

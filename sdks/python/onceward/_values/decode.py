@@ -13,7 +13,9 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
 
+from .changed import Changed, KeepingChanges
 from .classes import Hints, Misfit, is_textual
+from .encode import Written
 from .fields import fields_of, is_model, is_named_tuple, is_record
 from .members import member_named
 
@@ -25,6 +27,9 @@ def decode(text: str, hints: Hints) -> Any:
     # One character is found far faster than three.
     if "$" not in text or '"$"' not in text:
         return json.loads(text)
+    if '"changed"' in text and isinstance(whole := json.loads(text), dict) and whole.get("$") == "changed":
+        value = decode(json.dumps(whole["v"]), hints)
+        return Changed(value, Written(whole["changes"])) if isinstance(hints, KeepingChanges) else value
 
     def untag(tag: _Tag) -> Any:
         if "$" not in tag:

@@ -16,6 +16,7 @@ from typing import Any
 
 from .._errors import Invalid
 from .._native import SAFE_INTEGER, Store, Value
+from .changed import Changed, Unrecordable
 from .classes import is_textual, reference
 from .fields import NO_DEFAULT, Field, fields_of, is_model, is_named_tuple, is_record
 from .members import name_of_member
@@ -244,6 +245,10 @@ def _duration(value: dt.timedelta, _: int) -> dict[str, Any]:
     return {"$": "duration", "v": f"{sign}P{size.days}DT{size.seconds}.{size.microseconds:06}S"}
 
 
+def _refuse(value: Unrecordable, _: int) -> None:
+    raise Invalid(value.why)
+
+
 _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     float: lambda value, _: value if math.isfinite(value) else {"$": "float", "v": json.dumps(value)},
     tuple: lambda value, room: {"$": "tuple", "v": _items(value, room)},
@@ -260,6 +265,8 @@ _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     dt.timedelta: _duration,
     Default: lambda it, room: {"$": "default", **({"given": True} if it.given else {}), "v": _tag(it.value, room)},
     Secret: lambda it, room: {"$": "secret", "v": _tag(it.value, room)},
+    Changed: lambda it, room: {"$": "changed", "v": _tag(it.value, room), "changes": it.changes.tagged},
+    Unrecordable: _refuse,
     Masked: lambda it, _: it.check(),
     Written: lambda it, _: it.tagged,
 }

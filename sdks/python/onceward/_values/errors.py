@@ -17,6 +17,7 @@ from .._context import at, current
 from .._errors import AlreadyDone, Cancelled, Denied, Expired, Failed, Invalid, Stale
 from .._native import Failure, Store
 from . import http
+from .changed import Changed, KeepingChanges, attach, detach
 from .classes import Hints, Misfit, reference
 from .decode import decode
 from .encode import encode
@@ -53,17 +54,26 @@ def encode_error(
         shown = parts["message"][:_SHOWN_CHARACTERS].encode(errors="backslashreplace").decode()
         least = _reference(type(error)) | {"message": shown, "args": [shown]}
         least["others"] = {name: {"unkept": "part of an unusual or very large error"} for name, _ in _attributes(error)}
+        changes = detach(error)
         for kept in (parts, least) if "class" in parts else (least,):
             with contextlib.suppress(Invalid):
-                return Failure(type(error).__name__, shown, encode(store, kept, "the error"), list(steps))
+                data = encode(store, kept if changes is None else Changed(kept, changes), "the error")
+                return Failure(type(error).__name__, shown, data, list(steps))
     return Failure(type(error).__name__, shown, None, list(steps))
 
 
 def decode_error(failure: Failure) -> Exception:
     """Raises `Misfit` if the error's class is gone."""
+    parts = None if failure.data is None else decode(failure.data.text, KeepingChanges())
+    if not isinstance(parts, Changed):
+        return _rebuilt(failure, parts)
+    attach(error := _rebuilt(failure, parts.value), parts.changes)
+    return error
+
+
+def _rebuilt(failure: Failure, parts: object) -> Exception:
     if failure.name in _OWN:
         return _OWN[failure.name](failure.message)
-    parts = None if failure.data is None else decode(failure.data.text, Hints())
     if not isinstance(parts, dict) or "module" not in parts:
         return Failed(f"{failure.name}: {failure.message}")
     with at(None):

@@ -1,0 +1,15 @@
+"""Recording what a tool changes in its framework's context, and making the same change on a replay.
+
+Suppose a tool does `deps.card = "B"`. A replay does not execute the tool, so the edit "set `card` to B" is recorded
+with the tool's outcome, and is made when that outcome is handed over. Nothing else of the context is recorded.
+
+- `snapshots` says which parts of a context are data, and finds the edits between two moments.
+- `edits` makes an edit, takes it back, and writes it down.
+- `timeline` keeps the edits of parallel tools apart and in order.
+- `slices` shows which async tool is running at each moment.
+- `calls` ties all that to one call of a tool.
+"""
+
+from .calls import WatchedCall, collecting, restore
+
+__all__ = ["WatchedCall", "collecting", "restore"]

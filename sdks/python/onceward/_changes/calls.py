@@ -1,0 +1,202 @@
+"""One call of a tool that has a context."""
+
+import asyncio
+import collections
+import contextlib
+import contextvars
+import json
+import time
+from collections.abc import Awaitable, Callable, Generator, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._context import Drive, InCall, current, in_agent, refuse, setting
+from .._errors import Invalid, NotFound, Stopped
+from .._modes import AWAITING, BLOCKING, Mode, complete
+from .._values import Hints, Misfit, Written, decode
+from .._values.changed import Changed, Unrecordable, attach, detach
+from .._views import read_snapshot
+from .slices import Slicer
+from .timeline import Timeline
+
+# The longest that a tool is held back for the others. It only makes their edits easier to tell apart.
+_HEAD_START_SECONDS = 0.05
+_POLL_SECONDS = 0.002
+
+_collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("onceward.collected", default=None)
+
+
+@dataclass
+class _Shared:
+    """What the calls that have one context share, for as long as this process drives the run."""
+
+    timeline: Timeline
+    counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    # The calls that have been made, and have neither been given a recorded outcome nor been told to execute.
+    undecided: set[str] = field(default_factory=set)
+    # Those that are about to execute, in order.
+    queue: list[str] = field(default_factory=list)
+    # The call that last started in a thread, and when its head start is over.
+    leader: tuple[str, float] = ("", 0)
+
+    @classmethod
+    def of(cls, drive: Drive, context: object) -> "_Shared":
+        shared: _Shared = drive.contexts.setdefault(id(context), cls(Timeline(context, drive)))
+        return shared
+
+
+class WatchedCall:
+    """`is_shared` is whether the call has a business key, and so may be given another run's outcome."""
+
+    def __init__(self, name: str, call_id: str, context: object, *, is_shared: bool) -> None:
+        self._name, self._is_shared, self._drive = name, is_shared, in_agent(name).drive
+        self._shared = _Shared.of(self._drive, context)
+        self._timeline = self._shared.timeline
+        with self._timeline.lock:
+            self._shared.counts[label := f"{name} {call_id:.100}"] += 1
+            self._id = f"{label} {self._shared.counts[label]}"
+            self._shared.undecided.add(self._id)
+
+    def execute(self, work: Callable[[], object]) -> object:
+        for pause in self._taking_turns(in_thread=True, is_blocking=True):
+            time.sleep(pause)
+        with self._executing():
+            result = work()
+        return self._with_changes(result)
+
+    async def execute_async(self, work: Callable[[], Awaitable[object]], in_thread: bool) -> object:
+        await AWAITING.settle()
+        with contextlib.closing(self._taking_turns(in_thread, is_blocking=False)) as pauses:
+            for pause in pauses:
+                await asyncio.sleep(pause)
+        slicer = Slicer(lambda: self._timeline.slice_of(self._id), self._enter_thread)
+        with self._executing():
+            result = await (work() if in_thread else slicer.run(work()))
+        return self._with_changes(result)
+
+    def _taking_turns(self, in_thread: bool, is_blocking: bool) -> Generator[float, None, None]:
+        """Lets recorded outcomes go first, as they came first, and lets a quick thread end before the next starts."""
+        shared, began = self._shared, time.monotonic()
+        shared.undecided.discard(self._id)
+        shared.queue.append(self._id)
+        try:
+            if is_blocking and not shared.leader[0]:
+                # The threads of this drive's first calls may not all have started yet.
+                yield _HEAD_START_SECONDS / 2
+            while (
+                shared.queue[0] != self._id
+                or (shared.undecided and time.monotonic() < began + _HEAD_START_SECONDS)
+                or (shared.leader[0] in self._timeline.running and time.monotonic() < shared.leader[1])
+            ):
+                yield _POLL_SECONDS
+            self._timeline.start(self._id)
+            if in_thread:
+                self._enter_thread()
+        finally:
+            shared.queue.remove(self._id)
+
+    def _enter_thread(self) -> None:
+        if self._id not in self._timeline.threaded:
+            self._timeline.threaded.add(self._id)
+            self._shared.leader = self._id, time.monotonic() + _HEAD_START_SECONDS
+
+    @contextlib.contextmanager
+    def _executing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            try:
+                attach(error, self._changes())
+            except Invalid as refusal:
+                self._refuse(refusal)
+                raise Stopped from None
+            raise
+        except BaseException:
+            with contextlib.suppress(Invalid):
+                self._changes()
+            raise
+
+    def _changes(self) -> Written | None:
+        edits = self._timeline.stop(self._id)
+        return Written({"run": self._drive.id, "edits": [it.tagged for it in edits]}) if edits else None
+
+    def _with_changes(self, result: object) -> object:
+        try:
+            changes = self._changes()
+        except Invalid as refusal:
+            return Unrecordable(self._refuse(refusal))
+        return result if changes is None else Changed(result, changes)
+
+    def _refuse(self, refusal: Invalid) -> str:
+        """Stops the run. Nothing is recorded of a step, and an effect is known to have happened."""
+        why = (
+            f"{self._name} changed its context in a way that a replay could not repeat: {refusal}. Keep only data "
+            "there, and make clients and connections before the agent runs"
+        )
+        self._drive.abort(Invalid(why))
+        if not (isinstance(where := current.get(), InCall) and where.key):
+            raise Stopped
+        return why
+
+    def deliver(self, call: Callable[[], Any]) -> Any:
+        """Makes the recorded `call`, and then the changes that came with its outcome."""
+
+        async def blocking() -> Any:
+            return call()
+
+        return complete(self._deliver(BLOCKING, blocking()))
+
+    async def deliver_async(self, call: Awaitable[Any]) -> Any:
+        return await self._deliver(AWAITING, call)
+
+    async def _deliver(self, mode: Mode, call: Awaitable[Any]) -> Any:
+        changes = None
+        try:
+            outcome = await call
+            if not isinstance(outcome, Changed):
+                return outcome
+            changes = outcome.changes
+            return outcome.value
+        except Exception as error:
+            changes = detach(error)
+            raise
+        finally:
+            self._shared.undecided.discard(self._id)
+            tagged: Any = changes and changes.tagged
+            # A call that is given another run's result has not executed in this run, and so changes nothing in it.
+            if tagged and self._is_shared and not await _descends(mode, self._drive, tagged["run"]):
+                tagged = None
+            _make(self._timeline, self._id, tagged)
+            if tagged and (collected := _collected.get()) is not None:
+                collected.append(json.dumps(tagged))
+
+
+async def _descends(mode: Mode, drive: Drive, ancestor: str) -> bool:
+    """Whether the run is `ancestor`, or a fork of it."""
+    run: str | None = drive.id
+    with contextlib.suppress(NotFound):
+        while run is not None and run != ancestor:
+            origin = read_snapshot(await mode.wait(drive.store.describe(run, None, 0))).forked_from
+            run = (origin and origin["run"]) or None
+    return run == ancestor
+
+
+def _make(timeline: Timeline, call: str | None, tagged: Any) -> None:
+    hints = Hints(lambda: type(timeline.context))
+    try:
+        timeline.end(call, decode(json.dumps(tagged["edits"]), hints) if tagged else [])
+    except (Invalid, Misfit) as error:
+        refuse(f"the change that a tool made to its context cannot be made again: {error}")
+
+
+def collecting() -> contextlib.AbstractContextManager[Any]:
+    """Gives a list, which gets the changes of each call in the `with` block as text for `restore`.
+
+    It is for a framework that resumes from a checkpoint, and so does not make its finished calls again.
+    """
+    return setting(_collected, [])
+
+
+def restore(context: object, changes: str) -> None:
+    """Makes changes that were collected. While one process drives the run, none is made twice."""
+    _make(_Shared.of(in_agent("restore").drive, context).timeline, None, json.loads(changes))

@@ -1,0 +1,319 @@
+"""What a tool changes in its framework's context is there after a replay, in the layer that all adapters share."""
+
+import asyncio
+import collections
+import contextlib
+import dataclasses  # noqa: F401
+import threading
+import time
+from dataclasses import dataclass, field
+
+import anyio
+import httpx
+import pydantic
+import pytest
+
+import onceward as ow
+from onceward._adapting import Declined, Tools
+from onceward._changes import collecting, restore
+from onceward.testing import Crash, Harness
+from raw import payloads
+from stage import waits_of
+
+KEY = "sk-Zx81-never-stored"
+STEPS = {"a": ow.step, "b": ow.step}
+
+
+@dataclass(frozen=True)
+class User:
+    name: str = "Ada"
+    token: str = KEY
+
+
+class Cart(pydantic.BaseModel):
+    items: list[str] = ["tea", "jam", "rye"]
+    coupon: str | None = None
+    _seen: int = 0
+
+
+class Shop:
+    """A client of the program's own."""
+
+    def __init__(self):
+        self.http, self._sent, self.access_token = httpx.AsyncHTTPTransport(verify=False), [], ""
+
+    def buy(self):
+        self._sent.append(KEY)
+        self.access_token, self.socket = KEY, threading.Event()
+
+
+class Deps:
+    def __init__(self):
+        self.key, self.user, self.cart, self.count, self.log = KEY, User(), Cart(), 0, []
+        self.notes, self.tags, self.recent = {"old": 1, "key": KEY}, {"x"}, collections.deque([1], maxlen=2)
+        self.lock, self.shop, self.users, self.same_log = threading.Lock(), Shop(), [User("Bo")], self.log
+        self.groups = collections.defaultdict(list)
+
+    def data(self):
+        data = {name: it for name, it in vars(self).items() if name not in ("lock", "shop")}
+        return repr(data | {"tags": sorted(self.tags), "seen": self.cart._seen})
+
+
+def twice(rt, body, make=Deps):
+    """The contexts of the first execution and of the replay after a wait."""
+    contexts = []
+
+    @ow.agent
+    async def agent():
+        contexts.append(context := make())
+        await body(context)
+        await ow.aio.ask("go", answer=bool)
+
+    with pytest.raises(ow.Waiting) as waiting:
+        rt.run("r", agent)
+    rt.get("r").answer(waiting.value.waits[0].id, True)
+    rt.run("r", agent)
+    return contexts
+
+
+def call(tools, name, context, work, in_thread=False):
+    async def changing():
+        return work(context)
+
+    if in_thread:
+        return tools.call_async(
+            name, "c", {}, lambda: asyncio.to_thread(work, context), context=context, in_thread=True
+        )
+    awaited = (lambda: work(context)) if asyncio.iscoroutinefunction(work) else changing
+    return tools.call_async(name, "c", {}, awaited, context=context)
+
+
+CHANGES = [
+    "it.count += 1",
+    "it.log += ['a', 'a']",
+    "it.cart.items.remove('jam'); it.cart.coupon = 'TEN'; it.cart._seen = 2",
+    "it.cart.items.sort()",
+    "del it.notes['old']; it.notes[1, 2] = {'deep': [1]}",
+    "del it.count; it.fresh = (1, 2)",
+    "it.tags ^= {'x', 'y'}; it.recent.extend([2, 3])",
+    "it.user = dataclasses.replace(it.user, name='Cy')",
+    "it.notes = it.notes | {'new': 2}; it.users = [*it.users, User('Di', '')]",
+    "it.user = it.users[0]",
+    "it.groups['g'].append(1)",
+]
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_change_is_made_again_and_nothing_untouched_is_stored(stage, rt, change):
+    executed, expected = [], Deps()
+    exec(change, globals(), {"it": expected})
+
+    def work(context):
+        executed.append(1)
+        exec(change, globals(), {"it": context})
+
+    first, replayed = twice(rt, lambda context: call(Tools({}), "a", context, work))
+    assert (first.data(), replayed.data(), executed) == (expected.data(), expected.data(), [1])
+    stored = payloads(stage).decode(errors="replace")
+    assert KEY not in stored and '"changed"' in stored
+
+
+def test_workings_of_a_client_are_no_change_and_leave_the_result_bare(stage, rt):
+    def work(context):
+        context.lock.acquire()
+        context.shop.buy()
+        return "done"
+
+    twice(rt, lambda context: call(Tools({}), "a", context, work))
+    assert b'"changed"' not in payloads(stage)
+
+
+@pytest.mark.parametrize("error", [Declined({"message": "no"}), KeyError("no"), ow.Invalid("no")])
+@pytest.mark.parametrize("declare", [ow.step, ow.effect(fails=(KeyError, ow.Invalid))])
+def test_change_before_an_error_is_made_again(rt, declare, error):
+    def work(context):
+        context["tries"] += 1
+        raise error
+
+    async def body(context):
+        with pytest.raises(type(error)):
+            await call(Tools({"a": declare}), "a", context, work)
+
+    assert twice(rt, body, lambda: {"tries": 0}) == [{"tries": 1}] * 2
+
+
+@pytest.mark.parametrize("declare", [ow.step, ow.effect])
+def test_change_that_cannot_be_recorded_stops_the_run(rt, declare):
+    @ow.agent
+    async def agent():
+        with contextlib.suppress(Exception):
+            await call(Tools({"a": declare}), "a", Deps(), lambda it: it.notes.update(file=threading.Event()))
+
+    with pytest.raises(ow.Invalid, match=r"a changed its context .* context\.notes\.file"):
+        rt.run("r", agent)
+
+
+def test_change_of_an_attempt_that_left_a_doubt_is_the_same_in_a_replay(rt):
+    def work(context):
+        context["tries"] += 1
+        raise ConnectionError
+
+    tools = Tools({"a": ow.effect(lookup=lambda key, context: ow.Happened(context["tries"]), timeout=0.05, backoff=0)})
+
+    async def body(context):
+        context["result"] = await call(tools, "a", context, work)
+
+    first, replayed = twice(rt, body, lambda: {"tries": 0})
+    assert first == replayed and first["result"] == 1
+
+
+def add(context, name):
+    context.log.append(name)
+    context.notes.setdefault("by", []).append(name)
+    context.count += 1
+
+
+def in_parallel(tools, context):
+    """`a` changes the context first, and ends last."""
+    done = asyncio.Event()
+
+    async def slow(context):
+        add(context, "a")
+        await done.wait()
+        await asyncio.gather(asyncio.sleep(0), finish(context))
+
+    async def finish(context):
+        context.log.append("a again")
+
+    async def quick():
+        await call(tools, "b", context, lambda it: add(it, "b"))
+        done.set()
+
+    return asyncio.gather(call(tools, "a", context, slow), quick())
+
+
+def test_parallel_tools_leave_the_same_context_in_a_replay(rt):
+    first, replayed = twice(rt, lambda context: in_parallel(Tools(STEPS), context))
+    assert (first.log, first.count) == (["a", "b", "a again"], 2) and replayed.data() == first.data()
+
+
+@pytest.mark.parametrize("in_thread", [False, True])
+@pytest.mark.parametrize(("name", "recorded"), [("a", False), ("b", False), ("b", True)])
+def test_tool_that_executes_again_beside_a_recorded_one_changes_the_context_once(name, recorded, in_thread):
+    contexts = []
+
+    def slow(context):
+        add(context, "a")
+        time.sleep(0.15)
+        context.log.append("a again")
+
+    @ow.agent
+    async def agent():
+        contexts.append(context := Deps())
+        if in_thread:
+            quick = call(Tools(STEPS), "b", context, lambda it: add(it, "b"), True)
+            await asyncio.gather(call(Tools(STEPS), "a", context, slow, True), quick)
+        else:
+            await in_parallel(Tools(STEPS), context)
+
+    with Harness() as harness:
+        harness.crash_after(name, recorded=recorded)
+        with pytest.raises(Crash):
+            harness.run(agent)
+        harness.run(agent)
+        harness.runtime.replay("test", agent)
+    _, resumed, replayed = contexts
+    assert (sorted(resumed.log), sorted(resumed.notes["by"]), resumed.count) == (["a", "a again", "b"], ["a", "b"], 2)
+    assert replayed.data() == resumed.data()
+
+
+def test_what_the_agent_changes_while_a_tool_runs_is_not_made_twice(rt):
+    async def hook(context):
+        await asyncio.sleep(0.05)
+        context.log.append("hook")
+
+    async def body(context):
+        await asyncio.gather(call(Tools(STEPS), "a", context, slow), hook(context))
+
+    async def slow(context):
+        await asyncio.sleep(0.1)
+
+    assert [it.log for it in twice(rt, body)] == [["hook"]] * 2
+
+
+@pytest.mark.parametrize(
+    "hand_over",
+    [
+        asyncio.to_thread,
+        anyio.to_thread.run_sync,
+        lambda work: asyncio.gather(asyncio.get_running_loop().run_in_executor(None, work)),
+    ],
+)
+def test_change_that_an_async_tool_makes_in_a_thread_is_made_again(rt, hand_over):
+    async def work(context):
+        await hand_over(lambda: time.sleep(0.02) or context.log.append("thread"))
+
+    assert [it.log for it in twice(rt, lambda context: call(Tools({}), "a", context, work))] == [["thread"]] * 2
+
+
+@dataclass
+class Card:
+    number: str
+    log: list[str] = field(default_factory=list)
+
+
+def paying(declaration, contexts):
+    tools = Tools({"pay": declaration})
+
+    @ow.agent
+    def agent(number="A"):
+        contexts.append(context := Card(number))
+        paid = tools.call("pay", "c", {"cents": 5}, lambda: context.log.append("paid") or "receipt", context=context)
+        ow.uuid()
+        return paid
+
+    return agent
+
+
+def test_business_key_gives_another_run_the_result_alone_and_a_fork_the_change_too(rt):
+    agent = paying(ow.effect(once=lambda cents, context: context.number), contexts := [])
+    assert [rt.run("r", agent), rt.run("other", agent), rt.run("third", agent, "B")] == ["receipt"] * 3
+    rt.get("r").fork("fork", at=next(it.seq for it in rt.get("r").entries() if it.kind == "effect.completed"))
+    rt.run("fork", agent)
+    assert [it.log for it in contexts] == [["paid"], [], ["paid"], ["paid"]]
+
+
+def test_undo_gets_the_bare_result(rt):
+    undone = []
+    agent = paying(ow.effect(undo=lambda result, **arguments: undone.append((result, arguments))), [])
+    rt.run("r", agent)
+    rt.get("r").revert("back", to=1)
+    waits_of(rt, "back", agent)
+    assert undone == [("receipt", {"cents": 5})]
+
+
+def test_undo_that_wants_the_context_is_refused_before_the_effect(rt):
+    agent = paying(ow.effect(undo=lambda result, cents, context: None), contexts := [])
+    with pytest.raises(ow.Invalid, match="the undo of pay asks for the context"):
+        rt.run("r", agent)
+    assert contexts[0].log == []
+
+
+def test_argument_named_context_is_the_tools_own(rt):
+    seen = []
+    tools = Tools({"a": ow.effect(approval=lambda context: seen.append(context) or False)})
+    rt.run("r", ow.agent(name="agent")(lambda: tools.call("a", "c", {"context": "mine"}, int, context=Card("A"))))
+    assert seen == ["mine"]
+
+
+def test_collected_changes_are_restored_once(rt):
+    @ow.agent
+    def agent():
+        context, fresh = Card("A"), Card("A")
+        with collecting() as changes:
+            Tools({}).call("a", "c", {}, lambda: context.log.append("paid"), context=context)
+        for it in (context, fresh, fresh):
+            restore(it, *changes)
+        return context.log, fresh.log
+
+    assert rt.run("r", agent) == (["paid"], ["paid"])
