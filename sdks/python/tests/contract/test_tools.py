@@ -1,0 +1,121 @@
+"""Tools: what is recorded, who is asked, and what counts as proof that nothing was done."""
+
+import pytest
+
+import onceward as ow
+from stage import eventually
+
+from .trial import SECRET
+from .wires import Reply
+
+DONE, ANSWERED = Reply("Done."), {"result": "Done."}
+QUESTION, DOUBT = {"waits": ["question"]}, {"waits": ["doubt"]}
+PAY, WIRE = ("pay", {"cents": 5}), ("wire", {"cents": 900})
+
+
+def calling(*calls):
+    return Reply(calls=list(calls))
+
+
+@pytest.mark.needs("undeclared tools")
+def test_an_undeclared_tool_is_an_effect_which_a_replay_does_not_repeat(trial):
+    trial.script(calling(PAY), calling(WIRE), DONE)
+    assert trial.run() == QUESTION
+    trial.answer(True)
+    assert trial.run() == ANSWERED
+    assert (trial.executed, trial.turns) == (["pay 5", "wire 900"], [0, 1, 2])
+    assert [entry.kind for entry in trial.rt.get("r").entries()].count("effect.completed") >= 2
+
+
+def test_a_kill_inside_an_undeclared_tool_is_a_doubt_which_a_person_settles(trial):
+    trial.script(calling(PAY), DONE)
+    with trial.holding_payments():
+        begun = trial.begin()
+        eventually(lambda: trial.executed)
+        begun[0].kill()
+        assert trial.end(begun) is None
+    assert trial.run() == DOUBT
+    trial.rt.get("r").settle(trial.wait().id, ow.Happened("it went through"))
+    assert trial.run() == ANSWERED
+    assert (trial.executed, trial.turns) == (["pay 5"], [0, 1])
+    assert "it went through" in trial.requests[1].results[0]
+
+
+@pytest.mark.needs("parallel tools")
+def test_the_calls_of_one_reply_run_side_by_side(trial):
+    trial.script(calling(("look", {"me": "x", "other": "y"}), ("look", {"me": "y", "other": "x"})), DONE)
+    assert trial.run() == ANSWERED
+    assert sorted(trial.requests[1].results) == ["x saw y", "y saw x"]
+
+
+def test_processes_that_race_to_resume_an_approved_call_make_it_once(trial):
+    trial.script(calling(WIRE), DONE)
+    assert (trial.run(), trial.executed) == (QUESTION, [])
+    assert trial.wait().name == "wire" and WIRE[1] in trial.wait().detail["args"].values()
+    trial.answer(True)
+    trial.settings["racers"] = 1 + 4
+    assert [trial.end(it) for it in [trial.begin() for _ in range(4)]] == [[ANSWERED]] * 4
+    assert (trial.executed, trial.turns) == (["wire 900"], [0, 1])
+
+
+def test_a_denied_call_is_not_made_and_the_model_is_told(trial):
+    trial.script(calling(WIRE), DONE)
+    assert trial.run() == QUESTION
+    trial.answer(False)
+    assert (trial.run(), trial.executed) == (ANSWERED, [])
+    assert "refused" in trial.requests[1].results[0]
+
+
+@pytest.mark.needs("once")
+def test_a_business_key_holds_across_runs(trial):
+    trial.script(calling(("refund", {"order": "1042"})), DONE)
+    assert (trial.run_each("r", "s"), trial.executed) == ([ANSWERED] * 2, ["refund 1042"])
+    assert [request.results for request in trial.requests if request.turn] == [["refunded 1042"]] * 2
+
+
+def choosing(card, city):
+    """A step and an effect change the context side by side. The rules of `ship` read it, as `ship` does."""
+    return calling(("choose", {"card": card}), ("address", {"city": city})), calling(("ship", {})), DONE
+
+
+@pytest.mark.needs("context")
+def test_what_tools_change_in_the_context_outlives_a_replay_and_the_rest_is_not_stored(trial):
+    trial.script(*choosing("card-B", "Oslo"))
+    assert trial.run() == QUESTION
+    trial.answer(True)
+    assert trial.run() == ANSWERED
+    assert sorted(trial.executed) == ["address Oslo", "choose card-B", "ship card-B Oslo"]
+    assert trial.is_stored("Oslo") and not trial.is_stored(SECRET)
+
+
+@pytest.mark.needs("context")
+def test_the_rules_for_approval_and_once_see_the_context(trial):
+    """Card A needs no approval, and the business key is the city."""
+    cities = {"Errand r": "Oslo", "Errand s": "Oslo", "Errand t": "Lima"}
+    trial.provider.script = lambda request: choosing("card-A", cities[request.task])[request.turn]
+    assert trial.run_each("r", "s", "t") == [ANSWERED] * 3
+    assert [it for it in trial.executed if it.startswith("ship")] == ["ship card-A Oslo", "ship card-A Lima"]
+
+
+@pytest.mark.needs("context")
+def test_a_change_to_the_context_that_cannot_be_recorded_stops_the_run(trial):
+    trial.script(calling(("choose", {"card": "unrecordable"})), calling(PAY), DONE)
+    outcome = trial.run()
+    assert outcome.get("error") == "invalid" and "card" in outcome["message"], outcome
+    assert (trial.executed, trial.turns) == (["choose unrecordable"], [0])
+
+
+@pytest.mark.needs("mcp")
+@pytest.mark.parametrize(("then", "seconds"), [("hang", 2), ("close", 30), ("-32602", 30)])
+def test_an_mcp_call_with_no_result_is_a_doubt(trial, then, seconds):
+    """The model would ask again, if it were told of an error."""
+    trial.script(*[calling(("transfer", {"then": then}))] * 2, DONE, mcp=seconds)
+    assert (trial.run(), trial.executed, trial.turns) == (DOUBT, [f"transfer {then}"], [0])
+
+
+@pytest.mark.needs("mcp")
+def test_an_mcp_reply_that_is_marked_as_an_error_goes_to_the_model_and_frees_no_key(trial):
+    trial.script(calling(("transfer", {"then": "complain"})), DONE, mcp=30)
+    runs = ["r"] if "once" in trial.row.lacks else ["r", "s"]
+    assert (trial.run_each(*runs), trial.executed) == ([ANSWERED] * len(runs), ["transfer complain"])
+    assert ["overdrawn" in request.results[0] for request in trial.requests if request.turn] == [True] * len(runs)
