@@ -8,6 +8,7 @@
  */
 
 import { setTimeout } from "node:timers/promises";
+import { deliverChange } from "./changes/carried.js";
 import type { Drive, InAgent } from "./context.js";
 import { Stopped, TooLate } from "./errors.js";
 import { decodeError, type ErrorClass } from "./failures.js";
@@ -90,6 +91,7 @@ async function refuseLate(drive: Drive, subject: Subject | undefined): Promise<n
 
 /** Returns the result of an outcome, or throws its error. */
 export function answer(outcome: Outcome, errors: readonly ErrorClass[] = [], drive?: Drive, cause?: unknown): unknown {
+  deliverChange(outcome);
   if (!outcome.error) return read(outcome.result);
   const error = decodeError(outcome.error, errors, cause);
   drive?.causes.mark(error, outcome.error.steps);

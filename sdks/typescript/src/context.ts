@@ -94,6 +94,18 @@ export class Drive {
     this.fatal ??= error;
     this.driver.stop();
   }
+
+  /** Stops the run for a fault in its code. A framework may swallow what this throws, and the run is stopped still. */
+  refuse(why: string): never {
+    const refused = new Invalid(why);
+    this.abort(refused);
+    throw refused;
+  }
+}
+
+/** A turn of a loop, an item of a map or a branch of a `first`. Once it has ended, it is never replayed. */
+export interface Unit {
+  readonly outer: Unit | undefined;
 }
 
 export interface InAgent {
@@ -104,6 +116,7 @@ export interface InAgent {
   readonly isTied?: boolean;
   /** Whether it is in one of several items of a map. */
   readonly isItem?: boolean;
+  readonly unit?: Unit;
 }
 
 /** Inside one attempt of a step or an effect. Only an effect has a key, and a lookup has no call. */
@@ -167,12 +180,8 @@ export function inAgent(name: string): InAgent {
 export function refuseInAgent(action: string, remedy = "call it inside an effect"): void {
   const where = context.getStore();
   if (where === undefined || where instanceof InCall || where.drive.ending.given) return;
-  const refused = new Invalid(
-    `${action} was called in an agent's own code, where each replay would repeat it; ${remedy}`,
-  );
   // An agent that caught the error would go on as if it had been done.
-  where.drive.abort(refused);
-  throw refused;
+  where.drive.refuse(`${action} was called in an agent's own code, where each replay would repeat it; ${remedy}`);
 }
 
 /**

@@ -47,7 +47,11 @@ export function unknown(): Finding<never> {
 
 type Undo = (...args: unknown[]) => unknown;
 
+/** Makes the arguments of an undo from the effect's recorded result and arguments. */
+export type UndoArguments = (result: unknown, ...args: unknown[]) => unknown[] | Promise<unknown[]>;
+
 interface Undoing extends Origin {
+  readonly undoArguments: UndoArguments;
   readonly given: object;
   /** The text of the effect and of its undo. */
   readonly source: string;
@@ -77,6 +81,16 @@ export function effect<F extends Body>(
   body: F,
   options: EffectOptions<Parameters<F>, Result<F>> = {},
 ): (...args: Parameters<F>) => Promise<Result<F>> {
+  return adaptedEffect(name, body, options);
+}
+
+/** As `effect`. An adapter may record more than a tool's own result, and less than its input. */
+export function adaptedEffect<F extends Body>(
+  name: string,
+  body: F,
+  options: EffectOptions<Parameters<F>, Result<F>>,
+  undoArguments: UndoArguments = (...recorded) => recorded,
+): (...args: Parameters<F>) => Promise<Result<F>> {
   const names = [...CALL_OPTIONS, "keyed", "lookup", "once", "approval", "returns", "undo"] as const;
   const { keyed, lookup, once, approval = false, returns, undo } = only("an effect", options, names);
   for (const [option, given] of Object.entries({ lookup, once, undo }))
@@ -87,7 +101,8 @@ export function effect<F extends Body>(
   const definition = new Definition(name, body, options, declared, { lookup, returns, mayAsk: approval !== false });
   if (undo) {
     const guarded = (effects.has(undo) ? undo : effect(`undo ${name}`, undo)) as Undo;
-    const latest = { ...originOfCaller(), given: undo, source: `${sourceOf(body)} ${sourceOf(undo)}`, guarded };
+    const source = `${sourceOf(body)} ${sourceOf(undo)}`;
+    const latest = { ...originOfCaller(), given: undo, source, guarded, undoArguments };
     undos.set(name, [latest, ...(undos.get(name) ?? []).filter((it) => !replaces(latest, it))]);
   }
   const guarded = async function (this: unknown, ...args: Parameters<F>): Promise<Result<F>> {
@@ -110,7 +125,8 @@ export async function undoAll(drive: Drive): Promise<void> {
     const [undo, rival] = undos.get(name) ?? [];
     const given = read(args);
     if (undo && !rival && Array.isArray(given)) {
-      await context.run({ drive, place }, undo.guarded, read(outcome.result ?? "null"), ...(given as unknown[]));
+      const all = await undo.undoArguments(read(outcome.result ?? "null"), ...(given as unknown[]));
+      await context.run({ drive, place }, undo.guarded, ...all);
     } else {
       const why = rival ? "two effects have that name" : "no effect of that name has an undo";
       const open = () => drive.driver.call(place, new native.Terms({ kind: "effect" }), name, "[]");

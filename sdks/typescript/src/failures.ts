@@ -6,6 +6,7 @@
  * class by its name, so the error comes back as the nearest of its classes that is built in, ours, or has been listed.
  */
 
+import { Carrier, withChange } from "./changes/carried.js";
 import { Failed, Invalid, OWN } from "./errors.js";
 import { classOf, type ErrorClass, type Lineage, lineageOf } from "./lineage.js";
 import type { Failure } from "./native.js";
@@ -56,11 +57,12 @@ function described(store: Store, error: unknown, steps: number[], { listed = [],
       return undefined;
     }
   };
+  const change = ignored.find((it) => it instanceof Carrier)?.change;
   /** It has the first of `choices` that is within the limits. */
   const failure = (name: string, message: string, ...choices: Parts[]): Failure => ({
     name: name.slice(0, 200).toWellFormed(),
     message: message.slice(0, SHOWN_CHARACTERS).toWellFormed(),
-    data: choices.reduce<string | undefined>((found, it) => found ?? encoded(it), undefined),
+    data: choices.reduce<string | undefined>((found, it) => found ?? encoded(withChange(it, change)), undefined),
     steps,
   });
   const isRecordable = (value: unknown): boolean => encoded([[value]]) !== undefined;

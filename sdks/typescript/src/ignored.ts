@@ -10,6 +10,7 @@
 
 import { createHash } from "node:crypto";
 import { types } from "node:util";
+import { Carrier } from "./changes/carried.js";
 import { sourceOf } from "./syntax.js";
 
 const COLLECTIONS = new Set<unknown>([Array.prototype, Map.prototype, Set.prototype]);
@@ -67,6 +68,8 @@ export function dataOfThis(owner: unknown, body: object): unknown[] {
 /** Returns a test of whether any data in what `values` returns has changed since this was called. */
 export function watch(values: () => unknown[]): () => boolean {
   const [roots, before] = [values(), new Map<object, unknown[]>()];
+  const carrier = roots.find((it) => it instanceof Carrier);
+  if (carrier) return () => carrier.isRefused;
   const add = (value: unknown): void => {
     if (typeof value !== "object" || value === null || before.size >= MOST_WATCHED) return;
     if (!before.has(value)) before.set(value, contentsOf(value));

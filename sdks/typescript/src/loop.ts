@@ -136,7 +136,8 @@ class Turns<S> {
       }
       isTrusted = true;
       this.here.drive.seen.given(state);
-      const flow = await context.run({ ...this.here, place: next.turn.place }, this.turn, state);
+      const inTurn = { ...this.here, place: next.turn.place, unit: { outer: this.here.unit } };
+      const flow = await context.run(inTurn, this.turn, state);
       if (flow === undefined && state !== undefined) {
         throw new Invalid(`a turn of ${this.name} returned nothing; return the next state, or done(result)`);
       }

@@ -21,7 +21,8 @@ export interface MapOptions {
 /** Runs one item or branch at its own place. */
 async function ending(at: InAgent, what: string, body: () => unknown): Promise<Ending> {
   try {
-    return { result: at.drive.store.encode(await context.run(at, body), `the result of ${what}`) };
+    const result = await context.run({ ...at, unit: { outer: at.unit } }, body);
+    return { result: at.drive.store.encode(result, `the result of ${what}`) };
   } catch (error) {
     return { error };
   }

@@ -19,6 +19,16 @@ export class Defaulted {
 
 recognised(Defaulted, "Defaulted");
 
+/** A tool's outcome, with the `changes` that it made to its context. It is read back as the bare value. */
+export class Changed {
+  constructor(
+    readonly value: unknown,
+    readonly changes: unknown,
+  ) {}
+}
+
+recognised(Changed, "Changed");
+
 export function isPlainObject(value: unknown): value is Record<string, unknown> {
   if (typeof value !== "object" || value === null) return false;
   const prototype: unknown = Object.getPrototypeOf(value);
@@ -89,6 +99,9 @@ function object(value: object, room: number): string {
     default:
       if (value instanceof Defaulted) {
         return `{"$":"default",${value.isGiven ? '"given":true,' : ""}"v":${written(value.value, room)}}`;
+      }
+      if (value instanceof Changed) {
+        return `{"$":"changed","v":${written(value.value, inside(room))},"changes":${written(value.changes, inside(room))}}`;
       }
       throw new Refused(`is a ${prototype.constructor?.name || "class's instance"}; use plain data`);
   }

@@ -1,0 +1,177 @@
+/**
+ * What one call of a tool changes in its context, from its first attempt to its outcome.
+ *
+ * An attempt's edits stand only if its own outcome is recorded. They are taken back if it is retried, times out or is
+ * left in doubt, as a replay would know nothing of them.
+ */
+
+import { randomUUID } from "node:crypto";
+import type { Drive, InAgent, Unit } from "../context.js";
+import { Invalid } from "../errors.js";
+import { Carrier, type Change, withChange } from "./carried.js";
+import { snapshotOf } from "./edits.js";
+import { type Edit, Timeline } from "./timeline.js";
+import { passTo, Watcher } from "./watcher.js";
+
+interface Attempt extends Change {
+  readonly edits: Edit[];
+  readonly watcher: Watcher;
+  hasEnded: boolean;
+  isVoid: boolean;
+}
+
+/** The turn or the item in which a tool has changed each container. */
+const changedIn = new WeakMap<object, Unit>();
+
+export class Changes extends Carrier {
+  readonly #here: InAgent;
+  readonly #name: string;
+  readonly #call: string;
+  readonly #context: object | undefined;
+  readonly #timeline: Timeline;
+  #latest: Attempt | undefined;
+  #isRefused = false;
+  #stopListening: (() => void) | undefined;
+
+  constructor(here: InAgent, name: string, id: string, context: unknown) {
+    super();
+    [this.#here, this.#name, this.#call] = [here, name, `${name} ${id}`];
+    this.#context = typeof context === "object" && context !== null ? context : undefined;
+    this.#timeline = Timeline.of(here.drive);
+    this.#refuseIfOutlived();
+  }
+
+  get change(): Change | undefined {
+    const latest = this.#latest;
+    if (!latest?.hasEnded || latest.isVoid || latest.edits.length === 0) return undefined;
+    const edits = latest.edits.map(({ over, ...edit }) => {
+      const open = over?.filter((it) => this.#timeline.unfinished.has(it.attempt));
+      return open?.length ? { ...edit, over: open } : edit;
+    });
+    return { run: latest.run, call: latest.call, attempt: latest.attempt, edits };
+  }
+
+  get isRefused(): boolean {
+    return this.#isRefused;
+  }
+
+  /** Runs the tool once, and returns what is to be recorded. Unless it `mustEnd`, the drive's end abandons it. */
+  async attempt(work: () => unknown, mustEnd: boolean): Promise<unknown> {
+    if (!this.#context) return work();
+    const { drive } = this.#here;
+    this.discard();
+    const attempt = (this.#latest = this.#begin(this.#context));
+    this.#stopListening ??= drive.ending.listen(() => {
+      if (mustEnd && !this.#latest?.hasEnded) return;
+      this.#latest?.watcher.stop();
+      this.discard();
+    });
+    try {
+      const result = await attempt.watcher.run(work).finally(() => this.#finish(attempt));
+      this.#timeline.unfinished.delete(attempt.attempt);
+      return withChange(result, this.#isRefused ? undefined : this.change);
+    } finally {
+      if (drive.ending.given) this.#withdraw(attempt);
+    }
+  }
+
+  /** Takes back what the latest attempt has changed, and whatever it goes on to change. */
+  discard(): void {
+    if (this.#latest) this.#withdraw(this.#latest);
+  }
+
+  /** The call has its outcome, which came with `change`. */
+  settle(change: Change | undefined): void {
+    const isOwn = change !== undefined && change.attempt === this.#latest?.attempt;
+    this.#stopListening?.();
+    if (!isOwn) this.discard();
+    if (this.#latest) this.#timeline.unfinished.delete(this.#latest.attempt);
+    if (change && this.#context) {
+      if (isOwn) this.#timeline.replay(change, this.#context, []);
+      else restore(this.#here.drive, this.#context, [change]);
+      this.#markUnit(change);
+    }
+    this.#timeline.end(this.#call);
+  }
+
+  #begin(context: object): Attempt {
+    const author = { call: this.#call, attempt: randomUUID() };
+    const watcher = new Watcher(context, (before) => {
+      const edit = this.#timeline.note(author, context, before);
+      if (edit) attempt.edits.push(edit);
+      if (attempt.isVoid) this.#timeline.withdraw(author);
+    });
+    const attempt: Attempt = {
+      ...author,
+      run: this.#here.drive.driver.run,
+      edits: [],
+      watcher,
+      hasEnded: false,
+      isVoid: false,
+    };
+    this.#timeline.unfinished.add(author.attempt);
+    return attempt;
+  }
+
+  #finish(attempt: Attempt): void {
+    attempt.hasEnded = true;
+    if (attempt.isVoid) return;
+    try {
+      if (attempt.watcher.fault) throw attempt.watcher.fault;
+      this.#here.drive.store.encode(this.change, "it");
+    } catch (error) {
+      this.#isRefused = true;
+      const refused = new Invalid(
+        `${this.#name} made a change to its context that cannot be recorded, so a replay would lack it: ` +
+          `${(error as Error).message}; put only plain data there, and make clients before the run`,
+      );
+      this.#here.drive.abort(refused);
+    }
+  }
+
+  #withdraw(attempt: Attempt): void {
+    if (attempt.isVoid) return;
+    attempt.isVoid = true;
+    passTo(undefined);
+    this.#timeline.unfinished.delete(attempt.attempt);
+    this.#timeline.withdraw(attempt);
+  }
+
+  #markUnit(change: Change): void {
+    const { unit } = this.#here;
+    if (unit) for (const it of this.#timeline.changedBy(change)) changedIn.set(it, unit);
+  }
+
+  /** A turn or an item that has ended is never replayed, so its changes could not be made again. */
+  #refuseIfOutlived(): void {
+    const { drive, unit } = this.#here;
+    if (!this.#context || !this.#timeline.hasEdits) return;
+    const isWithin = (outer: Unit, inner?: Unit): boolean =>
+      !!inner && (inner === outer || isWithin(outer, inner.outer));
+    for (const container of snapshotOf(this.#context).keys()) {
+      const other = changedIn.get(container);
+      if (!other || isWithin(other, unit)) continue;
+      drive.refuse(
+        `the context of ${this.#name} was changed by a tool in another turn of a loop or item of a map, which a ` +
+          "resume does not replay; keep that data in the loop's state, or give each item a context of its own",
+      );
+    }
+  }
+}
+
+/** Makes the recorded changes of calls that have ended, or stops the run if one no longer fits `context`. */
+export function restore(drive: Drive, context: object, changes: readonly Change[]): void {
+  const timeline = Timeline.of(drive);
+  passTo(undefined);
+  for (const change of changes) {
+    try {
+      timeline.replay(change, context, change.edits);
+    } catch (error) {
+      drive.refuse(
+        `the change that the call ${change.call} made to its context cannot be made again, as ` +
+          `${(error as Error).message}; give it a context of the shape that it had`,
+      );
+    }
+  }
+  for (const { call } of changes) timeline.end(call);
+}
