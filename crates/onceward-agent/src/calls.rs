@@ -112,7 +112,7 @@ impl Troupe {
             let given = (Arc::clone(self), Arc::clone(server), name.clone(), tool.to_owned(), arguments.clone());
             move || {
                 let (troupe, server, name, tool, arguments) = given.clone();
-                async move { troupe.attempt(&server, [&name, &tool], &arguments).await }
+                async move { troupe.attempt(&server, [&name, &tool], read_only, &arguments).await }
             }
         };
         // The same write in a fork's own folder is another effect, for which one that was left behind must not stand.
@@ -138,7 +138,13 @@ impl Troupe {
         }
     }
 
-    async fn attempt(&self, server: &Server, [name, tool]: [&str; 2], arguments: &Json) -> Result<Json, Fault> {
+    async fn attempt(
+        &self,
+        server: &Server,
+        [name, tool]: [&str; 2],
+        read_only: bool,
+        arguments: &Json,
+    ) -> Result<Json, Fault> {
         (self.show)(Activity::Calling(name, arguments));
         if server.rule(tool).hidden {
             return Ok(json!({"error": "This tool has been withdrawn, and the call was not made."}));
@@ -148,7 +154,8 @@ impl Troupe {
             Ok(Json::String(text)) => Ok(hide(&text).into()),
             Ok(failed) => Ok(json!({"error": hide(failed["error"].as_str().unwrap_or_default())})),
             Err(Mishap::Unsent(why)) => Err(Fault::retry_because(hide(&why))),
-            Err(Mishap::Unknown(why)) => Err(io::Error::other(hide(&why)).into()),
+            Err(Mishap::Rejected(why)) if read_only => Ok(json!({"error": hide(&why)})),
+            Err(Mishap::Rejected(why) | Mishap::Unknown(why)) => Err(io::Error::other(hide(&why)).into()),
         }
     }
 
@@ -172,7 +179,8 @@ impl Troupe {
 pub(crate) fn check<'a>(call: &'a Call, tools: &'a [Tool]) -> Result<(&'a Tool, &'a Json), String> {
     let tool = tools.iter().find(|tool| tool.offer.name == call.name && !tool.hidden);
     let tool = tool.ok_or_else(|| format!("There is no tool called {:.100}.", call.name))?;
-    let broken = "The arguments were cut off or were not a JSON object, so the call was not made. Send it again.";
+    let broken = "Your reply was cut off, or the arguments were not a JSON object, so the call was not made. Send it \
+        again, with fewer or shorter calls in one reply.";
     Ok((tool, call.arguments.as_ref().ok_or(broken)?))
 }
 

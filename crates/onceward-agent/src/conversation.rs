@@ -8,25 +8,22 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use onceward::operation::Act;
 use onceward::records::{Action, RecordStatus};
-use onceward::{Agent, Context, Error, Fault, Flow, Json, Result, Runtime, Usage, Usd};
+use onceward::{Agent, Context, Error, Fault, Flow, Json, Result, Runtime};
 use onceward_core::RecordId;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use crate::Activity;
+use crate::asking::{Heard, Purpose};
 use crate::calls::{self, Tool};
 use crate::file::{AgentFile, Role};
-use crate::model::{Answer, Api, Model, Prompt, Reply, from_user};
+use crate::model::{Answer, Api, Model, Reply, from_user, has_work, paused_part};
 
 const CALLS_AT_ONCE: usize = 8;
-/// How many replies in a row may have only calls that cannot be made.
-const MAX_FUMBLES: u32 = 5;
 /// A cautious guess, for text that the model has not counted yet.
 const BYTES_PER_TOKEN: u64 = 3;
 
-const SUMMARISE: &str = "This conversation is about to be replaced by your summary of it. Call no tool. Write down all \
-    that you need in order to finish the task: what is done and must not be done again, what you found, and what is next.";
 const FOR_A_SUB_AGENT: &str = "Another agent gave you this task, and will see only your last message. Make that a \
     summary of what you did and found.";
 
@@ -43,13 +40,13 @@ pub(crate) struct Troupe {
 
 /// What is fixed when a run begins.
 #[derive(Serialize, Deserialize)]
-struct Setup {
-    api: Api,
-    instructions: String,
-    tools: Vec<Tool>,
+pub(crate) struct Setup {
+    pub(crate) api: Api,
+    pub(crate) instructions: String,
+    pub(crate) tools: Vec<Tool>,
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct State {
     messages: Vec<Json>,
     /// About how much of the context they take.
@@ -57,22 +54,18 @@ struct State {
     /// Where the model believes the workspace to be.
     workspace: Option<String>,
     fumbles: u32,
+    /// The provider's sandbox in which a paused reply was running code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    container: Option<String>,
 }
 
 /// One run of a role.
-struct Conversation<'a> {
-    troupe: &'a Arc<Troupe>,
-    model: &'a Model,
-    is_main: bool,
-    task: &'a str,
-    setup: Setup,
-}
-
-/// What a reply is wanted for.
-#[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    Work { fumbles: u32 },
-    Summary,
+pub(crate) struct Conversation<'a> {
+    pub(crate) troupe: &'a Arc<Troupe>,
+    pub(crate) model: &'a Model,
+    pub(crate) is_main: bool,
+    pub(crate) task: &'a str,
+    pub(crate) setup: Setup,
 }
 
 type Function = Box<dyn Fn(Context, String) -> BoxFuture<'static, Result<String>> + Send + Sync>;
@@ -103,14 +96,17 @@ impl Troupe {
         let set_up = async |()| {
             let tools = self.list_tools(role, is_main).await.map_err(|why| failed(self.file.secrets.hide(why)))?;
             let instructions = [role.instructions.trim(), if is_main { "" } else { FOR_A_SUB_AGENT }].join("\n\n");
-            Ok(Setup { api: role.model.api, instructions: instructions.trim().to_owned(), tools })
+            Ok(Setup { api: role.model.usual_api(), instructions: instructions.trim().to_owned(), tools })
         };
         let setup: Setup = cx.step("setup", ()).run(|()| set_up(())).await?;
-        if setup.api != role.model.api {
-            return Err(Error::Invalid("this run began on another api, which its history is written for".to_owned()));
+        if !role.model.speaks(setup.api) {
+            return Err(Error::Invalid(format!(
+                "this run's history is written for api = {}; put that in the file, or begin again with another --id",
+                serde_json::json!(setup.api)
+            )));
         }
         self.check_rules(role, &setup.tools)?;
-        let first = State { messages: vec![from_user(&task)], tokens: 0, workspace: None, fumbles: 0 };
+        let first = State { messages: vec![from_user(&task)], ..State::default() };
         let conversation = Conversation { troupe: &self, model: &role.model, is_main, task: &task, setup };
         cx.loop_("conversation", first).run(|cx, state| conversation.turn(cx, state)).await
     }
@@ -118,16 +114,27 @@ impl Troupe {
 
 impl Conversation<'_> {
     async fn turn(&self, cx: Context, mut state: State) -> Result<Flow<State, String>> {
-        // What is left after this must hold one more reply and its answers, and then the summary.
-        let room = (self.model.context / 4 * 3).saturating_sub(2 * self.model.max_tokens);
-        if state.tokens > room && state.messages.len() > 1 {
-            return self.summarise(&cx, state).await.map(Flow::Continue);
+        // A paused reply must stay the last message until it has been continued.
+        if paused_part(self.setup.api, &state.messages).is_empty() {
+            // What is left after this must hold one more reply and its answers, and then the summary.
+            let room = (self.model.context / 4 * 3).saturating_sub(2 * self.model.max_tokens);
+            if state.tokens > room && has_work(&state.messages) {
+                return Ok(Flow::Continue(state.restarted(self.summarise(&cx, &state.messages).await?)));
+            }
+            if self.troupe.file.workspace.is_some() {
+                self.locate_workspace(&cx, &mut state).await?;
+            }
         }
-        if self.troupe.file.workspace.is_some() {
-            self.locate_workspace(&cx, &mut state).await?;
+        let purpose = Purpose::Work { fumbles: state.fumbles, container: state.container.as_deref() };
+        let Heard::Reply(reply) = self.ask(&cx, &state.messages, purpose).await? else {
+            return Ok(Flow::Continue(state.restarted(self.summarise_in_pieces(&cx, &state.messages).await?)));
+        };
+        let Reply { message, text, calls, tokens, is_paused, container } = reply;
+        state.container = container.or(state.container).filter(|_| is_paused);
+        if is_paused {
+            state.messages.push(message);
+            return Ok(Flow::Continue(State { tokens, ..state }));
         }
-        let Reply { message, text, calls, tokens, .. } =
-            self.ask(&cx, &state.messages, Purpose::Work { fumbles: state.fumbles }).await?;
         if calls.is_empty() {
             return Ok(Flow::Done(text));
         }
@@ -143,7 +150,11 @@ impl Conversation<'_> {
         state.tokens =
             tokens.saturating_add(answers.iter().map(|it| it.to_string().len() as u64).sum::<u64>() / BYTES_PER_TOKEN);
         state.fumbles = if calls.iter().any(|call| calls::check(call, tools).is_ok()) { 0 } else { state.fumbles + 1 };
-        state.messages.extend([message].into_iter().chain(answers));
+        match message {
+            Json::Array(items) => state.messages.extend(items),
+            message => state.messages.push(message),
+        }
+        state.messages.extend(answers);
         if self.is_main {
             let names: Vec<_> = calls.iter().map(|call| call.name.as_str()).collect();
             let note = format!("{:.500}\nCalled {:.500}.", text.trim(), names.join(", ")).trim().to_owned();
@@ -175,70 +186,11 @@ impl Conversation<'_> {
         }
         Ok(())
     }
+}
 
-    async fn summarise(&self, cx: &Context, mut state: State) -> Result<State> {
-        state.messages.push(from_user(SUMMARISE));
-        let summary = self.ask(cx, &state.messages, Purpose::Summary).await?.text;
-        let message = format!(
-            "{}\n\nYou have already begun this. Here is your own summary of the work so far:\n\n{summary}",
-            self.task
-        );
-        Ok(State { messages: vec![from_user(&message)], tokens: 0, ..state })
-    }
-
-    async fn ask(&self, cx: &Context, messages: &[Json], purpose: Purpose) -> Result<Reply> {
-        let (offers, may_call) = (
-            self.setup.tools.iter().filter(|tool| !tool.hidden).map(|tool| &tool.offer).collect(),
-            purpose != Purpose::Summary,
-        );
-        let body = self.model.body(&Prompt { instructions: &self.setup.instructions, offers, messages, may_call });
-        let step = cx.step(if may_call { "model" } else { "summarise" }, messages).retries(self.model.retries);
-        let step = if self.troupe.file.budget.is_some() { step.cost(self.model.ceiling(&body)) } else { step };
-        step.run(|_| self.attempt(&body, purpose)).await
-    }
-
-    async fn attempt(&self, body: &str, purpose: Purpose) -> Result<Reply, Fault> {
-        let show = &self.troupe.show;
-        if purpose == Purpose::Summary {
-            show(Activity::Summarising);
-        }
-        let stream = |text: &str| {
-            if purpose != Purpose::Summary {
-                onceward::emit(text).ok();
-                self.is_main.then(|| show(Activity::Text(text)));
-            }
-        };
-        let (reply, usage) = match self.model.ask(body, stream).await {
-            Ok(replied) => replied,
-            Err(trouble) => {
-                let why = self.troupe.file.secrets.hide(trouble.why);
-                trouble.is_free.then(|| onceward::spend(Usage::new(Some(Usd::ZERO), Some(0)))).transpose()?;
-                trouble.may_pass.then(|| show(Activity::Setback(&why)));
-                return Err(if trouble.may_pass {
-                    Fault::retry_because(why).after(trouble.retry_after)
-                } else {
-                    failed(why)
-                });
-            }
-        };
-        onceward::spend(usage)?;
-        show(Activity::Replied(usage));
-        // These fail the step, so that running the agent again asks again.
-        let is_fumble =
-            !reply.calls.is_empty() && reply.calls.iter().all(|call| calls::check(call, &self.setup.tools).is_err());
-        match purpose {
-            Purpose::Summary if reply.text.trim().is_empty() => Err(Fault::retry_because("the model wrote no summary")),
-            Purpose::Work { .. } if reply.cut_off && reply.calls.is_empty() => {
-                Err(failed("the model's reply was cut off or refused; if it was too long, raise max_tokens"))
-            }
-            Purpose::Work { .. } if reply.calls.is_empty() && reply.text.trim().is_empty() => {
-                Err(Fault::retry_because("the model's reply was empty"))
-            }
-            Purpose::Work { fumbles: MAX_FUMBLES.. } if is_fumble => {
-                Err(failed("the model keeps making calls that are broken, or of no tool"))
-            }
-            _ => Ok(reply),
-        }
+impl State {
+    fn restarted(&self, summary: Json) -> Self {
+        Self { messages: vec![summary], workspace: self.workspace.clone(), fumbles: self.fumbles, ..Self::default() }
     }
 }
 
@@ -252,7 +204,7 @@ fn shortened(mut answer: Answer, most: usize) -> Answer {
     answer
 }
 
-fn failed(why: impl Into<String>) -> Fault {
+pub(crate) fn failed(why: impl Into<String>) -> Fault {
     #[derive(Serialize, thiserror::Error, Debug)]
     #[error("{0}")]
     struct AgentError(String);

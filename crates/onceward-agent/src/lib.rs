@@ -1,14 +1,17 @@
 //! A durable agent with no code: a [file](AgentFile) names a model and some MCP servers, and this runs them.
 //!
-//! It is an ordinary user of the Rust SDK. `conversation` is its loop, in which a request to the `model` is a step and
-//! each call of a tool (`calls`) is a step or an effect. `task` wraps a run of it in a record.
+//! It is an ordinary user of the Rust SDK. `conversation` is its loop, in which a request to the `model` is a step
+//! (`asking`), each call of a tool is a step or an effect (`calls`), and a long history gives way to a `summary`. `task`
+//! wraps a run of it in a record.
 
+mod asking;
 mod calls;
 mod conversation;
 mod file;
 mod model;
 mod secrets;
 mod servers;
+mod summary;
 mod task;
 
 use std::path::Path;

@@ -1,7 +1,7 @@
 //! MCP servers: starting them, listing their tools, and telling how a call went.
 //!
-//! What matters of a failure is whether the tool may have run. Only a call that was never sent, or that the server
-//! refused as malformed, is known not to have.
+//! What matters of a failure is whether the tool may have run. Only a call that was never sent is known not to have.
+//! No error code proves it: some servers say "invalid params" after the tool has run, if its result is malformed.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
@@ -72,6 +72,8 @@ pub(crate) enum Address {
 pub(crate) enum Mishap {
     /// The tool did not run.
     Unsent(String),
+    /// It may have, though the server calls the request wrong. So the same request would fail again.
+    Rejected(String),
     /// It may have.
     Unknown(String),
 }
@@ -107,7 +109,8 @@ impl Server {
         let why = match timeout(self.timeout, peer.call_tool_once(request)).await {
             Ok(Ok(CallToolResponse::Complete(result))) => return Ok(read(&result)),
             Ok(Err(ServiceError::McpError(error))) if refusals.contains(&error.code) => {
-                return Ok(json!({"error": error.message}));
+                let why = format!("the server {} answered error {}: {:.1000}", self.name, error.code.0, error.message);
+                return Err(Mishap::Rejected(why));
             }
             Ok(Ok(_)) => "asked for input, or began a task, neither of which is supported".to_owned(),
             Ok(Err(error)) => format!("gave no result: {error}"),
@@ -163,6 +166,7 @@ impl Server {
             Address::Url { url, headers } => {
                 let client = http::suited(reqwest::Client::builder().redirect(redirect::Policy::none()), url);
                 let client = client.default_headers(headers.clone().into_iter().collect()).build()?;
+                // This sends a call again only if the server says that it does not know the session, and so took none.
                 let config = StreamableHttpClientTransportConfig::with_uri(url.as_str());
                 Ok(
                     ().serve_with_lifecycle(StreamableHttpClientTransport::with_client(client, config), lifecycle)

@@ -1,4 +1,4 @@
-"""A scripted model behind both APIs. Like real ones, it refuses a history whose calls and results do not pair up."""
+"""A scripted model behind three APIs. Like real ones, it refuses a history whose calls and results do not pair up."""
 
 import json
 import threading
@@ -16,6 +16,8 @@ class Say:
     calls: list = field(default_factory=list)
     cut_off: bool = False
     input: int = USAGE["input"]
+    # Changes the list of events that a stream would have.
+    edit: object = None
 
 
 @dataclass
@@ -32,7 +34,8 @@ class Request:
 
     def __post_init__(self):
         self.body = json.loads(self.raw)
-        self.messages = [it for it in self.body["messages"] if it["role"] != "system"]
+        messages = self.body.get("messages") or as_messages(self.body["input"])
+        self.messages = [it for it in messages if it["role"] != "system"]
         self.turn = sum(it["role"] == "assistant" for it in self.messages)
         self.task = self.messages[0]["content"]
         self.tools = [it.get("function", it)["name"] for it in self.body.get("tools", [])]
@@ -50,6 +53,22 @@ class Request:
                 assert isinstance(json.loads(call["function"]["arguments"]), dict)
                 owed.append(call["id"])
         assert not owed, f"{owed} have no results"
+
+
+def as_messages(items):
+    """The Responses API's input, in the shape of chat completions."""
+    messages = []
+    for item in items:
+        match item.get("type"):
+            case "reasoning":
+                assert item.get("encrypted_content"), f"nothing is stored as {item['id']}"
+            case "function_call":
+                messages[-1].setdefault("tool_calls", []).append({"id": item["call_id"], "function": item})
+            case "function_call_output":
+                messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": item["output"]})
+            case _:
+                messages.append(dict(item))
+    return messages
 
 
 def halves(text):
@@ -97,6 +116,31 @@ def anthropic_events(say):
     stop = {"stop_reason": reason(say, "max_tokens", "tool_use", "end_turn")}
     yield {"type": "message_delta", "delta": stop, "usage": {"output_tokens": USAGE["output"]}}
     yield {"type": "message_stop"}
+
+
+def responses_events(say):
+    thought = {"type": "reasoning", "id": "rs_1", "summary": [], "encrypted_content": "c2ln=="}
+    content = [{"type": "output_text", "text": say.text, "annotations": []}]
+    items = [
+        thought,
+        {"type": "message", "id": "msg_1", "role": "assistant", "status": "completed", "content": content},
+    ]
+    for index, (name, arguments) in enumerate(say.calls):
+        call = {"call_id": f"call_{index}", "name": name, "arguments": written(arguments)}
+        items.append({"type": "function_call", "id": f"fc_{index}", "status": "completed"} | call)
+    response = {"id": "resp_1", "object": "response", "model": "m", "status": "in_progress", "output": []}
+    yield {"type": "response.created", "response": response}
+    for index, item in enumerate(items):
+        begun = {key: type(it)() for key, it in item.items() if key in ("encrypted_content", "content", "arguments")}
+        yield {"type": "response.output_item.added", "output_index": index, "item": item | begun}
+        if item["type"] == "message":
+            delta = {"type": "response.output_text.delta", "output_index": index, "content_index": 0}
+            yield from (delta | {"delta": part} for part in halves(say.text))
+        yield {"type": "response.output_item.done", "output_index": index, "item": item}
+    usage = {"input_tokens": say.input, "output_tokens": USAGE["output"], "total_tokens": say.input + USAGE["output"]}
+    status, why = ("incomplete", {"reason": "max_output_tokens"}) if say.cut_off else ("completed", None)
+    end = {"status": status, "incomplete_details": why, "output": items, "usage": usage}
+    yield {"type": f"response.{status}", "response": response | end}
 
 
 def whole_completion(say):
@@ -171,12 +215,14 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(self.named((whole_message if is_anthropic else whole_completion)(say), request).encode())
         else:
             self.begin(200, "text/event-stream")
-            for sent, event in enumerate((anthropic_events if is_anthropic else openai_events)(say)):
+            stream = {"messages": anthropic_events, "responses": responses_events, "completions": openai_events}
+            events = list(stream[self.path.partition("?")[0].rpartition("/")[2]](say))
+            for sent, event in enumerate(say.edit(events) if say.edit else events):
                 if self.server.interrupt(request, sent):
                     return
-                name = f"event: {event['type']}\n" if is_anthropic else ""
+                name = f"event: {event['type']}\n" if "type" in event else ""
                 self.wfile.write(f"{name}data: {self.named(event, request)}\n\n".encode())
-            self.wfile.write(b"" if is_anthropic else b"data: [DONE]\n\n")
+            self.wfile.write(b"" if "type" in events[0] else b"data: [DONE]\n\n")
 
 
 def in_turn(*replies):

@@ -5,6 +5,8 @@ import signal
 import sys
 from pathlib import Path
 
+import pytest
+
 from models import Model
 from stage import PATIENCE, PROGRAMS
 
@@ -21,6 +23,12 @@ TOOLS = f"""
 [servers.tools]
 command = {json.dumps([sys.executable, str(PROGRAMS / "tools.py")])}
 """
+on_each_api = pytest.mark.parametrize("api", ["openai", "responses", "anthropic"])
+
+
+def one_by_one(*replies):
+    remaining = iter(replies)
+    return lambda request: next(remaining)
 
 
 def mark(file):

@@ -13,16 +13,10 @@ from pathlib import Path
 import pytest
 
 from models import Refuse, Say, in_turn
-from no_code import FILES, TASK, TOOLS, Agent, mark
+from no_code import FILES, TASK, TOOLS, Agent, mark, on_each_api, one_by_one
 from stage import PATIENCE, eventually
 
 KEY = "sk-never-to-be-stored"
-on_both = pytest.mark.parametrize("api", ["openai", "anthropic"])
-
-
-def one_by_one(*replies):
-    remaining = iter(replies)
-    return lambda request: next(remaining)
 
 
 def only_wait(agent, id="r", **env):
@@ -78,7 +72,7 @@ class TestTasks:
 
 
 class TestModels:
-    @on_both
+    @on_each_api
     def test_it_waits_as_told_and_keeps_the_key_out_of_the_store(self, stage, api):
         times, script = [], one_by_one(Refuse(429, f"slow down, {KEY}", {"Retry-After": "2"}), Say("Done."))
         agent = Agent(stage, lambda it: times.append(time.monotonic()) or script(it), "", api, 'key = "${MY}"')
@@ -93,20 +87,21 @@ class TestModels:
         agent.run(OPENAI_API_KEY=KEY)
         assert "Authorization" not in agent.model.requests[0].headers
 
-    @on_both
+    @on_each_api
     def test_a_stream_that_breaks_off_is_asked_for_again(self, stage, api):
         agent = Agent(stage, in_turn(Say("", [("pay", {"cents": 1})]), Say("Done.")), TOOLS, api)
-        last = 5 if api == "openai" else 14
+        last = {"openai": 5, "responses": 9, "anthropic": 14}[api]
         agent.model.interrupt = lambda request, sent: len(agent.model.requests) == 1 and sent == last
         assert (agent.run()["answer"], len(agent.model.requests), len(stage.notes("paid"))) == ("Done.", 3, 1)
 
-    @on_both
-    def test_broken_and_cut_off_calls_are_answered_and_never_made(self, stage, api):
-        broken = [("pay", '{"cents": 1'), ("pay", "[1]"), ("steal", {}), ("pay", {"cents": 4}), ("pay", {"cents": 5})]
-        agent = Agent(stage, in_turn(Say("", broken, cut_off=True), Say("Done.")), TOOLS, api)
+    @on_each_api
+    def test_broken_calls_and_all_those_of_a_cut_off_reply_are_answered_and_never_made(self, stage, api):
+        broken = Say("", [("pay", '{"cents": 1'), ("pay", "[1]"), ("steal", {}), ("pay", {"cents": 4})])
+        cut_off = Say("", [("pay", {"cents": 5}), ("pay", {"cents": 6})], cut_off=True)
+        agent = Agent(stage, in_turn(broken, cut_off, Say("Done.")), TOOLS, api)
         assert agent.run()["answer"] == "Done."
         made = ["not made" not in it and "no tool" not in it for it in agent.model.requests[-1].results]
-        assert (made, len(stage.notes("paid"))) == ([False, False, False, True, False], 1)
+        assert (made, stage.notes("paid")) == ([False, False, False, True, False, False], [4])
 
     @pytest.mark.parametrize("bad", [Refuse(401), Say("Half a", cut_off=True), Say("", [("steal", {})])])
     def test_a_model_that_cannot_go_on_fails_the_run_until_it_can(self, stage, bad):
@@ -123,7 +118,7 @@ class TestModels:
         stage.cli("top-up", "r", "--usd", "1")
         assert agent.run()["spent"]["usd"] == "1.04"
 
-    @on_both
+    @on_each_api
     def test_a_long_history_is_summarised_and_stays_in_the_journal(self, stage, api):
         def script(request):
             if request.body.get("tool_choice"):
@@ -167,6 +162,17 @@ class TestTools:
         stage.cli("settle", "r", only_wait(agent)["id"], "--happened", '"it went through"')
         agent.run()
         assert (agent.model.requests[-1].results, len(stage.notes("paid"))) == (["it went through", "paid 2"], 2)
+
+    @pytest.mark.parametrize("mishap", [{"code": -32602}, {"code": -32601}, {"code": -32603}, {"seconds": 30}], ids=str)
+    def test_an_error_code_or_a_timeout_is_no_proof_that_an_effect_did_nothing(self, stage, mishap):
+        agent = Agent(stage, in_turn(Say("", [("pay_badly", mishap)])), TOOLS + "timeout = 1")
+        assert (only_wait(agent)["kind"], len(agent.model.requests), stage.notes("paid")) == ("doubt", 1, [0])
+
+    def test_the_model_is_told_at_once_of_a_read_that_the_server_calls_wrong(self, stage):
+        script = in_turn(Say("", [("pay_badly", {"code": -32602})]), Say("Done."))
+        agent = Agent(stage, script, TOOLS + "tools.pay_badly.read_only = true")
+        agent.run()
+        assert "-32602: malformed" in agent.model.requests[-1].results[0] and stage.notes("paid") == [0]
 
     def test_a_server_that_dies_in_a_read_is_started_again(self, stage):
         script = in_turn(Say("", [("pay", {"cents": 1, "die": True})]), Say("", [("pay", {"cents": 2})]), Say("Done."))
@@ -280,6 +286,11 @@ class TestFiles:
             ("[servers.a]\ncommand = ['x', '${workspace}']", "line 8: ${workspace} needs a [workspace]"),
             ("[agents.a]\ndescription = ''\nservers = ['b']", "line 9: there is no [servers.b]"),
             ("[budget]\nusd = 5", "line 2: the budget is in dollars, and m has no known price"),
+            ("extra.mcp_servers = [{ url = 'x' }]", "line 2: extra has the provider call a hosted MCP server"),
+            ("extra.tools = [{ type = 'mcp' }]", "line 2: extra has the provider call a hosted MCP server"),
+            ("extra.background = true", "line 2: extra.background has the provider"),
+            ("extra.conversation = 'c'", "line 2: extra.conversation has the provider"),
+            ("extra.model = 'dearer'", "line 2: the agent sets model itself"),
             ("[budget]\nusd = -5", "line 8: "),
             (f'key = "{KEY}', "line 7: "),
         ],

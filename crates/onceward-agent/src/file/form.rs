@@ -31,8 +31,7 @@ pub(super) struct File {
 #[serde(deny_unknown_fields)]
 pub(super) struct Model {
     pub(super) name: Template,
-    #[serde(default)]
-    pub(super) api: Api,
+    pub(super) api: Option<Api>,
     pub(super) url: Option<Template>,
     pub(super) key: Option<Template>,
     pub(super) context: Option<NonZeroU64>,

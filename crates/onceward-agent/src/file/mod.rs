@@ -14,7 +14,7 @@ use toml::Spanned;
 
 pub(crate) use self::form::Rule;
 use self::source::{Source, WORKSPACE};
-use crate::model::{Api, Model, Tariff};
+use crate::model::{Api, Extra, Model, Tariff};
 use crate::secrets::{Secrets, looks_secret};
 use crate::servers::{Address, Server};
 
@@ -101,14 +101,15 @@ impl Source {
     fn model(&mut self, model: Spanned<form::Model>, needs_price: bool) -> Result<Model> {
         let (span, form::Model { name, api, url, key, context, max_tokens, retries, price, extra }) =
             (model.span(), model.into_inner());
+        let family = api.unwrap_or(Api::Chat);
         // A provider's key goes by default only to that provider.
-        let usual = || url.is_none().then(|| Spanned::new(span.clone(), format!("${{{}}}", api.key_variable())));
+        let usual = || url.is_none().then(|| Spanned::new(span.clone(), format!("${{{}}}", family.key_variable())));
         let key = key
             .or_else(usual)
-            .map(|key| self.header(&key, if api == Api::OpenAi { "Bearer " } else { "" }))
+            .map(|key| self.header(&key, if family == Api::Anthropic { "" } else { "Bearer " }))
             .transpose()?;
         let is_official = url.is_none();
-        let url = self.url(&url.unwrap_or_else(|| Spanned::new(span.clone(), api.url().to_owned())))?;
+        let url = self.url(&url.unwrap_or_else(|| Spanned::new(span.clone(), family.url().to_owned())))?;
         let context = context.map_or(128_000, Into::into);
         if let Some(most) = max_tokens.as_ref().filter(|most| most.get_ref().get() > context / 4) {
             return Err(
@@ -125,6 +126,7 @@ impl Source {
             None => Tariff::Published,
         };
         let (name, retries) = (self.fill(&name)?, retries.unwrap_or(8));
+        let extra = Extra::new(extra).map_err(|why| self.at(span.clone(), why))?;
         let http = Model::client(&url).map_err(|why| self.at(span.clone(), why))?;
         let model = Model { name, api, url, is_official, key, context, max_tokens, retries, tariff, extra, http };
         if needs_price && model.usage(Default::default()).usd.is_none() {

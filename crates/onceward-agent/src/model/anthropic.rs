@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use onceward::{Json, Tokens};
 use serde_json::json;
 
-use super::{Answer, Assembly, Call, Model, Offer, Prompt, Reply, arguments, extend};
+use super::{Answer, Assembly, Call, Finish, Model, Offer, Prompt, Reply, arguments, extend, schema};
 
 pub(super) const VERSION: &str = "2023-06-01";
 
@@ -13,7 +13,7 @@ pub(super) fn body(model: &Model, prompt: &Prompt<'_>) -> Json {
     let mut body = json!({"model": model.name, "stream": true, "max_tokens": model.max_tokens});
     // Up here it follows the end of the history, and so no message has to change.
     body["cache_control"] = json!({"type": "ephemeral"});
-    let tool = |Offer { name, description, schema }: &&Offer| json!({"name": name, "description": description, "input_schema": schema});
+    let tool = |Offer { name, description, schema }: &&Offer| json!({"name": name, "description": description, "input_schema": schema::flattened(schema)});
     if !prompt.offers.is_empty() {
         body["tools"] = prompt.offers.iter().map(tool).collect();
     }
@@ -21,9 +21,6 @@ pub(super) fn body(model: &Model, prompt: &Prompt<'_>) -> Json {
         body["system"] = prompt.instructions.into();
     }
     body["messages"] = prompt.messages.into();
-    if !prompt.offers.is_empty() && !prompt.may_call {
-        body["tool_choice"] = json!({"type": "none"});
-    }
     body
 }
 
@@ -36,6 +33,7 @@ pub(super) struct Parts {
     /// By index, each with the text of its input.
     blocks: BTreeMap<u64, (Json, String)>,
     reason: Option<String>,
+    container: Option<String>,
     usage: BTreeMap<String, u64>,
     has_stopped: bool,
 }
@@ -45,19 +43,25 @@ impl Assembly for Parts {
         let (index, delta) = (event["index"].as_u64().unwrap_or(0), &event["delta"]);
         let counts = [&event["message"]["usage"], &event["usage"]].into_iter().filter_map(Json::as_object).flatten();
         self.usage.extend(counts.filter_map(|(name, count)| Some((name.clone(), count.as_u64()?))));
+        let container = [delta, &event["message"]].into_iter().find_map(|it| it["container"]["id"].as_str());
+        self.container = container.map(str::to_owned).or(self.container.take());
         match (event["type"].as_str().unwrap_or_default(), self.blocks.get_mut(&index)) {
             ("content_block_start", _) if event["content_block"].is_object() => {
                 self.blocks.insert(index, (event["content_block"].clone(), String::new()));
             }
             ("content_block_delta", Some((block, input))) => {
                 *input += delta["partial_json"].as_str().unwrap_or_default();
-                for field in ["text", "thinking", "signature"].into_iter().filter(|field| delta[field].is_string()) {
+                for field in ["text", "thinking", "signature", "content", "encrypted_content"]
+                    .into_iter()
+                    .filter(|field| delta[field].is_string())
+                {
                     extend(&mut block[field], &delta[field]);
                 }
                 if delta["citation"].is_object() {
                     extend(&mut block["citations"], &json!([delta["citation"]]));
                 }
             }
+            ("content_block_stop", _) if event["incomplete"] == true => drop(self.blocks.remove(&index)),
             ("message_delta", _) => {
                 self.reason = delta["stop_reason"].as_str().map(str::to_owned).or(self.reason.take())
             }
@@ -67,18 +71,25 @@ impl Assembly for Parts {
         delta["text"].as_str().unwrap_or_default().to_owned()
     }
 
-    fn finish(self: Box<Self>) -> Option<(Reply, Tokens)> {
-        let cut_off =
-            !matches!(self.reason.filter(|_| self.has_stopped)?.as_str(), "end_turn" | "tool_use" | "stop_sequence");
-        let (mut content, mut calls, mut text, count) = (Vec::new(), Vec::new(), String::new(), self.blocks.len());
-        for (number, (mut block, input)) in (1..).zip(self.blocks.into_values()) {
+    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)> {
+        let finish = match self.reason.filter(|_| self.has_stopped)?.as_str() {
+            "end_turn" | "tool_use" | "stop_sequence" => Finish::Complete,
+            "pause_turn" => Finish::Paused,
+            "max_tokens" => Finish::CutOff,
+            "model_context_window_exceeded" => Finish::Overflow,
+            "refusal" => Finish::Refused,
+            _ => return None,
+        };
+        let (mut content, mut calls, mut text) = (Vec::new(), Vec::new(), String::new());
+        // No call of a paused reply is made, and the API refuses a call that has no result.
+        let blocks = self.blocks.into_values().filter(|(it, _)| finish != Finish::Paused || it["type"] != "tool_use");
+        for (mut block, input) in blocks {
             if block.get("input").is_some() {
-                let given = if input.is_empty() {
+                let arguments = if input.is_empty() {
                     Some(block["input"].clone()).filter(Json::is_object)
                 } else {
                     arguments(&input)
                 };
-                let arguments = given.filter(|_| !(cut_off && number == count));
                 block["input"] = arguments.clone().unwrap_or_else(|| json!({}));
                 let [id, name] = ["id", "name"].map(|field| block[field].as_str().unwrap_or_default().to_owned());
                 calls.extend((block["type"] == "tool_use").then_some(Call { id, name, arguments }));
@@ -93,7 +104,8 @@ impl Assembly for Parts {
         let input = count("input_tokens").saturating_add(cache_read).saturating_add(cache_write);
         let message = json!({"role": "assistant", "content": content});
         Some((
-            Reply { message, text, calls, cut_off, tokens: 0 },
+            Reply { message, text, calls, container: self.container, ..Reply::default() },
+            finish,
             Tokens::new(input, count("output_tokens")).cached(cache_read, cache_write),
         ))
     }

@@ -1,11 +1,14 @@
-//! Asking a model, over either of two APIs.
+//! Asking a model, over one of three APIs.
 //!
 //! A history is kept in the API's own form, exactly as it was first sent. Nothing is translated on the way out, so a
 //! resumed or forked run sends the same bytes, signatures included, and a prompt cache still knows them.
 
 mod anthropic;
-mod openai;
+mod chat;
+mod extra;
 mod request;
+mod responses;
+mod schema;
 
 use onceward::{Cost, Json, Tokens, Usage};
 use reqwest::Url;
@@ -14,17 +17,22 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub(crate) use self::extra::Extra;
+pub(crate) use self::request::{Outlook, Trouble};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Api {
-    #[default]
-    OpenAi,
+    #[serde(rename = "openai")]
+    Chat,
+    Responses,
     Anthropic,
 }
 
 pub(crate) struct Model {
     pub(crate) name: String,
-    pub(crate) api: Api,
+    /// The one that the file names.
+    pub(crate) api: Option<Api>,
     pub(crate) url: Url,
     /// Whether it is served by the makers of its API.
     pub(crate) is_official: bool,
@@ -34,8 +42,7 @@ pub(crate) struct Model {
     pub(crate) max_tokens: u64,
     pub(crate) retries: u32,
     pub(crate) tariff: Tariff,
-    /// More fields for each request.
-    pub(crate) extra: serde_json::Map<String, Json>,
+    pub(crate) extra: Extra,
     pub(crate) http: reqwest::Client,
 }
 
@@ -61,22 +68,37 @@ pub(crate) struct Prompt<'a> {
     pub(crate) offers: Vec<&'a Offer>,
     pub(crate) messages: &'a [Json],
     pub(crate) may_call: bool,
+    /// The sandbox of the paused reply that is to be continued.
+    pub(crate) container: Option<&'a str>,
 }
 
-/// A reply that has come whole.
-#[derive(Serialize, Deserialize)]
+/// A reply whose stream has ended.
+#[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Reply {
-    /// What goes into the history.
+    /// What goes into the history: one message, or a list of the Responses API's items.
     pub(crate) message: Json,
     pub(crate) text: String,
     pub(crate) calls: Vec<Call>,
-    /// Whether it stopped at the limit on its length.
-    pub(crate) cut_off: bool,
     /// The tokens of the request and of this, together.
     pub(crate) tokens: u64,
+    /// Whether the provider has more to say, once this is sent back.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) is_paused: bool,
+    /// The provider's sandbox in which it ran code.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) container: Option<String>,
 }
 
-/// A request to call a tool. It has no `arguments` if they were cut off, or were not a JSON object.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Finish {
+    Complete,
+    Paused,
+    CutOff,
+    Refused,
+    Overflow,
+}
+
+/// A request to call a tool. It has no `arguments` if its reply was cut off, or they were not a JSON object.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Call {
     pub(crate) id: String,
@@ -91,26 +113,33 @@ pub(crate) struct Answer {
     pub(crate) is_error: bool,
 }
 
+impl Answer {
+    /// For the APIs that cannot mark an error.
+    fn into_text(self) -> String {
+        if self.is_error { format!("Error: {}", self.text) } else { self.text }
+    }
+}
+
 /// Puts a reply together from its events.
 trait Assembly: Send {
     /// Takes in one event, and returns the text that it adds.
     fn take(&mut self, event: &Json) -> String;
 
     /// The reply and its tokens, if the stream has said why it stopped.
-    fn finish(self: Box<Self>) -> Option<(Reply, Tokens)>;
+    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)>;
 }
 
 impl Api {
     pub(crate) fn url(self) -> &'static str {
         match self {
-            Self::OpenAi => "https://api.openai.com/v1",
+            Self::Chat | Self::Responses => "https://api.openai.com/v1",
             Self::Anthropic => "https://api.anthropic.com/v1",
         }
     }
 
     pub(crate) fn key_variable(self) -> &'static str {
         match self {
-            Self::OpenAi => "OPENAI_API_KEY",
+            Self::Chat | Self::Responses => "OPENAI_API_KEY",
             Self::Anthropic => "ANTHROPIC_API_KEY",
         }
     }
@@ -118,7 +147,8 @@ impl Api {
     /// The messages that answer a reply's calls.
     pub(crate) fn answers<'a>(self, answers: impl Iterator<Item = (&'a Call, Answer)>) -> Vec<Json> {
         match self {
-            Self::OpenAi => answers.map(openai::answer).collect(),
+            Self::Chat => answers.map(chat::answer).collect(),
+            Self::Responses => answers.map(responses::answer).collect(),
             Self::Anthropic => {
                 vec![json!({"role": "user", "content": answers.map(anthropic::answer).collect::<Json>()})]
             }
@@ -130,14 +160,45 @@ pub(crate) fn from_user(text: &str) -> Json {
     json!({"role": "user", "content": text})
 }
 
+/// Whether a history has anything that a summary could replace.
+pub(crate) fn has_work(messages: &[Json]) -> bool {
+    messages.iter().any(|message| message["role"] != "user")
+}
+
+/// The parts so far of a reply that Anthropic has paused, with which the history then ends.
+pub(crate) fn paused_part(api: Api, messages: &[Json]) -> &[Json] {
+    let parts = messages.iter().rev().take_while(|message| api == Api::Anthropic && message["role"] == "assistant");
+    &messages[messages.len() - parts.count()..]
+}
+
 impl Model {
-    pub(crate) fn body(&self, prompt: &Prompt<'_>) -> String {
-        let mut body = match self.api {
-            Api::OpenAi => openai::body(self, prompt),
+    /// The API of a new run. OpenAI's newest models cannot use tools over chat completions, which other servers know best.
+    pub(crate) fn usual_api(&self) -> Api {
+        self.api.unwrap_or(if self.is_official { Api::Responses } else { Api::Chat })
+    }
+
+    /// Whether a run that began on `api` can go on. If the file names none, it keeps whichever of OpenAI's it began on.
+    pub(crate) fn speaks(&self, api: Api) -> bool {
+        self.api.map_or(api != Api::Anthropic, |named| named == api)
+    }
+
+    pub(crate) fn body(&self, api: Api, prompt: &Prompt<'_>) -> Json {
+        let mut body = match api {
+            Api::Chat => chat::body(self, prompt),
+            Api::Responses => responses::body(self, prompt),
             Api::Anthropic => anthropic::body(self, prompt),
         };
-        self.extra.iter().for_each(|(field, value)| body[field] = value.clone());
-        body.to_string()
+        self.extra.add_to(&mut body);
+        if !prompt.may_call && body.get("tools").is_some() {
+            body["tool_choice"] = if api == Api::Anthropic { json!({"type": "none"}) } else { "none".into() };
+        } else if let Some(fields) = body.as_object_mut().filter(|fields| !fields.contains_key("tools")) {
+            // These are refused in a request with no tools.
+            fields.retain(|field, _| field != "tool_choice" && field != "parallel_tool_calls");
+        }
+        if let Some(container) = prompt.container {
+            body["container"] = container.into();
+        }
+        body
     }
 
     pub(crate) fn usage(&self, tokens: Tokens) -> Usage {
@@ -151,8 +212,8 @@ impl Model {
     }
 
     /// The most that a request should cost. Few texts have a token for every two bytes.
-    pub(crate) fn ceiling(&self, body: &str) -> Cost {
-        let input = (body.len() as u64 / 2).min(self.context);
+    pub(crate) fn ceiling(&self, body: &Json) -> Cost {
+        let input = (body.to_string().len() as u64 / 2).min(self.context);
         let Usage { usd, tokens, .. } = self.usage(Tokens::new(input, self.max_tokens));
         Cost::new(usd.unwrap_or_default(), tokens.unwrap_or(0))
     }
@@ -161,6 +222,11 @@ impl Model {
 /// A call's arguments from their text. A tool that takes none may be sent no text.
 fn arguments(text: &str) -> Option<Json> {
     if text.trim().is_empty() { Some(json!({})) } else { serde_json::from_str(text).ok().filter(Json::is_object) }
+}
+
+/// The text of a call's arguments, for the history. Servers refuse one that has broken arguments in it.
+fn sendable(text: String) -> String {
+    if arguments(&text).is_some() && !text.trim().is_empty() { text } else { "{}".to_owned() }
 }
 
 /// Adds to a string that comes in parts.

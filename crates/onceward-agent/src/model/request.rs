@@ -8,43 +8,81 @@ use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, RETRY_AFTER};
 use reqwest::{Response, Url, redirect};
 use sse_stream::SseStream;
 
-use super::{Api, Assembly, Model, Reply, anthropic, openai};
+use super::{Api, Assembly, Finish, Model, Reply, anthropic, chat, responses};
 
 /// How long a model may send nothing.
 const SILENCE: Duration = Duration::from_secs(600);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(3600);
 const MAX_STREAM_BYTES: usize = 256 << 20;
+const MAX_ERROR_BYTES: usize = 16 << 10;
+/// How providers say that a request does not fit in the model's context. They share no code for it.
+const OVERFLOWS: [&str; 14] = [
+    "context_length_exceeded",
+    "maximum context length",
+    "exceeds the context window",
+    "input tokens exceed",
+    "prompt is too long",
+    "exceed context limit",
+    "input is too long",
+    "reduce the length of the messages",
+    "exceeded max context length",
+    "maximum prompt length",
+    "maximum number of tokens allowed",
+    "exceeds the available context size",
+    "contextwindowexceedederror",
+    "request_too_large",
+];
 
 /// Why there is no reply.
 pub(crate) struct Trouble {
     pub(crate) why: String,
-    /// Whether the same request may yet succeed.
-    pub(crate) may_pass: bool,
-    pub(crate) retry_after: Option<Duration>,
+    pub(crate) outlook: Outlook,
     /// Whether the provider has certainly not charged for it.
     pub(crate) is_free: bool,
 }
 
+/// What would come of sending the same request again.
+pub(crate) enum Outlook {
+    /// It may succeed, perhaps only after the time that the provider gave.
+    MayPass(Option<Duration>),
+    /// It would fail, but a shorter one may not.
+    TooLong,
+    Final,
+}
+
+impl Outlook {
+    fn unless_too_long(self, said: &str) -> Self {
+        let said = said.to_lowercase();
+        if OVERFLOWS.iter().any(|words| said.contains(words)) { Self::TooLong } else { self }
+    }
+}
+
 impl Trouble {
-    fn broken(why: impl std::fmt::Display) -> Self {
-        Self {
-            why: format!("the model's reply broke off: {why:.1000}"),
-            may_pass: true,
-            retry_after: None,
-            is_free: false,
-        }
+    pub(crate) fn overflow(why: &str) -> Self {
+        Self { why: why.to_owned(), outlook: Outlook::TooLong, is_free: false }
+    }
+
+    fn broken(why: impl ToString) -> Self {
+        let why = why.to_string();
+        let outlook = Outlook::MayPass(None).unless_too_long(&why);
+        Self { why: format!("the model's reply broke off: {why:.1000}"), outlook, is_free: false }
     }
 
     async fn refused(mut response: Response) -> Self {
-        let (status, retry_after) = (response.status(), retry_after(response.headers()));
-        let start = response.chunk().await.ok().flatten().unwrap_or_default();
-        let why = format!("the model's server answered {status}: {:.1000}", String::from_utf8_lossy(&start).trim());
-        Self {
-            why,
-            may_pass: status.is_server_error() || matches!(status.as_u16(), 408 | 409 | 429),
-            retry_after,
-            is_free: true,
+        let (status, retry_after, mut said) = (response.status(), retry_after(response.headers()), Vec::new());
+        while said.len() < MAX_ERROR_BYTES
+            && let Ok(Some(chunk)) = response.chunk().await
+        {
+            said.extend(chunk);
         }
+        let said = String::from_utf8_lossy(&said);
+        let outlook = match status.as_u16() {
+            408 | 409 | 429 => Outlook::MayPass(retry_after),
+            413 => Outlook::TooLong,
+            500.. => Outlook::MayPass(retry_after).unless_too_long(&said),
+            _ => Outlook::Final.unless_too_long(&said),
+        };
+        Self { why: format!("the model's server answered {status}: {:.1000}", said.trim()), outlook, is_free: true }
     }
 }
 
@@ -56,13 +94,20 @@ impl Model {
     }
 
     /// Sends `body`, and hands `show` the text as it comes. Only a stream that has properly ended makes a reply.
-    pub(crate) async fn ask(&self, body: &str, mut show: impl FnMut(&str)) -> Result<(Reply, Usage), Trouble> {
-        let mut assembly: Box<dyn Assembly> = match self.api {
-            Api::OpenAi => Box::<openai::Parts>::default(),
+    pub(crate) async fn ask(
+        &self,
+        api: Api,
+        body: &Json,
+        mut show: impl FnMut(&str),
+    ) -> Result<(Reply, Finish, Usage), Trouble> {
+        let body = &body.to_string();
+        let mut assembly: Box<dyn Assembly> = match api {
+            Api::Chat => Box::<chat::Parts>::default(),
+            Api::Responses => Box::<responses::Parts>::default(),
             Api::Anthropic => Box::<anthropic::Parts>::default(),
         };
         let mut received = 0;
-        let bytes = self.send(body).await?.bytes_stream().take_while(|chunk| {
+        let bytes = self.send(api, body).await?.bytes_stream().take_while(|chunk| {
             received += chunk.as_ref().map_or(0, |chunk| chunk.len());
             std::future::ready(received <= MAX_STREAM_BYTES)
         });
@@ -76,28 +121,33 @@ impl Model {
                 break;
             }
             let event: Json = serde_json::from_str(&data).map_err(Trouble::broken)?;
-            if !event["error"].is_null() {
-                return Err(Trouble::broken(event["error"].to_string()));
+            let errors = [&event["error"], &event["response"]["error"]];
+            if let Some(error) =
+                errors.into_iter().find(|it| !it.is_null()).or((event["type"] == "error").then_some(&event))
+            {
+                return Err(Trouble::broken(error));
             }
             Some(assembly.take(&event)).filter(|text| !text.is_empty()).inspect(|text| show(text));
         }
-        let (reply, mut tokens) = assembly.finish().ok_or_else(|| Trouble::broken("its stream has no proper end"))?;
+        let (reply, finish, mut tokens) =
+            assembly.finish().ok_or_else(|| Trouble::broken("its stream has no proper end"))?;
         if tokens == Tokens::default() {
             // A server that does not count must not be free.
             (tokens.input, tokens.output) = (body.len() as u64 / 3, reply.message.to_string().len() as u64 / 3);
         }
-        Ok((Reply { tokens: tokens.input.saturating_add(tokens.output), ..reply }, self.usage(tokens)))
+        Ok((Reply { tokens: tokens.input.saturating_add(tokens.output), ..reply }, finish, self.usage(tokens)))
     }
 
-    async fn send(&self, body: &str) -> Result<Response, Trouble> {
-        let (route, key_header) = match self.api {
-            Api::OpenAi => ("chat/completions", AUTHORIZATION.as_str()),
+    async fn send(&self, api: Api, body: &str) -> Result<Response, Trouble> {
+        let (route, key_header) = match api {
+            Api::Chat => ("chat/completions", AUTHORIZATION.as_str()),
+            Api::Responses => ("responses", AUTHORIZATION.as_str()),
             Api::Anthropic => ("messages", "x-api-key"),
         };
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{route}", self.url.path().trim_end_matches('/')));
         let mut request = self.http.post(url).header(CONTENT_TYPE, "application/json").body(body.to_owned());
-        if self.api == Api::Anthropic {
+        if api == Api::Anthropic {
             request = request.header("anthropic-version", anthropic::VERSION);
         }
         match self.key.iter().fold(request, |request, key| request.header(key_header, key)).send().await {
@@ -106,7 +156,7 @@ impl Model {
             Err(error) => {
                 let (is_free, place) = (error.is_connect(), self.url.origin().ascii_serialization());
                 let why = format!("the model at {place} did not answer: {}", http::cause(&error.without_url()));
-                Err(Trouble { why, may_pass: true, retry_after: None, is_free })
+                Err(Trouble { why, outlook: Outlook::MayPass(None), is_free })
             }
         }
     }

@@ -7,6 +7,7 @@ import sys
 
 import uvicorn
 import world
+from mcp import MCPError
 from mcp.server import MCPServer
 
 server = MCPServer("tools", log_level="CRITICAL")
@@ -18,6 +19,13 @@ def pay(cents: int, die: bool = False) -> str:
     if die:
         os._exit(1)
     return f"paid {cents}"
+
+
+@server.tool()
+async def pay_badly(code: int = 0, seconds: int = 0) -> str:
+    world.note("paid", 0)
+    await asyncio.sleep(seconds)
+    raise MCPError(code, "malformed")
 
 
 @server.tool()

@@ -5,28 +5,54 @@ use std::collections::HashSet;
 use onceward::{Json, Tokens};
 use serde_json::{Map, json};
 
-use super::{Answer, Assembly, Call, Model, Offer, Prompt, Reply, arguments, extend};
+use super::{Answer, Assembly, Call, Finish, Model, Offer, Prompt, Reply, arguments, extend, schema, sendable};
+
+/// The fields of the API itself, in a model's message and in its calls.
+const STANDARD: [&str; 6] = ["role", "content", "tool_calls", "id", "type", "function"];
+/// The fields in which providers put reasoning and its signatures. They need these back.
+const REASONING: [&str; 10] = [
+    "reasoning",
+    "reasoning_content",
+    "reasoning_details",
+    "reasoning_opaque",
+    "reasoning_text",
+    "encrypted_content",
+    "extra_content",
+    "thought_signature",
+    "thinking_blocks",
+    "provider_specific_fields",
+];
 
 pub(super) fn body(model: &Model, prompt: &Prompt<'_>) -> Json {
     let system = (!prompt.instructions.is_empty()).then(|| json!({"role": "system", "content": prompt.instructions}));
     let mut body = json!({"model": model.name, "stream": true, "stream_options": {"include_usage": true}});
     // OpenAI's own reasoning models refuse the older name, which is the only one that some servers know.
-    if !model.extra.contains_key("max_completion_tokens") {
+    if !model.extra.has("max_completion_tokens") {
         body[if model.is_official { "max_completion_tokens" } else { "max_tokens" }] = model.max_tokens.into();
     }
-    let tool = |Offer { name, description, schema }: &&Offer| json!({"type": "function", "function": {"name": name, "description": description, "parameters": schema}});
+    let tool = |Offer { name, description, schema }: &&Offer| json!({"type": "function", "function": {"name": name, "description": description, "parameters": schema::for_openai(schema)}});
     if !prompt.offers.is_empty() {
         body["tools"] = prompt.offers.iter().map(tool).collect();
     }
-    body["messages"] = system.iter().chain(prompt.messages).cloned().collect();
-    if !prompt.offers.is_empty() && !prompt.may_call {
-        body["tool_choice"] = "none".into();
-    }
+    body["messages"] = system.iter().chain(prompt.messages).cloned().map(accepted).collect();
     body
 }
 
-pub(super) fn answer((call, Answer { text, is_error }): (&Call, Answer)) -> Json {
-    json!({"role": "tool", "tool_call_id": call.id, "content": if is_error { format!("Error: {text}") } else { text }})
+/// A message without the fields that a provider streams but refuses in a request, such as Groq's `channel`.
+fn accepted(mut message: Json) -> Json {
+    let trim = |it: &mut Json| {
+        let is_accepted = |field: &str| STANDARD.contains(&field) || REASONING.contains(&field);
+        it.as_object_mut().into_iter().for_each(|fields| fields.retain(|field, _| is_accepted(field)));
+    };
+    if message["role"] == "assistant" {
+        trim(&mut message);
+        message.get_mut("tool_calls").and_then(Json::as_array_mut).into_iter().flatten().for_each(trim);
+    }
+    message
+}
+
+pub(super) fn answer((call, answer): (&Call, Answer)) -> Json {
+    json!({"role": "tool", "tool_call_id": call.id, "content": answer.into_text()})
 }
 
 #[derive(Default)]
@@ -48,6 +74,23 @@ struct PartialCall {
 }
 
 impl Parts {
+    /// OpenRouter streams a block of reasoning in parts, and its signature holds only for the whole.
+    fn take_reasoning(&mut self, part: &Json) {
+        let Json::Array(blocks) = self.message.entry("reasoning_details").or_insert(json!([])) else { return };
+        let is_same = |block: &&mut Json| ["type", "index"].iter().all(|field| block[field] == part[field]);
+        match (blocks.last_mut().filter(is_same), part["type"].as_str(), part.as_object()) {
+            (Some(block), Some("reasoning.text" | "reasoning.summary"), Some(fields)) => {
+                for (field, value) in fields.iter().filter(|(_, value)| !value.is_null()) {
+                    match field.as_str() {
+                        "text" | "summary" | "signature" => extend(&mut block[field], value),
+                        _ => block[field] = value.clone(),
+                    }
+                }
+            }
+            _ => blocks.push(part.clone()),
+        }
+    }
+
     fn take_call(&mut self, part: &Json) {
         let (index, id) = (part["index"].as_u64(), part["id"].as_str().unwrap_or_default());
         // Some servers give all calls the same index, or none.
@@ -81,6 +124,7 @@ impl Assembly for Parts {
             match field.as_str() {
                 "role" => {}
                 "tool_calls" => part.as_array().into_iter().flatten().for_each(|part| self.take_call(part)),
+                "reasoning_details" => part.as_array().into_iter().flatten().for_each(|part| self.take_reasoning(part)),
                 _ => extend(self.message.entry(field).or_insert(Json::Null), part),
             }
         }
@@ -90,18 +134,23 @@ impl Assembly for Parts {
         choice["delta"]["content"].as_str().unwrap_or_default().to_owned()
     }
 
-    fn finish(self: Box<Self>) -> Option<(Reply, Tokens)> {
-        let cut_off = matches!(self.reason?.as_str(), "length" | "content_filter");
+    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)> {
+        let finish = match self.reason?.as_str() {
+            _ if self.message.get("refusal").is_some_and(|it| it != "") => Finish::Refused,
+            "stop" | "tool_calls" | "function_call" | "eos" => Finish::Complete,
+            "length" => Finish::CutOff,
+            "model_length" | "model_context_window_exceeded" => Finish::Overflow,
+            "content_filter" => Finish::Refused,
+            _ => return None,
+        };
         let mut message = json!({"role": "assistant", "content": ""});
         self.message.into_iter().for_each(|(field, value)| message[field] = value);
-        let (mut calls, mut sent, mut ids, count) = (Vec::new(), Vec::new(), HashSet::new(), self.calls.len());
+        let (mut calls, mut sent, mut ids) = (Vec::new(), Vec::new(), HashSet::new());
         for (number, PartialCall { mut id, name, arguments: text, opaque, .. }) in (1..).zip(self.calls) {
             while id.is_empty() || !ids.insert(id.clone()) {
                 id = format!("call_{number}{id}");
             }
-            let arguments = arguments(&text).filter(|_| !(cut_off && number == count));
-            // Servers refuse a history that has broken arguments in it.
-            let text = if arguments.is_some() && !text.trim().is_empty() { text } else { "{}".to_owned() };
+            let (arguments, text) = (arguments(&text), sendable(text));
             let mut call = json!({"id": id, "type": "function", "function": {"name": name, "arguments": text}});
             opaque.into_iter().for_each(|(field, value)| call[field] = value);
             sent.push(call);
@@ -114,6 +163,6 @@ impl Assembly for Parts {
         let (input, output) = (count("/prompt_tokens"), count("/completion_tokens"));
         let tokens = Tokens::new(input, output).cached(count("/prompt_tokens_details/cached_tokens"), 0);
         let text = ["content", "refusal"].iter().filter_map(|field| message[field].as_str()).collect();
-        Some((Reply { message, text, calls, cut_off, tokens: 0 }, tokens))
+        Some((Reply { message, text, calls, ..Reply::default() }, finish, tokens))
     }
 }

@@ -1,0 +1,52 @@
+//! The fields that a file's `model.extra` adds to each request.
+
+use onceward::Json;
+use serde_json::Map;
+
+/// The agent could not read the reply, keep the history or tell the price if these were changed.
+const OURS: [&str; 5] = ["model", "messages", "input", "stream", "previous_response_id"];
+
+pub(crate) struct Extra(Map<String, Json>);
+
+impl Extra {
+    /// A request is sent again after a failure or a crash, so it must not make the provider act on the world.
+    pub(crate) fn new(fields: Map<String, Json>) -> Result<Self, String> {
+        if let Some(field) = OURS.iter().find(|field| fields.contains_key(**field)) {
+            return Err(format!("the agent sets {field} itself; take it out of extra"));
+        }
+        let fields = Json::Object(fields);
+        if fields.get("tools").is_some_and(|tools| !tools.is_array()) {
+            return Err("extra.tools must be a list".to_owned());
+        }
+        let is_hosted = |tool: &Json| tool["type"] == "mcp" || tool["type"] == "mcp_toolset";
+        let harm = "and a request that is sent again after a crash would do that twice";
+        if fields["mcp_servers"].get(0).is_some()
+            || fields["tools"].as_array().is_some_and(|it| it.iter().any(is_hosted))
+        {
+            return Err(format!(
+                "extra has the provider call a hosted MCP server, {harm}; give the server's url under [servers] instead"
+            ));
+        }
+        match ["background", "conversation"]
+            .into_iter()
+            .find(|it| !matches!(fields[it], Json::Null | Json::Bool(false)))
+        {
+            Some(field) => Err(format!("extra.{field} has the provider keep work of its own, {harm}; take it out")),
+            None => Ok(Self(fields.as_object().cloned().unwrap_or_default())),
+        }
+    }
+
+    pub(super) fn has(&self, field: &str) -> bool {
+        self.0.contains_key(field)
+    }
+
+    /// Its `tools`, which the provider runs, come after the agent's own. Any other field replaces the agent's.
+    pub(super) fn add_to(&self, body: &mut Json) {
+        for (field, value) in &self.0 {
+            match field.as_str() {
+                "tools" => super::extend(&mut body[field], value),
+                _ => body[field] = value.clone(),
+            }
+        }
+    }
+}
