@@ -29,14 +29,15 @@ class Row:
 
 OPENAI = ["chat", "responses+stream", "chat+stream", "responses"]
 NO_LOOP = {"loop": "a thread keeps its messages in checkpoints, and is not an agent that can be given to replay"}
+SLOW = {"a quick start": "Node cannot fork, so only scripts/soak kills it after each commit as well as before"}
 NO_CONTEXT = {"context": "a tool is given only its arguments"}
 
 ROWS = [
     Row("langgraph", PYTHON / "on_langgraph.py", OPENAI, NO_LOOP),
-    Row("langgraph_js", TYPESCRIPT / "on-langgraph.ts", OPENAI, NO_LOOP),
+    Row("langgraph_js", TYPESCRIPT / "on-langgraph.ts", OPENAI, NO_LOOP | SLOW),
     Row("pydantic_ai", PYTHON / "on_pydantic_ai.py", ["anthropic", *OPENAI, "anthropic+stream"]),
     Row("openai_agents", PYTHON / "on_openai_agents.py", ["responses", "chat+stream", "responses+stream", "chat"]),
-    Row("vercel_ai", TYPESCRIPT / "on-vercel-ai.ts", OPENAI, hands_over=True),
+    Row("vercel_ai", TYPESCRIPT / "on-vercel-ai.ts", OPENAI, SLOW, hands_over=True),
     Row(
         "openai_client",
         PYTHON / "on_openai.py",

@@ -1,44 +1,66 @@
-"""Each program is killed with SIGKILL at each commit that it makes, and run again."""
+"""Each program is killed with SIGKILL at each commit that it makes, and run again.
+
+Every kill takes a process, and has a run of its own. One more process then resumes all those runs.
+"""
+
+import itertools
+import os
 
 import pytest
 
 import onceward as ow
 
-from .trial import Trial
 from .wires import Reply
 
-# The second payment is the model's own, under an id that it has used before.
-PAY = ("pay", {"cents": 5})
-SCRIPT = Reply(calls=[("look", {"me": "x", "other": "x"}), PAY]), Reply(calls=[PAY]), Reply("Done.")
+ANSWERED, DOUBT = {"result": "Done."}, {"waits": ["doubt"]}
 
 
-def see_through(trial):
-    """Resumes the run, and settles a doubt as a person would, by looking. Returns whether there was one."""
-    if has_doubt := (outcome := trial.run()) == {"waits": ["doubt"]}:
-        is_paid = trial.executed.count("pay 5") > trial.turns[-1]
-        trial.rt.get("r").settle(trial.wait().id, ow.Happened("paid 5") if is_paid else ow.NotHappened())
-        outcome = trial.run()
-    assert outcome == {"result": "Done."}
-    return has_doubt
+def script(request):
+    """A run's id is the number of its commit, and is in each of its calls. Its second payment reuses a call's id."""
+    id = request.task.removeprefix("Errand ")
+    pay, look = ("pay", {"cents": int(id)}), ("look", {"me": id, "other": id})
+    return [Reply(calls=[pay, look]), Reply(calls=[pay]), Reply("Done.")][request.turn]
 
 
-@pytest.mark.parametrize("side", ["before", "after"])
-def test_killed_at_each_commit_it_makes_each_effect_once_and_gives_the_same_answer(tmp_path, launch, row, way, side):
-    doubts = commit = 0
-    while True:
-        (folder := tmp_path / str(commit := commit + 1)).mkdir()
-        with Trial(folder, launch, row, way) as trial:
-            trial.script(*SCRIPT)
-            if trial.run(ONCEWARD_CRASH=f"{side}:{commit}"):
-                break
-            doubts += see_through(trial)
-            assert trial.executed.count("pay 5") == 2, commit
-            assert trial.requests[-1].results == ["x saw x", "paid 5", "paid 5"], commit
-            # Only what the kill kept from being recorded is done again, and a request is then the same.
-            assert sorted(set(trial.turns)) == [0, 1, 2] and len(trial.turns) <= 4, commit
-            assert trial.executed.count("look x") <= 2, commit
-            assert len({(it.turn, str(it.body)) for it in trial.requests}) == 3, commit
-            tokens, _ = trial.spent()
-            assert tokens >= 3 * 110, commit
-    print(commit)
-    assert commit > 10 and doubts >= 2
+def requests_of(trial, id):
+    return [request for request in trial.requests if request.task == f"Errand {id}"]
+
+
+def settle(trial, id):
+    """As a person would, by looking."""
+    is_paid = trial.executed.count(f"pay {id}") > requests_of(trial, id)[-1].turn
+    trial.rt.get(id).settle(trial.wait(id).id, ow.Happened(f"paid {id}") if is_paid else ow.NotHappened())
+
+
+def kill_at_each_commit(trial, side):
+    trial.provider.script, runs = script, []
+    for id in map(str, itertools.count(1)):
+        if outcome := trial.run(id, ONCEWARD_CRASH=f"{side}:{id}"):
+            assert outcome == ANSWERED
+            break
+        runs.append(id)
+
+    outcomes = dict(zip(runs, trial.run_each(*runs), strict=True))
+    doubts = [id for id in runs if outcomes[id] == DOUBT]
+    assert len(runs) > 10 and len(doubts) >= 2, outcomes
+    for id in doubts:
+        settle(trial, id)
+    assert outcomes | dict(zip(doubts, trial.run_each(*doubts), strict=True)) == dict.fromkeys(runs, ANSWERED)
+
+    for id in runs:
+        requests = requests_of(trial, id)
+        assert trial.executed.count(f"pay {id}") == 2, id
+        assert sorted(requests[-1].results) == [f"{id} saw {id}", f"paid {id}", f"paid {id}"], id
+        # Only the step that the kill kept from being recorded is made again, and a request is then the same.
+        assert len(requests) + trial.executed.count(f"look {id}") in (4, 5), id
+        assert len({(it.turn, str(it.body)) for it in requests}) == 3, id
+        assert trial.spent(id)[0] >= 3 * 110, id
+
+
+def test_killed_just_before_each_commit_it_makes_each_effect_once_and_gives_its_answer(trial):
+    kill_at_each_commit(trial, "before")
+
+
+@pytest.mark.needs(*[] if os.environ.get("KILL_EVERYWHERE") else ["a quick start"])
+def test_killed_just_after_each_commit_it_makes_each_effect_once_and_gives_its_answer(trial):
+    kill_at_each_commit(trial, "after")

@@ -1,5 +1,6 @@
 """Requests to a model: which replies count, what they cost, and what is recorded of them."""
 
+import json
 from decimal import Decimal
 
 import pytest
@@ -128,8 +129,17 @@ def test_as_an_effect_a_request_with_hosted_mcp_is_never_sent_twice_and_its_toke
 def test_each_call_is_recorded_with_the_same_neutral_view(trial):
     trial.script(Reply(calls=PAY), DONE)
     assert trial.run() == ANSWERED
-    views = [entry.data for entry in trial.rt.get("r").entries() if entry.kind == "model.answered"]
-    assert len(views) == 2
+    views = [entry.data["exchange"] for entry in trial.rt.get("r").entries() if entry.kind == "model.answered"]
+    for message in (it for view in views for it in [*view["messages"], view["reply"]]):
+        for call in message.get("tool_calls", []):
+            call["arguments"] = json.loads(call["arguments"])
+
+    task, result = {"role": "user", "text": "Errand r"}, {"role": "tool", "text": "paid 5", "tool_call_id": "call_0"}
+    call = {"id": "call_0", "name": "pay", "arguments": {"cents": 5}}
+    paying, done = {"role": "assistant", "text": "On it.", "tool_calls": [call]}, {"role": "assistant", "text": "Done."}
+    assert [(view["messages"], view["reply"]) for view in views] == [([task], paying), ([task, paying, result], done)]
+    for view in views:
+        assert (view["model"], view["input_tokens"], view["output_tokens"]) == (trial.settings["model"], 100, 10)
 
 
 @pytest.mark.needs("loop")

@@ -34,7 +34,8 @@ class Trial(Stage):
     """`launch` starts a program. These are the settings that the program finds in `errand.json`:
 
     api, stream, url, model   How to reach the model.
-    runs                      The ids of the runs to start or resume, in turn. Each one's task is "Errand ID".
+    runs                      The ids of the runs to start or resume, in turn.
+    task                      What the model is told, in which ID stands for the run's id.
     usd                       The budget of each, if any.
     price                     The model's price, if it is to be given one.
     secret                    What it keeps in its context, and shows to a hosted MCP server.
@@ -52,7 +53,7 @@ class Trial(Stage):
         self.requests = self.provider.requests
         self.api, _, stream = way.partition("+")
         self.settings = {"api": self.api, "stream": bool(stream), "url": self.provider.url, "model": MODELS[self.api]}
-        self.settings |= {"usd": 1, "secret": SECRET, "racers": 1, "bank": BANK}
+        self.settings |= {"task": "Errand ID", "usd": 1, "secret": SECRET, "racers": 1, "bank": BANK}
         self.settings |= dict.fromkeys(["price", "mcp", "hosted", "loop", "replay"])
 
     @functools.cached_property
@@ -93,8 +94,8 @@ class Trial(Stage):
     def run_each(self, *runs):
         return self.end(self.begin(*runs))
 
-    def run(self, **env):
-        outcomes = self.end(self.begin(**env))
+    def run(self, id="r", **env):
+        outcomes = self.end(self.begin(id, **env))
         return outcomes and outcomes[0]
 
     @property

@@ -86,7 +86,7 @@ export async function main(run: (rt: ow.Runtime, id: string, task: string) => Pr
   await until(() => readFileSync("ready.jsonl", "utf8").split("\n").length > settings.racers);
   const rt = new ow.Runtime();
   for (const id of settings.runs) {
-    const outcome = await run(rt, id, `Errand ${id}`).then(
+    const outcome = await run(rt, id, settings.task.replace("ID", id)).then(
       (result) => ({ result: result ?? null }),
       (error) =>
         error instanceof ow.Waiting

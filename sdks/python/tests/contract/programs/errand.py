@@ -98,4 +98,4 @@ def tell_each(outcome):
     world.note("ready")
     world.wait_for("ready", settings.racers)
     for id in settings.runs:
-        print(json.dumps(outcome(id, f"Errand {id}")), flush=True)
+        print(json.dumps(outcome(id, settings.task.replace("ID", id))), flush=True)
