@@ -1,7 +1,7 @@
 //! Reading a chain.
 
 use alloy_primitives::{Address, B256, Bytes, U64, U128, U256};
-use onceward::Result;
+use onceward::{Json, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -11,8 +11,6 @@ use crate::node::{Node, Trouble};
 
 /// The selector of ERC-20's `balanceOf(address)`.
 const BALANCE_OF: [u8; 4] = [0x70, 0xa0, 0x82, 0x31];
-/// The codes under which nodes say that a call fails, and not that they could not try it.
-const FAILS: [i64; 5] = [3, -32000, -32003, -32010, -32015];
 /// The most pending nonces that are listed.
 const MAX_PENDING: usize = 10_000;
 
@@ -177,24 +175,32 @@ impl Chain {
         Ok(self.node.ask::<Option<serde::de::IgnoredAny>>("eth_getTransactionByHash", json!([hash])).await?.is_some())
     }
 
-    /// The inner error says why the transaction would fail.
+    /// The inner error says why the transaction would fail. The simulation has no logs yet.
     pub(crate) async fn simulate(&self, it: &Transaction) -> Result<Result<Simulation, String>, Trouble> {
-        let mut call = json!({"from": it.sender, "to": it.to, "value": it.value, "data": it.data});
-        it.gas.inspect(|gas| call["gas"] = json!(U64::from(*gas)));
         let both = async {
-            let output = self.node.ask("eth_call", json!([call, "latest"])).await?;
-            Ok((output, self.node.ask::<U64>("eth_estimateGas", json!([call, "latest"])).await?.to()))
+            let output = self.node.ask("eth_call", json!([as_call(it), "latest"])).await?;
+            let gas = self.node.ask::<U64>("eth_estimateGas", json!([as_call(it), "latest"])).await?.to();
+            Ok(Simulation { output, gas, logs: None })
         };
-        let (output, gas) = match both.await {
-            Err(Trouble::Refused(_, refusal)) if FAILS.contains(&refusal.code) => return Ok(Err(refusal.message)),
-            both => both?,
-        };
-        let blocks = json!([{"blockStateCalls": [{"calls": [call]}]}, "latest"]);
-        let played: onceward::Json = self.node.ask("eth_simulateV1", blocks).await.unwrap_or_default();
-        Ok(Ok(Simulation {
-            output,
-            gas,
-            logs: Deserialize::deserialize(&played[0]["calls"][0]["logs"]).unwrap_or(None),
-        }))
+        match both.await {
+            Err(Trouble::Refused(_, refusal)) if refusal.proves_failure() => Ok(Err(refusal.message)),
+            both => both.map(Ok),
+        }
     }
+
+    /// The events that the transaction would emit, or nothing if the node has no way to tell.
+    pub(crate) async fn simulate_logs(&self, it: &Transaction) -> Result<Option<Vec<Log>>, Trouble> {
+        let blocks = json!([{"blockStateCalls": [{"calls": [as_call(it)]}]}, "latest"]);
+        match self.node.ask::<Json>("eth_simulateV1", blocks).await {
+            Ok(played) => Ok(Deserialize::deserialize(&played[0]["calls"][0]["logs"]).unwrap_or(None)),
+            Err(Trouble::Refused(_, refusal)) if refusal.proves_lack_of_method() => Ok(None),
+            Err(trouble) => Err(trouble),
+        }
+    }
+}
+
+fn as_call(it: &Transaction) -> Json {
+    let mut call = json!({"from": it.sender, "to": it.to, "value": it.value, "data": it.data});
+    it.gas.inspect(|gas| call["gas"] = json!(U64::from(*gas)));
+    call
 }

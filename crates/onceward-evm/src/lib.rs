@@ -18,8 +18,10 @@
 
 mod chain;
 mod fees;
+mod gas;
 mod node;
 mod pushing;
+mod refusal;
 #[doc(hidden)]
 pub mod sending;
 mod signer;

@@ -9,6 +9,8 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
+use crate::refusal::Refusal;
+
 /// How long one request may take.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_REPLY_BYTES: usize = 32 << 20;
@@ -26,12 +28,6 @@ pub(crate) enum Trouble {
     Silent(&'static str, String),
     #[error("the node refused {0}: {message:.300}", message = .1.message)]
     Refused(&'static str, Refusal),
-}
-
-#[derive(Debug, Deserialize)]
-pub(crate) struct Refusal {
-    pub(crate) code: i64,
-    pub(crate) message: String,
 }
 
 #[derive(Deserialize)]

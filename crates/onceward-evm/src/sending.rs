@@ -21,7 +21,6 @@ use tokio::time::{Instant, sleep};
 
 use crate::node::{PATIENCE, Trouble};
 use crate::pushing::Stuck;
-use crate::transaction::TRANSFER_GAS;
 use crate::{Chain, Receipt, Signer, Simulation, Transaction, Unsigned};
 
 /// How long a nonce is honoured as a key.
@@ -281,19 +280,19 @@ impl Sending<'_> {
             Ok(simulation) => simulation,
             Err(why) => return refused(format!("its simulation fails: {why:.300}")),
         };
+        let logs = chain.simulate_logs(transaction).await;
+        let simulation = Simulation { logs: logs.as_ref().ok().cloned().flatten(), ..simulation };
         if let Some(objection) = judge.objection(&simulation).await {
-            return refused(objection);
+            // It may object only because the logs are missing, and next time the node may give them.
+            return logs.map_err(Stuck::from).and_then(|_| refused(objection));
         }
         let market = self.market().await?;
         let cap = settings.max_fee_per_gas.unwrap_or(market.most.saturating_mul(CAP));
-        let spare = if simulation.gas > TRANSFER_GAS { simulation.gas / 5 } else { 0 };
-        let gas = transaction.gas.unwrap_or(simulation.gas.saturating_add(spare));
-        // One that no block can hold, or that its sender cannot pay for, would hold up every later nonce.
-        let room = chain.block("latest").await?.gas_limit.to::<u64>();
-        if transaction.gas > Some(room) {
-            return refused(format!("its gas is over the {room} that a block holds"));
-        }
-        let gas = gas.min(room);
+        let gas = match self.attempt.gas_limit(simulation.gas, market.within(cap)).await? {
+            Ok(gas) => gas,
+            Err(why) => return refused(why),
+        };
+        // One that its sender cannot pay for would hold up every later nonce.
         let needs = transaction.value.saturating_add(U256::from(gas) * U256::from(market.within(cap).most));
         let has = chain.balance(transaction.sender).await?;
         if has < needs {

@@ -37,7 +37,7 @@ pub struct Transaction {
     #[serde(with = "decimal")]
     pub value: U256,
     pub data: Bytes,
-    /// The limit. By default, a fifth more than the simulation needs.
+    /// The limit. By default, a fifth more than the simulation needs, as far as the chain allows.
     pub gas: Option<u64>,
 }
 

@@ -1,6 +1,7 @@
 """Wallets and chains, against a real node."""
 
 import asyncio
+import itertools
 import json
 
 import pytest
@@ -8,7 +9,7 @@ import zstandard
 from eth_account import Account
 
 import onceward as ow
-from chains import CHAIN_ID, ETHER, REVERTS
+from chains import CHAIN_ID, ETHER, REVERTS, Anvil
 from onceward import evm
 from stage import beside_a_worker, eventually, result, waits_of
 
@@ -16,6 +17,20 @@ from stage import beside_a_worker, eventually, result, waits_of
 TOKEN = "0x600435545f5260205ff3"
 # Emits an event with the topic 7, and returns 42.
 ANNOUNCER = "0x60075f5fa1602a5f5260205ff3"
+# The most gas that EIP-7825 lets a transaction have.
+CAP = 2**24
+
+
+def needing(gas):
+    """Code that reverts unless it has so much gas left."""
+    return f"0x5a63{gas:08x}11600b57005b5f5ffd"
+
+
+def failing(method, message, times=None):
+    """Answers `method` with geth's code for any error, so many `times` or else always."""
+    error = json.dumps({"jsonrpc": "2.0", "id": 1, "error": {"code": -32000, "message": message}}).encode()
+    errors = itertools.repeat(error, times) if times else itertools.repeat(error)
+    return lambda asked, forward: (asked == method and next(errors, None)) or forward()
 
 
 @pytest.fixture
@@ -183,6 +198,78 @@ class TestRefusing:
             with pytest.raises(ow.Invalid, match=why) as raised:
                 attempt()
             assert "hunter2" not in str(raised.value)
+
+
+class TestGas:
+    @pytest.fixture
+    def node(self, tmp_path, request):
+        capped = ["--enable-tx-gas-limit"] if getattr(request, "param", True) else []
+        with Anvil(tmp_path, "--no-mining", "--hardfork", "osaka", *capped) as node:
+            yield node
+
+    def limits(self, node):
+        return [(int(it["nonce"], 16), int(it["gas"], 16)) for it in node.mined()]
+
+    def test_more_than_the_chains_cap_takes_no_nonce_and_our_margin_stops_at_it(self, rt, node, wallet):
+        with pytest.raises(evm.Refused, match="EIP-7825"):
+            rt.run("given", sender(wallet, node.payee, gas=CAP + 1, once="order"))
+        node.ask("anvil_setCode", node.payee, needing(CAP))
+        with pytest.raises(evm.Refused, match="EIP-7825"):
+            rt.run("needed", sender(wallet, node.payee, once="order"))
+        node.ask("anvil_setCode", node.payee, needing(15_000_000))
+        with node.mining():
+            rt.run("near", sender(wallet, node.payee, once="order"))
+        assert (self.limits(node), node.balance(node.payee)) == ([(0, CAP)], 5)
+
+    @pytest.mark.parametrize("node", [False], indirect=True)
+    def test_a_chain_with_no_cap_is_sent_more(self, rt, node, wallet):
+        node.ask("anvil_setCode", node.payee, needing(CAP))
+        with node.mining():
+            rt.run("given", sender(wallet, node.payee, gas=20_000_000))
+            rt.run("needed", sender(wallet, node.payee))
+        given, (_, needed) = self.limits(node)
+        assert given == (0, 20_000_000) and needed > CAP * 1.2 and node.pool() == []
+
+    def test_while_the_cap_is_unknown_nothing_over_it_is_signed(self, rt, node, relay, chain):
+        wallet = evm.Wallet(chain, key=node.payer.key.hex(), poll=0.02, timeout=0.3)
+        relay.meddle = failing("eth_sendRawTransaction", "rate limit reached")
+        (wait,) = waits_of(rt, "r", sender(wallet, node.payee, gas=CAP + 1))
+        assert wait.kind == "held" and "not known whether this chain takes" in wait.detail["reason"]
+        assert node.payer.address not in map(Account.recover_transaction, relay.broadcasts)
+
+
+class TestErrorsOfTheNode:
+    @pytest.mark.parametrize("method", ["eth_call", "eth_estimateGas", "eth_simulateV1"])
+    def test_one_that_passes_refuses_nothing(self, rt, node, relay, wallet, method):
+        node.ask("anvil_setCode", node.payee, ANNOUNCER)
+        relay.meddle = failing(method, "header not found", times=1)
+        with node.mining():
+            rt.run("r", sender(wallet, node.payee, expect=lambda simulation: bool(simulation.logs)))
+        assert node.balance(node.payee) == 5
+
+    def test_one_that_lasts_holds_the_run_until_it_has_passed(self, rt, node, relay, chain, wallet):
+        hasty = evm.Wallet(chain, key=node.payer.key.hex(), poll=0.02, timeout=0.3)
+        passing, relay.meddle = relay.meddle, failing("eth_call", "execution aborted (timeout = 5s)")
+        (wait,) = waits_of(rt, "r", sender(hasty, node.payee))
+        assert wait.kind == "held" and "execution aborted" in wait.detail["reason"]
+        relay.meddle = passing
+        with node.mining():
+            assert rt.run("r", sender(wallet, node.payee)).nonce == 0
+
+    def test_one_that_proves_a_failure_is_final_whatever_its_code(self, rt, node, relay, wallet):
+        for code in ("0xfe", "0x5f56", "0x5b5f56"):
+            node.ask("anvil_setCode", node.payee, code)
+            with pytest.raises(evm.Refused, match="simulation fails"):
+                rt.run(code, sender(wallet, node.payee))
+        node.ask("anvil_setCode", node.payee, "0x")
+        geths = ["execution reverted", "invalid opcode: INVALID", "gas required exceeds allowance (16777216)"]
+        for n, message in enumerate(geths):
+            relay.meddle = failing("eth_estimateGas", message, times=1)
+            with pytest.raises(evm.Refused, match="simulation fails"):
+                rt.run(f"geth-{n}", sender(wallet, node.payee))
+        relay.meddle = failing("eth_simulateV1", "the method eth_simulateV1 does not exist/is not available")
+        with pytest.raises(evm.Refused, match="does not show what was expected"):
+            rt.run("no logs", sender(wallet, node.payee, expect=lambda simulation: bool(simulation.logs)))
 
 
 class TestReading:
