@@ -38,6 +38,7 @@ use futures_util::future::OptionFuture;
 use governor::{Quota, RateLimiter};
 use hyper_util::rt::TokioTimer;
 use onceward::host::Host;
+use onceward::operation::WebhookView;
 use onceward::{Error, Result, Seq};
 
 pub use self::collector::Collector;
@@ -142,7 +143,7 @@ impl Server {
                     shared.stopping.send_replace(true);
                     handle.graceful_shutdown(Some(DRAIN));
                 }
-                () = shared.host.deliver_events() => {}
+                () = shared.host.deliver_events(report_gone) => {}
                 Some(()) = OptionFuture::from(collector.as_ref().map(|it| it.follow(&shared.host))) => {}
                 () = sweep(&shared.host) => {}
             }
@@ -229,4 +230,8 @@ fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
 /// The name in a path.
 fn first_of(params: Result<RawPathParams, RawPathParamsRejection>) -> String {
     params.iter().flatten().next().map(|(_, value)| value.to_owned()).unwrap_or_default()
+}
+
+fn report_gone(WebhookView { name, error, .. }: &WebhookView) {
+    problem::log(&Error::Invalid(format!("webhook {name} is gone: {}", error.as_deref().unwrap_or_default())));
 }

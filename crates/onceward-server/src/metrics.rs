@@ -10,7 +10,7 @@ use axum::http::HeaderMap;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
-use onceward::operation::{LatestSeal, ListWorkers, Tally};
+use onceward::operation::{LatestSeal, ListWebhooks, ListWorkers, Tally};
 use onceward::{Error, Status, WaitKind};
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -50,10 +50,24 @@ async fn scrape(shared: &Shared, headers: &HeaderMap) -> Result<String, Box<Prob
         *runs.entry(row.status.to_string()).or_default() += row.runs as f64;
         row.waits.iter().for_each(|kind| *waits.entry(kind.to_string()).or_default() += row.runs as f64);
     }
+    // Only an operator may list the webhooks, but whoever has come this far may count them.
+    let mut webhooks: BTreeMap<_, _> = ["ok", "failing", "gone"].map(|state| (state.to_owned(), 0.0)).into();
+    for webhook in shared.host.owner().ask(ListWebhooks {}).await.map_err(refusal)? {
+        let is_failing = webhook.error.is_some() && webhook.behind > 0;
+        let state = if webhook.gone {
+            "gone"
+        } else if is_failing {
+            "failing"
+        } else {
+            "ok"
+        };
+        *webhooks.entry(state.to_owned()).or_default() += 1.0;
+    }
     let mut registry = Registry::with_prefix("onceward");
     for (name, help, label, values) in [
         ("runs", "Runs, by status", "status", runs),
         ("waiting_runs", "Runs that have a wait, by its kind", "kind", waits),
+        ("webhooks", "Webhooks, by how sending to them goes", "state", webhooks),
     ] {
         let family = Family::<Labels, Gauge<f64, AtomicU64>>::default();
         for (word, value) in values {

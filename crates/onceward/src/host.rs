@@ -10,7 +10,7 @@ use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
 use crate::Options;
 pub use crate::engine::{BackedUp, Copied, Rotated};
 use crate::engine::{Engine, Start};
-use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request};
+use crate::operation::{Backend, ListWebhooks, Operation, Outlook, Reply, Request, WebhookView};
 pub use crate::options::{expand_home, may_hold_password};
 
 /// An open store, with its notary key. Cloning is cheap.
@@ -102,12 +102,16 @@ impl Host {
         Ok(())
     }
 
-    /// Sends webhooks the events that they are owed, for ever. It waits out trouble with the store.
-    pub async fn deliver_events(&self) {
-        let mut couriers = HashMap::<String, AbortOnDrop>::new();
+    /// Sends webhooks the events that they are owed, for ever. It waits out trouble with the store. `report` is told
+    /// once of each webhook that is gone.
+    pub async fn deliver_events(&self, report: impl Fn(&WebhookView)) {
+        let (mut couriers, mut reported) = (HashMap::<String, AbortOnDrop>::new(), Vec::new());
         loop {
             couriers.retain(|_, courier| !courier.0.is_finished());
-            let owed = self.0.list_webhooks(ListWebhooks {}).await.unwrap_or_default();
+            let all = self.0.list_webhooks(ListWebhooks {}).await.unwrap_or_default();
+            let (gone, owed): (Vec<_>, Vec<_>) = all.into_iter().partition(|webhook| webhook.gone);
+            gone.iter().filter(|webhook| !reported.contains(&webhook.name)).for_each(&report);
+            reported = gone.into_iter().map(|webhook| webhook.name).collect();
             for webhook in owed.into_iter().filter(|webhook| webhook.behind > 0) {
                 let (engine, name) = (self.0.clone(), webhook.name.clone());
                 couriers.entry(webhook.name).or_insert_with(|| {

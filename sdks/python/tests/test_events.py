@@ -4,6 +4,8 @@ import asyncio
 import base64
 import json
 import threading
+import time
+from email.utils import formatdate
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import islice
 
@@ -34,6 +36,8 @@ class Hook(BaseHTTPRequestHandler):
         status = self.server.script.pop(0) if self.server.script else self.server.status
         self.server.requests.append((self.path, status, body, dict(self.headers)))
         self.send_response(status)
+        if self.server.retry_after:
+            self.send_header("Retry-After", self.server.retry_after)
         self.send_header("Location", "/elsewhere")
         self.send_header("Content-Length", "0")
         self.end_headers()
@@ -46,6 +50,7 @@ class Receiver(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Hook)
         self.requests, self.script, self.status, self.secrets = [], [], 204, {}
+        self.retry_after = None
         self.url = f"http://127.0.0.1:{self.server_port}"
 
     def add(self, stage, name, *flags):
@@ -177,6 +182,38 @@ class TestWebhooks:
         assert len(ids) >= 5 and len(set(ids[:-2])) == 1 and len(set(ids)) == 3
         assert {path for path, *_ in receiver.requests} == {"/chat"}, "a redirect is not followed"
         eventually(lambda: [(it["behind"], it["error"]) for it in webhooks(server)] == [(0, None)])
+
+    @pytest.mark.parametrize("form", ["seconds", "date"])
+    def test_an_event_is_sent_again_no_sooner_than_retry_after_says(self, server, rt, receiver, form):
+        receiver.add(server.stage, "chat")
+        soonest = int(time.time()) + 4
+        receiver.script, receiver.retry_after = [429], "3" if form == "seconds" else formatdate(soonest, usegmt=True)
+        rt.run("one", idler)
+        receiver.taken("chat", 1)
+        first, second = (int(headers["webhook-timestamp"]) for *_, headers in receiver.requests)
+        assert second >= (first + 3 if form == "seconds" else soonest - 1)
+
+    def test_one_that_is_gone_is_sent_nothing_more_and_the_operator_is_shown(self, server, rt, receiver):
+        receiver.add(server.stage, "old")
+        receiver.script = [410]
+        rt.run("one", idler)
+        assert "webhook old is gone" in server.process.stderr.readline()
+        server.kill()
+        server.start()
+        receiver.add(server.stage, "new")
+        # The pause before this one's second try is as long as the other's would be.
+        receiver.script = [500]
+        rt.run("two", idler)
+        receiver.taken("new", 1)
+        assert [path for path, *_ in receiver.requests] == ["/old", "/new", "/new"]
+        assert {it["name"]: it["gone"] for it in webhooks(server)} == {"new": False, "old": True}
+        assert "410 Gone" in (listed := server.stage.cli("webhooks")) and "--cursor 0" in listed
+        assert 'onceward_webhooks{state="gone"} 1' in server.caller("scraper", "auditor").send("GET", "/metrics").text
+
+        server.stage.cli("webhooks", "remove", "old")
+        receiver.add(server.stage, "old")
+        rt.run("three", idler)
+        assert runs(receiver.taken("old", 1)) == ["three"]
 
     def test_a_secret_is_shown_once_is_not_stored_and_ends_with_its_webhook(self, server, rt, receiver):
         stage, body = server.stage, {"name": "chat", "url": f"{receiver.url}/chat"}

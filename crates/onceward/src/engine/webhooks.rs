@@ -13,7 +13,7 @@ use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
 use onceward_core::webhook::Webhook;
 use onceward_core::{Digest, Error, JournalId, Millis, Result, Seq, Timestamp, check_slug};
-use reqwest::{Url, redirect};
+use reqwest::{StatusCode, Url, redirect};
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
@@ -23,6 +23,7 @@ use crate::random;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_PAUSE: Millis = Millis(3_600_000);
+const MAX_RETRY_AFTER: Duration = Duration::from_secs(24 * 3600);
 const MAX_URL_BYTES: usize = 2_048;
 /// An event that is refused for what it is, this many times, is passed over. That takes about an hour, as a
 /// receiver that has yet to be given its secret may answer in the same way.
@@ -39,6 +40,9 @@ struct Mark {
     error: Option<String>,
     /// The latest event that was passed over.
     lost: Option<String>,
+    /// Whether the receiver has answered 410 Gone, after which nothing more is sent to it.
+    #[serde(default)]
+    gone: bool,
     token: u64,
 }
 
@@ -131,13 +135,15 @@ impl Engine {
     }
 
     async fn webhook_view(&self, name: &str, webhook: &Webhook) -> Result<WebhookView> {
-        let (Mark { cursor, error, lost, .. }, last) = (self.mark(name).await?.1, self.store.notices(0, 0).await?.1);
+        let (Mark { cursor, error, lost, gone, .. }, last) =
+            (self.mark(name).await?.1, self.store.notices(0, 0).await?.1);
         let error = match self.whole_url(name, webhook).await? {
             Some(_) => error,
             None => Some("its URL has been lost or changed in the store; remove it, and add it again".to_owned()),
         };
         let (name, url, types) = (name.to_owned(), webhook.url.clone().unwrap_or_default(), webhook.types.clone());
-        Ok(WebhookView { name, url, types, behind: last.saturating_sub(cursor), error: error.or(lost), secret: None })
+        let (behind, error) = (last.saturating_sub(cursor), error.or(lost));
+        Ok(WebhookView { name, url, types, behind, gone, error, secret: None })
     }
 
     fn secret(&self, name: &str, webhook: &Webhook) -> [u8; 32] {
@@ -162,7 +168,7 @@ impl Engine {
         loop {
             let (text, mark) = self.mark(name).await?;
             let webhook = Journal::<Webhook>::load(self, JournalId::webhook(name)).await?.state;
-            if webhook.url.is_none() || mark.due > self.clock.now() {
+            if webhook.url.is_none() || mark.gone || mark.due > self.clock.now() {
                 return Ok(());
             }
             let Some(url) = self.whole_url(name, &webhook).await? else { return Ok(()) };
@@ -186,18 +192,32 @@ impl Engine {
             let Some(text) = self.move_mark(name, text.as_deref(), taken).await? else { return Ok(()) };
             let (failures, done) = (mark.failures + 1, mark.past(event.cursor));
             let reply = self.post(&mut http, &url, &self.secret(name, &webhook), event).await;
+            let asked = reply.as_ref().ok().and_then(|it| crate::http::retry_after(it.headers(), MAX_RETRY_AFTER));
+            let reply = reply.map(|reply| reply.status());
             let refusals =
                 mark.refusals + u32::from(reply.as_ref().is_ok_and(|it| [400, 413, 422].contains(&it.as_u16())));
             let next = match reply {
                 Ok(status) if status.is_success() => done,
+                Ok(StatusCode::GONE) => {
+                    let error = format!(
+                        "it answered 410 Gone, so nothing more is sent to it; remove it, and add it again if it is \
+                         still wanted. `onceward events --cursor {}` prints what it has missed",
+                        mark.cursor
+                    );
+                    Mark { gone: true, error: Some(error), ..mark }
+                }
                 Ok(status) if refusals >= MAX_REFUSALS => Mark {
                     lost: Some(format!("event {} was refused with {status}, and passed over", event.cursor)),
                     ..done
                 },
                 failed => {
-                    let pause = Millis(500 << failures.min(16)).min(MAX_PAUSE);
+                    let pause = Millis(500 << failures.min(16)).min(MAX_PAUSE).max(asked.unwrap_or_default().into());
                     let error = failed
                         .map_or_else(|error| crate::http::cause(&error.without_url()), |status| status.to_string());
+                    let error = match asked {
+                        Some(asked) => format!("{error}, and it asked for a pause of {} s", asked.as_secs()),
+                        None => error,
+                    };
                     Mark { due: self.clock.now() + pause, failures, refusals, error: Some(error), ..mark }
                 }
             };
@@ -211,7 +231,7 @@ impl Engine {
         url: &str,
         secret: &[u8; 32],
         event: &EventView,
-    ) -> reqwest::Result<reqwest::StatusCode> {
+    ) -> reqwest::Result<reqwest::Response> {
         let http = match http {
             Some(http) => http,
             None => {
@@ -228,6 +248,6 @@ impl Engine {
         let signature = signature.map(|it| STANDARD.encode(it.into_bytes())).unwrap_or_default();
         let request = http.post(url).header("content-type", "application/json").header("webhook-id", id);
         let request = request.header("webhook-timestamp", time).header("webhook-signature", format!("v1,{signature}"));
-        Ok(request.body(body).send().await?.status())
+        request.body(body).send().await
     }
 }

@@ -67,6 +67,9 @@ pub struct WebhookView {
     pub url: String,
     pub types: Vec<String>,
     pub behind: u64,
+    /// Whether its receiver has answered 410 Gone. Nothing more is then sent to it.
+    #[serde(default)]
+    pub gone: bool,
     pub error: Option<String>,
     pub secret: Option<String>,
 }
