@@ -1,6 +1,7 @@
 """Real PostgreSQL servers and poolers on loopback, and a link to them that can be cut.
 
 Run as a program, it prints the URL of a new server, which lasts until its standard input is closed.
+`POSTGRES_PROGRAMS` names a folder to take PostgreSQL from, in place of the system's.
 """
 
 import contextlib
@@ -26,7 +27,9 @@ _schemas = itertools.count()
 
 def program(name):
     debian = sorted(Path("/usr/lib/postgresql").glob("*/bin"), key=lambda folder: -float(folder.parent.name))
-    found = shutil.which(name, path=os.pathsep.join([*map(str, debian), os.environ["PATH"], "/usr/sbin"]))
+    chosen = os.environ.get("POSTGRES_PROGRAMS")
+    folders = [*([chosen] if chosen else map(str, debian)), os.environ["PATH"], "/usr/sbin"]
+    found = shutil.which(name, path=os.pathsep.join(folders))
     assert found, f"{name} is not installed; scripts/test installs it"
     return found
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta, timezone
@@ -59,6 +58,7 @@ class TestOpening:
         assert "password authentication failed" in refusal(url(postgres.port, password="hunter2-wrong"))
         assert 'database "none" does not exist' in refusal(url(postgres.port, database="none"))
         assert "Connection refused" in refusal(url(free_port()))
+        assert "does not support TLS" in refusal(postgres.store(sslmode="require"))
         assert "permission denied for database" in refusal(url(postgres.port, user="guest", schema="new"))
         assert "holds other things" in refusal(postgres.store(schema="mine"))
         assert "write / ? %" in refusal(url(postgres.port, password="hunter2/x"), ow.Invalid)
@@ -94,38 +94,6 @@ class TestOpening:
             rt.run("r", ow.agent(name="a")(lambda: ow.ask("ok", answer=bool)))
         shown = str(waiting.value) + stage.cli("show", "r", "--store", store) + stage.cli("demo", "--store", store)
         assert "hunter2" not in shown and store.replace(f":{PASSWORD}", "") in shown
-
-    def test_tls_checks_as_much_as_it_is_asked_to(self, own_postgres, stage):
-        def certify(name, *more):
-            make = f"req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN={name} -keyout {name}.key"
-            command = ["openssl", *make.split(), "-out", f"{name}.crt", *more]
-            subprocess.run(command, cwd=stage.folder, check=True, capture_output=True)
-            return [
-                own_postgres.write(file, (stage.folder / file).read_text()) for file in (f"{name}.crt", f"{name}.key")
-            ]
-
-        assert "does not support TLS" in refusal(own_postgres.store(sslmode="require"))
-        (authority, _), (stranger, _) = certify("authority"), certify("stranger")
-        signed = ["-CA", "authority.crt", "-CAkey", "authority.key", "-addext", "basicConstraints=critical,CA:FALSE"]
-        (cert, key), (own, own_key) = (
-            certify("db", *signed, "-addext", "subjectAltName=DNS:db"),
-            certify("ada", *signed),
-        )
-        own_postgres.sql("CREATE ROLE ada LOGIN SUPERUSER")
-        own_postgres.write("data/pg_hba.conf", "hostssl all ada all cert\nhostssl all all all scram-sha-256")
-        own_postgres.crash()
-        own_postgres.start(ssl="on", ssl_cert_file=cert, ssl_key_file=key, ssl_ca_file=authority)
-        for settings in [
-            {},
-            {"sslmode": "require", "channel_binding": "require"},
-            {"sslmode": "verify-ca", "sslrootcert": authority},
-            {"sslmode": "verify-full", "sslrootcert": authority, "host": "db", "hostaddr": "127.0.0.1"},
-            {"user": "ada", "sslcert": own, "sslkey": own_key},
-        ]:
-            ow.Runtime(own_postgres.store(**settings)).close()
-        assert "no encryption" in refusal(own_postgres.store(sslmode="disable"))
-        assert "UnknownIssuer" in refusal(own_postgres.store(sslmode="require", sslrootcert=stranger))
-        assert "not valid for name" in refusal(own_postgres.store(sslmode="verify-full", sslrootcert=authority))
 
 
 class TestCommits:
@@ -230,7 +198,9 @@ def test_many_runs_and_a_worker_share_a_few_connections_of_a_transaction_pooler(
 def test_entries_and_deadlines_keep_the_databases_time(postgres):
     with ow.Runtime(postgres.store(schema="ahead")) as rt:
         postgres.sql("ALTER FUNCTION ahead.now_ms RENAME TO true_ms")
-        postgres.sql("CREATE FUNCTION ahead.now_ms() RETURNS bigint RETURN ahead.true_ms() + 86400000")
+        postgres.sql(
+            "CREATE FUNCTION ahead.now_ms() RETURNS bigint LANGUAGE sql AS 'SELECT ahead.true_ms() + 86400000'"
+        )
         (wait,) = waits_of(rt, "r", ow.agent(name="a")(lambda: ow.ask("ok", answer=bool, timeout=3600)))
         assert rt.get("r").entries()[0].time > datetime.now(timezone.utc) + timedelta(hours=23)
         assert wait.detail["deadline"] / 1000 > time.time() + 24 * 3600

@@ -1,9 +1,8 @@
 //! Where a database is, in the forms that libpq reads: a URL or `key=value` pairs, filled in from the `PG*` variables
-//! and the password file.
+//! and the password file. `settings` says what each setting means.
 //!
 //! No error here quotes what was given. In a name that cannot be read, any part may be a piece of the password.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
@@ -12,41 +11,10 @@ use onceward_core::{Error, Result};
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use tokio_postgres::Config;
 
+use super::settings::{self, Settings};
+
 const DEFAULT_SCHEMA: &str = "onceward";
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_');
-
-/// The settings that a variable can give, and the variable for each.
-const VARIABLES: &[(&str, &str)] = &[
-    ("host", "PGHOST"),
-    ("hostaddr", "PGHOSTADDR"),
-    ("port", "PGPORT"),
-    ("dbname", "PGDATABASE"),
-    ("user", "PGUSER"),
-    ("password", "PGPASSWORD"),
-    ("passfile", "PGPASSFILE"),
-    ("options", "PGOPTIONS"),
-    ("application_name", "PGAPPNAME"),
-    ("sslmode", "PGSSLMODE"),
-    ("sslnegotiation", "PGSSLNEGOTIATION"),
-    ("sslrootcert", "PGSSLROOTCERT"),
-    ("sslcert", "PGSSLCERT"),
-    ("sslkey", "PGSSLKEY"),
-    ("channel_binding", "PGCHANNELBINDING"),
-    ("connect_timeout", "PGCONNECT_TIMEOUT"),
-];
-/// Those that are ours to act on, and not the driver's.
-const OURS: &[&str] = &["schema", "passfile", "sslmode", "sslrootcert", "sslcert", "sslkey"];
-/// A machine that vanishes sends no goodbye, so these notice it within half a minute.
-const DEFAULTS: &[(&str, &str)] = &[
-    ("application_name", "onceward"),
-    ("connect_timeout", "10"),
-    ("keepalives_idle", "10"),
-    ("keepalives_interval", "5"),
-    ("keepalives_retries", "3"),
-    ("tcp_user_timeout", "25000"),
-];
-
-type Settings = BTreeMap<String, String>;
 
 /// A schema in a database, and how to connect. It is shown as a URL with no password.
 #[derive(Clone)]
@@ -57,7 +25,7 @@ pub struct Address {
     shown: String,
 }
 
-fn invalid(why: impl fmt::Display) -> Error {
+pub(super) fn invalid(why: impl fmt::Display) -> Error {
     Error::Invalid(format!("the PostgreSQL store's name cannot be used: {why}"))
 }
 
@@ -67,7 +35,7 @@ impl Address {
         let starts_with_a_key = store.split_once('=').is_some_and(|(key, _)| !key.contains(['/', '.']));
         let sets =
             |key: &str| store.split([' ', ';']).any(|word| word.to_ascii_lowercase().starts_with(&format!("{key}=")));
-        after_scheme(store).is_some() || starts_with_a_key && VARIABLES.iter().any(|(key, _)| sets(key))
+        after_scheme(store).is_some() || starts_with_a_key && settings::variables().any(|(key, _)| sets(key))
     }
 
     /// Reads `store`, with `variable` for the environment.
@@ -78,10 +46,7 @@ impl Address {
         if shown.to_ascii_lowercase().contains("password%3d") {
             return Err(invalid("its password has run into another setting; check what separates them"));
         }
-        let inherited = VARIABLES.iter().filter_map(|(key, name)| Some((*key, variable(name)?)));
-        for (key, value) in inherited.chain(DEFAULTS.iter().map(|(key, value)| (*key, (*value).to_owned()))) {
-            settings.entry(key.to_owned()).or_insert(value);
-        }
+        settings::fill_in(&mut settings, &variable);
         if !settings.contains_key("host") {
             let socket = format!(".s.PGSQL.{}", settings.get("port").map_or("5432", String::as_str));
             let folder =
@@ -96,7 +61,7 @@ impl Address {
         if schema.len() > 63 || !schema.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_')) {
             return Err(invalid("its schema must be up to 63 small letters, digits and underscores"));
         }
-        Ok(Self { config: configure(&settings)?, schema, settings, shown })
+        Ok(Self { config: settings::configure(&settings)?, schema, settings, shown })
     }
 
     /// Which schema of which database it is, whoever connects and however.
@@ -148,8 +113,9 @@ fn read_url(rest: &str) -> Result<Settings> {
     }
     let pairs: Vec<_> = query.split('&').filter(|pair| !pair.is_empty()).map(|pair| pair.split_once('=')).collect();
     // An @ after the host is most likely the end of a password that had a / or a ? in it.
-    let has_stray =
-        |(key, value): &(&str, &str)| key.contains('@') || value.contains('@') && !["user", "password"].contains(key);
+    let has_stray = |(key, value): &(&str, &str)| {
+        key.contains('@') || value.contains('@') && !["user", "password", "sslpassword"].contains(key)
+    };
     if database.contains('@') || pairs.iter().any(|pair| pair.as_ref().is_none_or(has_stray)) {
         return Err(garbled());
     }
@@ -162,10 +128,10 @@ fn read_url(rest: &str) -> Result<Settings> {
         ("dbname", decode(database)?),
     ];
     let fixed = fixed.map(|(key, value)| Ok((key.to_owned(), value)));
-    fixed
-        .into_iter()
-        .chain(pairs.into_iter().flatten().map(|(key, value)| Ok((decode(key)?, decode(value)?))))
-        .collect()
+    // libpq takes JDBC's way of asking for TLS too.
+    let pairs =
+        pairs.into_iter().flatten().map(|pair| if pair == ("ssl", "true") { ("sslmode", "require") } else { pair });
+    fixed.into_iter().chain(pairs.map(|(key, value)| Ok((decode(key)?, decode(value)?)))).collect()
 }
 
 fn read_pairs(store: &str) -> Result<Settings> {
@@ -185,35 +151,11 @@ fn show(settings: &Settings) -> String {
     };
     let places: Vec<_> = hosts.iter().enumerate().map(place).collect();
     let user = settings.get("user").map(|user| escape(user) + "@").unwrap_or_default();
-    let others =
-        settings.iter().filter(|(key, _)| !["user", "password", "host", "port", "dbname"].contains(&key.as_str()));
+    let left_out = ["user", "password", "sslpassword", "host", "port", "dbname"];
+    let others = settings.iter().filter(|(key, _)| !left_out.contains(&key.as_str()));
     let query: Vec<_> = others.map(|(key, value)| format!("{key}={}", escape(value).replace("%2F", "/"))).collect();
     let mark = if query.is_empty() { "" } else { "?" };
     format!("postgres://{user}{}/{}{mark}{}", places.join(","), escape(get("dbname")), query.join("&"))
-}
-
-fn configure(settings: &Settings) -> Result<Config> {
-    let unstated = if settings.get("sslrootcert").is_some_and(|it| it == "system") { "require" } else { "prefer" };
-    let mode = match settings.get("sslmode").map_or(unstated, String::as_str) {
-        "disable" => "disable",
-        "allow" | "prefer" => "prefer",
-        "require" | "verify-ca" | "verify-full" => "require",
-        _ => return Err(invalid("its sslmode is not disable, allow, prefer, require, verify-ca or verify-full")),
-    };
-    let mut text = String::new();
-    for (key, value) in settings.iter().filter(|(key, _)| !OURS.contains(&key.as_str())) {
-        let pair = format!("{key}='{}' ", value.replace('\\', r"\\").replace('\'', r"\'"));
-        let is_word = key.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'_'));
-        if !is_word || value.contains('\0') || pair.parse::<Config>().is_err() {
-            let key = if is_word { key.as_str() } else { "with an odd name" };
-            return Err(invalid(format_args!("its setting {key} is unknown, or has a value that it cannot take")));
-        }
-        text += &pair;
-    }
-    // A standby's answers may be old, so of several hosts only the primary will do.
-    format!("{text} sslmode={mode} target_session_attrs=read-write")
-        .parse()
-        .map_err(|_| invalid("its settings do not fit together"))
 }
 
 /// Looks in `~/.pgpass`, whose lines are `host:port:database:user:password`, unless others can read it.

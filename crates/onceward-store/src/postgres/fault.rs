@@ -5,8 +5,21 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use onceward_core::{Error, StoreFault};
+use tokio_postgres::error::SqlState;
 
 use super::Address;
+
+/// For an error on the way in. No statement has run yet, so it cannot be a sign of damage.
+pub(super) fn of_connecting(address: &Address, error: &tokio_postgres::Error) -> Error {
+    match (of(address, error), error.as_db_error()) {
+        (Error::Store { fault: StoreFault::Corrupt, .. }, Some(said)) => {
+            // Neon's proxy gives its own errors this code, as when the database is slow to wake.
+            let may_pass = *said.code() == SqlState::INTERNAL_ERROR;
+            explain(if may_pass { StoreFault::Unavailable } else { StoreFault::Refused }, address, said.message())
+        }
+        (error, _) => error,
+    }
+}
 
 pub(super) fn of(address: &Address, error: &tokio_postgres::Error) -> Error {
     let Some(said) = error.as_db_error() else {

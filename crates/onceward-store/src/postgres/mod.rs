@@ -7,11 +7,13 @@
 mod acknowledged;
 mod address;
 mod archive;
+mod certificate;
 mod committer;
 mod fault;
 mod growth;
 mod pool;
 mod schema;
+mod settings;
 mod tls;
 
 use std::ops::Range;

@@ -2,6 +2,7 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
@@ -9,17 +10,20 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
+use tokio_postgres::config::SslMode;
+use tokio_postgres::error::SqlState;
 use tokio_postgres::types::{ToSql, Type};
 use tokio_postgres::{AsyncMessage, Client, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
 
 use super::acknowledged::Acknowledged;
-use super::{Address, fault, tls};
+use super::tls::{self, Distrust};
+use super::{Address, fault};
 
 /// The most connections that one store opens.
 const CONNECTIONS: usize = 6;
 /// How long to try for when a wrong address is likelier than a restart.
-pub(super) const BRIEFLY: Duration = Duration::from_secs(3);
+const BRIEFLY: Duration = Duration::from_secs(3);
 /// A connection that is silent for this long is given up.
 const SILENCE: Duration = Duration::from_secs(60);
 /// How long after an outage the other processes may take to notice its end.
@@ -40,6 +44,7 @@ pub(super) struct Pool {
     idle: Mutex<Vec<Connection>>,
     /// When the database was last found to be away.
     missed: Mutex<Option<Instant>>,
+    has_connected: AtomicBool,
     /// Whether it has one connection, in a transaction that no other could take up.
     is_pinned: bool,
 }
@@ -62,8 +67,19 @@ impl Drop for Connection {
 impl Pool {
     pub(super) fn new(address: Address, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let (tls, room) = (MakeRustlsConnect::new(tls::settings(&address)?), Semaphore::new(CONNECTIONS));
-        let (acknowledged, idle, missed) = Default::default();
-        Ok(Self { address, patience, acknowledged, tls, timekeeper, room, idle, missed, is_pinned: false })
+        let (acknowledged, idle, missed, has_connected) = Default::default();
+        Ok(Self {
+            address,
+            patience,
+            acknowledged,
+            tls,
+            timekeeper,
+            room,
+            idle,
+            missed,
+            has_connected,
+            is_pinned: false,
+        })
     }
 
     /// A pool that reads the database as it is now.
@@ -83,18 +99,34 @@ impl Pool {
     }
 
     pub(super) async fn query_until(&self, deadline: Instant, sql: &str, values: &[Parameter<'_>]) -> Result<Vec<Row>> {
-        self.insist(deadline, &self.address.qualify(sql), Some(values)).await
+        self.insist(deadline, BRIEFLY, &self.address.qualify(sql), Some(values)).await
+    }
+
+    /// Runs the store's first statement. A database that turns us away is soon given up on. One that is silent may be
+    /// waking from sleep, so each host has its whole `connect_timeout`.
+    pub(super) async fn first_query(&self, sql: &str, values: &[Parameter<'_>]) -> Result<Vec<Row>> {
+        let config = &self.address.config;
+        let hosts = config.get_hosts().len().try_into().unwrap_or(u32::MAX);
+        let silence = config.get_connect_timeout().map_or(SILENCE, |each| each.saturating_mul(hosts)).max(BRIEFLY);
+        self.insist(Instant::now() + BRIEFLY, silence, sql, Some(values)).await
     }
 
     /// Runs several statements, which reach the database together.
     pub(super) async fn script(&self, deadline: Instant, sql: &str) -> Result<()> {
-        self.insist(deadline, &self.address.qualify(sql), None).await.map(drop)
+        self.insist(deadline, BRIEFLY, &self.address.qualify(sql), None).await.map(drop)
     }
 
-    async fn insist(&self, deadline: Instant, sql: &str, values: Option<&[Parameter<'_>]>) -> Result<Vec<Row>> {
+    /// Tries until `deadline`. However near that is, each attempt may take `at_least` so long.
+    async fn insist(
+        &self,
+        deadline: Instant,
+        at_least: Duration,
+        sql: &str,
+        values: Option<&[Parameter<'_>]>,
+    ) -> Result<Vec<Row>> {
         let mut failures = 0;
         loop {
-            let allowed = deadline.saturating_duration_since(Instant::now()).clamp(BRIEFLY, SILENCE);
+            let allowed = deadline.saturating_duration_since(Instant::now()).min(SILENCE).max(at_least);
             let attempt = timeout(allowed, self.attempt(sql, values)).await;
             match attempt.unwrap_or_else(|_| Err(fault::silent(&self.address, allowed))) {
                 Err(error) if error.is_outage() => {
@@ -140,8 +172,25 @@ impl Pool {
     }
 
     async fn connect(&self) -> Result<Connection> {
-        let connected = self.address.config.connect(self.tls.clone()).await;
-        let (client, mut link) = connected.map_err(|error| fault::of(&self.address, &error))?;
+        let config = &self.address.config;
+        let mut connected = config.connect(self.tls.clone()).await;
+        // Where TLS is only preferred, libpq goes without it if the certificate or `pg_hba.conf` stands in the way.
+        if let Err(error) = &connected
+            && config.get_ssl_mode() == SslMode::Prefer
+            && (Distrust::behind(error).is_some()
+                || error.code() == Some(&SqlState::INVALID_AUTHORIZATION_SPECIFICATION))
+        {
+            connected = config.clone().ssl_mode(SslMode::Disable).connect(self.tls.clone()).await.or(connected);
+        }
+        let (client, mut link) = connected.map_err(|error| match Distrust::behind(&error) {
+            // At the start, a bad certificate means a wrong setting. Later it may have expired, and be renewed.
+            Some(why) if self.has_connected.load(Ordering::Relaxed) => {
+                fault::explain(StoreFault::Unavailable, &self.address, why)
+            }
+            Some(why) => fault::explain(StoreFault::Refused, &self.address, why),
+            None => fault::of_connecting(&self.address, &error),
+        })?;
+        self.has_connected.store(true, Ordering::Relaxed);
         let task = tokio::spawn(async move {
             while let Some(Ok(message)) = poll_fn(|context| link.poll_message(context)).await {
                 // A commit that stops waiting for its replica is reported as a success, after this warning.

@@ -4,24 +4,42 @@ use onceward_core::{Error, Result, StoreFault};
 use tokio::time::Instant;
 use tokio_postgres::types::Type;
 
-use super::pool::{BRIEFLY, Pool};
+use super::pool::Pool;
 use super::{Postgres, fault, int};
 use crate::format::{self, FORMAT, Purpose};
 
+/// `scripts/soak postgres` tests this version.
+const OLDEST_POSTGRESQL: i64 = 13;
 const MIGRATIONS: [&str; FORMAT] = [include_str!("1.sql"), include_str!("2.sql")];
 
 /// Returns the format that the store is then in.
 pub(super) async fn prepare(pool: &Pool, purpose: Purpose) -> Result<usize> {
     let (address, schema) = (&pool.address, &pool.address.schema);
     let refuse = |fault, why: &str| Err(fault::explain(fault, address, why));
-    let sql = "SELECT current_setting('fsync') = 'on', current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII'),
+    // Neon runs with fsync off, as its own disk is only a cache. What makes a commit durable there is that it waits for
+    // `walproposer`, which answers once a quorum of Neon's storage has it. A client cannot change that setting.
+    let sql = "SELECT current_setting('server_version_num')::int / 10000 >= $2,
+                   current_setting('fsync') = 'on' OR current_setting('neon.timeline_id', true) <> ''
+                       AND current_setting('synchronous_standby_names') = 'walproposer',
+                   current_setting('server_encoding') IN ('UTF8', 'SQL_ASCII'),
                    count(*) > 0, count(*) FILTER (WHERE relname = 'onceward') > 0, (date_part('epoch', now()) * 1000)::int8 AS now_ms
                FROM pg_class JOIN pg_namespace ON pg_namespace.oid = relnamespace WHERE nspname = $1";
-    let found = pool.query_until(Instant::now() + BRIEFLY, sql, &[(schema, Type::TEXT)]).await?;
-    let version = match [0, 1, 2, 3].map(|column| found.first().is_some_and(|row| row.try_get(column).unwrap_or(false)))
-    {
-        [false, ..] => return refuse(StoreFault::Refused, "it runs with fsync off, so a power cut would lose commits"),
-        [_, false, ..] => return refuse(StoreFault::Refused, "its database's encoding is not UTF8"),
+    let found = pool.first_query(sql, &[(schema, Type::TEXT), int(&OLDEST_POSTGRESQL)]).await?;
+    let is_so = |column: usize| found.first().is_some_and(|row| row.try_get(column).unwrap_or(false));
+    let version = match [0, 1, 2, 3, 4].map(is_so) {
+        [false, ..] => {
+            return refuse(
+                StoreFault::Refused,
+                &format!("it needs PostgreSQL {OLDEST_POSTGRESQL} or later; upgrade it"),
+            );
+        }
+        [_, false, ..] => {
+            return refuse(
+                StoreFault::Refused,
+                "it runs with fsync off, so a power cut would lose commits; turn it on",
+            );
+        }
+        [_, _, false, ..] => return refuse(StoreFault::Refused, "its database's encoding is not UTF8"),
         [.., true] => {
             let rows = pool.query("SELECT version FROM @.onceward", &[]).await?;
             let version = rows.first().and_then(|row| row.try_get::<_, i32>(0).ok()?.try_into().ok());
