@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use serde_json::json;
 
 use crate::cost::THINGS;
+use crate::pace::{Pace, Paces};
 use crate::{Budget, Cost, Entry, Error, Event, Fold, Result, RunId, Seq, Wait, WaitKind};
 
 /// The state of one budget.
@@ -21,10 +22,20 @@ pub struct Account {
     /// The entry that set the limit.
     pub limit_at: Seq,
     spent_at: Seq,
-    /// The reservations that may yet be corrected, by their runs' entries, each with its entry here.
-    open: BTreeMap<(RunId, Seq), (Seq, Cost)>,
+    /// The reservations that may yet be corrected, by their runs' entries.
+    open: BTreeMap<(RunId, Seq), Reservation>,
+    paces: Paces,
     /// The runs that have parked until a top-up.
     waiting: BTreeMap<RunId, Seq>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Reservation {
+    /// Its entry in the budget's journal.
+    seq: Seq,
+    cost: Cost,
+    /// The name of its call, if that may cost more.
+    paced: Option<String>,
 }
 
 impl Account {
@@ -32,11 +43,59 @@ impl Account {
     /// that `is_live` are taken to come to nothing.
     pub fn lacks(&self, need: Cost, is_live: impl Fn(&RunId) -> bool) -> Option<&'static str> {
         let live = self.open.iter().filter(|((run, _), _)| is_live(run));
-        let spent = live.fold(self.spent, |spent, (_, (_, cost))| spent - Cost { calls: 0, ..*cost }).parts();
+        let spent = live.fold(self.spent, |spent, (_, it)| spent - Cost { calls: 0, ..it.cost });
+        self.short_of(spent, need)
+    }
+
+    /// The first thing of which there is less left than `more`, which an attempt that has already begun asks for.
+    pub fn exceeded_by(&self, more: Cost) -> Option<&'static str> {
+        let (limit, after, more) = (self.limit.parts(), (self.spent + more).parts(), more.parts());
+        (0..THINGS.len()).find(|at| more[*at] > 0 && limit[*at].is_some_and(|it| after[*at] > it)).map(|at| THINGS[at])
+    }
+
+    fn short_of(&self, spent: Cost, need: Cost) -> Option<&'static str> {
+        let spent = spent.parts();
         let is_short = |at: &usize| {
             self.limit.parts()[*at].is_some_and(|limit| spent[*at] >= limit || need.parts()[*at] > limit - spent[*at])
         };
         (0..THINGS.len()).find(is_short).map(|at| THINGS[at])
+    }
+
+    /// The part of `cost` that this budget limits, and that is known only once an attempt has ended.
+    fn variable_part(&self, cost: Cost) -> Cost {
+        Cost { calls: 0, ..self.limit.with(cost).amounts() }
+    }
+
+    /// Whether a call is to be [paced](crate::pace). A `ceiling` of nothing says that the call is free, but one of only
+    /// tokens says nothing about its dollars.
+    pub fn paces(&self, name: &str, ceiling: Option<Cost>) -> bool {
+        let is_bounded = |ceiling| ceiling == Cost::default() || self.variable_part(ceiling) != Cost::default();
+        Budget { calls: None, ..self.limit } != Budget::default()
+            && !ceiling.is_some_and(is_bounded)
+            && !self.paces.is_free(name)
+    }
+
+    /// Whether a call that reserves `need` must wait for paced calls to end. `paced` is its name, if it is paced itself.
+    /// Only the calls of runs that `is_live` are waited for.
+    pub fn delays(&self, need: Cost, paced: Option<&str>, is_live: impl Fn(&RunId) -> bool) -> bool {
+        let live = self.open.iter().filter(|((run, _), _)| is_live(run));
+        let executing: Vec<_> = live.filter_map(|(_, it)| Some((it.paced.as_deref()?, it.cost))).collect();
+        let expected = executing
+            .iter()
+            .fold(self.spent, |spent, (name, reserved)| spent + (self.paces.expected(name) - *reserved));
+        let has_room = |name| self.paces.has_room(name, executing.iter().map(|(name, _)| *name));
+        !executing.is_empty() && (self.short_of(expected, need).is_some() || !paced.is_none_or(has_room))
+    }
+
+    /// What `entry` of `run` teaches about its call's cost. An attempt that failed and spent nothing teaches nothing.
+    fn lesson(&self, run: &RunId, entry: &Entry, has_returned: bool) -> Option<Pace> {
+        let Event::CostCharged { name, cost, reservation, .. } = &entry.event else { return None };
+        let has_spent = Cost::new(cost.usd, cost.tokens) != Cost::default();
+        let teaches = match reservation {
+            Some(at) => self.open.get(&(run.clone(), *at))?.paced.is_some() && (has_returned || has_spent),
+            None => self.variable_part(*cost) != Cost::default(),
+        };
+        teaches.then(|| self.paces.after(name, self.variable_part(*cost)))
     }
 
     /// The runs with open reservations. One may be named more than once.
@@ -55,15 +114,23 @@ impl Account {
         Wait::new(WaitKind::Budget, owner.as_str(), self.limit_at, detail)
     }
 
-    /// What follows here from an entry of `run`. `reserved` is the reservation that it corrects, if it corrects one.
-    pub fn follow(&self, run: &RunId, entry: &Entry, reserved: Cost) -> Option<Event> {
-        let run = run.clone();
+    /// The wait of the call `name`, if this budget of `owner` limits dollars. `why` says that its model has no price.
+    pub fn needs_price(&self, owner: &RunId, name: &str, why: &str) -> Option<Wait> {
+        let reason = || format!("{name} was not sent, as the budget of run {owner} is in dollars, and {why:.1000}");
+        self.limit.usd.map(|_| Wait::new(WaitKind::Held, name, Seq(0), json!({"reason": reason()})))
+    }
+
+    /// What follows here from an entry of `run`. `reserved` is the reservation that it corrects, if it corrects one,
+    /// and `has_returned` says whether that attempt gave a result.
+    pub fn follow(&self, run: &RunId, entry: &Entry, reserved: Cost, has_returned: bool) -> Option<Event> {
+        let (pace, run) = (self.lesson(run, entry, has_returned), run.clone());
         match entry.event {
-            Event::CostReserved { cost, .. } => {
-                Some(Event::BudgetReserved { run, at: entry.seq, cost, spent: self.spent + cost })
+            Event::CostReserved { ref name, cost, paced, .. } => {
+                let paced = paced.then(|| name.clone());
+                Some(Event::BudgetReserved { run, at: entry.seq, cost, spent: self.spent + cost, paced })
             }
             Event::CostCharged { cost, reservation, .. } => {
-                Some(Event::BudgetCharged { run, spent: self.spent - reserved + cost, at: reservation })
+                Some(Event::BudgetCharged { run, spent: self.spent - reserved + cost, at: reservation, pace })
             }
             _ => None,
         }
@@ -94,11 +161,12 @@ impl Fold for Account {
             Event::BudgetSet { limit } => {
                 (self.limit, self.limit_at, self.waiting) = (*limit, entry.seq, BTreeMap::new())
             }
-            Event::BudgetReserved { run, at, cost, spent } => {
-                self.open.insert((run.clone(), *at), (entry.seq, *cost));
+            Event::BudgetReserved { run, at, cost, spent, paced } => {
+                self.open.insert((run.clone(), *at), Reservation { seq: entry.seq, cost: *cost, paced: paced.clone() });
                 (self.spent, self.spent_at) = (*spent, entry.seq);
             }
-            Event::BudgetCharged { run, spent, at } => {
+            Event::BudgetCharged { run, spent, at, pace } => {
+                pace.iter().for_each(|pace| self.paces.insert(entry.seq, pace.clone()));
                 at.map(|at| self.open.remove(&(run.clone(), at)));
                 (self.spent, self.spent_at) = (*spent, entry.seq);
             }
@@ -115,7 +183,9 @@ impl Fold for Account {
 
     fn needed(&self) -> Option<Vec<Seq>> {
         let mut needed = vec![self.limit_at, self.spent_at];
-        needed.extend(self.open.values().map(|(seq, _)| seq).chain(self.waiting.values()));
+        needed.extend(
+            self.open.values().map(|it| it.seq).chain(self.waiting.values().copied()).chain(self.paces.entries()),
+        );
         needed.sort_unstable();
         needed.dedup();
         Some(needed)

@@ -138,6 +138,14 @@ impl Budget {
 }
 
 impl Usage {
+    /// What an attempt that never executed has used.
+    pub const NOTHING: Self = Self::new(Some(Usd::ZERO), Some(0));
+
+    /// These dollars and tokens, with those of `ceiling` where they are not known.
+    pub fn or(self, ceiling: Cost) -> Cost {
+        Cost::new(self.usd.unwrap_or(ceiling.usd), self.tokens.unwrap_or(ceiling.tokens))
+    }
+
     /// So many dollars and tokens, where they are known.
     pub const fn new(usd: Option<Usd>, tokens: Option<u64>) -> Self {
         Self { usd, tokens }
@@ -150,6 +158,11 @@ pub(crate) const THINGS: [&str; 4] = ["money", "tokens", "calls", "time"];
 impl Cost {
     pub(crate) fn parts(self) -> [u128; 4] {
         [self.usd.0, self.tokens.into(), self.calls.into(), self.ms.0.into()]
+    }
+
+    /// The larger amount of each thing.
+    pub fn larger(self, other: Self) -> Self {
+        self.combine(other, u128::max)
     }
 
     fn combine(self, other: Self, how: fn(u128, u128) -> u128) -> Self {
@@ -172,6 +185,12 @@ impl Sub for Cost {
 
     fn sub(self, other: Self) -> Self {
         self.combine(other, u128::saturating_sub)
+    }
+}
+
+impl From<Cost> for Usage {
+    fn from(cost: Cost) -> Self {
+        Self::new(Some(cost.usd), Some(cost.tokens))
     }
 }
 

@@ -7,6 +7,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::access::Role;
+use crate::exchange::Exchange;
+use crate::pace::Pace;
 use crate::record::{Check, Data, Decision, Declaration, Terms};
 use crate::run::{Assignment, Call, Descent, EffectTerms, Origin, Rewind, Witness};
 use crate::workspace::{Manifest, Piece};
@@ -169,10 +171,13 @@ events! {
     "child.awaited" => ChildAwaited { run: RunId, ; call: Option<Call>, }
     /// This run ended. If that ends a wait, it has the `outcome`.
     "child.ended" => ChildEnded { run: RunId, ; outcome: Option<Outcome>, }
-    /// An attempt at `name` may cost this much. With it, the run has `spent` so much in all.
-    "cost.reserved" => CostReserved { name: String, cost: Cost, spent: Cost, }
+    /// An attempt at `name` may cost this much. With it, the run has `spent` so much in all. If it is `paced`, it may
+    /// cost more, and so its budgets limit how many of its like execute at once.
+    "cost.reserved" => CostReserved { name: String, cost: Cost, spent: Cost, ; paced: bool, }
     /// It did cost this much, which takes the place of any `reservation`.
     "cost.charged" => CostCharged { name: String, cost: Cost, spent: Cost, ; reservation: Option<Seq>, }
+    /// The attempt at `name` whose outcome follows asked a model.
+    "model.answered" => ModelAnswered { name: String, exchange: Exchange, }
 
     /// A map or a `first` began.
     "map.started" => MapStarted { ; call: Option<Call>, }
@@ -226,10 +231,11 @@ events! {
 
     /// A budget was made, or topped up to this.
     "budget.set" => BudgetSet { limit: Budget, }
-    /// Entry `at` of `run` reserved this much. With it, so much has been `spent` in all.
-    "budget.reserved" => BudgetReserved { run: RunId, at: Seq, cost: Cost, spent: Cost, }
-    /// `run` was charged, perhaps in place of the reservation `at` that entry.
-    "budget.charged" => BudgetCharged { run: RunId, spent: Cost, ; at: Option<Seq>, }
+    /// Entry `at` of `run` reserved this much. With it, so much has been `spent` in all. `paced` is the name of
+    /// its call, if that may cost more.
+    "budget.reserved" => BudgetReserved { run: RunId, at: Seq, cost: Cost, spent: Cost, ; paced: Option<String>, }
+    /// `run` was charged, perhaps in place of the reservation `at` that entry. `pace` is what is now known of its call.
+    "budget.charged" => BudgetCharged { run: RunId, spent: Cost, ; at: Option<Seq>, pace: Option<Pace>, }
     /// The lease of `run` ended, and its reservations stand as they are.
     "budget.forfeited" => BudgetForfeited { run: RunId, spent: Cost, }
     /// `run` parked until a top-up.

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use onceward::{Cost, Entry, Event, Failure, Json, Outcome, Seq};
 use onceward_core::Timestamp;
+use onceward_core::exchange::Exchange;
 use onceward_core::run::{self, CallKind};
 
 pub(crate) struct Call {
@@ -15,6 +16,8 @@ pub(crate) struct Call {
     pub(crate) attempts: u32,
     pub(crate) outcome: Option<Outcome>,
     pub(crate) cost: Cost,
+    /// What its attempts asked of models.
+    pub(crate) exchanges: Vec<Exchange>,
 }
 
 #[derive(Default)]
@@ -23,6 +26,8 @@ pub(crate) struct Calls {
     pub(crate) all: BTreeMap<Seq, Call>,
     /// A charge names its call, and comes just before that one's outcome.
     charges: HashMap<String, Cost>,
+    /// So does an exchange with a model.
+    exchanges: HashMap<String, Vec<Exchange>>,
 }
 
 impl Calls {
@@ -32,6 +37,9 @@ impl Calls {
         if let CostCharged { name, cost, .. } = event {
             let charged = self.charges.entry(name.clone()).or_default();
             *charged = *charged + *cost;
+        }
+        if let ModelAnswered { name, exchange } = event {
+            self.exchanges.entry(name.clone()).or_default().push(exchange.clone());
         }
         let took = match event {
             StepCompleted { took_ms, .. } | StepFailed { took_ms, .. } | StepRetrying { took_ms, .. } => took_ms.0,
@@ -48,8 +56,8 @@ impl Calls {
         }
         if let Some(opened) = event.call().filter(|_| settles.is_none()) {
             let opened = opened.clone();
-            let (latest, has_ended, attempts, outcome, cost) = Default::default();
-            self.all.insert(*seq, Call { opened, began, latest, has_ended, attempts, outcome, cost });
+            let (latest, has_ended, attempts, outcome, cost, exchanges) = Default::default();
+            self.all.insert(*seq, Call { opened, began, latest, has_ended, attempts, outcome, cost, exchanges });
         }
         let Some(call) = self.all.get_mut(&settles.unwrap_or(*seq)) else { return false };
         let is_attempt = matches!(
@@ -76,6 +84,7 @@ impl Calls {
         };
         let ends = matches!(event, MapCompleted {} | WaitExpired {} | CallCancelled { .. } | EffectStale { .. });
         call.cost = call.cost + self.charges.remove(&call.opened.key.site.name).unwrap_or_default();
+        call.exchanges.extend(self.exchanges.remove(&call.opened.key.site.name).unwrap_or_default());
         let by_hand = matches!(event, StepEdited { .. } | EffectCompleted { witness: run::Witness::Person, .. });
         let time = if by_hand { call.latest.0.max(call.began) } else { *time };
         (call.latest, call.has_ended) = ((time, event.kind()), ends || outcome.is_some());
@@ -95,16 +104,5 @@ impl Call {
 
     pub(crate) fn args(&self) -> Json {
         self.opened.args.plain().unwrap_or_default()
-    }
-}
-
-/// The messages of a conversation, if `json` is one or has one near its top.
-pub(crate) fn messages_in(json: &Json, depth: u8) -> Option<&[Json]> {
-    let deeper = |part| messages_in(part, depth.checked_sub(1)?);
-    match json {
-        Json::Array(items) if items.first().is_some_and(|first| first["role"].is_string()) => Some(items),
-        Json::Array(items) => items.iter().take(8).find_map(deeper),
-        Json::Object(fields) => fields.values().find_map(deeper),
-        _ => None,
     }
 }

@@ -6,11 +6,12 @@
 use onceward::host::Host;
 use onceward::operation::{Entries, EventView, Events, Hello, List};
 use onceward::{Entry, Error, Event, Json, Millis, Outcome, Result, Seq};
+use onceward_core::exchange::Exchange;
 use onceward_core::run::CallKind;
 use onceward_core::{Digest, RunId, Timestamp};
 use serde_json::json;
 
-use crate::calls::{Call, Calls, messages_in};
+use crate::calls::{Call, Calls};
 use crate::collector::Collector;
 use crate::problem::log;
 
@@ -91,9 +92,29 @@ fn attributes(all: impl IntoIterator<Item = (&'static str, Json)>) -> Json {
         Json::Null => None,
         Json::Number(number) if number.is_u64() => Some(json!({"key": key, "value": {"intValue": number.to_string()}})),
         Json::Number(number) => Some(json!({"key": key, "value": {"doubleValue": number}})),
+        Json::Array(texts) => {
+            let values: Vec<_> = texts.iter().map(|text| json!({"stringValue": text})).collect();
+            Some(json!({"key": key, "value": {"arrayValue": {"values": values}}}))
+        }
         text => Some(json!({"key": key, "value": {"stringValue": text}})),
     };
     all.into_iter().filter_map(attribute).collect()
+}
+
+/// The title and the attributes of a call that asked a model. If it did so more than once, the tokens are added up.
+fn of_exchanges(name: &str, exchanges: &[Exchange]) -> (String, Vec<(&'static str, Json)>) {
+    let last = |field: fn(&Exchange) -> &Option<String>| exchanges.iter().rev().find_map(|it| field(it).as_deref());
+    let sum = |count: fn(&Exchange) -> Option<u64>| exchanges.iter().filter_map(count).reduce(u64::saturating_add);
+    let about = vec![
+        ("gen_ai.operation.name", "chat".into()),
+        ("gen_ai.provider.name", last(|it| &it.provider).into()),
+        ("gen_ai.request.model", last(|it| &it.model).into()),
+        ("gen_ai.response.model", last(|it| &it.answered_by).into()),
+        ("gen_ai.response.finish_reasons", last(|it| &it.finish_reason).map(|reason| vec![reason]).into()),
+        ("gen_ai.usage.input_tokens", sum(|it| it.input_tokens).into()),
+        ("gen_ai.usage.output_tokens", sum(|it| it.output_tokens).into()),
+    ];
+    (format!("chat {}", last(|it| &it.model).unwrap_or(name)), about)
 }
 
 /// The spans of one stretch of a run: from its start, its fork or its last ending, to the next ending.
@@ -132,6 +153,7 @@ impl Trace {
         self.began = (entry.seq, entry.time);
         for call in self.calls.all.values_mut() {
             (call.began, call.latest.1, call.attempts, call.cost) = (entry.time, "", 0, Default::default());
+            call.exchanges.clear();
         }
     }
 
@@ -174,16 +196,7 @@ impl Trace {
         };
         let (given, got) = (shown(Some(&args)), shown(result.as_ref()));
         let (title, mut about) = match call.kind() {
-            CallKind::Step if messages_in(&args, 2).is_some() => {
-                let model = args["model"].as_str().or(args[0]["model"].as_str());
-                let provider = ["openai", "anthropic"].into_iter().find(|it| name.split('.').next() == Some(it));
-                let about = vec![
-                    ("gen_ai.operation.name", "chat".into()),
-                    ("gen_ai.request.model", model.into()),
-                    ("gen_ai.provider.name", provider.into()),
-                ];
-                (format!("chat {}", model.unwrap_or(name)), about)
-            }
+            _ if !call.exchanges.is_empty() => of_exchanges(name, &call.exchanges),
             CallKind::Step | CallKind::Effect => {
                 let about = vec![("gen_ai.operation.name", "execute_tool".into()), ("gen_ai.tool.name", name.into())];
                 (format!("execute_tool {name}"), about)

@@ -43,6 +43,8 @@ pub mod host;
 #[doc(hidden)]
 pub mod http;
 #[doc(hidden)]
+pub mod model;
+#[doc(hidden)]
 pub mod operation;
 mod options;
 mod prices;
@@ -78,7 +80,7 @@ pub use onceward_core::{
 };
 pub use operation::Moment;
 pub use options::{Options, Secret};
-pub use prices::{Tokens, price};
+pub use prices::{Price, Tokens, price, set_price};
 pub use sdk::{
     Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker, emit, spend,
 };

@@ -9,7 +9,7 @@ from ._agent import Agent, agent
 from ._children import AsyncChild as AsyncChild  # Recorded values name `aio.Child` so.
 from ._children import Child, handoff, signal, spawn
 from ._context import effect_key, scope
-from ._costs import Breaker, Budget, Cost, price
+from ._costs import Breaker, Budget, Cost, price, set_price
 from ._effect import effect
 from ._errors import (
     AlreadyDone,
@@ -21,6 +21,7 @@ from ._errors import (
     Expired,
     Failed,
     Forbidden,
+    IncompleteReply,
     Invalid,
     NotFound,
     OncewardError,
@@ -72,6 +73,7 @@ __all__ = [
     "Failed",
     "Forbidden",
     "Happened",
+    "IncompleteReply",
     "Invalid",
     "NotFound",
     "NotHappened",
@@ -106,6 +108,7 @@ __all__ = [
     "map",
     "now",
     "price",
+    "set_price",
     "random",
     "receive",
     "run_id",

@@ -7,17 +7,18 @@ import inspect
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
 from . import _causes, _schema, _strays
 from ._arguments import Parameters, can_change, changed_in_place, has_changed
-from ._context import Drive, Given, InAgent, InCall, at
+from ._context import Drive, Given, InAgent, InCall, at, current
 from ._costs import Ceiling, Unpriced, written
 from ._errors import Invalid, Retry, Stopped
 from ._findings import Happened, NotHappened, Unknown
 from ._ignored import IgnoredData
+from ._inner import Inner
 from ._modes import Mode, is_async
-from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy
+from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy, Warn
 from ._options import millis
 from ._readers import Variables
 from ._transactions import Writes
@@ -26,7 +27,7 @@ from ._values.errors import lend_tracebacks
 from ._values.secrets import Secrets
 
 T = TypeVar("T")
-_Action: TypeAlias = Op[Execute | Lookup | Outcome]
+_Action: TypeAlias = Op[Execute | Lookup | Warn | Outcome]
 
 _log = logging.getLogger("onceward")
 _NOTHING = contextlib.nullcontext()
@@ -50,6 +51,8 @@ class Definition:
     cost: Ceiling | None = None
     # Whether it is one of Onceward's own steps, such as `now`, which a user's may be named like.
     is_builtin: bool = False
+    # For an adapter's calls to a model, describes the request that is being made.
+    request: Callable[[], str] | None = None
 
     @functools.cached_property
     def returns(self) -> Hints:
@@ -58,6 +61,19 @@ class Definition:
     @functools.cached_property
     def variables(self) -> Variables:
         return Variables(self.function)
+
+    def costed(self, policy: Policy, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Policy:
+        """`policy`, with what this one call may cost."""
+        if callable(self.cost):
+            policy = policy.costing(written(self.parameters.pass_to(self.cost, args, kwargs)))
+        return policy if self.request is None else policy.asking(self.request())
+
+    async def enter(self, mode: Mode, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Inner:
+        """Reserves the cost of a call that is made inside another."""
+        outer, name = cast(InCall, current.get()), self.parameters.name
+        outer.check(name)
+        sent = None if self.request is None else encode(outer.drive.store, kwargs, f"the arguments of {name}")
+        return await Inner.enter(mode, outer, name, self.costed(self.policy, args, kwargs), sent)
 
     def wrap(self, wrapper: Callable[..., Any]) -> Callable[..., Any]:
         """Makes `wrapper` look like the function, and lets the definition be found from it."""
@@ -120,9 +136,7 @@ class Invocation:
         self.name, self.store = definition.parameters.name, here.drive.store
         self.recorded = definition.parameters.recorded(self.store, args, kwargs)
         self.encoded = definition.parameters.encode(self.store, self.recorded)
-        if callable(definition.cost):
-            policy = policy.costing(written(definition.parameters.pass_to(definition.cost, args, kwargs)))
-        self.call = here.open(policy, self.name, self.encoded, mode.ordered)
+        self.call = here.open(definition.costed(policy, args, kwargs), self.name, self.encoded, mode.ordered)
         self.original: Exception | None = None
         self.executed = False
         # Whether a person approves its defaults too, which may be lists that others can change meanwhile.
@@ -133,7 +147,13 @@ class Invocation:
             await self.mode.settle()
         action = await self.mode.wait(self.call.start())
         while not isinstance(action, Outcome):
-            report = await (self._execute(action.key) if isinstance(action, Execute) else self._look_up(action.key))
+            if isinstance(action, Warn):
+                _log.warning("%s", action.message)
+                report = self.call.advance()
+            elif isinstance(action, Execute):
+                report = await self._execute(action.key)
+            else:
+                report = await self._look_up(action.key)
             action = await self.mode.wait(report)
         return action
 

@@ -18,7 +18,7 @@ class Unpriced(Invalid):
     """A step has paid a model whose price is not known. Retrying it would only pay again."""
 
 
-def dollars(amount: Dollars) -> Decimal:
+def dollars(amount: Dollars, option: str = "usd") -> Decimal:
     """A float is taken as it is written, so that 0.1 is ten cents."""
     try:
         exact = Decimal(str(amount))
@@ -26,7 +26,7 @@ def dollars(amount: Dollars) -> Decimal:
             return abs(exact)
     except InvalidOperation:
         pass
-    raise Invalid(f"usd must be an amount of dollars, and not negative; it is {amount!r}")
+    raise Invalid(f"{option} must be an amount of dollars, and not negative; it is {amount!r}")
 
 
 def amount(thing: str, number: int) -> int:
@@ -122,6 +122,28 @@ def price(
     )
     usd = _native.price(text("a model's name", model), provider and text("provider", provider), tokens)
     return Cost(usd=usd, tokens=input_tokens + output_tokens)
+
+
+def set_price(
+    model: str,
+    *,
+    input: Dollars | None = None,
+    output: Dollars | None = None,
+    cache_read: Dollars | None = None,
+    cache_write: Dollars | None = None,
+    cache_write_1h: Dollars | None = None,
+    like: str | None = None,
+) -> None:
+    """Gives `model` a price in this process, in place of any published one.
+
+    Give the dollars for a million tokens of `input` and of `output`, or else the name of a model that it is priced
+    `like`. Cached tokens cost as much as other input, unless they have rates of their own.
+    """
+    rates = {"input": input, "output": output, "cache_read": cache_read}
+    rates |= {"cache_write": cache_write, "cache_write_1h": cache_write_1h}
+    given: dict[str, object] = {name: float(dollars(it, name)) for name, it in rates.items() if it is not None}
+    given |= {} if like is None else {"like": text("like", like)}
+    _native.set_price(text("a model's name", model), json.dumps(given))
 
 
 @dataclass(frozen=True)

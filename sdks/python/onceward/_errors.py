@@ -67,6 +67,19 @@ class Stale(OncewardError):
     code = "stale"
 
 
+class IncompleteReply(OncewardError):
+    """A model's reply was not used. `text` is as much as it had said.
+
+    `ending` is "cut_off", "refused" or "broken", and `finish_reason` is the provider's own word, if it gave one.
+    """
+
+    code = "incomplete_reply"
+
+    def __init__(self, message: str, ending: str = "broken", finish_reason: str | None = None, text: str = "") -> None:
+        super().__init__(message)
+        self.ending, self.finish_reason, self.text = ending, finish_reason, text
+
+
 class Cancelled(OncewardError):
     """A person cancelled the run."""
 

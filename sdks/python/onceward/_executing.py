@@ -3,6 +3,8 @@
 from ._context import InCall, current, in_agent
 from ._costs import Dollars, Unpriced, amount, dollars, price
 from ._errors import Invalid
+from ._inner import spender
+from ._options import text
 from ._step import Builtin, step
 from ._values import encode
 
@@ -41,13 +43,15 @@ def spend(
 
     Give `usd` and `tokens`, or a `model` and its tokens, which are priced as by `price`. Several calls add up.
     """
-    where = current.get()
-    if not isinstance(where, InCall) or where.execution is None:
+    if (execution := spender()) is None:
         raise Invalid("spend() was called outside a step or an effect, where a replay would count it again")
     if tokens is None and (model is not None or input_tokens or output_tokens):
         tokens = amount("input_tokens", input_tokens) + amount("output_tokens", output_tokens)
     # The tokens count even if their price turns out not to be known.
-    where.execution.spend(None, None if tokens is None else amount("tokens", tokens))
+    execution.spend(None, None if tokens is None else amount("tokens", tokens))
+    if model is not None:
+        counts = amount("input_tokens", input_tokens), amount("output_tokens", output_tokens)
+        execution.note_model(text("a model's name", model), provider and text("provider", provider), *counts)
     if usd is None and model is not None:
         cached = {"cache_read_tokens": cache_read_tokens, "cache_write_tokens": cache_write_tokens}
         cached |= {"input_tokens": input_tokens, "output_tokens": output_tokens}
@@ -55,4 +59,4 @@ def spend(
             usd = price(model, provider=provider, **cached).usd
         except Invalid as error:
             raise Unpriced(str(error)) from None
-    where.execution.spend(None if usd is None else f"{dollars(usd):.12f}", None)
+    execution.spend(None if usd is None else f"{dollars(usd):.12f}", None)

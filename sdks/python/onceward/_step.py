@@ -1,6 +1,7 @@
 """Steps."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, cast, overload
 
@@ -15,6 +16,8 @@ from ._native import Policy
 from ._options import Duration, Fails, count, error_test, millis, name_of
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+_FREE = contextlib.nullcontext()
 
 
 class Builtin(str):
@@ -89,12 +92,14 @@ def step(
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             if is_in_call(parameters.name):
-                return function(*args, **kwargs)
+                with _FREE if cost is None else complete(definition.enter(BLOCKING, args, kwargs)):
+                    return function(*args, **kwargs)
             return unwrap(complete(_call(invoke(BLOCKING, args, kwargs))))
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             if is_in_call(parameters.name):
-                return await function(*args, **kwargs)
+                with _FREE if cost is None else await definition.enter(AWAITING, args, kwargs):
+                    return await function(*args, **kwargs)
             return unwrap(await _call(invoke(AWAITING, args, kwargs)))
 
         return cast(F, definition.wrap(awaiting if is_async(function) else blocking))

@@ -1,12 +1,15 @@
 //! An open call.
 
 use onceward::driver::{self, Action, LoopAt};
+use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
 use onceward_core::run::Attempt;
 use pyo3::prelude::*;
+use tokio::runtime::Handle;
 
 use crate::op::{Op, Shared};
+use crate::policy::Policy;
 use crate::process::Owned;
 use crate::values::{Failure, Outcome, Value, raise};
 
@@ -38,6 +41,11 @@ pub(crate) struct Execute {
 #[pyclass(frozen, get_all)]
 pub(crate) struct Lookup {
     key: String,
+}
+
+#[pyclass(frozen, get_all)]
+pub(crate) struct Warn {
+    message: String,
 }
 
 #[pyclass(frozen)]
@@ -75,6 +83,7 @@ impl Turn {
 enum Next {
     Execute(Execute),
     Lookup(Lookup),
+    Warn(Warn),
     Turn(Turn),
     Deliver(Outcome),
 }
@@ -84,6 +93,7 @@ impl From<Action> for Next {
         match action {
             Action::Execute(key) => Self::Execute(Execute { key }),
             Action::Lookup(key) => Self::Lookup(Lookup { key }),
+            Action::Warn(message) => Self::Warn(Warn { message }),
             Action::Deliver(delivery) => Self::Deliver(delivery.into()),
         }
     }
@@ -100,7 +110,7 @@ impl From<LoopAt> for Next {
 }
 
 #[pyclass(frozen)]
-pub(crate) struct Execution(pub(crate) Owned<driver::Execution>);
+pub(crate) struct Execution(pub(crate) Owned<driver::Execution>, Handle);
 
 #[pymethods]
 impl Execution {
@@ -111,6 +121,25 @@ impl Execution {
     fn spend(&self, usd: Option<&str>, tokens: Option<u64>) -> PyResult<()> {
         let usd = usd.map(str::parse).transpose().map_err(raise)?;
         self.0.get().map(|it| it.spend(Usage::new(usd, tokens))).map_err(raise)
+    }
+
+    fn answered(&self, answer: &str, is_stored: bool) -> PyResult<String> {
+        let reading = self.0.get().and_then(|it| Ok(it.answered(&wire::parse(answer)?, is_stored))).map_err(raise)?;
+        Ok(serde_json::json!(reading).to_string())
+    }
+
+    fn note_model(&self, model: &str, provider: Option<&str>, input: u64, output: u64) -> PyResult<()> {
+        self.0.get().map(|it| it.note_model(model, provider, input, output)).map_err(raise)
+    }
+
+    fn enter(&self, name: String, policy: &Policy, args: Option<Value>) -> PyResult<Op> {
+        let (outer, tolls) = (self.0.get().map_err(raise)?.clone(), policy.2.clone());
+        let (args, tasks) = (args.map(|it| it.0).unwrap_or_default(), self.1.clone());
+        Ok(Op::new(&self.1, async move { Ok(Self(Owned::new(outer.enter(&name, tolls, &args).await?), tasks)) }))
+    }
+
+    fn leave(&self) {
+        self.0.get().map(driver::Execution::leave).ok();
     }
 }
 
@@ -133,6 +162,10 @@ impl Call {
         self.0.op(|call| async move { call.start().await.map(Next::from) })
     }
 
+    fn advance(&self) -> PyResult<Op> {
+        self.0.op(|call| async move { call.advance().await.map(Next::from) })
+    }
+
     fn has_outcome(&self) -> PyResult<Op> {
         self.0.op(|call| async move { call.has_outcome().await })
     }
@@ -146,7 +179,7 @@ impl Call {
     }
 
     fn execution(&self) -> PyResult<Execution> {
-        Ok(Execution(Owned::new(self.0.get()?.execution())))
+        Ok(Execution(Owned::new(self.0.get()?.execution().map_err(raise)?), self.0.tasks.clone()))
     }
 
     fn returned(&self, result: Value) -> PyResult<Op> {

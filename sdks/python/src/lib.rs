@@ -31,6 +31,11 @@ fn price(model: &str, provider: Option<&str>, tokens: [u64; 4]) -> PyResult<Stri
 }
 
 #[pyfunction]
+fn set_price(model: &str, price: &str) -> PyResult<()> {
+    onceward::operation::wire::parse(price).and_then(|price| onceward::set_price(model, price)).map_err(values::raise)
+}
+
+#[pyfunction]
 fn pick_agent(recorded: Option<String>, defined: Vec<Option<String>>) -> Option<usize> {
     let defined: Vec<_> = defined.iter().map(Option::as_deref).collect();
     onceward_core::run::pick_agent(recorded.as_deref(), &defined)
@@ -45,7 +50,7 @@ fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Opti
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Execute, Execution, Lookup, Place, Turn};
+    use super::call::{Call, Execute, Execution, Lookup, Place, Turn, Warn};
     #[pymodule_export]
     use super::driver::{Driver, Undo};
     #[pymodule_export]
@@ -61,7 +66,7 @@ mod _native {
     #[pymodule_export]
     use super::worker::Worker;
     #[pymodule_export]
-    use super::{command_line, pick_agent, pick_function, price};
+    use super::{command_line, pick_agent, pick_function, price, set_price};
 
     #[pymodule_export]
     const SAFE_INTEGER: u64 = super::json::SAFE_INTEGER;

@@ -62,6 +62,11 @@ impl Policy {
         Ok(self.with(|tolls| tolls.cost = Some(cost)))
     }
 
+    fn asking(&self, request: &str) -> PyResult<Self> {
+        let request = wire::parse(request).map_err(raise)?;
+        Ok(self.with(|tolls| tolls.model = Some(request)))
+    }
+
     fn defined_as(&self, qualified: Option<String>, namesakes: Vec<String>) -> Self {
         self.with(|tolls| (tolls.qualified, tolls.namesakes) = (qualified, namesakes))
     }

@@ -5,21 +5,24 @@ use std::sync::Arc;
 use napi::{Env, Result};
 use napi_derive::napi;
 use onceward::driver::{self, Action, LoopAt};
+use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
 use onceward_core::run::Attempt;
 
-use crate::driver::Place;
+use crate::driver::{Place, Terms};
 use crate::op::{Op, begin, tasks};
 use crate::values::{Failure, Outcome, raise, text, value};
 
-/// What to do next: deliver the `outcome`, take the `turn`, ask the lookup about the key `lookup`, or else execute.
+/// What to do next: deliver the `outcome`, take the `turn`, ask the lookup about the key `lookup`, log a
+/// `warning` and advance, or else execute.
 #[napi(object, object_from_js = false)]
 #[derive(Default)]
 pub struct Next {
     pub outcome: Option<Outcome>,
     pub turn: Option<Turn>,
     pub lookup: Option<String>,
+    pub warning: Option<String>,
     pub key: Option<String>,
     /// Whether a person gave the outcome.
     pub by_hand: Option<bool>,
@@ -39,6 +42,7 @@ impl From<Action> for Next {
         match action {
             Action::Execute(key) => Self { key, ..Self::default() },
             Action::Lookup(key) => Self { lookup: Some(key), ..Self::default() },
+            Action::Warn(warning) => Self { warning: Some(warning), ..Self::default() },
             Action::Deliver(delivery) => {
                 Self { by_hand: Some(delivery.by_hand), outcome: Some(delivery.into()), ..Self::default() }
             }
@@ -96,6 +100,33 @@ impl Execution {
         self.0.spend(Usage::new(usd, tokens.map(|it| it as u64)));
         Ok(())
     }
+
+    #[napi]
+    pub fn answered(&self, answer: String, is_stored: bool) -> Result<String> {
+        Ok(serde_json::json!(self.0.answered(&wire::parse(&answer).map_err(raise)?, is_stored)).to_string())
+    }
+
+    #[napi]
+    pub fn enter<'e>(
+        &self,
+        env: &'e Env,
+        name: String,
+        terms: &Terms,
+        args: Option<String>,
+    ) -> Result<Op<'e, Execution>> {
+        let (outer, tolls, args) = (self.0.clone(), terms.2.clone(), args.map(value).transpose()?.unwrap_or_default());
+        begin(env, async move { outer.enter(&name, tolls, &args).await.map(Self) })
+    }
+
+    #[napi]
+    pub fn note_model(&self, model: String, provider: Option<String>, input: i64, output: i64) {
+        self.0.note_model(&model, provider.as_deref(), input as u64, output as u64);
+    }
+
+    #[napi]
+    pub fn leave(&self) {
+        self.0.leave();
+    }
 }
 
 #[napi]
@@ -123,6 +154,12 @@ impl Call {
     }
 
     #[napi]
+    pub fn advance<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
+        let call = Arc::clone(&self.0);
+        begin(env, async move { call.advance().await.map(Next::from) })
+    }
+
+    #[napi]
     pub fn has_outcome<'e>(&self, env: &'e Env) -> Result<Op<'e, bool>> {
         let call = Arc::clone(&self.0);
         begin(env, async move { call.has_outcome().await })
@@ -135,8 +172,8 @@ impl Call {
     }
 
     #[napi]
-    pub fn execution(&self) -> Execution {
-        Execution(self.0.execution())
+    pub fn execution(&self) -> Result<Execution> {
+        self.0.execution().map(Execution).map_err(raise)
     }
 
     #[napi]

@@ -51,6 +51,7 @@ pub struct Declared {
     pub once: Option<String>,
     pub approval: Option<bool>,
     pub cost: Option<String>,
+    pub request: Option<String>,
     pub breaker: Option<(String, u32, i64)>,
     pub max_repeats: Option<u32>,
     pub schema: Option<String>,
@@ -64,7 +65,7 @@ pub struct Declared {
 
 /// The same, read once for many calls.
 #[napi]
-pub struct Terms(Policy, Pairing, Tolls);
+pub struct Terms(Policy, Pairing, pub(crate) Tolls);
 
 #[napi]
 impl Terms {
@@ -98,6 +99,7 @@ impl Terms {
         let unless_upgraded = if it.keep == Some(true) { Pairing::Keep } else { Pairing::Exact };
         let mut tolls = Tolls::default();
         tolls.cost = it.cost.as_deref().map(wire::parse).transpose().map_err(raise)?;
+        tolls.model = it.request.as_deref().map(wire::parse).transpose().map_err(raise)?;
         tolls.breaker =
             it.breaker.map(|(name, failures, ms)| Breaker::new(name).opening(failures, Millis(ms as u64).into()));
         tolls.max_repeats = it.max_repeats.or(tolls.max_repeats).filter(|most| *most > 0);

@@ -31,4 +31,9 @@ pub fn price(model: String, provider: Option<String>, tokens: Vec<i64>) -> Resul
 }
 
 #[napi]
+pub fn set_price(model: String, price: String) -> Result<()> {
+    onceward::operation::wire::parse(&price).and_then(|price| onceward::set_price(&model, price)).map_err(raise)
+}
+
+#[napi]
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

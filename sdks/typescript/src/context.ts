@@ -123,21 +123,20 @@ export interface InAgent {
 export class InCall {
   isOver = false;
   #controller: AbortController | undefined;
-  #execution: Execution | undefined;
+  /** A lookup has none. It outlasts the attempt, as what that goes on to spend still counts. */
+  readonly execution: Execution | undefined;
 
   constructor(
     readonly drive: Drive,
     readonly name: string,
     readonly key?: string,
-    readonly call?: Call,
-  ) {}
+    call?: Call,
+  ) {
+    this.execution = call?.execution();
+  }
 
   get controller(): AbortController {
     return (this.#controller ??= new AbortController());
-  }
-
-  get execution(): Execution | undefined {
-    return this.isOver ? undefined : (this.#execution ??= this.call?.execution());
   }
 }
 

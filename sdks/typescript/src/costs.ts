@@ -63,3 +63,31 @@ export function price(model: string, tokens: Tokens): Cost {
   const usd = native.price(text("a model's name", model), tokens.provider, numbers);
   return { ...NOTHING, usd, tokens: (tokens.inputTokens ?? 0) + (tokens.outputTokens ?? 0) };
 }
+
+/** Dollars for a million tokens, or the model that another is priced `like`. Cached tokens cost as input by default. */
+export type Price =
+  | { readonly like: string }
+  | {
+      readonly input: Dollars;
+      readonly output: Dollars;
+      readonly cacheRead?: Dollars;
+      readonly cacheWrite?: Dollars;
+      readonly cacheWrite1h?: Dollars;
+    };
+
+const RATES = {
+  input: "input",
+  output: "output",
+  cacheRead: "cache_read",
+  cacheWrite: "cache_write",
+  cacheWrite1h: "cache_write_1h",
+};
+
+/** Gives `model` a price in this process, in place of any published one. */
+export function setPrice(model: string, price: Price): void {
+  const given = only("a price", price as Record<string, Dollars | undefined>, ["like", ...Object.keys(RATES)]);
+  const rates = Object.entries(RATES).flatMap(([name, key]) =>
+    given[name] === undefined ? [] : [[key, Number(dollars(given[name]))]],
+  );
+  native.setPrice(text("a model's name", model), JSON.stringify({ ...Object.fromEntries(rates), like: given.like }));
+}

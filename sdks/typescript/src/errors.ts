@@ -72,6 +72,17 @@ export class Stale extends OncewardError {
   override code = "stale";
 }
 
+/** A model's reply was not used. */
+export class IncompleteReply extends OncewardError {
+  override name = "IncompleteReply";
+  override code = "incomplete_reply";
+  ending: "cut_off" | "refused" | "broken" = "broken";
+  /** The provider's own word for why it ended, if it gave one. */
+  finishReason: string | undefined;
+  /** As much as it had said. */
+  text = "";
+}
+
 /** A person cancelled the run. */
 export class Cancelled extends OncewardError {
   override name = "Cancelled";
@@ -147,6 +158,7 @@ export const OWN = {
   Denied,
   Expired,
   Stale,
+  IncompleteReply,
   Cancelled,
   Diverged,
   Failed,

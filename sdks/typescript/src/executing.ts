@@ -4,8 +4,9 @@ import { context, InCall } from "./context.js";
 import { type Dollars, dollars, price, TOKENS, type Tokens } from "./costs.js";
 import { Invalid } from "./errors.js";
 import { refusal } from "./failures.js";
+import { spender } from "./inner.js";
 import { Unpriced } from "./invocation.js";
-import { amount, only } from "./options.js";
+import { amount, only, text } from "./options.js";
 import { builtin } from "./step.js";
 
 const emitOnce = builtin("emit", (value: unknown): Promise<void> => emit(value));
@@ -19,7 +20,7 @@ const emitOnce = builtin("emit", (value: unknown): Promise<void> => emit(value))
 export function emit(value: unknown): Promise<void> {
   const where = context.getStore();
   if (!(where instanceof InCall)) return emitOnce(value);
-  where.execution?.emit(where.drive.store.encode(value, "the chunk"));
+  if (!where.isOver) where.execution?.emit(where.drive.store.encode(value, "the chunk"));
   return Promise.resolve();
 }
 
@@ -32,19 +33,22 @@ export interface Usage extends Tokens {
 
 /** Says what this attempt has really used, which takes the place of its declared `cost`. Several calls add up. */
 export function spend(usage: Usage): void {
-  const where = context.getStore();
-  if (!(where instanceof InCall) || !where.call) {
+  const execution = spender();
+  if (!execution) {
     throw new Invalid("spend() was called outside a step or an effect, where a replay would count it again");
   }
   const { usd, tokens, model, ...used } = only("spend", usage, ["usd", "tokens", "model", "provider", ...TOKENS]);
   const sum = amount("inputTokens", used.inputTokens ?? 0) + amount("outputTokens", used.outputTokens ?? 0);
   // The tokens count even if their price turns out not to be known.
-  where.execution?.spend(undefined, amount("tokens", tokens ?? (model !== undefined || sum ? sum : undefined)));
+  execution.spend(undefined, amount("tokens", tokens ?? (model !== undefined || sum ? sum : undefined)));
+  if (model !== undefined) {
+    execution.noteModel(text("a model's name", model), used.provider, used.inputTokens ?? 0, used.outputTokens ?? 0);
+  }
   let paid;
   try {
     paid = usd ?? (model === undefined ? undefined : price(model, used).usd);
   } catch (error) {
     throw new Unpriced(refusal(error));
   }
-  if (paid !== undefined) where.execution?.spend(dollars(paid), undefined);
+  if (paid !== undefined) execution.spend(dollars(paid), undefined);
 }

@@ -10,7 +10,7 @@ import { native } from "./native.js";
 export { agent, type Agent, type AgentOptions } from "./agent.js";
 export { type Child, handoff, join, signal, spawn } from "./children.js";
 export { abortSignal, bind, effectKey, scope, withSignal } from "./context.js";
-export { type Budget, type Cost, price, type Tokens } from "./costs.js";
+export { type Budget, type Cost, price, type Price, setPrice, type Tokens } from "./costs.js";
 export { effect, type EffectOptions, happened, notHappened, unknown } from "./effect.js";
 export {
   AlreadyDone,
@@ -22,6 +22,7 @@ export {
   Expired,
   Failed,
   Forbidden,
+  IncompleteReply,
   Invalid,
   NotFound,
   OncewardError,

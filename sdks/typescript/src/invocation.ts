@@ -4,10 +4,11 @@ import { answer, perform } from "./call.js";
 import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
 import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
-import { Invalid, Retry, Stopped } from "./errors.js";
+import { IncompleteReply, Invalid, Retry, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
 import { markAdded } from "./fields.js";
 import { dataOfThis, watch } from "./ignored.js";
+import { Inner } from "./inner.js";
 import { classes, distinct, type ErrorClass, type ErrorClasses, isErrorClass, Unidentified } from "./lineage.js";
 import { hasRival, tick } from "./namesakes.js";
 import { type Call, type Declared, native, type Next, type Op, type Outcome, type Terms } from "./native.js";
@@ -25,6 +26,9 @@ export interface Breaker {
   /** Thirty seconds by default. */
   readonly cooldown?: number;
 }
+
+/** The key of an option that only adapters give: a function that describes the request being made of a model. */
+export const REQUEST = Symbol("request");
 
 /** What steps and effects declare alike. Durations are in milliseconds. */
 export interface CallOptions<A extends unknown[]> {
@@ -50,6 +54,8 @@ export interface CallOptions<A extends unknown[]> {
    * How often it may be called with the same arguments, with no wait between, before its run is held. 100 by default.
    */
   readonly maxRepeats?: number;
+  /** @internal */
+  readonly [REQUEST]?: () => string;
 }
 
 export const CALL_OPTIONS = [
@@ -133,15 +139,27 @@ export class Definition<A extends unknown[]> {
 
   /** `receiver` is the object that it is called on, and `more` is what is declared about this call alone. */
   call(here: InAgent, receiver: unknown, args: A, more?: Partial<Declared>): Promise<unknown> {
-    const { cost } = this.options;
-    if (typeof cost === "function") {
-      more = { ...more, cost: budgetText(cost.apply(receiver, withDefaults(this.body, args))) };
-    }
-    const terms = more ? new native.Terms({ ...this.#declared, ...more }) : this.#terms;
+    const terms = this.#termsOf(receiver, args, more);
     const invocation = new Invocation(this, here, receiver, args);
     const open = (): Call => here.drive.driver.call(here.place, terms, this.name, invocation.encoded);
     const subject = { name: this.name, args: invocation.compared };
     return perform(here, open, (call) => invocation.run(call), this.isEffect, subject);
+  }
+
+  /** Reserves the cost of a call that is made inside another. */
+  enter(receiver: unknown, args: A): Promise<Inner> {
+    const outer = context.getStore() as InCall;
+    const sent = this.options[REQUEST] && outer.drive.store.encode(args, `the arguments of ${this.name}`);
+    return Inner.enter(outer, this.name, this.#termsOf(receiver, args), sent);
+  }
+
+  #termsOf(receiver: unknown, args: A, more?: Partial<Declared>): Terms {
+    const { cost, [REQUEST]: request } = this.options;
+    if (typeof cost === "function") {
+      more = { ...more, cost: budgetText(cost.apply(receiver, withDefaults(this.body, args))) };
+    }
+    if (request) more = { ...more, request: request() };
+    return more ? new native.Terms({ ...this.#declared, ...more }) : this.#terms;
   }
 }
 
@@ -256,7 +274,14 @@ class Invocation<A extends unknown[]> {
       throw refused;
     }
     let next = await call.start();
-    while (!next.outcome) next = await (next.lookup ? this.#lookUp(call, next.lookup) : this.#execute(call, next.key));
+    while (!next.outcome) {
+      if (next.warning) drive.host.log(next.warning);
+      next = await (next.warning
+        ? call.advance()
+        : next.lookup
+          ? this.#lookUp(call, next.lookup)
+          : this.#execute(call, next.key));
+    }
     const result = answerOrDiverge(call, next.outcome, errors, drive, this.#original);
     if (!next.byHand || !guards.returns || next.outcome.error) return result;
     // The engine has checked only what a JSON Schema can say.
@@ -379,6 +404,12 @@ class Invocation<A extends unknown[]> {
     return canChange && hasChanged(this.here, () => this.#recorded(), this.encoded);
   }
 
+  /** Whether a model was cut off or refused, so that asking it again would pay for the same end. */
+  #wouldEndAlike(error: unknown): boolean {
+    const { isEffect, options } = this.definition;
+    return !isEffect && REQUEST in options && error instanceof IncompleteReply && error.ending !== "broken";
+  }
+
   #threw(call: Call, error: unknown): Op<Next> {
     const thrower = { listed: this.definition.errors, ignored: [...this.#ignored, this.#owner] };
     const failure = encodeError(this.here.drive.store, error, [], thrower);
@@ -386,7 +417,7 @@ class Invocation<A extends unknown[]> {
     try {
       if (error instanceof Retry) after = millis("Retry's after", error.after);
       // Not merely truthy, as the promise of an async test would be.
-      isDeclared = error instanceof Retry || this.definition.fails(error) === true;
+      isDeclared = error instanceof Retry || this.#wouldEndAlike(error) || this.definition.fails(error) === true;
     } catch (trouble) {
       this.here.drive.host.log(`the error of ${this.definition.name} counts as undeclared`, trouble);
     }

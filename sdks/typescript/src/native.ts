@@ -38,6 +38,8 @@ export interface Declared {
   once?: string;
   approval?: boolean;
   cost?: string;
+  /** What is known of the request, if it is a call to a model. */
+  request?: string;
   breaker?: [name: string, failures: number, cooldown: number];
   /** Zero is no limit. */
   maxRepeats?: number;
@@ -73,6 +75,7 @@ export interface Next {
   outcome?: Outcome;
   turn?: Turn;
   lookup?: string;
+  warning?: string;
   key?: string;
   /** Whether a person gave the outcome. */
   byHand?: boolean;
@@ -90,10 +93,16 @@ export interface Loop {
 export interface Execution {
   emit(chunk: string): void;
   spend(usd: string | undefined, tokens: number | undefined): void;
+  answered(answer: string, isStored: boolean): string;
+  noteModel(model: string, provider: string | undefined, inputTokens: number, outputTokens: number): void;
+  /** Begins a step inside this attempt, once its cost has been reserved. */
+  enter(name: string, terms: Terms, args: string | undefined): Op<Execution>;
+  leave(): void;
 }
 
 export interface Call {
   start(): Op<Next>;
+  advance(): Op<Next>;
   hasOutcome(): Op<boolean>;
   post(): Op<Next>;
   execution(): Execution;
@@ -197,6 +206,7 @@ interface Native {
   Terms: new (declared: Declared) => Terms;
   open(settings: Settings): Promise<Store>;
   price(model: string, provider: string | undefined, tokens: number[]): string;
+  setPrice(model: string, price: string): void;
   /** The plain view of a value, with its secrets. */
   revealed(text: string): string;
   pickAgent(recorded: string | null, defined: (string | null)[]): number | null;
@@ -228,7 +238,7 @@ function translating(holder: object, names: string[]): void {
 
 function load(): Native {
   const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
-  translating(loaded, ["open", "price", "revealed"]);
+  translating(loaded, ["open", "price", "setPrice", "revealed"]);
   for (const name of ["Call", "Driver", "Execution", "Store", "Worker"]) {
     const { prototype } = loaded[name]!;
     translating(prototype, Object.getOwnPropertyNames(prototype));

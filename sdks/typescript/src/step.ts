@@ -28,8 +28,10 @@ export function builtin<F extends Body>(name: string, body: F): (...args: Parame
 }
 
 function callerOf<A extends unknown[]>(definition: Definition<A>): (...args: A) => Promise<unknown> {
-  const { name, body } = definition;
+  const { name, body, options } = definition;
   return async function (this: unknown, ...args) {
-    return await (isInsideCall(name) ? body.apply(this, args) : definition.call(inAgent(name), this, args));
+    if (!isInsideCall(name)) return await definition.call(inAgent(name), this, args);
+    if (options.cost === undefined) return await body.apply(this, args);
+    return await (await definition.enter(this, args)).run(() => body.apply(this, args));
   };
 }

@@ -276,6 +276,7 @@ impl Run {
             }
             Event::NoteAttached { topic, .. } => self.attach(topic, entry.seq),
             Event::Bookmarked { .. }
+            | Event::ModelAnswered { .. }
             | Event::NoteWritten { .. }
             | Event::WorkspacePiece { .. }
             | Event::EffectDiscrepancy { .. }

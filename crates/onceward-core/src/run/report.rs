@@ -70,6 +70,8 @@ pub enum Fact {
     Stepping,
     /// The call has nothing to tell but its bill.
     Billed,
+    /// An attempt that is executing wants to reserve more, for a call inside it.
+    Reserving,
     /// A step executed.
     Stepped { attempt: Attempt, took: Millis, policy: StepPolicy },
     /// An effect wants to begin. `once` is its business key in the clear, which is never stored. `namesakes` are
@@ -237,7 +239,7 @@ impl Run {
             }
             Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping if stopped => None,
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
-            Fact::Billed => None,
+            Fact::Billed | Fact::Reserving => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
             Fact::Begin { key, terms, approval, max_ages, returns, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.

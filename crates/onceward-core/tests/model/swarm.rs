@@ -103,7 +103,7 @@ impl World {
         let seq = self.ledger.journals[run].len();
         self.ledger.append(run, [draft]);
         let journal = &self.ledger.journals[run];
-        self.book(self.account.0.follow(&journal.id, &journal.at(seq).0, reserved));
+        self.book(self.account.0.follow(&journal.id, &journal.at(seq).0, reserved, true));
         seq
     }
 
@@ -211,8 +211,8 @@ impl Swarm {
         }
         if let Some((reservation, _)) = worker.attempt.take() {
             let usage = Usage::new(None, Some(USED));
-            let bill = Bill { reservation: Some(reservation), usage, took: Millis(0) };
-            let (charged, reserved) = world.run(run).charge("think", bill, false).expect("the reservation is open");
+            let bill = Bill { reservation: Some(reservation), usage, ..Bill::default() };
+            let (charged, reserved) = world.run(run).charge("think", &bill, false).expect("the reservation is open");
             world.meter(run, charged, reserved);
             let (attempt, policy) = (Attempt::Returned(value(run)), StepPolicy::default());
             world.report(run, &think, Fact::Stepped { attempt, took: Millis(0), policy }, None);
@@ -221,7 +221,8 @@ impl Swarm {
         let (account, journals) = (&world.account.0, &world.ledger.journals);
         let is_live = |id: &_| journals.iter().position(|it| it.id == *id).is_some_and(|run| world.is_driven(run));
         if account.lacks(CEILING, |_| self.0 == Some(Flaw::IgnoresReservations)).is_none() {
-            worker.attempt = Some((world.meter(run, world.run(run).reserve("think", CEILING), Cost::default()), false));
+            worker.attempt =
+                Some((world.meter(run, world.run(run).reserve("think", CEILING, false), Cost::default()), false));
         } else if let Some(thing) = account.lacks(CEILING, is_live) {
             let waits: Vec<Wait> = vec![account.wait(&journals[0].id, thing, CEILING)];
             let (awaited, seen) = (Event::BudgetAwaited { run: journals[run].id.clone() }, journals[run].len());

@@ -1,85 +1,81 @@
-//! A run's latest messages, in whichever provider's or framework's shape they are.
+//! A run's latest exchange with a model.
 
 use maud::{Markup, html};
-use onceward::operation::RunSummary;
-use onceward::{Json, Outcome, Result};
-use onceward_core::text::clipped;
+use onceward::operation::{Entries, RunSummary};
+use onceward::{Event, Json, Result, Seq};
+use onceward_core::exchange::{Exchange, Message};
 
 use super::layout::{self, BRIEFLY, text, value};
-use super::timeline;
 use super::visit::{Visit, run_link};
-use crate::calls::{Calls, messages_in};
 
-const MESSAGES_SHOWN: usize = 200;
-const CHARACTERS_SHOWN: usize = 20_000;
+const ENTRIES_AT_ONCE: u64 = 50;
+/// How far back an exchange is looked for.
+const ENTRIES_SEARCHED: u64 = 2000;
 
 pub(super) async fn view(visit: &Visit, run: &RunSummary) -> Result<Markup> {
-    let (entries, mut calls) = (timeline::entries(visit, run, None).await?, Calls::default());
-    for entry in &entries {
-        calls.see(entry);
-    }
-    for entry in entries.iter().rev() {
-        let data = entry.plain()?["data"].take();
-        let places = [&data["call"]["args"], &data["state"], &data["result"], &data["input"]];
-        let Some(messages) = places.into_iter().find_map(|place| messages_in(place, 2)) else { continue };
-        // A call that was retried has its result in a later entry.
-        let result = &match calls.all.get(&entry.seq).and_then(|call| call.outcome.as_ref()) {
-            Some(Outcome::Result(result)) => result.plain()?,
-            _ => Json::Null,
+    let Some((seq, exchange)) = latest(visit, run).await? else {
+        let advice = html! {
+            "Calls to a model are shown here when they go through one of Onceward's adapters. "
+            @if run.entries > ENTRIES_SEARCHED { "There is none in the last " (ENTRIES_SEARCHED) " entries." }
         };
-        let replies = [
-            &result["reply"]["choices"][0]["message"],
-            &result["choices"][0]["message"],
-            &result["reply"],
-            &result["message"],
-            result,
-        ];
-        let reply = replies.into_iter().find(|it| it["role"].is_string());
-        let hidden = messages.len().saturating_sub(MESSAGES_SHOWN);
-        return Ok(html! {
-            div.talk #talk data-live {
-                p.quiet {
-                    "As it stood at " a href=(run_link(&run.id, "state", Some(entry.seq.0))) { "entry " (entry.seq) }
-                    @if hidden > 0 { ", less its first " (hidden) " messages" } "."
-                }
-                @for it in messages[hidden..].iter().chain(reply) { (message(it)) }
-                @if let Some(words) = result.as_str() { (message(&serde_json::json!({"role": "assistant", "content": words}))) }
+        return Ok(layout::empty("No conversation", advice));
+    };
+    Ok(html! {
+        div.talk #talk data-live {
+            p.quiet {
+                "As it stood at " a href=(run_link(&run.id, "state", Some(seq.0))) { "entry " (seq) }
+                @if exchange.omitted > 0 { ", without the first " (exchange.omitted) " messages" } "."
             }
-        });
-    }
-    let advice =
-        html! { "When its latest calls or its state hold a list of messages with roles, they are shown here." };
-    Ok(layout::empty("No conversation", advice))
+            @for it in exchange.messages.iter().chain(&exchange.reply) { (message(it)) }
+            p.quiet {
+                (text(exchange.answered_by.as_deref().or(exchange.model.as_deref()).unwrap_or("The model")))
+                @if let Some((sent, received)) = exchange.input_tokens.zip(exchange.output_tokens) {
+                    " · " (sent) " tokens in, " (received) " out"
+                }
+                @if let Some(reason) = &exchange.finish_reason { " · ended with " (text(reason)) }
+            }
+        }
+    })
 }
 
-fn message(message: &Json) -> Markup {
-    let role = message["role"].as_str().or(message["type"].as_str()).unwrap_or("message");
-    let calls = message["tool_calls"].as_array().map_or(&[][..], Vec::as_slice);
-    html! {
-        article.message.mine[matches!(role, "user" | "human")] {
-            h3 { (text(clipped(role, 40))) }
-            @match &message["content"] {
-                Json::Array(parts) => { @for it in parts { (part(it)) } },
-                Json::Null if calls.is_empty() => (part(message)),
-                Json::Null => {},
-                words => (part(words)),
+/// The latest exchange whose messages were kept, and that no edit has gone back past.
+async fn latest(visit: &Visit, run: &RunSummary) -> Result<Option<(Seq, Exchange)>> {
+    let mut end = run.entries;
+    for _ in 0..ENTRIES_SEARCHED / ENTRIES_AT_ONCE {
+        let (from, mut entries) = (end.saturating_sub(ENTRIES_AT_ONCE), Vec::new());
+        // A page of large entries may be shorter than was asked for.
+        while from + (entries.len() as u64) < end {
+            let next = from + entries.len() as u64;
+            let page =
+                visit.ask(Entries { run: run.id.clone(), from: Seq(next), limit: (end - next) as usize }).await?;
+            if page.is_empty() {
+                break;
             }
-            @for call in calls { (part(call.get("function").unwrap_or(call))) }
+            entries.extend(page);
+        }
+        end = from;
+        for entry in entries.into_iter().rev() {
+            if let Some(rewind) = entry.event.rewind() {
+                end = rewind.at.next().0;
+                break;
+            }
+            if let Event::ModelAnswered { exchange: exchange @ Exchange { reply: Some(_), .. }, .. } = entry.event {
+                return Ok(Some((entry.seq, exchange)));
+            }
         }
     }
+    Ok(None)
 }
 
-fn part(part: &Json) -> Markup {
-    let field = |names: [&str; 3]| names.iter().find_map(|name| part.get(name));
-    let words = part.as_str().or(field(["text", "thinking", "content"]).and_then(Json::as_str));
+fn message(message: &Message) -> Markup {
     html! {
-        @if let Some(words) = words {
-            @if !words.is_empty() { p { (text(clipped(words, CHARACTERS_SHOWN))) } }
-        } @else if let Some(args) = field(["arguments", "input", "args"]) {
-            p.quiet { "Calls " b { (text(part["name"].as_str().or(part["toolName"].as_str()).unwrap_or_default())) } }
-            (value(&args.as_str().and_then(|it| serde_json::from_str(it).ok()).unwrap_or(args.clone()), BRIEFLY))
-        } @else {
-            (value(part, BRIEFLY))
+        article.message.mine[message.role == "user"] {
+            h3 { (text(&message.role)) }
+            @if !message.text.is_empty() { p { (text(&message.text)) } }
+            @for call in &message.tool_calls {
+                p.quiet { "Calls " b { (text(&call.name)) } }
+                (value(&serde_json::from_str(&call.arguments).unwrap_or(Json::from(call.arguments.as_str())), BRIEFLY))
+            }
         }
     }
 }

@@ -37,7 +37,7 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> 
         }
     }
     for entry in &entries {
-        let is_upkeep = ["cost.", "journal.", "workspace.piece", "note.attached"]
+        let is_upkeep = ["cost.", "model.", "journal.", "workspace.piece", "note.attached"]
             .iter()
             .any(|it| entry.event.kind().starts_with(it));
         let is_notable = entry.settles.is_some()

@@ -132,11 +132,16 @@ impl Call {
         self.admit().await?;
         self.stay_on_record(|slot| slot.outcome_at().is_some()).await?;
         self.check_repeats().await?;
+        self.check_request().await?;
         self.advance().await
     }
 
     /// Records how an execution ended, and says what to do next.
     pub async fn attempted(&self, attempt: Attempt) -> Result<Action> {
+        let is_cut_short = |slot: &mut Slot| slot.meter.attempt().is_some_and(|it| it.tab.lock().is_cut_short);
+        if matches!(self.policy, Policy::Step(_)) && self.slot(is_cut_short)? {
+            return Err(Error::Stopped);
+        }
         let attempt = attempt.without_passwords();
         if let Attempt::Retry(failure, _) = &attempt {
             self.slot(|slot| slot.excuse = Some(failure.message.clone()).filter(|it| !it.is_empty()))?;
@@ -190,12 +195,9 @@ impl Call {
         // An attempt that is given up half way has still cost something.
         let is_metered = state.is_metered;
         let rider = state.slots.get_mut(&self.id).and_then(|slot| slot.rider(&Fact::Billed, is_metered));
-        if let Some(report) =
-            rider.and_then(|rider| Some(Report { rider: Some(rider), ..report_of(&mut state, self.id, Fact::Billed)? }))
-        {
-            drop(state.post(self.id, report));
-            self.shared.flush();
-        }
+        let report = rider
+            .and_then(|rider| Some(Report { rider: Some(rider), ..report_of(&mut state, self.id, Fact::Billed)? }));
+        report.into_iter().for_each(|report| self.shared.post_bill(&mut state, self.id, report));
         state.close(self.id);
     }
 
@@ -215,7 +217,8 @@ impl Call {
         Err(self.wait_for_ever(Blocked::OnRecord).await)
     }
 
-    pub(super) async fn advance(&self) -> Result<Action> {
+    /// The next thing to do about the call.
+    pub async fn advance(&self) -> Result<Action> {
         match &self.policy {
             Policy::Effect { policy, .. } => return self.advance_effect(policy).await,
             Policy::Wait(policy) => return self.advance_wait(policy).await,
@@ -228,7 +231,9 @@ impl Call {
         };
         let Some(due) = self.slot(progress)? else { return self.deliver().await.map(Action::Deliver) };
         self.sleep_until(due).await?;
-        self.pass_tolls().await?;
+        if let Some(notice) = self.pass_tolls().await? {
+            return Ok(Action::Warn(notice));
+        }
         self.note_called()?;
         self.note_executing()?;
         Ok(Action::Execute(None))
@@ -321,6 +326,9 @@ impl Call {
         let (receipt, ordered) = {
             let mut state = self.shared.state.lock();
             let report = report_of(&mut state, self.id, fact).ok_or(Error::Stopped)?;
+            if state.released {
+                self.shared.bill_afterwards(&state, vec![report.clone()]);
+            }
             let ordered = report.call.ordered;
             (state.post(self.id, report), ordered)
         };

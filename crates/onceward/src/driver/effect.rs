@@ -1,5 +1,7 @@
 //! Carrying out the core's moves for one effect.
 
+use std::ops::ControlFlow;
+
 use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
 use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Wait, WaitKind};
 use serde_json::json;
@@ -37,7 +39,10 @@ impl Call {
             let Some((next, key, attempt)) = self.slot(next)? else {
                 match self.slot(|slot| slot.record.as_ref().is_some_and(|record| record.open_wait().is_some()))? {
                     true if has_asked => self.await_news(news, Blocked::OnRecord, true).await?,
-                    _ => announced = Some(self.begin().await?),
+                    _ => match self.begin().await? {
+                        ControlFlow::Continue(sent) => announced = Some(sent),
+                        ControlFlow::Break(notice) => return Ok(Action::Warn(notice)),
+                    },
                 }
                 has_asked = true;
                 continue;
@@ -108,8 +113,8 @@ impl Call {
     }
 
     /// Syncs the intent, or the request for approval, after waiting for any other holder of the business key.
-    /// Returns when it was sent.
-    async fn begin(&self) -> Result<Instant> {
+    /// Returns when it was sent, or else something to tell the user about a delay.
+    async fn begin(&self) -> Result<ControlFlow<String, Instant>> {
         let Policy::Effect { policy, once, approval } = &self.policy else { return Err(Error::Stopped) };
         let key = random::uuid()?.to_string();
         // So that what the agent's own code has written is not taken for this effect's work.
@@ -124,6 +129,10 @@ impl Call {
             let (terms, approval) = (policy.terms, *approval);
             let begin = Fact::Begin { key, terms, once, approval, max_ages, returns, namesakes, loosely };
             let wait = match self.report(begin).await? {
+                Receipt::Blocked(None) => match self.wait_in_line(round).await? {
+                    Some(notice) => return Ok(ControlFlow::Break(notice)),
+                    None => continue,
+                },
                 Receipt::Blocked(wait) => wait,
                 Receipt::OnceHeld { in_flight: true, .. } => None,
                 Receipt::OnceHeld { run, effect, .. } => {
@@ -140,8 +149,9 @@ impl Call {
             };
             self.stand_by(wait, round).await?;
         }
+        self.shared.state.lock().leave_line(self.id);
         self.shared.state.lock().occupy(&self.place, true);
-        self.slot(|slot| slot.tries.attempts = 1).map(|()| sent)
+        self.slot(|slot| slot.tries.attempts = 1).map(|()| ControlFlow::Continue(sent))
     }
 
     pub(super) fn latest_attempt(&self) -> Result<Seq> {

@@ -5,24 +5,24 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
+use onceward_core::exchange::Exchange;
 use onceward_core::run::{self, Bill, CallKind, Deed, Fact, Frame, Report, Rider};
-use onceward_core::{Cost, Digest, Result, Seq, Timestamp, Usage, Usd, Value, Wait, WaitKind, nonce};
+use onceward_core::{Cost, Digest, Result, Seq, Usage, Usd, Value, Wait, WaitKind};
 use serde_json::json;
 use tokio::time::Instant;
 
-use super::Shared;
 use super::call::Call;
+use super::execution::Attempt;
 use super::state::{Activity, Blocked, Slot, SlotId, State};
+use super::tab::Tab;
 use crate::client::poll_pause;
-use crate::operation::{NonceView, Receipt, UseNonce};
+use crate::model;
+use crate::operation::Receipt;
 
 /// How often a call that is blocked asks again, while the rest of its run goes on.
-const CHECK_EVERY: Duration = Duration::from_millis(250);
+pub(super) const CHECK_EVERY: Duration = Duration::from_millis(250);
 /// How many different calls are remembered in looking for one that repeats.
 const MAX_REMEMBERED: usize = 10_000;
-
-/// What an attempt that never executed has used.
-const NOTHING: Usage = Usage::new(Some(Usd::ZERO), Some(0));
 
 /// What a step or an effect declares, beyond how it is retried.
 #[derive(Clone, Debug)]
@@ -30,6 +30,8 @@ const NOTHING: Usage = Usage::new(Some(Usd::ZERO), Some(0));
 pub struct Tolls {
     /// The most that one attempt may cost.
     pub cost: Option<Cost>,
+    /// The request that it makes of a model, from which a ceiling is worked out if it declares none.
+    pub model: Option<model::Request>,
     /// The dependency that it uses.
     pub breaker: Option<Breaker>,
     /// How often it may be made with the same arguments, with no wait between, before its run is held as looping.
@@ -43,12 +45,33 @@ pub struct Tolls {
     /// Whether it is one of Onceward's own steps, such as reading the clock. No budget counts those.
     pub is_builtin: bool,
     pub(super) deed: Option<Deed>,
+    /// Whether `cost` was worked out for a request that sets no limit on its output.
+    pub(super) is_a_guess: bool,
+    /// Why its dollars cannot be counted, if its model has no price.
+    pub(super) unpriced: Option<String>,
+    /// What is recorded of an attempt to which the model gives no reply.
+    pub(super) unanswered: Option<Exchange>,
 }
 
 impl Default for Tolls {
     fn default() -> Self {
         let (cost, breaker, qualified, namesakes, returns, is_builtin, deed) = Default::default();
-        Self { cost, breaker, max_repeats: Some(100), qualified, namesakes, returns, is_builtin, deed }
+        let (model, is_a_guess, unpriced, unanswered) = Default::default();
+        let max_repeats = Some(100);
+        Self {
+            cost,
+            model,
+            breaker,
+            max_repeats,
+            qualified,
+            namesakes,
+            returns,
+            is_builtin,
+            deed,
+            is_a_guess,
+            unpriced,
+            unanswered,
+        }
     }
 }
 
@@ -57,34 +80,55 @@ impl Tolls {
     pub fn builtin() -> Self {
         Self { is_builtin: true, ..Self::default() }
     }
+
+    pub(super) fn has_ceiling(&self) -> bool {
+        self.cost.is_some() && !self.is_a_guess
+    }
+
+    /// The wait of a step in which the provider would act on the world.
+    pub(super) fn refusal(&self, name: &str, kind: CallKind) -> Option<Wait> {
+        let acts = self.model.as_ref()?.acts.as_ref().filter(|_| kind != CallKind::Effect)?;
+        let reason = format!(
+            "{name} was not sent: with {acts:.200}, the provider acts on the world, and a step is sent again after a \
+             crash or an error. Declare the model's requests as effects, or make this one inside an effect"
+        );
+        Some(Wait::new(WaitKind::Held, name, Seq(0), json!({"reason": reason})))
+    }
+
+    /// Gives a request to a model its ceiling, unless one was declared. `args` are what it sends.
+    pub(super) fn work_out_ceiling(&mut self, args: &Value) -> Result<()> {
+        let Some(request) = self.model.take() else { return Ok(()) };
+        let (ceiling, unpriced) = request.ceiling(args)?;
+        let has_dollars = self.cost.is_some_and(|cost| cost.usd != Usd::ZERO || cost == Cost::default());
+        self.unpriced = unpriced.filter(|_| !has_dollars);
+        self.is_a_guess = self.cost.is_none() && request.max_output_tokens.is_none();
+        self.cost.get_or_insert(ceiling);
+        self.unanswered =
+            Some(Exchange { model: request.model, provider: request.provider, ..Exchange::default() }.shortened());
+        Ok(())
+    }
 }
 
 /// The attempts of one call.
 #[derive(Default)]
 pub(super) struct Meter {
     pub(super) tolls: Tolls,
-    /// How many have executed.
-    attempts: u32,
-    /// When the one that is executing began.
-    executing: Option<Instant>,
-    pub(super) reservation: Option<Seq>,
-    usage: Usage,
+    /// The one that is executing, and when it began.
+    executing: Option<(Arc<Attempt>, Instant)>,
+    /// What has been reserved for the one that is about to.
+    reservation: Option<Seq>,
 }
 
 /// A call's name and arguments, and the items of maps that it is in.
 pub(super) type Repeat = (String, Digest, Vec<Frame>);
 
-/// One attempt, as its function has it. Once the attempt has ended, whatever it is told is ignored.
-#[derive(Clone)]
-pub struct Execution {
-    pub(super) shared: Arc<Shared>,
-    pub(super) slot: SlotId,
-    attempt: u32,
-}
-
 impl Meter {
     pub(super) fn new(tolls: Tolls) -> Self {
         Self { tolls, ..Self::default() }
+    }
+
+    pub(super) fn attempt(&self) -> Option<&Arc<Attempt>> {
+        self.executing.as_ref().map(|(attempt, _)| attempt)
     }
 }
 
@@ -96,24 +140,26 @@ impl Slot {
     /// What goes with a report of `fact`. One that ends an attempt takes its bill along.
     pub(super) fn rider(&mut self, fact: &Fact, is_metered: bool) -> Option<Box<Rider>> {
         let (is_metered, meter) = (is_metered && self.is_counted(), &mut self.meter);
-        let Tolls { cost, breaker, deed, .. } = &meter.tolls;
+        let Tolls { cost, breaker, deed, is_a_guess, unpriced, unanswered, .. } = &meter.tolls;
         let rider = match fact {
             Fact::Stepping | Fact::Begin { .. } | Fact::Again { .. } => {
-                let rider = Rider { cost: *cost, breaker: breaker.clone(), deed: deed.clone(), bill: None };
+                let (breaker, deed, unpriced) = (breaker.clone(), deed.clone(), unpriced.clone());
+                let rider = Rider { cost: *cost, is_a_guess: *is_a_guess, unpriced, breaker, deed, ..Rider::default() };
                 return (is_metered || rider != Rider::default()).then(|| Box::new(rider));
             }
             Fact::Stepped { .. } | Fact::Attempted { .. } | Fact::Billed => {
-                let (began, reservation) = (meter.executing.take(), meter.reservation.take());
-
-                let usage = if began.is_some() { std::mem::take(&mut meter.usage) } else { NOTHING };
-                let is_owed = reservation.is_some() || (began.is_some() && (is_metered || usage != Usage::default()));
-                let took = began.map(|began| began.elapsed().into()).unwrap_or_default();
-                let bill = is_owed.then_some(Bill { reservation, usage, took });
-                Rider {
-                    bill,
-                    breaker: breaker.clone().filter(|_| began.is_some() && *fact != Fact::Billed),
-                    ..Rider::default()
-                }
+                let Some((attempt, began)) = meter.executing.take() else {
+                    let bill =
+                        Bill { reservation: Some(meter.reservation.take()?), usage: Usage::NOTHING, ..Bill::default() };
+                    return Some(Box::new(Rider { bill: Some(bill), ..Rider::default() }));
+                };
+                let (bill, mut exchanges) = attempt.tab.lock().close(began.elapsed().into());
+                exchanges.extend(unanswered.clone().filter(|_| exchanges.is_empty()));
+                // An exchange is known to be a call's by the outcome that follows it.
+                exchanges.retain(|_| *fact != Fact::Billed);
+                let is_owed = is_metered || bill.reservation.is_some() || bill.usage != Usage::default();
+                let breaker = breaker.clone().filter(|_| *fact != Fact::Billed);
+                Rider { bill: is_owed.then_some(bill), exchanges, breaker, ..Rider::default() }
             }
             _ => return None,
         };
@@ -125,7 +171,7 @@ impl State {
     /// Notes that an attempt may execute. If its call has been closed meanwhile, its reservation is given back.
     pub(super) fn begin(&mut self, id: SlotId, call: run::Call, reservation: Option<Seq>) {
         let Some(slot) = self.slots.get_mut(&id) else {
-            let bill = Bill { reservation, usage: NOTHING, ..Bill::default() };
+            let bill = Bill { reservation, usage: Usage::NOTHING, ..Bill::default() };
             let rider = Some(Box::new(Rider { bill: Some(bill), ..Rider::default() }));
             if reservation.is_some() {
                 drop(self.post(id, Report { call, fact: Fact::Billed, rider }));
@@ -135,98 +181,60 @@ impl State {
         };
         slot.meter.reservation = reservation;
         let place = slot.place.clone();
+        self.leave_line(id);
         self.set(id, Activity::Busy);
         self.occupy(&place, true);
-    }
-
-    /// The slot of an attempt, if that is still executing.
-    pub(super) fn executing(&mut self, execution: &Execution) -> Option<&mut Slot> {
-        let is_it = |slot: &&mut Slot| slot.meter.executing.is_some() && slot.meter.attempts == execution.attempt;
-        self.slots.get_mut(&execution.slot).filter(is_it)
-    }
-}
-
-impl Execution {
-    /// Acts on the nonces of `account` for the effect with the key `intent`. See [`UseNonce`].
-    pub async fn nonce(&self, account: &str, intent: &str, act: nonce::Act, ahead: Option<u64>) -> Result<NonceView> {
-        let (Shared { client, run, epoch, .. }, account, intent) =
-            (&*self.shared, account.to_owned(), intent.to_owned());
-        client.persist(UseNonce { run: run.clone(), epoch: *epoch, account, intent, act, ahead }).await
-    }
-
-    /// Whether this process wants to be done with the run, so that an attempt which could go on for long should not.
-    pub fn is_stopping(&self) -> bool {
-        let state = self.shared.state.lock();
-        state.halted.is_some() || state.is_leaving()
-    }
-
-    /// Whether this is an attempt at an effect, after an earlier one that may have happened.
-    pub fn follows_a_doubt(&self) -> bool {
-        let state = self.shared.state.lock();
-        let effect = state.slots.get(&self.slot).and_then(|slot| slot.record.as_ref()?.effect());
-        effect.is_some_and(|effect| effect.stage == run::Stage::InFlight { doubted: true })
-    }
-
-    /// Whether its effect began longer ago than the `max_age` of a turn that it is in.
-    pub fn is_overdue(&self) -> bool {
-        let (state, now) = (self.shared.state.lock(), self.now());
-        let Some(Slot { record: Some(record), place, .. }) = state.slots.get(&self.slot) else { return false };
-        place.max_ages.iter().any(|limit| record.effect().is_some_and(|it| it.begun.until(now) > limit.ms))
-    }
-
-    /// The time by the run's clock.
-    pub fn now(&self) -> Timestamp {
-        self.shared.client.now()
-    }
-
-    /// Adds to what the attempt has used.
-    pub fn spend(&self, usage: Usage) {
-        if let Some(slot) = self.shared.state.lock().executing(self) {
-            slot.meter.usage = slot.meter.usage + usage;
-        }
     }
 }
 
 impl Call {
-    /// The attempt that is executing.
-    pub fn execution(&self) -> Execution {
-        let attempt = self.slot(|slot| slot.meter.attempts).unwrap_or_default();
-        Execution { shared: Arc::clone(&self.shared), slot: self.id, attempt }
+    /// Readies a request to a model that is not on record, or holds the run if it cannot safely be made.
+    pub(super) async fn check_request(&self) -> Result<()> {
+        let unmade = |slot: &mut Slot| {
+            let is_unmade = slot.meter.tolls.model.is_some() && slot.outcome_at().is_none();
+            is_unmade.then(|| (slot.meter.tolls.clone(), slot.call.clone()))
+        };
+        let Some((mut tolls, call)) = self.slot(unmade)? else { return Ok(()) };
+        if let Some(wait) = tolls.refusal(&call.key.site.name, call.key.kind) {
+            return Err(self.wait_for_ever(Blocked::Wait(Box::new(wait))).await);
+        }
+        tolls.work_out_ceiling(&call.args).map_err(|error| self.shared.give_up(error))?;
+        self.slot(|slot| slot.meter.tolls = tolls)
     }
 
     /// Notes that the function is about to be called.
     pub(super) fn note_executing(&self) -> Result<()> {
         self.slot(|slot| {
-            (slot.meter.attempts, slot.meter.executing) = (slot.meter.attempts + 1, Some(Instant::now()))
+            let tab = Tab::new(slot.meter.tolls.cost, slot.meter.reservation.take());
+            slot.meter.executing = Some((Arc::new(Attempt::new(&slot.call, tab)), Instant::now()));
         })?;
         self.supersede();
         Ok(())
     }
 
-    /// Waits until a step may execute.
-    pub(super) async fn pass_tolls(&self) -> Result<()> {
+    /// Waits until a step may execute. It returns sooner if it has something to tell the user about the delay.
+    pub(super) async fn pass_tolls(&self) -> Result<Option<String>> {
         let is_metered = self.shared.state.lock().is_metered;
         let must_ask = self.slot(|slot| slot.rider(&Fact::Stepping, is_metered).is_some())?;
         for round in 1.. {
             self.may_begin().await?;
-            if !must_ask || self.ask(Fact::Stepping, round).await? {
-                break;
+            match if must_ask { self.report(Fact::Stepping).await? } else { break } {
+                Receipt::Begun { .. } => break,
+                Receipt::Blocked(None) => {
+                    if let Some(notice) = self.wait_in_line(round).await? {
+                        return Ok(Some(notice));
+                    }
+                }
+                Receipt::Blocked(wait) => self.stand_by(wait, round).await?,
+                _ => self.nap(poll_pause(round)).await?,
             }
         }
-        Ok(())
-    }
-
-    /// Asks to begin an attempt, and returns whether one has begun. If that is blocked, first waits a while.
-    async fn ask(&self, fact: Fact, round: u32) -> Result<bool> {
-        match self.report(fact).await? {
-            Receipt::Begun { .. } => Ok(true),
-            Receipt::Blocked(wait) => self.stand_by(wait, round).await.map(|()| false),
-            _ => self.nap(poll_pause(round)).await.map(|()| false),
-        }
+        Ok(None)
     }
 
     /// Waits before asking again: as a call that can be parked for `wait`, or else as one that will soon go on.
     pub(super) async fn stand_by(&self, wait: Option<Wait>, round: u32) -> Result<()> {
+        self.shared.state.lock().leave_line(self.id);
         let pause = if wait.is_some() { CHECK_EVERY } else { poll_pause(round) };
         self.set(wait.map_or(Activity::Busy, |wait| Activity::Waiting(Blocked::Wait(Box::new(wait)))));
         self.nap(pause).await

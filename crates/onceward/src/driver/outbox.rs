@@ -8,8 +8,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use onceward_core::run::{CallKind, Ending, Report};
-use onceward_core::{Error, Millis, Result, WaitKind};
+use onceward_core::run::{CallKind, Ending, Fact, Report, Rider};
+use onceward_core::{Error, Millis, Result, Usage, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
@@ -44,17 +44,12 @@ impl State {
         receipt
     }
 
-    fn let_go(&mut self) {
-        self.released = true;
-        self.outbox.clear();
-        self.bell.notify_waiters();
-    }
-
     /// Takes the first letter, and those after it that fit in `room` bytes: a server bounds a request's size.
     fn take_batch(&mut self, room: usize) -> Vec<Letter> {
         let (mut bytes, mut runs) = (0, 0);
         let fits = |Letter { report, .. }: &&Letter| {
             bytes += LETTER_BYTES + report.values().map(|value| value.text().len()).sum::<usize>();
+            bytes += report.rider.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
             runs += usize::from(report.deed().is_some() || report.call.key.kind == CallKind::Child);
             bytes <= room && runs <= MAX_RUNS
         };
@@ -65,6 +60,46 @@ impl State {
 }
 
 impl Shared {
+    /// Sends a report that has only a bill, which is heard even if the lease is over.
+    pub(super) fn send_bill(self: &Arc<Self>, from: SlotId, report: Report) {
+        self.post_bill(&mut self.state.lock(), from, report);
+    }
+
+    /// The same, for a caller that holds the `state`.
+    pub(super) fn post_bill(self: &Arc<Self>, state: &mut State, from: SlotId, report: Report) {
+        if state.released {
+            return self.bill_afterwards(state, vec![report]);
+        }
+        drop(state.post(from, report));
+        self.flush();
+    }
+
+    /// Sends the bills of reports that come too late to be recorded.
+    pub(super) fn bill_afterwards(&self, state: &State, reports: Vec<Report>) {
+        let only_bill = |Report { call, rider, .. }| {
+            let bill = rider?.bill.filter(|bill| bill.usage != Usage::default())?;
+            Some(Report {
+                call,
+                fact: Fact::Billed,
+                rider: Some(Box::new(Rider { bill: Some(bill), ..Rider::default() })),
+            })
+        };
+        let reports: Vec<_> = reports.into_iter().filter_map(only_bill).collect();
+        if !reports.is_empty() && state.rehearsal.is_none() {
+            let (client, run, epoch, seen) = (self.client.clone(), self.run.clone(), self.epoch, state.seen);
+            // The answer is that the lease is lost, which is no news.
+            self.tasks
+                .spawn(async move { client.persist(ReportCalls { run, epoch, seen, reports, stream: None }).await });
+        }
+    }
+
+    fn let_go(&self, state: &mut State) {
+        state.released = true;
+        let unsent = std::mem::take(&mut state.outbox).into_iter().map(|letter| letter.report).collect();
+        self.bill_afterwards(state, unsent);
+        state.bell.notify_waiters();
+    }
+
     /// Sends what is queued, in the background.
     pub(super) fn flush(self: &Arc<Self>) {
         self.tasks.spawn(Arc::clone(self).send());
@@ -114,10 +149,12 @@ impl Shared {
         let (reports, senders): (Vec<_>, Vec<_>) = letters
             .into_iter()
             .map(|it| {
-                let call = it.report.rider.as_ref().map(|_| it.report.call.clone());
+                let begins = it.report.rider.is_some() && it.report.fact != Fact::Reserving;
+                let call = begins.then(|| it.report.call.clone());
                 (it.report, (it.from, call, it.reply))
             })
             .unzip();
+        let ends_an_attempt = reports.iter().any(|it| it.rider.as_ref().is_some_and(|rider| rider.bill.is_some()));
         let rehearsed = self.state.lock().rehearsal.as_mut().map(|rehearsal| rehearsal.record(&reports));
         let recorded = match rehearsed {
             Some(recorded) => recorded,
@@ -167,6 +204,9 @@ impl Shared {
                 receipt => receipt,
             };
             reply.send(receipt).ok();
+        }
+        if ends_an_attempt {
+            state.wake_lines();
         }
     }
 
@@ -234,7 +274,7 @@ impl Shared {
             }
             Err(error) => state.halt(error),
         }
-        state.let_go();
+        self.let_go(&mut state);
         finished
     }
 
@@ -248,7 +288,7 @@ impl Shared {
                 if now && !self.state.lock().released {
                     self.write(Renew { run: self.run.clone(), epoch: self.epoch, ttl: Millis(10) }).await.ok();
                 }
-                self.state.lock().let_go();
+                self.let_go(&mut self.state.lock());
             }
         }
     }

@@ -96,6 +96,8 @@ pub enum Action {
     Execute(Option<String>),
     /// Call the lookup with this key, and pass what it found to [`Call::looked_up`].
     Lookup(String),
+    /// Log this as a warning, and call [`Call::advance`].
+    Warn(String),
     /// Let the agent's other tasks run until they wait, close the call, and give the agent this.
     Deliver(Delivery),
 }

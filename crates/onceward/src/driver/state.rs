@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::Place;
 use super::adoption::Candidate;
+use super::line::Line;
 use super::meter::{Meter, Repeat};
 use super::outbox::Letter;
 use super::reconcile::{Inherited, Realism};
@@ -49,6 +50,8 @@ pub(super) struct State {
     pub(super) paused: bool,
     /// Whether there is a budget over the run.
     pub(super) is_metered: bool,
+    /// The calls that a budget delays, by their names.
+    pub(super) lines: HashMap<String, Line>,
     /// How often each call has been made since a wait last ended.
     pub(super) repeats: HashMap<Repeat, u32>,
     pub(super) stream: Stream,
@@ -177,6 +180,7 @@ impl State {
             inherited: Inherited::default(),
             paused: false,
             is_metered: false,
+            lines: HashMap::new(),
             repeats: HashMap::new(),
             stream: Stream::default(),
             shift: None,
@@ -303,6 +307,7 @@ impl State {
     pub(super) fn close(&mut self, id: SlotId) {
         self.set(id, Activity::Idle);
         self.leave_order(id);
+        self.leave_line(id);
         let Some(slot) = self.slots.remove(&id) else { return };
         self.replay.close(&slot.call.key.site);
         if let Some(record) = &slot.record {

@@ -9,7 +9,7 @@ use onceward_core::{Digest, Error, Result, Value};
 
 use super::Shared;
 use super::call::Call;
-use super::meter::Execution;
+use super::execution::Execution;
 use crate::operation::{Chunk, StreamBatch};
 
 /// How long chunks gather before they are sent by themselves.

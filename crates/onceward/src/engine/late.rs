@@ -1,14 +1,18 @@
-//! Hearing from a process that has lost a run, and has an effect's outcome to report all the same.
+//! Hearing from a process that has lost a run, and has an effect's outcome or a bill to report all the same.
 
-use onceward_core::run::{Attempt, Fact, Report, Run};
+use onceward_core::run::{Attempt, Bill, Fact, Report, Run};
 use onceward_core::{Entry, Epoch, Event, Result, RunId, Seq, Value};
 
 use super::Engine;
 
 impl Engine {
-    /// Records a discrepancy for each effect that `reports` say has happened, unless the journal says so too.
+    /// Records a discrepancy for each effect that `reports` say has happened, unless the journal says so too,
+    /// and charges what their attempts have spent.
     pub(super) async fn take_late_reports(&self, run: &RunId, epoch: Epoch, reports: &[Report]) -> Result<()> {
         for report in reports {
+            if let Some(bill) = report.rider.as_ref().and_then(|rider| rider.bill.as_ref()) {
+                self.take_late_bill(run, &report.call.key.site.name, bill).await?;
+            }
             match &report.fact {
                 Fact::Attempted { begun, attempt: Attempt::Returned(result) } => {
                     self.take_late_outcome(run, epoch, *begun, result).await?;
@@ -21,6 +25,15 @@ impl Engine {
             }
         }
         Ok(())
+    }
+
+    async fn take_late_bill(&self, run: &RunId, name: &str, bill: &Bill) -> Result<()> {
+        loop {
+            let mut change = self.existing(run).await?;
+            if !change.charge_afterwards(name, bill).await? || change.commit_aside().await? {
+                return Ok(());
+            }
+        }
     }
 
     async fn take_late_outcome(&self, run: &RunId, epoch: Epoch, begun: Seq, result: &Value) -> Result<()> {

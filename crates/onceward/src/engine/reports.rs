@@ -76,8 +76,15 @@ impl Engine {
     /// Returns a receipt only if there is more to say than how the call now stands.
     async fn take_report(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
         let Some(rider) = &report.rider else { return self.rule_on(change, report).await };
-        if let Some(bill) = rider.bill {
-            change.charge(&report.call.key.site.name, bill).await?;
+        let name = &report.call.key.site.name;
+        if let (Fact::Reserving, Some(more)) = (&report.fact, rider.cost) {
+            return Box::pin(change.reserve_more(report, more)).await.map(Some);
+        }
+        for exchange in &rider.exchanges {
+            change.push([change.run.state.answered(name, exchange)]).await?;
+        }
+        if let Some(bill) = &rider.bill {
+            change.charge(name, bill, &report.fact).await?;
         }
         if let (Some(breaker), Fact::Stepped { attempt, .. } | Fact::Attempted { attempt, .. }) =
             (&rider.breaker, &report.fact)

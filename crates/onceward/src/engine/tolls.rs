@@ -3,8 +3,9 @@
 use std::collections::BTreeSet;
 use std::collections::btree_map::Entry;
 
+use onceward_core::account::Account;
 use onceward_core::breaker::{Breaker, Circuit, Passage};
-use onceward_core::run::{Attempt, Bill, Report, Run, ceiling};
+use onceward_core::run::{Attempt, Bill, Fact, Report, Run, ceiling};
 use onceward_core::{Cost, Draft, Error, Event, JournalId, Result, RunId, Seq, Wait};
 
 use super::Engine;
@@ -32,10 +33,22 @@ impl Change<'_> {
     pub(super) async fn admit(&mut self, report: &Report) -> Result<Result<Option<Seq>, Receipt>> {
         let (engine, now, rider) = (self.engine, self.now, report.rider.as_deref());
         self.load_accounts().await?;
-        let cost = ceiling(rider.and_then(|it| it.cost), self.accounts.iter().map(|(it, _)| &it.state));
-        let cost = cost.filter(|_| report.deed().is_none());
+        if let Some(refusal) = self.unless_priced(report) {
+            return Ok(Err(refusal));
+        }
+        let (name, declared) = (report.call.key.site.name.as_str(), rider.and_then(|it| it.cost));
+        let (accounts, executes) = (self.accounts.iter().map(|(it, _)| &it.state), report.deed().is_none());
+        let bound = declared.filter(|_| rider.is_some_and(|it| !it.is_a_guess));
+        // Onceward's own steps and effects have no rider, and cost nothing.
+        let paced = executes && rider.is_some() && accounts.clone().any(|it| it.paces(name, bound));
+        let cost = ceiling(declared, accounts).or(paced.then(Cost::default)).filter(|_| executes);
         if let Some(blocked) = self.shortage(cost.unwrap_or_default()).await? {
             return Ok(Err(blocked));
+        }
+        if let Some(cost) = cost
+            && self.must_wait_its_turn(cost, paced.then_some(name)).await?
+        {
+            return Ok(Err(Receipt::Blocked(None)));
         }
         if let Some(breaker) = rider.and_then(|it| it.breaker.as_ref()) {
             let circuit = self.circuit(breaker).await?;
@@ -45,8 +58,54 @@ impl Change<'_> {
                 Passage::Open(wait) => return Ok(Err(Receipt::Blocked(Some(wait)))),
             }
         }
-        let reserved = cost.map(|cost| self.run.state.reserve(&report.call.key.site.name, cost));
-        reserved.map(|draft| self.meter(draft, Cost::default())).transpose().map(Ok)
+        let reserved = cost.map(|cost| self.run.state.reserve(name, cost, paced));
+        reserved.map(|draft| self.meter(draft, Cost::default(), false)).transpose().map(Ok)
+    }
+
+    /// Refuses a request to a model whose dollars a budget would have to count, and could not.
+    fn unless_priced(&self, report: &Report) -> Option<Receipt> {
+        let why = report.rider.as_ref()?.unpriced.as_ref()?;
+        let mut accounts = self.accounts.iter().zip(&self.run.state.budgets);
+        let wait = accounts
+            .find_map(|((account, _), owner)| account.state.needs_price(owner, &report.call.key.site.name, why));
+        wait.map(|wait| Receipt::Blocked(Some(wait)))
+    }
+
+    /// Adds to what an attempt has reserved. It is not told to wait for other attempts, which may be waiting for it.
+    pub(super) async fn reserve_more(&mut self, report: &Report, more: Cost) -> Result<Receipt> {
+        self.load_accounts().await?;
+        if let Some(refusal) = self.unless_priced(report) {
+            return Ok(refusal);
+        }
+        for ((account, _), owner) in self.accounts.iter().zip(&self.run.state.budgets) {
+            if let Some(thing) = account.state.exceeded_by(more) {
+                return Ok(Receipt::Blocked(Some(account.state.wait(owner, thing, more))));
+            }
+        }
+        let reserved = self.run.state.reserve(&report.call.key.site.name, more, false);
+        let reservation = self.meter(reserved, Cost::default(), false)?;
+        Ok(Receipt::Begun { record: None, reservation: Some(reservation) })
+    }
+
+    /// The runs with open reservations in `account` that a live process drives.
+    async fn live_reservers<'a>(&self, account: &'a Account) -> Result<BTreeSet<&'a RunId>> {
+        let mut live = BTreeSet::new();
+        for run in account.reservers().collect::<BTreeSet<_>>() {
+            if *run == self.id || self.engine.store.is_driven(run).await? {
+                live.insert(run);
+            }
+        }
+        Ok(live)
+    }
+
+    async fn must_wait_its_turn(&self, need: Cost, paced: Option<&str>) -> Result<bool> {
+        for (account, _) in self.accounts.iter().filter(|(it, _)| it.state.delays(need, paced, |_| true)) {
+            let live = self.live_reservers(&account.state).await?;
+            if account.state.delays(need, paced, |run| live.contains(run)) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     /// A budget that would have room if the attempts now executing cost nothing is worth waiting for in place.
@@ -55,12 +114,8 @@ impl Change<'_> {
         for ((account, _), owner) in self.accounts.iter().zip(&self.run.state.budgets) {
             let account = &account.state;
             let Some(thing) = account.lacks(need, |_| false) else { continue };
-            let mut live = BTreeSet::new();
-            for run in account.reservers().collect::<BTreeSet<_>>() {
-                if account.lacks(need, |_| true).is_none() && self.engine.store.is_driven(run).await? {
-                    live.insert(run);
-                }
-            }
+            let may_fit = account.lacks(need, |_| true).is_none();
+            let live = if may_fit { self.live_reservers(account).await? } else { BTreeSet::new() };
             if account.lacks(need, |run| live.contains(run)).is_some() {
                 return Ok(Some(Receipt::Blocked(Some(account.wait(owner, thing, need)))));
             }
@@ -70,17 +125,38 @@ impl Change<'_> {
     }
 
     /// Charges an attempt that has ended.
-    pub(super) async fn charge(&mut self, name: &str, bill: Bill) -> Result<()> {
+    pub(super) async fn charge(&mut self, name: &str, bill: &Bill, fact: &Fact) -> Result<()> {
         self.load_accounts().await?;
+        for addition in &bill.additions {
+            let released = self.run.state.release(name, *addition);
+            released.map(|(draft, reserved)| self.meter(draft, reserved, false)).transpose()?;
+        }
+        let has_returned = matches!(
+            fact,
+            Fact::Stepped { attempt: Attempt::Returned(_), .. } | Fact::Attempted { attempt: Attempt::Returned(_), .. }
+        );
         let is_timed = self.accounts.iter().any(|(account, _)| account.state.limit.ms.is_some());
         let charged = self.run.state.charge(name, bill, is_timed);
-        charged.map(|(draft, reserved)| self.meter(draft, reserved)).transpose().map(drop)
+        charged.map(|(draft, reserved)| self.meter(draft, reserved, has_returned)).transpose().map(drop)
     }
 
-    fn meter(&mut self, draft: Draft, reserved: Cost) -> Result<Seq> {
+    /// Charges an attempt that has outlived its lease. Returns whether there was anything to charge.
+    pub(super) async fn charge_afterwards(&mut self, name: &str, bill: &Bill) -> Result<bool> {
+        self.load_accounts().await?;
+        let mut reserved = Cost::default();
+        for seq in bill.reservation.iter().chain(&bill.additions).filter(|seq| **seq < self.run.stored()) {
+            if let Event::CostReserved { cost, .. } = self.engine.entry(&self.id, *seq).await?.event {
+                reserved = reserved + cost;
+            }
+        }
+        let charged = self.run.state.charge_afterwards(name, bill, reserved);
+        Ok(charged.map(|draft| self.meter(draft, Cost::default(), false)).transpose()?.is_some())
+    }
+
+    fn meter(&mut self, draft: Draft, reserved: Cost, has_returned: bool) -> Result<Seq> {
         let entry = self.run.push(self.engine, draft, self.now)?;
         for (account, _) in &mut self.accounts {
-            let event = account.state.follow(&self.id, &entry, reserved);
+            let event = account.state.follow(&self.id, &entry, reserved, has_returned);
             event.map(|event| account.push(self.engine, event.into(), self.now)).transpose()?;
         }
         Ok(entry.seq)
@@ -149,8 +225,7 @@ impl Engine {
     pub(super) async fn budget_views(&self, run: &Run) -> Result<Vec<Balance>> {
         let mut views = Vec::new();
         for owner in &run.budgets {
-            let view =
-                |it: &onceward_core::account::Account| Balance { run: owner.clone(), limit: it.limit, spent: it.spent };
+            let view = |it: &Account| Balance { run: owner.clone(), limit: it.limit, spent: it.spent };
             views.push(self.accounts.read(self, JournalId::budget(owner), view).await?);
         }
         Ok(views)

@@ -99,7 +99,7 @@ impl Context {
         let stubbed = self.probe.as_ref().zip(args).and_then(|(probe, args)| probe.before(name, args, self.limits()));
         let attempt = match stubbed {
             Some(attempt) => attempt,
-            None => execute(Some((call.execution(), *self.limits())), timeout, work)
+            None => execute(Some((call.execution()?, *self.limits())), timeout, work)
                 .await
                 .map_or_else(|Fault(it)| it, |result| codec::returned(&result, self.limits())),
         };
@@ -191,6 +191,20 @@ pub fn emit(value: impl Serialize) -> Result<()> {
 /// Inside a step or an effect, adds to what this attempt has used. That takes the place of its declared cost.
 pub fn spend(usage: Usage) -> Result<()> {
     execution("spend").map(|(execution, _)| execution.spend(usage))
+}
+
+/// Runs the function of a step that is called inside another call, where it is not recorded but its cost counts.
+pub(super) async fn execute_inside<T, F: Future<Output = Result<T, Fault>>>(
+    name: &str,
+    tolls: Tolls,
+    args: onceward_core::Value,
+    work: impl FnOnce() -> F,
+) -> Result<T> {
+    let Some((outer, limits)) = execution(name).ok().filter(|_| tolls.cost.is_some() || tolls.model.is_some()) else {
+        return work().await.map_err(Fault::unrecorded);
+    };
+    let inner = outer.enter(name, tolls, &args).await?;
+    execute(Some((inner, limits)), None, work).await.map_err(Fault::unrecorded)
 }
 
 /// Runs a user's function for no longer than `timeout`.

@@ -147,6 +147,10 @@ where
                         };
                         call.looked_up(finding).await?
                     }
+                    (Action::Warn(notice), _) => {
+                        tracing::warn!("{notice}");
+                        call.advance().await?
+                    }
                     (Action::Lookup(_), None) => return Err(Error::Stopped),
                 };
             }

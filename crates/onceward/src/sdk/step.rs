@@ -8,7 +8,7 @@ use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::{is_executing, qualified_name};
+use super::context::{execute_inside, is_executing, qualified_name};
 use super::{Context, Fault};
 use crate::driver::{Action, Policy, Tolls};
 
@@ -74,6 +74,13 @@ impl<A: Serialize + Clone> Step<'_, A> {
         self
     }
 
+    /// Says that it makes this `request` of a model, from which its ceiling is worked out.
+    #[doc(hidden)]
+    pub fn asking(mut self, request: crate::model::Request) -> Self {
+        self.tolls.model = Some(request);
+        self
+    }
+
     /// The dependency that it uses. While that keeps failing, its callers wait.
     pub fn breaker(mut self, breaker: Breaker) -> Self {
         self.tolls.breaker = Some(breaker);
@@ -93,7 +100,11 @@ impl<A: Serialize + Clone> Step<'_, A> {
         F: Future<Output = Result<T, Fault>>,
     {
         if is_executing() {
-            return function(self.args).await.map_err(Fault::unrecorded);
+            let sent = self.tolls.model.as_ref().map(|_| super::codec::encode(&self.args, self.cx.limits()));
+            return execute_inside(self.name, self.tolls, sent.transpose()?.unwrap_or_default(), || {
+                function(self.args)
+            })
+            .await;
         }
         self.tolls.qualified = qualified_name(&function).filter(|_| !self.tolls.is_builtin);
         let pending = self.cx.open_with(self.name, &self.args, self.pairing, Policy::Step(self.policy), self.tolls)?;
@@ -102,6 +113,11 @@ impl<A: Serialize + Clone> Step<'_, A> {
             let attempt = match action {
                 Action::Deliver(delivery) => return pending.deliver(delivery).await,
                 Action::Lookup(_) => return Err(Error::Stopped),
+                Action::Warn(notice) => {
+                    tracing::warn!("{notice}");
+                    action = pending.call.advance().await?;
+                    continue;
+                }
                 Action::Execute(_) => {
                     let args = self.args.clone();
                     self.cx
