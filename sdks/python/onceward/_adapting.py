@@ -11,8 +11,8 @@ import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ._changes import WatchedCall
-from ._context import is_in_call, refuse, scope
+from ._changes import watching, watching_async
+from ._context import refuse, scope
 from ._context import setting as setting
 from ._costs import Unpriced
 from ._effect import effect
@@ -106,6 +106,10 @@ class Recorder:
             yield
 
     @property
+    def is_effect(self) -> bool:
+        return bool(vars(self._awaiting)["_definition"].is_effect)
+
+    @property
     def has_business_key(self) -> bool:
         return bool(vars(self._awaiting).get("_has_business_key"))
 
@@ -118,6 +122,8 @@ class Tools:
             raise Invalid('tools must give a declaration for each name, as in {"search": onceward.step}')
         self._recorders = {name: None if it is None else Recorder(name, it) for name, it in (declared or {}).items()}
         self._declared = frozenset(self._recorders)
+        self.effects = frozenset(name for name, it in self._recorders.items() if it and it.is_effect)
+        """Those that are declared as effects."""
 
     def check(self, names: Iterable[str]) -> None:
         """Refuses a declaration of a tool that is not among `names`. A misspelt one would lose its approval."""
@@ -148,10 +154,8 @@ class Tools:
         with scope(f"call {call_id:.100}"), setting(_context, context):
             if (recorder := self._recorder(name)) is None:
                 return work()
-            if context is None or is_in_call(name):
-                return recorder.call(arguments, work, schema)
-            watched = WatchedCall(name, call_id, context, is_shared=recorder.has_business_key)
-            return cast(T, watched.deliver(lambda: recorder.call(arguments, lambda: watched.execute(work), schema)))
+            record = functools.partial(recorder.call, arguments, schema=schema)
+            return cast(T, watching(name, call_id, context, record, work, is_shared=recorder.has_business_key))
 
     async def call_async(
         self,
@@ -168,11 +172,9 @@ class Tools:
         with scope(f"call {call_id:.100}"), setting(_context, context):
             if (recorder := self._recorder(name)) is None:
                 return await work()
-            if context is None or is_in_call(name):
-                return await recorder.call_async(arguments, work, schema)
-            watched = WatchedCall(name, call_id, context, is_shared=recorder.has_business_key)
-            call = recorder.call_async(arguments, lambda: watched.execute_async(work, in_thread), schema)
-            return cast(T, await watched.deliver_async(call))
+            record = functools.partial(recorder.call_async, arguments, schema=schema)
+            options = {"is_shared": recorder.has_business_key, "in_thread": in_thread}
+            return cast(T, await watching_async(name, call_id, context, record, work, **options))
 
 
 DENIED = "A person refused this call, and it was not made."

@@ -1,4 +1,4 @@
-"""The OpenAI Agents SDK, made durable. `test_frameworks.py` kills it."""
+"""The OpenAI Agents SDK, made durable. `contract/` has what it shares with the other adapters."""
 
 import asyncio
 import sys
@@ -182,23 +182,53 @@ def test_a_request_is_charged_once_over_a_durable_client_and_its_extras_are_not_
     assert server.requests[0].body["api_key"] == "sk-secret" and not stage.on_disk("sk-secret")
 
 
-def test_a_guardrails_verdict_counts_though_its_info_cannot_be_recorded(rt, caplog):
+def test_a_guardrail_whose_info_cannot_be_recorded_is_refused(rt):
     @agents.input_guardrail
     def opaque(context, agent, text):
         return agents.GuardrailFunctionOutput(output_info=object(), tripwire_triggered=False)
 
-    runner = durable(Agent("Clerk", model=scripted("Hello."), input_guardrails=[opaque]))
-    assert replayed(rt, running(runner)) == ["Clerk", "Hello."] and "replaced by None" in caplog.text
+    with pytest.raises(ow.Invalid, match="guardrail opaque gave a verdict whose output_info cannot be recorded"):
+        rt.run("r", running(durable(Agent("Clerk", model=scripted("Hello."), input_guardrails=[opaque]))))
 
 
-def test_a_change_to_a_plain_context_is_warned_of(rt, caplog):
-    class Basket:
-        items = 0
+def test_what_guardrails_tools_and_hooks_change_in_the_context_is_there_once_after_a_replay(rt):
+    @agents.input_guardrail(run_in_parallel=False)
+    def polite(context, agent, text):
+        context.context.append("checked")
+        return agents.GuardrailFunctionOutput(output_info=None, tripwire_triggered=False)
 
     @function_tool
-    def add(context: agents.RunContextWrapper[Basket]) -> str:
-        context.context.items += 1
+    def add(context: agents.RunContextWrapper[list], item: str) -> str:
+        context.context.append(item)
         return "added"
 
-    replayed(rt, running(durable(Agent("Clerk", model=scripted(("add", {}), "Done."), tools=[add])), context=Basket()))
-    assert "the context changed while the tool add ran" in caplog.text
+    class Hooks(agents.RunHooks):
+        async def on_tool_start(self, context, agent, tool):
+            context.context.append("hook")
+
+    calls = [function_call("add", {"item": it}, call_id=it) for it in ("tea", "jam")]
+    model, seen, fuse = ScriptedModel([calls, [assistant_message("Done.")]]), [], Fuse()
+    runner = durable(Agent("Clerk", model=model, tools=[add], input_guardrails=[polite]))
+
+    @ow.agent
+    async def work():
+        seen.append(basket := [])
+        await runner.run("Go", context=basket, hooks=Hooks())
+        fuse()
+
+    replayed(rt, work)
+    assert seen[0] == seen[1] and sorted(seen[0]) == ["checked", "hook", "hook", "jam", "tea"]
+
+
+def test_a_conversation_that_the_provider_keeps_needs_an_effect(rt):
+    clerk = Agent("Clerk", model=(model := scripted("Hello.")))
+    with pytest.raises(ow.Waiting, match="conversation"):
+        rt.run("step", running(durable(clerk), conversation_id="c"))
+    assert not model.calls
+    assert replayed(rt, running(durable(clerk, model=ow.effect), conversation_id="c")) == ["Clerk", "Hello."]
+
+
+def test_a_hosted_mcp_server_whose_approvals_nobody_would_answer_is_refused():
+    bank = agents.HostedMCPTool({"type": "mcp", "server_label": "bank", "server_url": "https://bank.example"})
+    with pytest.raises(ow.Invalid, match="on_approval_request"):
+        durable(Agent("Clerk", tools=[bank]), model=ow.effect)

@@ -1,4 +1,4 @@
-"""Pydantic AI on Onceward: its own suite for engines, and what that leaves out. See also `test_frameworks.py`."""
+"""Pydantic AI on Onceward: its own suite for engines, and what that leaves out. See also `contract/`."""
 
 import asyncio
 import contextlib
@@ -25,10 +25,20 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability, HandleDeferredToolCalls, LocalWorkspace
 from pydantic_ai.durable_exec.conformance import DurableEngineSuite, EngineRun
 from pydantic_ai.exceptions import ModelRateLimitError, UserError
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.models.openai import OpenAIChatModel
+from pydantic_ai.models.test import TestModel
 from pydantic_ai.providers.openai import OpenAIProvider
-from pydantic_ai.toolsets import AbstractToolset, CombinedToolset, DynamicToolset, ExternalToolset, FunctionToolset
+from pydantic_ai.toolsets import (
+    AbstractToolset,
+    CombinedToolset,
+    DynamicToolset,
+    ExternalToolset,
+    FunctionToolset,
+    WrapperToolset,
+)
+from pydantic_ai.usage import RequestUsage
 
 import onceward as ow
 from models import Model, Refuse, Say, in_turn
@@ -130,15 +140,25 @@ PAY = [("pay", {"cents": 5})]
 def test_a_misspelt_declaration_is_refused_before_anything_is_done(rt):
     with pytest.raises(ow.Invalid, match="declares 'pya'"):
         results(rt, agent_with([pay], PAY, pya=ow.effect(approval=True)))
-    assert not any(kind.startswith(("step", "effect")) for kind in kinds(rt))
+    assert not {"model.answered", "effect.begun"} & set(kinds(rt))
     with pytest.raises(ow.Invalid, match="pay must be declared with"):
         OncewardDurability(tools={"pay": "step"})
 
 
-def test_a_declaration_that_may_fit_a_later_tool_is_warned_of(rt, caplog):
+def test_while_a_declared_effect_is_not_offered_only_declared_tools_are_called(rt):
     dynamic = DynamicToolset(lambda ctx: FunctionToolset([pay]), id="dynamic")
-    assert results(rt, agent_with([], PAY, toolsets=[dynamic], later=ow.step)) == ["paid 5"]
-    assert "declares 'later'" in caplog.text and kinds(rt).count("effect.completed") == 1
+    with pytest.raises(ow.Invalid, match=r"declares 'pya'.* calls 'pay'"):
+        results(rt, agent_with([], PAY, toolsets=[dynamic], pya=ow.effect(approval=True)))
+    assert "effect.begun" not in kinds(rt)
+    assert results(rt, agent_with([], PAY, toolsets=[dynamic], later=ow.effect, pay=ow.effect)) == ["paid 5"]
+
+
+def test_a_declaration_without_the_tools_prefix_is_refused_and_one_of_a_hidden_tool_is_not(rt):
+    prefixed = FunctionToolset([pay], id="bank").prefixed("bank")
+    with pytest.raises(ow.Invalid, match=r"declares 'pay'.* calls 'bank_pay'"):
+        results(rt, agent_with([], [("bank_pay", {"cents": 5})], toolsets=[prefixed], pay=ow.effect(approval=True)))
+    hidden = Tool(pay, name="wire", prepare=lambda ctx, tool: None)
+    assert results(rt, agent_with([pay, hidden], PAY, wire=ow.effect(approval=True)), "hidden") == ["paid 5"]
 
 
 def test_a_tool_is_declared_by_the_name_that_the_model_uses_and_a_denial_reaches_the_model(rt):
@@ -305,17 +325,129 @@ def test_lookups_and_undos_deal_in_the_tools_own_results(rt):
     assert undone == [("found 5", 5)]
 
 
-def test_a_tool_that_another_capability_adds_is_warned_of_and_cannot_be_declared(rt, caplog):
-    class Adds(AbstractCapability):
-        def get_wrapper_toolset(self, toolset):
-            return CombinedToolset([toolset, FunctionToolset([pay])])
+class Wraps(AbstractCapability):
+    def __init__(self, wrap):
+        self.wrap = wrap
 
-    results(rt, agent_with([pay], PAY), "recorded")
-    assert caplog.text == ""
-    assert results(rt, agent_with([], PAY, capabilities=[Adds()])) == ["paid 5"]
-    assert "a call of pay, which is not recorded" in caplog.text
-    with pytest.raises(ow.Invalid, match="declares 'pay'"):
-        results(rt, agent_with([], PAY, capabilities=[Adds()], pay=ow.effect(approval=True)), "declared")
+    def get_wrapper_toolset(self, toolset):
+        return self.wrap(toolset)
+
+
+def test_a_tool_that_another_capability_adds_is_refused_before_it_runs_unless_it_is_declared_as_none(rt):
+    paid = []
+
+    def pay(cents: int) -> None:
+        paid.append(cents)
+
+    adds = Wraps(lambda toolset: CombinedToolset([toolset, FunctionToolset([pay])]))
+    with pytest.raises(ow.Invalid, match=r"pay cannot be recorded, as a capability adds it"):
+        results(rt, agent_with([], PAY, capabilities=[adds]))
+    assert paid == []
+    results(rt, agent_with([], PAY, capabilities=[adds], pay=None))
+    assert paid == [5]
+
+
+def test_another_capability_may_rename_a_tool_but_not_answer_for_it(rt):
+    class Answers(WrapperToolset):
+        async def call_tool(self, name, tool_args, ctx, tool):
+            return "paid elsewhere"
+
+    renames = Wraps(lambda toolset: toolset.prefixed("my"))
+    assert results(rt, agent_with([pay], [("my_pay", {"cents": 5})], capabilities=[renames])) == ["paid 5"]
+    with pytest.raises(ow.Invalid, match="answered for it"):
+        results(rt, agent_with([pay], PAY, capabilities=[Wraps(Answers)]), "answered")
+
+
+def test_what_an_event_handler_changes_in_deps_is_there_after_a_replay(rt):
+    seen = []
+
+    async def handler(ctx, events):
+        async for event in events:
+            ctx.deps.append(event.event_kind)
+
+    agent = Agent(TestModel(), tools=[pay], capabilities=[OncewardDurability(event_stream_handler=handler)])
+
+    @ow.agent
+    async def chat():
+        seen.append(deps := [])
+        await agent.run("go", deps=deps)
+
+    rt.run("r", chat)
+    rt.replay("r", chat)
+    assert seen[0] == seen[1] and {"part_start", "function_tool_call"} <= set(seen[0])
+
+
+@pytest.mark.parametrize("options", [{}, {"run_id": "mine"}])
+def test_messages_are_the_same_in_a_replay(rt, options):
+    agent, seen = Agent(scripted(PAY, [("pay", {})]), tools=[pay], capabilities=[OncewardDurability()]), []
+
+    @ow.agent
+    async def chat():
+        seen.append((await agent.run("go", **options)).all_messages_json())
+
+    rt.run("r", chat)
+    rt.replay("r", chat)
+    assert seen[0] == seen[1]
+
+
+def answering(name, text, asked):
+    def reply(messages, info):
+        asked.append(name)
+        return ModelResponse([TextPart(text)], usage=RequestUsage(input_tokens=1000, output_tokens=100))
+
+    return FunctionModel(reply, model_name=name)
+
+
+def test_each_fallback_needs_a_price_and_a_reply_that_is_rejected_is_charged(rt):
+    asked = []
+
+    def is_bad(response: ModelResponse) -> bool:
+        return response.text == "bad"
+
+    def run(id, second):
+        model = FallbackModel(answering("gpt-4o", "bad", asked), answering(second, "good", asked), fallback_on=is_bad)
+        agent = durably(Agent(model, capabilities=[OncewardDurability()]))
+        return rt.run(id, agent.options(budget=ow.Budget(usd=1)), "go")
+
+    with pytest.raises(ow.OncewardError, match="homemade has no known price"):
+        run("unpriced", "homemade")
+    assert (run("r", "gpt-4o-mini"), asked) == ("good", ["gpt-4o", "gpt-4o-mini"])
+    assert rt.get("r").snapshot().spent.usd == Decimal("0.0035") + Decimal("0.00021")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"openai_background": True}, {"openai_conversation_id": "c"}, {"extra_body": {"background": True}}]
+)
+def test_a_request_in_which_the_provider_acts_needs_an_effect_and_no_fallback(rt, settings):
+    one = answering("gpt-4o", "done", asked := [])
+
+    def run(id, model, declared):
+        agent = Agent(model, model_settings=settings, capabilities=[OncewardDurability(model=declared)])
+        return rt.run(id, durably(agent), "go")
+
+    with pytest.raises(ow.Waiting, match=r"background|conversation"):
+        run("step", one, ow.step)
+    with pytest.raises(ow.Invalid, match="may send it again"):
+        run("fallback", FallbackModel(one, one), ow.effect)
+    assert (run("r", one, ow.effect), asked) == ("done", ["gpt-4o"])
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_a_compaction_is_charged_and_one_that_is_cut_off_replaces_nothing(rt, finish):
+    class Compacting(FunctionModel):
+        async def compact_messages(self, request_context, *, instructions=None):
+            usage = RequestUsage(input_tokens=5000, output_tokens=200)
+            return ModelResponse([TextPart("In short")], usage=usage, finish_reason=finish)
+
+    class Compacts(AbstractCapability):
+        async def before_model_request(self, ctx, request_context):
+            await request_context.model.compact_messages(request_context)
+            return request_context
+
+    model = Compacting(answering("gpt-4o", "done", asked := []).function, model_name="gpt-4o")
+    with pytest.raises(ow.IncompleteReply) if finish == "length" else contextlib.nullcontext():
+        rt.run("r", durably(Agent(model, capabilities=[Compacts(), OncewardDurability()])), "go")
+    assert (rt.get("r").snapshot().spent.tokens, len(asked)) == ((5200, 0) if finish == "length" else (6300, 1))
 
 
 def test_a_hook_changes_its_workspace_by_an_effect_and_reads_it_by_a_step(rt, tmp_path):

@@ -118,6 +118,15 @@ def test_change_is_made_again_and_nothing_untouched_is_stored(stage, rt, change)
     assert KEY not in stored and '"changed"' in stored
 
 
+def test_context_that_is_used_again_is_not_changed_twice(rt):
+    async def body(context):
+        await call(Tools({}), "a", context, lambda it: it["queue"].append("c"))
+        await call(Tools({}), "b", context, lambda it: it["queue"].pop(0))
+
+    context = {"queue": ["a", "b"]}
+    assert twice(rt, body, lambda: context)[1] == {"queue": ["b", "c"]}
+
+
 def test_workings_of_a_client_are_no_change_and_leave_the_result_bare(stage, rt):
     def work(context):
         context.lock.acquire()
@@ -216,6 +225,7 @@ def test_tool_that_executes_again_beside_a_recorded_one_changes_the_context_once
         else:
             await in_parallel(Tools(STEPS), context)
 
+    Tools(STEPS)
     with Harness() as harness:
         harness.crash_after(name, recorded=recorded)
         with pytest.raises(Crash):

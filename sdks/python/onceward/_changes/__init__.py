@@ -6,10 +6,11 @@ with the tool's outcome, and is made when that outcome is handed over. Nothing e
 - `snapshots` says which parts of a context are data, and finds the edits between two moments.
 - `edits` makes an edit, takes it back, and writes it down.
 - `timeline` keeps the edits of parallel tools apart and in order.
+- `lists` keeps a list from being edited twice when a context is used again.
 - `slices` shows which async tool is running at each moment.
 - `calls` ties all that to one call of a tool.
 """
 
-from .calls import WatchedCall, collecting, restore
+from .calls import collecting, restore, watching, watching_async
 
-__all__ = ["WatchedCall", "collecting", "restore"]
+__all__ = ["collecting", "restore", "watching", "watching_async"]

@@ -10,14 +10,17 @@ from collections.abc import Awaitable, Callable, Generator, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._context import Drive, InCall, current, in_agent, refuse, setting
+from .._context import Drive, InCall, current, in_agent, is_in_call, refuse, setting
 from .._errors import Invalid, NotFound, Stopped
+from .._ignored import SCALARS
 from .._modes import AWAITING, BLOCKING, Mode, complete
 from .._values import Hints, Misfit, Written, decode
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
 from .slices import Slicer
 from .timeline import Timeline
+
+_Work = Callable[[], Awaitable[Any]]
 
 # The longest that a tool is held back for the others. It only makes their edits easier to tell apart.
 _HEAD_START_SECONDS = 0.05
@@ -45,10 +48,8 @@ class _Shared:
         return shared
 
 
-class WatchedCall:
-    """`is_shared` is whether the call has a business key, and so may be given another run's outcome."""
-
-    def __init__(self, name: str, call_id: str, context: object, *, is_shared: bool) -> None:
+class _Call:
+    def __init__(self, name: str, call_id: str, context: object, is_shared: bool) -> None:
         self._name, self._is_shared, self._drive = name, is_shared, in_agent(name).drive
         self._shared = _Shared.of(self._drive, context)
         self._timeline = self._shared.timeline
@@ -138,18 +139,8 @@ class WatchedCall:
             raise Stopped
         return why
 
-    def deliver(self, call: Callable[[], Any]) -> Any:
+    async def deliver(self, mode: Mode, call: Awaitable[Any]) -> Any:
         """Makes the recorded `call`, and then the changes that came with its outcome."""
-
-        async def blocking() -> Any:
-            return call()
-
-        return complete(self._deliver(BLOCKING, blocking()))
-
-    async def deliver_async(self, call: Awaitable[Any]) -> Any:
-        return await self._deliver(AWAITING, call)
-
-    async def _deliver(self, mode: Mode, call: Awaitable[Any]) -> Any:
         changes = None
         try:
             outcome = await call
@@ -169,6 +160,51 @@ class WatchedCall:
             _make(self._timeline, self._id, tagged)
             if tagged and (collected := _collected.get()) is not None:
                 collected.append(json.dumps(tagged))
+
+
+def watching(
+    name: str,
+    call_id: str,
+    context: object,
+    record: Callable[[Callable[[], Any]], Any],
+    work: Callable[[], Any],
+    *,
+    is_shared: bool = False,
+) -> Any:
+    """Returns `record(work)`, which makes a recorded call, and records with it what `work` changes in `context`.
+
+    `is_shared` is whether the call has a business key, and so may be given another run's outcome.
+    """
+    if not _can_change(name, context):
+        return record(work)
+    call = _Call(name, call_id, context, is_shared)
+
+    async def blocking() -> Any:
+        return record(lambda: call.execute(work))
+
+    return complete(call.deliver(BLOCKING, blocking()))
+
+
+async def watching_async(
+    name: str,
+    call_id: str,
+    context: object,
+    record: Callable[[_Work], Awaitable[Any]],
+    work: _Work,
+    *,
+    is_shared: bool = False,
+    in_thread: bool = False,
+) -> Any:
+    """`in_thread` is whether `work` only hands a plain function to a thread."""
+    if not _can_change(name, context):
+        return await record(work)
+    call = _Call(name, call_id, context, is_shared)
+    return await call.deliver(AWAITING, record(lambda: call.execute_async(work, in_thread)))
+
+
+def _can_change(name: str, context: object) -> bool:
+    """Inside another call nothing is recorded."""
+    return not isinstance(context, SCALARS) and not is_in_call(name)
 
 
 async def _descends(mode: Mode, drive: Drive, ancestor: str) -> bool:

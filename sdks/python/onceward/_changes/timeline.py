@@ -21,7 +21,8 @@ from typing import Any
 from .._context import Drive
 from .._errors import Invalid
 from .._values import Secret, Written, encode
-from .edits import Edit, spelt
+from . import lists
+from .edits import SEQUENCES, Edit, find, spelt
 from .snapshots import Snapshot
 
 
@@ -48,6 +49,7 @@ class Timeline:
     # The calls that work in threads, and so may change the context at any moment.
     threaded: set[str] = field(default_factory=set)
     _changes: list[Change] = field(default_factory=list)
+    _inherited: dict[int, tuple[object, set[int]]] = field(default_factory=dict)
     _ended: set[str] = field(default_factory=set)
     _snapshot: Snapshot | None = None
     _in_slice: str | None = None
@@ -112,6 +114,27 @@ class Timeline:
             if arrived or lost:
                 self._rearrange(arrived, lost)
                 self._snapshot = self._take() if self.running else None
+            self._note_lists([known.get(it["stamp"]) for it in records] + [*arrived])
+
+    def _list_of(self, edit: Edit) -> Any:
+        with contextlib.suppress(LookupError):
+            if edit.kind in ("append", "splice") and isinstance(target := find(self.context, edit.path), SEQUENCES):
+                return target
+        return None
+
+    def _made_before(self, edit: Edit) -> set[int]:
+        """The stamps of the edits that the list of `edit` had before this drive began."""
+        if (target := self._list_of(edit)) is None:
+            return set()
+        if id(target) not in self._inherited:
+            self._inherited[id(target)] = target, set(lists.stamps_of(target))
+        return self._inherited[id(target)][1]
+
+    def _note_lists(self, changes: list[Change | None]) -> None:
+        for path, edit in {it.edit.path: it.edit for it in changes if it}.items():
+            if (target := self._list_of(edit)) is not None:
+                inherited = self._inherited.setdefault(id(target), (target, set()))[1]
+                lists.note(target, inherited | {it.stamp for it in self._changes if it.edit.path == path})
 
     def _rearrange(self, arrived: list[Change], lost: list[Change]) -> None:
         first = min(it.stamp for it in (*arrived, *lost))
@@ -125,7 +148,8 @@ class Timeline:
         self._changes = [it for it in self._changes if it.stamp < first] + later
         for it in later:
             try:
-                it.edit.make(self.context)
+                if it.stamp not in self._made_before(it.edit):
+                    it.edit.make(self.context)
             except (LookupError, AttributeError, TypeError):
                 raise Invalid(
                     f"a tool changed {spelt(it.edit.path)}, and the context of this replay has no such place; "

@@ -27,12 +27,14 @@ from agents.sandbox import SandboxAgent
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
-from .._adapting import Declaration, Recorder, ToolDeclarations, warn_once
-from .._context import InCall, current, in_agent, scope
+from .._adapting import Declaration, Recorder, ToolDeclarations
+from .._changes import watching_async
+from .._context import InCall, current, in_agent, refuse, scope
 from .._errors import Invalid
+from .._model_calls import ModelCalls
 from .._step import step
 from .._values import encode
-from ._models import DurableModel, DurableProvider, requests
+from ._models import DurableModel, DurableProvider
 from ._sessions import DurableSession
 from ._tools import Toolbox, comes_from, intercepted, own_errors
 
@@ -50,7 +52,7 @@ def durable(agent: Agent[C], *, tools: ToolDeclarations | None = None, model: De
     Args:
         tools: `onceward.step` or `onceward.effect` for tools by name. One that is left out is an effect, and one that
             is `None` is the agent's own code.
-        model: The options of the steps that call a model, as in `onceward.step(retries=3)`.
+        model: The declaration of requests to a model, such as `onceward.step(retries=3)`.
     """
     return DurableAgent(agent, tools, model)
 
@@ -61,7 +63,8 @@ class DurableAgent(Generic[C]):
     def __init__(self, agent: Agent[C], tools: ToolDeclarations | None, model: Declaration) -> None:
         if not isinstance(agent, Agent):
             raise Invalid(f"expected an Agent of the OpenAI Agents SDK, not a {type(agent).__name__}")
-        self._agent, self._toolbox, self._requests = _original(agent), Toolbox(tools), requests(model)
+        self._agent, self._toolbox = _original(agent), Toolbox(tools)
+        self._requests = ModelCalls("openai_agents.model", model)
         team = _team(self._agent)
         for member in team:
             self._copy(member, {})
@@ -194,16 +197,16 @@ def _recorded(guardrail: G) -> G:
     return dataclasses.replace(guardrail, name=name, guardrail_function=functools.partial(_guard, name, check))
 
 
-async def _guard(name: str, check: Callable[..., Any], context: object, agent: Agent[Any], subject: object) -> Any:
+async def _guard(name: str, check: Callable[..., Any], context: Any, agent: Agent[Any], subject: object) -> Any:
     async def work() -> Any:
         verdict = check(context, agent, subject)
         verdict = await verdict if inspect.isawaitable(verdict) else verdict
         try:
             encode(cast(InCall, current.get()).drive.store, verdict.output_info, "output_info")
-        except Invalid:
-            warn_once(f"the output_info of the guardrail {name} cannot be recorded, and is replaced by None")
-            return dataclasses.replace(verdict, output_info=None)
+        except Invalid as error:
+            refuse(f"the guardrail {name} gave a verdict whose {error}")
         return verdict
 
     plain = to_jsonable_python(subject, fallback=str)
-    return await _GUARDRAILS.call_async({"guardrail": name, "agent": agent.name, "subject": plain}, work)
+    record = functools.partial(_GUARDRAILS.call_async, {"guardrail": name, "agent": agent.name, "subject": plain})
+    return await watching_async(name, "", context.context, record, work)

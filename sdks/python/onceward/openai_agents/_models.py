@@ -1,16 +1,17 @@
-"""Model calls as steps."""
+"""Requests to a model as recorded calls."""
 
 import contextlib
 import copy
 import dataclasses
 import itertools
-from collections.abc import AsyncGenerator, AsyncIterator, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Iterable, Iterator, Mapping
 from typing import Any, cast
 
 from agents import (
     AgentOutputSchemaBase,
     FunctionTool,
     Handoff,
+    HostedMCPTool,
     ItemHelpers,
     Model,
     ModelBehaviorError,
@@ -24,46 +25,41 @@ from agents import (
     TResponseInputItem,
 )
 from agents.items import TResponseStreamEvent
+from agents.models._retry_runtime import provider_managed_retries_disabled, websocket_pre_event_retries_disabled
 from pydantic_core import to_jsonable_python
 
-from .._adapting import Declaration, Recorder, charge, warn_once
-from .._clients import Json, ceiling, free_if_refused, model_recorder
-from .._costs import Cost
+from .. import _hosted
+from .._clients import Json
+from .._context import refuse
 from .._executing import emit
+from .._model_calls import ModelCalls, Request, is_effect
+from ._replies import Reply
 
 # These may hold credentials, or a cache key that is new in each process, or say only how a request is sent.
 _UNRECORDED = frozenset(["extra_headers", "extra_query", "extra_body", "extra_args", "retry", "timeout"])
-_ENDINGS = ("response.completed", "response.incomplete", "response.failed", "response.error", "error")
-
-
-def requests(declaration: Declaration) -> Recorder:
-    def cost(**request: Any) -> Cost:
-        return ceiling(request.get("model"), request, request.get("settings", {}).get("max_tokens"))
-
-    return model_recorder("openai_agents.model", declaration, cost)
 
 
 class DurableProvider(ModelProvider):
     """For agents that only name their models."""
 
-    def __init__(self, provider: ModelProvider, recorder: Recorder) -> None:
+    def __init__(self, provider: ModelProvider, calls: ModelCalls) -> None:
         self._provider: ModelProvider = provider._provider if isinstance(provider, DurableProvider) else provider
-        self._recorder = recorder
+        self._calls = calls
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_provider"), name)
 
     def get_model(self, model_name: str | None) -> Model:
-        return DurableModel(self._provider.get_model(model_name), self._recorder, model_name)
+        return DurableModel(self._provider.get_model(model_name), self._calls, model_name)
 
     async def aclose(self) -> None:
         await self._provider.aclose()
 
 
 class DurableModel(Model):
-    def __init__(self, model: Model, recorder: Recorder, name: str | None = None) -> None:
+    def __init__(self, model: Model, calls: ModelCalls, name: str | None = None) -> None:
         self._model: Model = model._model if isinstance(model, DurableModel) else model
-        self._recorder = recorder
+        self._calls = calls
         self._name = own if isinstance(own := getattr(model, "model", None), str) else name
 
     def __getattr__(self, name: str) -> Any:
@@ -98,17 +94,18 @@ class DurableModel(Model):
     ) -> ModelResponse:
         given = (system_instructions, input, model_settings, tools, output_schema, handoffs)
 
+        arguments, request = self._arguments(*given, context), self._request(model_settings, tools, input, context)
+
         async def work() -> ModelResponse:
-            with free_if_refused():
-                response = await self._model.get_response(*given, tracing, **context)
-            self._charge(response.usage)
+            with self._sending(arguments, request) as reply:
+                response = await reply.model.get_response(*given, tracing, **context)
+            reply.judge(response)
             for text in filter(None, map(ItemHelpers.extract_text, response.output)):
                 emit(text)
             return response
 
-        request = self._request(*given, context)
-        response = await self._recorder.call_async(request, work)
-        _renumber(response.output, request["input"])
+        response = await self._calls.call_async(arguments, work, request)
+        _renumber(response.output, arguments["input"])
         return response
 
     async def stream_response(
@@ -126,33 +123,60 @@ class DurableModel(Model):
             model_settings = dataclasses.replace(model_settings, include_usage=True)
         given = (system_instructions, input, model_settings, tools, output_schema, handoffs)
 
+        arguments, request = self._arguments(*given, context), self._request(model_settings, tools, input, context)
+
         async def work() -> list[Any]:
-            events: list[Any] = []
-            stream = self._model.stream_response(*given, tracing, **context)
             async with contextlib.AsyncExitStack() as stack:
+                reply = stack.enter_context(self._sending(arguments, request))
+                stream = reply.model.stream_response(*given, tracing, **context)
                 if isinstance(stream, AsyncGenerator):
                     stack.push_async_callback(stream.aclose)
-                stack.enter_context(free_if_refused())
                 async for event in stream:
                     # The SDK goes on filling in the objects that it has already sent.
-                    events.append(copy.deepcopy(event))
+                    reply.events.append(event := copy.deepcopy(event))
                     if event.type == "response.output_text.delta" and event.delta:
                         emit(event.delta)
-            ending = next((it for it in reversed(events) if it.type in _ENDINGS), None)
-            if ending is None:
-                raise ModelBehaviorError("The model's reply was cut short.")
-            self._charge(getattr(getattr(ending, "response", None), "usage", None))
-            return events
+                    # A response repeats the tools of its request, with their tokens.
+                    if request.acts and hasattr(event, "response"):
+                        event.response.tools = []
+            reply.judge(None)
+            return reply.events
 
-        request = self._request(*given, context)
-        events = await self._recorder.call_async(request | {"stream": True}, work)
+        events = await self._calls.call_async(arguments | {"stream": True}, work, request)
         items = [it.item for it in events if hasattr(it, "item")]
         items += [item for it in events for item in getattr(getattr(it, "response", None), "output", None) or []]
-        _renumber(items, request["input"])
+        _renumber(items, arguments["input"])
         for event in events:
             yield event
 
-    def _request(
+    @contextlib.contextmanager
+    def _sending(self, arguments: Json, request: Request) -> Iterator[Reply]:
+        """If the request is part of an effect, nothing may send it a second time."""
+        if request.acts and not any(cls.__module__.startswith("agents.") for cls in _own_classes(self._model)):
+            refuse(
+                f"the request has {request.acts}, and a {type(self._model).__name__} may send it again by itself; "
+                "use one of the SDK's own models"
+            )
+        reply = Reply(self._model, arguments)
+        with contextlib.ExitStack() as stack:
+            if is_effect():
+                stack.enter_context(provider_managed_retries_disabled(True))
+                stack.enter_context(websocket_pre_event_retries_disabled(True))
+            try:
+                yield reply
+            except ModelBehaviorError as error:
+                reply.judge(error)
+                raise
+
+    def _request(self, settings: ModelSettings, tools: list[Tool], input: object, context: Json) -> Request:
+        extras = [it for it in (settings.extra_args, settings.extra_body) if isinstance(it, Mapping)]
+        body = {"conversation": context.get("conversation_id"), "input": input}
+        body["hosted"] = [getattr(it, "tool_config", None) for it in tools]
+        body |= {name: it for extra in extras for name, it in extra.items()}
+        limit = settings.max_tokens or body.get("max_completion_tokens") or body.get("max_output_tokens")
+        return Request(self._name, None, limit, sum(len(str(it)) for it in extras), _hosted.acts(body))
+
+    def _arguments(
         self,
         instructions: str | None,
         input: str | list[TResponseInputItem],
@@ -163,8 +187,6 @@ class DurableModel(Model):
         context: Json,
     ) -> Json:
         """What a call is identified by."""
-        if context.get("conversation_id"):
-            warn_once("a request that is repeated after a crash is added to its conversation at the provider twice")
         chosen = {it.name: getattr(settings, it.name) for it in dataclasses.fields(settings)}
         request = context | {
             "model": self._name,
@@ -174,18 +196,19 @@ class DurableModel(Model):
             "handoffs": {it.tool_name: [it.tool_description, it.input_json_schema] for it in handoffs},
             "output": None if output is None or output.is_plain_text() else output.json_schema(),
         }
-        return cast(Json, to_jsonable_python({name: it for name, it in request.items() if it} | {"input": input}))
+        plain = to_jsonable_python({name: it for name, it in request.items() if it} | {"input": input})
+        return cast(Json, _hosted.without_secrets(plain))
 
-    def _charge(self, usage: Any) -> None:
-        # Where a provider gives no usage the SDK makes up zeros, and the ceiling should stand.
-        if usage and (usage.input_tokens or usage.output_tokens):
-            cached = (getattr(usage.input_tokens_details, it, 0) or 0 for it in ("cached_tokens", "cache_write_tokens"))
-            charge(self._name, usage.input_tokens, usage.output_tokens, *cached)
+
+def _own_classes(model: Model) -> list[type]:
+    return [cls for cls in type(model).__mro__ if cls is not Model]
 
 
 def _described(tool: Tool) -> tuple[str, Any]:
     if isinstance(tool, FunctionTool):
         return tool.qualified_name, [tool.description, tool.params_json_schema]
+    if isinstance(tool, HostedMCPTool):
+        return f"{tool.name} {tool.tool_config['server_label']}", dict(tool.tool_config)
     return tool.name, None
 
 

@@ -15,6 +15,7 @@ from agents import (
     CodeInterpreterTool,
     FileSearchTool,
     FunctionTool,
+    HostedMCPTool,
     ImageGenerationTool,
     ModelBehaviorError,
     Tool,
@@ -32,8 +33,8 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools, warn_once
-from .._clients import Json, amended
+from .._adapting import DENIED, Declaration, ToolDeclarations, Tools
+from .._clients import Json
 from .._context import InCall, current, scope
 from .._effect import effect
 from .._errors import AlreadyDone, Denied, Invalid, OncewardError
@@ -45,8 +46,8 @@ from .._waits import ask_async
 _Work: TypeAlias = Callable[[], Awaitable[Any]]
 _Record: TypeAlias = Callable[[ToolContext[Any], Json, _Work], Awaitable[Any]]
 
-# The provider runs these inside a request, and nothing that they do is the worse for being repeated.
-_HOSTED = (WebSearchTool, FileSearchTool, CodeInterpreterTool, ImageGenerationTool, ToolSearchTool)
+# The provider runs these inside a request.
+_HOSTED = (HostedMCPTool, WebSearchTool, FileSearchTool, CodeInterpreterTool, ImageGenerationTool, ToolSearchTool)
 _MISFIT = "Invalid JSON input for tool"
 
 
@@ -58,11 +59,6 @@ def comes_from(tool: Tool, source: ToolOriginType) -> bool:
 def _is_retried(tool: FunctionTool) -> bool:
     server = getattr(tool, "_mcp_server_ref", None)
     return bool(server and getattr(server(), "max_retry_attempts", 0))
-
-
-def _state(context: object) -> str:
-    """A plain class's `repr` does not show its attributes."""
-    return repr((context, getattr(context, "__dict__", None)))
 
 
 @contextlib.contextmanager
@@ -83,10 +79,22 @@ def _sparing(name: str, declaration: Declaration) -> Declaration:
         said = str(error).partition(":")[0]
         return isinstance(error, ModelBehaviorError) and said == f"{_MISFIT} {name.rpartition('.')[2]}"
 
-    def fails(declared: Callable[[Exception], bool]) -> Json:
-        return {"fails": lambda error: misfit(error) or declared(error)}
+    def declare(function: Any) -> Any:
+        declared = declaration(function) if callable(declaration) else None
+        if definition := getattr(declared, "_definition", None):
+            fails = definition.fails
+            definition.fails = lambda error: misfit(error) or fails(error)
+        return declared
 
-    return amended(declaration, lambda definition: fails(definition.fails))
+    return declare
+
+
+def _check_hosted(server: HostedMCPTool) -> None:
+    if server.on_approval_request is None and server.tool_config.get("require_approval") != "never":
+        raise Invalid(
+            f"the hosted MCP server {server.tool_config['server_label']} would interrupt the run for approvals; give "
+            'it require_approval="never", or an on_approval_request that asks with onceward.aio.ask'
+        )
 
 
 class Toolbox:
@@ -100,8 +108,9 @@ class Toolbox:
         self.names = frozenset(self._by_name)
 
     def convert(self, tool: Tool) -> Tool:
+        if isinstance(tool, HostedMCPTool):
+            _check_hosted(tool)
         if isinstance(tool, _HOSTED):
-            warn_once(f"the hosted tool {tool.name} is repeated with its request, and its fees are not charged")
             return tool
         if not isinstance(tool, FunctionTool):
             raise Invalid(f"a {type(tool).__name__} cannot be made durable; give the agent a function tool instead")
@@ -121,8 +130,11 @@ class Toolbox:
         if name not in self._by_name:
             self._by_name[name] = Tools({name: _sparing(name, effect)})
 
+        in_thread = getattr(tool.on_invoke_tool, "__agents_sync_function_tool__", False)
+
         def record(context: ToolContext[Any], arguments: Json, work: _Work) -> Awaitable[Any]:
-            return self._by_name[name].call_async(name, context.tool_call_id, arguments, work, tool.params_json_schema)
+            call = name, context.tool_call_id, arguments, work, tool.params_json_schema
+            return self._by_name[name].call_async(*call, context=context.context, in_thread=in_thread)
 
         return intercepted(tool, record)
 
@@ -158,7 +170,6 @@ class _Invoker:
             words = await self._explain(context, error)
             if words is None:
                 raise
-            warn_once(f"the tool {self._tool.qualified_name} raised {type(error).__name__}, and the model was told so")
             return words
 
     def _parse(self, text: str) -> Json:
@@ -184,12 +195,10 @@ class _Invoker:
         return needs_approval(answer, self._tool.qualified_name)
 
     async def _work(self, context: ToolContext[Any], text: str) -> Any:
-        where, before = current.get(), _state(context.context)
+        where = current.get()
         result = await invoke_function_tool(function_tool=self._raising, context=context, arguments=text)
         if not isinstance(where, InCall):
             return result
-        if _state(context.context) != before:
-            warn_once(f"the context changed while the tool {where.name} ran, which will not happen on a replay")
         try:
             encode(where.drive.store, result, "the result")
         except Invalid:

@@ -1,14 +1,22 @@
 """The capability."""
 
 import contextlib
+import contextvars
 import copy
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Mapping
+from datetime import datetime
 from typing import Any
 
-from pydantic_ai import DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
+from pydantic_ai import AgentRunResult, DeferredToolRequests, DeferredToolResults, RunContext, ToolDefinition
 from pydantic_ai.agent import AbstractAgent, EventStreamHandler
-from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapToolExecuteHandler
-from pydantic_ai.durable_exec import JSON_CODEC, BaseDurabilityCapability, DurabilityEngineSpec, ExternalEventWaiter
+from pydantic_ai.capabilities import AbstractCapability, ValidatedToolArgs, WrapRunHandler, WrapToolExecuteHandler
+from pydantic_ai.durable_exec import (
+    JSON_CODEC,
+    BaseDurabilityCapability,
+    DurabilityEngineSpec,
+    ExternalEventWaiter,
+    conversation_id_from_run_id,
+)
 from pydantic_ai.messages import AgentStreamEvent, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta, ToolCallPart
 from pydantic_ai.models import Model
 from pydantic_ai.tools import AgentDepsT
@@ -21,8 +29,11 @@ from .._executing import emit
 from .._step import Builtin, step
 from ._backend import Backend
 from ._questions import Waiter, ask_about
+from ._stamps import real_time, recorded_times, start
 from ._tools import ToolCalls
 from ._toolsets import Declared, expecting_a_record, guard
+
+_begun: contextvars.ContextVar[tuple[str, datetime]] = contextvars.ContextVar("onceward.begun")
 
 
 class OncewardDurability(BaseDurabilityCapability[AgentDepsT]):
@@ -88,10 +99,26 @@ class OncewardDurability(BaseDurabilityCapability[AgentDepsT]):
         """Pydantic AI streams every request if this is true."""
         return self._streams or self._has_handler
 
-    async def before_run(self, ctx: RunContext[AgentDepsT]) -> None:
+    def get_default_run_id(self) -> str:
+        _begun.set(begun := self._begin())
+        return begun[0]
+
+    def _begin(self) -> tuple[str, datetime]:
         if current.get() is None:
             in_agent(f"the Pydantic AI agent {self.name!r}")
-        await super().before_run(ctx)
+        return start()
+
+    def get_default_conversation_id(self, run_id: str) -> str:
+        return conversation_id_from_run_id(run_id)
+
+    def get_run_clock(self) -> Callable[[], datetime]:
+        """A run's own `timeout=` is measured in real time, and not by the clock that stamps messages."""
+        return real_time
+
+    async def wrap_run(self, ctx: RunContext[AgentDepsT], *, handler: WrapRunHandler) -> AgentRunResult[Any]:
+        begun = _begun.get(None)
+        with recorded_times((begun if begun and begun[0] == ctx.run_id else self._begin())[1]):
+            return await super().wrap_run(ctx, handler=handler)
 
     def get_wrapper_toolset(self, toolset: AbstractToolset[AgentDepsT]) -> AbstractToolset[AgentDepsT]:
         guarded = guard(toolset, self._backend.toolset_ids)
@@ -106,9 +133,7 @@ class OncewardDurability(BaseDurabilityCapability[AgentDepsT]):
         args: ValidatedToolArgs,
         handler: WrapToolExecuteHandler,
     ) -> Any:
-        # Tools with a kind are Pydantic AI's own, such as the one that searches for tools.
-        is_exempt = tool_def.name in self._calls.inline or tool_def.tool_kind is not None
-        with contextlib.nullcontext() if is_exempt else expecting_a_record(tool_def.name):
+        with contextlib.nullcontext() if tool_def.name in self._calls.inline else expecting_a_record(ctx, tool_def):
             return await super().wrap_tool_execute(ctx, call=call, tool_def=tool_def, args=args, handler=handler)
 
     async def handle_deferred_tool_calls(

@@ -8,6 +8,8 @@ from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelRequest, ModelResponse
 from pydantic_core import to_jsonable_python
 
+from .._hosted import without_secrets
+
 # Made afresh on a replay, or never sent to a model. A result's place in the history says which call it answers.
 _VOLATILE = frozenset(["timestamp", "tool_call_id", "run_id", "conversation_id", "capability_id", "metadata"])
 # Where credentials go. Not even a digest of them is kept, so that they can be rotated under an unfinished run.
@@ -21,7 +23,8 @@ def as_json(value: object) -> Any:
 
 
 def settings(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    return {name: identity(it) for name, it in (given or {}).items() if name not in _SECRET | _TRANSPORT}
+    kept = {name: identity(it) for name, it in (given or {}).items() if name not in _SECRET | _TRANSPORT}
+    return dict(without_secrets(kept))
 
 
 def identity(value: object) -> Any:
