@@ -1,5 +1,6 @@
-// The Vercel AI SDK, with its own mock models: in real processes that are killed, and in this one.
+// The Vercel AI SDK, with its own mock models. `sdks/python/tests/contract` has it under real providers and kills.
 
+import { createMCPClient } from "@ai-sdk/mcp";
 import * as ai from "ai";
 import { MockLanguageModelV4 } from "ai/test";
 import * as ow from "onceward";
@@ -8,7 +9,7 @@ import { describe, expect } from "vitest";
 import { z } from "zod";
 import { replayed, test, waitsOf } from "./stage.ts";
 
-/** A turn is the model's text, or its calls of tools. This is copied into the programs, so it stands alone. */
+/** A turn is the model's text, or its calls of tools. */
 function script(turns, onRequest = (params) => void params, modelId = "gpt-4o") {
   const usage = { inputTokens: { total: 1000 }, outputTokens: { total: 100 } };
   const doGenerate = async (params) => {
@@ -72,46 +73,6 @@ const WAYS = {
   "agent.generate": (settings, options?) => durable(new ai.ToolLoopAgent(settings), options).generate({ prompt: "Go" }),
   "agent.stream": (settings, options?) => durable(new ai.ToolLoopAgent(settings), options).stream({ prompt: "Go" }),
 };
-
-describe.for(["generate", "stream"])("in real processes, with %s", (method) => {
-  const program = ({ onRequest = "", inTool = "", needsApproval = false, first = "" }) => `
-    import { ToolLoopAgent, tool } from "ai";
-    import { MockLanguageModelV4 } from "ai/test";
-    import { durable } from "onceward/ai";
-    import { z } from "zod";
-    const turns = [[["refund", { order: "1042" }]], "All done"];
-    const model = new MockLanguageModelV4((${script})(turns, ({ prompt }) => { ${onRequest}; did("model", prompt.length); }));
-    const execute = ({ order }) => { did("refund", order); ${inTool}; return "refunded"; };
-    const refund = tool({ inputSchema: z.object({ order: z.string() }), needsApproval: ${needsApproval}, execute });
-    const clerk = durable(new ToolLoopAgent({ model, tools: { refund } }));
-    ${first};
-    await drive(async () => (await clerk.${method}({ prompt: "Charged twice" })).text);`;
-
-  test.concurrent("a kill after an effect repeats neither it nor a request", async ({ stage }) => {
-    stage.program(program({ onRequest: "if (prompt.length > 1) dieOnce()" }));
-    expect([await stage.run(), await stage.run()]).toEqual(["killed", { result: "All done" }]);
-    expect([stage.seen("model"), stage.seen("refund")]).toEqual([["1", "3"], ["1042"]]);
-  });
-
-  test.concurrent("a kill inside an effect leaves a doubt", async ({ stage }) => {
-    stage.program(program({ inTool: "dieOnce()" }));
-    expect([await stage.run(), await stage.run()]).toEqual(["killed", { waits: ["doubt"] }]);
-    const [doubt] = await stage.handle().waits();
-    await stage.handle().settle(doubt.id, ow.happened("refunded"));
-    expect(await stage.run()).toEqual({ result: "All done" });
-    expect([stage.seen("model"), stage.seen("refund")]).toEqual([["1", "3"], ["1042"]]);
-  });
-
-  test("eight processes that resume one approval fire it once", async ({ stage }) => {
-    stage.program(program({ needsApproval: true, first: "if (ARGS[0]) await barrier(8)" }));
-    expect([await stage.run(), stage.seen("refund")]).toEqual([{ waits: ["question"] }, []]);
-    const [question] = await stage.handle().waits();
-    await stage.handle().answer(question.id, true);
-    const race = () => stage.start(["race"], { LEASE: "30000" }).outcome();
-    expect(await Promise.all(Array.from({ length: 8 }, race))).toEqual(Array(8).fill({ result: "All done" }));
-    expect([stage.seen("model"), stage.seen("refund")]).toEqual([["1", "3"], ["1042"]]);
-  });
-});
 
 describe.for(Object.keys(WAYS))("with %s", (way) => {
   const text = async (settings, options?) =>
@@ -270,18 +231,18 @@ test.for(["needsApproval", "toolApproval"])("%s cannot go round a refusal by cha
   expect([await rt.run("r", paying), paid]).toEqual(["Done", false]);
 });
 
+test("a needsApproval that returns nothing asks a person", async ({ rt }) => {
+  let paid = 0;
+  const tools = { pay: tool(() => ++paid, { needsApproval: () => {} }) };
+  const waits = await waitsOf(rt.run("r", generating({ model: mock([[["pay", {}]]]), tools })));
+  expect([waits, paid]).toMatchObject([[{ kind: "question", name: "pay" }], 0]);
+});
+
 test("what a policy denies is not made, and nobody is asked", async ({ rt }) => {
   const model = mock([[["pay", {}]], "Done"]);
   const tools = { pay: tool(() => "paid", { needsApproval: true }) };
   await rt.run("r", generating({ model, tools, toolApproval: { pay: "denied" } }));
   expect(told(model)).toMatchObject([{ type: "execution-denied" }]);
-});
-
-test("a business key holds across runs", async ({ rt }) => {
-  const paid = [];
-  const settings = { model: mock([[["pay", { order: "7" }]], "Done"]), tools: { pay: tool((it) => paid.push(it)) } };
-  const paying = generating(settings, { tools: { pay: { effect: { once: ({ order }) => order } } } });
-  expect([await rt.run("a", paying), await rt.run("b", paying), paid]).toEqual(["Done", "Done", [{ order: "7" }]]);
 });
 
 test("a tool may yield, or return an instance of a class", async ({ rt }) => {
@@ -328,15 +289,88 @@ test("a changed prompt does not get the old reply", async ({ rt }) => {
   expect(await waitsOf(rt.run("r", asking("Two")))).toMatchObject([{ kind: "diverged" }]);
 });
 
-test("a model with no price, and a tool that the provider runs, are warned of", async ({ stage }) => {
-  const warnings = [];
-  const rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { log: (it) => warnings.push(it) });
-  const search = tool(undefined, { type: "provider", id: "p.search", args: {}, isProviderExecuted: true });
-  await rt.run("r", generating({ model: mock(["Hi"], undefined, "homemade"), tools: { search } }));
-  expect((await rt.get("r").snapshot()).spent.tokens).toBe(1100);
-  expect(warnings).toEqual([expect.stringContaining("search"), expect.stringContaining("no known price")]);
-  await rt.close();
+test("a search that the provider runs is charged its fee", async ({ rt }) => {
+  const search = tool(undefined, { type: "provider", id: "openai.web_search", args: {}, isProviderExecuted: true });
+  const reply = await script(["Hi"]).doGenerate({ prompt: [] });
+  const call = { type: "tool-call", toolCallId: "1", toolName: "search", input: "{}", providerExecuted: true };
+  reply.content.unshift(call, { ...call, type: "tool-result", result: [] });
+  const model = new MockLanguageModelV4({ provider: "openai.responses", modelId: "gpt-4o", doGenerate: reply });
+  await rt.run("r", generating({ model, tools: { search } }));
+  expect(Number((await rt.get("r").snapshot()).spent.usd)).toBeGreaterThanOrEqual(0.0035 + 0.01);
 });
+
+test("Anthropic's compaction and its writes to the cache for an hour are charged", async ({ rt }) => {
+  const raw = {
+    ...{ input_tokens: 100, output_tokens: 10, cache_creation_input_tokens: 3000 },
+    cache_creation: { ephemeral_1h_input_tokens: 2000 },
+    iterations: [{ type: "compaction", input_tokens: 5000, output_tokens: 200 }],
+  };
+  const usage = { inputTokens: { total: 8100, cacheWrite: 3000 }, outputTokens: { total: 210 }, raw };
+  const doGenerate = { ...(await script(["Hi"]).doGenerate({ prompt: [] })), usage };
+  await rt.run("r", generating({ model: new MockLanguageModelV4({ modelId: "claude-sonnet-4-6", doGenerate }) }));
+  const millionths = 5100 * 3 + 210 * 15 + 1000 * 3.75 + 2000 * 6;
+  expect((await rt.get("r").snapshot()).spent).toMatchObject({ tokens: 8310, usd: String(millionths / 1e6) });
+});
+
+test.for(["generateText", "streamText"])("%s makes up the same ids and times on a replay", async (way, { rt }) => {
+  const settings = { model: mock([[["confirm", {}]]]), tools: { confirm: tool(undefined, { needsApproval: true }) } };
+  const states = [];
+  const turn = async (state) => {
+    if (state) return ow.done();
+    const result = await WAYS[way](settings);
+    const { id, timestamp } = await result.response;
+    return states[states.push({ id, timestamp, messages: await result.responseMessages }) - 1];
+  };
+  const looping = ow.agent("agent", () => ow.loop(turn, null));
+  await rt.run("r", looping);
+  await rt.replay("r", looping);
+  expect([states.length, states[1]]).toEqual([2, states[0]]);
+  expect(JSON.stringify(states[0])).toContain("approvalId");
+});
+
+test("a context that tools change must be in a loop's state, as a resume skips the turns that have ended", async ({
+  rt,
+}) => {
+  const note = tool((_, { context }) => context.notes.push("noted"));
+  const looping = (outside?) => {
+    const turn = async (state) => {
+      const toolsContext = { note: outside ?? state };
+      await WAYS.generateText({ model: mock([[["note", {}]]]), tools: { note }, toolsContext });
+      return toolsContext.note.notes.length < 2 ? state : ow.done(state.notes);
+    };
+    return ow.agent("agent", () => ow.loop(turn, { notes: [] }));
+  };
+  expect(await rt.run("inside", looping())).toEqual(["noted", "noted"]);
+  await expect(rt.run("outside", looping({ notes: [] }))).rejects.toThrow("keep that data in the loop's state");
+});
+
+test.for([0, 2])(
+  "an MCP client's own retries never send an effect again (maxRetries: %i)",
+  async (maxRetries, { rt }) => {
+    let payments = 0;
+    const results = {
+      initialize: {
+        protocolVersion: "2025-11-25",
+        capabilities: { tools: {} },
+        serverInfo: { name: "b", version: "1" },
+      },
+      "tools/list": { tools: [{ name: "pay", inputSchema: { type: "object" } }] },
+    };
+    const transport = {
+      start: async () => {},
+      close: async () => {},
+      async send({ id, method }) {
+        if (method === "tools/call")
+          throw Object.assign(new Error("bad gateway"), { statusCode: 502, paid: ++payments });
+        const reply = results[method] ? { result: results[method] } : { error: { code: -32601, message: "unknown" } };
+        if (id !== undefined) transport.onmessage({ jsonrpc: "2.0", id, ...reply });
+      },
+    };
+    const tools = await (await createMCPClient({ transport, maxRetries })).tools();
+    const waits = await waitsOf(rt.run("r", generating({ model: mock([[["pay", {}]]]), tools })));
+    expect([waits[0].kind, payments]).toEqual(["doubt", 1]);
+  },
+);
 
 test("what cannot be made durable is refused", async ({ rt }) => {
   const model = mock(["Hi"]);
@@ -344,8 +378,9 @@ test("what cannot be made durable is refused", async ({ rt }) => {
   const steering = ai.experimental_createSteering();
   const cases = [
     [{}, { tools: { misspelt: "step" } }, /no such tool/],
-    [{ tools: { mcp } }, {}, /not safe to repeat/],
-    [{ providerOptions: { anthropic: { mcpServers: [{}] } } }, {}, /not safe to repeat/],
+    [{ tools: { mcp } }, {}, /hosted MCP server/],
+    [{ providerOptions: { anthropic: { mcpServers: [{}] } } }, {}, /hosted MCP server/],
+    [{ providerOptions: { openai: { conversation: "conv_1" } } }, {}, /conversation that the provider keeps/],
     [{ experimental_toolCallers: {} }, {}, /toolCallers/],
     [{ experimental_steering: steering, onStart: () => void steering.steer("Stop") }, {}, /steering/],
   ] as const;

@@ -3,7 +3,7 @@
 import { cpSync, globSync, readFileSync } from "node:fs";
 import { join } from "node:path";
 import { expect } from "vitest";
-import { COMMAND, PACKAGE, test } from "./stage.ts";
+import { COMMAND, PACKAGE, type Stage, test } from "./stage.ts";
 
 test.concurrent("the crash test passes the example", { timeout: 180_000 }, async ({ stage }) => {
   cpSync(join(PACKAGE, "examples/refunds.ts"), join(stage.folder, "refunds.mts"));
@@ -87,10 +87,59 @@ test.concurrent("a user's types are inferred under tsc --strict", async ({ stage
     const won = await ow.first(() => think("a"), () => mail("b"));
     if (won.position === 0) is<number>()(won.value);`,
   );
-  const tsc = [join(PACKAGE, "node_modules/typescript/bin/tsc"), "--strict", "--declaration", "--noEmit"];
-  const target = ["--module", "nodenext", "--types", "node", "--typeRoots", join(PACKAGE, "node_modules/@types")];
-  expect(await stage.spawn(process.execPath, [...tsc, ...target, "user.mts"]).ended()).toBe("");
+  expect(await typeErrors(stage)).toBe("");
 });
+
+test.concurrent("the rules for a tool are typed from its schema", async ({ stage }) => {
+  stage.write(
+    "user.mts",
+    `import { ToolNode } from "@langchain/langgraph/prebuilt";
+    import * as ai from "ai";
+    import * as langchain from "langchain";
+    import { durable } from "onceward/ai";
+    import * as graphs from "onceward/langgraph";
+    import { z } from "zod";
+    const [schema, contextSchema] = [z.object({ cents: z.number() }), z.object({ limit: z.number() })];
+
+    const tools = { pay: ai.tool({ inputSchema: schema, contextSchema, execute: () => ({ id: "1" }) }) };
+    const agent = new ai.ToolLoopAgent({ model: "m", tools, toolsContext: { pay: { limit: 1 } } });
+    durable(agent, { tools: { pay: { effect: { approval: (it, { limit }) => it.cents > limit } } } }) satisfies typeof agent;
+    durable<typeof tools>(ai.streamText, { tools: { pay: { effect: { undo: ({ id }, { cents }) => id + cents } } } });
+    // @ts-expect-error A misspelt field.
+    durable(agent, { tools: { pay: { effect: { approval: (it) => it.amount > 100 } } } });
+    // @ts-expect-error A misspelt tool.
+    durable(agent, { tools: { pya: "step" } });
+    // @ts-expect-error A misspelt field of the context.
+    durable<typeof tools>(ai.generateText, { tools: { pay: { effect: { once: (_, it) => it.order } } } });
+    // @ts-expect-error With no tools named, nothing is known of the input.
+    durable(ai.generateText, { tools: { pay: { effect: { approval: (it) => it.amount > 100 } } } });
+
+    const list = [
+      langchain.tool(() => "paid", { name: "pay", schema }),
+      langchain.tool(() => "found", { name: "find", schema: z.object({ text: z.string() }) }),
+    ];
+    const middleware = graphs.oncewardMiddleware<typeof list, { limit: number }>({
+      tools: { pay: { effect: { approval: (it, { limit }) => it.cents > limit } }, find: "step" },
+    });
+    const made = langchain.createAgent({ model: "m", tools: list, middleware: [middleware] });
+    graphs.durable(made) satisfies typeof made;
+    graphs.durable(await langchain.initChatModel("m"), { model: "effect" }).bindTools(list);
+    // @ts-expect-error Another tool's field.
+    graphs.oncewardMiddleware<typeof list>({ tools: { pay: { effect: { once: (it) => it.text } } } });
+    // @ts-expect-error With no tools named, nothing is known of the input.
+    graphs.oncewardMiddleware({ tools: { pay: { effect: { approval: (it) => it.amount > 100 } } } });
+    graphs.durable<typeof list>(new ToolNode(list), { tools: { find: { effect: { once: (it) => it.text } } } });
+    // @ts-expect-error A misspelt field.
+    graphs.durable<typeof list>(new ToolNode(list), { tools: { find: { effect: { once: (it) => it.txet } } } });`,
+  );
+  expect(await typeErrors(stage, "--skipLibCheck")).toBe("");
+});
+
+function typeErrors(stage: Stage, ...options: string[]) {
+  const tsc = [join(PACKAGE, "node_modules/typescript/bin/tsc"), "--strict", "--declaration", "--noEmit", ...options];
+  const target = ["--module", "nodenext", "--types", "node", "--typeRoots", join(PACKAGE, "node_modules/@types")];
+  return stage.spawn(process.execPath, [...tsc, ...target, "user.mts"]).ended();
+}
 
 const pages = globSync(join(PACKAGE, "../../docs/*.md")).map((it) => readFileSync(it, "utf8"));
 const examples = pages.flatMap((page) => [...page.matchAll(/```ts\n(.*?)```\n\n```text\n(.*?)```/gs)]);

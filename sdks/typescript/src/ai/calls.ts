@@ -27,3 +27,20 @@ export function eitherSignal(signal: AbortSignal | undefined): AbortSignal | und
   if (!(where instanceof InCall)) return signal;
   return signal ? AbortSignal.any([signal, where.controller.signal]) : where.controller.signal;
 }
+
+/**
+ * A signal for a tool of `@ai-sdk/mcp`, by which its client's own `maxRetries` cannot send an effect again.
+ *
+ * A tool does not show its client, so that setting can be neither read nor changed. But the client asks the signal
+ * whether to go on just before each attempt, and the first attempt asks without awaiting anything in between.
+ */
+export function sendingOnce(name: string, given: AbortSignal): AbortSignal {
+  const signal = AbortSignal.any([given]);
+  let isSent = false;
+  signal.throwIfAborted = (): void => {
+    given.throwIfAborted();
+    if (isSent) throw new Error(`the MCP client got no answer to ${name}, and was stopped from sending it again`);
+    queueMicrotask(() => (isSent = true));
+  };
+  return signal;
+}

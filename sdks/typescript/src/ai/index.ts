@@ -5,22 +5,29 @@
  * `prepareStep` puts middleware on whichever model is chosen, tools are wrapped, and `toolApproval` is taken over.
  */
 
-import { generateText, isStepCount, streamText, ToolLoopAgent, type ToolSet } from "ai";
-import { type Recorder, type ToolDeclarations, Tools } from "../adapting.js";
+import { generateText, isStepCount, streamText, type Tool, ToolLoopAgent, type ToolSet } from "ai";
 import { inAgent } from "../context.js";
 import { Invalid } from "../errors.js";
 import { only, refuse } from "../options.js";
-import { type ModelOptions, modelRecorder, recordedModel } from "./model.js";
+import { type Known, type ToolDeclaration, Tools } from "../tools.js";
+import { type ModelOptions, Requests } from "./model.js";
 import { Toolbox } from "./tools.js";
 
-export type { ToolDeclaration, ToolDeclarations } from "../adapting.js";
+export type { ToolDeclaration } from "../tools.js";
 export type { ModelOptions } from "./model.js";
 export type { ModelRequest } from "./request.js";
 
-export interface DurableOptions {
+/** By the tools' names. One that is left out is an effect. */
+export type ToolDeclarations<TOOLS extends ToolSet = ToolSet> = {
+  readonly [NAME in keyof TOOLS]?: TOOLS[NAME] extends Tool<infer INPUT, infer OUTPUT, infer CONTEXT>
+    ? ToolDeclaration<Known<INPUT>, Known<CONTEXT>, Known<OUTPUT>>
+    : ToolDeclaration;
+};
+
+export interface DurableOptions<TOOLS extends ToolSet = ToolSet> {
   /** How each tool is recorded. One that is left out is an effect. */
-  readonly tools?: ToolDeclarations;
-  /** The options of the steps that ask the model. */
+  readonly tools?: ToolDeclarations<TOOLS>;
+  /** How requests to the model are recorded. They are steps by default. */
   readonly model?: ModelOptions;
 }
 
@@ -30,14 +37,26 @@ type Runner = typeof generateText | typeof streamText | Pick<ToolLoopAgent, "ver
 /**
  * Gives a `generateText`, a `streamText` or a `ToolLoopAgent` that is called inside an agent, and throws anywhere else.
  *
- * Requests to the model are steps, tools are effects unless declared otherwise, and approvals are questions.
+ * Requests to the model are steps, tools are effects unless declared otherwise, and approvals are questions. The two
+ * functions get their tools later, so name those tools' type: `durable<typeof tools>(generateText, options)`.
  */
-export function durable<T extends Runner>(runner: T, options?: DurableOptions): T;
+export function durable<TOOLS extends ToolSet = ToolSet>(
+  runner: typeof generateText,
+  options?: DurableOptions<NoInfer<TOOLS>>,
+): typeof generateText;
+export function durable<TOOLS extends ToolSet = ToolSet>(
+  runner: typeof streamText,
+  options?: DurableOptions<NoInfer<TOOLS>>,
+): typeof streamText;
+export function durable<T extends Runner>(
+  runner: T,
+  options?: DurableOptions<T extends { readonly tools: infer TOOLS extends ToolSet } ? TOOLS : ToolSet>,
+): T;
 export function durable(runner: Runner, options: DurableOptions = {}): unknown {
   const { tools: declared, model = {} } = only("durable", options, ["tools", "model"]);
   const tools = new Tools(declared);
   // So that a wrong option is refused now.
-  modelRecorder(model);
+  new Requests(model);
   if (runner === generateText || runner === streamText) {
     const generate = runner as (settings: Settings) => unknown;
     const call = (settings: Settings): unknown => generate(converted(settings, tools, model));
@@ -58,23 +77,25 @@ function converted(settings: Settings, tools: Tools, options: ModelOptions): Set
     throw new Invalid("experimental_toolCallers cannot be made durable; let the model call its tools itself");
   }
   const toolbox = new Toolbox(here, tools, settings.tools ?? {});
-  const record = modelRecorder(options, settings.maxRetries);
+  const { maxRetries = 2, streamRetries = 0 } = settings as { maxRetries?: number; streamRetries?: number };
+  const requests = new Requests(options, Math.max(maxRetries, streamRetries));
   return {
     ...settings,
-    // The step retries, so that a replay does not sit through the pauses again.
-    maxRetries: 0,
+    // The step retries, so that a replay does not sit through the pauses again, and an effect is not sent twice.
+    ...{ maxRetries: 0, streamRetries: undefined },
+    _internal: { generateId: requests.generateId, ...settings._internal },
     tools: settings.tools && toolbox.recorded,
     toolApproval: (call) => toolbox.approve(settings.toolApproval, call),
     stopWhen: [() => (toolbox.rethrow(), false), ...[settings.stopWhen ?? isStepCount(1)].flat()],
     prepareStep: async (turn) => {
       // Not checked here and now, where streamText would only log the error.
-      const checked: Recorder = (request, work) => {
+      const check = (): void => {
         toolbox.rethrow();
-        if (!turn.experimental_steeringMessages) return record(request, work);
+        if (!turn.experimental_steeringMessages) return;
         throw new Invalid("a steering message would be lost on a replay; send it as a signal");
       };
       const prepared = await settings.prepareStep?.(turn);
-      return { ...prepared, model: recordedModel(here, checked, prepared?.model ?? turn.model) };
+      return { ...prepared, model: requests.model(here, prepared?.model ?? turn.model, check) };
     },
   };
 }

@@ -1,64 +1,81 @@
 /**
- * The middleware that makes each request to a model a step.
+ * The middleware that makes each request to a model a step, or an effect.
  *
  * A stream is read to its end inside the step, and the SDK gets the recorded parts, on the first execution as on a
  * replay. So no tool begins on a reply that a crash could still replace.
  */
 
+import { createHash, randomUUID } from "node:crypto";
 import { APICallError, gateway, type LanguageModel, wrapLanguageModel } from "ai";
-import { charge, type Recorder, recorder } from "../adapting.js";
 import { context, type InAgent } from "../context.js";
-import { Retry } from "../errors.js";
-import { emit, spend } from "../executing.js";
-import type { StepOptions } from "../step.js";
+import { IncompleteReply, Retry } from "../errors.js";
+import { emit } from "../executing.js";
+import { isEffect, ModelCalls, type ModelDeclaration } from "../model-calls.js";
 import { eitherSignal, recordable } from "./calls.js";
-import { ceiling, listing, type Model, type ModelRequest, type Params, requestOf } from "./request.js";
+import { described, type Model, type ModelRequest, type Params, type Reply, report, stored } from "./request.js";
 
-export type ModelOptions = StepOptions<[request: ModelRequest]>;
+/** The options of a step, or else `"effect"` or `{ effect: options }`. */
+export type ModelOptions = ModelDeclaration<ModelRequest>;
 
-type Reply = Awaited<ReturnType<Model["doGenerate"]>>;
 type Part = Awaited<ReturnType<Model["doStream"]>>["stream"] extends ReadableStream<infer T> ? T : never;
 type Trouble = Partial<APICallError>;
 
-/** By default it retries what the SDK would, as often and as soon, and its own timeout too. */
-export function modelRecorder(options: ModelOptions, retries = 2): Recorder {
-  const fails = (error: unknown): boolean => !(error instanceof DOMException && error.name === "TimeoutError");
-  return recorder("model", { step: { retries, backoff: 2000, fails, cost: ceiling, ...options } });
-}
+/** The requests of one call of the SDK. */
+export class Requests {
+  readonly #calls: ModelCalls<ModelRequest>;
+  #ids = { seed: "", count: 0 };
 
-export function recordedModel(here: InAgent, record: Recorder, given: LanguageModel): Model {
-  async function ask<T>(model: Model, params: Params, send: (params: Params, request: ModelRequest) => Promise<T>) {
-    const request = requestOf(model, params);
-    const work = () => send({ ...params, abortSignal: eitherSignal(params.abortSignal) }, request);
-    // A stream's callbacks run in the context of whoever reads it.
-    return context
-      .run(here, record, request, work)
-      .catch((error: unknown) => Promise.reject(rebuilt(error))) as Promise<T>;
+  /** By default a step retries what the SDK would, as often and as soon, and a timeout or a broken reply too. */
+  constructor(options: ModelOptions, retries = 2) {
+    const fails = (error: unknown): boolean =>
+      !(error instanceof IncompleteReply || (error instanceof DOMException && error.name === "TimeoutError"));
+    const areSteps = typeof options === "object" && options !== null && !("effect" in options);
+    this.#calls = new ModelCalls("model", areSteps ? { retries, backoff: 2000, fails, ...options } : options);
   }
-  return wrapLanguageModel({
-    model: typeof given === "string" ? (globalThis.AI_SDK_DEFAULT_PROVIDER ?? gateway).languageModel(given) : given,
-    middleware: {
-      wrapGenerate: ({ model, params }) =>
-        ask(model, params, async (sent, request) => recordable(here, await generate(model, sent, request))),
-      wrapStream: ({ model, params }) =>
-        ask(model, params, async (sent, request) => recordable(here, await stream(model, sent, request))).then(
-          (parts) => ({ stream: ReadableStream.from(parts) }),
-          // The SDK would only log a rejection, and the run would complete with the text so far.
-          (error: unknown) => ({ stream: new ReadableStream({ pull: (it) => it.error(error) }) }),
-        ),
-    },
-  });
+
+  /** In the place of the SDK's random ids, which get into its messages. These follow from the latest reply's. */
+  readonly generateId = (): string =>
+    createHash("sha256").update(`${this.#ids.seed} ${this.#ids.count++}`).digest("hex").slice(0, 24);
+
+  /** `check` is called before each request. */
+  model(here: InAgent, given: LanguageModel, check: () => void): Model {
+    const ask = async <T>(model: Model, params: Params, send: (model: Model, params: Params) => Promise<T>) => {
+      check();
+      const work = async () =>
+        recordable(here, await send(model, { ...params, abortSignal: eitherSignal(params.abortSignal) }));
+      const call = () => this.#calls.call(stored(model, params), work, described(model, params));
+      // A stream's callbacks run in the context of whoever reads it.
+      return context.run(here, call).catch((error: unknown) => Promise.reject(rebuilt(error))) as Promise<T>;
+    };
+    const seed = (id = ""): void => void (this.#ids = { seed: id, count: 0 });
+    return wrapLanguageModel({
+      model: typeof given === "string" ? (globalThis.AI_SDK_DEFAULT_PROVIDER ?? gateway).languageModel(given) : given,
+      middleware: {
+        wrapGenerate: ({ model, params }) => ask(model, params, generate).then((it) => (seed(it.response?.id), it)),
+        wrapStream: ({ model, params }) =>
+          ask(model, params, stream).then(
+            (parts) => (seed(responseIn(parts).id), { stream: ReadableStream.from(parts) }),
+            // The SDK would only log a rejection, and the run would complete with the text so far.
+            (error: unknown) => ({ stream: new ReadableStream({ pull: (it) => it.error(error) }) }),
+          ),
+      },
+    });
+  }
 }
 
-async function generate(model: Model, params: Params, request: ModelRequest): Promise<Reply> {
+/** If the provider gives no id or time, the SDK would make up others on each replay. */
+function stamped({ id = randomUUID(), timestamp = new Date(), modelId }: Reply["response"] = {}) {
+  return { id, timestamp, modelId };
+}
+
+async function generate(model: Model, params: Params): Promise<Reply> {
   const reply = await model.doGenerate(params).then(undefined, refused);
   for (const part of reply.content) if (part.type === "text" && part.text) await emit(part.text);
-  pay(request, reply.usage);
-  const { id, timestamp, modelId } = reply.response ?? {};
-  return { ...reply, request: undefined, response: { id, timestamp, modelId } };
+  report(model, params, reply, false);
+  return { ...reply, request: undefined, response: stamped(reply.response) };
 }
 
-async function stream(model: Model, params: Params, request: ModelRequest): Promise<Part[]> {
+async function stream(model: Model, params: Params): Promise<Part[]> {
   const response = await model.doStream(params).then(undefined, refused);
   const parts: Part[] = [];
   try {
@@ -70,30 +87,24 @@ async function stream(model: Model, params: Params, request: ModelRequest): Prom
   } catch (error) {
     throw params.abortSignal?.aborted ? stripped(error) : stripped(error, true);
   }
-  const end = parts.findLast((it) => it.type === "finish");
-  // When a connection closes early, providers make up an end, which has no reason and no usage.
-  const isMadeUp = end?.finishReason.unified === "other" && !end.finishReason.raw && !end.usage.outputTokens.total;
-  if (!end || isMadeUp) throw stripped("the model's reply was cut short", true);
-  pay(request, end.usage);
-  return parts;
+  const content = parts.flatMap((it): Reply["content"] =>
+    it.type === "text-delta" ? [{ type: "text", text: it.delta }] : it.type === "tool-call" ? [it] : [],
+  );
+  const [end, about] = [parts.findLast((it) => it.type === "finish"), responseIn(parts)];
+  report(model, params, { ...end, content, response: about }, true);
+  const position = parts[0]?.type === "stream-start" ? 1 : 0;
+  return about.id && about.timestamp
+    ? parts
+    : parts.toSpliced(position, 0, { type: "response-metadata", ...stamped(about) });
 }
 
-/** If the provider does not say what was used, the ceiling stands. */
-function pay(request: ModelRequest, { inputTokens: input, outputTokens: output }: Reply["usage"]): void {
-  if (input.total === undefined && output.total === undefined) return;
-  const listed = listing(request);
-  charge(listed?.model ?? request.model, {
-    provider: listed?.provider,
-    inputTokens: input.total,
-    outputTokens: output.total,
-    cacheReadTokens: input.cacheRead,
-    cacheWriteTokens: input.cacheWrite,
-  });
+function responseIn(parts: Part[]): NonNullable<Reply["response"]> {
+  const given = parts.filter((it) => it.type === "response-metadata").reverse();
+  const last = <K extends "id" | "timestamp" | "modelId">(key: K) => given.find((it) => it[key] != null)?.[key];
+  return { id: last("id"), timestamp: last("timestamp"), modelId: last("modelId") };
 }
 
-/** A request that the provider turns down is not billed, so its ceiling is given back. */
 function refused(error: unknown): never {
-  if (((error as Trouble | undefined)?.statusCode ?? 0) >= 400) spend({ usd: 0, tokens: 0 });
   throw stripped(error);
 }
 
@@ -102,7 +113,8 @@ function stripped(error: unknown, isPassing?: boolean): Error {
   const trouble = (typeof error === "object" && error ? error : { message: String(error) }) as Trouble;
   const { name = "Error", message = "the model's provider reported an error", statusCode, responseBody } = trouble;
   const { isRetryable = isPassing } = trouble;
-  const bare = isRetryable ? new Retry(message, { after: pause(trouble) }) : new Error(message);
+  // `Retry` says that nothing happened. A provider that acts may have done so before any error.
+  const bare = isRetryable && !isEffect() ? new Retry(message, { after: pause(trouble) }) : new Error(message);
   return Object.assign(bare, { name, statusCode, responseBody, isRetryable });
 }
 

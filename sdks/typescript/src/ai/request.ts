@@ -1,11 +1,13 @@
-/** What is stored of a request to a model, and what it may cost. */
+/** What is stored of a request to a model, and what the core is told of it and of its reply. */
 
 import type { wrapLanguageModel } from "ai";
-import { type Budget, price } from "../costs.js";
-import { Invalid } from "../errors.js";
+import { acts, withoutSecrets } from "../hosted.js";
+import { answered, type Request } from "../model-calls.js";
+import { usageOf } from "../usage.js";
 
 export type Model = ReturnType<typeof wrapLanguageModel>;
 export type Params = Parameters<Model["doGenerate"]>[0];
+export type Reply = Awaited<ReturnType<Model["doGenerate"]>>;
 
 /** The argument of a model's step. */
 export interface ModelRequest extends Omit<Params, "abortSignal" | "headers"> {
@@ -13,23 +15,23 @@ export interface ModelRequest extends Omit<Params, "abortSignal" | "headers"> {
   readonly model: string;
 }
 
-// What is reserved for the output of a request that sets no limit on it, and for an image.
-const OUTPUT_TOKENS = 4096;
-const IMAGE_TOKENS = 8192;
-
 /** The names under which providers' options hold credentials. */
 const SECRET = /^(byok|.*headers|.*api[-_]?key|authorization.*)$/i;
 
-export function requestOf({ provider, modelId }: Model, params: Params): ModelRequest {
-  const options = Object.values(params.providerOptions ?? {});
-  const connects = params.tools?.some((it) => it.type === "provider" && /\.mcp/.test(it.id));
-  if (connects || options.some((it) => it?.mcpServers || it?.background)) {
-    throw new Invalid(
-      "a request with the provider's own MCP connectors, or in the background, is not safe to repeat; make it in an effect, without durable",
-    );
-  }
+export function described({ provider, modelId }: Model, params: Params): Request {
+  const hosted = params.tools?.filter((it) => it.type === "provider");
+  return {
+    model: modelId,
+    provider: provider.split(".")[0],
+    maxOutputTokens: params.maxOutputTokens,
+    acts: acts(Object.assign({}, ...Object.values(params.providerOptions ?? {})) as Record<string, unknown>, hosted),
+  };
+}
+
+export function stored({ provider, modelId }: Model, params: Params): ModelRequest {
   const request = { provider, model: modelId, ...params, abortSignal: undefined, headers: undefined };
-  return pruned(request, false) as ModelRequest;
+  const tools = params.tools?.map((it) => (it.type === "provider" ? withoutSecrets(it) : it));
+  return pruned({ ...request, tools, providerOptions: withoutSecrets(params.providerOptions) }, false) as ModelRequest;
 }
 
 /** Without credentials, and without what is undefined, so that a setting that the SDK gains changes nothing. */
@@ -44,30 +46,56 @@ function pruned(value: unknown, isOptions: boolean): unknown {
   );
 }
 
-/** The names under which the model has a price. The gateway's are as in "openai/gpt-4o". */
-export function listing({ provider, model }: ModelRequest): { model: string; provider?: string } | undefined {
-  const names = [{ model, provider: provider.split(".")[0] }, { model }, { model: model.replace(/^[^/]*\//, "") }];
-  return names.find((it) => {
-    try {
-      return price(it.model, { provider: it.provider });
-    } catch {
-      return false;
-    }
+/** A reply, or as much as has come of one that was streamed. */
+export type Said = Pick<Reply, "content"> & Partial<Pick<Reply, "finishReason" | "usage" | "response">>;
+
+/** Has a reply charged and recorded. Throws `IncompleteReply` if it must not be used. */
+export function report(model: Model, params: Params, reply: Said, streamed: boolean): void {
+  const { content, finishReason, usage, response } = reply;
+  const toolIds = new Map(params.tools?.map((it) => [it.name, it.type === "provider" ? it.id : it.name]));
+  const hosted = content.flatMap((it) => (it.type === "tool-call" && it.providerExecuted ? it.toolName : []));
+  const counted = {
+    input: usage?.inputTokens.total,
+    output: usage?.outputTokens.total,
+    cache_read: usage?.inputTokens.cacheRead,
+    cache_write: usage?.inputTokens.cacheWrite,
+  };
+  const neutral = {
+    ...said(content),
+    model: response?.modelId,
+    // When a provider gives no reason, or its connection closes early, the SDK makes up "other".
+    finish: finishReason?.raw ?? (finishReason?.unified === "other" ? undefined : finishReason?.unified),
+    streamed,
+    ...usageOf(
+      counted,
+      usage?.raw,
+      hosted.map((it) => toolIds.get(it) ?? it),
+    ),
+  };
+  const request = { model: model.modelId, messages: params.prompt.flatMap(messagesIn) };
+  answered("neutral", request, neutral, { provider: model.provider.split(".")[0] });
+}
+
+type Message = Params["prompt"][number];
+type Part = Reply["content"][number] | Exclude<Message["content"], string>[number];
+
+function messagesIn({ role, content }: Message): object[] {
+  if (typeof content === "string") return [{ role, text: content }];
+  if (role !== "tool") return [{ role, ...said(content) }];
+  return content.flatMap((it) => {
+    if (it.type !== "tool-result") return [];
+    const value = "value" in it.output ? it.output.value : it.output;
+    return { role, tool_call_id: it.toolCallId, text: typeof value === "string" ? value : JSON.stringify(value) };
   });
 }
 
-/** The most that a request may cost. No token of text is shorter than a byte. */
-export function ceiling(request: ModelRequest): Budget {
-  const [inputTokens, outputTokens] = [size(request), request.maxOutputTokens ?? OUTPUT_TOKENS];
-  const listed = listing(request);
-  const usd = listed && price(listed.model, { provider: listed.provider, inputTokens, outputTokens }).usd;
-  return { usd, tokens: inputTokens + outputTokens };
-}
-
-function size(value: unknown): number {
-  if (value instanceof Uint8Array) return value.length;
-  if (typeof value !== "object" || value === null) return Buffer.byteLength(String(value)) + 1;
-  if ("mediaType" in value && /^image\b/.test(String(value.mediaType))) return IMAGE_TOKENS;
-  const parts: unknown[] = Array.isArray(value) ? value : Object.entries(value).flat();
-  return parts.reduce((sum: number, it) => sum + size(it), 0);
+function said(parts: readonly Part[]): object {
+  return {
+    text: parts.map((it) => (it.type === "text" ? it.text : it.type === "file" ? "[file]" : "")).join(""),
+    tool_calls: parts.flatMap((it) =>
+      it.type === "tool-call" && !it.providerExecuted
+        ? { id: it.toolCallId, name: it.toolName, arguments: it.input }
+        : [],
+    ),
+  };
 }

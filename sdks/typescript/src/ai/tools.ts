@@ -13,12 +13,13 @@ import {
   type ToolExecutionOptions,
   type ToolSet,
 } from "ai";
-import { DENIED, recorder, type Tools } from "../adapting.js";
+import { recorder } from "../adapting.js";
 import { context, type InAgent, scope } from "../context.js";
 import { AlreadyDone, Denied, OncewardError } from "../errors.js";
 import type { Schema } from "../schema.js";
+import { DENIED, type Tools } from "../tools.js";
 import { ask } from "../waits.js";
-import { eitherSignal, recordable } from "./calls.js";
+import { eitherSignal, recordable, sendingOnce } from "./calls.js";
 
 type Policy = ToolApprovalConfiguration<ToolSet, never> | undefined;
 type Proposal = Parameters<GenericToolApprovalFunction<ToolSet, Record<string, unknown>, unknown>>[0];
@@ -37,7 +38,6 @@ const YES_OR_NO = {
 } as Schema<boolean>;
 
 const decide = recorder("approval policy", "step");
-const hosted = new Set<string>();
 
 export class Toolbox {
   readonly recorded: ToolSet;
@@ -72,16 +72,9 @@ export class Toolbox {
   }
 
   #wrap(name: string, tool: ToolSet[string]): ToolSet[string] {
-    if (tool.isProviderExecuted && !hosted.has(name)) {
-      hosted.add(name);
-      this.#here.drive.host.log(
-        `the provider's tool ${name} is repeated with its request, and its fees are not charged`,
-      );
-    }
-    const body = tool.execute?.bind(tool) as Execute | undefined;
-    if (!body) return tool;
+    if (!tool.execute) return tool;
     const execute: Execute = (input, options) =>
-      this.#execute(name, body, input, options).catch((error: unknown) => {
+      this.#execute(name, tool, input, options).catch((error: unknown) => {
         if (error instanceof Denied) throw new Denied(DENIED);
         if (error instanceof OncewardError && !(error instanceof AlreadyDone)) this.#fatal ??= error;
         throw error;
@@ -89,20 +82,23 @@ export class Toolbox {
     return { ...tool, execute };
   }
 
-  async #execute(name: string, body: Execute, given: unknown, options: Options): Promise<unknown> {
+  async #execute(name: string, tool: ToolSet[string], given: unknown, options: Options): Promise<unknown> {
     this.rethrow();
     const [id, input] = [options.toolCallId, recordable(this.#here, given)];
-    const key = this.#key(name, id, input);
+    const [key, schema] = [this.#key(name, id, input), await asSchema(tool.inputSchema).jsonSchema];
     if (this.#gated.has(key)) {
       const reason = this.#gated.get(key);
       const question = { arguments: input, ...(reason && { reason }) };
       if (!(await this.#within(id, () => ask(name, question, { schema: YES_OR_NO })))) throw new Denied();
     }
     const work = async (): Promise<unknown> => {
-      const output = await last(body(given, { ...options, abortSignal: eitherSignal(options.abortSignal) }));
-      return recordable(this.#here, output);
+      const signal = eitherSignal(options.abortSignal);
+      const isMcpEffect = tool.metadata?.toolName !== undefined && this.#tools.kind(name) === "effect";
+      const abortSignal = isMcpEffect ? sendingOnce(name, signal!) : signal;
+      return recordable(this.#here, await last((tool.execute as Execute)(given, { ...options, abortSignal })));
     };
-    return context.run(this.#here, () => this.#tools.call(name, id, input, work, options.context));
+    const call = { name, id, recorded: input, input: given, schema: () => schema, context: options.context };
+    return context.run(this.#here, () => this.#tools.call(call, work));
   }
 
   #key(name: string, id: string, input: unknown): string {

@@ -6,7 +6,7 @@
  */
 
 import { randomUUID } from "node:crypto";
-import type { Drive, InAgent, Unit } from "../context.js";
+import { context, type Drive, type InAgent, InCall, type Unit } from "../context.js";
 import { Invalid } from "../errors.js";
 import { Carrier, type Change, withChange } from "./carried.js";
 import { snapshotOf } from "./edits.js";
@@ -39,6 +39,7 @@ export class Changes extends Carrier {
     this.#context = typeof context === "object" && context !== null ? context : undefined;
     this.#timeline = Timeline.of(here.drive);
     this.#refuseIfOutlived();
+    this.#timeline.open++;
   }
 
   get change(): Change | undefined {
@@ -62,12 +63,21 @@ export class Changes extends Carrier {
     this.discard();
     const attempt = (this.#latest = this.#begin(this.#context));
     this.#stopListening ??= drive.ending.listen(() => {
-      if (mustEnd && !this.#latest?.hasEnded) return;
-      this.#latest?.watcher.stop();
-      this.discard();
+      if (!mustEnd || this.#latest?.hasEnded) this.discard();
     });
+    // A step that is left behind goes on, even if its framework says that it has ended. So it is still watched.
+    const [where, stop] = [context.getStore(), (): void => attempt.watcher.stop()];
+    const signal = !mustEnd && where instanceof InCall ? where.controller.signal : undefined;
+    signal?.addEventListener("abort", () => this.#withdraw(attempt));
+    const leave = mustEnd ? undefined : drive.ending.listen(stop);
     try {
-      const result = await attempt.watcher.run(work).finally(() => this.#finish(attempt));
+      let result;
+      try {
+        result = await attempt.watcher.run(work);
+      } finally {
+        if (!signal?.aborted || drive.ending.given) [stop, leave].forEach((it) => it?.());
+        this.#finish(attempt);
+      }
       this.#timeline.unfinished.delete(attempt.attempt);
       return withChange(result, this.#isRefused ? undefined : this.change);
     } finally {
@@ -87,11 +97,12 @@ export class Changes extends Carrier {
     if (!isOwn) this.discard();
     if (this.#latest) this.#timeline.unfinished.delete(this.#latest.attempt);
     if (change && this.#context) {
-      if (isOwn) this.#timeline.replay(change, this.#context, []);
-      else restore(this.#here.drive, this.#context, [change]);
+      passTo(undefined);
+      this.#timeline.replay(change, this.#context, isOwn ? [] : change.edits);
       this.#markUnit(change);
     }
     this.#timeline.end(this.#call);
+    refuseMisfit(this.#here.drive, --this.#timeline.open > 0);
   }
 
   #begin(context: object): Attempt {
@@ -159,19 +170,20 @@ export class Changes extends Carrier {
   }
 }
 
-/** Makes the recorded changes of calls that have ended, or stops the run if one no longer fits `context`. */
+/** Makes the recorded changes of calls that will not be replayed. */
 export function restore(drive: Drive, context: object, changes: readonly Change[]): void {
   const timeline = Timeline.of(drive);
   passTo(undefined);
-  for (const change of changes) {
-    try {
-      timeline.replay(change, context, change.edits);
-    } catch (error) {
-      drive.refuse(
-        `the change that the call ${change.call} made to its context cannot be made again, as ` +
-          `${(error as Error).message}; give it a context of the shape that it had`,
-      );
-    }
-  }
+  for (const change of changes) timeline.replay(change, context, change.edits);
   for (const { call } of changes) timeline.end(call);
+  refuseMisfit(drive, true);
+}
+
+function refuseMisfit(drive: Drive, areCallsOpen: boolean): void {
+  const edit = Timeline.of(drive).misfit(areCallsOpen);
+  if (!edit) return;
+  drive.refuse(
+    `the change that the call ${edit.call} made to its context cannot be made again, as ${edit.misfit}; ` +
+      "give it a context of the shape that it had",
+  );
 }

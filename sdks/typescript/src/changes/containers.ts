@@ -68,7 +68,7 @@ function hasAsyncMethod(value: object | null): boolean {
 }
 
 export function contentsOf(container: object): Contents {
-  if (types.isMap(container)) return new Map(container as Map<unknown, unknown>);
+  if (types.isMap(container)) return new Map(container);
   if (Array.isArray(container) || types.isSet(container)) return [...(container as Iterable<unknown>)];
   if (types.isDate(container)) return [container.getTime()];
   // Its target is hidden, so it has to be asked.
@@ -103,10 +103,9 @@ function spliceBetween(before: unknown[], after: unknown[]): Patch | undefined {
 }
 
 function keysBetween(before: Map<unknown, unknown>, after: Map<unknown, unknown>): Patch | undefined {
-  const keys = [...after.keys()];
   // A key that is out of its old order has been deleted and set again.
   const [deleted, inOrder] = [[] as unknown[], new Set<unknown>()];
-  const positions = new Map(keys.filter((it) => before.has(it)).map((it, at) => [it, at]));
+  const positions = new Map([...after.keys()].map((it, at) => [it, at]));
   for (const key of before.keys()) {
     if (positions.get(key) === inOrder.size) inOrder.add(key);
     else deleted.push(key);
@@ -134,11 +133,7 @@ export function patch(container: object, given: Patch): Patch {
     else
       Object.defineProperty(container, key as string, { value, writable: true, enumerable: true, configurable: true });
   }
-  const keys = keysOf(given);
-  return {
-    delete: keys.filter((it) => !before.has(it)),
-    set: keys.filter((it) => before.has(it)).map((it) => [it, before.get(it)]),
-  };
+  return difference(contentsOf(container), before) ?? {};
 }
 
 /** The keys that a patch deletes or sets. */

@@ -55,8 +55,21 @@ function stateOf(value: object): Contents {
 }
 
 export function hasChangedSince(snapshot: Snapshot): boolean {
-  for (const [object, { contents }] of snapshot) if (contents && difference(contents, stateOf(object))) return true;
+  for (const [object, { contents, step }] of snapshot) {
+    if (!contents || (step[1] === "object" && hasFields(object, contents as Map<unknown, unknown>))) continue;
+    if (difference(contents, stateOf(object))) return true;
+  }
   return false;
+}
+
+/** A quick test for the commonest case, as a context is compared often and seldom differs. */
+function hasFields(object: object, fields: Map<unknown, unknown>): boolean {
+  const keys = Object.keys(object);
+  let at = 0;
+  for (const [key, value] of fields) {
+    if (keys[at++] !== key || !Object.is(Reflect.get(object, key as string), value)) return false;
+  }
+  return at === keys.length;
 }
 
 function stepsTo(found: Found): Step[] {
@@ -148,12 +161,11 @@ export function undoOf(nodes: Node[], objects: object[], before: Snapshot, after
 
 /**
  * Makes an edit in `context`. `objects` has the object of each node from when it was last made, and is kept up to date:
- * a tool that is still running may hold them.
+ * a tool that is still running may hold them. `undo` is added to as it goes, in case the edit turns out not to fit.
  *
  * A container that is missing from a path is made empty. A tool beside this one had made it, and has no outcome yet.
  */
-export function applyEdit(context: object, nodes: readonly Node[], objects: object[]): Undo {
-  const undo: Undo = [];
+export function applyEdit(context: object, nodes: readonly Node[], objects: object[], undo: Undo): void {
   const change = (container: object, it: Patch): void => void undo.push([container, patch(container, it)]);
   const find = (path: Step[], last?: object): object =>
     path.reduce((parent: object, [key, kind], depth) => {
@@ -161,7 +173,8 @@ export function applyEdit(context: object, nodes: readonly Node[], objects: obje
       const child = itemOf(contents, key);
       if (Object(child) === child && (!kind || kindOf(child) === kind)) return child as object;
       if (!kind || child != null) throw new Invalid(`it has no ${kind ?? "object"} under ${String(key)}`);
-      const made = (depth === path.length - 1 && last) || EMPTY[kind]();
+      const isEmptied = last && kindOf(last) === kind && [...contentsOf(last)].length === 0;
+      const made = isEmptied && depth === path.length - 1 ? last : EMPTY[kind]();
       change(parent, Array.isArray(contents) ? { insert: [made] } : { set: [[key, made]] });
       return made;
     }, context);
@@ -179,5 +192,4 @@ export function applyEdit(context: object, nodes: readonly Node[], objects: obje
     const set = node.set?.map(([key, it]): [unknown, unknown] => [key, valueOf(it)]);
     change(objects[at]!, { ...node, set, insert: node.insert?.map(valueOf) });
   });
-  return undo;
 }

@@ -22,6 +22,8 @@ export interface Author {
 export interface Edit {
   readonly stamp: number;
   readonly nodes: Node[];
+  /** Whether it came after an edit of a tool that was still running. It may not fit until that has been replayed. */
+  readonly follows?: true;
   /**
    * The fields that it has overwritten after a tool that was still running. Suppose two tools each add one to a count,
    * and only the second is recorded. Its 2 includes the first's 1, so the first must not add that again on a retry.
@@ -33,7 +35,9 @@ interface Made extends Author {
   readonly edit: Edit;
   readonly context: object;
   readonly objects: object[];
-  undo: Undo;
+  readonly undo: Undo;
+  /** Why it does not fit the context as that is now. */
+  misfit?: string | undefined;
 }
 
 /** Only the edits of parallel tools are ever moved, so older ones can be forgotten. */
@@ -44,6 +48,8 @@ const timelines = new WeakMap<Drive, Timeline>();
 export class Timeline {
   /** The attempts that have begun in this drive, and have not returned. */
   readonly unfinished = new Set<string>();
+  /** How many calls have no outcome yet. */
+  open = 0;
   /** The attempts whose edits have been made. A business key can give one outcome to two calls. */
   readonly #known = new WeakMap<object, Set<string>>();
   #made: Made[] = [];
@@ -61,8 +67,14 @@ export class Timeline {
     const after = snapshotOf(context);
     const { nodes, objects } = editBetween(before, after);
     if (nodes.length === 0) return undefined;
-    const over = this.#overwritten(author, nodes, objects);
-    const edit = { stamp: ++this.#clock, nodes, ...(over.length && { over }) };
+    const others = this.#made.filter((it) => it.call !== author.call && this.unfinished.has(it.attempt));
+    const over = overwritten(others, nodes, objects);
+    const edit: Edit = {
+      stamp: ++this.#clock,
+      nodes,
+      ...(others.length && { follows: true }),
+      ...(over.length && { over }),
+    };
     this.#add({ ...author, edit, context, objects, undo: undoOf(nodes, objects, before, after) });
     this.#count(edit, objects);
     return edit;
@@ -88,6 +100,11 @@ export class Timeline {
     for (const it of this.#rewind((it) => it.attempt === attempt)) if (it.attempt !== attempt) this.#apply(it);
   }
 
+  /** An edit that could not be made. One that follows another tool's is excused while calls `areOpen`. */
+  misfit(areOpen: boolean): (Author & { misfit?: string | undefined }) | undefined {
+    return this.#made.find((it) => it.misfit && !(it.edit.follows && areOpen));
+  }
+
   get hasEdits(): boolean {
     return this.#clock > 0;
   }
@@ -107,33 +124,26 @@ export class Timeline {
     const first = this.#made.findIndex(test);
     const taken = first < 0 ? [] : this.#made.splice(first);
     for (const made of taken.toReversed()) {
-      for (const [container, back] of made.undo.toReversed()) patch(container, back);
+      takeBack(made);
       trace(made.context, made.edit.nodes, idOf(made), false);
     }
     return taken;
   }
 
   #apply(made: Made): void {
-    made.undo = applyEdit(made.context, made.edit.nodes, made.objects);
+    try {
+      made.misfit = undefined;
+      applyEdit(made.context, made.edit.nodes, made.objects, made.undo);
+    } catch (error) {
+      takeBack(made);
+      made.misfit = (error as Error).message;
+    }
     this.#add(made);
   }
 
   #add(made: Made): void {
-    trace(made.context, made.edit.nodes, idOf(made), true);
+    trace(made.context, made.edit.nodes, idOf(made), !made.misfit);
     if (this.#made.push(made) > MOST_KEPT) this.#made.shift();
-  }
-
-  #overwritten({ call }: Author, nodes: Node[], objects: object[]): NonNullable<Edit["over"]> {
-    const others = this.#made.filter((it) => it.call !== call && this.unfinished.has(it.attempt));
-    const hasSet = (other: Made, object: object, key: unknown): boolean =>
-      !!other.edit.nodes[other.objects.indexOf(object)]?.set?.some(([it]) => it === key);
-    return nodes.flatMap(({ set = [] }, node) =>
-      set.flatMap(([key, value]) =>
-        others
-          .filter((it) => "value" in value && hasSet(it, objects[node]!, key))
-          .map(({ call, attempt }) => ({ call, attempt, node, key })),
-      ),
-    );
   }
 
   #count({ over = [] }: Edit, objects: object[]): void {
@@ -149,6 +159,22 @@ export class Timeline {
     for (const { object, key } of repeated) patch(object, { set: [[key, itemOf(before.get(object)!.contents!, key)]] });
     this.#counted = this.#counted.filter((it) => !repeated.includes(it));
   }
+}
+
+function overwritten(others: Made[], nodes: Node[], objects: object[]): NonNullable<Edit["over"]> {
+  const hasSet = (other: Made, object: object, key: unknown): boolean =>
+    !!other.edit.nodes[other.objects.indexOf(object)]?.set?.some(([it]) => it === key);
+  return nodes.flatMap(({ set = [] }, node) =>
+    set.flatMap(([key, value]) =>
+      others
+        .filter((it) => "value" in value && hasSet(it, objects[node]!, key))
+        .map(({ call, attempt }) => ({ call, attempt, node, key })),
+    ),
+  );
+}
+
+function takeBack({ undo }: Made): void {
+  for (const [container, back] of undo.splice(0).reverse()) patch(container, back);
 }
 
 function idOf({ attempt, edit }: Made): string {

@@ -44,17 +44,14 @@ export class Watcher {
     readonly changed: (before: Snapshot) => void,
   ) {}
 
-  async run<T>(work: () => T): Promise<Awaited<T>> {
+  /** Watches `work`, and whatever that starts, until `stop`. */
+  run<T>(work: () => T): T {
     if (watchers.add(this).size === 1) {
       callbacks.enable();
       stopPromiseHook = promiseHooks.onBefore(() => passTo(current())) as () => void;
     }
-    try {
-      passTo(this);
-      return await owner.run(this, work);
-    } finally {
-      this.stop();
-    }
+    passTo(this);
+    return owner.run(this, work);
   }
 
   stop(): void {

@@ -1,6 +1,6 @@
 /** LangGraph's serialiser does not bring a `Command` back as one, so it is taken apart first. */
 
-import { Command, type CommandParams, isCommand } from "@langchain/langgraph";
+import { Command, type CommandParams, isCommand, MemorySaver } from "@langchain/langgraph";
 
 export type Packed = { value: unknown } | { command: CommandParams };
 
@@ -12,4 +12,15 @@ export function pack(value: unknown): Packed {
 
 export function unpack(packed: Packed): unknown {
   return "command" in packed ? new Command(packed.command) : packed.value;
+}
+
+const { serde } = new MemorySaver();
+
+/** A message or a command, as JSON. */
+export async function written(value: unknown): Promise<unknown> {
+  return JSON.parse(new TextDecoder().decode((await serde.dumpsTyped(pack(value)))[1]));
+}
+
+export async function revived(json: unknown): Promise<unknown> {
+  return unpack((await serde.loadsTyped("json", JSON.stringify(json))) as Packed);
 }

@@ -10,7 +10,7 @@ import type { StateSnapshot } from "@langchain/langgraph";
 import { Invalid } from "../errors.js";
 import { refuse } from "../options.js";
 import { Invocation } from "./invocation.js";
-import { type AgentOptions, checkTools } from "./middleware.js";
+import { type AgentOptions, checkAgent } from "./middleware.js";
 import { OncewardSaver } from "./saver.js";
 
 /** Where a config has the input that an agent was called with. */
@@ -39,19 +39,19 @@ interface Agent extends Record<"invoke" | "stream" | "streamEvents", Way> {
   withConfig(config: object): Agent;
 }
 
-/**
- * Has one process at a time run each thread of `graph`, whose checkpointer must be an `OncewardSaver`.
- *
- * Its nodes can then make steps and effects, and its interrupts are questions of the thread's run. It takes a compiled
- * graph, an entrypoint or an agent, and returns a copy.
- */
-export function durable<G extends { checkpointer?: unknown; withConfig(config: never): unknown }>(graph: G): G {
+export interface Leasable {
+  checkpointer?: unknown;
+  withConfig(config: never): unknown;
+}
+
+/** Takes a compiled graph, an entrypoint or an agent, and returns a copy. */
+export function leased<G extends Leasable>(graph: G): G {
   saverOf(graph);
   const original = graph as unknown as Graph | Agent;
   const copy = original.withConfig({});
   if ("graph" in copy) leaseAgent(copy);
   else leaseGraph(copy);
-  return Object.assign(copy, { withConfig: (config: object) => durable(original.withConfig(config)) }) as unknown as G;
+  return Object.assign(copy, { withConfig: (config: object) => leased(original.withConfig(config)) }) as unknown as G;
 }
 
 function saverOf(graph: { checkpointer?: unknown } | undefined): OncewardSaver {
@@ -81,7 +81,7 @@ function leaseGraph(graph: Graph): void {
 
 /** An agent adds the thread's state to its input, after which the same input would not be known again. */
 function leaseAgent(agent: Agent): void {
-  checkTools(agent.options);
+  checkAgent(agent.options);
   leaseGraph(agent.graph);
   for (const name of ["invoke", "stream", "streamEvents"] as const) {
     const way = agent[name].bind(agent);

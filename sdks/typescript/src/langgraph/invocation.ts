@@ -17,6 +17,8 @@ import { Conflict, LeaseLost, NotFound, Stopped } from "../errors.js";
 import { type Call, type Loop, native } from "../native.js";
 import { read } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
+import { restoreContext } from "./contexts.js";
+import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
 import { answer, Questions, refusalIn } from "./questions.js";
 import type { OncewardSaver } from "./saver.js";
@@ -132,6 +134,7 @@ export class Invocation {
       const input = unpack((await saver.serde.loadsTyped(...fromText(latest.input))) as Packed);
       return { ...round, input, from: latest.from };
     }
+    await restoreContext(lease, saver, this.#thread, this.config);
     const resume = await round.questions.ask(await saver.interrupts(this.#thread), this.#refusal);
     const { update, goto } = isCommand(this.input) && this.input.resume != null ? this.input : new Command({});
     return { ...round, input: resume ? new Command({ resume, update, goto }) : null };
@@ -144,11 +147,14 @@ export class Invocation {
   async *#run(lease: Lease, { input, from, questions }: Round): AsyncGenerator<unknown> {
     const [{ id }, here] = [this.#thread, { drive: lease.drive, place: questions.turn }];
     const configurable = { ...HEAD, ...from, thread_id: id, [LEASE]: [id, lease.driver.epoch] };
-    const config = { ...mergeConfigs(this.config, { callbacks: [lease.tasks], configurable }), signal: lease.signal };
-    const chunks = this.graph.run(input, config);
+    const config = {
+      ...mergeConfigs(this.config, { callbacks: [lease.tasks], configurable }),
+      signal: lease.signal,
+    };
+    const [chunks, guard] = [this.graph.run(input, config), new Guard()];
     for (;;) {
       // Not round the yield, or the reader's own code would be inside the run.
-      const next = await lease.race(() => context.run(here, () => chunks.next()));
+      const next = await lease.race(() => context.run(here, () => guard.around(() => chunks.next())));
       if (next.done) return;
       yield next.value;
     }

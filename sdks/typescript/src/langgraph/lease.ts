@@ -1,13 +1,25 @@
 /** One process's hold on a thread. The calls of a halted run never settle, so whatever waits on them races the halt. */
 
-import { Drive, type Host } from "../context.js";
+import { Cancellation, context, Drive, type Host } from "../context.js";
 import { Conflict, LeaseLost, Stopped } from "../errors.js";
 import { encodeError } from "../failures.js";
 import { abortable, type Driver } from "../native.js";
 import { Tasks } from "./tasks.js";
 import { AGENT, type Thread } from "./thread.js";
 
+const leases = new WeakMap<Drive, Lease>();
+
+/** Fails the run with an error that LangChain would put into words for a model. The caller is left where it stands. */
+export function failRun(error: Error): Promise<never> {
+  const { drive } = context.getStore()!;
+  const lease = Lease.of(drive);
+  if (lease) lease.failure.cancel(error);
+  else drive.fail?.(error);
+  return new Promise(() => {});
+}
+
 export class Lease {
+  readonly failure = new Cancellation();
   readonly tasks = new Tasks();
   /** What the graph's nodes make their calls through. */
   readonly drive: Drive;
@@ -23,12 +35,17 @@ export class Lease {
     return new Lease(host, opened.driver, signal);
   }
 
+  static of(drive: Drive): Lease | undefined {
+    return leases.get(drive);
+  }
+
   private constructor(
     host: Host,
     readonly driver: Driver,
     signal: AbortSignal | undefined,
   ) {
     this.drive = new Drive(host, this.tasks.placing(driver));
+    leases.set(this.drive, this);
     this.#released = this.#releaseAtHalt(signal);
   }
 
@@ -40,7 +57,8 @@ export class Lease {
   /** Rejects with `Stopped` if the driver halts first. */
   race<T>(work: () => T | Promise<T>): Promise<T> {
     return new Promise((resolve, reject) => {
-      const leave = this.drive.ending.listen(() => reject(new Stopped()));
+      const leaving = [this.drive.ending.listen(() => reject(new Stopped())), this.failure.listen(reject)];
+      const leave = (): void => leaving.forEach((it) => it());
       if (!this.drive.ending.given) void Promise.resolve(work()).then(resolve, reject).finally(leave);
     });
   }

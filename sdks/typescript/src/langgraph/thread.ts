@@ -142,6 +142,12 @@ export class Thread {
     return [...(this.#writes.get(joined(ns, id))?.values() ?? [])];
   }
 
+  /** All that tasks have written to `channel`, under any checkpoint. */
+  writtenTo(channel: string): Ref[] {
+    const all = [...this.#writes.values()].flatMap((it) => [...it.values()]);
+    return all.filter((it) => it.channel === channel).map((it) => it.value);
+  }
+
   /** Whether a task has stored the answer to this interrupt. Given it again, it would take it for its next one's. */
   hasTaken(interrupt: string): boolean {
     return [...(this.#raised.get(interrupt) ?? [])].some(([task, had]) => (this.#answers.get(task) ?? 0) > had);

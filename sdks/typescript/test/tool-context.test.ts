@@ -1,0 +1,260 @@
+// What a tool changes in its framework's context, and what the functions in its declaration are given.
+
+import { EventEmitter } from "node:events";
+import { setTimeout } from "node:timers/promises";
+import * as ow from "onceward";
+import { describe, expect, vi } from "vitest";
+import { z } from "zod";
+import { type Errand, FRAMEWORKS } from "./models.ts";
+import { eventually, test, waitsOf } from "./stage.ts";
+
+const SECRET = "hunter2-0123456789";
+
+/** Gives all that has been encoded for the store since. A run's entries are read back without their changes. */
+async function storing(rt: ow.Runtime) {
+  const encode = vi.spyOn((await rt.host()).store, "encode");
+  return () => encode.mock.results.map((it) => it.value).join();
+}
+
+async function approve(rt: ow.Runtime, running: Promise<unknown>, id = "r") {
+  for (const wait of await waitsOf(running)) await rt.get(id).answer(wait.id, true);
+}
+
+class Cart {
+  items = [];
+  add(item) {
+    this.items.push(item);
+  }
+}
+
+const fresh = () => {
+  const cards = [{ id: "a", pin: SECRET }, { id: "b" }];
+  return {
+    token: SECRET,
+    user: { name: "Ann", key: SECRET, address: { city: "Rome" } },
+    cards,
+    chosen: cards[1],
+    keys: ["z", SECRET, "a"],
+    limits: new Map([
+      ["day", { cents: 5 }],
+      ["key", SECRET],
+    ]),
+    tags: new Set(["new", SECRET]),
+    cart: new Cart(),
+    seen: new Date(0),
+    count: 0,
+  };
+};
+
+const CHANGES = {
+  "nested fields": (it) => ((it.user.address.city = "Oslo"), delete it.user.name, delete it.token, it.count++),
+  "a copy with one new field": (it) => ((it.user = { ...it.user, name: "Bo" }), (it.keys = [...it.keys, "q"])),
+  arrays: (it) => (it.keys.sort(), it.cards.reverse().push({ id: "c", at: new Date(5) }), it.keys.shift()),
+  "a map and a set": (it) => {
+    const day = it.limits.get("day");
+    it.limits.delete("day");
+    it.limits.set(7, [1n]).set("day", day);
+    day.cents++;
+    it.tags.delete("new");
+    it.tags.add("old");
+  },
+  "one object under two names": (it) => it.cards.push((it.last = { id: "d", like: (it.chosen = it.cards[0]) })),
+  "an instance of a class, and a date": (it) => (it.cart.add({ sku: 1 }), it.seen.setTime(9)),
+  "a callback's": (it) => new Promise((done) => globalThis.setTimeout(() => done(it.keys.push("late")), 1)),
+};
+
+describe.for(Object.keys(FRAMEWORKS))("with %s", (framework) => {
+  /** After the errand's turns a person is asked, so that what follows is a replay. */
+  const gated = (rt: ow.Runtime, { tools, turns, declared }: Errand) =>
+    FRAMEWORKS[framework](rt, {
+      tools: { ...tools, gate: () => "through" },
+      turns: [...turns, [["gate"]]],
+      declared: { ...declared, gate: { effect: { approval: true } } },
+    });
+
+  test.for(Object.keys(CHANGES))(
+    "a change is there after a replay, and nothing else is stored: %s",
+    async (how, { rt }) => {
+      let executions = 0;
+      const stored = await storing(rt);
+      const change = async (_, context) => (executions++, await CHANGES[how](context), "done");
+      const [run, plain, second] = [gated(rt, { tools: { change }, turns: [[["change"]]] }), fresh(), fresh()];
+      await CHANGES[how](plain);
+      await approve(rt, run(fresh()));
+      await run(second);
+      expect([second, [...second.limits.keys()], executions]).toEqual([plain, [...plain.limits.keys()], 1]);
+      const aliases = (it) => [it.cards.indexOf(it.chosen), it.cards.indexOf(it.last)];
+      expect(aliases(second)).toEqual(aliases(plain));
+      expect([stored().includes('"changed"'), stored().includes(SECRET)]).toEqual([true, false]);
+      expect((await rt.get("r").snapshot()).calls.find((it) => it.name === "change").result).toBe("done");
+    },
+  );
+
+  test.for(["step", "effect", "none"])("a context that is used again gets a change once: %s", async (note, { rt }) => {
+    const [context, tools] = [{ notes: [], count: 0 }, { note: (_, it) => String(it.notes.push(++it.count)) }];
+    const run = gated(rt, { tools, turns: [[["note"]], [["note"]]], declared: { note } });
+    await approve(rt, run(context));
+    // A tool that is the agent's own code runs again in the AI SDK, as any such code does.
+    const given = note === "none" && framework !== "LangGraph" ? { notes: [], count: 0 } : context;
+    await run(given);
+    expect(given).toEqual({ notes: [1, 2], count: 2 });
+  });
+
+  test("a context that is used again, and has been reset, gets the change again", async ({ rt }) => {
+    const context = { card: "a", notes: [] };
+    const run = gated(rt, { tools: { pick: (_, it) => (it.notes.push("b"), (it.card = "b")) }, turns: [[["pick"]]] });
+    await approve(rt, run(context));
+    await run(Object.assign(context, { card: "a", notes: [] }));
+    expect(context).toEqual({ card: "b", notes: ["b"] });
+  });
+
+  test("a change that no longer fits the context stops the run", async ({ rt }) => {
+    const run = gated(rt, { tools: { note: (_, it) => it.notes.push("a") }, turns: [[["note"]]] });
+    await approve(rt, run({ notes: [] }));
+    await expect(run({ notes: "none" })).rejects.toThrow("it has no array under notes");
+  });
+
+  /** The three tools change the context in their order, and end in the opposite one. */
+  function parallel(ends = async (n: number) => void (await setTimeout(60 - 25 * n))) {
+    const note = async ({ n }, context) => {
+      await eventually(() => context.count >= n);
+      (context.notes ??= []).push({ n });
+      context.all = [...context.all, n];
+      context.count += 1;
+      return ends(n).then(() => "noted");
+    };
+    return { tools: { note }, turns: [[0, 1, 2].map((n) => ["note", { n }])] } as Errand;
+  }
+
+  test("parallel tools see each other's changes, and a replay has them in the same order", async ({ rt }) => {
+    const [run, first, second] = [gated(rt, parallel()), { count: 0, all: [] }, { count: 0, all: [] }];
+    await approve(rt, run(first));
+    await run(second);
+    expect([first, second]).toEqual(Array(2).fill({ count: 3, all: [0, 1, 2], notes: [{ n: 0 }, { n: 1 }, { n: 2 }] }));
+  });
+
+  test("a parallel step that is cut short and executed again changes the context once", async ({ rt }) => {
+    const stopping = new AbortController();
+    const ends = async (n) => {
+      if (n > 0 || stopping.signal.aborted) return;
+      await eventually(async () => JSON.stringify(await rt.get("r").entries()).split('"noted"').length > 2);
+      stopping.abort(new Error("cut"));
+      await new Promise(() => {});
+    };
+    const run = gated(rt, { ...parallel(ends), declared: { note: "step" } });
+    const [second, third] = [0, 0].map(() => ({ count: 0, all: [] }));
+    await expect(run({ count: 0, all: [] }, "r", stopping.signal)).rejects.toThrow("cut");
+    await approve(rt, run(second));
+    await run(third);
+    expect([second.count, second.all.toSorted(), second.notes.length]).toEqual([3, [0, 1, 2], 3]);
+    expect(third).toEqual(second);
+  });
+
+  test("only the attempt that is recorded changes the context", async ({ rt }) => {
+    let attempts = 0;
+    const flaky = async (_, { notes }) => {
+      notes.push(++attempts);
+      if (attempts === 1) throw new Error("again");
+      if (attempts === 2) await eventually(() => attempts > 2).then(() => notes.push("abandoned"));
+      else await setTimeout(30);
+      return "done";
+    };
+    const declared = { flaky: { step: { retries: 2, backoff: 1, timeout: 300 } } };
+    const [run, first, second] = [gated(rt, { tools: { flaky }, turns: [[["flaky"]]], declared }), [], []];
+    await approve(rt, run({ notes: first }));
+    await run({ notes: second });
+    expect([first, second]).toEqual([[3], [3]]);
+  });
+
+  test("an effect that is in doubt changes nothing, and is settled with its own result", async ({ rt }) => {
+    const pay = (_, { notes }) => (notes.push("paid"), Promise.reject(new Error("reset")));
+    const [run, context] = [FRAMEWORKS[framework](rt, { tools: { pay }, turns: [[["pay"]]] }), { notes: [] }];
+    await rt.get("r").settle((await waitsOf(run(context)))[0].id, ow.happened("by hand"));
+    expect([await run(context), context]).toEqual(["by hand", { notes: [] }]);
+  });
+
+  test("a client's insides are no change, and a result with no change is bare", async ({ rt }) => {
+    class Client {
+      sent = [];
+      async send() {
+        this.sent.push(SECRET, () => {});
+      }
+    }
+    class Session {
+      accessToken = "old";
+      renew() {
+        this.accessToken = SECRET;
+      }
+    }
+    const stored = await storing(rt);
+    const use = async (_, it) => (await it.client.send(), it.events.on("x", use), it.session.renew(), "used");
+    const run = FRAMEWORKS[framework](rt, { tools: { use }, turns: [[["use"]]] });
+    expect(await run({ client: new Client(), events: new EventEmitter(), session: new Session() })).toBe("used");
+    expect(stored()).not.toMatch(/"changed"|hunter2/);
+  });
+
+  test.for([
+    ["step", (it) => (it.user.cart = new Cart()), /context\.user\.cart is now a Cart/],
+    ["effect", (it) => it.user.hooks.push(() => {}), /context\.user\.hooks\.0 is now a Function/],
+    ["step", (it) => it.bytes.fill(1), /context\.bytes was changed in place/],
+  ] as const)("a change that cannot be recorded stops the run: %s, %$", async ([spoil, change, why], { rt }) => {
+    const tools = { spoil: (_, it) => (change(it), "spoilt") };
+    const run = FRAMEWORKS[framework](rt, { tools, turns: [[["spoil"]]], declared: { spoil } });
+    const attempt = () => run({ user: { hooks: [] }, bytes: Buffer.alloc(2) });
+    await expect(attempt()).rejects.toThrow(why);
+    await expect(attempt()).rejects.toThrow(spoil === "step" ? why : ow.Waiting);
+  });
+
+  test("a business key gives the result alone, and a fork gets the change too", async ({ rt }) => {
+    const pay = (_, { notes }) => `paid ${notes.push("paid")}`;
+    const declared = { pay: { effect: { once: (_, { order }) => order } } };
+    const run = gated(rt, { tools: { pay }, turns: [[["pay"]], [["pay"]]], declared });
+    const notes = { r: [], other: [], fork: [] };
+    for (const id of ["r", "other"]) await waitsOf(run({ order: "7", notes: [] }, id));
+    await rt.get("r").fork("fork", { effects: "live" });
+    for (const id of Object.keys(notes)) {
+      await approve(rt, run({ order: "7", notes: [] }, id), id);
+      await run({ order: "7", notes: notes[id] }, id);
+    }
+    expect(notes).toEqual({ r: ["paid"], other: [], fork: ["paid"] });
+  });
+
+  test("rules get the input with its defaults, and an undo gets the tool's own result", async ({ rt }) => {
+    const [name, given] = [`pay_${framework.length}`, []];
+    const effect = {
+      approval: (input, { limit }) => input.cents > limit,
+      undo: (...args) => void given.push(args),
+    };
+    const schema = z.object({ cents: z.number().default(99999) });
+    const tools = { [name]: (_, it) => ((it.limit = 0), "paid") };
+    const run = FRAMEWORKS[framework](rt, { tools, turns: [[[name]]], declared: { [name]: { effect } }, schema });
+    await approve(rt, run({ limit: 100 }));
+    await run({ limit: 100 });
+    const [{ seq }] = (await rt.get("r").entries()).filter((it) => it.kind === "question.asked");
+    await rt.get("r").revert("back", { to: seq - 1, effects: "live" });
+    await waitsOf(run({ limit: 100 }, "back"));
+    expect(given).toEqual([["paid", { cents: 99999 }]]);
+  });
+
+  test("a rule that reads a field which the input lacks is refused", async ({ rt }) => {
+    const schema = z.object({ sum: z.object({ cents: z.number(), tip: z.number().optional() }) });
+    const declared = { pay: { effect: { approval: ({ sum }) => sum.tip > 0 || sum.amount > 100 } } };
+    const [paid, turns] = [[], [[["pay", { sum: { cents: 99999 } }]]]];
+    const run = FRAMEWORKS[framework](rt, { tools: { pay: (it) => paid.push(it) }, turns, declared, schema });
+    await expect(run()).rejects.toThrow('the approval of pay reads the field "amount"');
+    expect(paid).toEqual([]);
+  });
+});
+
+describe("with the AI SDK, whose model is told of errors", () => {
+  const vercel = FRAMEWORKS["the AI SDK"];
+
+  test.for([new RangeError("no"), "no"])("a tool that changes its context and throws: %s", async (error, { rt }) => {
+    const tools = { fail: (_, { notes }) => (notes.push(SECRET), Promise.reject(error)), gate: () => "through" };
+    const declared = { fail: { effect: { fails: () => true } }, gate: { effect: { approval: true } } };
+    const [run, first, second] = [vercel(rt, { tools, turns: [[["fail"]], [["gate"]]], declared }), [], []];
+    await approve(rt, run({ notes: first }));
+    await run({ notes: second });
+    expect([first, second]).toEqual([[SECRET], [SECRET]]);
+  });
+});
