@@ -6,9 +6,11 @@ parser then reads that result, on the first execution as on a replay.
 """
 
 import abc
+import collections
 import contextlib
 import functools
 import json
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from types import ModuleType
@@ -16,77 +18,27 @@ from typing import Any, ClassVar, TypeAlias, TypeVar, cast
 
 import httpx2
 
-from ._adapting import Declaration, Recorder, charge, in_model_call
-from ._call import Definition
+from ._adapting import Declaration, in_model_call
 from ._context import InCall, current
-from ._costs import Cost, price
 from ._errors import Invalid
-from ._executing import emit, spend
+from ._executing import emit
+from ._hosted import acts, without_secrets
+from ._model_calls import Api, ModelCalls, Request, answered, is_effect
 from ._modes import is_async
 
 C = TypeVar("C")
 Json: TypeAlias = dict[str, Any]
 
-# What is reserved for the output of a request that sets no limit on it, and for an image that is sent inline.
-_OUTPUT_TOKENS = 4096
-_IMAGE_TOKENS = 8192
-
-
-def amended(declaration: Declaration, changes: Callable[[Definition], Mapping[str, Any]]) -> Declaration:
-    """Adds an adapter's options to those that its user declared. Only `cost` and `fails` are read late enough."""
-
-    def declare(function: Any) -> Any:
-        declared = declaration(function) if callable(declaration) else None
-        if definition := getattr(declared, "_definition", None):
-            vars(definition).update(changes(definition))
-        return declared
-
-    return declare
-
-
-def model_recorder(name: str, declaration: Declaration, cost: Callable[..., Cost]) -> Recorder:
-    """Its calls reserve `cost`, unless the declaration has a cost of its own."""
-    return Recorder(name, amended(declaration, lambda it: {"cost": cost} if it.cost is None else {}), asks_model=True)
-
-
-def ceiling(model: str | None, request: Json, output_tokens: int | None) -> Cost:
-    """The most that a request may cost. No token of text is shorter than a byte."""
-    sent, received = _size(request), output_tokens or _OUTPUT_TOKENS
-    try:
-        return price(model or "", input_tokens=sent, output_tokens=received)
-    except Invalid:
-        return Cost(tokens=sent + received)
-
-
-def _size(value: object) -> int:
-    if isinstance(value, dict):
-        if str(value.get("media_type")).startswith("image/"):
-            return _IMAGE_TOKENS
-        return sum(_size(key) + _size(it) for key, it in value.items())
-    if isinstance(value, list):
-        return sum(map(_size, value))
-    text = str(value)
-    return _IMAGE_TOKENS if text.startswith("data:image/") else len(text.encode(errors="replace")) + 1
-
-
-@contextlib.contextmanager
-def free_if_refused() -> Iterator[None]:
-    """A request that the provider turns down is not billed, so its ceiling is given back."""
-    try:
-        yield
-    except Exception as error:
-        if isinstance(status := getattr(error, "status_code", None), int) and status >= 400:
-            spend(usd=0, tokens=0)
-        raise
+_MOST_HISTORIES = 10_000
+# The header by which a client tells itself to return the HTTP response.
+_RAW = "X-Stainless-Raw-Response"
 
 
 class Endpoint(abc.ABC):
-    """How to read the requests and replies of one API. A part is a whole reply, or one event of a stream."""
+    """What is particular to one API. A part is a whole reply, or one event of a stream."""
 
     name: ClassVar[str]
-
-    def check(self, body: Json, headers: Mapping[str, Any]) -> None:  # noqa: B027
-        """Refuses a request that is not safe to repeat, or to store."""
+    api: ClassVar[Api]
 
     def sent(self, body: Json) -> Json:
         """What is sent for `body`."""
@@ -96,9 +48,13 @@ class Endpoint(abc.ABC):
         """The events that the caller asked for."""
         return events
 
-    def failure(self, event: Json) -> Json | None:
-        """The error that an event reports, where the client does not raise it."""
+    def continues(self, body: Json) -> str | None:
+        """The id of the reply that the request goes on from, if the provider keeps the history up to it."""
         return None
+
+    def summarises(self, body: Json) -> bool:
+        """Whether the reply is to take the place of a history."""
+        return False
 
     @abc.abstractmethod
     def output_limit(self, body: Json) -> int | None: ...
@@ -106,15 +62,29 @@ class Endpoint(abc.ABC):
     @abc.abstractmethod
     def text(self, part: Json) -> str: ...
 
-    @abc.abstractmethod
-    def ends(self, event: Json) -> bool: ...
 
-    @abc.abstractmethod
-    def usage(self, parts: list[Json]) -> tuple[int, ...] | None:
-        """The numbers that `charge` takes, if the provider gave them."""
+class _Histories:
+    """How many bytes lie behind each recent reply. A request that goes on from one is billed for them all."""
 
-    def cost(self, /, **body: Any) -> Cost:
-        return ceiling(body.get("model"), body, self.output_limit(body))
+    def __init__(self) -> None:
+        self._sizes = collections.OrderedDict[str | None, int]()
+        self._lock = threading.Lock()
+
+    def size(self, id: str | None) -> int:
+        return self._sizes.get(id, 0)
+
+    def add(self, earlier: str | None, body: Json, recorded: Json) -> None:
+        first = recorded.get("reply") or next(iter(recorded.get("events") or []), {})
+        if isinstance(id := (first.get("message") or first.get("response") or first).get("id"), str):
+            # Only a stream's deltas become history. Its other events repeat them.
+            said = recorded.get("reply") or [it["delta"] for it in recorded["events"] if "delta" in it]
+            with self._lock:
+                self._sizes[id] = self.size(earlier) + len(json.dumps([body, said]))
+                if len(self._sizes) > _MOST_HISTORIES:
+                    self._sizes.popitem(last=False)
+
+
+_histories = _Histories()
 
 
 @dataclass(frozen=True)
@@ -141,38 +111,50 @@ class _Exchange:
     def __init__(self, vendor: Vendor, endpoint: Endpoint, options: Any) -> None:
         self.vendor, self.endpoint, self.options = vendor, endpoint, options
         extra = {"extra_json": options.extra_json}
-        self.body: Json = vendor.echo.post("/", cast_to=object, body=options.json_data, options=extra)
-        endpoint.check(self.body, options.headers or {})
+        self._sent: Json = vendor.echo.post("/", cast_to=object, body=options.json_data, options=extra)
+        self.request = Request(
+            self._sent.get("model"),
+            max_output_tokens=endpoint.output_limit(self._sent),
+            more_bytes=_histories.size(endpoint.continues(self._sent)),
+            acts=acts(self._sent),
+        )
+        self.body: Json = self._storable(self._sent)
+        self.is_raw = _RAW in (options.headers or {})
+
+    def _storable(self, data: Json) -> Json:
+        """A reply repeats the tools of its request, so it may have their secrets too."""
+        return without_secrets(data) if self.request.acts else data
 
     def outgoing(self) -> Any:
         # A helper's parser is left for after the step: a reply that it rejects has still been paid for.
         changes = {"extra_json": None, "post_parser": self.vendor.package.NOT_GIVEN}
-        return self.options.model_copy(update=changes | {"json_data": self.endpoint.sent(self.body)})
+        return self.options.model_copy(update=changes | {"json_data": self.endpoint.sent(self._sent)})
 
     def hear(self, part: Any) -> Json:
-        data: Json = part.to_dict(mode="json", warnings=False)
+        data = self._storable(part.to_dict(mode="json", warnings=False))
         if text := self.endpoint.text(data):
             emit(text)
         return data
 
     def whole(self, reply: Any) -> Json:
-        data = self.hear(reply)
-        self._charge([data])
+        self._answered(data := self.hear(reply))
         return {"reply": data, "request_id": getattr(reply, "_request_id", None)}
 
     def streamed(self, events: list[Json], response: httpx2.Response) -> Json:
-        # The clients take a connection that closes early for the end, and half a reply would be replayed for ever.
-        if not any(map(self.endpoint.ends, events)):
-            raise self.vendor.package.APIConnectionError(message="The reply was cut short.", request=response.request)
-        self._charge(events)
-        if failure := next(filter(None, map(self.endpoint.failure, events)), None):
-            raise self.vendor.package.APIError(str(failure.get("message")), response.request, body=failure)
+        self._answered(None, events)
         request_id = response.headers.get(self.vendor.request_id_header)
         return {"events": self.endpoint.shown(self.body, events), "request_id": request_id}
 
-    def _charge(self, parts: list[Json]) -> None:
-        if usage := self.endpoint.usage(parts):
-            charge(self.body.get("model"), *usage)
+    def raw(self, response: Any) -> Any:
+        """A body that the caller is yet to read cannot be read here, and so is charged its ceiling."""
+        if not self.body.get("stream") and self.options.headers[_RAW] != "stream":
+            self._answered(self._storable(response.http_response.json()))
+        return response
+
+    def _answered(self, reply: Json | None, events: list[Json] | None = None) -> None:
+        # A response in the background has only begun, and so is charged its ceiling too.
+        if not (self.body.get("background") and reply and reply.get("status") in ("queued", "in_progress")):
+            answered(self.endpoint.api, self.body, reply, events=events, whole=self.endpoint.summarises(self.body))
 
     @contextlib.contextmanager
     def whole_errors(self) -> Iterator[None]:
@@ -186,6 +168,7 @@ class _Exchange:
             raise
 
     def response(self, recorded: Json) -> httpx2.Response:
+        _histories.add(self.endpoint.continues(self.body), self.body, recorded)
         if "events" in recorded:
             kind = "text/event-stream"
             content = "".join(f"event: {it.get('type', '')}\ndata: {json.dumps(it)}\n\n" for it in recorded["events"])
@@ -207,13 +190,15 @@ class _Durable:
 
     _original: Any
     _vendor: Vendor
-    _recorders: Mapping[str, Recorder]
+    _calls: Mapping[str, ModelCalls]
+    # Only Anthropic's client runs tools.
+    _runner_tools: object
 
     def _plain(self) -> Any:
         return _recast(self, self._original)
 
     def copy(self, **options: Any) -> Any:
-        return _converted(self._plain().copy(**options), self._vendor, self._recorders)
+        return _converted(self._plain().copy(**options), self._vendor, self._calls, self._runner_tools)
 
     with_options = copy
 
@@ -230,50 +215,61 @@ class _Durable:
         method, path = options.method.upper(), options.url.partition("?")[0]
         if method != "POST" or path not in self._vendor.endpoints:
             _only_inside_a_call(f"{method} {path}")
-        elif "X-Stainless-Raw-Response" in (options.headers or {}):
+            return None
+        exchange = _Exchange(self._vendor, self._vendor.endpoints[path], options)
+        if exchange.is_raw:
             _only_inside_a_call("raw responses, as it stores no headers")
-        else:
-            return _Exchange(self._vendor, self._vendor.endpoints[path], options)
-        return None
+        return exchange
+
+    def _send(self, options: Any, how: Mapping[str, Any]) -> Any:
+        """An effect is sent again only as its own options allow, so in one the client's retries are off."""
+        options = options.model_copy(update={"max_retries": 0}) if is_effect() else options
+        return self._original.request(self, options=options, **how)
 
 
 class _Blocking(_Durable):
     def request(self, cast_to: Any, options: Any, *, stream: bool = False, stream_cls: Any = None) -> Any:
         how = {"cast_to": cast_to, "stream": stream, "stream_cls": stream_cls}
-        send = functools.partial(self._original.request, self, **how)
         if (exchange := self._exchange(options)) is None:
-            return send(options=options)
+            return self._send(options, how)
 
-        def work() -> Json:
-            with free_if_refused():
-                reply = send(options=exchange.outgoing())
+        def work() -> Any:
+            if exchange.is_raw:
+                return exchange.raw(self._send(options, how))
+            reply = self._send(exchange.outgoing(), how)
             if not stream:
                 return exchange.whole(reply)
             with reply:
                 return exchange.streamed([exchange.hear(event) for event in reply], reply.response)
 
         with exchange.whole_errors():
-            raw = exchange.response(self._recorders[exchange.endpoint.name].call(exchange.body, work))
+            result = self._calls[exchange.endpoint.name].call(exchange.body, work, exchange.request)
+        if exchange.is_raw:
+            return result
+        raw = exchange.response(result)
         return self._vendor.package.APIResponse(raw=raw, client=self, options=options, **how).parse()
 
 
 class _Awaiting(_Durable):
     async def request(self, cast_to: Any, options: Any, *, stream: bool = False, stream_cls: Any = None) -> Any:
         how = {"cast_to": cast_to, "stream": stream, "stream_cls": stream_cls}
-        send = functools.partial(self._original.request, self, **how)
         if (exchange := self._exchange(options)) is None:
-            return await send(options=options)
+            return await self._send(options, how)
 
-        async def work() -> Json:
-            with free_if_refused():
-                reply = await send(options=exchange.outgoing())
+        async def work() -> Any:
+            if exchange.is_raw:
+                return exchange.raw(await self._send(options, how))
+            reply = await self._send(exchange.outgoing(), how)
             if not stream:
                 return exchange.whole(reply)
             async with reply:
                 return exchange.streamed([exchange.hear(event) async for event in reply], reply.response)
 
         with exchange.whole_errors():
-            raw = exchange.response(await self._recorders[exchange.endpoint.name].call_async(exchange.body, work))
+            result = await self._calls[exchange.endpoint.name].call_async(exchange.body, work, exchange.request)
+        if exchange.is_raw:
+            return result
+        raw = exchange.response(result)
         return await self._vendor.package.AsyncAPIResponse(raw=raw, client=self, options=options, **how).parse()
 
 
@@ -283,9 +279,9 @@ def _durable_class(original: Any) -> type:
     return type(f"Durable{original.__name__}", (first, original), {"_original": original})
 
 
-def _converted(client: Any, vendor: Vendor, recorders: Mapping[str, Recorder]) -> Any:
+def _converted(client: Any, vendor: Vendor, calls: Mapping[str, ModelCalls], runner_tools: object) -> Any:
     original: type = type(client)
-    return _recast(client, _durable_class(original), _vendor=vendor, _recorders=recorders)
+    return _recast(client, _durable_class(original), _vendor=vendor, _calls=calls, _runner_tools=runner_tools)
 
 
 def _recast(client: object, cls: type, **more: object) -> Any:
@@ -294,11 +290,11 @@ def _recast(client: object, cls: type, **more: object) -> Any:
     return twin
 
 
-def durable_client(client: C, vendor: Vendor, model: Declaration) -> C:
+def durable_client(client: C, vendor: Vendor, model: Declaration, runner_tools: object = None) -> C:
     """A copy of `client`, which shares its connections."""
     name = vendor.package.__name__
     if not hasattr(client, "request") or not any(it.__module__.split(".")[0] == name for it in type(client).__mro__):
         raise Invalid(f"expected a client of the {name} package, not a {type(client).__name__}")
     plain: Any = client._plain() if isinstance(client, _Durable) else client
-    recorders = {it.name: model_recorder(it.name, model, it.cost) for it in vendor.endpoints.values()}
-    return cast(C, _converted(plain.copy(), vendor, recorders))
+    calls = {it.name: ModelCalls(it.name, model) for it in vendor.endpoints.values()}
+    return cast(C, _converted(plain.copy(), vendor, calls, runner_tools))

@@ -1,4 +1,4 @@
-"""The official clients, made durable. `test_frameworks.py` kills them."""
+"""The official clients, made durable. The suite in `contract` has what they share with the other adapters."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ import pytest
 import onceward as ow
 import onceward.anthropic
 import onceward.openai
-from models import Model, Refuse, Say, in_turn, whole_message
+from models import Model, Refuse, Say, in_turn
 from stage import Fuse, interrupted, kinds, waits_of
 
 KEY = "sk-not-for-the-store"
@@ -124,17 +124,103 @@ def test_nothing_is_sent_undurably(rt, vendor, model):
     assert model.requests == []
 
 
-def test_a_request_in_which_the_provider_acts_is_refused(stage, rt, model):
-    server = {"type": "mcp", "server_label": "s", "server_url": model.url, "authorization": KEY}
-    requests = {
-        "mcp": lambda: OpenAI().client(model).responses.create(model="gpt-4o", input="Hi", tools=[server]),
-        "background": lambda: OpenAI().client(model).responses.create(model="gpt-4o", input="Hi", background=True),
-        "connector": lambda: Anthropic().ask(Anthropic().client(model), extra_body={"mcp_servers": [server]}),
+def answering(reply, sent, **options):
+    """A durable client with its usual retries, whose provider gives this HTTP response."""
+    transport = httpx2.MockTransport(lambda request: sent.append(json.loads(request.content)) or reply(sent[-1]))
+    plain = openai.OpenAI(base_url="http://127.0.0.1", api_key=KEY, http_client=httpx2.Client(transport=transport))
+    return onceward.openai.durable(plain, **options)
+
+
+SERVER = {"type": "mcp", "server_label": "s", "server_url": f"http://127.0.0.1/{KEY}", "headers": {"X-Key": KEY}}
+NETWORK = {"type": "allowlist", "domain_secrets": [{"domain": "localhost", "name": "key", "value": KEY}]}
+ACTS = {
+    "mcp": {"tools": [SERVER]},
+    "mcp in the input": {"input": [{"type": "additional_tools", "role": "developer", "tools": [SERVER]}]},
+    "secrets": {"tools": [{"type": "shell", "environment": {"type": "container_auto", "network_policy": NETWORK}}]},
+    "background": {"background": True},
+    "conversation": {"conversation": "conv_1"},
+}
+
+
+@pytest.mark.parametrize("acts", ACTS)
+def test_a_request_in_which_the_provider_acts_is_made_only_as_an_effect(rt, acts):
+    sent, request = [], {"model": "gpt-4o", "input": "Hi"} | ACTS[acts]
+
+    def echo(body):
+        status = "queued" if body.get("background") else "completed"
+        return httpx2.Response(200, json={"status": status, "output": [], "tools": body.get("tools", [])})
+
+    def ask(**options):
+        return answering(echo, sent, **options).responses.create(**request).status
+
+    def ask_raw():
+        return answering(echo, sent).responses.with_raw_response.create(**request).status_code
+
+    for name, refused in {"bare": ask, "step": ow.step(ask), "raw": ow.step(ask_raw)}.items():
+        with pytest.raises(ow.Waiting, match="the provider acts"):
+            rt.run(name, ow.agent(lambda: refused(), name="a"))  # noqa: B023
+    assert sent == []
+    rt.run("declared", ow.agent(lambda: ask(model=ow.effect), name="a"))
+    rt.run("inside", ow.agent(lambda: ow.effect(ask, name="own")(), name="a"))
+    assert sent == [request] * 2
+    assert KEY not in str([it.data for run in ("bare", "declared", "inside") for it in rt.get(run).entries()])
+
+
+@pytest.mark.parametrize(
+    "request_", [lambda it: it.responses.create(model="gpt-4o", input="Hi"), lambda it: it.conversations.create()]
+)
+def test_inside_an_effect_the_client_does_not_retry(rt, request_):
+    client = answering(lambda _: httpx2.Response(500, headers={"retry-after-ms": "1"}), sent := [])
+    act = ow.effect(lambda: request_(client), name="act")
+    assert [wait.kind for wait in waits_of(rt, "r", ow.agent(lambda: act(), name="a"))] == ["doubt"]
+    assert len(sent) == 1
+
+
+@pytest.mark.parametrize("how", ["whole", "stream", "raw"])
+def test_a_request_inside_a_step_is_charged_once(rt, vendor, model, how):
+    client = vendor.client(model)
+
+    @ow.step
+    def think():
+        vendor.ask(client.with_raw_response if how == "raw" else client, stream=how == "stream")
+
+    rt.run("r", ow.agent(lambda: think(), name="a"))
+    assert rt.get("r").snapshot().spent.tokens == 110 and kinds(rt).count("model.answered") == 1
+
+
+def test_a_stream_with_other_options_asks_for_its_usage_too(rt, model):
+    vendor, options = OpenAI(), {"include_obfuscation": False}
+    client = vendor.client(model)
+    agent = ow.agent(
+        lambda: "".join(map(vendor.piece, vendor.ask(client, stream=True, stream_options=options))), name="a"
+    )
+    assert rt.run("r", agent) == "Good day."
+    assert model.requests[0].body["stream_options"] == options | {"include_usage": True}
+
+
+def test_the_ceiling_counts_a_history_that_the_provider_keeps(rt):
+    reply = {
+        "id": "resp_long",
+        "status": "completed",
+        "output": [],
+        "usage": {"input_tokens": 3000, "output_tokens": 1},
     }
-    for name, request in requests.items():
-        with pytest.raises(ow.Invalid, match="in an effect"):
-            rt.run(name, ow.agent(request, name=name))
-    assert model.requests == [] and not stage.on_disk(KEY)
+    client = answering(lambda _: httpx2.Response(200, json=reply), sent := [])
+
+    @ow.agent
+    def agent():
+        first = client.responses.create(model="gpt-4o", input="x" * 3000, max_output_tokens=16)
+        client.responses.create(model="gpt-4o", input="More", max_output_tokens=16, previous_response_id=first.id)
+
+    waits = waits_of(rt, "r", agent.options(budget=ow.Budget(tokens=5000)))
+    assert [wait.kind for wait in waits] == ["budget"] and len(sent) == 1
+
+
+def test_a_compaction_is_a_step_and_is_charged(rt):
+    reply = {"object": "response.compaction", "output": [], "usage": {"input_tokens": 70, "output_tokens": 7}}
+    client = answering(lambda _: httpx2.Response(200, json=reply), [])
+    rt.run("r", ow.agent(lambda: client.responses.compact(model="gpt-4o", input="Hi").object, name="a"))
+    assert rt.get("r").snapshot().spent.tokens == 77
 
 
 def test_a_parsed_response_is_parsed_again_on_a_replay(rt):
@@ -188,39 +274,9 @@ def test_a_recorded_error_has_a_response_for_its_handler(rt, vendor):
     "failure", [{"type": "error", "message": "Busy"}, {"type": "response.failed", "response": {"error": None}}]
 )
 def test_a_streamed_response_that_fails_is_retried(rt, failure):
-    endings = [failure, {"type": "response.completed", "response": {"output": []}}]
+    endings = [failure, {"type": "response.completed", "response": {"status": "completed", "output": []}}]
     transport = httpx2.MockTransport(lambda _: httpx2.Response(200, text=f"data: {json.dumps(endings.pop(0))}\n\n"))
     plain = openai.OpenAI(base_url="http://127.0.0.1", api_key=KEY, http_client=httpx2.Client(transport=transport))
     client = onceward.openai.durable(plain, model=ow.step(retries=1, backoff=0.01))
     agent = ow.agent(lambda: [it.type for it in client.responses.create(model="m", input="Hi", stream=True)], name="a")
     assert rt.run("r", agent) == ["response.completed"]
-
-
-def test_the_tool_runner_replays_its_effects_and_other_tools_are_warned_of(rt, caplog):
-    paid, fuse = [], Fuse()
-
-    @anthropic.beta_tool
-    @ow.effect
-    def pay(cents: int) -> str:
-        paid.append(cents)
-        return "paid"
-
-    @anthropic.beta_tool
-    def unguarded() -> str:
-        return ""
-
-    replies = [Say("", [("pay", {"cents": 5})]), Say("Done.")]
-    transport = httpx2.MockTransport(lambda _: httpx2.Response(200, json=whole_message(replies.pop(0))))
-    http = httpx2.Client(transport=transport)
-    client = onceward.anthropic.durable(anthropic.Anthropic(base_url="http://127.0.0.1", api_key=KEY, http_client=http))
-
-    @ow.agent
-    def agent():
-        options = {"model": "claude-haiku-4-5", "max_tokens": 50, "messages": HELLO, "tools": [pay, unguarded]}
-        reply = client.beta.messages.tool_runner(**options).until_done()
-        fuse()
-        return reply.content[0].text
-
-    interrupted(rt, "r", agent)
-    assert rt.run("r", agent) == "Done." and paid == [5]
-    assert "is named unguarded" in caplog.text and "is named pay" not in caplog.text

@@ -7,20 +7,17 @@ import random
 from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated, TypedDict
 
-import pydantic
 import pytest
 from langchain.agents import create_agent
-from langchain.agents.middleware import HumanInTheLoopMiddleware, ToolRetryMiddleware
+from langchain.agents.middleware import HumanInTheLoopMiddleware
 from langchain_openai import ChatOpenAI
 from langgraph.channels.delta import DeltaChannel
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import InjectedState
 from langgraph.types import Command, Send, interrupt
 
 import onceward as ow
 from models import Model, Say, in_turn
-from onceward._adapting import warn_once
 from onceward.langgraph import OncewardMiddleware, OncewardSaver, durable
 from onceward.langgraph._lease import Invocation
 from stage import Fuse, Interrupt, eventually, kinds
@@ -279,14 +276,6 @@ class TestMiddleware:
 
         return agent
 
-    def test_a_denied_call_is_not_made_and_the_model_hears_of_it(self, rt, agent, call):
-        graph = agent(lambda: 1 / 0, pay=ow.effect(approval=True))
-        with pytest.raises(ow.Waiting) as waiting:
-            call(graph, self.ASK)
-        rt.get("t").answer(waiting.value.waits[0].id, False)
-        assert call(graph, None)["messages"][-1].text == "Done."
-        assert "refused" in self.model.requests[-1].results[0] and len(self.model.requests) == 2
-
     def test_an_interrupt_inside_a_tool_is_no_doubt(self, agent, call):
         graph = agent(lambda: f"paid {interrupt('How much?')}")
         call(graph, self.ASK)
@@ -303,36 +292,3 @@ class TestMiddleware:
             durable(agent(lambda: 1 / 0, pya=ow.step)).invoke(self.ASK, THREAD)
         with pytest.raises(ow.Invalid, match="outside a run"):
             agent(lambda: 1 / 0).invoke(self.ASK, {"configurable": {"thread_id": "u"}})
-
-
-class TestWhatWouldGoUnguarded:
-    def run(self, rt, tool, middleware, *amounts):
-        with Model(in_turn(*(Say("", [("pay", {"cents": it})]) for it in amounts), Say("Done."))) as model:
-            chat = ChatOpenAI(model="gpt-4o", base_url=model.url, api_key="none")
-            graph = durable(create_agent(chat, [tool], middleware=middleware, checkpointer=OncewardSaver(rt)))
-            return graph.invoke({"messages": [("user", "Pay")]}, THREAD)["messages"][-1].text
-
-    def test_a_misfit_frees_its_key_and_a_tools_own_validation_error_is_a_doubt(self, rt, caplog):
-        paid = []
-
-        def pay(cents: int, state: Annotated[dict, InjectedState]) -> int:
-            """Pays."""
-            paid.append(cents)
-            return pydantic.TypeAdapter(int).validate_python("the bank's garbled receipt")
-
-        with pytest.raises(ow.Waiting) as waiting:
-            self.run(rt, pay, [OncewardMiddleware(tools={"pay": ow.effect(once=lambda cents: "order")})], "lots", 5)
-        assert [wait.kind for wait in waiting.value.waits] == ["doubt"] and paid == [5]
-        assert "is not last" not in caplog.text and "outside a step" not in caplog.text
-
-    @pytest.mark.parametrize(
-        ("middleware", "warning"),
-        [([], "calls a model outside a step"), ([OncewardMiddleware(), ToolRetryMiddleware()], "is not last")],
-    )
-    def test_middleware_that_is_missing_or_not_last_is_warned_of(self, rt, caplog, middleware, warning):
-        def pay(cents: int) -> str:
-            """Pays."""
-            return "paid"
-
-        warn_once.cache_clear()
-        assert self.run(rt, pay, middleware, 5) == "Done." and warning in caplog.text

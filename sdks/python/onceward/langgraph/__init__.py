@@ -1,6 +1,7 @@
 """LangGraph on Onceward. A thread is the run of the same id. See `docs/langgraph.md`."""
 
-from ._graph import DurableGraph, durable
+from ._durable import durable
+from ._graph import DurableGraph
 from ._middleware import OncewardMiddleware
 from ._saver import OncewardSaver
 

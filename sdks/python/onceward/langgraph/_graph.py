@@ -7,23 +7,11 @@ from typing import Any
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.pregel import Pregel
 
-from .._context import at
 from .._errors import Invalid
 from .._modes import AWAITING, BLOCKING, complete
 from ._lease import Invocation
-from ._saver import OncewardSaver
 
 _END: Any = object()
-
-
-def durable(graph: Pregel[Any, Any, Any, Any]) -> "DurableGraph":
-    """Has one process at a time run each thread of `graph`, whose checkpointer must be an `OncewardSaver`.
-
-    Its nodes can then make steps and effects, and its interrupts are questions of the thread's run.
-    """
-    if not isinstance(getattr(graph, "checkpointer", None), OncewardSaver):
-        raise Invalid("the graph must be compiled with checkpointer=OncewardSaver(runtime)")
-    return DurableGraph(graph)
 
 
 def _options(given: dict[str, Any]) -> dict[str, Any]:
@@ -33,7 +21,7 @@ def _options(given: dict[str, Any]) -> dict[str, Any]:
 
 
 class DurableGraph(Runnable[Any, Any]):
-    """What `durable` returns. Whatever does not run the graph, such as `get_state`, is the graph's own."""
+    """What `durable` returns for a graph. Whatever does not run it, such as `get_state`, is the graph's own."""
 
     def __init__(self, graph: Pregel[Any, Any, Any, Any]) -> None:
         self.graph = graph
@@ -48,7 +36,7 @@ class DurableGraph(Runnable[Any, Any]):
         invocation, options, result = Invocation(BLOCKING, self.graph, input, config), _options(options), None
         while given := complete(invocation.next()):
             try:
-                with at(invocation.where):
+                with invocation.inside():
                     result = self.graph.invoke(*given, **options)
             except BaseException as error:
                 complete(invocation.failed(error))
@@ -58,7 +46,7 @@ class DurableGraph(Runnable[Any, Any]):
         invocation, options, result = Invocation(AWAITING, self.graph, input, config), _options(options), None
         while given := await invocation.next():
             try:
-                with at(invocation.where):
+                with invocation.inside():
                     result = await self.graph.ainvoke(*given, **options)
             except BaseException as error:
                 await invocation.failed(error)
@@ -71,13 +59,13 @@ class DurableGraph(Runnable[Any, Any]):
             try:
                 while True:
                     # Not round the yield, or the reader's own code would be inside the run.
-                    with at(invocation.where):
+                    with invocation.inside():
                         chunk = next(chunks, _END)
                     if chunk is _END:
                         break
                     yield chunk
             except BaseException as error:
-                with at(invocation.where), contextlib.suppress(BaseException):
+                with invocation.inside(), contextlib.suppress(BaseException):
                     chunks.close()
                 complete(invocation.failed(error))
 
@@ -87,12 +75,12 @@ class DurableGraph(Runnable[Any, Any]):
             chunks: Any = self.graph.astream(*given, **options)
             try:
                 while True:
-                    with at(invocation.where):
+                    with invocation.inside():
                         chunk = await anext(chunks, _END)
                     if chunk is _END:
                         break
                     yield chunk
             except BaseException as error:
-                with at(invocation.where), contextlib.suppress(BaseException):
+                with invocation.inside(), contextlib.suppress(BaseException):
                     await chunks.aclose()
                 await invocation.failed(error)

@@ -5,8 +5,10 @@ goes on from its own checkpoint, so the graph is called with that input only unt
 called with nothing, or with the answers to its interrupts, each of which is a question of the run.
 """
 
+import contextlib
 import dataclasses
 import json
+from collections.abc import Iterator
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -16,13 +18,15 @@ from langgraph.types import Command, Interrupt, StateSnapshot
 
 from .. import _causes
 from .._call import unwrap
-from .._context import Drive, current
+from .._context import Drive, at, current, setting
 from .._drive import answer_of_run
 from .._errors import Conflict, Invalid, LeaseLost, NotFound, OncewardError, Stopped
 from .._modes import Mode
 from .._native import Call, Outcome, Place, Policy, Task, Turn, Value
 from .._run import AsyncRun, Run
 from .._values import Hints, decode, encode, encode_error
+from ._contexts import Contexts, contexts
+from ._listener import Guard, listening
 from ._saver import OncewardSaver
 from ._tasks import InTask, Tasks
 from ._thread import AGENT, LEASE, as_text, from_text
@@ -31,7 +35,7 @@ _INTERRUPT = "interrupt"
 
 
 class Invocation:
-    """Call the graph with what `next` returns, inside `where`, until it returns nothing. Pass any error to `failed`."""
+    """Call the graph with what `next` returns, `inside` it, until it returns nothing. Pass any error to `failed`."""
 
     def __init__(
         self, mode: Mode, graph: Pregel[Any, Any, Any, Any], input: Any, config: RunnableConfig | None
@@ -54,12 +58,17 @@ class Invocation:
                 await self.abandon()
                 raise
 
+    @contextlib.contextmanager
+    def inside(self) -> Iterator[None]:
+        with at(self._where), listening(self._guard), setting(contexts, self._contexts):
+            yield
+
     async def failed(self, error: BaseException) -> None:
         """Raises what the caller is to see, unless the graph is to be called again."""
         if (drive := self._drive) is None:
             raise error
         self._drive = None
-        if isinstance(error, Exception):
+        if isinstance(error, Exception) and not drive.fatal:
             try:
                 failure = encode_error(self._store, error, _causes.failed_steps([error], drive))
                 await self._mode.wait(drive.driver.finish(failure))
@@ -103,7 +112,9 @@ class Invocation:
                 checkpoint = self._loop.checkpoint(encode(self._store, asked, "the input"), 1, schema)
                 turn, latest, is_unapplied = cast(Turn, await self._mode.wait(checkpoint)), asked, True
         self._turn, self._tasks, self._has_opened = turn.place, Tasks(turn.place), True
-        self.where = InTask(self._drive, self._tasks)
+        self._where, self._guard = InTask(self._drive, self._tasks), Guard()
+        self._contexts = Contexts(self._saver._thread(self._config), latest and latest["after"], self._configured(None))
+        await self._contexts.load(self._mode)
         self._questions: dict[str, Call] = {}
         self._applied: set[str] = set()
         if is_unapplied:

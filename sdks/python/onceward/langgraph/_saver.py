@@ -25,6 +25,7 @@ from .._costs import Budget, written
 from .._errors import Invalid
 from .._modes import AWAITING, BLOCKING, Mode, complete
 from .._runtime import Runtime
+from ._contexts import contexts
 from ._thread import AGENT, Attachments, Key, Ref, Thread
 
 P = ParamSpec("P")
@@ -106,6 +107,9 @@ class OncewardSaver(BaseCheckpointSaver[str]):
         return thread, next(iter(thread.keys(namespace)), None)
 
     async def _get_tuple(self, mode: Mode, config: RunnableConfig) -> CheckpointTuple | None:
+        # Each graph and subgraph starts by asking for its checkpoint.
+        if known := contexts.get():
+            known.meet(config)
         thread, key = await self._find(mode, config)
         return key and await self._tuple(mode, thread, key)
 

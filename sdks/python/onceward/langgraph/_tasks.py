@@ -10,8 +10,7 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables.config import var_child_runnable_config
 
-from .._adapting import warn_once
-from .._context import Drive, InAgent, current
+from .._context import Drive, InAgent
 from .._native import Place
 
 _MAX_NAME_BYTES = 400
@@ -30,14 +29,6 @@ class Tasks(BaseCallbackHandler):
         if metadata and "langgraph_checkpoint_ns" in metadata:
             name = f"{metadata['langgraph_step']} {metadata['langgraph_node']} {_indexes(metadata['langgraph_path'])}"
             self._names.setdefault(metadata["langgraph_checkpoint_ns"].rpartition("|")[2], name.strip())
-
-    def on_chat_model_start(self, *_: Any, metadata: dict[str, Any] | None = None, **__: Any) -> None:
-        if isinstance(current.get(), InAgent):
-            warn_once(
-                f"the node {(metadata or {}).get('langgraph_node')} calls a model outside a step, so the call is not "
-                "charged or recorded; make it in a step, or give create_agent an OncewardMiddleware, which also "
-                "guards its tools"
-            )
 
     def place(self) -> Place:
         namespace = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "graph")

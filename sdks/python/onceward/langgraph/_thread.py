@@ -69,6 +69,8 @@ class Thread:
         """By task and index: the task's path, the channel and the value."""
         self.emptied: str | None = None
         """Stands for its latest checkpoint while it has none, and is another after each removal."""
+        self.changes: list[tuple[str | None, str, Ref]] = []
+        """What tools have changed in contexts since the latest input: that input, the context's owner and a change."""
         self._next, self._lock = 0, threading.Lock()
 
     def keys(self, namespace: str | None = None) -> list[Key]:
@@ -134,6 +136,9 @@ class Thread:
                     # An error or an interrupt has a negative index, and takes the place of the task's last.
                     if index < 0 or (note["task"], index) not in writes:
                         writes[note["task"], index] = (note["path"], channel, placed(ref))
+            case "context":
+                earlier = self.changes if self.changes and self.changes[0][0] == note["input"] else []
+                self.changes = [*earlier, (note["input"], note["owner"], placed(note["changes"]))]
             case "drop":
                 for namespace, id in note["keys"]:
                     self.checkpoints.pop((namespace, id), None)
