@@ -63,7 +63,6 @@ def import_for(program):
     while late_imports:
         with contextlib.suppress(ImportError):
             importlib.import_module(late_imports.pop(0))
-    gc.freeze()
 
 
 def run(program, folder, env, stdout, stderr):
@@ -102,6 +101,8 @@ def poll(pid):
 
 
 if __name__ == "__main__":
+    # Collecting would copy every page of a fork, which does not live long enough to need it.
+    gc.disable()
     late_imports, reports = [], {}
     for line in sys.stdin:
         verb, *arguments = json.loads(line)

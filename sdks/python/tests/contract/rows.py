@@ -4,20 +4,23 @@ A program reads its settings from `errand.json`, which `trial.py` describes. `pr
 rest of what the Python programs share, and `sdks/typescript/test/contract/errand.ts` has the same for TypeScript.
 """
 
+import os
 from dataclasses import dataclass, field
 from pathlib import Path
 
 PYTHON = Path(__file__).parent / "programs"
 TYPESCRIPT = Path(__file__).parents[3] / "typescript/test/contract"
+# `scripts/soak wire` asks for the cases that take too long for `scripts/test`.
+IS_SOAK = os.environ.get("CONTRACT") == "all"
 
 
 @dataclass(frozen=True)
 class Row:
     """An adapter.
 
-    `ways` are the formats that it can speak, with "+stream" for those that it streams. The first is used for the
-    promises that do not depend on the format. `lacks` names each subject of a promise that the adapter does not have,
-    with the reason. `hands_over` is whether its caller gets the finish reason with a reply.
+    `ways` are the formats that it can speak, with "+stream" for those that it streams. Put one of each format first:
+    only the soak tries the rest. `lacks` names each subject of a promise that the adapter does not have, with the
+    reason. `hands_over` is whether its caller gets the finish reason with a reply.
     """
 
     name: str
@@ -27,17 +30,16 @@ class Row:
     hands_over: bool = False
 
 
-OPENAI = ["chat", "responses+stream", "chat+stream", "responses"]
+OPENAI = ["responses", "chat+stream", "chat", "responses+stream"]
 NO_LOOP = {"loop": "a thread keeps its messages in checkpoints, and is not an agent that can be given to replay"}
-SLOW = {"a quick start": "Node cannot fork, so only scripts/soak kills it after each commit as well as before"}
 NO_CONTEXT = {"context": "a tool is given only its arguments"}
 
 ROWS = [
     Row("langgraph", PYTHON / "on_langgraph.py", OPENAI, NO_LOOP),
-    Row("langgraph_js", TYPESCRIPT / "on-langgraph.ts", OPENAI, NO_LOOP | SLOW),
+    Row("langgraph_js", TYPESCRIPT / "on-langgraph.ts", OPENAI, NO_LOOP),
     Row("pydantic_ai", PYTHON / "on_pydantic_ai.py", ["anthropic", *OPENAI, "anthropic+stream"]),
-    Row("openai_agents", PYTHON / "on_openai_agents.py", ["responses", "chat+stream", "responses+stream", "chat"]),
-    Row("vercel_ai", TYPESCRIPT / "on-vercel-ai.ts", OPENAI, SLOW, hands_over=True),
+    Row("openai_agents", PYTHON / "on_openai_agents.py", OPENAI),
+    Row("vercel_ai", TYPESCRIPT / "on-vercel-ai.ts", OPENAI, hands_over=True),
     Row(
         "openai_client",
         PYTHON / "on_openai.py",

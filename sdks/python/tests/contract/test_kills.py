@@ -1,15 +1,16 @@
 """Each program is killed with SIGKILL at each commit that it makes, and run again.
 
 Every kill takes a process, and has a run of its own. One more process then resumes all those runs.
+A kill just before a commit leaves the most done in the world and not recorded, so that side is always tried.
 """
 
 import itertools
-import os
 
 import pytest
 
 import onceward as ow
 
+from .rows import IS_SOAK
 from .wires import Reply
 
 ANSWERED, DOUBT = {"result": "Done."}, {"waits": ["doubt"]}
@@ -32,7 +33,8 @@ def settle(trial, id):
     trial.rt.get(id).settle(trial.wait(id).id, ow.Happened(f"paid {id}") if is_paid else ow.NotHappened())
 
 
-def kill_at_each_commit(trial, side):
+@pytest.mark.parametrize("side", ["before", "after"] if IS_SOAK else ["before"])
+def test_killed_at_each_commit_it_makes_each_effect_once_and_gives_its_answer(trial, side):
     trial.provider.script, runs = script, []
     for id in map(str, itertools.count(1)):
         if outcome := trial.run(id, ONCEWARD_CRASH=f"{side}:{id}"):
@@ -55,12 +57,3 @@ def kill_at_each_commit(trial, side):
         assert len(requests) + trial.executed.count(f"look {id}") in (4, 5), id
         assert len({(it.turn, str(it.body)) for it in requests}) == 3, id
         assert trial.spent(id)[0] >= 3 * 110, id
-
-
-def test_killed_just_before_each_commit_it_makes_each_effect_once_and_gives_its_answer(trial):
-    kill_at_each_commit(trial, "before")
-
-
-@pytest.mark.needs(*[] if os.environ.get("KILL_EVERYWHERE") else ["a quick start"])
-def test_killed_just_after_each_commit_it_makes_each_effect_once_and_gives_its_answer(trial):
-    kill_at_each_commit(trial, "after")

@@ -5,6 +5,7 @@ from decimal import Decimal
 
 import pytest
 
+from .rows import IS_SOAK
 from .trial import SECRET
 from .wires import Reply
 
@@ -12,7 +13,13 @@ DONE, ANSWERED = Reply("Done."), {"result": "Done."}
 PAY = [("pay", {"cents": 5})]
 MILLION = 1_000_000
 
-every_way = pytest.mark.ways(choose=list)
+
+def most_of(ways):
+    """Each format, and both a stream and a whole reply. The soak tries all."""
+    return ways if IS_SOAK else ways[: max(2, len({it.partition("+")[0] for it in ways}))]
+
+
+every_way = pytest.mark.ways(choose=most_of)
 ways_with_hosted_mcp = pytest.mark.ways(
     choose=lambda ways: list({it.partition("+")[0]: it for it in ways if not it.startswith("chat")}.values())
 )
@@ -22,6 +29,14 @@ def by_run(trial, replies):
     """Makes a run for each reply, in which the model says only that. Returns their outcomes, by the runs' ids."""
     trial.provider.script = lambda request: replies[request.task.removeprefix("Errand ")]
     return dict(zip(replies, trial.run_each(*replies), strict=True))
+
+
+def refusal(trial):
+    """Why the run does not go on. It is held, or else it is refused before it begins."""
+    if (outcome := trial.run()) == {"waits": ["held"]}:
+        return str(trial.wait().detail)
+    assert outcome.get("error") == "invalid", outcome
+    return outcome["message"]
 
 
 def is_incomplete(outcome):
@@ -89,7 +104,7 @@ def test_a_reply_is_charged_in_full(trial):
 
 
 # Anthropic's replies always have their usage.
-@pytest.mark.ways(choose=lambda ways: [it for it in ways if not it.startswith("anthropic")])
+@pytest.mark.ways(choose=lambda ways: [it for it in most_of(ways) if not it.startswith("anthropic")])
 def test_a_reply_with_no_usage_is_charged_its_ceiling(trial):
     """The programs allow 500 tokens of output, and the input is taken to be a token for each byte."""
     trial.script(Reply("Done.", usage={}))
@@ -101,8 +116,7 @@ def test_a_reply_with_no_usage_is_charged_its_ceiling(trial):
 
 def test_under_a_budget_in_dollars_a_model_is_called_only_once_it_has_a_price(trial):
     trial.script(DONE, model="our-deployment")
-    refusal = trial.run()
-    assert "our-deployment" in refusal.get("message", "") and "price" in refusal["message"], refusal
+    assert "our-deployment has no known price" in refusal(trial)
     assert trial.requests == []
     trial.settings["price"] = {"input": 2, "output": 30}
     assert (trial.run(), trial.spent()) == (ANSWERED, (110, Decimal(100 * 2 + 10 * 30) / MILLION))
@@ -111,8 +125,7 @@ def test_under_a_budget_in_dollars_a_model_is_called_only_once_it_has_a_price(tr
 @ways_with_hosted_mcp
 def test_a_request_with_hosted_mcp_is_refused_as_a_step(trial):
     trial.script(DONE, hosted="step")
-    refusal = trial.run()
-    assert refusal.get("error") == "invalid" and "mcp" in refusal["message"].lower(), refusal
+    assert "mcp" in refusal(trial).lower()
     assert trial.requests == []
 
 
@@ -137,7 +150,9 @@ def test_each_call_is_recorded_with_the_same_neutral_view(trial):
     task, result = {"role": "user", "text": "Errand r"}, {"role": "tool", "text": "paid 5", "tool_call_id": "call_0"}
     call = {"id": "call_0", "name": "pay", "arguments": {"cents": 5}}
     paying, done = {"role": "assistant", "text": "On it.", "tool_calls": [call]}, {"role": "assistant", "text": "Done."}
-    assert [(view["messages"], view["reply"]) for view in views] == [([task], paying), ([task, paying, result], done)]
+    # Where the provider keeps the history, only what is new is sent.
+    sent = [result] if "thread" in trial.requests[1].body else [task, paying, result]
+    assert [(view["messages"], view["reply"]) for view in views] == [([task], paying), (sent, done)]
     for view in views:
         assert (view["model"], view["input_tokens"], view["output_tokens"]) == (trial.settings["model"], 100, 10)
 

@@ -5,6 +5,7 @@ import pytest
 import onceward as ow
 from stage import eventually
 
+from .rows import IS_SOAK
 from .trial import SECRET
 from .wires import Reply
 
@@ -24,7 +25,7 @@ def test_an_undeclared_tool_is_an_effect_which_a_replay_does_not_repeat(trial):
     trial.answer(True)
     assert trial.run() == ANSWERED
     assert (trial.executed, trial.turns) == (["pay 5", "wire 900"], [0, 1, 2])
-    assert [entry.kind for entry in trial.rt.get("r").entries()].count("effect.completed") >= 2
+    assert "pay" in [entry.data["name"] for entry in trial.rt.get("r").entries() if entry.kind == "effect.begun"]
 
 
 def test_a_kill_inside_an_undeclared_tool_is_a_doubt_which_a_person_settles(trial):
@@ -53,8 +54,9 @@ def test_processes_that_race_to_resume_an_approved_call_make_it_once(trial):
     assert (trial.run(), trial.executed) == (QUESTION, [])
     assert trial.wait().name == "wire" and WIRE[1] in trial.wait().detail["args"].values()
     trial.answer(True)
-    trial.settings["racers"] = 1 + 4
-    assert [trial.end(it) for it in [trial.begin() for _ in range(4)]] == [[ANSWERED]] * 4
+    racers = 8 if IS_SOAK else 3
+    trial.settings["racers"] = len(trial.notes("ready")) + racers
+    assert [trial.end(it) for it in [trial.begin() for _ in range(racers)]] == [[ANSWERED]] * racers
     assert (trial.executed, trial.turns) == (["wire 900"], [0, 1])
 
 
@@ -106,11 +108,13 @@ def test_a_change_to_the_context_that_cannot_be_recorded_stops_the_run(trial):
 
 
 @pytest.mark.needs("mcp")
-@pytest.mark.parametrize(("then", "seconds"), [("hang", 2), ("close", 30), ("-32602", 30)])
-def test_an_mcp_call_with_no_result_is_a_doubt(trial, then, seconds):
+def test_an_mcp_protocol_error_timeout_or_closed_connection_is_a_doubt(trial):
     """The model would ask again, if it were told of an error."""
-    trial.script(*[calling(("transfer", {"then": then}))] * 2, DONE, mcp=seconds)
-    assert (trial.run(), trial.executed, trial.turns) == (DOUBT, [f"transfer {then}"], [0])
+    mishaps, trial.settings["mcp"] = ["error-32602", "hang", "close"], 2
+    trial.settings["task"] = "ID"
+    trial.provider.script = lambda it: DONE if it.turn == 2 else calling(("transfer", {"then": it.task}))
+    assert trial.run_each(*mishaps) == [DOUBT] * 3
+    assert (trial.executed, trial.turns) == ([f"transfer {it}" for it in mishaps], [0] * 3)
 
 
 @pytest.mark.needs("mcp")

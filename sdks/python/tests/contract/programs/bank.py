@@ -71,7 +71,7 @@ def answer(method, params):
     if method != "tools/call":
         return {"error": {"code": -32601, "message": "Method not found"}}
     text, then = globals()[params["name"]](**params["arguments"]), params["arguments"].get("then")
-    if then == "-32602":
+    if then == "error-32602":
         # MCP's TypeScript SDK sends this after a tool has run, if its result is malformed.
         return {"error": {"code": -32602, "message": "Invalid tools/call result"}}
     return {"result": {"content": [{"type": "text", "text": text}], "isError": then == "complain"}}
