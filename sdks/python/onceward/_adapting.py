@@ -1,4 +1,4 @@
-"""What the adapters for frameworks share: how tools are declared, and how a model's usage is charged.
+"""What the adapters for frameworks share: how tools are declared, and how their calls are recorded.
 
 A framework hands an adapter a closure for each call, where `step` and `effect` want one function for all. So each name
 gets a stand-in that takes the call's arguments, and runs whichever closure came with them.
@@ -7,17 +7,14 @@ gets a stand-in that takes the call's arguments, and runs whichever closure came
 import contextlib
 import contextvars
 import functools
-import logging
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
 from ._changes import watching, watching_async
 from ._context import refuse, scope
 from ._context import setting as setting
-from ._costs import Unpriced
 from ._effect import effect
 from ._errors import Invalid
-from ._executing import spend
 from ._values.changed import KeepingChanges
 
 T = TypeVar("T")
@@ -27,17 +24,11 @@ Declaration: TypeAlias = Callable[[Any], Any]
 ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 """By the tools' names. One that is `None` is part of the agent's own code, and makes its own recorded calls."""
 
-_log = logging.getLogger("onceward")
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
 _schema: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.schema", default=None)
 _context: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.context", default=None)
 in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 """Whether an adapter is already recording, streaming and charging the request that is being made."""
-
-
-@functools.lru_cache(maxsize=256)
-def warn_once(message: str) -> None:
-    _log.warning("%s", message)
 
 
 class Declined(Exception):
@@ -51,8 +42,8 @@ class Declined(Exception):
 class Recorder:
     """Records calls under one name. They are identified by `arguments`, which `once=` and the like get by keyword."""
 
-    def __init__(self, name: str, declaration: Declaration, *, asks_model: bool = False) -> None:
-        self._name, self._declaration, self._asks_model = name, declaration, asks_model
+    def __init__(self, name: str, declaration: Declaration) -> None:
+        self._name, self._declaration = name, declaration
         # Now, as an undo is found by its name before the agent starts. An async lookup fits only the other form.
         with contextlib.suppress(Invalid):
             self._blocking  # noqa: B018
@@ -96,7 +87,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def _standing_for(self, arguments: Mapping[str, Any], work: Callable[[], Any], schema: object) -> Iterator[None]:
-        with setting(_work, work), setting(in_model_call, self._asks_model), setting(_schema, schema):
+        with setting(_work, work), setting(_schema, schema):
             undoable = vars(self._awaiting).get("_undoable")
             if undoable and undoable.parameters.wants_context(undoable.declared, arguments):
                 refuse(
@@ -179,24 +170,3 @@ class Tools:
 
 DENIED = "A person refused this call, and it was not made."
 """What a model is told when an approval is denied."""
-
-
-def charge(model: str | None, input_tokens: int, output_tokens: int, cache_read: int = 0, cache_write: int = 0) -> None:
-    """Charges a reply, from inside its step. `input_tokens` includes the cached ones."""
-    try:
-        spend(
-            model=model or "unnamed",
-            input_tokens=input_tokens,
-            output_tokens=output_tokens,
-            cache_read_tokens=cache_read,
-            cache_write_tokens=cache_write,
-        )
-    except Unpriced:
-        _say_unpriced(model)
-
-
-@functools.lru_cache(maxsize=256)
-def _say_unpriced(model: str | None) -> None:
-    _log.warning(
-        "the model %r has no known price, so its tokens are charged to budgets, but only its declared dollars", model
-    )

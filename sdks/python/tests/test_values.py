@@ -15,6 +15,7 @@ from zoneinfo import ZoneInfo
 
 import pydantic
 import pytest
+from langchain_core.messages import AIMessage
 
 import onceward as ow
 from onceward._values.classes import Hints, Misfit
@@ -267,3 +268,12 @@ def test_a_class_may_gain_a_field_with_a_default_but_not_lose_one(rt):
 def test_a_malformed_tag_is_a_misfit(text):
     with pytest.raises(Misfit):
         decode(text, Hints())
+
+
+def test_the_text_of_a_langchain_message_is_recorded_as_plain_text(rt):
+    ask = ow.step(name="ask")(lambda: AIMessage("Hello").text)
+    assert rt.run("r", ow.agent(name="agent")(lambda: (text := ask(), type(text) is str, len(text)))) == (
+        "Hello",
+        True,
+        5,
+    )

@@ -46,17 +46,19 @@ def _is_collection(value: object) -> bool:
 
 
 class Snapshot:
-    def __init__(self, context: object, agent: object) -> None:
+    """`is_still` is whether no thread can change the context while the snapshot is being taken."""
+
+    def __init__(self, context: object, agent: object, *, is_still: bool) -> None:
         # The program may itself have been installed.
         self._packages = {package_of(agent), package_of(type(context))} - {"builtins"}
         self._nodes: dict[int, _Node] = {}
         # Where each object that is not looked into was first met.
         self._places: dict[int, Path] = {}
         self.root = self._take(context, (), False)
-        self._fingerprint = Fingerprint(it.value for it in self._nodes.values())
+        self._fingerprint = Fingerprint(it.value for it in self._nodes.values()) if is_still else None
 
     def is_current(self) -> bool:
-        return self._fingerprint.still_fits()
+        return self._fingerprint is not None and self._fingerprint.still_fits()
 
     def _is_live(self, value: object) -> bool:
         """Whether `value` is a library's object that is not data."""

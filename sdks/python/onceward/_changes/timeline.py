@@ -157,7 +157,7 @@ class Timeline:
                 ) from None
 
     def _take(self) -> Snapshot:
-        return Snapshot(self.context, self.drive.agent)
+        return Snapshot(self.context, self.drive.agent, is_still=self.threaded.isdisjoint(self.running))
 
     def _look(self) -> None:
         """Notes what has changed since the last look. What changes while no tool runs is the agent's own doing."""

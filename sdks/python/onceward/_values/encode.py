@@ -114,6 +114,9 @@ def _tag(value: Any, room: int) -> Any:
         items = _items(value, room)
         defaulted = _defaulted(cls, dict(zip(value._fields, value, strict=False)), (), room)
         return {"$": "tuple", **reference(cls), "fields": list(value._fields), **defaulted, "v": items}
+    # The `text` of a LangChain message has a class of its own only so that old code can still call it.
+    if (cls.__module__, cls.__name__) == ("langchain_core.messages.base", "TextAccessor"):
+        return _tag(str.__str__(value), room)
     if is_textual(cls):
         return {"$": "text", **reference(cls), "v": _tag(str(value), room)}
     name = f"{cls.__module__}.{cls.__qualname__}".removeprefix("builtins.")

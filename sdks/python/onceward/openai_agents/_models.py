@@ -170,7 +170,7 @@ class DurableModel(Model):
 
     def _request(self, settings: ModelSettings, tools: list[Tool], input: object, context: Json) -> Request:
         extras = [it for it in (settings.extra_args, settings.extra_body) if isinstance(it, Mapping)]
-        body = {"conversation": context.get("conversation_id"), "input": input}
+        body: Json = {"conversation": context.get("conversation_id"), "input": input}
         body["hosted"] = [getattr(it, "tool_config", None) for it in tools]
         body |= {name: it for extra in extras for name, it in extra.items()}
         limit = settings.max_tokens or body.get("max_completion_tokens") or body.get("max_output_tokens")

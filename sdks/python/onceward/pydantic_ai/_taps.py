@@ -44,7 +44,7 @@ async def _wrap_result_noting_the_error(call: Awaitable[Any]) -> Any:
     return await _wrap_result(noting())
 
 
-def _extract_noting_the_total(cls: type, data: Any, **options: Any) -> Any:
+def _extract_noting_the_total(cls: type, /, data: Any, **options: Any) -> Any:
     if isinstance(data, Mapping) and isinstance(usage := data.get("usage"), Mapping):
         _dropped.get(Dropped()).total_tokens = usage.get("total_tokens")
     return _extract(cls, data, **options)
