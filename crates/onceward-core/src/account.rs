@@ -116,7 +116,7 @@ impl Account {
 
     /// The wait of the call `name`, if this budget of `owner` limits dollars. `why` says that its model has no price.
     pub fn needs_price(&self, owner: &RunId, name: &str, why: &str) -> Option<Wait> {
-        let reason = || format!("{name} was not sent, as the budget of run {owner} is in dollars, and {why:.1000}");
+        let reason = || format!("{name} asked no model, as the budget of run {owner} is in dollars and {why:.1000}");
         self.limit.usd.map(|_| Wait::new(WaitKind::Held, name, Seq(0), json!({"reason": reason()})))
     }
 

@@ -213,7 +213,7 @@ pub(crate) fn price_by_any_name(names: &[&str], provider: Option<&str>, tokens: 
 
 pub(crate) fn how_to_give(model: &str) -> String {
     format!(
-        "Give its dollars for a million tokens with set_price({model:.64?}, input=…, output=…), or setPrice in \
+        "Give its dollars for a million tokens with set_price(\"{model:.200}\", input=…, output=…), or setPrice in \
          TypeScript, or in a file that {VARIABLE} names"
     )
 }

@@ -14,6 +14,14 @@ LOOP = "    for order in orders:\n"
 KEYED = "@ow.effect(keyed=timedelta(hours=24))"
 
 
+def crashtest(stage, *args):
+    """Returns the exit code and what was printed. Each point starts the agent two or three times, so this is slow."""
+    process = stage.command("crashtest", *args)
+    printed, complaints = process.communicate(timeout=5 * PATIENCE)
+    assert "effects really fire" in complaints
+    return process.returncode, json.loads(printed) if "--json" in args else printed
+
+
 def refunds(stage, *flags, changes=(), orders='{"1042": 1250}'):
     """Tests the refund example, changed so. Returns the exit code and the report."""
     source = (EXAMPLES / "refunds.py").read_text()
@@ -22,10 +30,7 @@ def refunds(stage, *flags, changes=(), orders='{"1042": 1250}'):
         source = source.replace(old, new)
     (stage.folder / "agent.py").write_text(source)
     world = ["--reset", "rm -f bank.db", "--check", f"{shlex.quote(sys.executable)} agent.py audit"]
-    process = stage.command("crashtest", *world, *flags, "--", sys.executable, "agent.py")
-    printed, complaints = process.communicate(timeout=3 * PATIENCE)
-    assert "effects really fire" in complaints
-    return process.returncode, json.loads(printed) if "--json" in flags else printed
+    return crashtest(stage, *world, *flags, "--", sys.executable, "agent.py")
 
 
 def found(report):
@@ -42,8 +47,8 @@ def test_the_refund_example_passes_and_its_own_store_is_left_alone(stage):
 def test_the_research_example_passes_through_its_approval(stage):
     world = ["--reset", "rm -f report.md", "--check", "test $(grep -c mercury report.md) = 6"]
     agent = ["--", sys.executable, EXAMPLES / "research.py", 0]
-    report = json.loads(stage.cli("crashtest", "--json", "--sample", 12, *world, "--answer", "publish=true", *agent))
-    assert report["passed"] and report["tried"] == 12 and report["notes"] == []
+    code, report = crashtest(stage, "--json", "--sample", 12, *world, "--answer", "publish=true", *agent)
+    assert code == 0 and report["passed"] and report["tried"] == 12 and report["notes"] == []
     assert "use --answer publish=JSON" in stage.cli("crashtest", "--sample", 1, *agent)
 
 

@@ -42,7 +42,7 @@ def test_a_model_with_no_price_is_not_asked_under_a_budget_in_dollars_until_it_h
     model, sent = f"ours {request.node.name}", []
     agent = asking(model, sent, inside=inside).options(budget=ow.Budget(usd=1))
     (wait,) = waits_of(anywhere, "r", agent)
-    assert (wait.kind, sent) == ("held", []) and f'set_price("{model[:64]}", input=' in wait.detail["reason"]
+    assert (wait.kind, sent) == ("held", []) and f'set_price("{model}", input=' in wait.detail["reason"]
     ow.set_price(model, input=2, output="10")
     anywhere.run("r", agent)
     assert (sent, anywhere.get("r").snapshot().spent.usd) == ([model], Decimal("0.003"))

@@ -46,19 +46,21 @@ impl State {
 }
 
 impl Call {
-    /// Waits until the call is to ask again. The first of its name with no ceiling returns at once, with a notice.
+    /// Waits until the call is to ask again. The first of its name returns at once, with a notice.
     pub(super) async fn wait_in_line(&self, round: u32) -> Result<Option<String>> {
         let (name, has_ceiling) = self.slot(|it| (it.call.key.site.name.clone(), it.meter.tolls.has_ceiling()))?;
         let was_first = {
             let mut state = self.shared.state.lock();
             state.set(self.id, Activity::Busy);
             let line = state.lines.entry(name.clone()).or_default();
-            if !has_ceiling && !std::mem::replace(&mut line.is_told, true) {
+            if !std::mem::replace(&mut line.is_told, true) {
+                let remedy = match has_ceiling {
+                    true => "",
+                    false => ". To have more go at once, declare its cost (0 if it is free), or limit a model's output",
+                };
+                let run = &self.shared.run;
                 return Ok(Some(format!(
-                    "in run {}, {name} waits for other calls to end, as it is under a budget and nothing limits what \
-                     it may cost. To have more go at once, declare its cost (0 if it is free), or a model's limit on \
-                     output",
-                    self.shared.run
+                    "in run {run}, {name} waits for other calls to end, to stay within a budget{remedy}"
                 )));
             }
             line.waiting.insert(self.id);
