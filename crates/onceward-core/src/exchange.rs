@@ -90,7 +90,7 @@ impl Exchange {
         self.messages =
             self.messages.into_iter().rev().take(MAX_MESSAGES).map(Message::shortened).take_while(fits).collect();
         self.messages.reverse();
-        Self { omitted: (sent - self.messages.len()) as u64, ..self }
+        Self { omitted: self.omitted.saturating_add((sent - self.messages.len()) as u64), ..self }
     }
 
     /// The same, with nothing that was said.

@@ -13,6 +13,7 @@ from playwright.sync_api import expect
 import onceward as ow
 import scene
 from browser import chromium, local_link
+from onceward._model_calls import ModelCalls, Request, answered
 from scene import attempt
 from serving import Server
 
@@ -57,6 +58,25 @@ def sign_in(page, server, caller, path="/ui"):
     page.get_by_label("API key").fill(caller.key)
     press(page, "Sign in")
     expect(page.get_by_role("button", name="Sign out")).to_be_visible()
+
+
+def test_the_conversation_is_the_latest_exchange_however_much_followed_it(rt, page, console):
+    calls, echo = ModelCalls("model", ow.step), ow.step(name="echo")(lambda messages: "not the assistant")
+    request = {"model": "gpt-4o", "messages": [{"role": "user", "text": MARKUP}]}
+    call = {"id": "1", "name": "pay", "arguments": {"order": 1042}}
+    reply = {"text": "Paying.", "tool_calls": [call], "finish": "tool_calls", "usage": {"input": 70, "output": 9}}
+
+    @ow.agent
+    def talker():
+        calls.call(request, lambda: answered("neutral", request, reply), Request("gpt-4o"))
+        for number in range(120):
+            echo([{"role": "user", "content": number}])
+
+    rt.run("r", talker)
+    console("/run", id="r", view="conversation")
+    expect(page.locator(".message h3")).to_have_text(["user", "assistant"])
+    expect(page.locator(".message")).to_contain_text([MARKUP, re.compile(r"Paying\.\s*Calls pay.*1042", re.S)])
+    expect(page.locator("#talk")).to_contain_text("gpt-4o · 70 tokens in, 9 out")
 
 
 def test_the_link_signs_in_once(stage, rt, browser, page):
@@ -227,7 +247,9 @@ def test_markup_and_control_characters_stay_text_on_every_page(stage, rt, page, 
 
     def turn(state):
         ow.emit(said)
-        ow.step(lambda messages: said, name=MARKUP)([{"role": said, "content": said}])
+        request = {"model": said, "messages": [{"role": said, "text": said}]}
+        reply = {"text": said, "tool_calls": [{"name": said, "arguments": said}], "finish": "stop"}
+        ModelCalls(MARKUP, ow.step).call(request, lambda: answered("neutral", request, reply), Request(said))
         return ow.Done(ow.ask(MARKUP, {said: said}))
 
     attempt(rt, id, ow.agent(lambda given: ow.loop(turn, given), name=MARKUP), {said: said}).fork("fork", state={})

@@ -90,6 +90,7 @@ def test_a_replayed_run_has_each_span_once_and_no_payload(stage, rt, collector):
     assert {(it.trace_id, it.parent_span_id) for it in collector.spans[:-1]} == {(whole.trace_id, whole.span_id)}
     first = {it.key: it.value for it in collector.spans[0].attributes}
     assert (first["gen_ai.operation.name"].string_value, first["onceward.cost.tokens"].int_value) == ("chat", 2920)
+    assert [first[f"gen_ai.usage.{it}_tokens"].int_value for it in ("input", "output")] == [2800, 120]
     assert collector.spans[0].end_time_unix_nano - collector.spans[0].start_time_unix_nano >= 39e6
     assert "private" not in str(collector.spans) and "re_8Xk2" not in str(collector.spans)
 

@@ -99,7 +99,7 @@ impl Run {
 
     /// The entry that shows what an attempt at `name` asked of a model.
     pub fn answered(&self, name: &str, exchange: &Exchange) -> Draft {
-        let event = Event::ModelAnswered { name: name.to_owned(), exchange: exchange.clone() };
+        let event = Event::ModelAnswered { name: name.to_owned(), exchange: exchange.clone().shortened() };
         Draft { epoch: Some(self.epoch), settles: None, event }
     }
 }

@@ -194,10 +194,11 @@ impl Execution {
 
     async fn enter_when_reserved(&self, name: &str, mut tolls: Tolls, args: &Value) -> Result<Self> {
         let (kind, depth) = (self.attempt.call.key.kind, self.inner.as_ref().map_or(0, |it| it.depth));
+        let refusal = tolls.refusal(name, kind);
         tolls.work_out_ceiling(args)?;
         let ceiling = tolls.cost.map(|it| Cost::new(it.usd, it.tokens)).unwrap_or_default();
         let _turn = self.attempt.reserving.lock().await;
-        let (refusal, mut stall) = (tolls.refusal(name, kind), None);
+        let mut stall = None;
         while let Some(wait) = if refusal.is_some() { refusal.clone() } else { self.reserve(ceiling, &tolls).await? } {
             stall.get_or_insert_with(|| Stall::new(self, depth));
             self.stand_by(wait).await?;

@@ -212,8 +212,8 @@ impl Engine {
             Limits::CEILING.check_name("effect's key", key)?;
             namesakes.iter().try_for_each(|name| sought(name))?;
         }
-        // An approval shows the arguments, and binds their digest.
-        if report.call.args.digest()? != key.digest {
+        // An approval shows the arguments, and binds their digest. A report about money alone records neither.
+        if !matches!(report.fact, Fact::Billed | Fact::Reserving) && report.call.args.digest()? != key.digest {
             return Err(Error::Invalid(format!("the digest of {} is not that of its arguments", key.site.name)));
         }
         report.deed().map_or(Ok(()), |deed| check_deed(deed, report))
