@@ -1,6 +1,7 @@
 /** What is stored of a request to a model, and what the core is told of it and of its reply. */
 
 import type { wrapLanguageModel } from "ai";
+import { price } from "../costs.js";
 import { acts, withoutSecrets } from "../hosted.js";
 import { answered, type Request } from "../model-calls.js";
 import { usageOf } from "../usage.js";
@@ -18,11 +19,27 @@ export interface ModelRequest extends Omit<Params, "abortSignal" | "headers"> {
 /** The names under which providers' options hold credentials. */
 const SECRET = /^(byok|.*headers|.*api[-_]?key|authorization.*)$/i;
 
-export function described({ provider, modelId }: Model, params: Params): Request {
+/** The names under which a model has a price. A gateway's are as in "openai/gpt-4o", which few price lists have. */
+function listed({ provider, modelId }: Model): { model: string; provider: string | undefined } {
+  const own = { model: modelId, provider: provider.split(".")[0] };
+  const [, maker, model] = /^([^/]+)\/(.+)/.exec(modelId) ?? [];
+  return model && !hasPrice(modelId) && !hasPrice(modelId, own.provider) && hasPrice(model)
+    ? { model, provider: maker }
+    : own;
+}
+
+function hasPrice(model: string, provider?: string): boolean {
+  try {
+    return !!price(model, { provider });
+  } catch {
+    return false;
+  }
+}
+
+export function described(model: Model, params: Params): Request {
   const hosted = params.tools?.filter((it) => it.type === "provider");
   return {
-    model: modelId,
-    provider: provider.split(".")[0],
+    ...listed(model),
     maxOutputTokens: params.maxOutputTokens,
     acts: acts(Object.assign({}, ...Object.values(params.providerOptions ?? {})) as Record<string, unknown>, hosted),
   };
@@ -72,8 +89,8 @@ export function report(model: Model, params: Params, reply: Said, streamed: bool
       hosted.map((it) => toolIds.get(it) ?? it),
     ),
   };
-  const request = { model: model.modelId, messages: params.prompt.flatMap(messagesIn) };
-  answered("neutral", request, neutral, { provider: model.provider.split(".")[0] });
+  const { model: name, provider } = listed(model);
+  answered("neutral", { model: name, messages: params.prompt.flatMap(messagesIn) }, neutral, { provider });
 }
 
 type Message = Params["prompt"][number];

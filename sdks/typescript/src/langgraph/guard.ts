@@ -5,16 +5,12 @@
  */
 
 import { AsyncLocalStorage } from "node:async_hooks";
-import { BaseCallbackHandler } from "@langchain/core/callbacks/base";
-import { registerConfigureHook, setContextVariable } from "@langchain/core/context";
 import type { Serialized } from "@langchain/core/load/serializable";
-import { AIMessage, type BaseMessage, HumanMessage } from "@langchain/core/messages";
-import type { ChatGeneration, LLMResult } from "@langchain/core/outputs";
-import { AsyncLocalStorageProviderSingleton } from "@langchain/core/singletons";
+import { type BaseMessage, HumanMessage } from "@langchain/core/messages";
 import { context, InCall } from "../context.js";
 import { Invalid } from "../errors.js";
-import { isEffect, isInModelCall, ModelCalls, type Observed } from "../model-calls.js";
-import { streamedIn } from "./models.js";
+import { isEffect, isInModelCall, ModelCalls, type Observed, type Request } from "../model-calls.js";
+import { Listener } from "./listener.js";
 import { described, neutralReply, neutralRequest } from "./views.js";
 
 type Details = Record<string, unknown>;
@@ -35,19 +31,13 @@ function refuse(metadata: Details | undefined, why: string): Promise<never> {
   return new Promise(() => {});
 }
 
-export class Guard extends BaseCallbackHandler {
-  readonly name = "onceward guard";
-  override awaitHandlers = true;
-  override raiseError = true;
-  readonly #asked = new Map<string, { observed: Observed; view: object; wasStreamed: boolean }>();
+export class Guard extends Listener {
+  readonly #asked = new Map<string, { observed: Observed; request: Request; view: object }>();
 
-  /** Listens to all that `body` starts. A graph's callbacks would miss a call that is given callbacks of its own. */
-  around<T>(body: () => T): T {
-    const storage = AsyncLocalStorageProviderSingleton.getInstance();
-    return storage.run(storage.getStore(), () => {
-      registerConfigureHook({ contextVar: this.name });
-      setContextVariable(this.name, this);
-      return body();
+  constructor() {
+    super("onceward guard", async (heard, run) => {
+      const asked = this.#take(run);
+      await asked?.observed.answered("neutral", asked.view, neutralReply(asked.request, heard), { whole: true });
     });
   }
 
@@ -89,30 +79,16 @@ export class Guard extends BaseCallbackHandler {
       );
     }
     const view = neutralRequest(request, messages);
-    this.#asked.set(run, { observed: await inner.observe(view, request), view, wasStreamed: false });
-  }
-
-  override handleLLMNewToken(_: string, __: unknown, run: string): void {
-    this.handleChatModelStreamEvent(undefined, run);
-  }
-
-  override handleChatModelStreamEvent(_: unknown, run: string): void {
-    const [asked, where] = [this.#asked.get(run), context.getStore()];
-    if (asked) asked.wasStreamed = true;
-    else if (where) streamedIn.add(where);
-  }
-
-  override async handleLLMEnd({ generations }: LLMResult, run: string): Promise<void> {
-    const [asked, generation] = [this.#asked.get(run), generations[0]?.[0] as ChatGeneration | undefined];
-    this.#asked.delete(run);
-    if (!asked) return;
-    const message = (generation?.message ?? new AIMessage(generation?.text ?? "")) as AIMessage;
-    await asked.observed.answered("neutral", asked.view, neutralReply(message, asked.wasStreamed), { whole: true });
+    this.#asked.set(run, { observed: await inner.observe(view, request), request, view });
   }
 
   override async handleLLMError(error: unknown, run: string): Promise<void> {
+    await this.#take(run)?.observed.failed(error);
+  }
+
+  #take(run: string) {
     const asked = this.#asked.get(run);
     this.#asked.delete(run);
-    await asked?.observed.failed(error);
+    return asked;
   }
 }

@@ -15,6 +15,7 @@ import { withoutSecrets } from "../hosted.js";
 import { answered, isEffect, ModelCalls } from "../model-calls.js";
 import { revived, written } from "./commands.js";
 import { failRun } from "./lease.js";
+import { type Heard, Listener } from "./listener.js";
 import { described, essence, neutralReply, neutralRequest } from "./views.js";
 
 /** What is recorded of a request. */
@@ -33,8 +34,6 @@ const RETRIES_BY_REQUEST = ["openai", "azure_openai", "anthropic"];
 
 /** For each recorded copy, what it was made from. */
 const originals = new WeakMap<object, object>();
-/** The attempts in which a model has streamed. */
-export const streamedIn = new WeakSet<object>();
 
 export function copyOf<T extends object>(original: T, changes: object): T {
   return Object.assign(Object.create(original) as T, changes);
@@ -109,14 +108,20 @@ export class Requests {
     const body = { ...options, tools: undefined, ...(model.invocationParams(options) as object) };
     const request = described(body, model.getLsParams(options));
     const work = async (): Promise<unknown> => {
-      const where = context.getStore()!;
       if (isEffect() && request.acts && !canSendOnce(model)) {
-        where.drive.refuse(`a request with ${request.acts} could be sent twice; give its model maxRetries: 0`);
+        context
+          .getStore()!
+          .drive.refuse(`a request with ${request.acts} could be sent twice; give its model maxRetries: 0`);
       }
-      const reply = await model.invoke(input, isEffect() ? { ...options, maxRetries: 0 } : options);
-      const view = neutralReply(reply, AIMessageChunk.isInstance(reply) || streamedIn.has(where));
-      answered("neutral", neutralRequest(request, messages), view, { whole: true });
-      return request.acts ? withoutSecrets(await written(reply)) : written(reply);
+      let heard: Heard = {};
+      const listener = new Listener("onceward model", (it) => (heard = it));
+      const message = await listener.around(() =>
+        model.invoke(input, isEffect() ? { ...options, maxRetries: 0 } : options),
+      );
+      answered("neutral", neutralRequest(request, messages), neutralReply(request, { ...heard, message }), {
+        whole: true,
+      });
+      return request.acts ? withoutSecrets(await written(message)) : written(message);
     };
     const recorded = asked ?? { model: request.model, messages: messages.map(essence) };
     const reply = (await revived(await this.#calls!.call(recorded, work, request))) as

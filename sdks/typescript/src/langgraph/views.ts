@@ -4,6 +4,7 @@ import { AIMessage, type BaseMessage, ToolMessage } from "@langchain/core/messag
 import { acts } from "../hosted.js";
 import type { Request } from "../model-calls.js";
 import { usageOf } from "../usage.js";
+import type { Heard } from "./listener.js";
 
 const ROLES: Record<string, string> = { human: "user", ai: "assistant" };
 /** Where the integrations put the provider's reason for ending a reply. */
@@ -45,8 +46,10 @@ function callsIn({ tool_calls = [], invalid_tool_calls = [] }: AIMessage): objec
   return [...tool_calls, ...invalid_tool_calls].map(({ id = "", name = "", args }) => ({ id, name, arguments: args }));
 }
 
-export function neutralReply(message: AIMessage, wasStreamed: boolean): object {
-  const { usage_metadata: usage, response_metadata: about } = message;
+export function neutralReply({ model }: Request, { generationInfo, wasStreamed, ...heard }: Heard): object {
+  const message = (heard.message ?? new AIMessage(heard.text ?? "")) as AIMessage;
+  const usage = message.usage_metadata;
+  const about: Record<string, unknown> = { ...generationInfo, ...message.response_metadata };
   const counted = {
     input: usage?.input_tokens,
     output: usage?.output_tokens,
@@ -60,8 +63,8 @@ export function neutralReply(message: AIMessage, wasStreamed: boolean): object {
     text: message.text,
     tool_calls: callsIn(message),
     finish: finishOf(about),
-    // The models that are made for tests name no provider.
-    streamed: wasStreamed && about.model_provider !== undefined,
+    // The models that are made for tests have no name and no provider.
+    streamed: wasStreamed === true && (model ?? about.model_provider) !== undefined,
     ...usageOf(counted, about.usage, hosted),
   };
 }
