@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from format1_agent import make as old
 from models import Refuse, Say, in_turn
 from no_code import FILES, TASK, TOOLS, Agent, mark, on_each_api, one_by_one
 from stage import PATIENCE, eventually
@@ -305,3 +307,23 @@ class TestFiles:
         text = re.sub(r'\["npx".*filesystem"', '["mcp-server-filesystem"', text)
         agent.file.write_text(text.replace("[model]\n", f'[model]\nurl = "{agent.model.url}"\n'))
         assert agent.run()["answer"] == "Done." and "reader" in agent.model.requests[0].tools
+
+
+@pytest.mark.parametrize("api", old.APIS)
+class TestRunsOfTheFirstRelease:
+    @pytest.fixture(autouse=True)
+    def stored(self, stage):
+        for name in ["ledger.db", "ledger.db.key"]:
+            shutil.copyfile(old.HERE / name, stage.folder / name).chmod(0o600)
+
+    def test_one_that_waits_in_the_middle_of_a_turn_goes_on_and_repeats_nothing(self, stage, api):
+        agent, id = Agent(stage, lambda request: Say("Done."), old.REST, api, old.MODEL), f"{api}-waiting"
+        stage.cli("answer", id, agent.show(id)["waits"][0]["id"], "true")
+        assert (agent.run(id)["answer"], stage.notes("paid")) == ("Done.", [])
+        (request,) = agent.model.requests
+        assert request.results[:4] == ["paid 1", "Helped.", "paid 2", "é word THE END"]
+
+    def test_one_that_failed_sends_the_same_bytes_again(self, stage, api):
+        agent, id = Agent(stage, lambda request: Say("Done."), old.REST, api, old.MODEL), f"{api}-summarising"
+        assert (agent.run(id)["answer"], stage.notes("paid")) == ("Done.", [])
+        assert old.digest(agent.model.requests[0]) == json.loads((old.HERE / "last_requests.json").read_text())[id]
