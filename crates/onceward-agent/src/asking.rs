@@ -2,18 +2,26 @@
 //!
 //! A reply that will not do fails the step, and is not judged after it. That way, running the agent again asks again.
 
+use onceward::model::{Ending, Reading};
 use onceward::{Context, Fault, Json, Result, Usage, Usd};
 use serde::{Deserialize, Serialize};
 
 use crate::Activity;
 use crate::calls;
 use crate::conversation::{Conversation, failed};
-use crate::model::{Finish, Outlook, Prompt, Reply, Trouble, has_work, paused_part};
+use crate::model::{Outlook, Prompt, Reply, Stream, Trouble, has_work, paused_part};
 
 /// How many replies in a row may have only calls that cannot be made.
 const MAX_FUMBLES: u32 = 5;
 /// How many times the provider may pause one reply.
 const MAX_PAUSES: usize = 20;
+/// The finish reasons of a reply that was cut off by the end of the context, and not by `max_tokens`.
+const OUT_OF_CONTEXT: [&str; 2] = ["model_context_window_exceeded", "model_length"];
+
+/// A reply that was cut off, refused or broken. The other adapters' error has the same name.
+#[derive(Debug, Serialize, thiserror::Error)]
+#[error("{0}")]
+struct IncompleteReply(String);
 
 /// What a reply is wanted for.
 #[derive(Clone, Copy)]
@@ -45,8 +53,7 @@ impl Conversation<'_> {
             Purpose::Piece { .. } => ("summarise", Prompt { offers: Vec::new(), ..prompt }),
         };
         let body = self.model.body(self.setup.api, &prompt);
-        let step = cx.step(name, messages).retries(self.model.retries);
-        let step = if self.troupe.file.budget.is_some() { step.cost(self.model.ceiling(&body)) } else { step };
+        let step = cx.step(name, messages).retries(self.model.retries).asking(self.model.request(&body, messages));
         step.run(|_| self.attempt(&body, messages, purpose)).await
     }
 
@@ -61,84 +68,97 @@ impl Conversation<'_> {
                 self.is_main.then(|| show(Activity::Text(text)));
             }
         };
-        let trouble = match self.model.ask(self.setup.api, body, stream).await {
-            Ok((reply, finish, usage)) => {
-                onceward::spend(usage)?;
-                show(Activity::Replied(usage));
-                match finish {
-                    Finish::Overflow => Trouble::overflow("the model ran out of context in the middle of its reply"),
-                    _ => return self.accept(reply, finish, messages, purpose).map(Heard::Reply),
-                }
-            }
-            Err(trouble) => trouble,
+        let Stream { events, trouble } = match self.model.ask(self.setup.api, body, stream).await {
+            Ok(stream) => stream,
+            Err(trouble) => return self.setback(trouble, messages, purpose),
         };
+        let (reply, reading) = self.model.answered(self.setup.api, body, events)?;
+        reading.usage.into_iter().for_each(|usage| show(Activity::Replied(usage)));
+        let trouble = trouble.or_else(|| {
+            let is_full = reading.finish_reason.as_deref().is_some_and(|reason| OUT_OF_CONTEXT.contains(&reason));
+            let (why, outlook) = match reading.ending {
+                _ if is_full => {
+                    ("the model ran out of context in the middle of its reply".to_owned(), Outlook::TooLong)
+                }
+                Ending::Broken => (reading.objection.clone()?, Outlook::BrokeOff),
+                Ending::Paused if !reply.is_paused => ("the model's reply was paused".to_owned(), Outlook::BrokeOff),
+                _ => return None,
+            };
+            Some(Trouble { why, outlook, is_free: false })
+        });
+        match (trouble, purpose) {
+            (Some(trouble), _) => self.setback(trouble, messages, purpose),
+            (None, Purpose::Work { fumbles, .. }) => {
+                self.accept_work(reply, reading, messages, fumbles).map(Heard::Reply)
+            }
+            (None, _) => self.accept_summary(reply, reading).map(Heard::Reply),
+        }
+    }
+
+    fn setback(&self, trouble: Trouble, messages: &[Json], purpose: Purpose<'_>) -> Result<Heard, Fault> {
         let why = self.troupe.file.secrets.hide(trouble.why);
         trouble.is_free.then(|| onceward::spend(Usage::new(Some(Usd::ZERO), Some(0)))).transpose()?;
         let can_shrink = match purpose {
             Purpose::Work { .. } | Purpose::Summary => has_work(messages),
             Purpose::Piece { is_smallest } => !is_smallest,
         };
-        match trouble.outlook {
-            Outlook::MayPass(after) => {
-                show(Activity::Setback(&why));
-                Err(Fault::retry_because(why).after(after))
+        let again = match trouble.outlook {
+            Outlook::MayPass(after) => Err(Fault::retry_because(&why).after(after)),
+            Outlook::BrokeOff => Err(IncompleteReply(why.clone()).into()),
+            Outlook::TooLong if can_shrink => Ok(Heard::Overflow { overflow: why.clone() }),
+            Outlook::TooLong => {
+                let remedy =
+                    "There is no history left to shorten. Lower max_tokens, or name a model with a larger context.";
+                return Err(failed(format!("{why}\n{remedy}")));
             }
-            Outlook::TooLong if can_shrink => {
-                show(Activity::Setback(&why));
-                Ok(Heard::Overflow { overflow: why })
-            }
-            Outlook::TooLong => Err(failed(format!(
-                "{why}\nThere is no history left to shorten. Lower max_tokens, or name a model with a larger context."
-            ))),
-            Outlook::Final => Err(failed(why)),
+            Outlook::Final => return Err(failed(why)),
+        };
+        (self.troupe.show)(Activity::Setback(&why));
+        again
+    }
+
+    fn accept_summary(&self, reply: Reply, reading: Reading) -> Result<Reply, Fault> {
+        match reading.ending {
+            Ending::Complete if reply.calls.is_empty() && !reply.text.trim().is_empty() => Ok(reply),
+            Ending::Complete | Ending::Paused => Err(Fault::retry_because("the model wrote no summary")),
+            _ => Err(self.incomplete("the history is kept, as there is no summary: ", reading)),
         }
     }
 
-    fn accept(
-        &self,
-        mut reply: Reply,
-        finish: Finish,
-        messages: &[Json],
-        purpose: Purpose<'_>,
-    ) -> Result<Reply, Fault> {
-        if finish == Finish::Refused {
-            let said = self.troupe.file.secrets.hide(reply.text.trim());
-            return Err(failed(format!("the model or its provider refused to go on. {said:.500}").trim()));
-        }
-        let Purpose::Work { fumbles, .. } = purpose else {
-            return match finish {
-                Finish::CutOff => {
-                    Err(failed("the model's summary was cut off, so the history is kept; raise max_tokens"))
-                }
-                Finish::Complete if reply.calls.is_empty() && !reply.text.trim().is_empty() => Ok(reply),
-                _ => Err(Fault::retry_because("the model wrote no summary")),
-            };
-        };
-        if finish == Finish::CutOff {
-            // Even a call that looks whole is not made: it may be safe only together with one that was cut off.
-            reply.calls.iter_mut().for_each(|call| call.arguments = None);
-        }
-        let is_fumble = reply.calls.iter().all(|call| calls::check(call, &self.setup.tools).is_err());
+    fn accept_work(&self, mut reply: Reply, reading: Reading, messages: &[Json], fumbles: u32) -> Result<Reply, Fault> {
         let before = paused_part(self.setup.api, messages);
-        match finish {
-            Finish::Paused if before.len() >= MAX_PAUSES => {
-                Err(failed(format!("the provider has paused one reply more than {MAX_PAUSES} times")))
+        let is_fumble = reply.calls.iter().all(|call| calls::check(call, &self.setup.tools).is_err());
+        match reading.ending {
+            Ending::Paused if before.len() < MAX_PAUSES => Ok(reply),
+            Ending::Paused => Err(failed(format!("the provider has paused one reply more than {MAX_PAUSES} times"))),
+            Ending::CutOff if !reply.calls.is_empty() && fumbles < MAX_FUMBLES => {
+                // Even a call that looks whole is not made: it may be safe only together with one that was cut off.
+                reply.calls.iter_mut().for_each(|call| call.arguments = None);
+                Ok(reply)
             }
-            Finish::Paused => Ok(Reply { is_paused: true, ..reply }),
-            Finish::CutOff if reply.calls.is_empty() => Err(failed("the model's reply was cut off; raise max_tokens")),
-            _ if reply.calls.is_empty() => {
+            Ending::Complete if reply.calls.is_empty() => {
                 let blocks = before.iter().filter_map(|message| message["content"].as_array()).flatten();
-                let text =
-                    blocks.filter_map(|block| block["text"].as_str()).chain([reply.text.as_str()]).collect::<String>();
+                let text = blocks.filter_map(|block| block["text"].as_str()).collect::<String>() + &reply.text;
                 match text.trim().is_empty() {
                     true => Err(Fault::retry_because("the model's reply was empty")),
                     false => Ok(Reply { text, ..reply }),
                 }
             }
-            _ if is_fumble && fumbles >= MAX_FUMBLES => {
-                Err(failed("the model keeps making calls that are cut off, broken or of no tool"))
+            Ending::Complete if is_fumble && fumbles >= MAX_FUMBLES => {
+                Err(failed("the model keeps making calls that are broken, or of no tool"))
             }
-            _ => Ok(reply),
+            Ending::Complete => Ok(reply),
+            _ => Err(self.incomplete("", reading)),
         }
+    }
+
+    /// Fails the step with no retry, as asking again would pay for the same end.
+    fn incomplete(&self, context: &str, reading: Reading) -> Fault {
+        let more = match reading.ending {
+            Ending::CutOff => ", which is max_tokens in the file".to_owned(),
+            _ if reading.text.trim().is_empty() => String::new(),
+            _ => format!(". It said: {:.500}", self.troupe.file.secrets.hide(reading.text.trim())),
+        };
+        Fault::failed(IncompleteReply(format!("{context}{}{more}", reading.objection.unwrap_or_default())))
     }
 }

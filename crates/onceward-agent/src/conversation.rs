@@ -18,11 +18,9 @@ use crate::Activity;
 use crate::asking::{Heard, Purpose};
 use crate::calls::{self, Tool};
 use crate::file::{AgentFile, Role};
-use crate::model::{Answer, Api, Model, Reply, from_user, has_work, paused_part};
+use crate::model::{Answer, Api, BYTES_PER_TOKEN, Model, Reply, from_user, has_work, paused_part};
 
 const CALLS_AT_ONCE: usize = 8;
-/// A cautious guess, for text that the model has not counted yet.
-const BYTES_PER_TOKEN: u64 = 3;
 
 const FOR_A_SUB_AGENT: &str = "Another agent gave you this task, and will see only your last message. Make that a \
     summary of what you did and found.";

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write, stderr, stdin, stdout};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use onceward::{Client, Cost, Error, Runtime, Usage, Wait, WaitKind};
+use onceward::{Client, Cost, Error, Failure, Runtime, Usage, Wait, WaitKind};
 use onceward_agent::{Activity, AgentFile, Task};
 use serde_json::json;
 
@@ -71,11 +71,14 @@ async fn see_through(task: &Task, can_ask: bool) -> Result<String, Problem> {
                 }
             }
             Err(Error::Failed(failure)) => {
-                return Err(Error::Failed(Box::new(onceward::Failure::new(
+                let failed = Failure::new(
                     format!("run {} has failed", task.id()),
                     format!("{}\nThe same command tries again from there.", failure.message),
-                )))
-                .into());
+                );
+                return Err(match Error::Failed(Box::new(failed)) {
+                    error if failure.class == "IncompleteReply" => Problem::IncompleteReply(error.to_string()),
+                    error => error.into(),
+                });
             }
             outcome => return Ok(outcome?),
         }

@@ -14,6 +14,8 @@ use serde::Serialize;
 pub(crate) enum Problem {
     Refused(Error),
     Io(io::Error),
+    /// An agent's model gave a reply that was cut off, refused or broken.
+    IncompleteReply(String),
     /// A check failed, and its report has been printed.
     Reported,
 }
@@ -27,6 +29,7 @@ impl Problem {
         match self {
             Self::Refused(error) => error.code(),
             Self::Io(_) => "io",
+            Self::IncompleteReply(_) => "incomplete_reply",
             Self::Reported => "check_failed",
         }
     }
@@ -37,6 +40,7 @@ impl Display for Problem {
         match self {
             Self::Refused(error) => error.fmt(f),
             Self::Io(error) => error.fmt(f),
+            Self::IncompleteReply(message) => f.write_str(message),
             Self::Reported => f.write_str("the check failed"),
         }
     }

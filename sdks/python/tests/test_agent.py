@@ -19,6 +19,7 @@ from no_code import FILES, TASK, TOOLS, Agent, mark, on_each_api, one_by_one
 from stage import PATIENCE, eventually
 
 KEY = "sk-never-to-be-stored"
+SUB_AGENT = "[agents.a]\ndescription = ''\nmodel = { name = 'm', url = 'http://127.0.0.1', price.like = 'o3' }"
 
 
 def only_wait(agent, id="r", **env):
@@ -293,6 +294,9 @@ class TestFiles:
             ("extra.background = true", "line 2: extra.background has the provider"),
             ("extra.conversation = 'c'", "line 2: extra.conversation has the provider"),
             ("extra.model = 'dearer'", "line 2: the agent sets model itself"),
+            ("price = { input = -1, output = 1 }", "line 7: the price of m must be"),
+            (f"price.like = 'gpt-4o'\n{SUB_AGENT}", "line 10: m already has another price"),
+            (f"extra.tools = [{{ container.network_policy.domain_secrets = ['{KEY}'] }}]", "line 2: extra lets"),
             ("[budget]\nusd = -5", "line 8: "),
             (f'key = "{KEY}', "line 7: "),
         ],

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::num::{NonZeroU32, NonZeroU64};
 
-use onceward::Json;
+use onceward::{Json, Price};
 use serde::Deserialize;
 use toml::Spanned;
 
@@ -37,17 +37,9 @@ pub(super) struct Model {
     pub(super) context: Option<NonZeroU64>,
     pub(super) max_tokens: Option<Spanned<NonZeroU64>>,
     pub(super) retries: Option<u32>,
-    pub(super) price: Option<Price>,
+    pub(super) price: Option<Spanned<Price>>,
     #[serde(default)]
     pub(super) extra: serde_json::Map<String, Json>,
-}
-
-/// Dollars for a million tokens.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Price {
-    pub(super) input: Spanned<f64>,
-    pub(super) output: Spanned<f64>,
 }
 
 #[derive(Deserialize)]

@@ -8,13 +8,13 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward::{Budget, Error, Millis, Result};
+use onceward::{Budget, Error, Millis, Price, Result, Tokens};
 use reqwest::header::{HeaderName, HeaderValue};
 use toml::Spanned;
 
 pub(crate) use self::form::Rule;
 use self::source::{Source, WORKSPACE};
-use crate::model::{Api, Extra, Model, Tariff};
+use crate::model::{Api, Extra, Model};
 use crate::secrets::{Secrets, looks_secret};
 use crate::servers::{Address, Server};
 
@@ -41,7 +41,7 @@ pub(crate) struct Role {
 }
 
 impl AgentFile {
-    /// Reads the file at `path`. An error names the line at fault.
+    /// Reads the file at `path`. An error names the line at fault. The prices in it hold for the whole process.
     pub fn read(path: &Path) -> Result<Self> {
         let mut source = Source::read(path)?;
         let form::File { name, instructions, model, budget, workspace, servers, agents } = source.parse()?;
@@ -117,26 +117,31 @@ impl Source {
             );
         }
         let max_tokens = max_tokens.map_or((context / 8).clamp(1, 8192), |most| most.get_ref().get());
-        let rate = |rate: Spanned<f64>| match (0.0..1e9).contains(rate.get_ref()) {
-            true => Ok(rate.into_inner()),
-            false => Err(self.at(rate.span(), "a price is a number of dollars for a million tokens")),
-        };
-        let tariff = match price {
-            Some(price) => Tariff::Given { input: rate(price.input)?, output: rate(price.output)? },
-            None => Tariff::Published,
-        };
         let (name, retries) = (self.fill(&name)?, retries.unwrap_or(8));
+        price.map(|price| self.set_price(&name, price)).transpose()?;
         let extra = Extra::new(extra).map_err(|why| self.at(span.clone(), why))?;
         let http = Model::client(&url).map_err(|why| self.at(span.clone(), why))?;
-        let model = Model { name, api, url, is_official, key, context, max_tokens, retries, tariff, extra, http };
-        if needs_price && model.usage(Default::default()).usd.is_none() {
-            let why = format!(
-                "the budget is in dollars, and {} has no known price; add price = {{ input = …, output = … }}",
-                model.name
-            );
-            return Err(self.at(span, why));
+        let model = Model { name, api, url, is_official, key, context, max_tokens, retries, extra, http };
+        // The run would wait for the same reason, but here the remedy can be given with its line.
+        let price = |provider| onceward::price(&model.name, provider, Tokens::default());
+        match price(model.provider()).or_else(|_| price(None)) {
+            Err(why) if needs_price && why.to_string().contains("cannot be priced") => {
+                let remedy = "add price = { input = …, output = … }";
+                Err(self.at(
+                    span,
+                    format_args!("the budget is in dollars, and {} has no known price; {remedy}", model.name),
+                ))
+            }
+            _ => Ok(model),
         }
-        Ok(model)
+    }
+
+    fn set_price(&mut self, model: &str, price: Spanned<Price>) -> Result<()> {
+        let (span, price) = (price.span(), price.into_inner());
+        if *self.prices.entry(model.to_owned()).or_insert_with(|| price.clone()) != price {
+            return Err(self.at(span, format_args!("{model} already has another price in this file; give it only one")));
+        }
+        onceward::set_price(model, price).map_err(|why| self.at(span, why))
     }
 
     fn server(&mut self, name: &Spanned<String>, server: form::Server, has_workspace: bool) -> Result<Server> {
@@ -178,5 +183,24 @@ impl Source {
             rules: tools.into_iter().map(|(tool, rule)| (tool.to_string(), (self.place(tool.span()), rule))).collect(),
             connection: Default::default(),
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The other tests all give a `url`, and so never meet the default for OpenAI's own address.
+    #[test]
+    fn only_at_openais_own_address_do_new_runs_use_responses_and_old_runs_keep_their_api() {
+        let folder = tempfile::tempdir().unwrap();
+        let model = |rest: &str| {
+            let path = folder.path().join("agent.toml");
+            std::fs::write(&path, format!("[model]\nname = 'm'\nkey = 'k'\n{rest}")).unwrap();
+            AgentFile::read(&path).unwrap().main.model
+        };
+        let apis = ["", "api = 'openai'", "url = 'http://127.0.0.1/v1'"].map(|rest| model(rest).usual_api());
+        assert_eq!(apis, [Api::Responses, Api::Chat, Api::Chat]);
+        assert_eq!([Api::Chat, Api::Responses, Api::Anthropic].map(|api| model("").speaks(api)), [true, true, false]);
     }
 }

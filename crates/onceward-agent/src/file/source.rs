@@ -1,10 +1,11 @@
 //! The file's text: its lines, for errors, and its variables.
 
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use onceward::{Error, Result};
+use onceward::{Error, Price, Result};
 use reqwest::Url;
 use reqwest::header::HeaderValue;
 use serde::de::DeserializeOwned;
@@ -22,6 +23,8 @@ pub(super) struct Source {
     /// The folder that the file is in, from which its paths start.
     pub(super) folder: PathBuf,
     pub(super) secrets: Secrets,
+    /// Those that the file has given so far, by the models' names.
+    pub(super) prices: BTreeMap<String, Price>,
 }
 
 impl Source {
@@ -32,7 +35,13 @@ impl Source {
         let text = text.ok_or_else(|| unread(&"it is not UTF-8; save it as that"))?;
         let folder = std::path::absolute(path).map_err(|why| unread(&why))?.with_file_name("");
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n");
-        Ok(Self { shown: path.display().to_string(), text, folder, secrets: Secrets::default() })
+        Ok(Self {
+            shown: path.display().to_string(),
+            text,
+            folder,
+            secrets: Secrets::default(),
+            prices: BTreeMap::new(),
+        })
     }
 
     /// The error does not quote the line, which may hold a credential.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use onceward::{Json, Tokens};
+use onceward::Json;
 use serde_json::json;
 
-use super::{Answer, Assembly, Call, Finish, Model, Offer, Prompt, Reply, arguments, extend, schema};
+use super::{Answer, Call, Model, Offer, Prompt, Reply, arguments, extend, schema};
 
 pub(super) const VERSION: &str = "2023-06-01";
 
@@ -28,21 +28,24 @@ pub(super) fn answer((call, Answer { text, is_error }): (&Call, Answer)) -> Json
     json!({"type": "tool_result", "tool_use_id": call.id, "content": text, "is_error": is_error})
 }
 
-#[derive(Default)]
-pub(super) struct Parts {
-    /// By index, each with the text of its input.
-    blocks: BTreeMap<u64, (Json, String)>,
-    reason: Option<String>,
-    container: Option<String>,
-    usage: BTreeMap<String, u64>,
-    has_stopped: bool,
+pub(super) fn reply(events: &[Json], is_paused: bool) -> Reply {
+    let mut parts = Parts::default();
+    events.iter().for_each(|event| parts.take(event));
+    // No call of a paused reply is made, and the API refuses a call that has no result.
+    parts.blocks.retain(|_, (block, _)| !is_paused || block["type"] != "tool_use");
+    parts.finish()
 }
 
-impl Assembly for Parts {
-    fn take(&mut self, event: &Json) -> String {
+#[derive(Default)]
+struct Parts {
+    /// By index, each with the text of its input.
+    blocks: BTreeMap<u64, (Json, String)>,
+    container: Option<String>,
+}
+
+impl Parts {
+    fn take(&mut self, event: &Json) {
         let (index, delta) = (event["index"].as_u64().unwrap_or(0), &event["delta"]);
-        let counts = [&event["message"]["usage"], &event["usage"]].into_iter().filter_map(Json::as_object).flatten();
-        self.usage.extend(counts.filter_map(|(name, count)| Some((name.clone(), count.as_u64()?))));
         let container = [delta, &event["message"]].into_iter().find_map(|it| it["container"]["id"].as_str());
         self.container = container.map(str::to_owned).or(self.container.take());
         match (event["type"].as_str().unwrap_or_default(), self.blocks.get_mut(&index)) {
@@ -62,28 +65,13 @@ impl Assembly for Parts {
                 }
             }
             ("content_block_stop", _) if event["incomplete"] == true => drop(self.blocks.remove(&index)),
-            ("message_delta", _) => {
-                self.reason = delta["stop_reason"].as_str().map(str::to_owned).or(self.reason.take())
-            }
-            ("message_stop", _) => self.has_stopped = true,
             _ => {}
         }
-        delta["text"].as_str().unwrap_or_default().to_owned()
     }
 
-    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)> {
-        let finish = match self.reason.filter(|_| self.has_stopped)?.as_str() {
-            "end_turn" | "tool_use" | "stop_sequence" => Finish::Complete,
-            "pause_turn" => Finish::Paused,
-            "max_tokens" => Finish::CutOff,
-            "model_context_window_exceeded" => Finish::Overflow,
-            "refusal" => Finish::Refused,
-            _ => return None,
-        };
+    fn finish(self) -> Reply {
         let (mut content, mut calls, mut text) = (Vec::new(), Vec::new(), String::new());
-        // No call of a paused reply is made, and the API refuses a call that has no result.
-        let blocks = self.blocks.into_values().filter(|(it, _)| finish != Finish::Paused || it["type"] != "tool_use");
-        for (mut block, input) in blocks {
+        for (mut block, input) in self.blocks.into_values() {
             if block.get("input").is_some() {
                 let arguments = if input.is_empty() {
                     Some(block["input"].clone()).filter(Json::is_object)
@@ -99,14 +87,7 @@ impl Assembly for Parts {
             content
                 .extend(Some(block).filter(|block| block["text"].as_str().is_none_or(|text| !text.trim().is_empty())));
         }
-        let count = |name: &str| self.usage.get(name).copied().unwrap_or(0);
-        let (cache_read, cache_write) = (count("cache_read_input_tokens"), count("cache_creation_input_tokens"));
-        let input = count("input_tokens").saturating_add(cache_read).saturating_add(cache_write);
         let message = json!({"role": "assistant", "content": content});
-        Some((
-            Reply { message, text, calls, container: self.container, ..Reply::default() },
-            finish,
-            Tokens::new(input, count("output_tokens")).cached(cache_read, cache_write),
-        ))
+        Reply { message, text, calls, container: self.container, ..Reply::default() }
     }
 }

@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 
-use onceward::{Json, Tokens};
+use onceward::Json;
 use serde_json::{Map, json};
 
-use super::{Answer, Assembly, Call, Finish, Model, Offer, Prompt, Reply, arguments, extend, schema, sendable};
+use super::{Answer, Call, Model, Offer, Prompt, Reply, arguments, extend, schema, sendable};
 
 /// The fields of the API itself, in a model's message and in its calls.
 const STANDARD: [&str; 6] = ["role", "content", "tool_calls", "id", "type", "function"];
@@ -55,13 +55,17 @@ pub(super) fn answer((call, answer): (&Call, Answer)) -> Json {
     json!({"role": "tool", "tool_call_id": call.id, "content": answer.into_text()})
 }
 
+pub(super) fn reply(events: &[Json]) -> Reply {
+    let mut parts = Parts::default();
+    events.iter().for_each(|event| parts.take(&event["choices"][0]["delta"]));
+    parts.finish()
+}
+
 #[derive(Default)]
-pub(super) struct Parts {
-    /// Fields that are not known here, such as a provider's reasoning, are kept too.
+struct Parts {
+    /// All the fields that were streamed. Which are sent back is decided for each request.
     message: Map<String, Json>,
     calls: Vec<PartialCall>,
-    reason: Option<String>,
-    usage: Json,
 }
 
 #[derive(Default)]
@@ -115,12 +119,9 @@ impl Parts {
         let opaque = part.as_object().into_iter().flatten().filter(|(field, it)| is_opaque(field) && !it.is_null());
         call.opaque.extend(opaque.map(|(field, it)| (field.clone(), it.clone())));
     }
-}
 
-impl Assembly for Parts {
-    fn take(&mut self, event: &Json) -> String {
-        let choice = &event["choices"][0];
-        for (field, part) in choice["delta"].as_object().into_iter().flatten().filter(|(_, part)| !part.is_null()) {
+    fn take(&mut self, delta: &Json) {
+        for (field, part) in delta.as_object().into_iter().flatten().filter(|(_, part)| !part.is_null()) {
             match field.as_str() {
                 "role" => {}
                 "tool_calls" => part.as_array().into_iter().flatten().for_each(|part| self.take_call(part)),
@@ -128,21 +129,9 @@ impl Assembly for Parts {
                 _ => extend(self.message.entry(field).or_insert(Json::Null), part),
             }
         }
-        self.reason =
-            choice["finish_reason"].as_str().filter(|it| !it.is_empty()).map(str::to_owned).or(self.reason.take());
-        extend(&mut self.usage, &event["usage"]);
-        choice["delta"]["content"].as_str().unwrap_or_default().to_owned()
     }
 
-    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)> {
-        let finish = match self.reason?.as_str() {
-            _ if self.message.get("refusal").is_some_and(|it| it != "") => Finish::Refused,
-            "stop" | "tool_calls" | "function_call" | "eos" => Finish::Complete,
-            "length" => Finish::CutOff,
-            "model_length" | "model_context_window_exceeded" => Finish::Overflow,
-            "content_filter" => Finish::Refused,
-            _ => return None,
-        };
+    fn finish(self) -> Reply {
         let mut message = json!({"role": "assistant", "content": ""});
         self.message.into_iter().for_each(|(field, value)| message[field] = value);
         let (mut calls, mut sent, mut ids) = (Vec::new(), Vec::new(), HashSet::new());
@@ -159,10 +148,7 @@ impl Assembly for Parts {
         if !sent.is_empty() {
             message["tool_calls"] = sent.into();
         }
-        let count = |pointer| self.usage.pointer(pointer).and_then(Json::as_u64).unwrap_or(0);
-        let (input, output) = (count("/prompt_tokens"), count("/completion_tokens"));
-        let tokens = Tokens::new(input, output).cached(count("/prompt_tokens_details/cached_tokens"), 0);
         let text = ["content", "refusal"].iter().filter_map(|field| message[field].as_str()).collect();
-        Some((Reply { message, text, calls, ..Reply::default() }, finish, tokens))
+        Reply { message, text, calls, ..Reply::default() }
     }
 }

@@ -8,6 +8,10 @@ const OURS: [&str; 5] = ["model", "messages", "input", "stream", "previous_respo
 
 pub(crate) struct Extra(Map<String, Json>);
 
+fn holds_secrets(tool: &Json) -> bool {
+    ["container", "environment"].iter().any(|place| tool[place]["network_policy"]["domain_secrets"].get(0).is_some())
+}
+
 impl Extra {
     /// A request is sent again after a failure or a crash, so it must not make the provider act on the world.
     pub(crate) fn new(fields: Map<String, Json>) -> Result<Self, String> {
@@ -26,6 +30,9 @@ impl Extra {
             return Err(format!(
                 "extra has the provider call a hosted MCP server, {harm}; give the server's url under [servers] instead"
             ));
+        }
+        if fields["tools"].as_array().into_iter().flatten().any(holds_secrets) {
+            return Err(format!("extra lets the provider's container sign in to other sites, {harm}; take that out"));
         }
         match ["background", "conversation"]
             .into_iter()

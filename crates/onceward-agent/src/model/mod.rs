@@ -2,6 +2,8 @@
 //!
 //! A history is kept in the API's own form, exactly as it was first sent. Nothing is translated on the way out, so a
 //! resumed or forked run sends the same bytes, signatures included, and a prompt cache still knows them.
+//!
+//! What a reply cost, and whether it is complete, is judged by [`onceward::model`], as it is for every adapter.
 
 mod anthropic;
 mod chat;
@@ -10,7 +12,8 @@ mod request;
 mod responses;
 mod schema;
 
-use onceward::{Cost, Json, Tokens, Usage};
+use onceward::model::{Ending, Reading, Request};
+use onceward::{Json, Result};
 use reqwest::Url;
 use reqwest::header::HeaderValue;
 use schemars::JsonSchema;
@@ -18,7 +21,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 pub(crate) use self::extra::Extra;
-pub(crate) use self::request::{Outlook, Trouble};
+pub(crate) use self::request::{Outlook, Stream, Trouble};
+
+/// A cautious guess, for text that the model has not counted.
+pub(crate) const BYTES_PER_TOKEN: u64 = 3;
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
@@ -41,18 +47,8 @@ pub(crate) struct Model {
     pub(crate) context: u64,
     pub(crate) max_tokens: u64,
     pub(crate) retries: u32,
-    pub(crate) tariff: Tariff,
     pub(crate) extra: Extra,
     pub(crate) http: reqwest::Client,
-}
-
-pub(crate) enum Tariff {
-    Published,
-    /// Dollars for a million tokens.
-    Given {
-        input: f64,
-        output: f64,
-    },
 }
 
 /// A tool, as a model is told of it.
@@ -89,15 +85,6 @@ pub(crate) struct Reply {
     pub(crate) container: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Finish {
-    Complete,
-    Paused,
-    CutOff,
-    Refused,
-    Overflow,
-}
-
 /// A request to call a tool. It has no `arguments` if its reply was cut off, or they were not a JSON object.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Call {
@@ -120,15 +107,6 @@ impl Answer {
     }
 }
 
-/// Puts a reply together from its events.
-trait Assembly: Send {
-    /// Takes in one event, and returns the text that it adds.
-    fn take(&mut self, event: &Json) -> String;
-
-    /// The reply and its tokens, if the stream has said why it stopped.
-    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)>;
-}
-
 impl Api {
     pub(crate) fn url(self) -> &'static str {
         match self {
@@ -141,6 +119,15 @@ impl Api {
         match self {
             Self::Chat | Self::Responses => "OPENAI_API_KEY",
             Self::Anthropic => "ANTHROPIC_API_KEY",
+        }
+    }
+
+    /// The text that an event of a stream adds to the reply.
+    fn text(self, event: &Json) -> Option<&str> {
+        match self {
+            Self::Chat => event["choices"][0]["delta"]["content"].as_str(),
+            Self::Responses => event["delta"].as_str().filter(|_| event["type"] == "response.output_text.delta"),
+            Self::Anthropic => event["delta"]["text"].as_str(),
         }
     }
 
@@ -201,21 +188,48 @@ impl Model {
         body
     }
 
-    pub(crate) fn usage(&self, tokens: Tokens) -> Usage {
-        let usd = match self.tariff {
-            Tariff::Published => onceward::price(&self.name, None, tokens).ok().and_then(|usage| usage.usd),
-            Tariff::Given { input, output } => {
-                format!("{:.12}", (input * tokens.input as f64 + output * tokens.output as f64) / 1e6).parse().ok()
-            }
-        };
-        Usage::new(usd, Some(tokens.input.saturating_add(tokens.output)))
+    /// Who serves it, as far as its price goes.
+    pub(crate) fn provider(&self) -> Option<&'static str> {
+        self.is_official.then_some(if self.api == Some(Api::Anthropic) { "anthropic" } else { "openai" })
     }
 
-    /// The most that a request should cost. Few texts have a token for every two bytes.
-    pub(crate) fn ceiling(&self, body: &Json) -> Cost {
-        let input = (body.to_string().len() as u64 / 2).min(self.context);
-        let Usage { usd, tokens, .. } = self.usage(Tokens::new(input, self.max_tokens));
-        Cost::new(usd.unwrap_or_default(), tokens.unwrap_or(0))
+    /// What the ceiling on the cost of `body` follows from, besides the `messages` in it.
+    pub(crate) fn request(&self, body: &Json, messages: &[Json]) -> Request {
+        let limits = ["max_tokens", "max_completion_tokens", "max_output_tokens"].map(|field| body[field].as_u64());
+        let counted: usize = messages.iter().map(|message| message.to_string().len()).sum();
+        Request {
+            model: Some(self.name.clone()),
+            provider: self.provider().map(str::to_owned),
+            max_output_tokens: limits.into_iter().flatten().max(),
+            more_bytes: body.to_string().len().saturating_sub(counted) as u64,
+            ..Request::default()
+        }
+    }
+
+    /// Inside the step: puts a reply together from its `events`, charges it, and says how it ended.
+    pub(crate) fn answered(&self, api: Api, body: &Json, events: Vec<Json>) -> Result<(Reply, Reading)> {
+        let answer = onceward::model::Answer {
+            api: match api {
+                Api::Chat => onceward::model::Api::Chat,
+                Api::Responses => onceward::model::Api::Responses,
+                Api::Anthropic => onceward::model::Api::Anthropic,
+            },
+            request: body.clone(),
+            reply: Json::Null,
+            events: Some(events),
+            provider: self.provider().map(str::to_owned),
+            whole: true,
+        };
+        let (reading, events) = (onceward::model::answered(&answer)?, answer.events.unwrap_or_default());
+        let is_paused = api == Api::Anthropic && reading.ending == Ending::Paused;
+        let reply = match api {
+            Api::Chat => chat::reply(&events),
+            Api::Responses => responses::reply(&events),
+            Api::Anthropic => anthropic::reply(&events, is_paused),
+        };
+        let guess = || (body.to_string().len() + reply.message.to_string().len()) as u64 / BYTES_PER_TOKEN;
+        let tokens = reading.usage.and_then(|usage| usage.tokens).unwrap_or_else(guess);
+        Ok((Reply { tokens, is_paused, ..reply }, reading))
     }
 }
 

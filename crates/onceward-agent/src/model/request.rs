@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use futures_util::StreamExt;
-use onceward::{Json, Tokens, Usage, http};
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, RETRY_AFTER};
+use onceward::{Json, http};
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE};
 use reqwest::{Response, Url, redirect};
 use sse_stream::SseStream;
 
-use super::{Api, Assembly, Finish, Model, Reply, anthropic, chat, responses};
+use super::{Api, Model, anthropic};
 
 /// How long a model may send nothing.
 const SILENCE: Duration = Duration::from_secs(600);
@@ -33,6 +33,13 @@ const OVERFLOWS: [&str; 14] = [
     "request_too_large",
 ];
 
+/// What a server sent, once it had taken a request.
+pub(crate) struct Stream {
+    pub(crate) events: Vec<Json>,
+    /// The error that ended it early.
+    pub(crate) trouble: Option<Trouble>,
+}
+
 /// Why there is no reply.
 pub(crate) struct Trouble {
     pub(crate) why: String,
@@ -45,6 +52,8 @@ pub(crate) struct Trouble {
 pub(crate) enum Outlook {
     /// It may succeed, perhaps only after the time that the provider gave.
     MayPass(Option<Duration>),
+    /// The same, for a reply that had begun.
+    BrokeOff,
     /// It would fail, but a shorter one may not.
     TooLong,
     Final,
@@ -58,18 +67,15 @@ impl Outlook {
 }
 
 impl Trouble {
-    pub(crate) fn overflow(why: &str) -> Self {
-        Self { why: why.to_owned(), outlook: Outlook::TooLong, is_free: false }
-    }
-
     fn broken(why: impl ToString) -> Self {
         let why = why.to_string();
-        let outlook = Outlook::MayPass(None).unless_too_long(&why);
+        let outlook = Outlook::BrokeOff.unless_too_long(&why);
         Self { why: format!("the model's reply broke off: {why:.1000}"), outlook, is_free: false }
     }
 
     async fn refused(mut response: Response) -> Self {
-        let (status, retry_after, mut said) = (response.status(), retry_after(response.headers()), Vec::new());
+        let (status, retry_after, mut said) =
+            (response.status(), http::retry_after(response.headers(), MAX_RETRY_AFTER), Vec::new());
         while said.len() < MAX_ERROR_BYTES
             && let Ok(Some(chunk)) = response.chunk().await
         {
@@ -93,52 +99,18 @@ impl Model {
         http::suited(client.connect_timeout(Duration::from_secs(30)).read_timeout(SILENCE), url).build()
     }
 
-    /// Sends `body`, and hands `show` the text as it comes. Only a stream that has properly ended makes a reply.
-    pub(crate) async fn ask(
-        &self,
-        api: Api,
-        body: &Json,
-        mut show: impl FnMut(&str),
-    ) -> Result<(Reply, Finish, Usage), Trouble> {
-        let body = &body.to_string();
-        let mut assembly: Box<dyn Assembly> = match api {
-            Api::Chat => Box::<chat::Parts>::default(),
-            Api::Responses => Box::<responses::Parts>::default(),
-            Api::Anthropic => Box::<anthropic::Parts>::default(),
+    /// Sends `body`, and hands `show` the text as it comes.
+    pub(crate) async fn ask(&self, api: Api, body: &Json, mut show: impl FnMut(&str)) -> Result<Stream, Trouble> {
+        let (response, mut events) = (self.send(api, body.to_string()).await?, Vec::new());
+        let take = |event: Json| {
+            api.text(&event).filter(|text| !text.is_empty()).into_iter().for_each(&mut show);
+            events.push(event);
         };
-        let mut received = 0;
-        let bytes = self.send(api, body).await?.bytes_stream().take_while(|chunk| {
-            received += chunk.as_ref().map_or(0, |chunk| chunk.len());
-            std::future::ready(received <= MAX_STREAM_BYTES)
-        });
-        let mut events =
-            std::pin::pin!(SseStream::from_bytes_stream(bytes.map(|it| it.map_err(reqwest::Error::without_url))));
-        while let Some(event) = events.next().await {
-            let Some(data) = event.map_err(Trouble::broken)?.data.filter(|data| !data.trim().is_empty()) else {
-                continue;
-            };
-            if data.trim() == "[DONE]" {
-                break;
-            }
-            let event: Json = serde_json::from_str(&data).map_err(Trouble::broken)?;
-            let errors = [&event["error"], &event["response"]["error"]];
-            if let Some(error) =
-                errors.into_iter().find(|it| !it.is_null()).or((event["type"] == "error").then_some(&event))
-            {
-                return Err(Trouble::broken(error));
-            }
-            Some(assembly.take(&event)).filter(|text| !text.is_empty()).inspect(|text| show(text));
-        }
-        let (reply, finish, mut tokens) =
-            assembly.finish().ok_or_else(|| Trouble::broken("its stream has no proper end"))?;
-        if tokens == Tokens::default() {
-            // A server that does not count must not be free.
-            (tokens.input, tokens.output) = (body.len() as u64 / 3, reply.message.to_string().len() as u64 / 3);
-        }
-        Ok((Reply { tokens: tokens.input.saturating_add(tokens.output), ..reply }, finish, self.usage(tokens)))
+        let trouble = read_events(response, take).await.err();
+        Ok(Stream { events, trouble })
     }
 
-    async fn send(&self, api: Api, body: &str) -> Result<Response, Trouble> {
+    async fn send(&self, api: Api, body: String) -> Result<Response, Trouble> {
         let (route, key_header) = match api {
             Api::Chat => ("chat/completions", AUTHORIZATION.as_str()),
             Api::Responses => ("responses", AUTHORIZATION.as_str()),
@@ -146,7 +118,7 @@ impl Model {
         };
         let mut url = self.url.clone();
         url.set_path(&format!("{}/{route}", self.url.path().trim_end_matches('/')));
-        let mut request = self.http.post(url).header(CONTENT_TYPE, "application/json").body(body.to_owned());
+        let mut request = self.http.post(url).header(CONTENT_TYPE, "application/json").body(body);
         if api == Api::Anthropic {
             request = request.header("anthropic-version", anthropic::VERSION);
         }
@@ -162,10 +134,27 @@ impl Model {
     }
 }
 
-/// It is a number of seconds, or a date.
-fn retry_after(headers: &HeaderMap) -> Option<Duration> {
-    let text = headers.get(RETRY_AFTER)?.to_str().ok()?.trim();
-    let until =
-        || Some(jiff::fmt::rfc2822::parse(text).ok()?.timestamp().duration_since(jiff::Timestamp::now()).as_secs_f64());
-    Duration::try_from_secs_f64(text.parse().ok().or_else(until)?).ok().map(|span| span.min(MAX_RETRY_AFTER))
+async fn read_events(response: Response, mut take: impl FnMut(Json)) -> Result<(), Trouble> {
+    let mut received = 0;
+    let bytes = response.bytes_stream().take_while(|chunk| {
+        received += chunk.as_ref().map_or(0, |chunk| chunk.len());
+        std::future::ready(received <= MAX_STREAM_BYTES)
+    });
+    let mut events =
+        std::pin::pin!(SseStream::from_bytes_stream(bytes.map(|it| it.map_err(reqwest::Error::without_url))));
+    while let Some(event) = events.next().await {
+        let Some(data) = event.map_err(Trouble::broken)?.data.filter(|data| !data.trim().is_empty()) else {
+            continue;
+        };
+        if data.trim() == "[DONE]" {
+            break;
+        }
+        let event: Json = serde_json::from_str(&data).map_err(Trouble::broken)?;
+        let error = [&event["error"], &event["response"]["error"]].into_iter().find(|it| !it.is_null());
+        let trouble = error.or((event["type"] == "error").then_some(&event)).map(Trouble::broken);
+        // An error may come with the usage.
+        take(event);
+        trouble.map_or(Ok(()), Err)?;
+    }
+    Ok(())
 }

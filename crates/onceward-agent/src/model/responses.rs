@@ -1,9 +1,9 @@
 //! OpenAI's Responses API, used so that the provider keeps nothing: each request has the whole history.
 
-use onceward::{Json, Tokens};
+use onceward::Json;
 use serde_json::json;
 
-use super::{Answer, Assembly, Call, Finish, Model, Offer, Prompt, Reply, arguments, schema};
+use super::{Answer, Call, Model, Offer, Prompt, Reply, arguments, schema, sendable};
 
 /// Encrypted reasoning comes unasked. Asking for it with `include` is refused by the models that do not reason.
 pub(super) fn body(model: &Model, prompt: &Prompt<'_>) -> Json {
@@ -26,61 +26,34 @@ pub(super) fn answer((call, answer): (&Call, Answer)) -> Json {
     json!({"type": "function_call_output", "call_id": call.id, "output": answer.into_text()})
 }
 
-#[derive(Default)]
-pub(super) struct Parts {
-    /// The items as each ended. Some servers leave them out of the last event.
-    items: Vec<Json>,
-    /// The response, as the last event has it.
-    response: Option<Json>,
-}
-
-impl Assembly for Parts {
-    fn take(&mut self, event: &Json) -> String {
-        match event["type"].as_str().unwrap_or_default() {
-            "response.output_text.delta" => return event["delta"].as_str().unwrap_or_default().to_owned(),
-            "response.output_item.done" => self.items.push(event["item"].clone()),
-            "response.completed" | "response.incomplete" | "response.failed" => {
-                self.response = Some(event["response"].clone());
-            }
-            _ => {}
-        }
-        String::new()
+pub(super) fn reply(events: &[Json]) -> Reply {
+    // Only when an item is done is its encrypted reasoning whole. Some servers give the items only at the end.
+    let done = events.iter().filter(|event| event["type"] == "response.output_item.done");
+    let mut items: Vec<_> = done.map(|event| event["item"].clone()).collect();
+    if items.is_empty() {
+        items.extend(
+            events.iter().rev().find_map(|it| it["response"]["output"].as_array()).into_iter().flatten().cloned(),
+        );
     }
-
-    fn finish(self: Box<Self>) -> Option<(Reply, Finish, Tokens)> {
-        let response = self.response?;
-        let mut items = if self.items.is_empty() { response["output"].as_array()?.clone() } else { self.items };
-        items.retain(Json::is_object);
-        drop_stored_reasoning(&mut items);
-        let (mut calls, mut text) = (Vec::new(), String::new());
-        let parts = items.iter().filter_map(|item| item["content"].as_array()).flatten();
-        let finish = match response["incomplete_details"]["reason"].as_str().or(response["status"].as_str())? {
-            _ if parts.clone().any(|part| part["type"] == "refusal") => Finish::Refused,
-            "completed" => Finish::Complete,
-            "max_output_tokens" => Finish::CutOff,
-            "content_filter" => Finish::Refused,
-            _ => return None,
-        };
-        for item in &mut items {
-            if item["type"] == "message" {
-                let parts = item["content"].as_array().into_iter().flatten();
-                let said: String =
-                    parts.filter_map(|part| part["text"].as_str().or(part["refusal"].as_str())).collect();
-                // What a model says on its way to the answer is not part of that.
-                text = if item["phase"] == "final_answer" { said } else { text + &said };
-            } else if item["type"] == "function_call" {
-                let [id, name, written] =
-                    ["call_id", "name", "arguments"].map(|field| item[field].as_str().unwrap_or_default().to_owned());
-                let arguments = arguments(&written);
-                item["arguments"] = super::sendable(written).into();
-                calls.push(Call { id, name, arguments: arguments.filter(|_| item["status"] != "incomplete") });
-            }
+    items.retain(Json::is_object);
+    // The API refuses reasoning that led to nothing, as the end of a cut-off reply may be.
+    items.truncate(items.iter().rposition(|item| item["type"] != "reasoning").map_or(0, |last| last + 1));
+    drop_stored_reasoning(&mut items);
+    let (mut calls, mut text) = (Vec::new(), String::new());
+    for item in &mut items {
+        if item["type"] == "message" {
+            let parts = item["content"].as_array().into_iter().flatten();
+            let said: String = parts.filter_map(|part| part["text"].as_str().or(part["refusal"].as_str())).collect();
+            // What a model says on its way to the answer is not part of that.
+            text = if item["phase"] == "final_answer" { said } else { text + &said };
+        } else if item["type"] == "function_call" {
+            let [id, name, written] =
+                ["call_id", "name", "arguments"].map(|field| item[field].as_str().unwrap_or_default().to_owned());
+            calls.push(Call { id, name, arguments: arguments(&written) });
+            item["arguments"] = sendable(written).into();
         }
-        let count = |pointer| response["usage"].pointer(pointer).and_then(Json::as_u64).unwrap_or(0);
-        let tokens = Tokens::new(count("/input_tokens"), count("/output_tokens"))
-            .cached(count("/input_tokens_details/cached_tokens"), 0);
-        Some((Reply { message: items.into(), text, calls, ..Reply::default() }, finish, tokens))
     }
+    Reply { message: items.into(), text, calls, ..Reply::default() }
 }
 
 /// Reasoning that has only an id cannot be sent back, as nothing is stored under that id. The provider would look for it

@@ -171,7 +171,7 @@ impl Execution {
         usage.into_iter().for_each(|usage| self.spend(usage));
         let exchange = if is_stored && self.inner.is_none() { exchange } else { exchange.without_messages() };
         self.attempt.tab.lock().note(exchange.shortened());
-        reading
+        Reading { usage, ..reading }
     }
 
     /// Records that the attempt has asked `model` by itself, with no adapter, and how many tokens that took.

@@ -1,5 +1,6 @@
 //! Whether a reply is complete. Providers keep adding finish reasons, so only those that are known to be good count.
 
+use onceward_core::Usage;
 use serde::Serialize;
 
 use super::Reply;
@@ -59,6 +60,9 @@ pub struct Reading {
     pub finish_reason: Option<String>,
     /// What it says, if there is an objection.
     pub text: String,
+    /// What it was charged, if the provider said what it used.
+    #[serde(skip)]
+    pub usage: Option<Usage>,
 }
 
 impl Reading {
@@ -81,6 +85,6 @@ impl Reading {
             format!("the model's reply {fault}{reason}, so {outcome}{remedy}")
         });
         let text = objection.as_ref().map(|_| reply.message.text.clone()).unwrap_or_default();
-        Self { ending, objection, finish_reason: reply.finish_reason.clone(), text }
+        Self { ending, objection, finish_reason: reply.finish_reason.clone(), text, usage: None }
     }
 }
