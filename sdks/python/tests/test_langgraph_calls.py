@@ -185,7 +185,7 @@ class TestModels:
     @pytest.mark.parametrize("awaited", [False, True])
     def test_a_model_inside_a_step_is_charged_once(self, rt, provider, wrap, awaited):
         model = wrap(provider.chat(max_tokens=50))
-        think = ow.step(name="think")(lambda: [it.content for it in model.batch(["Hi", "Ho"])])
+        think = ow.step(name="think")(lambda: [it.text for it in model.batch(["Hi", "Ho"])])
 
         @ow.step
         async def think_async():
@@ -241,6 +241,12 @@ class TestModels:
             assert [it.text for it in agent.get_state(THREAD).values["messages"]] == ["One", "Two", "Three"]
         else:
             assert "In short" in agent.invoke(history, THREAD)["messages"][0].text and spent(rt) == (220, 2)
+
+    def test_usage_that_lacks_the_input_leaves_the_ceiling_standing(self, rt):
+        reply = AIMessage("Done.", usage_metadata={"input_tokens": 0, "output_tokens": 1, "total_tokens": 1})
+        model = durable(GenericFakeChatModel(messages=iter([reply])))
+        durable(graph_of(rt, lambda _: {"messages": [model.invoke("x" * 500, max_tokens=50)]})).invoke(ASK, THREAD)
+        assert 550 < spent(rt)[0] < 700
 
     def test_a_paused_turn_is_continued_and_anthropics_usage_is_charged_in_full(self, rt):
         """The fields are those that `langchain-anthropic` 1.9 fills in."""
@@ -329,6 +335,18 @@ class TestTools:
             call(graph, context=Order())
         assert call(graph, None, context={"cards": ["A", "B", "C"]})[-1].text == "BC"
         assert call(graph, context=Order())[-1].text == "BC"
+
+    def test_a_context_that_is_given_again_is_not_changed_twice(self, rt):
+        def decline(runtime: ToolRuntime[dict]) -> str:
+            """Drops a card."""
+            return runtime.context["cards"].pop(0)
+
+        fuse, context = Fuse(), {"cards": ["A", "B", "C"]}
+        graph = durable(graph_of(rt, calling(("decline", {})), durable(ToolNode([decline])), lambda _: fuse()))
+        with pytest.raises(Interrupt):
+            graph.invoke(ASK, THREAD, context=context)
+        graph.invoke(None, THREAD, context=context)
+        assert context == {"cards": ["B", "C"]}
 
     def test_durable_says_what_it_takes(self, rt, provider):
         for given, options, words in [

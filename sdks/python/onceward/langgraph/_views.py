@@ -103,6 +103,8 @@ def _usage(message: AIMessage, blocks: list[dict[str, Any]]) -> dict[str, int] |
         return None
     if dict(counted).get("total_cost") == 0:  # It came from LangChain's own cache.
         return {"input": 0, "output": 0}
+    if not counted["input_tokens"]:  # LangChain writes 0 for a count that it did not find.
+        return None
     details: dict[str, Any] = dict(counted.get("input_token_details") or {})
 
     def cached(*endings: str) -> int:
