@@ -127,6 +127,11 @@ class TestCommits:
             replica.crash()
             pay()
 
+        def waiting_append():
+            # A seal that gets in first waits for the replica too, and the append would wait behind it.
+            own_postgres.sql(f"SELECT pg_cancel_backend(pid) {waiting} AND query ~ 'extend'")
+            return own_postgres.sql(f"SELECT pid {waiting} AND query ~ 'append|grow'")
+
         with Postgres(replica_of=own_postgres) as replica, ow.Runtime(store) as rt:
             own_postgres.wait_for_replicas()
             with ThreadPoolExecutor() as pool, contextlib.ExitStack() as finally_:
@@ -134,9 +139,7 @@ class TestCommits:
                 finally_.callback(replica.start)
                 # Either leaves the intent committed here, and visible to the next try.
                 for end in ("pg_cancel_backend", "pg_terminate_backend", "pg_cancel_backend"):
-                    pid = eventually(
-                        lambda: paid or own_postgres.sql(f"SELECT pid {waiting} AND query ~ 'append|grow'")
-                    )
+                    pid = eventually(lambda: paid or waiting_append())
                     assert not paid
                     own_postgres.sql(f"SELECT {end}({pid})")
                     eventually(lambda pid=pid: not own_postgres.sql(f"SELECT pid {waiting} AND pid = {pid}"))
