@@ -74,7 +74,7 @@ class _Histories:
         return self._sizes.get(id, 0)
 
     def add(self, earlier: str | None, body: Json, recorded: Json) -> None:
-        first = recorded.get("reply") or next(iter(recorded.get("events") or []), {})
+        first: Json = recorded.get("reply") or next(iter(recorded.get("events") or []), {})
         if isinstance(id := (first.get("message") or first.get("response") or first).get("id"), str):
             # Only a stream's deltas become history. Its other events repeat them.
             said = recorded.get("reply") or [it["delta"] for it in recorded["events"] if "delta" in it]

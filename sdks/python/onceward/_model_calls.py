@@ -52,7 +52,7 @@ _is_stored = contextvars.ContextVar("onceward.is_stored", default=False)
 
 
 class ModelCalls:
-    """The requests that are recorded under one name. Inside a user's own call they are only reserved for and charged."""
+    """The requests that are recorded under one name. Inside a user's own call they are only paid for."""
 
     def __init__(self, name: str, declaration: Declaration) -> None:
         self._name, self._declaration = name, declaration
