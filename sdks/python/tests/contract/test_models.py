@@ -103,6 +103,14 @@ def test_a_reply_is_charged_in_full(trial):
     assert (trial.run(), trial.spent()) == (ANSWERED, (tokens, millionths / MILLION))
 
 
+@pytest.mark.ways(choose=lambda ways: [it for it in ways if not it.startswith("chat")])
+def test_a_search_that_the_provider_runs_is_charged_its_fee(trial):
+    """Both providers charge a cent for each."""
+    trial.script(Reply("Done.", searches=2), model=BILLS[trial.api][0])
+    for_tokens = {"responses": 100 * Decimal("2.5") + 10 * 10, "anthropic": Decimal(100 * 3 + 10 * 15)}[trial.api]
+    assert (trial.run(), trial.spent()) == (ANSWERED, (110, for_tokens / MILLION + Decimal("0.02")))
+
+
 # Anthropic's replies always have their usage.
 @pytest.mark.ways(choose=lambda ways: [it for it in most_of(ways) if not it.startswith("anthropic")])
 def test_a_reply_with_no_usage_is_charged_its_ceiling(trial):

@@ -16,6 +16,8 @@ class Reply:
     calls: list = field(default_factory=list)
     finish: str = "complete"
     usage: dict | None = None
+    # How often the provider has searched the web for it.
+    searches: int = 0
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ class Responses:
     def whole(self, reply, id, model):
         content = [{"type": "output_text", "text": reply.text, "annotations": []}]
         output = [{"type": "message", "id": f"msg_{id}", "role": "assistant", "content": content}]
+        search = {"type": "web_search_call", "action": {"type": "search", "query": "tides"}}
+        output[:0] = [search | {"id": f"ws_{id}_{at}"} for at in range(reply.searches)]
         for at, (name, arguments) in enumerate(reply.calls):
             ids = {"id": f"fc_{id}-call_{at}", "call_id": f"call_{at}"}
             output.append({"type": "function_call", "name": name, "arguments": json.dumps(arguments)} | ids)
@@ -144,7 +148,7 @@ class Responses:
                 yield from (("output_text.delta", at | {"delta": it, "logprobs": []}) for it in halves(reply.text))
                 yield "output_text.done", at | {"text": reply.text, "logprobs": []}
                 yield "content_part.done", at | {"part": part}
-            else:
+            elif item["type"] == "function_call":
                 yield from (("function_call_arguments.delta", at | {"delta": it}) for it in halves(item["arguments"]))
                 yield "function_call_arguments.done", at | {"name": item["name"], "arguments": item["arguments"]}
             yield "output_item.done", {"output_index": index, "item": item}
@@ -173,7 +177,8 @@ class Anthropic:
             for at, (name, arguments) in enumerate(reply.calls)
         ]
         reasons = {"cut_off": "max_tokens", "refused": "refusal", "unknown": "overheated"}
-        return with_usage(reply, {"input_tokens": 100, "output_tokens": 10}) | {
+        searches = {"server_tool_use": {"web_search_requests": reply.searches, "web_fetch_requests": 0}}
+        return with_usage(reply, {"input_tokens": 100, "output_tokens": 10} | (searches if reply.searches else {})) | {
             "id": id,
             "type": "message",
             "role": "assistant",
@@ -184,8 +189,8 @@ class Anthropic:
         }
 
     def events(self, reply, whole):
-        usage = whole["usage"]
-        so_far = {name: it for name, it in usage.items() if name != "iterations"} | {"output_tokens": 1}
+        usage, late = whole["usage"], ("output_tokens", "iterations", "server_tool_use")
+        so_far = {name: it for name, it in usage.items() if name not in late} | {"output_tokens": 1}
         yield {"type": "message_start", "message": whole | {"content": [], "stop_reason": None, "usage": so_far}}
         for index, block in enumerate(whole["content"]):
             if block["type"] == "text":
@@ -197,7 +202,7 @@ class Anthropic:
             yield from ({"type": "content_block_delta", "index": index, "delta": delta} for delta in deltas)
             yield {"type": "content_block_stop", "index": index}
         if reply.finish != "dropped":
-            at_last = {name: usage[name] for name in ("output_tokens", "iterations") if name in usage}
+            at_last = {name: usage[name] for name in late if name in usage}
             yield {"type": "message_delta", "delta": {"stop_reason": whole["stop_reason"]}, "usage": at_last}
             yield {"type": "message_stop"}
 
