@@ -10,7 +10,7 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ._changes import watching, watching_async
+from ._changes import watch_lookup, watching, watching_async
 from ._context import refuse, scope
 from ._context import setting as setting
 from ._effect import effect
@@ -61,6 +61,7 @@ class Recorder:
         definition.parameters.tool_context = _context.get
         if definition.is_effect:
             definition.parameters.tool_schema = _schema.get
+            definition.watch_lookup = watch_lookup
         return cast(Callable[..., Any], declared)
 
     @functools.cached_property

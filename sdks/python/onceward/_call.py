@@ -53,6 +53,8 @@ class Definition:
     is_builtin: bool = False
     # For an adapter's calls to a model, describes the request that is being made.
     request: Callable[[], str] | None = None
+    # For an adapter's tools, is given the call of a lookup and whether that is async, and returns one that is watched.
+    watch_lookup: Callable[[Callable[[], Any], bool], Callable[[], Any]] | None = None
 
     @functools.cached_property
     def returns(self) -> Hints:
@@ -279,9 +281,12 @@ class Invocation:
 
     async def _look_up(self, key: str) -> _Action:
         lookup = self.definition.lookup or (lambda *_, **__: Unknown())
+        ask: Callable[[], Any]
         ask = functools.partial(self.definition.parameters.pass_to, lookup, self.args, self.kwargs, key)
         if self.mode.ordered and not is_async(lookup):
             ask = functools.partial(off_the_loop, ask)
+        if self.definition.watch_lookup:
+            ask = self.definition.watch_lookup(ask, self.mode.ordered)
         inside = InCall(self.drive, self.name, key)
         cancellations = _strays.cancellations() if self.mode.ordered else None
         try:

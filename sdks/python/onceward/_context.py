@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._errors import Invalid, Stopped
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
+from ._outside import Unit
 
 T = TypeVar("T")
 
@@ -72,6 +73,12 @@ class Drive:
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
     # What tools have changed in each framework's context, by the context's id.
     contexts: dict[int, Any] = field(default_factory=dict)
+    # Each may stop the run, before the agent's next call or its end.
+    checks: list[Callable[[], None]] = field(default_factory=list)
+
+    def check(self) -> None:
+        for check in self.checks:
+            check()
 
     def abort(self, error: BaseException) -> None:
         """Stops the run with an error for its caller, which the agent cannot catch."""
@@ -94,8 +101,10 @@ class Drive:
 class InAgent:
     drive: Drive
     place: Place
+    unit: Unit | None = None
 
     def open(self, policy: Policy, name: str, args: Value, ordered: bool) -> Call:
+        self.drive.check()
         return self.drive.driver.call(self.place, policy, name, args, ordered)
 
 
@@ -204,7 +213,7 @@ def scope(name: str) -> Iterator[None]:
     where = current.get()
     if not isinstance(where, InCall):
         here = in_agent("scope")
-        where = InAgent(here.drive, here.place.scope(text("a scope's name", name)))
+        where = replace(here, place=here.place.scope(text("a scope's name", name)))
     with at(where):
         yield
 

@@ -92,6 +92,7 @@ class Launch:
                 await undo_all(mode, drive)
                 with at(InAgent(drive, Place())):
                     result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else body()
+                drive.check()
                 encoded = encode(self.store, result, f"the result of {self.agent.name}")
                 return decode(encoded.text, self.agent._returns), encoded
             except Exception as error:

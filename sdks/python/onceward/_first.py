@@ -11,6 +11,7 @@ from ._context import InAgent, at, in_agent
 from ._errors import Invalid, Stopped
 from ._modes import AWAITING, BLOCKING, Mode, as_they_finish, block, complete, in_thread, is_async
 from ._native import Place, Policy, Value
+from ._outside import Outside, Unit
 from ._values import Hints, decode, encode
 
 
@@ -95,11 +96,14 @@ class _Race:
     async def run(self, index: int, place: Place) -> bool:
         """Runs one branch, and returns whether it won."""
         branch = self.branches[index]
+        remedy = "make it inside the branch, and return what the agent needs of it"
+        unit = Unit("a branch of first", remedy, Outside(branch), self.here.unit)
         outcome: Value | Exception
         try:
-            with at(InAgent(self.here.drive, place)):
+            with at(InAgent(self.here.drive, place, unit)):
                 result = branch() if callable(branch) else branch
                 result = await result if self.mode.ordered and inspect.isawaitable(result) else result
+            self.here.drive.check()
             outcome = encode(self.store, result, f"the result of branch {index}")
         except Stopped:
             return False

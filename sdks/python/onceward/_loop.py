@@ -15,6 +15,7 @@ from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._names import defined_by
 from ._native import Policy, Store, Turn, Value
 from ._options import Duration, count, millis, name_of
+from ._outside import Outside, Unit
 from ._schema import Shape
 from ._values import Hints, Misfit, decode, encode, encode_error, encode_plain
 
@@ -163,7 +164,7 @@ async def _loop(
     call = here.open(policy, name, states.write(first), mode.ordered)
     try:
         now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, realism.declared))
-        resumed = True
+        resumed, outside = True, Outside(turn)
         while isinstance(now, Turn):
             checkpoint = now.state
             if upgrade is not None and now.version < version:
@@ -181,9 +182,13 @@ async def _loop(
                 now = await mode.wait(told)
                 continue
             resumed = False
-            with at(InAgent(here.drive, now.place)):
+            unit = Unit(
+                f"a turn of {name}", "keep it in the loop's state, or make it inside the turn", outside, here.unit
+            )
+            with at(InAgent(here.drive, now.place, unit)):
                 flow = turn(state)
                 flow = await flow if mode.ordered and inspect.isawaitable(flow) else flow
+            here.drive.check()
             if isinstance(flow, Done):
                 now = await mode.wait(call.finish_loop(encode(states.store, flow.result, f"the result of {name}")))
             else:

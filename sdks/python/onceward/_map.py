@@ -14,6 +14,7 @@ from ._modes import AWAITING, BLOCKING, Mode, as_they_finish, block, complete, i
 from ._names import defined_by
 from ._native import Place, Policy, Value
 from ._options import count, name_of
+from ._outside import Outside, Unit
 from ._values import Hints, decode, encode
 
 Item = TypeVar("Item")
@@ -71,7 +72,7 @@ class _Batch:
         self.store = self.here.drive.store
         if isinstance(items, set | frozenset):
             raise Invalid(f"the items of {self.name} are a set, whose order differs between processes; sort them")
-        self.items = list(items)
+        self.items, self.outside = list(items), Outside(function)
         self.outcomes: dict[int, Value | BaseException] = {}
         self.call = self.here.open(
             defined_by(Policy.map(), function, self.name),
@@ -84,9 +85,11 @@ class _Batch:
         self.outcomes.update(await self.mode.wait(self.call.open_map(len(self.items), self.limit)))
 
     async def run(self, index: int, place: Place) -> None:
-        result = None
+        result, remedy = None, "make it inside the item, and return what the agent needs of it"
         try:
-            with at(InAgent(self.here.drive, place)):
+            with at(
+                InAgent(self.here.drive, place, Unit(f"an item of {self.name}", remedy, self.outside, self.here.unit))
+            ):
                 result = self.outcomes[index] = await self._result_of(self.items[index])
         except Exception as error:
             self.outcomes[index] = error
@@ -101,6 +104,7 @@ class _Batch:
         else:
             result = self.function(item)
         result = await result if self.mode.ordered and inspect.isawaitable(result) else result
+        self.here.drive.check()
         if before is not None and has_changed(self.store, item, before):
             raise changed_in_place(self.name)
         return encode(self.store, result, f"the result of {self.name}")

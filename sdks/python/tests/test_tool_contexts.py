@@ -4,8 +4,10 @@ import asyncio
 import collections
 import contextlib
 import dataclasses  # noqa: F401
+import functools
 import threading
 import time
+import types
 from dataclasses import dataclass, field
 
 import anyio
@@ -327,3 +329,281 @@ def test_collected_changes_are_restored_once(rt):
         return context.log, fresh.log
 
     assert rt.run("r", agent) == (["paid"], ["paid"])
+
+
+def note(context):
+    return Tools({}).call("note", "c", {}, lambda: context.log.append("noted"), context=context)
+
+
+SHARED = Card("A")
+
+
+class Clerk:
+    def __init__(self):
+        self.card = Card("A")
+
+    def work(self, _=None):
+        return note(self.card)
+
+
+def through_a_closure():
+    card = Card("A")
+    return lambda _=None: note(card)
+
+
+def through_a_part():
+    log = []
+    return lambda _=None: note(Card("A", log))
+
+
+def through_a_global():
+    def helper():
+        return note(SHARED)
+
+    return lambda _=None: helper()
+
+
+UNITS = {
+    "a turn of": lambda body: ow.loop(lambda _: ow.Done(body()), 0, name="it"),
+    "an item of": lambda body: ow.map(body, [1], name="it"),
+    "a branch of": ow.first,
+}
+
+
+@pytest.mark.parametrize("unit", UNITS)
+@pytest.mark.parametrize(
+    "make",
+    [
+        through_a_closure,
+        through_a_part,
+        through_a_global,
+        lambda: Clerk().work,
+        lambda: functools.partial(lambda card, _=None: note(card), Card("A")),
+    ],
+)
+def test_change_to_a_context_that_outlives_its_turn_item_or_branch_is_refused(rt, unit, make):
+    with pytest.raises(ow.Invalid, match=rf"note changed context\.log in {unit} .* make it inside the"):
+        rt.run("r", ow.agent(name="agent")(lambda: UNITS[unit](make())))
+
+
+def test_change_to_a_context_that_a_racing_coroutine_was_given_is_refused(rt):
+    async def branch(card):
+        await call(Tools({}), "a", card or Card("A"), lambda it: it.log.append("noted"))
+
+    @ow.agent
+    async def agent(is_given):
+        await ow.aio.first(branch(Card("A") if is_given else None))
+
+    rt.run("made inside", agent, False)
+    with pytest.raises(ow.Invalid, match="in the variable card"):
+        rt.run("given", agent, True)
+
+
+def test_context_that_only_a_library_holds_is_refused_once_it_is_seen_in_two_places(rt):
+    @ow.agent
+    def agent():
+        (holder := threading.local()).card = Card("A")
+        note(holder.card)
+        ow.loop(lambda _: ow.Done(note(holder.card)), 0, name="it")
+
+    with pytest.raises(ow.Invalid, match="keep it in the loop's state"):
+        rt.run("r", agent)
+
+
+def test_run_that_was_refused_goes_on_once_its_context_is_made_inside_and_pays_once(rt):
+    paid, is_mended = [], False
+
+    @ow.agent
+    def agent():
+        outer = Card("A")
+
+        def turn(_):
+            card = Card("A") if is_mended else outer
+            Tools({}).call("pay", "c", {}, lambda: paid.append(1) or card.log.append("paid"), context=card)
+            return ow.Done(card.log)
+
+        return ow.loop(turn, 0)
+
+    for _ in range(2):
+        with pytest.raises(ow.Invalid, match="in the variable outer"):
+            rt.run("r", agent)
+    is_mended = True
+    assert (rt.run("r", agent), paid) == (["paid"], [1])
+
+
+def test_context_in_the_state_or_made_inside_or_only_read_outlives_a_resume(rt):
+    @ow.agent
+    def agent():
+        first, fixed = Card("A"), Card("B")
+
+        def item(_):
+            note(own := Card("C"))
+            return own.log
+
+        def turn(card: Card):
+            note(card)
+            Tools({}).call("read", "c", {}, lambda: fixed.number, context=fixed)
+            assert ow.map(item, [1, 2]) == [["noted"]] * 2 and not first.log
+            if len(card.log) == 2:
+                ow.ask("go", answer=bool)
+            return ow.Done(card.log) if len(card.log) == 3 else card
+
+        return ow.loop(turn, first)
+
+    [question] = waits_of(rt, "r", agent)
+    rt.get("r").answer(question.id, True)
+    assert rt.run("r", agent) == ["noted"] * 3
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_changes_of_a_tool_and_of_the_lookup_that_finds_it_happened_are_made_again(rt, is_async):
+    def work(context):
+        context.log.append("sent")
+        raise ConnectionError
+
+    def lookup(key, context):
+        context.log.append("found")
+        return ow.Happened("receipt")
+
+    tools = Tools({"a": ow.effect(lookup=lookup, timeout=0.2, backoff=0)})
+
+    async def body(context):
+        blocking = ow.bind(lambda: tools.call("a", "c", {}, lambda: work(context), context=context))
+        assert await (call(tools, "a", context, work) if is_async else asyncio.to_thread(blocking)) == "receipt"
+
+    assert [it.log for it in twice(rt, body, lambda: Card("A"))] == [["sent", "found"]] * 2
+
+
+def test_effect_that_a_person_settles_leaves_no_change_in_a_context_that_is_used_again(rt):
+    context = {"log": [], "bytes": bytearray(b"a")}
+
+    def work():
+        context["log"].append("sent")
+        context["bytes"] += b"b"
+        raise ConnectionError
+
+    agent = ow.agent(name="agent")(lambda: Tools({}).call("a", "c", {}, work, context=context))
+    [doubt] = waits_of(rt, "r", agent)
+    rt.get("r").settle(doubt.id, ow.Happened("by hand"))
+    assert (rt.run("r", agent), context) == ("by hand", {"log": [], "bytes": b"a"})
+
+
+@pytest.mark.parametrize("how", ["plain", "async", "blocking"])
+@pytest.mark.parametrize("changes", [False, True])
+def test_thread_that_changes_the_context_after_its_timeout_stops_the_run(rt, how, changes):
+    tools, timed_out, ended = Tools({"a": ow.step(timeout=0.2)}), threading.Event(), threading.Event()
+
+    def late(context):
+        timed_out.wait()
+        context.log += ["late"] * changes
+        ended.set()
+
+    async def handing_over(context):
+        await asyncio.to_thread(late, context)
+
+    @ow.agent
+    async def agent():
+        context = Card("A")
+        with pytest.raises(TimeoutError):
+            if how == "blocking":
+                await asyncio.to_thread(lambda: tools.call("a", "c", {}, lambda: late(context), context=context))
+            else:
+                await call(tools, "a", context, late if how == "plain" else handing_over, how == "plain")
+        timed_out.set()
+        ended.wait()
+        return context.log
+
+    if changes:
+        with pytest.raises(ow.Invalid, match=r"context\.log changed while the tool a, which timed out"):
+            rt.run("r", agent)
+    assert rt.run("r", agent) == []
+
+
+def test_effect_that_changes_the_context_after_it_was_cancelled_stops_the_run(rt):
+    @ow.agent
+    async def agent():
+        context, began, cancelled, ended = Card("A"), asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def work(context):
+            began.set()
+            await cancelled.wait()
+            context.log.append("late")
+            ended.set()
+
+        task = asyncio.ensure_future(call(Tools({}), "a", context, work))
+        await began.wait()
+        task.cancel()
+        await asyncio.wait([task])
+        cancelled.set()
+        await ended.wait()
+        return context.log
+
+    with pytest.raises(ow.Invalid, match="which timed out or was cancelled"):
+        rt.run("r", agent)
+
+
+def test_call_that_a_business_key_answers_in_a_later_turn_changes_nothing(rt):
+    tools = Tools({"pay": ow.effect(once=lambda: "order")})
+
+    def turn(state: dict):
+        tools.call(
+            "pay", f"call {state['turn']}", {}, lambda: state.update(balance=state["balance"] - 5), context=state
+        )
+        return ow.Done(state["balance"]) if state["turn"] else {"turn": 1, "balance": state["balance"] + 100}
+
+    assert rt.run("r", ow.agent(name="agent")(lambda: ow.loop(turn, {"turn": 0, "balance": 10}))) == 105
+
+
+@pytest.mark.parametrize(
+    ("make", "change"),
+    [
+        (lambda: bytearray(b"abc"), "it[0] = 0; it += b'd'"),
+        (lambda: collections.deque([1, 2, 3]), "it.rotate(); it.appendleft(0); it[2] = 9"),
+        (lambda: collections.OrderedDict(a=1, b=2, c=3), "it.move_to_end('a'); it.move_to_end('c', last=False)"),
+        (lambda: {"a": 1, "b": 2}, "it['c'] = 3; it['a'] = it.pop('a')"),
+        (lambda: collections.Counter("aab"), "it.update('bc')"),
+    ],
+)
+def test_change_in_place_is_made_again_in_the_same_object(rt, make, change):
+    def with_alias():
+        return types.SimpleNamespace(one=(it := make()), other=it)
+
+    exec(change, {"it": (expected := make())})
+    contexts = twice(rt, lambda it: call(Tools({}), "a", it, lambda it: exec(change, {"it": it.one})), with_alias)
+    assert [(repr(it.one), it.one is it.other) for it in contexts] == [(repr(expected), True)] * 2
+
+
+class Table:
+    def __init__(self, rows):
+        self._rows = rows
+
+    def rows(self):
+        return self._rows
+
+
+FRAME = "DataFrame({'n': [1, 2], 's': ['a', 'b'], 'o': [[], []]})"
+
+
+@pytest.mark.parametrize(
+    ("module", "make", "read", "change"),
+    [
+        ("array", "array('i', [1])", "it.tolist()", "it[0] = 2"),
+        ("io", "StringIO('a')", "it.getvalue()", "it.write('b')"),
+        ("io", "BytesIO(b'a')", "it.getvalue()", "it.write(b'b')"),
+        ("numpy", "zeros((2, 2)).T", "it.sum()", "it[0, 1] = 1"),
+        ("pandas", FRAME, "it.describe(); it.values; it['n']", "it.loc[0, 's'] = 'c'"),
+        ("pandas", FRAME, "it.groupby('s').size()", "it.columns = ['m', 's', 'o']"),
+        ("pandas", FRAME, "it.T", "it['o'][0].append(1)"),
+    ],
+)
+def test_array_may_be_read_and_a_change_to_it_stops_the_run(rt, module, make, read, change):
+    namespace = vars(pytest.importorskip(module))
+
+    @ow.agent
+    async def agent(code):
+        context = {"table": Table(eval(make, dict(namespace)))}
+        await call(Tools(STEPS), "a", context, lambda it: exec(code, {"it": it["table"].rows()}))
+
+    rt.run("reads", agent, read)
+    with pytest.raises(ow.Invalid, match=r"at context\.table\._rows was changed in place"):
+        rt.run("changes", agent, change)

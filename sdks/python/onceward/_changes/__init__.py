@@ -4,6 +4,7 @@ Suppose a tool does `deps.card = "B"`. A replay does not execute the tool, so th
 with the tool's outcome, and is made when that outcome is handed over. Nothing else of the context is recorded.
 
 - `snapshots` says which parts of a context are data, and finds the edits between two moments.
+- `arrays` notices a change to data that a snapshot cannot look into, such as a data frame.
 - `edits` makes an edit, takes it back, and writes it down.
 - `timeline` keeps the edits of parallel tools apart and in order.
 - `lists` keeps a list from being edited twice when a context is used again.
@@ -11,6 +12,6 @@ with the tool's outcome, and is made when that outcome is handed over. Nothing e
 - `calls` ties all that to one call of a tool.
 """
 
-from .calls import collecting, restore, watching, watching_async
+from .calls import collecting, restore, watch_lookup, watching, watching_async
 
-__all__ = ["collecting", "restore", "watching", "watching_async"]
+__all__ = ["collecting", "restore", "watch_lookup", "watching", "watching_async"]

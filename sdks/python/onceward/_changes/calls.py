@@ -12,11 +12,15 @@ from typing import Any
 
 from .._context import Drive, InCall, current, in_agent, is_in_call, refuse, setting
 from .._errors import Invalid, NotFound, Stopped
+from .._findings import Happened
 from .._ignored import SCALARS
 from .._modes import AWAITING, BLOCKING, Mode, complete
+from .._outside import Unit
 from .._values import Hints, Misfit, Written, decode
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
+from .arrays import digest
+from .edits import Path, spelt
 from .slices import Slicer
 from .timeline import Timeline
 
@@ -27,6 +31,7 @@ _HEAD_START_SECONDS = 0.05
 _POLL_SECONDS = 0.002
 
 _collected: contextvars.ContextVar[list[str] | None] = contextvars.ContextVar("onceward.collected", default=None)
+_calling: contextvars.ContextVar["_Call | None"] = contextvars.ContextVar("onceward.calling", default=None)
 
 
 @dataclass
@@ -35,6 +40,8 @@ class _Shared:
 
     timeline: Timeline
     counts: collections.Counter[str] = field(default_factory=collections.Counter)
+    # The turns, items and branches in which tools have been given the context. `None` is the rest of the agent.
+    units: set[Unit | None] = field(default_factory=set)
     # The calls that have been made, and have neither been given a recorded outcome nor been told to execute.
     undecided: set[str] = field(default_factory=set)
     # Those that are about to execute, in order.
@@ -50,12 +57,16 @@ class _Shared:
 
 class _Call:
     def __init__(self, name: str, call_id: str, context: object, is_shared: bool) -> None:
-        self._name, self._is_shared, self._drive = name, is_shared, in_agent(name).drive
+        here = in_agent(name)
+        self._name, self._is_shared, self._drive, self._unit = name, is_shared, here.drive, here.unit
+        self._label = f"{name} {call_id:.100}"
+        self._arrays: list[tuple[Path, object, bytes]] = []
         self._shared = _Shared.of(self._drive, context)
         self._timeline = self._shared.timeline
         with self._timeline.lock:
-            self._shared.counts[label := f"{name} {call_id:.100}"] += 1
-            self._id = f"{label} {self._shared.counts[label]}"
+            self._shared.counts[self._label] += 1
+            self._id = f"{self._label} {self._shared.counts[self._label]}"
+            self._shared.units.add(self._unit)
             self._shared.undecided.add(self._id)
 
     def execute(self, work: Callable[[], object]) -> object:
@@ -70,9 +81,14 @@ class _Call:
         with contextlib.closing(self._taking_turns(in_thread, is_blocking=False)) as pauses:
             for pause in pauses:
                 await asyncio.sleep(pause)
-        slicer = Slicer(lambda: self._timeline.slice_of(self._id), self._enter_thread)
+        slicer = Slicer(lambda: self._timeline.slice_of(self._id), self._enter_thread, self._leave_thread)
         with self._executing():
-            result = await (work() if in_thread else slicer.run(work()))
+            try:
+                result = await (work() if in_thread else slicer.run(work()))
+            except asyncio.CancelledError:
+                if in_thread:
+                    self._leave_thread()
+                raise
         return self._with_changes(result)
 
     def _taking_turns(self, in_thread: bool, is_blocking: bool) -> Generator[float, None, None]:
@@ -90,7 +106,9 @@ class _Call:
                 or (shared.leader[0] in self._timeline.running and time.monotonic() < shared.leader[1])
             ):
                 yield _POLL_SECONDS
-            self._timeline.start(self._id)
+            arrays = self._timeline.start(self._id)
+            # A change by an earlier attempt of this call must not be forgotten.
+            self._arrays = self._arrays or [(path, it, digest(it)) for path, it in arrays.items()]
             if in_thread:
                 self._enter_thread()
         finally:
@@ -100,6 +118,9 @@ class _Call:
         if self._id not in self._timeline.threaded:
             self._timeline.threaded.add(self._id)
             self._shared.leader = self._id, time.monotonic() + _HEAD_START_SECONDS
+
+    def _leave_thread(self) -> None:
+        self._timeline.left_behind.add(self._id)
 
     @contextlib.contextmanager
     def _executing(self) -> Iterator[None]:
@@ -114,12 +135,28 @@ class _Call:
             raise
         except BaseException:
             with contextlib.suppress(Invalid):
-                self._changes()
+                self._timeline.stop(self._id)
+            try:
+                self._check_arrays()
+            except Invalid as refusal:
+                # The other edits of an attempt that is cut short are taken back, and this one cannot be.
+                self._refuse(refusal)
             raise
+
+    def _check_arrays(self) -> None:
+        for path, array, before in self._arrays:
+            if digest(array) != before:
+                raise Invalid(
+                    f"the {type(array).__name__} at {spelt(path)} was changed in place; have the tool work on a copy, "
+                    "and put its findings in the context as lists, dicts or bytes"
+                )
 
     def _changes(self) -> Written | None:
         edits = self._timeline.stop(self._id)
-        return Written({"run": self._drive.id, "edits": [it.tagged for it in edits]}) if edits else None
+        self._check_arrays()
+        if not edits:
+            return None
+        return Written({"run": self._drive.id, "call": self._label, "edits": [it.tagged for it in edits]})
 
     def _with_changes(self, result: object) -> object:
         try:
@@ -143,7 +180,8 @@ class _Call:
         """Makes the recorded `call`, and then the changes that came with its outcome."""
         changes = None
         try:
-            outcome = await call
+            with setting(_calling, self):
+                outcome = await call
             if not isinstance(outcome, Changed):
                 return outcome
             changes = outcome.changes
@@ -154,12 +192,48 @@ class _Call:
         finally:
             self._shared.undecided.discard(self._id)
             tagged: Any = changes and changes.tagged
-            # A call that is given another run's result has not executed in this run, and so changes nothing in it.
-            if tagged and self._is_shared and not await _descends(mode, self._drive, tagged["run"]):
+            if tagged and self._is_shared and not await self._is_own(mode, tagged):
                 tagged = None
             _make(self._timeline, self._id, tagged)
+            if tagged and self._unit:
+                self._refuse_if_outlived(self._unit, {it["stamp"] for it in tagged["edits"]})
             if tagged and (collected := _collected.get()) is not None:
                 collected.append(json.dumps(tagged))
+
+    async def _is_own(self, mode: Mode, tagged: Any) -> bool:
+        """A call that a business key gives another call's result has not executed, and so changes nothing."""
+        if tagged["run"] == self._drive.id:
+            return bool(tagged.get("call", self._label) == self._label)
+        return await _descends(mode, self._drive, tagged["run"])
+
+    def _refuse_if_outlived(self, unit: Unit, stamps: set[int]) -> None:
+        """The outcome is on record by now, so once the code has been put right the run goes on from here."""
+        is_used_elsewhere = not all(map(unit.contains, list(self._shared.units)))
+        for path, target in self._timeline.targets(stamps):
+            variable = unit.outside.variable_of(target)
+            if variable is not None or is_used_elsewhere:
+                held = f", in the variable {variable}" if variable else ""
+                refuse(
+                    f"{self._name} changed {spelt(path)} in {unit.what}, and that data outlives it{held}. A resume "
+                    f"skips what has finished, and so would lack the change; {unit.remedy}"
+                )
+
+
+def watch_lookup(ask: Callable[[], Any], is_async: bool) -> Callable[[], Any]:
+    """If a tool's lookup finds that it happened, what the tool and the lookup have changed goes with that result."""
+    if (call := _calling.get()) is None:
+        return ask
+
+    def finding(outcome: object) -> object:
+        if isinstance(outcome, Changed):
+            found = outcome.value
+            return Happened(Changed(found.result, outcome.changes)) if isinstance(found, Happened) else found
+        return Happened(outcome) if isinstance(outcome, Unrecordable) else outcome
+
+    async def awaiting() -> object:
+        return finding(await call.execute_async(ask, in_thread=False))
+
+    return awaiting if is_async else lambda: finding(call.execute(ask))
 
 
 def watching(

@@ -17,6 +17,15 @@ Undo: TypeAlias = Callable[[], object]
 
 MISSING: Any = object()
 SEQUENCES = (list, collections.deque)
+# The kinds of edit that change a collection in place, and what that collection must be.
+_TARGETS: dict[str, type | tuple[type, ...]] = {
+    "append": SEQUENCES,
+    "splice": SEQUENCES,
+    "add": set,
+    "discard": set,
+    "fill": bytearray,
+    "move": dict,
+}
 
 
 @dataclass(eq=False)
@@ -28,9 +37,11 @@ class Edit:
     - `append` adds `value` to a list, which was `at` long.
     - `splice` puts the items of `value` in the place of `count` items from the index `at`.
     - `add` and `discard` are those of a set.
+    - `fill` makes `value` the contents of a bytearray.
+    - `move` moves the keys in `value` to the end of a dict.
     """
 
-    kind: Literal["set", "delete", "link", "copy", "append", "splice", "add", "discard"]
+    kind: Literal["set", "delete", "link", "copy", "append", "splice", "add", "discard", "fill", "move"]
     path: Path
     value: Any = None
     at: int = 0
@@ -40,7 +51,7 @@ class Edit:
 
     def make(self, context: object) -> None:
         """Raises `LookupError` if `context` has no such place."""
-        if self.kind in ("append", "splice", "add", "discard"):
+        if self.kind in _TARGETS:
             self.undo = self._change(find(context, self.path))
             return
         holder, key = find(context, self.path[:-1]), self.path[-1]
@@ -50,9 +61,17 @@ class Edit:
         put(holder, key, copy.copy(new) if self.kind == "copy" else new)
         self.undo = functools.partial(put, holder, key, old)
 
+    def target(self, context: object) -> object:
+        """The object that it changes."""
+        return find(context, self.path if self.kind in _TARGETS else self.path[:-1])
+
     def _change(self, target: Any) -> Undo:
-        if not issubclass(type(target), set if self.kind in ("add", "discard") else SEQUENCES):
+        if not issubclass(type(target), _TARGETS[self.kind]):
             raise LookupError(self.path)
+        if self.kind in ("fill", "move"):
+            change, before = refill if self.kind == "fill" else move_to_end, list(target)
+            change(target, self.value)
+            return functools.partial(change, target, before)
         if self.kind == "splice":
             items = list(target)
             refill(target, [*items[: self.at], *self.value, *items[self.at + self.count :]])
@@ -117,6 +136,12 @@ def _storage(model: Any, name: str) -> Any:
 def refill(target: Any, items: list[Any]) -> None:
     target.clear()
     target.extend(items)
+
+
+def move_to_end(target: Any, keys: list[Any]) -> None:
+    for key in keys:
+        if key in target:
+            target[key] = target.pop(key)
 
 
 def take_out(target: Any, item: object) -> None:

@@ -19,6 +19,8 @@ class Slicer:
 
     around: Callable[[], contextlib.AbstractContextManager[None]]
     on_thread: Callable[[], object]
+    # The tool was cancelled while it waited for a thread, which goes on.
+    on_thread_left: Callable[[], object]
 
     async def run(self, work: Awaitable[T]) -> T:
         result: T = await self._step_through(work)
@@ -34,7 +36,7 @@ class Slicer:
                     future = resume(given)
                 except StopIteration as done:
                     return done.value
-                if _awaits_a_thread(work, future):
+                if in_thread := _awaits_a_thread(work, future):
                     self.on_thread()
             try:
                 resume, given = steps.send, (yield future)
@@ -42,6 +44,8 @@ class Slicer:
                 steps.close()
                 raise
             except BaseException as error:
+                if in_thread and isinstance(error, asyncio.CancelledError):
+                    self.on_thread_left()
                 resume, given = steps.throw, error
 
     @contextlib.contextmanager

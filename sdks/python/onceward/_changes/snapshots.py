@@ -5,6 +5,7 @@ an HTTP client or a lock, is not: only its place is watched. Left out too are ca
 client of the program's own, which is an object with methods that holds a library's object.
 """
 
+import collections
 import functools
 import inspect
 import types
@@ -19,7 +20,8 @@ from .._values.classes import is_textual
 from .._values.fields import is_record, secret_fields
 from .._values.insides import attributes, is_library, members
 from .._values.secrets import is_secret_name
-from .edits import MISSING, SEQUENCES, Edit, Path, put, refill, take_out
+from .arrays import is_array
+from .edits import MISSING, SEQUENCES, Edit, Path, move_to_end, put, refill, take_out
 
 _DEEPEST = 100
 
@@ -54,6 +56,7 @@ class Snapshot:
         self._nodes: dict[int, _Node] = {}
         # Where each object that is not looked into was first met.
         self._places: dict[int, Path] = {}
+        self.arrays: dict[Path, object] = {}
         self.root = self._take(context, (), False)
         self._fingerprint = Fingerprint(it.value for it in self._nodes.values()) if is_still else None
 
@@ -63,7 +66,7 @@ class Snapshot:
     def _is_live(self, value: object) -> bool:
         """Whether `value` is a library's object that is not data."""
         cls = type(value)
-        if _is_scalar(value) or _is_collection(value) or cls is types.SimpleNamespace:
+        if _is_scalar(value) or _is_collection(value) or is_array(cls) or cls is types.SimpleNamespace:
             return False
         if issubclass(cls, type | types.ModuleType | types.FunctionType):
             return True
@@ -73,7 +76,7 @@ class Snapshot:
         return is_foreign and not (is_record(cls) and all(map(self._is_data, attributes(value).values())))
 
     def _is_data(self, value: object) -> bool:
-        return _is_scalar(value) or _is_collection(value) or is_record(type(value))
+        return _is_scalar(value) or _is_collection(value) or is_array(type(value)) or is_record(type(value))
 
     def _take(self, value: Any, path: Path, is_inner: bool) -> Any:
         """`is_inner` is whether `value` is some object's own business, where a connection may come and go."""
@@ -81,6 +84,10 @@ class Snapshot:
             return value
         if id(value) in self._nodes:
             return self._nodes[id(value)]
+        if is_array(type(value)):
+            self.arrays[path] = value
+            self._places.setdefault(id(value), path)
+            return value
         if self._is_live(value) or len(path) > _DEEPEST or (not _is_collection(value) and is_row(attributes(value))):
             self._places.setdefault(id(value), path)
             return MISSING if is_inner else value
@@ -92,7 +99,8 @@ class Snapshot:
 
     def _parts(self, value: Any, is_root: bool) -> Iterator[tuple[Any, Any, bool]]:
         if isinstance(value, dict):
-            yield from ((key, it, False) for key, it in list(dict.items(value)))
+            base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+            yield from ((key, it, False) for key, it in list(base.items(value)))
         elif isinstance(value, set | frozenset):
             yield from ((it, None, False) for it in members(value))
         elif _is_collection(value):
@@ -136,6 +144,16 @@ def _is_same(old: Any, new: Any) -> bool:
     return old is new or (type(old) is type(new) and _is_scalar(old) and old == new)
 
 
+def _reordering(old: _Node, new: _Node, path: Path, is_secret: bool) -> Iterator[Edit]:
+    """The edit that a dict still needs once its keys have been set and deleted, as after `move_to_end`."""
+    keys, unmoved = list(new.parts), [it for it in old.parts | new.parts if it in new.parts]
+    if keys != unmoved:
+        rest = iter(unmoved)
+        first_moved = next(at for at, key in enumerate(keys) if key not in rest)
+        undo = functools.partial(move_to_end, new.value, unmoved)
+        yield Edit("move", path, keys[first_moved:], is_secret=is_secret, undo=undo)
+
+
 class _Comparison:
     def __init__(self, before: Snapshot, now: Snapshot) -> None:
         self._before, self._now = before, now
@@ -151,8 +169,10 @@ class _Comparison:
                 yield Edit("discard", path, it, is_secret=is_secret, undo=functools.partial(holder.add, it))
             for it in new.parts.keys() - old.parts.keys():
                 yield Edit("add", path, it, is_secret=is_secret, undo=functools.partial(holder.discard, it))
-        elif isinstance(holder, bytearray) and old.parts != new.parts:
-            yield Edit("set", path, holder, is_secret=is_secret)
+        elif isinstance(holder, bytearray):
+            if old.parts != new.parts:
+                undo = functools.partial(refill, holder, old.parts[0])
+                yield Edit("fill", path, new.parts[0], is_secret=is_secret, undo=undo)
         elif isinstance(holder, SEQUENCES):
             yield from self._in_list(list(old.parts.values()), new, path, is_secret)
         else:
@@ -162,6 +182,8 @@ class _Comparison:
                 yield from self._at(
                     holder, (*path, key), old.parts.get(key, MISSING), new.parts.get(key, MISSING), hides
                 )
+            if isinstance(holder, dict):
+                yield from _reordering(old, new, path, is_secret)
 
     def _at(self, holder: Any, path: Path, old: Any, new: Any, is_secret: bool) -> Iterator[Edit]:
         value, undo = _value(new), functools.partial(put, holder, path[-1], _value(old))

@@ -8,6 +8,9 @@ Tools that run in parallel share the context itself, as they would without Oncew
   to end.
 - A tool may end while another, whose edit it has built on, has not. Its record then has that edit too, with the name of
   its maker. If the maker executes again after a crash, what it repeats is taken back.
+
+An attempt whose outcome is not recorded has its edits taken back. That cannot be done for one that is still running
+when the agent goes on, as a thread is after a timeout. So if such an attempt changes the context, the run is stopped.
 """
 
 import contextlib
@@ -19,10 +22,10 @@ from numbers import Number
 from typing import Any
 
 from .._context import Drive
-from .._errors import Invalid
+from .._errors import Invalid, Stopped
 from .._values import Secret, Written, encode
 from . import lists
-from .edits import SEQUENCES, Edit, find, spelt
+from .edits import SEQUENCES, Edit, Path, find, spelt
 from .snapshots import Snapshot
 
 
@@ -48,16 +51,21 @@ class Timeline:
     running: list[str] = field(default_factory=list)
     # The calls that work in threads, and so may change the context at any moment.
     threaded: set[str] = field(default_factory=set)
+    # Those that were cancelled, and whose threads may still be running.
+    left_behind: set[str] = field(default_factory=set)
     _changes: list[Change] = field(default_factory=list)
     _inherited: dict[int, tuple[object, set[int]]] = field(default_factory=dict)
     _ended: set[str] = field(default_factory=set)
     _snapshot: Snapshot | None = None
     _in_slice: str | None = None
 
-    def start(self, call: str) -> None:
+    def start(self, call: str) -> dict[Path, object]:
+        """Returns the arrays in the context, whose changes are not seen here."""
         with self.lock:
             self._look()
             self.running.append(call)
+            assert self._snapshot is not None
+            return self._snapshot.arrays
 
     @contextlib.contextmanager
     def slice_of(self, call: str) -> Iterator[None]:
@@ -98,8 +106,10 @@ class Timeline:
     def end(self, call: str | None, records: list[dict[str, Any]]) -> None:
         """Brings the context into line with what is on record for `call`, whether or not it has just executed."""
         with self.lock:
-            if self.running:
+            if is_watching := bool(self.running or self.left_behind):
                 self._look()
+            if (call in self.running or call in self.left_behind) and self._refuse_strays not in self.drive.checks:
+                self.drive.checks.append(self._refuse_strays)
             known = {it.stamp: it for it in self._changes}
             self._ended.add(call or "")
             arrived = []
@@ -113,8 +123,29 @@ class Timeline:
             lost = [it for it in self._changes if it.keeper == call and call and not it.is_kept]
             if arrived or lost:
                 self._rearrange(arrived, lost)
-                self._snapshot = self._take() if self.running else None
+                self._snapshot = self._take() if is_watching else None
             self._note_lists([known.get(it["stamp"]) for it in records] + [*arrived])
+
+    def targets(self, stamps: set[int]) -> Iterator[tuple[Path, object]]:
+        """The path of each of these edits, and the object that it has changed."""
+        for it in list(self._changes):
+            if it.stamp in stamps:
+                with contextlib.suppress(LookupError):
+                    yield it.edit.path, it.edit.target(self.context)
+
+    def _refuse_strays(self) -> None:
+        with self.lock:
+            if self.running or self.left_behind:
+                self._look()
+            stray = next((it for it in self._changes if not it.is_kept and self._ended.issuperset(it.makers)), None)
+        if stray is not None and not self.drive.abandoned():
+            why = (
+                f"{spelt(stray.edit.path)} changed while the tool {stray.makers[0].split()[0]}, which timed out or was "
+                "cancelled, may still have been running, so a replay would lack the change; run it again with a "
+                "fresh context to go on without that tool's changes, and give the tool a longer timeout"
+            )
+            self.drive.abort(Invalid(why))
+            raise Stopped
 
     def _list_of(self, edit: Edit) -> Any:
         with contextlib.suppress(LookupError):
@@ -157,7 +188,8 @@ class Timeline:
                 ) from None
 
     def _take(self) -> Snapshot:
-        return Snapshot(self.context, self.drive.agent, is_still=self.threaded.isdisjoint(self.running))
+        is_still = self.threaded.isdisjoint(self.running) and not self.left_behind
+        return Snapshot(self.context, self.drive.agent, is_still=is_still)
 
     def _look(self) -> None:
         """Notes what has changed since the last look. What changes while no tool runs is the agent's own doing."""
@@ -168,6 +200,7 @@ class Timeline:
         makers = [it for it in self.running if it == self._in_slice] or [
             it for it in self.running if it in self.threaded
         ]
+        makers = makers or sorted(self.left_behind)
         if before is None or not makers:
             return
         repeats = []
