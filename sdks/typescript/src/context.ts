@@ -106,6 +106,15 @@ export class Drive {
 /** A turn of a loop, an item of a map or a branch of a `first`. Once it has ended, it is never replayed. */
 export interface Unit {
   readonly outer: Unit | undefined;
+  readonly code: UnitCode;
+}
+
+/** What the turns of one loop, or the items of one map, have in common. */
+export interface UnitCode {
+  readonly body: object;
+  readonly what: string;
+  /** What to do with a context that tools change in it. */
+  readonly remedy: string;
 }
 
 export interface InAgent {

@@ -128,6 +128,8 @@ class Turns<S> {
 
   async take(call: Call): Promise<unknown> {
     let [next, isTrusted] = [await call.openLoop(this.loop), false];
+    const remedy = "keep it in the loop's state, or make it inside the turn";
+    const code = { body: this.turn, what: `a turn of ${this.name}`, remedy };
     while (next.turn) {
       const state = await this.#read(call, next.turn, isTrusted);
       if (next.turn.reconciles) {
@@ -136,7 +138,7 @@ class Turns<S> {
       }
       isTrusted = true;
       this.here.drive.seen.given(state);
-      const inTurn = { ...this.here, place: next.turn.place, unit: { outer: this.here.unit } };
+      const inTurn = { ...this.here, place: next.turn.place, unit: { outer: this.here.unit, code } };
       const flow = await context.run(inTurn, this.turn, state);
       if (flow === undefined && state !== undefined) {
         throw new Invalid(`a turn of ${this.name} returned nothing; return the next state, or done(result)`);

@@ -1,7 +1,7 @@
 /** Maps, and races among waits. */
 
 import { perform } from "./call.js";
-import { Cancellation, context, type InAgent, inAgent } from "./context.js";
+import { Cancellation, context, type InAgent, inAgent, type UnitCode } from "./context.js";
 import { Invalid, Stopped, Withdrawn } from "./errors.js";
 import { markAdded } from "./fields.js";
 import { changedInPlace, hasChanged } from "./invocation.js";
@@ -18,10 +18,12 @@ export interface MapOptions {
   readonly name?: string;
 }
 
+const REMEDY = "make it in there, and return what the agent needs of it";
+
 /** Runs one item or branch at its own place. */
-async function ending(at: InAgent, what: string, body: () => unknown): Promise<Ending> {
+async function ending(at: InAgent, code: UnitCode, what: string, body: () => unknown): Promise<Ending> {
   try {
-    const result = await context.run({ ...at, unit: { outer: at.unit } }, body);
+    const result = await context.run({ ...at, unit: { outer: at.unit, code } }, body);
     return { result: at.drive.store.encode(result, `the result of ${what}`) };
   } catch (error) {
     return { error };
@@ -64,11 +66,12 @@ export async function map<I, T>(
   };
   const open = (): Call => driver.call(here.place, new native.Terms({ kind: "map" }), name, encoded);
   return perform(here, open, async (call) => {
+    const code = { body, what: `an item of ${name}`, remedy: REMEDY };
     const endings = new Array<Ending>(all.length);
     for (const { index, result } of await call.openMap(all.length, limit)) endings[index] = { result };
     const running = await startAll(call, async (index, place) => {
       const at = { ...here, place, isTied: false, isItem: all.length > 1 };
-      endings[index] = await ending(at, name, () => resultOf(all[index]!));
+      endings[index] = await ending(at, code, name, () => resultOf(all[index]!));
       await call.endItem(index, endings[index].result);
     });
     await Promise.all(running);
@@ -115,7 +118,8 @@ async function race(here: InAgent, call: Call, branches: (() => unknown)[]): Pro
   const leave = here.cancellation?.listen(cancellation.cancel);
   try {
     const running = await startAll(call, async (index, place) => {
-      const ended = await ending({ ...here, place, cancellation }, `branch ${index}`, branches[index]!);
+      const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY };
+      const ended = await ending({ ...here, place, cancellation }, code, `branch ${index}`, branches[index]!);
       if (!(await call.win(index))) return undefined;
       await call.endItem(index, ended.result);
       return { ...ended, index };

@@ -111,8 +111,12 @@ export class Tools {
       const receive = (it: Change): void => void (change = it);
       return await receiver.run(receive, inScope, () => record(call.recorded, attempt, call.context, changes));
     } finally {
-      // Under a business key it may be another run's. The tool has then not run in this one, and has changed nothing.
-      if (change && "once" in options && !(await descends(drive, change.run))) change = undefined;
+      // Under a business key it may be another call's. The tool has then not run for this one, and has changed nothing.
+      if (change && "once" in options) {
+        const isOwn =
+          change.run === drive.driver.run ? change.call === `${name} ${id}` : await descends(drive, change.run);
+        if (!isOwn) change = undefined;
+      }
       changes.settle(change);
       if (change) keep?.(change);
     }
@@ -128,8 +132,9 @@ function withToolArguments(name: string, declaration: Declaration): Declaration 
     const given = adapted[option] as ((...args: unknown[]) => unknown) | undefined;
     if (typeof given !== "function") continue;
     adapted[option] = (...args: unknown[]): unknown => {
-      const { input, schema, context, interruptions } = (args.at(-1) as Calling).call;
-      if (option === "lookup") return given(args[0], input, context);
+      const calling = args.at(-1) as Calling;
+      const { input, schema, context, interruptions } = calling.call;
+      if (option === "lookup") return calling.lookUp(() => given(args[0], input, context));
       const value = strictly(`the ${option} of ${name}`, input, schema, (it) => given(it, context));
       const isNextKey = option === "once" && interruptions && typeof value === "string";
       return isNextKey ? `${value}, after interrupt ${interruptions}` : value;

@@ -46,7 +46,7 @@ export class Scripted extends BaseChatModel {
   }
 }
 
-function mockOf(turns: Turn[]) {
+export function mockOf(turns: Turn[]) {
   const doGenerate = async ({ prompt }) => {
     const calls = turns[prompt.filter((it) => it.role === "assistant").length] ?? [];
     const content = calls.length

@@ -2,10 +2,12 @@
 
 import { EventEmitter } from "node:events";
 import { setTimeout } from "node:timers/promises";
+import * as ai from "ai";
 import * as ow from "onceward";
+import { durable } from "onceward/ai";
 import { describe, expect, vi } from "vitest";
 import { z } from "zod";
-import { type Errand, FRAMEWORKS } from "./models.ts";
+import { type Errand, FRAMEWORKS, mockOf } from "./models.ts";
 import { eventually, test, waitsOf } from "./stage.ts";
 
 const SECRET = "hunter2-0123456789";
@@ -24,6 +26,13 @@ class Cart {
   items = [];
   add(item) {
     this.items.push(item);
+  }
+}
+
+class Purse {
+  #coins = [];
+  add(coin) {
+    return this.#coins.push(coin);
   }
 }
 
@@ -173,6 +182,16 @@ describe.for(Object.keys(FRAMEWORKS))("with %s", (framework) => {
     expect([await run(context), context]).toEqual(["by hand", { notes: [] }]);
   });
 
+  test("what a tool changes, and then the lookup that finds it happened, is there after a replay", async ({ rt }) => {
+    const pay = (_, { notes }) => (notes.push("sent"), Promise.reject(new Error("reset")));
+    const lookup = (_key, _input, { notes }) => (notes.push("found"), ow.happened("receipt"));
+    const declared = { pay: { effect: { lookup, timeout: 200, backoff: 1 } } };
+    const [run, first, second] = [gated(rt, { tools: { pay }, turns: [[["pay"]]], declared }), [], []];
+    await approve(rt, run({ notes: first }));
+    await run({ notes: second });
+    expect([first, second]).toEqual(Array(2).fill(["sent", "found"]));
+  });
+
   test("a client's insides are no change, and a result with no change is bare", async ({ rt }) => {
     class Client {
       sent = [];
@@ -189,7 +208,9 @@ describe.for(Object.keys(FRAMEWORKS))("with %s", (framework) => {
     const stored = await storing(rt);
     const use = async (_, it) => (await it.client.send(), it.events.on("x", use), it.session.renew(), "used");
     const run = FRAMEWORKS[framework](rt, { tools: { use }, turns: [[["use"]]] });
-    expect(await run({ client: new Client(), events: new EventEmitter(), session: new Session() })).toBe("used");
+    expect(
+      await run({ client: new Client(), events: new EventEmitter(), session: new Session(), purse: new Purse() }),
+    ).toBe("used");
     expect(stored()).not.toMatch(/"changed"|hunter2/);
   });
 
@@ -197,10 +218,16 @@ describe.for(Object.keys(FRAMEWORKS))("with %s", (framework) => {
     ["step", (it) => (it.user.cart = new Cart()), /context\.user\.cart is now a Cart/],
     ["effect", (it) => it.user.hooks.push(() => {}), /context\.user\.hooks\.0 is now a Function/],
     ["step", (it) => it.bytes.fill(1), /context\.bytes was changed in place/],
+    ["step", (it) => new Uint8Array(it.buffer).fill(1), /context\.buffer was changed in place/],
+    ["step", (it) => it.query.set("a", "b"), /context\.query was changed in place/],
+    ["step", (it) => it.headers.set("a", "b"), /context\.headers was changed in place/],
+    ["step", (it) => (it.headers = new Headers()), /cannot be recorded/],
+    ["effect", (it) => it.purse.add(1), /context\.purse had a #private field changed/],
   ] as const)("a change that cannot be recorded stops the run: %s, %$", async ([spoil, change, why], { rt }) => {
     const tools = { spoil: (_, it) => (change(it), "spoilt") };
     const run = FRAMEWORKS[framework](rt, { tools, turns: [[["spoil"]]], declared: { spoil } });
-    const attempt = () => run({ user: { hooks: [] }, bytes: Buffer.alloc(2) });
+    const opaque = () => ({ buffer: new ArrayBuffer(2), query: new URLSearchParams(), headers: new Headers() });
+    const attempt = () => run({ user: { hooks: [] }, bytes: Buffer.alloc(2), purse: new Purse(), ...opaque() });
     await expect(attempt()).rejects.toThrow(why);
     await expect(attempt()).rejects.toThrow(spoil === "step" ? why : ow.Waiting);
   });
@@ -256,5 +283,96 @@ describe("with the AI SDK, whose model is told of errors", () => {
     await approve(rt, run({ notes: first }));
     await run({ notes: second });
     expect([first, second]).toEqual([[SECRET], [SECRET]]);
+  });
+});
+
+describe("in a turn, an item or a branch", () => {
+  const executed = [];
+  const note = ai.tool({
+    inputSchema: z.object({}),
+    execute: (_, { context }) => (executed.push(1), String(context.notes.push("noted"))),
+  });
+  const generate = durable(ai.generateText);
+  const noting = async (context) => {
+    const settings = { model: mockOf([[["note"]]]), prompt: "Go", tools: { note }, toolsContext: { note: context } };
+    await generate(settings);
+    return context.notes;
+  };
+
+  class Clerk {
+    #order = { notes: [] };
+    async work() {
+      return noting(this.#order);
+    }
+  }
+
+  const UNITS = {
+    "a turn of": (body) => ow.loop(async () => ow.done(await body()), 0),
+    "an item of": (body) => ow.map(body, [1]),
+    "a branch of": (body) => ow.first(body),
+  };
+  const BODIES = {
+    "a variable":
+      (order = { notes: [] }) =>
+      () =>
+        noting(order),
+    "a part of it":
+      (notes = []) =>
+      () =>
+        noting({ notes }),
+    "an object's field":
+      (clerk = new Clerk()) =>
+      () =>
+        clerk.work(),
+    "a bound method": (clerk = new Clerk()) => clerk.work.bind(clerk),
+  };
+
+  describe.for(Object.keys(UNITS))("%s", (unit) => {
+    test.for(Object.keys(BODIES))("a change to a context that outlives it is refused: %s", async (how, { rt }) => {
+      const agent = ow.agent("agent", () => UNITS[unit](BODIES[how]()));
+      await expect(rt.run("r", agent)).rejects.toThrow(`note changed its context in ${unit}`);
+    });
+  });
+
+  test("a run that was refused goes on once its context is made inside, and acts once", async ({ rt }) => {
+    let isMended = false;
+    const before = executed.length;
+    const agent = ow.agent("agent", (_, outer = { notes: [] }) =>
+      ow.loop(async () => ow.done(await noting(isMended ? { notes: [] } : outer)), 0),
+    );
+    await expect(rt.run("r", agent)).rejects.toThrow("in the variable outer");
+    await expect(rt.run("r", agent)).rejects.toThrow("keep it in the loop's state");
+    isMended = true;
+    expect([await rt.run("r", agent), executed.length - before]).toEqual([["noted"], 1]);
+  });
+
+  test("a context in the state, or made inside, outlives a resume", async ({ rt }) => {
+    const turn = async (order) => {
+      const { length } = await noting(order);
+      expect(await ow.map(() => noting({ notes: [] }), [1, 2])).toEqual([["noted"], ["noted"]]);
+      if (length === 2) await ow.ask("go");
+      return length === 3 ? ow.done(order.notes) : order;
+    };
+    const agent = ow.agent("agent", () => ow.loop(turn, { notes: [] }));
+    await approve(rt, rt.run("r", agent));
+    expect(await rt.run("r", agent)).toEqual(["noted", "noted", "noted"]);
+  });
+
+  test("a call that a business key answers in a later turn changes nothing", async ({ rt }) => {
+    const pay = ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => String((context.balance -= 5)) });
+    const paying = durable(ai.generateText, { tools: { pay: { effect: { once: () => "order" } }, idle: "step" } });
+    const tools = { pay, idle: ai.tool({ inputSchema: z.object({}), execute: () => "" }) };
+    const turn = async (state) => {
+      // The second reply's call has another id.
+      const model = mockOf([state.isLast ? [["idle"], ["pay"]] : [["pay"]]]);
+      await paying({ model, prompt: "Go", tools, toolsContext: { pay: state } });
+      return state.isLast ? ow.done(state.balance) : { isLast: true, balance: state.balance + 100 };
+    };
+    expect(
+      await rt.run(
+        "r",
+        ow.agent("agent", () => ow.loop(turn, { isLast: false, balance: 10 })),
+      ),
+    ).toBe(105);
   });
 });

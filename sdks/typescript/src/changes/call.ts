@@ -1,27 +1,34 @@
 /**
  * What one call of a tool changes in its context, from its first attempt to its outcome.
  *
- * An attempt's edits stand only if its own outcome is recorded. They are taken back if it is retried, times out or is
- * left in doubt, as a replay would know nothing of them.
+ * An attempt's edits stand only if they are recorded: with its own outcome, or with what its lookup finds. They are taken
+ * back if it is retried, times out or is left for a person to settle, as a replay would know nothing of them.
  */
 
 import { randomUUID } from "node:crypto";
 import { context, type Drive, type InAgent, InCall, type Unit } from "../context.js";
 import { Invalid } from "../errors.js";
+import type { Finding } from "../invocation.js";
 import { Carrier, type Change, withChange } from "./carried.js";
 import { snapshotOf } from "./edits.js";
+import { variableOf } from "./outside.js";
+import { watchPrivateFields } from "./private.js";
 import { type Edit, Timeline } from "./timeline.js";
 import { passTo, Watcher } from "./watcher.js";
 
 interface Attempt extends Change {
   readonly edits: Edit[];
   readonly watcher: Watcher;
+  readonly checkPrivateFields: () => void;
   hasEnded: boolean;
   isVoid: boolean;
 }
 
 /** The turn or the item in which a tool has changed each container. */
 const changedIn = new WeakMap<object, Unit>();
+
+/** The drive and the unit in which a tool was first given each context. */
+const firstGiven = new WeakMap<object, { drive: WeakRef<Drive>; unit: Unit | undefined }>();
 
 export class Changes extends Carrier {
   readonly #here: InAgent;
@@ -39,6 +46,9 @@ export class Changes extends Carrier {
     this.#context = typeof context === "object" && context !== null ? context : undefined;
     this.#timeline = Timeline.of(here.drive);
     this.#refuseIfOutlived();
+    if (this.#context && firstGiven.get(this.#context)?.drive.deref() !== here.drive) {
+      firstGiven.set(this.#context, { drive: new WeakRef(here.drive), unit: here.unit });
+    }
     this.#timeline.open++;
   }
 
@@ -59,9 +69,24 @@ export class Changes extends Carrier {
   /** Runs the tool once, and returns what is to be recorded. Unless it `mustEnd`, the drive's end abandons it. */
   async attempt(work: () => unknown, mustEnd: boolean): Promise<unknown> {
     if (!this.#context) return work();
-    const { drive } = this.#here;
     this.discard();
-    const attempt = (this.#latest = this.#begin(this.#context));
+    const result = await this.#watch((this.#latest = this.#begin(this.#context)), work, mustEnd);
+    return withChange(result, this.#isRefused ? undefined : this.change);
+  }
+
+  /** If the lookup `ask` finds that the effect happened, what the tool and it have changed goes with that result. */
+  async lookUp(ask: () => unknown): Promise<unknown> {
+    if (!this.#context) return ask();
+    if (!this.#latest || this.#latest.isVoid) this.#latest = this.#begin(this.#context);
+    const found = (await this.#watch(this.#latest, ask, false)) as Finding | undefined;
+    if (this.#isRefused) return { happened: undefined };
+    return found?.happened === true ? { ...found, result: withChange(found.result, this.change) } : found;
+  }
+
+  async #watch(attempt: Attempt, work: () => unknown, mustEnd: boolean): Promise<unknown> {
+    const { drive } = this.#here;
+    attempt.hasEnded = false;
+    this.#timeline.unfinished.add(attempt.attempt);
     this.#stopListening ??= drive.ending.listen(() => {
       if (!mustEnd || this.#latest?.hasEnded) this.discard();
     });
@@ -79,7 +104,7 @@ export class Changes extends Carrier {
         this.#finish(attempt);
       }
       this.#timeline.unfinished.delete(attempt.attempt);
-      return withChange(result, this.#isRefused ? undefined : this.change);
+      return result;
     } finally {
       if (drive.ending.given) this.#withdraw(attempt);
     }
@@ -103,6 +128,7 @@ export class Changes extends Carrier {
     }
     this.#timeline.end(this.#call);
     refuseMisfit(this.#here.drive, --this.#timeline.open > 0);
+    if (change) this.#refuseIfOutside(change);
   }
 
   #begin(context: object): Attempt {
@@ -117,10 +143,10 @@ export class Changes extends Carrier {
       run: this.#here.drive.driver.run,
       edits: [],
       watcher,
+      checkPrivateFields: watchPrivateFields(context),
       hasEnded: false,
       isVoid: false,
     };
-    this.#timeline.unfinished.add(author.attempt);
     return attempt;
   }
 
@@ -129,6 +155,7 @@ export class Changes extends Carrier {
     if (attempt.isVoid) return;
     try {
       if (attempt.watcher.fault) throw attempt.watcher.fault;
+      attempt.checkPrivateFields();
       this.#here.drive.store.encode(this.change, "it");
     } catch (error) {
       this.#isRefused = true;
@@ -153,12 +180,24 @@ export class Changes extends Carrier {
     if (unit) for (const it of this.#timeline.changedBy(change)) changedIn.set(it, unit);
   }
 
+  /** The outcome is on record by now, so once the code has been put right the run goes on from here. */
+  #refuseIfOutside(change: Change): void {
+    const { drive, unit } = this.#here;
+    if (!unit || !this.#context) return;
+    const variables = this.#timeline.changedBy(change).map((it) => variableOf(unit, it));
+    const variable = variables.find((it) => it !== undefined);
+    if (variable === undefined && isWithin(unit, firstGiven.get(this.#context)!.unit)) return;
+    drive.refuse(
+      `${this.#name} changed its context in ${unit.code.what}, and that data outlives it` +
+        `${variable ? `, in the variable ${variable}` : ""}. A resume skips what has finished, and so would lack ` +
+        `the change; ${unit.code.remedy}`,
+    );
+  }
+
   /** A turn or an item that has ended is never replayed, so its changes could not be made again. */
   #refuseIfOutlived(): void {
     const { drive, unit } = this.#here;
     if (!this.#context || !this.#timeline.hasEdits) return;
-    const isWithin = (outer: Unit, inner?: Unit): boolean =>
-      !!inner && (inner === outer || isWithin(outer, inner.outer));
     for (const container of snapshotOf(this.#context).keys()) {
       const other = changedIn.get(container);
       if (!other || isWithin(other, unit)) continue;
@@ -168,6 +207,10 @@ export class Changes extends Carrier {
       );
     }
   }
+}
+
+function isWithin(outer: Unit, inner: Unit | undefined): boolean {
+  return !!inner && (inner === outer || isWithin(outer, inner.outer));
 }
 
 /** Makes the recorded changes of calls that will not be replayed. */

@@ -44,8 +44,16 @@ export function kindOf(value: unknown, isContext = false): Kind | undefined {
 }
 
 /** Whether it is a value that is recorded whole, though it is an object. */
-export function isBytes(value: unknown): value is ArrayBufferView | URL {
-  return ArrayBuffer.isView(value) || value instanceof URL;
+export function isBytes(value: unknown): value is ArrayBufferView | ArrayBufferLike | URL | Entries {
+  return ArrayBuffer.isView(value) || types.isAnyArrayBuffer(value) || value instanceof URL || hasEntries(value);
+}
+
+type Entries = URLSearchParams | Headers | FormData;
+
+export function hasEntries(value: unknown): value is Entries {
+  // By its tag, as to name the class `Headers` would load all of `fetch`.
+  if (typeof value !== "object" || value === null || types.isProxy(value)) return false;
+  return ["URLSearchParams", "Headers", "FormData"].includes(Reflect.get(value, Symbol.toStringTag) as string);
 }
 
 /** A client has an async method, or emits events, or is an instance of a class and holds a function or a client. */

@@ -8,7 +8,17 @@
 
 import { createHash } from "node:crypto";
 import { Invalid } from "../errors.js";
-import { type Contents, contentsOf, difference, EMPTY, isBytes, itemOf, type Kind, kindOf } from "./containers.js";
+import {
+  type Contents,
+  contentsOf,
+  difference,
+  EMPTY,
+  hasEntries,
+  isBytes,
+  itemOf,
+  type Kind,
+  kindOf,
+} from "./containers.js";
 import { type Patch, patch } from "./containers.js";
 
 /** A key, and the kind of what is under it. */
@@ -50,7 +60,10 @@ export function snapshotOf(context: object): Snapshot {
 function stateOf(value: object): Contents {
   if (!isBytes(value)) return contentsOf(value);
   if (value instanceof URL) return [value.href];
-  const bytes = new Uint8Array(value.buffer, value.byteOffset, value.byteLength);
+  if (hasEntries(value)) return [...(value as Iterable<unknown[]>)].flat();
+  const view = ArrayBuffer.isView(value) ? value : { buffer: value, byteOffset: 0, byteLength: value.byteLength };
+  // One that has been handed to another thread is empty, and cannot be read.
+  const bytes = view.byteLength ? new Uint8Array(view.buffer, view.byteOffset, view.byteLength) : "";
   return [createHash("sha256").update(bytes).digest("base64")];
 }
 
@@ -76,7 +89,7 @@ function stepsTo(found: Found): Step[] {
   return found.parent ? [...stepsTo(found.parent), found.step] : [];
 }
 
-function refuse(found: Found, why: string): never {
+export function refuse(found: Found, why: string): never {
   const path = stepsTo(found).map(([key]) => (Object(key) === key ? "[…]" : `.${String(key).slice(0, 60)}`));
   throw new Invalid(`context${path.join("")} ${why}`);
 }
