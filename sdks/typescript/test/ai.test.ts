@@ -341,7 +341,7 @@ test("a context that tools change must be in a loop's state, as a resume skips t
     return ow.agent("agent", () => ow.loop(turn, { notes: [] }));
   };
   expect(await rt.run("inside", looping())).toEqual(["noted", "noted"]);
-  await expect(rt.run("outside", looping({ notes: [] }))).rejects.toThrow("keep that data in the loop's state");
+  await expect(rt.run("outside", looping({ notes: [] }))).rejects.toThrow("keep it in the loop's state");
 });
 
 test.for([0, 2])(
