@@ -3,7 +3,7 @@
 import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._errors import Invalid, Stopped
@@ -213,7 +213,7 @@ def scope(name: str) -> Iterator[None]:
     where = current.get()
     if not isinstance(where, InCall):
         here = in_agent("scope")
-        where = replace(here, place=here.place.scope(text("a scope's name", name)))
+        where = InAgent(here.drive, here.place.scope(text("a scope's name", name)), here.unit)
     with at(where):
         yield
 
