@@ -10,7 +10,7 @@ import functools
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
-from ._changes import watch_lookup, watching, watching_async
+from ._changes import catch_up, watch_lookup, watching, watching_async
 from ._context import refuse, scope
 from ._context import setting as setting
 from ._effect import effect
@@ -57,7 +57,7 @@ class Recorder:
         definition = vars(declared)["_definition"]
         fails = definition.fails
         definition.fails = lambda error: isinstance(error, Declined) or fails(error)
-        definition.returns = KeepingChanges()
+        definition.returns, definition.catch_up = KeepingChanges(), catch_up
         definition.parameters.tool_context = _context.get
         if definition.is_effect:
             definition.parameters.tool_schema = _schema.get

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import inspect
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar, cast
 
@@ -55,6 +55,8 @@ class Definition:
     request: Callable[[], str] | None = None
     # For an adapter's tools, is given the call of a lookup and whether that is async, and returns one that is watched.
     watch_lookup: Callable[[Callable[[], Any], bool], Callable[[], Any]] | None = None
+    # For an adapter's tools, waits until the context has the recorded changes that the tool must see.
+    catch_up: Callable[[Mode, Call], Awaitable[None]] | None = None
 
     @functools.cached_property
     def returns(self) -> Hints:
@@ -147,6 +149,8 @@ class Invocation:
     async def reach_outcome(self) -> Outcome:
         if self.call.was_excused():
             await self.mode.settle()
+        if self.definition.catch_up:
+            await self.definition.catch_up(self.mode, self.call)
         action = await self.mode.wait(self.call.start())
         while not isinstance(action, Outcome):
             if isinstance(action, Warn):

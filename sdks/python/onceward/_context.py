@@ -71,8 +71,10 @@ class Drive:
     met: dict[object, list[Any]] = field(default_factory=dict)
     # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
-    # What tools have changed in each framework's context, by the context's id.
+    # What tools have changed in each framework's context, by the context's id. Their `Backlog` is here too.
     contexts: dict[int, Any] = field(default_factory=dict)
+    # In a graph, the name of the task that is running.
+    task: Callable[[], str] = lambda: ""
     # Each may stop the run, before the agent's next call or its end.
     checks: list[Callable[[], None]] = field(default_factory=list)
 

@@ -97,7 +97,7 @@ class _Race:
         """Runs one branch, and returns whether it won."""
         branch = self.branches[index]
         remedy = "make it inside the branch, and return what the agent needs of it"
-        unit = Unit("a branch of first", remedy, Outside(branch), self.here.unit)
+        unit = Unit("a branch of first", remedy, Outside(branch), self.here.unit, index)
         outcome: Value | Exception
         try:
             with at(InAgent(self.here.drive, place, unit)):

@@ -86,10 +86,9 @@ class _Batch:
 
     async def run(self, index: int, place: Place) -> None:
         result, remedy = None, "make it inside the item, and return what the agent needs of it"
+        unit = Unit(f"an item of {self.name}", remedy, self.outside, self.here.unit, index)
         try:
-            with at(
-                InAgent(self.here.drive, place, Unit(f"an item of {self.name}", remedy, self.outside, self.here.unit))
-            ):
+            with at(InAgent(self.here.drive, place, unit)):
                 result = self.outcomes[index] = await self._result_of(self.items[index])
         except Exception as error:
             self.outcomes[index] = error

@@ -86,6 +86,8 @@ class Unit:
     remedy: str
     outside: Outside
     outer: "Unit | None"
+    # Which item or branch it is.
+    index: int | None = None
 
     def contains(self, other: "Unit | None") -> bool:
         return other is not None and (other is self or self.contains(other.outer))

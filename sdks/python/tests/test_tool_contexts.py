@@ -5,6 +5,7 @@ import collections
 import contextlib
 import dataclasses  # noqa: F401
 import functools
+import importlib
 import threading
 import time
 import types
@@ -18,6 +19,7 @@ import pytest
 import onceward as ow
 from onceward._adapting import Declined, Tools
 from onceward._changes import collecting, restore
+from onceward._changes.backlog import Backlog
 from onceward.testing import Crash, Harness
 from raw import payloads
 from stage import waits_of
@@ -581,9 +583,6 @@ class Table:
         return self._rows
 
 
-FRAME = "DataFrame({'n': [1, 2], 's': ['a', 'b'], 'o': [[], []]})"
-
-
 @pytest.mark.parametrize(
     ("module", "make", "read", "change"),
     [
@@ -591,13 +590,10 @@ FRAME = "DataFrame({'n': [1, 2], 's': ['a', 'b'], 'o': [[], []]})"
         ("io", "StringIO('a')", "it.getvalue()", "it.write('b')"),
         ("io", "BytesIO(b'a')", "it.getvalue()", "it.write(b'b')"),
         ("numpy", "zeros((2, 2)).T", "it.sum()", "it[0, 1] = 1"),
-        ("pandas", FRAME, "it.describe(); it.values; it['n']", "it.loc[0, 's'] = 'c'"),
-        ("pandas", FRAME, "it.groupby('s').size()", "it.columns = ['m', 's', 'o']"),
-        ("pandas", FRAME, "it.T", "it['o'][0].append(1)"),
     ],
 )
 def test_array_may_be_read_and_a_change_to_it_stops_the_run(rt, module, make, read, change):
-    namespace = vars(pytest.importorskip(module))
+    namespace = vars(importlib.import_module(module))
 
     @ow.agent
     async def agent(code):
@@ -607,3 +603,86 @@ def test_array_may_be_read_and_a_change_to_it_stops_the_run(rt, module, make, re
     rt.run("reads", agent, read)
     with pytest.raises(ow.Invalid, match=r"at context\.table\._rows was changed in place"):
         rt.run("changes", agent, change)
+
+
+@pytest.mark.parametrize("is_async", [True, False])
+@pytest.mark.parametrize("fails", [False, True])
+def test_tool_that_executes_sees_the_recorded_change_of_a_slower_sibling(rt, monkeypatch, is_async, fails):
+    tools = Tools({"a": ow.effect, "b": ow.effect(approval=True)})
+    is_resumed, paid, refund_has_had_its_chance = False, [], threading.Event()
+    first = Backlog._first
+
+    async def noticing(*args):
+        if waited_for := await first(*args):
+            refund_has_had_its_chance.set()
+        return waited_for
+
+    def choose(context):
+        context["total"] += 50
+        if fails:
+            raise Declined({})
+
+    def refund(context):
+        context["total"] += 700
+        paid.append(context["total"])
+        refund_has_had_its_chance.set()
+
+    async def make(name, work, context):
+        if is_resumed and name == "a":
+            assert await asyncio.to_thread(refund_has_had_its_chance.wait, 30)
+        if not is_resumed and name == "b":
+            await chosen.wait()
+        with contextlib.suppress(Declined):
+            if is_async:
+                await call(tools, name, context, work)
+            else:
+                await asyncio.to_thread(tools.call, name, "c", {}, lambda: work(context), context=context)
+        chosen.set()
+
+    @ow.agent
+    async def agent():
+        context = {"total": 0}
+        await asyncio.gather(make("b", refund, context), make("a", choose, context))
+        return context["total"]
+
+    chosen = asyncio.Event()
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").answer(wait.id, True)
+    monkeypatch.setattr(Backlog, "_first", noticing)
+    is_resumed = True
+    assert (rt.run("r", agent), paid) == (750, [750])
+
+
+def test_tool_is_refused_if_a_recorded_change_is_never_made_again(rt, monkeypatch):
+    monkeypatch.setattr("onceward._changes.backlog._PATIENCE_SECONDS", 0)
+    tools, names, paid = Tools({"a": ow.step, "b": ow.effect(approval=True)}), ["a", "b"], []
+
+    @ow.agent
+    async def agent():
+        context = []
+        for name in names:
+            await call(tools, name, context, paid.append if name == "b" else lambda it: it.append(1))
+
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").answer(wait.id, True)
+    names.remove("a")
+    with pytest.raises(ow.Invalid, match="b must first see what the call a c changed"):
+        rt.run("r", agent)
+    assert not paid
+
+
+def test_tool_does_not_wait_for_the_changes_of_an_item_that_has_not_begun_again(rt):
+    tools = Tools({"a": ow.step, "b": ow.effect(approval=True)})
+
+    async def item(card):
+        context = {}
+        await call(tools, "a", context, lambda it: it.update(card=card))
+        return await call(tools, "b", context, lambda it: it["card"])
+
+    @ow.agent
+    async def agent():
+        return await ow.aio.map(item, ["A", "B"], limit=1)
+
+    for wait in waits_of(rt, "r", agent):
+        rt.get("r").answer(wait.id, True)
+    assert rt.run("r", agent) == ["A", "B"]

@@ -62,6 +62,8 @@ export class Drive {
   /** How many calls have been refused because they came after the end. */
   lateCalls = 0;
   fatal: Error | undefined;
+  /** In a graph, the name of the task that is running. */
+  task: () => string = () => "";
   /** Ends the run with an error. If there is no agent whose place that could take, the run is only stopped. */
   fail: ((error: Error) => void) | undefined = (error) => this.abort(error);
   /** Resolves once nothing that the run's code does can be recorded, with whether the run has ended for good. */
@@ -107,6 +109,8 @@ export class Drive {
 export interface Unit {
   readonly outer: Unit | undefined;
   readonly code: UnitCode;
+  /** Which item or branch it is. */
+  readonly index?: number;
 }
 
 /** What the turns of one loop, or the items of one map, have in common. */

@@ -1,6 +1,8 @@
 /** One call of a step or an effect: executing its function, and asking its lookup, until there is an outcome. */
 
+import { types } from "node:util";
 import { answer, perform } from "./call.js";
+import { Carrier } from "./changes/carried.js";
 import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
 import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
@@ -273,6 +275,7 @@ class Invocation<A extends unknown[]> {
       drive.abort(refused);
       throw refused;
     }
+    for (const it of this.#ignored) if (!types.isProxy(it) && it instanceof Carrier) await it.catchUp(call);
     let next = await call.start();
     while (!next.outcome) {
       if (next.warning) drive.host.log(next.warning);

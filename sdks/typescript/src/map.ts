@@ -21,9 +21,9 @@ export interface MapOptions {
 const REMEDY = "make it in there, and return what the agent needs of it";
 
 /** Runs one item or branch at its own place. */
-async function ending(at: InAgent, code: UnitCode, what: string, body: () => unknown): Promise<Ending> {
+async function ending(at: InAgent, code: UnitCode, index: number, what: string, body: () => unknown): Promise<Ending> {
   try {
-    const result = await context.run({ ...at, unit: { outer: at.unit, code } }, body);
+    const result = await context.run({ ...at, unit: { outer: at.unit, code, index } }, body);
     return { result: at.drive.store.encode(result, `the result of ${what}`) };
   } catch (error) {
     return { error };
@@ -71,7 +71,7 @@ export async function map<I, T>(
     for (const { index, result } of await call.openMap(all.length, limit)) endings[index] = { result };
     const running = await startAll(call, async (index, place) => {
       const at = { ...here, place, isTied: false, isItem: all.length > 1 };
-      endings[index] = await ending(at, code, name, () => resultOf(all[index]!));
+      endings[index] = await ending(at, code, index, name, () => resultOf(all[index]!));
       await call.endItem(index, endings[index].result);
     });
     await Promise.all(running);
@@ -119,7 +119,7 @@ async function race(here: InAgent, call: Call, branches: (() => unknown)[]): Pro
   try {
     const running = await startAll(call, async (index, place) => {
       const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY };
-      const ended = await ending({ ...here, place, cancellation }, code, `branch ${index}`, branches[index]!);
+      const ended = await ending({ ...here, place, cancellation }, code, index, `branch ${index}`, branches[index]!);
       if (!(await call.win(index))) return undefined;
       await call.endItem(index, ended.result);
       return { ...ended, index };

@@ -55,7 +55,7 @@ class Calling extends Changes {
   readonly #call: ToolCall;
 
   constructor(call: ToolCall) {
-    super(inAgent(call.name), call.name, call.id, call.context);
+    super(inAgent(call.name), call.name, call.id, call.context, !!call.keep);
     this.#call = call;
   }
 
@@ -111,13 +111,14 @@ export class Tools {
       const receive = (it: Change): void => void (change = it);
       return await receiver.run(receive, inScope, () => record(call.recorded, attempt, call.context, changes));
     } finally {
+      const received = change;
       // Under a business key it may be another call's. The tool has then not run for this one, and has changed nothing.
       if (change && "once" in options) {
         const isOwn =
           change.run === drive.driver.run ? change.call === `${name} ${id}` : await descends(drive, change.run);
         if (!isOwn) change = undefined;
       }
-      changes.settle(change);
+      changes.settle(change, received);
       if (change) keep?.(change);
     }
   }

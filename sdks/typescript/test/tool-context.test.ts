@@ -286,6 +286,32 @@ describe("with the AI SDK, whose model is told of errors", () => {
   });
 });
 
+test("a tool that executes sees the recorded change of a slower sibling", async ({ rt }) => {
+  const paid = [];
+  const adding = (cents) =>
+    ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => paid.push((context.total += cents)) });
+  const tools = { big: adding(700), small: adding(50) };
+  const generate = durable(ai.generateText, { tools: { big: { effect: { approval: true } } } });
+  let before: Record<string, () => unknown> = { big: () => eventually(() => paid.length > 0) };
+  const agent = ow.agent("agent", async () => {
+    const order = { total: 0 };
+    await generate({
+      model: mockOf([[["big"], ["small"]]]),
+      prompt: "Go",
+      tools,
+      toolsContext: { big: order, small: order },
+      onToolExecutionStart: ({ toolCall }) => before[toolCall.toolName]?.(),
+    });
+    return order.total;
+  });
+  await approve(rt, rt.run("r", agent));
+  // The small one is made again only once the big one has executed, or has read the record to see if it may.
+  const send = vi.spyOn((await rt.host()).store, "send");
+  const hasRead = () => send.mock.calls.some(([name], at) => name === "describe" && send.mock.settledResults[at]?.value);
+  before = { small: () => eventually(() => paid.length > 1 || hasRead()) };
+  expect([await rt.run("r", agent), paid]).toEqual([750, [50, 750]]);
+});
+
 describe("in a turn, an item or a branch", () => {
   const executed = [];
   const note = ai.tool({

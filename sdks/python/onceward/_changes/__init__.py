@@ -9,9 +9,10 @@ with the tool's outcome, and is made when that outcome is handed over. Nothing e
 - `timeline` keeps the edits of parallel tools apart and in order.
 - `lists` keeps a list from being edited twice when a context is used again.
 - `slices` shows which async tool is running at each moment.
+- `backlog` holds a tool back until the changes that are on record have been made again.
 - `calls` ties all that to one call of a tool.
 """
 
-from .calls import collecting, restore, watch_lookup, watching, watching_async
+from .calls import catch_up, collecting, expect_no_replay, restore, watch_lookup, watching, watching_async
 
-__all__ = ["collecting", "restore", "watch_lookup", "watching", "watching_async"]
+__all__ = ["catch_up", "collecting", "expect_no_replay", "restore", "watch_lookup", "watching", "watching_async"]

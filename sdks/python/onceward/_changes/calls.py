@@ -15,11 +15,13 @@ from .._errors import Invalid, NotFound, Stopped
 from .._findings import Happened
 from .._ignored import SCALARS
 from .._modes import AWAITING, BLOCKING, Mode, complete
+from .._native import Call
 from .._outside import Unit
 from .._values import Hints, Misfit, Written, decode
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
 from .arrays import digest
+from .backlog import Backlog, group_of
 from .edits import Path, spelt
 from .slices import Slicer
 from .timeline import Timeline
@@ -60,6 +62,7 @@ class _Call:
         here = in_agent(name)
         self._name, self._is_shared, self._drive, self._unit = name, is_shared, here.drive, here.unit
         self._label = f"{name} {call_id:.100}"
+        self._backlog, self._group = Backlog.of(self._drive), group_of(here, _collected.get() is not None)
         self._arrays: list[tuple[Path, object, bytes]] = []
         self._shared = _Shared.of(self._drive, context)
         self._timeline = self._shared.timeline
@@ -68,6 +71,9 @@ class _Call:
             self._id = f"{self._label} {self._shared.counts[self._label]}"
             self._shared.units.add(self._unit)
             self._shared.undecided.add(self._id)
+
+    async def catch_up(self, mode: Mode, call: Call) -> None:
+        await self._backlog.wait(mode, call, self._name, self._group)
 
     def execute(self, work: Callable[[], object]) -> object:
         for pause in self._taking_turns(in_thread=True, is_blocking=True):
@@ -156,7 +162,8 @@ class _Call:
         self._check_arrays()
         if not edits:
             return None
-        return Written({"run": self._drive.id, "call": self._label, "edits": [it.tagged for it in edits]})
+        whose = {"run": self._drive.id, "call": self._label, "group": self._group}
+        return Written(whose | {"edits": [it.tagged for it in edits]})
 
     def _with_changes(self, result: object) -> object:
         try:
@@ -189,12 +196,17 @@ class _Call:
         except Exception as error:
             changes = detach(error)
             raise
+        except asyncio.CancelledError:
+            self._backlog.given_up(self._label)
+            raise
         finally:
             self._shared.undecided.discard(self._id)
             tagged: Any = changes and changes.tagged
             if tagged and self._is_shared and not await self._is_own(mode, tagged):
                 tagged = None
             _make(self._timeline, self._id, tagged)
+            if changes:
+                self._backlog.made(changes.tagged)
             if tagged and self._unit:
                 self._refuse_if_outlived(self._unit, {it["stamp"] for it in tagged["edits"]})
             if tagged and (collected := _collected.get()) is not None:
@@ -217,6 +229,12 @@ class _Call:
                     f"{self._name} changed {spelt(path)} in {unit.what}, and that data outlives it{held}. A resume "
                     f"skips what has finished, and so would lack the change; {unit.remedy}"
                 )
+
+
+async def catch_up(mode: Mode, call: Call) -> None:
+    """Waits until a tool's `call` has an outcome, or its context has the recorded changes that it must see."""
+    if (calling := _calling.get()) is not None:
+        await calling.catch_up(mode, call)
 
 
 def watch_lookup(ask: Callable[[], Any], is_async: bool) -> Callable[[], Any]:
@@ -299,14 +317,21 @@ def _make(timeline: Timeline, call: str | None, tagged: Any) -> None:
         refuse(f"the change that a tool made to its context cannot be made again: {error}")
 
 
-def collecting() -> contextlib.AbstractContextManager[Any]:
+def collecting(is_wanted: bool = True) -> contextlib.AbstractContextManager[Any]:
     """Gives a list, which gets the changes of each call in the `with` block as text for `restore`.
 
     It is for a framework that resumes from a checkpoint, and so does not make its finished calls again.
     """
-    return setting(_collected, [])
+    return setting(_collected, [] if is_wanted else None)
+
+
+def expect_no_replay(drive: Drive, changes: str) -> None:
+    """Says that collected changes will be restored, so that no tool waits for their call to be made again."""
+    Backlog.of(drive).made(json.loads(changes))
 
 
 def restore(context: object, changes: str) -> None:
     """Makes changes that were collected. While one process drives the run, none is made twice."""
-    _make(_Shared.of(in_agent("restore").drive, context).timeline, None, json.loads(changes))
+    drive = in_agent("restore").drive
+    _make(_Shared.of(drive, context).timeline, None, json.loads(changes))
+    expect_no_replay(drive, changes)

@@ -9,8 +9,8 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from .._changes import restore
-from .._context import InAgent, current
+from .._changes import expect_no_replay, restore
+from .._context import Drive, InAgent, current
 from .._modes import Mode
 from ._thread import Attachments, Thread
 
@@ -27,10 +27,11 @@ class Contexts:
         # By the context's id. The context is kept so that no other object takes that id.
         self._owners: dict[int, tuple[str, object]] = {}
 
-    async def load(self, mode: Mode) -> None:
+    async def load(self, mode: Mode, drive: Drive) -> None:
         for input, owner, ref in (await self._thread.catch_up(mode)).changes:
             if input == self._input:
                 self._noted.setdefault(owner, []).append((await self._thread.read(mode, ref))[1].decode())
+                expect_no_replay(drive, self._noted[owner][-1])
 
     def meet(self, config: RunnableConfig) -> None:
         """A graph or a subgraph is starting with `config`."""
@@ -44,9 +45,6 @@ class Contexts:
             restore(context, changes)
 
     async def note(self, mode: Mode, context: object, collected: list[str]) -> None:
-        if id(context) not in self._owners:
-            # Its graph has no checkpoints, and so makes all its calls again.
-            return
         owner, _ = self._owners[id(context)]
         for changes in collected:
             if changes not in self._noted.get(owner, []):
@@ -57,3 +55,8 @@ class Contexts:
 
 
 contexts: contextvars.ContextVar[Contexts | None] = contextvars.ContextVar("onceward.contexts", default=None)
+
+
+def is_kept(context: object) -> bool:
+    """It is not if its graph has no checkpoints, and so makes all its calls again."""
+    return (known := contexts.get()) is not None and id(context) in known._owners

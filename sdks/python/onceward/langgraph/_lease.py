@@ -8,6 +8,7 @@ called with nothing, or with the answers to its interrupts, each of which is a q
 import contextlib
 import dataclasses
 import json
+import os
 from collections.abc import Iterator
 from typing import Any, cast
 
@@ -44,6 +45,11 @@ class Invocation:
         self._store, self._id = self._saver._store, self._saver._thread(config).id
         if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (self._store, self._id):
             raise Invalid(f"thread {self._id} was invoked from inside itself; a subgraph needs no wrapper")
+        if os.environ.get("ONCEWARD_REPLAY_AGENT") == AGENT:
+            raise Invalid(
+                "onceward replay cannot check a LangGraph thread, which goes on from its checkpoints and is never "
+                "replayed from its start; to try new code on a thread, fork it and invoke the fork"
+            )
         self._input, self._config = input, config or {}
         self._drive: Drive | None = None
         self._has_opened = False
@@ -114,7 +120,7 @@ class Invocation:
         self._turn, self._tasks, self._has_opened = turn.place, Tasks(turn.place), True
         self._where, self._guard = InTask(self._drive, self._tasks), Guard()
         self._contexts = Contexts(self._saver._thread(self._config), latest and latest["after"], self._configured(None))
-        await self._contexts.load(self._mode)
+        await self._contexts.load(self._mode, self._drive)
         self._questions: dict[str, Call] = {}
         self._applied: set[str] = set()
         if is_unapplied:

@@ -31,9 +31,12 @@ class Tasks(BaseCallbackHandler):
             self._names.setdefault(metadata["langgraph_checkpoint_ns"].rpartition("|")[2], name.strip())
 
     def place(self) -> Place:
+        return self._turn.strand(self.strand())
+
+    def strand(self) -> str:
         namespace = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "graph")
         name = ascii("|".join(self._names.get(part, part) for part in namespace.split("|")))[1:-1]
-        return self._turn.strand(name if len(name) <= _MAX_NAME_BYTES else hashlib.sha256(name.encode()).hexdigest())
+        return name if len(name) <= _MAX_NAME_BYTES else hashlib.sha256(name.encode()).hexdigest()
 
 
 def _indexes(path: object) -> str:
@@ -48,6 +51,7 @@ class InTask(InAgent):
 
     def __init__(self, drive: Drive, tasks: Tasks) -> None:
         vars(self).update(drive=drive, tasks=tasks)
+        drive.task = tasks.strand
 
     @property
     def place(self) -> Place:

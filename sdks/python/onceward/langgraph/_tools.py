@@ -21,7 +21,7 @@ from .._changes import collecting
 from .._context import InCall, current, refuse
 from .._errors import Denied, Invalid
 from .._modes import AWAITING, BLOCKING, Mode, complete
-from ._contexts import contexts
+from ._contexts import contexts, is_kept
 from ._listener import Guard, is_decorated, listening
 from ._thread import as_text, from_text
 
@@ -150,7 +150,7 @@ class _ToolCall(Guard):
         return ToolMessage(content, name=self.identity[0], tool_call_id=self.identity[1], status=status)
 
     async def make(self, mode: Mode, record: Callable[[], Awaitable[Any]]) -> Outcome:
-        with collecting() as changes:
+        with collecting(is_kept(self.request.runtime.context)) as changes:
             try:
                 while (outcome := self.read(await record())) is None:
                     pass

@@ -6,9 +6,12 @@
  */
 
 import { randomUUID } from "node:crypto";
+import { scheduler } from "node:timers/promises";
 import { context, type Drive, type InAgent, InCall, type Unit } from "../context.js";
 import { Invalid } from "../errors.js";
 import type { Finding } from "../invocation.js";
+import type { Call } from "../native.js";
+import { Backlog, groupOf } from "./backlog.js";
 import { Carrier, type Change, withChange } from "./carried.js";
 import { snapshotOf } from "./edits.js";
 import { variableOf } from "./outside.js";
@@ -24,6 +27,9 @@ interface Attempt extends Change {
   isVoid: boolean;
 }
 
+const PATIENCE_MS = 60_000;
+const POLL_MS = 5;
+
 /** The turn or the item in which a tool has changed each container. */
 const changedIn = new WeakMap<object, Unit>();
 
@@ -34,14 +40,16 @@ export class Changes extends Carrier {
   readonly #here: InAgent;
   readonly #name: string;
   readonly #call: string;
+  readonly #group: string;
   readonly #context: object | undefined;
   readonly #timeline: Timeline;
   #latest: Attempt | undefined;
   #isRefused = false;
   #stopListening: (() => void) | undefined;
 
-  constructor(here: InAgent, name: string, id: string, context: unknown) {
+  constructor(here: InAgent, name: string, id: string, context: unknown, isKept: boolean) {
     super();
+    this.#group = groupOf(here, isKept);
     [this.#here, this.#name, this.#call] = [here, name, `${name} ${id}`];
     this.#context = typeof context === "object" && context !== null ? context : undefined;
     this.#timeline = Timeline.of(here.drive);
@@ -59,11 +67,27 @@ export class Changes extends Carrier {
       const open = over?.filter((it) => this.#timeline.unfinished.has(it.attempt));
       return open?.length ? { ...edit, over: open } : edit;
     });
-    return { run: latest.run, call: latest.call, attempt: latest.attempt, edits };
+    return { run: latest.run, call: latest.call, attempt: latest.attempt, group: this.#group, edits };
   }
 
   get isRefused(): boolean {
     return this.#isRefused;
+  }
+
+  async catchUp(call: Call): Promise<void> {
+    const [{ drive }, deadline] = [this.#here, performance.now() + PATIENCE_MS];
+    while (this.#context && !(await call.hasOutcome())) {
+      const first = await Backlog.of(drive).first(drive, this.#group);
+      if (first === undefined) return;
+      if (performance.now() > deadline) {
+        drive.refuse(
+          `${this.#name} must first see what the call ${first} changed in its context, and that call has not been ` +
+            `made again within ${PATIENCE_MS / 1000} s; let the two run in parallel as they did, or fork the run ` +
+            "from before them",
+        );
+      }
+      await scheduler.wait(POLL_MS);
+    }
   }
 
   /** Runs the tool once, and returns what is to be recorded. Unless it `mustEnd`, the drive's end abandons it. */
@@ -115,8 +139,11 @@ export class Changes extends Carrier {
     if (this.#latest) this.#withdraw(this.#latest);
   }
 
-  /** The call has its outcome, which came with `change`. */
-  settle(change: Change | undefined): void {
+  /** The call has its outcome, which came with `received`. That is also `change`, unless it is another call's. */
+  settle(change: Change | undefined, received: Change | undefined): void {
+    const { passed } = Backlog.of(this.#here.drive);
+    if (received) passed.add(received.attempt);
+    else if (this.#here.cancellation?.given) passed.add(this.#call);
     const isOwn = change !== undefined && change.attempt === this.#latest?.attempt;
     this.#stopListening?.();
     if (!isOwn) this.discard();
@@ -214,7 +241,9 @@ function isWithin(outer: Unit, inner: Unit | undefined): boolean {
 }
 
 /** Makes the recorded changes of calls that will not be replayed. */
-export function restore(drive: Drive, context: object, changes: readonly Change[]): void {
+export function restore(drive: Drive, context: unknown, changes: readonly Change[]): void {
+  for (const { attempt } of changes) Backlog.of(drive).passed.add(attempt);
+  if (typeof context !== "object" || context === null) return;
   const timeline = Timeline.of(drive);
   passTo(undefined);
   for (const change of changes) timeline.replay(change, context, change.edits);

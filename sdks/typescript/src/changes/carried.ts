@@ -6,13 +6,15 @@
  */
 
 import { AsyncLocalStorage } from "node:async_hooks";
-import type { Outcome } from "../native.js";
+import type { Call, Outcome } from "../native.js";
 import { Changed, untag } from "../values.js";
 import type { Author, Edit } from "./timeline.js";
 
 export interface Change extends Author {
   /** Where it was made. Another run may be given the outcome, under a business key. */
   readonly run: string;
+  /** The calls that a resume replays together with it. */
+  readonly group?: string;
   readonly edits: readonly Edit[];
 }
 
@@ -26,6 +28,8 @@ export abstract class Carrier {
   abstract get change(): Change | undefined;
   /** Whether it has made a change that cannot be recorded. */
   abstract get isRefused(): boolean;
+  /** Resolves once `call` has an outcome, or the context has the recorded changes that its tool must see. */
+  abstract catchUp(call: Call): Promise<void>;
 }
 
 /** Is told of the change that comes with the outcome of a call made inside it. */

@@ -38,7 +38,6 @@ export function keeper(tool: string): ((change: Change) => void) | undefined {
 
 export async function restoreContext(lease: Lease, saver: OncewardSaver, thread: Thread, config: RunnableConfig) {
   const { context } = config as LangGraphRunnableConfig;
-  if (typeof context !== "object" || context === null) return;
   const changes: Change[] = [];
   for (const it of thread.writtenTo(channelOf(lease))) {
     changes.push(read((await saver.serde.loadsTyped(...(await thread.read(it)))) as string) as Change);

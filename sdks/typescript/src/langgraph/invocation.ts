@@ -13,7 +13,7 @@ import { mergeConfigs, type RunnableConfig } from "@langchain/core/runnables";
 import { Command, isCommand, type StateSnapshot } from "@langchain/langgraph";
 import { context, Drive } from "../context.js";
 import { undoAll } from "../effect.js";
-import { Conflict, LeaseLost, NotFound, Stopped } from "../errors.js";
+import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
 import { type Call, type Loop, native } from "../native.js";
 import { read } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
@@ -22,7 +22,7 @@ import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
 import { answer, Questions, refusalIn } from "./questions.js";
 import type { OncewardSaver } from "./saver.js";
-import { type Address, address, asText, fromText, LEASE, type Text, type Thread } from "./thread.js";
+import { type Address, address, AGENT, asText, fromText, LEASE, type Text, type Thread } from "./thread.js";
 
 const LOOP: Loop = { version: 1, schema: "{}", canUpgrade: false, reconciles: false, pauses: false };
 const HEAD: Address = { checkpoint_ns: "", checkpoint_id: undefined, checkpoint_map: undefined };
@@ -74,6 +74,12 @@ export class Invocation {
   }
 
   async *chunks(): AsyncGenerator<unknown> {
+    if (process.env.ONCEWARD_REPLAY_AGENT === AGENT) {
+      throw new Invalid(
+        "onceward replay cannot check a LangGraph thread, which goes on from its checkpoints and is never replayed " +
+          "from its start; to try new code on a thread, fork it and invoke the fork",
+      );
+    }
     await this.#prepare();
     for (;;) {
       const lease = await Lease.take(this.#thread, this.config.signal);

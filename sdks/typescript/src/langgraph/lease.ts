@@ -45,6 +45,7 @@ export class Lease {
     signal: AbortSignal | undefined,
   ) {
     this.drive = new Drive(host, this.tasks.placing(driver));
+    this.drive.task = () => this.tasks.strand();
     leases.set(this.drive, this);
     this.#released = this.#releaseAtHalt(signal);
   }

@@ -50,12 +50,12 @@ export class Tasks extends BaseCallbackHandler {
         if (typeof member !== "function") return member;
         if (!PLACED.has(key)) return member.bind(driver);
         return (place: Place, ...rest: unknown[]): unknown =>
-          member.call(driver, place.strand(this.#strand()), ...rest);
+          member.call(driver, place.strand(this.strand()), ...rest);
       },
     });
   }
 
-  #strand(): string {
+  strand(): string {
     const namespace = (getConfig()?.metadata as Metadata | undefined)?.langgraph_checkpoint_ns ?? "graph";
     const name = `${this.turn}: ${printable(namespace.replace(/[^|]+/g, (task) => this.#names.get(task) ?? task))}`;
     return name.length <= MAX_NAME_BYTES ? name : createHash("sha256").update(name).digest("hex");
