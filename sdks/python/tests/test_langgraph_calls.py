@@ -336,6 +336,49 @@ class TestTools:
         assert call(graph, None, context={"cards": ["A", "B", "C"]})[-1].text == "BC"
         assert call(graph, context=Order())[-1].text == "BC"
 
+    @pytest.mark.parametrize("resumed_with", ["the same", "a fresh one", "a fresh one with no notes"])
+    def test_a_resume_has_what_the_context_had_from_earlier_inputs_or_is_refused(self, rt, call, resumed_with):
+        @dataclass
+        class Order:
+            card: str = "default"
+            notes: list = field(default_factory=list)
+
+        def choose(runtime: ToolRuntime[Order]) -> str:
+            """Chooses a card."""
+            runtime.context.card = "B"
+            return note(runtime)
+
+        def note(runtime: ToolRuntime[Order]) -> str:
+            """Takes a note."""
+            runtime.context.notes.append(len(runtime.context.notes))
+            return "noted"
+
+        def pay(state, runtime: Runtime[Order]):
+            if len(runtime.context.notes) == 3:
+                fuse()
+            return {"messages": [f"{runtime.context.card} {runtime.context.notes}"]}
+
+        def ask(state):
+            return calling((state["messages"][-1].text, {}))(state)
+
+        fuse, order = Fuse(), Order()
+        graph = graph_of(rt, ask, durable(ToolNode([choose, note])), pay, context=Order)
+        for name in ("choose", "note"):
+            call(graph, {"messages": [name]}, context=order)
+        with pytest.raises(Interrupt):
+            call(graph, {"messages": ["note"]}, context=order)
+        if resumed_with == "a fresh one with no notes":
+            with pytest.raises(ow.Invalid, match=r"context\.notes is not as it was when the thread's last input came"):
+                call(graph, None, context=Order())
+        given = order if resumed_with == "the same" else Order(notes=[0, 1])
+        assert call(graph, None, context=given)[-1].text == "B [0, 1, 2]"
+        assert call(graph, {"messages": ["note"]}, context=Order())[-1].text == "default [0]"
+
+    def test_a_replay_check_says_that_it_cannot_check_a_thread(self, rt, call, monkeypatch):
+        monkeypatch.setenv("ONCEWARD_REPLAY_AGENT", "langgraph")
+        with pytest.raises(ow.Invalid, match="cannot check a LangGraph thread"):
+            call(graph_of(rt, lambda _: None))
+
     def test_a_context_that_is_given_again_is_not_changed_twice(self, rt):
         def decline(runtime: ToolRuntime[dict]) -> str:
             """Drops a card."""

@@ -10,6 +10,7 @@ import { strictly } from "./inputs.js";
 import type { StepOptions } from "./step.js";
 import { Changed } from "./values.js";
 
+export { bringBack, type Held, heldIn } from "./changes/earlier.js";
 export { type Change, restore };
 
 /**

@@ -2,12 +2,15 @@
 
 import { EventEmitter } from "node:events";
 import { setTimeout } from "node:timers/promises";
+import { runInThisContext } from "node:vm";
 import * as ai from "ai";
+import * as langchain from "langchain";
 import * as ow from "onceward";
 import { durable } from "onceward/ai";
+import * as langgraph from "onceward/langgraph";
 import { describe, expect, vi } from "vitest";
 import { z } from "zod";
-import { type Errand, FRAMEWORKS, mockOf } from "./models.ts";
+import { type Errand, FRAMEWORKS, mockOf, Scripted } from "./models.ts";
 import { eventually, test, waitsOf } from "./stage.ts";
 
 const SECRET = "hunter2-0123456789";
@@ -53,6 +56,23 @@ const fresh = () => {
     seen: new Date(0),
     count: 0,
   };
+};
+
+class Account {
+  card = "default";
+  token = "default";
+  password = SECRET;
+}
+
+const HOLDERS = {
+  "a class with only fields": () => new Account(),
+  "a class that holds a client": () => Object.assign(new Account(), { db: new EventEmitter() }),
+  "a class with an arrow function": () => Object.assign(new Account(), { pick: () => {} }),
+  "a class with an async method": () =>
+    new (class extends Account {
+      async save() {}
+    })(),
+  "a plain object with an async method": () => ({ ...new Account(), async save() {} }),
 };
 
 const CHANGES = {
@@ -192,21 +212,28 @@ describe.for(Object.keys(FRAMEWORKS))("with %s", (framework) => {
     expect([first, second]).toEqual(Array(2).fill(["sent", "found"]));
   });
 
+  test.for(Object.keys(HOLDERS))("data beside a client is there after a replay: %s", async (how, { rt }) => {
+    const stored = await storing(rt);
+    const choose = (_, { it }) => (Object.assign(it, { card: "B", token: "tok_B" }), "chosen");
+    const [run, second] = [gated(rt, { tools: { choose }, turns: [[["choose"]]] }), { it: HOLDERS[how]() }];
+    await approve(rt, run({ it: HOLDERS[how]() }));
+    await run(second);
+    expect([second.it.card, second.it.token, stored().includes(SECRET)]).toEqual(["B", "tok_B", false]);
+  });
+
   test("a client's insides are no change, and a result with no change is bare", async ({ rt }) => {
-    class Client {
-      sent = [];
-      async send() {
-        this.sent.push(SECRET, () => {});
-      }
-    }
+    const source = "(class { sent = []; async send(it) { this.sent.push(it, () => {}); } })";
+    const Client = runInThisContext(source, { filename: "/node_modules/client/index.js" });
     class Session {
       accessToken = "old";
-      renew() {
+      socket = null;
+      async renew() {
         this.accessToken = SECRET;
+        this.socket ??= new EventEmitter();
       }
     }
     const stored = await storing(rt);
-    const use = async (_, it) => (await it.client.send(), it.events.on("x", use), it.session.renew(), "used");
+    const use = async (_, it) => (await it.client.send(SECRET), it.events.on("x", use), it.session.renew(), "used");
     const run = FRAMEWORKS[framework](rt, { tools: { use }, turns: [[["use"]]] });
     expect(
       await run({ client: new Client(), events: new EventEmitter(), session: new Session(), purse: new Purse() }),
@@ -307,9 +334,45 @@ test("a tool that executes sees the recorded change of a slower sibling", async 
   await approve(rt, rt.run("r", agent));
   // The small one is made again only once the big one has executed, or has read the record to see if it may.
   const send = vi.spyOn((await rt.host()).store, "send");
-  const hasRead = () => send.mock.calls.some(([name], at) => name === "describe" && send.mock.settledResults[at]?.value);
+  const hasRead = () =>
+    send.mock.calls.some(([name], at) => name === "describe" && send.mock.settledResults[at]?.value);
   before = { small: () => eventually(() => paid.length > 1 || hasRead()) };
   expect([await rt.run("r", agent), paid]).toEqual([750, [50, 750]]);
+});
+
+describe("in a LangGraph thread", () => {
+  test.for(["the same", "a fresh one", "a fresh one with no notes"])(
+    "a resume has what the context had from earlier inputs, or is refused: %s",
+    async (resumedWith, { rt }) => {
+      const note = (it) => String(it.notes.push(it.notes.length));
+      const bodies = { note, choose: (it) => ((it.card = "B"), note(it)), pay: (it) => `${it.card} ${it.notes}` };
+      const tools = Object.entries(bodies).map(([name, body]) =>
+        langchain.tool((_, { context }) => body(context), { name, description: name, schema: z.object({}) }),
+      );
+      const middleware = [langgraph.oncewardMiddleware({ tools: { pay: { effect: { approval: true } } } })];
+      const [model, checkpointer] = [new Scripted(), new langgraph.OncewardSaver(rt)];
+      const agent = langgraph.durable(langchain.createAgent({ model, tools, middleware, checkpointer }));
+      const say = async (context, ...names) => {
+        if (names.length) model.turns = names.map((it) => [[it]]);
+        const input = names.length ? { messages: [{ role: "user", content: names.join() }] } : null;
+        return (await agent.invoke(input, { configurable: { thread_id: "r" }, context })).messages.at(-1).text;
+      };
+      const order = { card: "default", notes: [] };
+      for (const name of ["choose", "note"]) await say(order, name);
+      await approve(rt, say(order, "note", "pay"));
+      if (resumedWith.endsWith("no notes"))
+        await expect(say({ card: "default", notes: [] })).rejects.toThrow("context.notes is not as it was");
+      expect(await say(resumedWith === "the same" ? order : { card: "default", notes: [0, 1] })).toBe("B 0,1,2");
+      await approve(rt, say({ card: "default", notes: [] }, "pay"));
+      expect(await say({ card: "default", notes: [] })).toBe("default ");
+    },
+  );
+
+  test("a replay check says that it cannot check a thread", async ({ rt, onTestFinished }) => {
+    vi.stubEnv("ONCEWARD_REPLAY_AGENT", "langgraph.js");
+    onTestFinished(() => void vi.unstubAllEnvs());
+    await expect(FRAMEWORKS.LangGraph(rt, { tools: {}, turns: [] })()).rejects.toThrow("cannot check a LangGraph");
+  });
 });
 
 describe("in a turn, an item or a branch", () => {

@@ -10,9 +10,21 @@ with the tool's outcome, and is made when that outcome is handed over. Nothing e
 - `lists` keeps a list from being edited twice when a context is used again.
 - `slices` shows which async tool is running at each moment.
 - `backlog` holds a tool back until the changes that are on record have been made again.
+- `earlier` keeps what a context has from the earlier inputs of a graph's thread.
 - `calls` ties all that to one call of a tool.
 """
 
 from .calls import catch_up, collecting, expect_no_replay, restore, watch_lookup, watching, watching_async
+from .earlier import bring_back, held_in
 
-__all__ = ["catch_up", "collecting", "expect_no_replay", "restore", "watch_lookup", "watching", "watching_async"]
+__all__ = [
+    "bring_back",
+    "catch_up",
+    "collecting",
+    "expect_no_replay",
+    "held_in",
+    "restore",
+    "watch_lookup",
+    "watching",
+    "watching_async",
+]

@@ -7,6 +7,7 @@ client of the program's own, which is an object with methods that holds a librar
 
 import collections
 import functools
+import hashlib
 import inspect
 import types
 from collections.abc import Iterator
@@ -39,7 +40,7 @@ def _value(part: Any) -> Any:
     return part.value if type(part) is _Node else part
 
 
-def _is_scalar(value: object) -> bool:
+def is_scalar(value: object) -> bool:
     return issubclass(type(value), SCALARS) or is_textual(type(value))
 
 
@@ -66,7 +67,7 @@ class Snapshot:
     def _is_live(self, value: object) -> bool:
         """Whether `value` is a library's object that is not data."""
         cls = type(value)
-        if _is_scalar(value) or _is_collection(value) or is_array(cls) or cls is types.SimpleNamespace:
+        if is_scalar(value) or _is_collection(value) or is_array(cls) or cls is types.SimpleNamespace:
             return False
         if issubclass(cls, type | types.ModuleType | types.FunctionType):
             return True
@@ -76,11 +77,11 @@ class Snapshot:
         return is_foreign and not (is_record(cls) and all(map(self._is_data, attributes(value).values())))
 
     def _is_data(self, value: object) -> bool:
-        return _is_scalar(value) or _is_collection(value) or is_array(type(value)) or is_record(type(value))
+        return is_scalar(value) or _is_collection(value) or is_array(type(value)) or is_record(type(value))
 
     def _take(self, value: Any, path: Path, is_inner: bool) -> Any:
         """`is_inner` is whether `value` is some object's own business, where a connection may come and go."""
-        if _is_scalar(value):
+        if is_scalar(value):
             return value
         if id(value) in self._nodes:
             return self._nodes[id(value)]
@@ -133,15 +134,29 @@ class Snapshot:
         return node.path if (node := self._nodes.get(id(value))) else self._places.get(id(value))
 
     def holds(self, value: object, path: Path) -> bool:
+        return _value(self._part(path)) is value
+
+    def digest(self, path: Path) -> str:
+        """Of the data at `path`. It is the same in another process."""
+        return hashlib.sha256(_text(self._part(path), set()).encode()).hexdigest()
+
+    def _part(self, path: Path) -> Any:
         part = self.root
         for key in path:
             part = part.parts.get(key, MISSING) if type(part) is _Node else MISSING
-        return _value(part) is value
+        return part
+
+
+def _text(part: Any, seen: set[_Node]) -> str:
+    if type(part) is not _Node or part in seen:
+        return repr(part) if is_scalar(part) else type(part).__name__
+    seen.add(part)
+    return f"({','.join(sorted(f'{key!r}:{_text(it, seen)}' for key, it in part.parts.items()))})"
 
 
 def _is_same(old: Any, new: Any) -> bool:
     old, new = _value(old), _value(new)
-    return old is new or (type(old) is type(new) and _is_scalar(old) and old == new)
+    return old is new or (type(old) is type(new) and is_scalar(old) and old == new)
 
 
 def _reordering(old: _Node, new: _Node, path: Path, is_secret: bool) -> Iterator[Edit]:

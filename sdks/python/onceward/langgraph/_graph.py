@@ -33,7 +33,8 @@ class DurableGraph(Runnable[Any, Any]):
         return self.graph.get_graph(config, **options)
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
-        invocation, options, result = Invocation(BLOCKING, self.graph, input, config), _options(options), None
+        invocation = Invocation(BLOCKING, self.graph, input, config, options.get("context"))
+        options, result = _options(options), None
         while given := complete(invocation.next()):
             try:
                 with invocation.inside():
@@ -43,7 +44,8 @@ class DurableGraph(Runnable[Any, Any]):
         return result
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Any:
-        invocation, options, result = Invocation(AWAITING, self.graph, input, config), _options(options), None
+        invocation = Invocation(AWAITING, self.graph, input, config, options.get("context"))
+        options, result = _options(options), None
         while given := await invocation.next():
             try:
                 with invocation.inside():
@@ -53,7 +55,8 @@ class DurableGraph(Runnable[Any, Any]):
         return result
 
     def stream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> Iterator[Any]:
-        invocation, options = Invocation(BLOCKING, self.graph, input, config), _options(options)
+        invocation = Invocation(BLOCKING, self.graph, input, config, options.get("context"))
+        options = _options(options)
         while given := complete(invocation.next()):
             chunks: Any = self.graph.stream(*given, **options)
             try:
@@ -70,7 +73,8 @@ class DurableGraph(Runnable[Any, Any]):
                 complete(invocation.failed(error))
 
     async def astream(self, input: Any, config: RunnableConfig | None = None, **options: Any) -> AsyncIterator[Any]:
-        invocation, options = Invocation(AWAITING, self.graph, input, config), _options(options)
+        invocation = Invocation(AWAITING, self.graph, input, config, options.get("context"))
+        options = _options(options)
         while given := await invocation.next():
             chunks: Any = self.graph.astream(*given, **options)
             try:

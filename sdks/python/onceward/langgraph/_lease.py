@@ -26,7 +26,7 @@ from .._modes import Mode
 from .._native import Call, Outcome, Place, Policy, Task, Turn, Value
 from .._run import AsyncRun, Run
 from .._values import Hints, decode, encode, encode_error
-from ._contexts import Contexts, contexts
+from ._contexts import Contexts, contexts, held_by
 from ._listener import Guard, listening
 from ._saver import OncewardSaver
 from ._tasks import InTask, Tasks
@@ -39,7 +39,7 @@ class Invocation:
     """Call the graph with what `next` returns, `inside` it, until it returns nothing. Pass any error to `failed`."""
 
     def __init__(
-        self, mode: Mode, graph: Pregel[Any, Any, Any, Any], input: Any, config: RunnableConfig | None
+        self, mode: Mode, graph: Pregel[Any, Any, Any, Any], input: Any, config: RunnableConfig | None, context: object
     ) -> None:
         self._mode, self._graph, self._saver = mode, graph, cast(OncewardSaver, graph.checkpointer)
         self._store, self._id = self._saver._store, self._saver._thread(config).id
@@ -50,7 +50,7 @@ class Invocation:
                 "onceward replay cannot check a LangGraph thread, which goes on from its checkpoints and is never "
                 "replayed from its start; to try new code on a thread, fork it and invoke the fork"
             )
-        self._input, self._config = input, config or {}
+        self._input, self._config, self._context = input, config or {}, context
         self._drive: Drive | None = None
         self._has_opened = False
 
@@ -109,17 +109,21 @@ class Invocation:
         turn = cast(Turn, await self._mode.wait(self._loop.open_loop(1, schema, False, (False, False, None))))
 
         latest, state = json.loads(turn.state.text), await self._state()
-        now = state.config["configurable"].get("checkpoint_id") or self._saver._thread(self._config).emptied
+        thread = self._saver._thread(self._config)
+        now = state.config["configurable"].get("checkpoint_id") or thread.emptied
         is_unapplied = latest is not None and latest["after"] == now
         if not self._has_opened and (asked := self._asked(now)):
             # The same request again, while it is unfinished, is a resume. Anything else takes its place.
-            is_same = latest is not None and latest | {"after": now} == asked
+            is_same = latest is not None and (latest["input"], latest["from"]) == (asked["input"], asked["from"])
             if not is_same or not (is_unapplied or state.next or state.interrupts):
+                if held := await held_by(self._mode, thread, latest, now, self._context, self._graph.context_schema):
+                    asked["held"] = held
                 checkpoint = self._loop.checkpoint(encode(self._store, asked, "the input"), 1, schema)
                 turn, latest, is_unapplied = cast(Turn, await self._mode.wait(checkpoint)), asked, True
         self._turn, self._tasks, self._has_opened = turn.place, Tasks(turn.place), True
         self._where, self._guard = InTask(self._drive, self._tasks), Guard()
-        self._contexts = Contexts(self._saver._thread(self._config), latest and latest["after"], self._configured(None))
+        held = latest.get("held") if latest and (is_unapplied or state.tasks) else None
+        self._contexts = Contexts(thread, latest and latest["after"], self._configured(None), self._context, held)
         await self._contexts.load(self._mode, self._drive)
         self._questions: dict[str, Call] = {}
         self._applied: set[str] = set()

@@ -44,8 +44,9 @@ export class Backlog {
   /** A call of `group` whose change is still to be made. */
   async first(drive: Drive, group: string): Promise<string | undefined> {
     const recorded = await (this.#recorded ??= read(drive));
-    return recorded.find((it) => (it.group ?? "") === group && !this.passed.has(it.attempt) && !this.passed.has(it.call))
-      ?.call;
+    return recorded.find(
+      (it) => (it.group ?? "") === group && !this.passed.has(it.attempt) && !this.passed.has(it.call),
+    )?.call;
   }
 }
 

@@ -1,15 +1,7 @@
-/**
- * The data in a tool's context: what holds other values, how two states of it differ, and how to patch it.
- *
- * A context also holds clients, such as a database's pool. A client changes its own insides all the time, and a replay
- * has no use for that, so nothing looks inside one.
- */
+/** The data in a tool's context: what holds other values, how two states of it differ, and how to patch it. */
 
-import { EventEmitter } from "node:events";
 import { types } from "node:util";
-import { fieldsOf } from "../ignored.js";
-import { isCredential } from "../secrets.js";
-import { isPlainObject } from "../values.js";
+import { dataOf, isBytes, isClient } from "./clients.js";
 
 export type Kind = "object" | "map" | "array" | "set" | "date";
 
@@ -40,39 +32,7 @@ export function kindOf(value: unknown, isContext = false): Kind | undefined {
   if (types.isMap(value)) return "map";
   if (types.isSet(value)) return "set";
   if (types.isDate(value)) return "date";
-  return isContext || !(isBytes(value) || isClient(value, new Set())) ? "object" : undefined;
-}
-
-/** Whether it is a value that is recorded whole, though it is an object. */
-export function isBytes(value: unknown): value is ArrayBufferView | ArrayBufferLike | URL | Entries {
-  return ArrayBuffer.isView(value) || types.isAnyArrayBuffer(value) || value instanceof URL || hasEntries(value);
-}
-
-type Entries = URLSearchParams | Headers | FormData;
-
-export function hasEntries(value: unknown): value is Entries {
-  // By its tag, as to name the class `Headers` would load all of `fetch`.
-  if (typeof value !== "object" || value === null || types.isProxy(value)) return false;
-  return ["URLSearchParams", "Headers", "FormData"].includes(Reflect.get(value, Symbol.toStringTag) as string);
-}
-
-/** A client has an async method, or emits events, or is an instance of a class and holds a function or a client. */
-function isClient(value: object, seen: Set<object>): boolean {
-  if (types.isProxy(value) || value instanceof EventEmitter || value instanceof EventTarget) return true;
-  if (Symbol.toStringTag in value || hasAsyncMethod(value)) return true;
-  if (isPlainObject(value)) return false;
-  seen.add(value);
-  return fieldsOf(value).some(([, it]) => {
-    if (typeof it !== "object" || it === null) return typeof it === "function";
-    const isData = Array.isArray(it) || types.isMap(it) || types.isSet(it) || isBytes(it);
-    return !isData && !seen.has(it) && isClient(it, seen);
-  });
-}
-
-function hasAsyncMethod(value: object | null): boolean {
-  if (value === null || value === Object.prototype) return false;
-  const members = Object.values(Object.getOwnPropertyDescriptors(value));
-  return members.some((it) => types.isAsyncFunction(it.value)) || hasAsyncMethod(Reflect.getPrototypeOf(value));
+  return isContext || !(isBytes(value) || isClient(value)) ? "object" : undefined;
 }
 
 export function contentsOf(container: object): Contents {
@@ -81,13 +41,7 @@ export function contentsOf(container: object): Contents {
   if (types.isDate(container)) return [container.getTime()];
   // Its target is hidden, so it has to be asked.
   if (types.isProxy(container)) return new Map(Object.entries(container));
-  const fields = fieldsOf(container);
-  // An instance of a class may be a client after all, and one that renews its token must not have that stored.
-  return new Map(isPlainObject(container) ? fields : fields.filter(([key]) => !isSecret(key)));
-}
-
-function isSecret(field: string): boolean {
-  return isCredential(field) || /(^|_)token$/i.test(field);
+  return new Map(dataOf(container));
 }
 
 export function itemOf(contents: Contents, key: unknown): unknown {

@@ -8,17 +8,8 @@
 
 import { createHash } from "node:crypto";
 import { Invalid } from "../errors.js";
-import {
-  type Contents,
-  contentsOf,
-  difference,
-  EMPTY,
-  hasEntries,
-  isBytes,
-  itemOf,
-  type Kind,
-  kindOf,
-} from "./containers.js";
+import { hasEntries, isBytes } from "./clients.js";
+import { type Contents, contentsOf, difference, EMPTY, itemOf, type Kind, kindOf } from "./containers.js";
 import { type Patch, patch } from "./containers.js";
 
 /** A key, and the kind of what is under it. */

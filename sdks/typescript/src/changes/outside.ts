@@ -11,15 +11,14 @@ import { types } from "node:util";
 import type { Unit } from "../context.js";
 import { fieldsOf } from "../ignored.js";
 import { sourceOf } from "../syntax.js";
-import { contentsOf, isBytes, kindOf } from "./containers.js";
-import { hiddenIn, urlOf } from "./inspecting.js";
+import { isBytes, isLibraryScript } from "./clients.js";
+import { contentsOf, kindOf } from "./containers.js";
+import { hiddenIn } from "./inspecting.js";
 import { hasPrivateFields } from "./private.js";
 import { Watcher } from "./watcher.js";
 
 /** A value, the variable that led to it, and the words in the code that has that variable. */
 type Lead = [value: unknown, variable: string, words: ReadonlySet<string>];
-
-const OWN_FILES = new URL("..", import.meta.url).href;
 
 /** In a bundle, libraries cannot be told from the program. The nearest functions are searched first. */
 const MOST_FUNCTIONS = 500;
@@ -36,8 +35,7 @@ function search(body: object): WeakMap<object, string> {
   const [found, leads] = [new WeakMap<object, string>(), [[body, "", new Set()]] as Lead[]];
   const followed = new Map<object, Set<string>>();
   let [functions, home] = [0, undefined as string | undefined];
-  const isOwn = (script: string): boolean =>
-    script === (home ??= script) || !(/^node:|node_modules/.test(urlOf(script)) || urlOf(script).startsWith(OWN_FILES));
+  const isOwn = (script: string): boolean => script === (home ??= script) || !isLibraryScript(script);
 
   for (const [value, variable, words] of leads) {
     if (Object(value) !== value || types.isProxy(value) || value instanceof Watcher) continue;

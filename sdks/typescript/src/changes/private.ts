@@ -2,16 +2,14 @@
 
 import { sourceOf } from "../syntax.js";
 import { isPlainObject } from "../values.js";
-import { kindOf } from "./containers.js";
+import { isConnection, isSecret } from "./clients.js";
 import { hasChangedSince, refuse, snapshotOf } from "./edits.js";
 import { hiddenIn } from "./inspecting.js";
 
-/** Holds those fields as public ones. It is no plain object, so the rules for clients and credentials apply. */
-class Exposed {}
-
-function exposed(object: object): Exposed {
-  const fields = hiddenIn(object, (name) => name.startsWith("#") && !/cache|memo|expir/i.test(name));
-  return Object.assign(new Exposed(), Object.fromEntries([...fields].map(([name, it]) => [name.slice(1), it])));
+/** Those fields as public ones, but for caches and credentials. */
+function exposed(object: object): Record<string, unknown> {
+  const isData = (name: string): boolean => !/cache|memo|expir/i.test(name) && !isSecret(name.slice(1));
+  return Object.fromEntries(hiddenIn(object, (name) => name.startsWith("#") && isData(name)));
 }
 
 export function hasPrivateFields(object: object): boolean {
@@ -25,13 +23,14 @@ export function watchPrivateFields(context: object): () => void {
   const watched = [...snapshotOf(context)].flatMap(([object, found]) => {
     if (found.step[1] !== "object" || !hasPrivateFields(object)) return [];
     const fields = exposed(object);
-    return kindOf(fields, !found.parent) ? [{ object, found, fields, before: snapshotOf(fields) }] : [];
+    return [{ object, found, fields, before: snapshotOf(fields) }];
   });
   return () => {
     for (const { object, found, fields, before } of watched) {
       Object.assign(fields, exposed(object));
-      // One that has since made itself a connection has turned out to be a client.
-      if (kindOf(fields, !found.parent) && hasChangedSince(before)) refuse(found, "had a #private field changed");
+      // One that keeps a connection there is a client, and the rest are its insides too.
+      const isClient = !!found.parent && Object.values(fields).some(isConnection);
+      if (!isClient && hasChangedSince(before)) refuse(found, "had a #private field changed");
     }
   };
 }

@@ -3,13 +3,14 @@
  *
  * LangGraph never runs a finished task again, so its calls are not replayed. Each change is therefore also one of the
  * task's writes, to a channel that no graph has. LangGraph stores those if and when the task finishes, and a resume makes
- * them in the context that it was given. A new input has a channel of its own, and so starts from its own context.
+ * them in the context that it was given. A new input has a channel of its own, and notes what its context
+ * has from the earlier ones.
  */
 
-import type { RunnableConfig } from "@langchain/core/runnables";
-import { getConfig, type LangGraphRunnableConfig } from "@langchain/langgraph";
+import { getConfig } from "@langchain/langgraph";
 import { inAgent } from "../context.js";
-import { type Change, restore } from "../tools.js";
+import { Invalid } from "../errors.js";
+import { bringBack, type Change, type Held } from "../tools.js";
 import { read } from "../values.js";
 import { Lease } from "./lease.js";
 import type { OncewardSaver } from "./saver.js";
@@ -36,11 +37,30 @@ export function keeper(tool: string): ((change: Change) => void) | undefined {
   };
 }
 
-export async function restoreContext(lease: Lease, saver: OncewardSaver, thread: Thread, config: RunnableConfig) {
-  const { context } = config as LangGraphRunnableConfig;
+/** The changes that tools have made since the input of `lease`. */
+export async function changesOf(lease: Lease, saver: OncewardSaver, thread: Thread): Promise<Change[]> {
   const changes: Change[] = [];
   for (const it of thread.writtenTo(channelOf(lease))) {
     changes.push(read((await saver.serde.loadsTyped(...(await thread.read(it)))) as string) as Change);
   }
-  restore(lease.drive, context, changes);
+  return changes;
+}
+
+/** The inputs that each context came with, or has been brought back for. It then lacks nothing from earlier ones. */
+const whole = new WeakMap<object, Set<string>>();
+
+export function markWhole(context: unknown, input: string): void {
+  if (typeof context !== "object" || context === null) return;
+  whole.set(context, (whole.get(context) ?? new Set<string>()).add(input));
+}
+
+/** Gives the context of a resume what was `held` in the context that came with the `input`, or refuses it. */
+export function restoreEarlier(context: unknown, input: string, held: readonly Held[]): void {
+  if (typeof context !== "object" || context === null || whole.get(context)?.has(input)) return;
+  const lost = bringBack(context, held);
+  if (lost === undefined) return markWhole(context, input);
+  throw new Invalid(
+    `${lost} is not as it was when the thread's last input came, and tools had changed it before then; resume ` +
+      "with a context that has what it had then, and keep what must last from one input to the next in the graph's state",
+  );
 }

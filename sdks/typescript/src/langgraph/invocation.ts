@@ -10,14 +10,15 @@
 
 import { createHash } from "node:crypto";
 import { mergeConfigs, type RunnableConfig } from "@langchain/core/runnables";
-import { Command, isCommand, type StateSnapshot } from "@langchain/langgraph";
+import { Command, isCommand, type LangGraphRunnableConfig, type StateSnapshot } from "@langchain/langgraph";
 import { context, Drive } from "../context.js";
 import { undoAll } from "../effect.js";
 import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
 import { type Call, type Loop, native } from "../native.js";
+import { type Held, heldIn, restore } from "../tools.js";
 import { read } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
-import { restoreContext } from "./contexts.js";
+import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
 import { answer, Questions, refusalIn } from "./questions.js";
@@ -45,6 +46,8 @@ interface Request {
   after: string;
   /** Counts them from one. */
   number: number;
+  /** What its context had from the tools of earlier inputs. */
+  held?: Held[];
 }
 
 /** How the graph is called under one lease. */
@@ -125,22 +128,30 @@ export class Invocation {
     let turn = (await loop.openLoop(LOOP)).turn!;
     let latest = read(turn.state) as Request | null;
     const now = (await this.#thread.catchUp()).position;
+    const { context: given } = this.config as LangGraphRunnableConfig;
+    const nameOf = (it: Request): string => `${this.#thread.id} ${it.number} ${it.after}`;
+    lease.tasks.turn = latest?.number ?? 0;
     // The same request again, while it is unfinished, is a resume. Anything else takes its place.
     if (
       this.#request &&
       !(this.#request.digest === latest?.digest && (latest.after === now || (await this.#isBusy())))
     ) {
-      latest = { ...this.#request, after: now, number: (latest?.number ?? 0) + 1 };
+      const isObject = typeof given === "object" && given !== null;
+      const held = isObject ? heldIn(given, latest?.held ?? [], await changesOf(lease, saver, this.#thread)) : [];
+      latest = { ...this.#request, after: now, number: ++lease.tasks.turn, ...(held.length > 0 && { held }) };
+      if (latest.held) markWhole(given, nameOf(latest));
       turn = (await loop.checkpoint(drive.store.encode(latest, "the input"), LOOP)).turn!;
     }
     this.#request = undefined;
-    lease.tasks.turn = latest?.number ?? 0;
+    if (latest?.held && (latest.after === now || (await this.#isBusy()))) {
+      restoreEarlier(given, nameOf(latest), latest.held);
+    }
     const round = { loop, questions: new Questions(lease, turn.place), from: null };
     if (latest?.after === now) {
       const input = unpack((await saver.serde.loadsTyped(...fromText(latest.input))) as Packed);
       return { ...round, input, from: latest.from };
     }
-    await restoreContext(lease, saver, this.#thread, this.config);
+    restore(drive, given, await changesOf(lease, saver, this.#thread));
     const resume = await round.questions.ask(await saver.interrupts(this.#thread), this.#refusal);
     const { update, goto } = isCommand(this.input) && this.input.resume != null ? this.input : new Command({});
     return { ...round, input: resume ? new Command({ resume, update, goto }) : null };

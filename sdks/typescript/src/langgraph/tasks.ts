@@ -49,8 +49,7 @@ export class Tasks extends BaseCallbackHandler {
         const member: unknown = Reflect.get(driver, key);
         if (typeof member !== "function") return member;
         if (!PLACED.has(key)) return member.bind(driver);
-        return (place: Place, ...rest: unknown[]): unknown =>
-          member.call(driver, place.strand(this.strand()), ...rest);
+        return (place: Place, ...rest: unknown[]): unknown => member.call(driver, place.strand(this.strand()), ...rest);
       },
     });
   }
