@@ -2,8 +2,8 @@
 
 Suppose a chat uses one context for all its messages, and a tool chose a card during the first. A resume in the middle
 of the second is given a fresh context, and replays nothing of the first. So each input goes on record with the places
-that tools have ever changed. A value that a tool left there is set again. Anything else is only compared, as it may
-hold what no tool has touched.
+that tools have ever changed. A simple value that a tool left there is set again. Anything else is only compared,
+as it may hold what no tool has touched.
 
 A place is a dict with a `path`, a `digest` and, if it can be set again, the `kind` and `value` of the recorded edit.
 """

@@ -25,7 +25,7 @@ from .._errors import Conflict, Invalid, LeaseLost, NotFound, OncewardError, Sto
 from .._modes import Mode
 from .._native import Call, Outcome, Place, Policy, Task, Turn, Value
 from .._run import AsyncRun, Run
-from .._values import Hints, decode, encode, encode_error
+from .._values import Hints, Secret, decode, encode, encode_error
 from ._contexts import Contexts, contexts, held_by
 from ._listener import Guard, listening
 from ._saver import OncewardSaver
@@ -108,7 +108,7 @@ class Invocation:
         self._loop = opened.call(Place(), Policy.turns(None), "inputs", self._store.value("null"), False)
         turn = cast(Turn, await self._mode.wait(self._loop.open_loop(1, schema, False, (False, False, None))))
 
-        latest, state = json.loads(turn.state.text), await self._state()
+        latest, state = decode(turn.state.text, Hints()), await self._state()
         thread = self._saver._thread(self._config)
         now = state.config["configurable"].get("checkpoint_id") or thread.emptied
         is_unapplied = latest is not None and latest["after"] == now
@@ -117,9 +117,11 @@ class Invocation:
             is_same = latest is not None and (latest["input"], latest["from"]) == (asked["input"], asked["from"])
             if not is_same or not (is_unapplied or state.next or state.interrupts):
                 if held := await held_by(self._mode, thread, latest, now, self._context, self._graph.context_schema):
-                    asked["held"] = held
+                    # Like the changes themselves, it is shown to nobody.
+                    asked["held"] = Secret(held)
                 checkpoint = self._loop.checkpoint(encode(self._store, asked, "the input"), 1, schema)
-                turn, latest, is_unapplied = cast(Turn, await self._mode.wait(checkpoint)), asked, True
+                turn, is_unapplied = cast(Turn, await self._mode.wait(checkpoint)), True
+                latest = asked | ({"held": held} if held else {})
         self._turn, self._tasks, self._has_opened = turn.place, Tasks(turn.place), True
         self._where, self._guard = InTask(self._drive, self._tasks), Guard()
         held = latest.get("held") if latest and (is_unapplied or state.tasks) else None

@@ -16,7 +16,7 @@ import { undoAll } from "../effect.js";
 import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
 import { type Call, type Loop, native } from "../native.js";
 import { type Held, heldIn, restore } from "../tools.js";
-import { read } from "../values.js";
+import { Changed, read, untag } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
 import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
@@ -48,6 +48,16 @@ interface Request {
   number: number;
   /** What its context had from the tools of earlier inputs. */
   held?: Held[];
+}
+
+/** Like the changes themselves, `held` goes under the tag that other readers leave out. */
+function hidingHeld({ held, ...request }: Request): unknown {
+  return held ? new Changed(request, held) : request;
+}
+
+function readRequest(state: string): Request | null {
+  const [request, held] = [read(state) as Request | null, (JSON.parse(state) as { changes?: unknown } | null)?.changes];
+  return request && held ? { ...request, held: untag(held) as Held[] } : request;
 }
 
 /** How the graph is called under one lease. */
@@ -126,7 +136,7 @@ export class Invocation {
     await undoAll(new Drive(drive.host, driver));
     const loop = driver.call(new native.Place(), new native.Terms({ kind: "loop" }), "inputs", "null");
     let turn = (await loop.openLoop(LOOP)).turn!;
-    let latest = read(turn.state) as Request | null;
+    let latest = readRequest(turn.state);
     const now = (await this.#thread.catchUp()).position;
     const { context: given } = this.config as LangGraphRunnableConfig;
     const nameOf = (it: Request): string => `${this.#thread.id} ${it.number} ${it.after}`;
@@ -140,7 +150,7 @@ export class Invocation {
       const held = isObject ? heldIn(given, latest?.held ?? [], await changesOf(lease, saver, this.#thread)) : [];
       latest = { ...this.#request, after: now, number: ++lease.tasks.turn, ...(held.length > 0 && { held }) };
       if (latest.held) markWhole(given, nameOf(latest));
-      turn = (await loop.checkpoint(drive.store.encode(latest, "the input"), LOOP)).turn!;
+      turn = (await loop.checkpoint(drive.store.encode(hidingHeld(latest), "the input"), LOOP)).turn!;
     }
     this.#request = undefined;
     if (latest?.held && (latest.after === now || (await this.#isBusy()))) {
