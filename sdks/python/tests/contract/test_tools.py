@@ -44,7 +44,8 @@ def test_a_kill_inside_an_undeclared_tool_is_a_doubt_which_a_person_settles(tria
 
 @pytest.mark.needs("parallel tools")
 def test_the_calls_of_one_reply_run_side_by_side(trial):
-    trial.script(calling(("look", {"me": "x", "other": "y"}), ("look", {"me": "y", "other": "x"})), DONE)
+    """There is no budget, as under one the first call that declares no cost goes alone."""
+    trial.script(calling(("look", {"me": "x", "other": "y"}), ("look", {"me": "y", "other": "x"})), DONE, usd=None)
     assert trial.run() == ANSWERED
     assert sorted(trial.requests[1].results) == ["x saw y", "y saw x"]
 

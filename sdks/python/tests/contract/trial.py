@@ -86,9 +86,9 @@ class Trial(Stage):
         self.complaints = stderr.read_text()
         assert process.returncode == 0, self.complaints
         outcomes = [json.loads(line) for line in stdout.read_text().splitlines()]
-        assert not self.complaints or any("result" not in it for it in outcomes) or self.settings["mcp"], (
-            self.complaints
-        )
+        # A budget lets the first tool go alone, and says so. Otherwise a run that goes well prints nothing.
+        is_quiet = all("waits for other calls to end" in line for line in self.complaints.splitlines())
+        assert is_quiet or any("result" not in it for it in outcomes) or self.settings["mcp"], self.complaints
         return outcomes
 
     def run_each(self, *runs):
