@@ -7,7 +7,7 @@ use std::collections::HashSet;
 use std::io;
 use std::sync::Arc;
 
-use onceward::{Context, Error, Fault, Json, Result};
+use onceward::{Context, Cost, Error, Fault, Json, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
@@ -120,8 +120,11 @@ impl Troupe {
             Some(workspace) => json!({"arguments": arguments, "workspace": workspace}),
             None => json!({"arguments": arguments}),
         };
+        // A budget lets calls go together from the start only if it is told that they are free.
+        let cost = self.file.budget.map(|_| Cost::default());
         if !read_only {
             let effect = cx.effect(&name, args).approval(approval.unwrap_or(server.approval));
+            let effect = cost.into_iter().fold(effect, |effect, cost| effect.cost(cost));
             let under_way = self.effects.subscribe();
             let attempt = move |_, _| {
                 let _held = &under_way;
@@ -132,7 +135,8 @@ impl Troupe {
         if approval == Some(true) && !cx.ask::<bool>(&name, &args, None).await? {
             return Err(Error::Denied(name));
         }
-        match cx.step(&name, args).retries(2).run(|_| attempt()).await {
+        let step = cost.into_iter().fold(cx.step(&name, args), |step, cost| step.cost(cost));
+        match step.retries(2).run(|_| attempt()).await {
             Err(Error::Failed(failure)) => Ok(json!({"error": failure.message})),
             result => result,
         }

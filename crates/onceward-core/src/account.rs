@@ -25,7 +25,7 @@ pub struct Account {
     /// The reservations that may yet be corrected, by their runs' entries.
     open: BTreeMap<(RunId, Seq), Reservation>,
     paces: Paces,
-    /// The runs that have parked until a top-up.
+    /// The runs that have had to wait for more since the last top-up, which is to wake those that have parked.
     waiting: BTreeMap<RunId, Seq>,
 }
 
@@ -42,15 +42,24 @@ impl Account {
     /// The first thing of which there is not enough for a call that may cost `need`. The open reservations of the runs
     /// that `is_live` are taken to come to nothing.
     pub fn lacks(&self, need: Cost, is_live: impl Fn(&RunId) -> bool) -> Option<&'static str> {
-        let live = self.open.iter().filter(|((run, _), _)| is_live(run));
-        let spent = live.fold(self.spent, |spent, (_, it)| spent - Cost { calls: 0, ..it.cost });
-        self.short_of(spent, need)
+        self.short_of(self.spent_without(is_live), need)
     }
 
-    /// The first thing of which there is less left than `more`, which an attempt that has already begun asks for.
-    pub fn exceeded_by(&self, more: Cost) -> Option<&'static str> {
-        let (limit, after, more) = (self.limit.parts(), (self.spent + more).parts(), more.parts());
+    /// The same for `more`, which an attempt that has already begun asks for. Only what it asks for must fit.
+    pub fn exceeded_by(&self, more: Cost, is_live: impl Fn(&RunId) -> bool) -> Option<&'static str> {
+        let (limit, after, more) = (self.limit.parts(), (self.spent_without(is_live) + more).parts(), more.parts());
         (0..THINGS.len()).find(|at| more[*at] > 0 && limit[*at].is_some_and(|it| after[*at] > it)).map(|at| THINGS[at])
+    }
+
+    fn spent_without(&self, is_live: impl Fn(&RunId) -> bool) -> Cost {
+        let live = self.open.iter().filter(|((run, _), _)| is_live(run));
+        live.fold(self.spent, |spent, (_, it)| spent - Cost { calls: 0, ..it.cost })
+    }
+
+    /// Whether `run` will give nothing back for now: it has reserved nothing since it said that it waits for more.
+    pub fn is_stalled(&self, run: &RunId) -> bool {
+        let mut own = self.open.iter().filter(|((of, _), _)| of == run);
+        own.all(|(_, reservation)| self.waiting.get(run).is_some_and(|since| *since > reservation.seq))
     }
 
     fn short_of(&self, spent: Cost, need: Cost) -> Option<&'static str> {
@@ -66,13 +75,12 @@ impl Account {
         Cost { calls: 0, ..self.limit.with(cost).amounts() }
     }
 
-    /// Whether a call is to be [paced](crate::pace). A `ceiling` of nothing says that the call is free, but one of only
-    /// tokens says nothing about its dollars.
+    /// Whether a call is to be [paced](crate::pace). A `ceiling` of nothing says that the call is free. Any other must
+    /// name each thing that this budget limits: one of only tokens says nothing about dollars.
     pub fn paces(&self, name: &str, ceiling: Option<Cost>) -> bool {
-        let is_bounded = |ceiling| ceiling == Cost::default() || self.variable_part(ceiling) != Cost::default();
-        Budget { calls: None, ..self.limit } != Budget::default()
-            && !ceiling.is_some_and(is_bounded)
-            && !self.paces.is_free(name)
+        let (limits, declared) = (Budget { calls: None, ..self.limit }.parts(), ceiling.unwrap_or_default().parts());
+        let is_open = |(limit, declared): (&Option<_>, _)| limit.is_some() && declared == 0;
+        ceiling != Some(Cost::default()) && limits.iter().zip(declared).any(is_open) && !self.paces.is_free(name)
     }
 
     /// Whether a call that reserves `need` must wait for paced calls to end. `paced` is its name, if it is paced itself.

@@ -31,6 +31,9 @@ pub struct Tokens {
     pub cache_read: u64,
     pub cache_write: u64,
     pub cache_write_1h: u64,
+    /// The parts of `input` and `output` that are sound, which has its own price.
+    pub input_audio: u64,
+    pub output_audio: u64,
     /// Uses of the provider's own tools, which have fees.
     pub web_searches: u64,
     pub file_searches: u64,
@@ -164,6 +167,8 @@ fn published(
         (UsageKey::CACHE_READ_TOKENS, tokens.cache_read),
         (UsageKey::CACHE_WRITE_TOKENS, tokens.cache_write),
         (UsageKey::CACHE_WRITE_1H_TOKENS, tokens.cache_write_1h),
+        (UsageKey::INPUT_AUDIO_TOKENS, tokens.input_audio),
+        (UsageKey::OUTPUT_AUDIO_TOKENS, tokens.output_audio),
         (UsageKey::WEB_SEARCHES, tokens.web_searches),
         (UsageKey::STORAGE_SEARCHES, tokens.file_searches),
         (UsageKey::CODE_EXECUTIONS, tokens.code_executions),

@@ -21,6 +21,8 @@ pub struct Rider {
     pub is_a_guess: bool,
     /// Why its dollars cannot be counted, if it asks a model that has no price.
     pub unpriced: Option<String>,
+    /// With a request to reserve more: whether every attempt that the run is executing waits for the budget.
+    pub is_stalled: bool,
     /// The dependency that the attempt uses.
     pub breaker: Option<Breaker>,
     /// What the attempt that has ended did cost.

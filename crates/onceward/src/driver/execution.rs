@@ -80,6 +80,14 @@ impl Drop for Stall<'_> {
     }
 }
 
+/// What comes of asking to reserve for a call inside an attempt.
+enum Reservation {
+    Made,
+    /// Other runs are executing, and may leave enough.
+    Delayed,
+    Refused(Wait),
+}
+
 impl Attempt {
     pub(super) fn new(call: &run::Call, tab: Tab) -> Self {
         let call =
@@ -199,7 +207,15 @@ impl Execution {
         let ceiling = tolls.cost.map(|it| Cost::new(it.usd, it.tokens)).unwrap_or_default();
         let _turn = self.attempt.reserving.lock().await;
         let mut stall = None;
-        while let Some(wait) = if refusal.is_some() { refusal.clone() } else { self.reserve(ceiling, &tolls).await? } {
+        loop {
+            let wait = match &refusal {
+                Some(refusal) => Some(refusal.clone()),
+                None => match self.reserve(ceiling, &tolls).await? {
+                    Reservation::Made => break,
+                    Reservation::Delayed => None,
+                    Reservation::Refused(wait) => Some(wait),
+                },
+            };
             stall.get_or_insert_with(|| Stall::new(self, depth));
             self.stand_by(wait).await?;
         }
@@ -217,19 +233,20 @@ impl Execution {
         self.inner.iter().for_each(|inner| inner.leave());
     }
 
-    /// Reserves what the attempt lacks for a call with this `ceiling`, or else returns what it must wait for.
-    async fn reserve(&self, ceiling: Cost, tolls: &Tolls) -> Result<Option<Wait>> {
+    /// Reserves what the attempt lacks for a call with this `ceiling`.
+    async fn reserve(&self, ceiling: Cost, tolls: &Tolls) -> Result<Reservation> {
         let (more, receipt) = {
             let mut state = self.shared.state.lock();
+            let is_stalled = !state.may_free_some_budget();
             let tab = self.attempt.tab.lock();
             if tab.has_ended() || state.halted.is_some() {
                 return Err(Error::Stopped);
             }
             let more = tab.shortfall(ceiling);
             if !state.is_metered || (more == Cost::default() && tolls.unpriced.is_none()) {
-                return Ok(None);
+                return Ok(Reservation::Made);
             }
-            let rider = Rider { cost: Some(more), unpriced: tolls.unpriced.clone(), ..Rider::default() };
+            let rider = Rider { cost: Some(more), unpriced: tolls.unpriced.clone(), is_stalled, ..Rider::default() };
             (more, state.post(self.slot, self.report(Fact::Reserving, rider)))
         };
         self.shared.flush();
@@ -237,8 +254,8 @@ impl Execution {
         let this = self.clone();
         let heard = self.shared.tasks.spawn(async move {
             match receipt.await {
-                Ok(Receipt::Blocked(wait)) => Ok(wait),
-                Ok(Receipt::Begun { reservation: Some(seq), .. }) => this.keep(seq, more).map(|()| None),
+                Ok(Receipt::Blocked(wait)) => Ok(wait.map_or(Reservation::Delayed, Reservation::Refused)),
+                Ok(Receipt::Begun { reservation: Some(seq), .. }) => this.keep(seq, more).map(|()| Reservation::Made),
                 _ => Err(Error::Stopped),
             }
         });
@@ -259,17 +276,18 @@ impl Execution {
         Err(Error::Stopped)
     }
 
-    /// Waits a while before a call inside the attempt asks again.
-    async fn stand_by(&self, wait: Wait) -> Result<()> {
+    /// Waits a while before a call inside the attempt asks again. With a `wait`, the run may park meanwhile.
+    async fn stand_by(&self, wait: Option<Wait>) -> Result<()> {
         {
             let mut state = self.shared.state.lock();
             if state.halted.is_some() || state.executing(self).is_none() {
                 return Err(Error::Stopped);
             }
-            match (self.attempt.call.key.kind, state.may_free_some_budget()) {
-                (_, true) => {}
-                (CallKind::Effect, false) => return Err(Error::Invalid(wait.reason().to_owned())),
-                (_, false) => state.set(self.slot, Activity::Waiting(Blocked::Wait(Box::new(wait)))),
+            match (self.attempt.call.key.kind, wait.filter(|_| !state.may_free_some_budget())) {
+                (CallKind::Effect, None) => {}
+                (CallKind::Effect, Some(wait)) => return Err(Error::Invalid(wait.reason().to_owned())),
+                (_, None) => state.set(self.slot, Activity::Busy),
+                (_, Some(wait)) => state.set(self.slot, Activity::Waiting(Blocked::Wait(Box::new(wait)))),
             }
         }
         let halted = self.shared.until(|state| state.halted.as_ref().map(drop));

@@ -9,7 +9,7 @@ use std::time::Duration;
 use onceward_core::Result;
 
 use super::call::Call;
-use super::state::{Activity, SlotId, State};
+use super::state::{Activity, Slot, SlotId, State};
 use crate::client::poll_pause;
 
 /// How often a call asks though it is not first. It is woken when it becomes so.
@@ -29,6 +29,15 @@ impl State {
 
     fn is_first_in_line(&self, id: SlotId) -> bool {
         self.line(id).is_some_and(|line| line.waiting.first() == Some(&id))
+    }
+
+    /// Whether any call is executing or will go on by itself. One that is in line will not, once an attempt ahead of it
+    /// has stopped half way to wait for somebody.
+    pub(super) fn has_working_call(&self) -> bool {
+        let is_stopped = |slot: &Slot| slot.meter.attempt().is_some() && matches!(slot.activity, Activity::Waiting(_));
+        let is_jammed = !self.lines.is_empty() && self.slots.values().any(is_stopped);
+        let is_stuck = |id: &SlotId| is_jammed && self.line(*id).is_some_and(|line| line.waiting.contains(id));
+        self.slots.iter().any(|(id, it)| matches!(it.activity, Activity::Busy | Activity::Affecting) && !is_stuck(id))
     }
 
     pub(super) fn leave_line(&mut self, id: SlotId) {

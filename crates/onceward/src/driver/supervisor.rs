@@ -85,7 +85,7 @@ async fn park(shared: &Shared, Park { mut waits, mismatch, stirs }: Park) {
 fn review(state: &mut State, grace: Duration) -> Review {
     let any = |is: fn(&Activity) -> bool| state.slots.values().any(|slot| is(&slot.activity));
     let waiting = any(|it| matches!(it, Activity::Waiting(_)));
-    let working = state.unanswered > 0 || any(|it| matches!(it, Activity::Busy | Activity::Affecting));
+    let working = state.unanswered > 0 || state.has_working_call();
     if state.is_leaving() && state.halted.is_none() {
         if !working && !state.parking && state.stirred.0.elapsed() >= QUIET {
             state.halt(Error::Stopped);

@@ -71,16 +71,33 @@ impl Change<'_> {
         wait.map(|wait| Receipt::Blocked(Some(wait)))
     }
 
-    /// Adds to what an attempt has reserved. It is not told to wait for other attempts, which may be waiting for it.
+    /// Adds to what an attempt has reserved.
+    ///
+    /// It is told to wait in place only for other runs that are not stalled themselves, as two runs that each hold a
+    /// reservation would otherwise wait for each other for ever. Its own run's attempts are for its driver to judge.
     pub(super) async fn reserve_more(&mut self, report: &Report, more: Cost) -> Result<Receipt> {
         self.load_accounts().await?;
         if let Some(refusal) = self.unless_priced(report) {
             return Ok(refusal);
         }
+        let mut is_delayed = false;
         for ((account, _), owner) in self.accounts.iter().zip(&self.run.state.budgets) {
-            if let Some(thing) = account.state.exceeded_by(more) {
-                return Ok(Receipt::Blocked(Some(account.state.wait(owner, thing, more))));
+            let account = &account.state;
+            let Some(thing) = account.exceeded_by(more, |_| false) else { continue };
+            let mut others = self.live_reservers(account).await?;
+            others.retain(|run| **run != self.id && !account.is_stalled(run));
+            if account.exceeded_by(more, |run| others.contains(run)).is_some() {
+                return Ok(Receipt::Blocked(Some(account.wait(owner, thing, more))));
             }
+            is_delayed = true;
+        }
+        if is_delayed {
+            let is_stalled = report.rider.as_ref().is_some_and(|it| it.is_stalled);
+            for (account, _) in self.accounts.iter_mut().filter(|(it, _)| is_stalled && !it.state.is_stalled(&self.id))
+            {
+                account.push(self.engine, Event::BudgetAwaited { run: self.id.clone() }.into(), self.now)?;
+            }
+            return Ok(Receipt::Blocked(None));
         }
         let reserved = self.run.state.reserve(&report.call.key.site.name, more, false);
         let reservation = self.meter(reserved, Cost::default(), false)?;

@@ -72,5 +72,10 @@ pub(super) fn tokens(input: &Json, output: &Json, total: &Json) -> Tokens {
 pub(super) fn openai_usage(usage: &Json, sent: &str, received: &str) -> Tokens {
     let details = &usage[format!("{sent}_details")];
     let read = count(&details["cached_tokens"]).max(count(&usage["prompt_cache_hit_tokens"]));
-    tokens(&usage[sent], &usage[received], &usage["total_tokens"]).cached(read, count(&details["cache_write_tokens"]))
+    let all = tokens(&usage[sent], &usage[received], &usage["total_tokens"]);
+    Tokens {
+        input_audio: count(&details["audio_tokens"]),
+        output_audio: count(&usage[format!("{received}_details")]["audio_tokens"]),
+        ..all.cached(read, count(&details["cache_write_tokens"]))
+    }
 }

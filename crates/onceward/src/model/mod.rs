@@ -15,7 +15,7 @@ mod tests;
 
 use onceward_core::exchange::{Exchange, Message};
 use onceward_core::{Cost, Json, Result, Usage, Value};
-use serde::Deserialize;
+use serde::{Deserialize, Deserializer};
 
 pub use self::ending::{Ending, Reading};
 use crate::driver::Execution;
@@ -34,12 +34,17 @@ pub struct Request {
     pub model: Option<String>,
     /// Who serves it, if that is known.
     pub provider: Option<String>,
-    /// The limit on its output.
+    /// The limit on its output. Anything but a positive number sets none, as -1 does for llama.cpp and Ollama.
+    #[serde(deserialize_with = "limit")]
     pub max_output_tokens: Option<u64>,
     /// How much is sent besides the call's arguments.
     pub more_bytes: u64,
     /// What in it makes the provider act on the world, such as "the hosted MCP server bank".
     pub acts: Option<String>,
+}
+
+fn limit<'de, D: Deserializer<'de>>(given: D) -> Result<Option<u64>, D::Error> {
+    Ok(Some(content::count(&Json::deserialize(given)?)).filter(|limit| *limit > 0))
 }
 
 impl Request {
@@ -59,13 +64,19 @@ impl Request {
 /// No token of text is shorter than a byte.
 fn most_tokens(json: &Json) -> u64 {
     let is_image = |kind: &Json| kind.as_str().is_some_and(|kind| kind.starts_with("image/"));
+    // Anywhere else, as in a tool's result, such an address is read as text.
+    let is_inline_image = |name: &str, it: &Json| {
+        ["url", "image_url"].contains(&name) && it.as_str().is_some_and(|it| it.starts_with("data:image/"))
+    };
+    let of_field = |(name, it): (&String, &Json)| {
+        name.len() as u64 + 1 + if is_inline_image(name, it) { IMAGE_TOKENS } else { most_tokens(it) }
+    };
     match json {
         Json::Object(_) if ["media_type", "mediaType", "mime_type"].iter().any(|key| is_image(&json[key])) => {
             IMAGE_TOKENS
         }
-        Json::Object(fields) => fields.iter().map(|(name, it)| name.len() as u64 + 1 + most_tokens(it)).sum(),
+        Json::Object(fields) => fields.iter().map(of_field).sum(),
         Json::Array(items) => items.iter().map(most_tokens).sum(),
-        Json::String(text) if text.starts_with("data:image/") => IMAGE_TOKENS,
         Json::String(text) => text.len() as u64 + 1,
         other => other.to_string().len() as u64 + 1,
     }
@@ -179,6 +190,9 @@ fn possible(mut tokens: Tokens) -> Tokens {
     if cached > tokens.input {
         tokens.input = tokens.input.saturating_add(cached);
     }
+    // Nor do they say how much of the audio was cached.
+    tokens.input_audio = tokens.input_audio.min(tokens.input - cached);
+    tokens.output_audio = tokens.output_audio.min(tokens.output);
     tokens
 }
 

@@ -86,6 +86,26 @@ fn long_cache_writes_compaction_and_searches_are_charged() {
 }
 
 #[test]
+fn audio_is_charged_at_its_own_price() {
+    let audio = json!({"audio_tokens": 10_000});
+    let usage = json!({"prompt_tokens": 10_000, "completion_tokens": 10_000, "prompt_tokens_details": audio, "completion_tokens_details": audio});
+    assert_eq!(dollars(json!({"api": "chat", "request": {"model": "gpt-audio"}, "reply": {"usage": usage}})), "0.96");
+}
+
+#[test]
+fn a_limit_on_output_is_any_positive_number() {
+    let limit = |given: Json| Request::deserialize(json!({"max_output_tokens": given})).unwrap().max_output_tokens;
+    assert_eq!([json!(100.0), json!(-1), json!("inf"), json!(null)].map(limit), [Some(100), None, None, None]);
+}
+
+#[test]
+fn an_inline_image_that_is_sent_as_text_is_counted_as_text() {
+    let address = format!("data:image/png;base64,{}", "A".repeat(100_000));
+    assert!(most_tokens(&json!({"image_url": {"url": address}})) < 10_000);
+    assert!(most_tokens(&json!({"role": "tool", "content": address})) > 100_000);
+}
+
+#[test]
 fn only_the_end_of_a_long_conversation_is_kept() {
     let messages: Vec<_> = (0..1000).map(|n| json!({"role": "user", "content": n.to_string()})).collect();
     let exchange = read(json!({"api": "chat", "request": {"messages": messages}})).1.shortened();
