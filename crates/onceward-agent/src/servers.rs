@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use onceward::{Json, http};
 use reqwest::header::{HeaderName, HeaderValue};
@@ -25,6 +25,8 @@ use crate::file::Rule;
 
 /// How long a server may take to start. A launcher may have to download it first.
 pub(crate) const STARTING: Duration = Duration::from_secs(120);
+/// How long `rmcp` waits for the answer to its probe.
+const PROBING: Duration = Duration::from_secs(10);
 /// A server's environment has these of ours. It must not see the model's key, or the store's.
 const INHERITED: [&str; 12] = [
     "HOME",
@@ -40,6 +42,8 @@ const INHERITED: [&str; 12] = [
     "TZ",
     "USER",
 ];
+
+type Connected = Result<RunningService<RoleClient, ()>, Box<dyn std::error::Error + Send + Sync>>;
 
 pub(crate) struct Server {
     pub(crate) name: String,
@@ -139,12 +143,21 @@ impl Server {
         Ok(kept.insert((workspace.to_owned(), connection)).1.peer().clone())
     }
 
-    async fn connect(
-        &self,
-        workspace: &Path,
-    ) -> Result<RunningService<RoleClient, ()>, Box<dyn std::error::Error + Send + Sync>> {
-        let lifecycle =
-            ClientLifecycleMode::Auto { preferred_versions: vec![ProtocolVersion::V_2026_07_28], legacy_version: None };
+    /// A server that is slow to answer the probe is taken to speak an older revision of MCP. If it was only slow to
+    /// start, it answers the probe after all and refuses the old handshake. So it gets a second try, with no such guess.
+    async fn connect(&self, workspace: &Path) -> Connected {
+        let (began, newest) = (Instant::now(), || vec![ProtocolVersion::V_2026_07_28]);
+        let either = ClientLifecycleMode::Auto { preferred_versions: newest(), legacy_version: None };
+        match self.connect_as(either, workspace).await {
+            Err(first) if began.elapsed() >= PROBING => {
+                let only_newest = ClientLifecycleMode::Discover { preferred_versions: newest() };
+                self.connect_as(only_newest, workspace).await.map_err(|_| first)
+            }
+            connected => connected,
+        }
+    }
+
+    async fn connect_as(&self, lifecycle: ClientLifecycleMode, workspace: &Path) -> Connected {
         match &self.address {
             Address::Command { words, env, folder } => {
                 let whole = |pieces: &Vec<String>| {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use onceward::records::{Action, Declaration, RecordStatus, RecordView};
 use onceward::{Error, Json, Result, Run, Runtime, Status};
-use onceward_core::Digest;
+use onceward_core::{Digest, RecordId};
 use serde_json::json;
 use tokio::sync::watch;
 
@@ -32,6 +32,21 @@ impl Task {
         let derived =
             || format!("{}-{:.8}", file.main.name, Digest::of(text.unwrap_or_default().as_bytes()).to_string());
         let id = id.map_or_else(derived, str::to_owned);
+        let troupe = |file: AgentFile, record| {
+            Arc::new(Troupe {
+                workspace: watch::Sender::new(file.workspace.is_none().then(Default::default)),
+                file,
+                show: Box::new(show),
+                record: (runtime.clone(), record),
+                effects: watch::Sender::new(()),
+            })
+        };
+        if runtime.client().options().is_replay_check() {
+            // A check writes nothing, so it has no record. It takes the recorded task, and ends the process.
+            let troupe = troupe(file, RecordId(String::new()));
+            runtime.run(&id, &troupe.agent(&troupe.file.main, None), String::new()).await?;
+            return Err(Error::Stopped);
+        }
         let known = match runtime.get(&id).await {
             Err(Error::NotFound(_)) if text.is_some() => None,
             run => Some(run?.describe().await?),
@@ -47,14 +62,7 @@ impl Task {
         if !matches!(status, RecordStatus::Active | RecordStatus::Fulfilled) {
             return Err(Error::Conflict(format!("run {id} is not to go on. {message}")));
         }
-        let (workspace, budget) = (watch::Sender::new(file.workspace.is_none().then(Default::default)), file.budget);
-        let troupe = Arc::new(Troupe {
-            file,
-            show: Box::new(show),
-            record: (runtime.clone(), record.clone()),
-            workspace,
-            effects: watch::Sender::new(()),
-        });
+        let (budget, troupe) = (file.budget, troupe(file, record.clone()));
         let agent = troupe.agent(&troupe.file.main, None);
         let run = match budget {
             _ if known.is_some() => runtime.get(&id).await?,

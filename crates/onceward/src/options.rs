@@ -147,6 +147,12 @@ impl Options {
             .is_some_and(|(scheme, _)| ["http", "https"].iter().any(|it| scheme.eq_ignore_ascii_case(it)))
     }
 
+    /// Whether `onceward replay` has started this process.
+    #[doc(hidden)]
+    pub fn is_replay_check(&self) -> bool {
+        self.replay.is_some()
+    }
+
     pub(crate) fn patience(&self) -> Duration {
         self.patience.unwrap_or(Duration::from_secs(120))
     }

@@ -15,6 +15,7 @@ from ._context import refuse, scope
 from ._context import setting as setting
 from ._effect import effect
 from ._errors import Invalid
+from ._tool_defaults import misfit
 from ._values.changed import KeepingChanges
 
 T = TypeVar("T")
@@ -61,8 +62,13 @@ class Recorder:
         definition.parameters.tool_context = _context.get
         if definition.is_effect:
             definition.parameters.tool_schema = _schema.get
+            definition.parameters.blame_arguments = self._decline_if_misfit
             definition.watch_lookup = watch_lookup
         return cast(Callable[..., Any], declared)
+
+    def _decline_if_misfit(self, arguments: Mapping[str, Any]) -> None:
+        if fault := misfit(arguments, _schema.get()):
+            raise Declined({"message": f"{self._name} was not called, as {fault}"}) from None
 
     @functools.cached_property
     def _blocking(self) -> Callable[..., Any]:

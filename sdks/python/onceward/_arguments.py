@@ -8,7 +8,7 @@ from ._defaults import IMMUTABLE, is_global, is_same, left_out, presets_of
 from ._errors import Invalid
 from ._names import class_of, defining_class
 from ._native import Store, Value
-from ._tool_defaults import defaults_in, properties_of, with_defaults
+from ._tool_defaults import as_parsed, defaults_in, properties_of, with_defaults
 from ._values import Default, Written, encode
 
 _Parameter = inspect.Parameter
@@ -46,6 +46,8 @@ class Parameters:
         """For a stand-in that takes only `**arguments`, gives the JSON Schema of the tool that it now stands for."""
         self.tool_context: Callable[[], object] | None = None
         """For such a stand-in, gives the framework's context."""
+        self.blame_arguments: Callable[[Mapping[str, Any]], None] = lambda arguments: None
+        """Called when a function such as `once=` has raised. It raises another error if the model is at fault."""
 
         if defaults == "unrecorded":
             # What a partial has fixed still tells two steps apart.
@@ -174,6 +176,22 @@ class Parameters:
 
         One that `makes_a_key` keeps any defaults of its own, or it would give another key than the one on record.
         """
+        try:
+            parsed = _for_helper(helper, kwargs, self.tool_schema()) if self.tool_schema else kwargs
+            return self._call(helper, args, parsed, first, defaults, makes_a_key)
+        except Exception:
+            self.blame_arguments(kwargs)
+            raise
+
+    def _call(
+        self,
+        helper: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        first: tuple[object, ...],
+        defaults: Mapping[str, object] | None,
+        makes_a_key: bool,
+    ) -> Any:
         if self.tool_context and self.wants_context(helper, kwargs):
             kwargs = kwargs | {"context": self.tool_context()}
         given = self.bind(args, kwargs)
@@ -219,6 +237,19 @@ class Parameters:
             if theirs[len(first) :][:1] == ours[1:2] and self.receiver not in theirs:
                 return *first, *args[1:]
         return *first, *args
+
+
+def _for_helper(helper: Callable[..., Any], sent: dict[str, Any], schema: object) -> dict[str, Any]:
+    """A model's arguments as the tool will get them. Any that it made up go only to a helper that takes them."""
+    parsed: dict[str, Any] = as_parsed(sent, schema)
+    made_up = (
+        sent.keys() - properties_of(schema).keys() if isinstance(schema, Mapping) and "properties" in schema else ()
+    )
+    if made_up:
+        parameters = inspect.signature(helper).parameters
+        if not any(it.kind is _Parameter.VAR_KEYWORD for it in parameters.values()):
+            return {name: it for name, it in parsed.items() if name not in made_up or name in parameters}
+    return parsed
 
 
 def has_changed(store: Store, value: Any, before: Value) -> bool:

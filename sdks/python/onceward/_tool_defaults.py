@@ -1,5 +1,6 @@
-"""What a tool takes for the arguments that a model leaves out, as its JSON Schema says."""
+"""What a tool makes of the arguments that a model sends or leaves out, as its JSON Schema says."""
 
+import contextlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,16 @@ from ._values import Default, Secret
 
 # How many references and alternatives may lie between a value and its description. A schema may refer to itself.
 _MOST_HOPS = 8
+_SCALARS: dict[str, type] = {"integer": int, "number": float, "boolean": bool}
+_TYPES: dict[type, set[str]] = {
+    str: {"string"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    bool: {"boolean"},
+    list: {"array"},
+    dict: {"object"},
+    type(None): {"null"},
+}
 
 
 def properties_of(schema: object) -> Mapping[str, Any]:
@@ -30,6 +41,45 @@ def with_defaults(value: Any, schema: object, root: object = None) -> Any:
     given = {name: with_defaults(it, _part(described["properties"], name), root) for name, it in value.items()}
     omitted = {name: it for name, it in defaults_in(described).items() if name not in value}
     return given | {name: Default(Secret(it) if is_credential(name, it) else it) for name, it in omitted.items()}
+
+
+def as_parsed(value: Any, schema: object, root: object = None) -> Any:
+    """`value` with each number or truth value that came as text converted, as Pydantic will do for the tool."""
+    root = root or schema
+    if type(value) is list:
+        items = _part(_described(schema, root, "items"), "items")
+        return [as_parsed(it, items, root) for it in value]
+    if type(value) is dict:
+        properties = properties_of(_described(schema, root, "properties"))
+        return {name: as_parsed(it, _part(properties, name), root) for name, it in value.items()}
+    if type(value) is str and (types := _types(schema)) and "string" not in types:
+        from pydantic import TypeAdapter  # Only the frameworks need it.
+
+        for cls in (cls for name, cls in _SCALARS.items() if name in types):
+            with contextlib.suppress(ValueError):
+                return TypeAdapter(cls).validate_python(value)
+    return value
+
+
+def misfit(arguments: Mapping[str, Any], schema: object) -> str | None:
+    """What is wrong with `arguments`, if one is missing or is of the wrong type."""
+    if isinstance(schema, Mapping) and (missing := [it for it in schema.get("required") or () if it not in arguments]):
+        return f"the argument {missing[0]} is missing"
+    for name, value in as_parsed(dict(arguments), schema).items():
+        types, fitting = _types(_part(properties_of(schema), name)), _TYPES.get(type(value))
+        if types and fitting and types.isdisjoint(fitting):
+            return f"the argument {name} must be of the type {' or '.join(sorted(types))}"
+    return None
+
+
+def _types(schema: object) -> set[str]:
+    """The JSON types that `schema` allows, or none if it does not say."""
+    if not isinstance(schema, Mapping):
+        return set()
+    if given := schema.get("type"):
+        return {given} if isinstance(given, str) else set(given)
+    each = [_types(it) for it in schema.get("anyOf") or schema.get("oneOf") or ()]
+    return set().union(*each) if all(each) else set()
 
 
 def _part(schema: object, key: str) -> Mapping[str, Any]:

@@ -20,7 +20,7 @@ from anthropic.types.beta import BetaToolUseBlock
 
 from ._adapting import DENIED, Declined, ToolDeclarations, Tools
 from ._context import InCall, current
-from ._errors import Denied, Invalid
+from ._errors import AlreadyDone, Denied, Invalid
 from ._modes import is_async
 
 # Marks a recorded result that is the content of a `ToolError`.
@@ -122,8 +122,8 @@ def _for_the_runner() -> Iterator[None]:
         yield
     except Denied:
         raise ToolError(DENIED) from None
-    except Declined as declined:
-        raise ToolError(str(declined)) from None
+    except (AlreadyDone, Declined) as error:
+        raise ToolError(str(error)) from None
     except Invalid as refusal:
         raise _Escape from refusal
 

@@ -16,7 +16,7 @@ import pytest
 from format1_agent import make as old
 from models import Refuse, Say, in_turn
 from no_code import FILES, TASK, TOOLS, Agent, mark, on_each_api, one_by_one
-from stage import PATIENCE, eventually
+from stage import PATIENCE, PROGRAMS, eventually
 
 KEY = "sk-never-to-be-stored"
 SUB_AGENT = "[agents.a]\ndescription = ''\nmodel = { name = 'm', url = 'http://127.0.0.1', price.like = 'o3' }"
@@ -157,6 +157,13 @@ class TestTools:
         entries = map(json.loads, stage.cli("log", "r", "--json").splitlines())
         (opened,) = [it for it in entries if it["data"].get("call", {}).get("name") == "files.read_text_file"]
         assert opened["kind"].startswith(kind) and "move_file" not in agent.model.requests[0].tools
+
+    def test_a_server_that_is_slow_to_start_is_waited_for(self, stage):
+        """After ten seconds of silence the client tries an older revision of MCP, which this server then refuses."""
+        slow = f"test -e started || {{ touch started; sleep 11; }}; exec {sys.executable} {PROGRAMS / 'tools.py'}"
+        server = f"[servers.tools]\ncommand = {json.dumps(['sh', '-c', slow])}"
+        agent = Agent(stage, in_turn(Say("", [("pay", {"cents": 1})]), Say("Done.")), server)
+        assert (agent.run().get("answer"), stage.notes("paid")) == ("Done.", [1])
 
     def test_a_server_that_dies_in_a_call_leaves_a_doubt_that_the_model_never_sees(self, stage):
         script = in_turn(Say("", [("pay", {"cents": 1, "die": True})]), Say("", [("pay", {"cents": 2})]), Say("Done."))

@@ -50,6 +50,20 @@ def test_gathered_calls_with_no_ceiling_overshoot_by_one_at_most(anywhere, decla
     assert caplog.text.count("complete waits for other calls to end") == 1
 
 
+def test_a_ceiling_of_tokens_does_not_bound_dollars_when_both_are_limited(rt):
+    @ow.step(cost=ow.Cost(tokens=100))
+    async def complete(number):
+        await asyncio.sleep(0.05)
+        ow.spend(usd=0.5, tokens=100)
+
+    @ow.agent
+    async def spender():
+        await asyncio.gather(*map(complete, range(20)))
+
+    waits_of(rt, "r", spender.options(budget=ow.Budget(usd=1, tokens=10**6)))
+    assert spent(rt) == 1
+
+
 def test_children_share_the_limit_on_calls_at_once(anywhere):
     bills = []
 
@@ -179,6 +193,68 @@ def test_steps_gathered_inside_another_take_turns_with_what_is_left(rt):
 
     rt.run("r", agent.options(budget=DOLLAR))
     assert spent(rt) == Decimal("0.06")
+
+
+@pytest.mark.parametrize("outer", [ow.step, ow.step(cost=0.2)])
+@pytest.mark.parametrize("together", ["gather", "map"])
+def test_a_run_parks_though_other_calls_are_in_line_behind_the_one_that_is_short(rt, outer, together):
+    @ow.step(cost=0.3)
+    async def complete():
+        await asyncio.sleep(0.01)
+
+    @outer
+    async def summarise(number):
+        await complete()
+        await complete()
+
+    @ow.agent
+    async def agent():
+        if together == "map":
+            return await ow.aio.map(summarise, range(8), limit=4)
+        return await asyncio.gather(*map(summarise, range(8)))
+
+    assert {wait.kind for wait in waits_of(rt, "r", agent.options(budget=DOLLAR))} == {"budget"}
+    assert spent(rt) <= 1
+    rt.get("r").top_up(usd=9)
+    assert rt.run("r", agent.options(budget=DOLLAR)) == [None] * 8
+
+
+@pytest.mark.parametrize("outer", [ow.step, ow.effect])
+def test_a_cost_inside_a_call_waits_for_another_run_to_give_back_what_it_has_reserved(rt, outer):
+    has_reserved, is_asking = threading.Event(), threading.Event()
+    complete = ow.step(name="complete", cost=0.5)(lambda: ow.spend(usd=0.01))
+
+    @ow.step(cost=0.8)
+    def large():
+        has_reserved.set()
+        is_asking.wait(30)
+        time.sleep(0.6)
+        ow.spend(usd=0.01)
+
+    @outer(cost=0)
+    def summarise():
+        has_reserved.wait(30)
+        is_asking.set()
+        complete()
+
+    children = [ow.agent(name="first")(lambda: large()), ow.agent(name="second")(lambda: summarise())]
+    parent = ow.agent(name="parent")(lambda: [it.result() for it in [ow.spawn(child) for child in children]])
+    rt.run("r", parent.options(budget=DOLLAR))
+    assert spent(rt) == Decimal("0.02")
+
+
+def test_two_runs_that_each_need_what_the_other_has_reserved_do_not_wait_for_ever(rt):
+    both = threading.Barrier(2, timeout=30)
+    complete = ow.step(name="complete", cost=0.9)(lambda: None)
+
+    @ow.step(cost=0.4)
+    def summarise():
+        both.wait()
+        complete()
+
+    child = ow.agent(name="child")(lambda number: summarise())
+    parent = ow.agent(name="parent")(lambda: [it.result() for it in [ow.spawn(child, n) for n in range(2)]])
+    assert "budget" in {wait.kind for wait in waits_of(rt, "r", parent.options(budget=DOLLAR))}
 
 
 def test_an_effect_is_told_when_a_cost_inside_it_does_not_fit(rt):

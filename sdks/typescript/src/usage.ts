@@ -9,13 +9,17 @@ export interface Usage {
   readonly cache_read?: number | undefined;
   readonly cache_write?: number | undefined;
   readonly cache_write_1h?: number | undefined;
+  readonly input_audio?: number | undefined;
+  readonly output_audio?: number | undefined;
 }
 
-/** A provider's own account of a reply. All but the total are Anthropic's. */
+/** A provider's own account of a reply. The total and the details are OpenAI's, and the rest Anthropic's. */
 interface Raw {
   readonly type?: string;
   readonly model?: string;
   readonly total_tokens?: number;
+  readonly prompt_tokens_details?: { readonly audio_tokens?: number } | null;
+  readonly completion_tokens_details?: { readonly audio_tokens?: number } | null;
   readonly input_tokens?: number;
   readonly output_tokens?: number;
   readonly cache_read_input_tokens?: number;
@@ -36,7 +40,11 @@ export function usageOf(counted: Usage, account: unknown, hosted: string[]): { u
   const fees = Object.entries(FEES).map(([name, test]) => [name, hosted.filter((it) => test.test(it)).length] as const);
   // Anthropic leaves these out of its totals, and each framework has its own way to add them or not.
   const apart = (raw.iterations ?? []).filter((it) => it.type === "compaction" || it.type === "advisor_message");
-  const own = apart.length ? anthropic(raw) : { ...counted, total: counted.total ?? raw.total_tokens };
+  const audio = {
+    input_audio: raw.prompt_tokens_details?.audio_tokens,
+    output_audio: raw.completion_tokens_details?.audio_tokens,
+  };
+  const own = apart.length ? anthropic(raw) : { ...audio, ...counted, total: counted.total ?? raw.total_tokens };
   const usage = { ...own, cache_write_1h: raw.cache_creation?.ephemeral_1h_input_tokens, ...Object.fromEntries(fees) };
   return { usage, more_usage: apart.map(anthropic) };
 }

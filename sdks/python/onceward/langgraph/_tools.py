@@ -19,7 +19,7 @@ from pydantic import BaseModel, ValidationError
 from .._adapting import DENIED, Declined, ToolDeclarations, Tools
 from .._changes import collecting
 from .._context import InCall, current, refuse
-from .._errors import Denied, Invalid
+from .._errors import AlreadyDone, Denied, Invalid
 from .._modes import AWAITING, BLOCKING, Mode, complete
 from ._contexts import contexts
 from ._listener import Guard, is_decorated, listening
@@ -157,8 +157,8 @@ class _ToolCall(Guard):
                 return outcome
             except Denied:
                 return self.message(DENIED, status="error")
-            except Declined as declined:
-                return self.message(str(declined), status="error")
+            except (AlreadyDone, Declined) as error:
+                return self.message(str(error), status="error")
             finally:
                 if changes and (known := contexts.get()):
                     await known.note(mode, self.request.runtime.context, changes)

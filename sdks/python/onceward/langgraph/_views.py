@@ -68,6 +68,7 @@ def neutral_reply(generation: Generation, *, was_streamed: bool) -> dict[str, An
         "text": str(message.text),
         "tool_calls": _tool_calls(message),
         "finish": _finish(details),
+        "response": {"output": [it for it in message.content if isinstance(it, dict) and "call_id" in it]},
         # The models that are made for tests name no provider.
         "streamed": was_streamed and "model_provider" in details,
     } | _usages(message)
@@ -118,6 +119,8 @@ def _usage(message: AIMessage, blocks: list[dict[str, Any]]) -> dict[str, int] |
         "cache_read": cached("cache_read"),
         "cache_write": max(cached("cache_creation"), cached("5m_input_tokens", "1h_input_tokens")),
         "cache_write_1h": cached("1h_input_tokens"),
+        "input_audio": cached("audio"),
+        "output_audio": (counted.get("output_token_details") or {}).get("audio", 0),
     } | {name: sum(_kind(it) in kinds for it in blocks) for name, kinds in _HOSTED_TOOLS.items()}
 
 

@@ -33,7 +33,7 @@ from agents.tool import (
 )
 from agents.tool_context import ToolContext
 
-from .._adapting import DENIED, Declaration, ToolDeclarations, Tools
+from .._adapting import DENIED, Declaration, Declined, ToolDeclarations, Tools
 from .._clients import Json
 from .._context import InCall, current, scope
 from .._effect import effect
@@ -164,9 +164,11 @@ class _Invoker:
                 return await self._record(context, arguments, lambda: self._work(context, text))
         except Denied:
             return DENIED
+        except (AlreadyDone, Declined) as error:
+            return str(error)
+        except OncewardError:
+            raise
         except Exception as error:
-            if isinstance(error, OncewardError) and not isinstance(error, AlreadyDone):
-                raise
             words = await self._explain(context, error)
             if words is None:
                 raise

@@ -75,8 +75,9 @@ class Asking:
         # A chat completion's stream that just stops is given the reason "stop".
         is_chat = any(cls.__name__ == "OpenAIChatModel" for it in self._models for cls in type(it).__mro__)
         finish = _views.finish(response, trusts_stop=not (is_streamed and is_chat))
+        has_stopped = response.state not in ("complete", "suspended")
         advisor = next((it.model for it in self._native if isinstance(it, AdvisorTool)), None)
-        reply = {"model": response.model_name, "finish": finish, "streamed": is_streamed}
+        reply = {"model": response.model_name, "finish": finish, "streamed": is_streamed or has_stopped}
         reply |= _views.reply(response) | _views.usage(response, total_tokens, advisor)
         asked = self._models[0].model_name if len(self._models) == 1 else self.request().model
         request = {"model": asked, "messages": _views.conversation(self._sent.messages)}

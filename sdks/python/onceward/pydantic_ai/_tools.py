@@ -14,7 +14,7 @@ from typing import Any
 
 from .._adapting import DENIED, Declined, ToolDeclarations, Tools
 from .._context import InCall, current, in_agent, refuse
-from .._errors import Denied, Invalid
+from .._errors import AlreadyDone, Denied, Invalid
 from .._values import encode
 from .._values.errors import members
 from ._identity import as_json
@@ -87,6 +87,8 @@ class ToolCalls:
             )
         except Declined as declined:
             return declined.payload
+        except AlreadyDone as error:
+            outcome = str(error)
         except Denied:
             outcome = DENIED
         return outcome.payload if isinstance(outcome, Reported) else {"kind": "tool_return", "result": as_json(outcome)}

@@ -47,9 +47,9 @@ def finish(response: ModelResponse, *, trusts_stop: bool) -> str | None:
         return "pause_turn" if own == "pause_turn" else "background"
     if response.finish_reason in ("content_filter", "length", "error"):
         return str(own) if own and response.finish_reason == "error" else response.finish_reason
-    if own or response.state != "complete":
-        return str(own or "interrupted")
-    return response.finish_reason if trusts_stop else None
+    if own:
+        return str(own)
+    return response.finish_reason if trusts_stop and response.state == "complete" else None
 
 
 def usage(response: ModelResponse, total: int | None, advisor: str | None) -> dict[str, Any]:
@@ -76,5 +76,7 @@ def _tokens(usage: RequestUsage) -> dict[str, Any]:
         "cache_read": usage.cache_read_tokens,
         "cache_write": usage.cache_write_tokens,
         "cache_write_1h": usage.cache_write_1h_tokens,
+        "input_audio": usage.input_audio_tokens,
+        "output_audio": usage.output_audio_tokens,
         "web_searches": getattr(usage, "web_searches", 0) or usage.details.get("web_search_requests", 0),
     }

@@ -20,7 +20,7 @@ def script(request):
     """A run's id is the number of its commit, and is in each of its calls. Its second payment reuses a call's id."""
     id = request.task.removeprefix("Errand ")
     pay, look = ("pay", {"cents": int(id)}), ("look", {"me": id, "other": id})
-    return [Reply(calls=[pay, look]), Reply(calls=[pay]), Reply("Done.")][request.turn]
+    return [Reply(calls=[pay]), Reply(calls=[pay, look]), Reply("Done.")][request.turn]
 
 
 def requests_of(trial, id):
@@ -44,7 +44,8 @@ def test_killed_at_each_commit_it_makes_each_effect_once_and_gives_its_answer(tr
 
     outcomes = dict(zip(runs, trial.run_each(*runs), strict=True))
     doubts = [id for id in runs if outcomes[id] == DOUBT]
-    assert len(runs) > 10 and len(doubts) >= 2, outcomes
+    # Parallel calls may share a commit, so only the first payment is sure to have a kill of its own.
+    assert len(runs) > 10 and doubts, outcomes
     for id in doubts:
         settle(trial, id)
     assert outcomes | dict(zip(doubts, trial.run_each(*doubts), strict=True)) == dict.fromkeys(runs, ANSWERED)

@@ -46,11 +46,14 @@ def is_incomplete(outcome):
 @every_way
 def test_a_reply_that_is_not_complete_runs_no_tool_and_is_not_taken_for_an_answer(trial):
     finishes = ["cut_off", "refused", "unknown"] + ["dropped"] * trial.settings["stream"]
+    finishes += ["cancelled"] * (trial.api == "responses")
     replies = {f"{it}-calls": Reply(calls=PAY, finish=it) for it in finishes}
     outcomes = by_run(trial, replies | {it: Reply("I will now", finish=it) for it in finishes})
     assert trial.executed == []
     handed_over = {it: {"result": "I will now"} for it in ("cut_off", "refused") if trial.row.hands_over}
     assert {id: it for id, it in outcomes.items() if not is_incomplete(it)} == handed_over
+    if trial.settings["stream"]:
+        assert trial.spent("dropped")[0] > 500, "a stream that just stops is charged its ceiling"
 
 
 # A model, the usage that it reports, and the tokens and millionths of a dollar that this comes to at its list prices.

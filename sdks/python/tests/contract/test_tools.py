@@ -25,7 +25,8 @@ def test_an_undeclared_tool_is_an_effect_which_a_replay_does_not_repeat(trial):
     trial.answer(True)
     assert trial.run() == ANSWERED
     assert (trial.executed, trial.turns) == (["pay 5", "wire 900"], [0, 1, 2])
-    assert "pay" in [entry.data["name"] for entry in trial.rt.get("r").entries() if entry.kind == "effect.begun"]
+    # `onceward agent` puts the server's name in front.
+    assert ("effect", "pay") in [(it["kind"], it["name"].removeprefix("bank.")) for it in trial.calls()]
 
 
 def test_a_kill_inside_an_undeclared_tool_is_a_doubt_which_a_person_settles(trial):
@@ -53,7 +54,7 @@ def test_the_calls_of_one_reply_run_side_by_side(trial):
 def test_processes_that_race_to_resume_an_approved_call_make_it_once(trial):
     trial.script(calling(WIRE), DONE)
     assert (trial.run(), trial.executed) == (QUESTION, [])
-    assert trial.wait().name == "wire" and WIRE[1] in trial.wait().detail["args"].values()
+    assert trial.wait().name.removeprefix("bank.") == "wire" and str(WIRE[1]) in str(trial.wait().detail["args"])
     trial.answer(True)
     racers = 8 if IS_SOAK else 3
     trial.settings["racers"] = len(trial.notes("ready")) + racers
@@ -71,9 +72,28 @@ def test_a_denied_call_is_not_made_and_the_model_is_told(trial):
 
 @pytest.mark.needs("once")
 def test_a_business_key_holds_across_runs(trial):
-    trial.script(calling(("refund", {"order": "1042"})), DONE)
+    trial.script(calling(("refund", {"order": "1042", "cents": 5})), DONE)
     assert (trial.run_each("r", "s"), trial.executed) == ([ANSWERED] * 2, ["refund 1042"])
     assert [request.results for request in trial.requests if request.turn] == [["refunded 1042"]] * 2
+
+
+@pytest.mark.needs("once", "undeclared tools")
+def test_the_model_is_told_when_a_business_key_was_used_with_other_arguments(trial):
+    cents = {"Errand r": 5, "Errand s": 6}
+    trial.provider.script = lambda it: DONE if it.turn else calling(("refund", {"order": "7", "cents": cents[it.task]}))
+    assert (trial.run_each("r", "s"), trial.executed) == ([ANSWERED] * 2, ["refund 7"])
+    assert "other arguments" in trial.requests[-1].results[0]
+
+
+@pytest.mark.needs("once", "undeclared tools")
+def test_a_rule_gets_the_arguments_that_the_tool_would_and_no_mistake_of_the_model_fails_the_run(trial):
+    """The rule asks for approval unless `cents` is under 100. A framework may convert an argument, or refuse it."""
+    sent = {"text": {"order": "1", "cents": "500"}, "extra": {"order": "2", "cents": 5, "why": "late"}, "missing": {}}
+    trial.script(task="ID")
+    trial.provider.script = lambda it: DONE if it.turn else calling(("refund", sent[it.task]))
+    text, extra, missing = trial.run_each(*sent)
+    assert text in (QUESTION, ANSWERED) and (extra, missing) == (ANSWERED, ANSWERED)
+    assert trial.executed in ([], ["refund 2"])
 
 
 def choosing(card, city):

@@ -114,6 +114,9 @@ class Trial(Stage):
     def answer(self, approves, run="r"):
         self.rt.get(run).answer(self.wait(run).id, approves)
 
+    def calls(self, run="r"):
+        return [entry.data["call"] for entry in self.rt.get(run).entries() if "call" in entry.data]
+
     def spent(self, run="r"):
         spent = self.rt.get(run).snapshot().spent
         return spent.tokens, spent.usd

@@ -9,6 +9,7 @@ class Reply:
     """What the model says. A call is a tool's name and its arguments.
 
     `finish` is "complete", "cut_off", "refused", "unknown", or "dropped" for a stream that stops before its end.
+    A response may also be "cancelled", which comes with no reason.
     `usage` is in the wire's own terms, and empty for a reply that has none. By default it is 100 tokens in and 10 out.
     """
 
@@ -123,7 +124,7 @@ class Responses:
             "object": "response",
             "created_at": 1,
             "model": model,
-            "status": "incomplete" if reason else "completed",
+            "status": "incomplete" if reason else "cancelled" if reply.finish == "cancelled" else "completed",
             "incomplete_details": reason and {"reason": reason},
             "output": [item | {"status": "completed"} for item in output],
             "parallel_tool_calls": True,
@@ -153,7 +154,7 @@ class Responses:
                 yield "function_call_arguments.done", at | {"name": item["name"], "arguments": item["arguments"]}
             yield "output_item.done", {"output_index": index, "item": item}
         if reply.finish != "dropped":
-            yield whole["status"], {"response": whole}
+            yield whole["status"].replace("cancelled", "incomplete"), {"response": whole}
 
 
 class Anthropic:

@@ -12,7 +12,16 @@ import { IncompleteReply, Retry } from "../errors.js";
 import { emit } from "../executing.js";
 import { isEffect, ModelCalls, type ModelDeclaration } from "../model-calls.js";
 import { eitherSignal, recordable } from "./calls.js";
-import { described, type Model, type ModelRequest, type Params, type Reply, report, stored } from "./request.js";
+import {
+  described,
+  isResponse,
+  type Model,
+  type ModelRequest,
+  type Params,
+  type Reply,
+  report,
+  stored,
+} from "./request.js";
 
 /** The options of a step, or else `"effect"` or `{ effect: options }`. */
 export type ModelOptions = ModelDeclaration<ModelRequest>;
@@ -76,13 +85,16 @@ async function generate(model: Model, params: Params): Promise<Reply> {
 }
 
 async function stream(model: Model, params: Params): Promise<Part[]> {
-  const response = await model.doStream(params).then(undefined, refused);
+  const response = await model.doStream({ ...params, includeRawChunks: true }).then(undefined, refused);
   const parts: Part[] = [];
+  let body: unknown;
   try {
     for await (const part of response.stream) {
       if (part.type === "error") throw part.error;
       if (part.type === "text-delta" && part.delta) await emit(part.delta);
-      if (part.type !== "ping") parts.push(part);
+      const carried = part.type === "raw" && (part.rawValue as { response?: unknown } | null)?.response;
+      if (isResponse(carried)) body = carried;
+      if (part.type !== "ping" && (part.type !== "raw" || params.includeRawChunks)) parts.push(part);
     }
   } catch (error) {
     throw params.abortSignal?.aborted ? stripped(error) : stripped(error, true);
@@ -91,7 +103,7 @@ async function stream(model: Model, params: Params): Promise<Part[]> {
     it.type === "text-delta" ? [{ type: "text", text: it.delta }] : it.type === "tool-call" ? [it] : [],
   );
   const [end, about] = [parts.findLast((it) => it.type === "finish"), responseIn(parts)];
-  report(model, params, { ...end, content, response: about }, true);
+  report(model, params, { ...end, content, response: { ...about, body } }, true);
   const position = parts[0]?.type === "stream-start" ? 1 : 0;
   return about.id && about.timestamp
     ? parts

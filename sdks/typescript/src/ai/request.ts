@@ -82,6 +82,8 @@ export function report(model: Model, params: Params, reply: Said, streamed: bool
     model: response?.modelId,
     // When a provider gives no reason, or its connection closes early, the SDK makes up "other".
     finish: finishReason?.raw ?? (finishReason?.unified === "other" ? undefined : finishReason?.unified),
+    // Of an OpenAI response that has failed or was cancelled, the SDK says that it stopped as usual.
+    response: isResponse(response?.body) ? response?.body : undefined,
     streamed,
     ...usageOf(
       counted,
@@ -91,6 +93,10 @@ export function report(model: Model, params: Params, reply: Said, streamed: bool
   };
   const { model: name, provider } = listed(model);
   answered("neutral", { model: name, messages: params.prompt.flatMap(messagesIn) }, neutral, { provider });
+}
+
+export function isResponse(body: unknown): boolean {
+  return (body as { object?: unknown } | null | undefined)?.object === "response";
 }
 
 type Message = Params["prompt"][number];

@@ -97,6 +97,7 @@ export class Toolbox {
         recorded = await this.#tools.call({ ...described, interruptions }, work);
       } catch (error) {
         if (error instanceof Denied) return message(DENIED, "error");
+        if (error instanceof AlreadyDone) return message(error.message, "error");
         throw error;
       }
       if (interrupt) throw interrupt;
@@ -159,8 +160,7 @@ export function recordedNode(node: ToolNode, declared: object | undefined): Tool
       toolbox
         .call(tool, call, config.context, (it) => it.invoke(call, config))
         .catch((error: unknown) => {
-          if (error instanceof OncewardError && !(error instanceof AlreadyDone) && context.getStore())
-            return failRun(error);
+          if (error instanceof OncewardError && context.getStore()) return failRun(error);
           throw error;
         });
     return copyOf(tool, { invoke });

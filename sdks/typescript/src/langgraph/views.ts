@@ -56,6 +56,8 @@ export function neutralReply({ model }: Request, { generationInfo, wasStreamed, 
     total: usage?.total_tokens,
     cache_read: usage?.input_token_details?.cache_read,
     cache_write: usage?.input_token_details?.cache_creation,
+    input_audio: usage?.input_token_details?.audio,
+    output_audio: usage?.output_token_details?.audio,
   };
   const hosted = message.contentBlocks.flatMap((it) => (it.type === "server_tool_call" ? String(it.name) : []));
   return {
@@ -63,6 +65,7 @@ export function neutralReply({ model }: Request, { generationInfo, wasStreamed, 
     text: message.text,
     tool_calls: callsIn(message),
     finish: finishOf(about),
+    response: { output: about.output },
     // The models that are made for tests have no name and no provider.
     streamed: wasStreamed === true && (model ?? about.model_provider) !== undefined,
     ...usageOf(counted, about.usage, hosted),

@@ -45,7 +45,7 @@ export const functions = {
     note("executed", `wire ${cents}`);
     return `wired ${cents}`;
   }),
-  refund: defined({ order: z.string() }, ({ order }) => {
+  refund: defined({ order: z.string(), cents: z.number() }, ({ order }) => {
     note("executed", `refund ${order}`);
     return `refunded ${order}`;
   }),
@@ -68,7 +68,12 @@ export const functions = {
 export const tools = {
   look: "step",
   wire: { effect: { approval: true } },
-  refund: { effect: { once: (input: { order: string }) => input.order } },
+  refund: {
+    effect: {
+      once: (input: { order: string }) => input.order,
+      approval: (input: { cents: number }) => input.cents >= 100,
+    },
+  },
   choose: "step",
   ship: {
     effect: {

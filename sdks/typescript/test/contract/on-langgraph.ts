@@ -13,7 +13,10 @@ const model = new ChatOpenAI({
   useResponsesApi: settings.api === "responses",
 });
 const bank = settings.mcp
-  ? new MCPAdapter({ servers: { bank: { ...errand.BANK, defaultToolTimeout: settings.mcp * 1000 } } })
+  ? new MCPAdapter({
+      servers: { bank: { ...errand.BANK, defaultToolTimeout: settings.mcp * 1000 } },
+      prefixToolNameWithServerName: false,
+    })
   : undefined;
 const hosted = {
   type: "mcp",

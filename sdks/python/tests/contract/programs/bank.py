@@ -38,7 +38,7 @@ def wire(cents: int) -> str:
     return f"wired {cents}"
 
 
-def refund(order: str) -> str:
+def refund(order: str, cents: int) -> str:
     """Refunds an order."""
     executed(f"refund {order}")
     return f"refunded {order}"

@@ -26,7 +26,11 @@ HOSTED_BY_OPENAI = {
 }
 
 FUNCTIONS = [look, pay, wire, refund]
-TOOLS = {"look": ow.step, "wire": ow.effect(approval=True), "refund": ow.effect(once=lambda order: order)}
+TOOLS = {
+    "look": ow.step,
+    "wire": ow.effect(approval=True),
+    "refund": ow.effect(once=lambda order, cents: order, approval=lambda order, cents: cents >= 100),
+}
 if settings.mcp:
     TOOLS["transfer"] = ow.effect(once=lambda then: then)
 
