@@ -71,10 +71,10 @@ def run(program, folder, env, stdout, stderr):
     os.environ.update(env)
     for descriptor, file in enumerate([os.devnull, stdout, stderr]):
         os.dup2(os.open(file, os.O_RDWR | os.O_CREAT), descriptor)
-    sys.argv, before = [program], set(sys.modules)
+    sys.argv, before = [program], {*sys.modules, "errand"}
     runpy.run_path(program, run_name="__main__")
     sys.stdout.flush()
-    Path(f"{stdout}.imports").write_text(" ".join(it for it in list(sys.modules) if it not in {*before, "errand"}))
+    Path(f"{stdout}.imports").write_text(" ".join(it for it in list(sys.modules) if it not in before))
 
 
 def start(program, folder, env, stdout, stderr):
@@ -103,6 +103,8 @@ def poll(pid):
 if __name__ == "__main__":
     # Collecting would copy every page of a fork, which does not live long enough to need it.
     gc.disable()
+    # This reads the table of prices, which takes a while.
+    importlib.import_module("onceward").price("gpt-4o")
     late_imports, reports = [], {}
     for line in sys.stdin:
         verb, *arguments = json.loads(line)

@@ -23,7 +23,7 @@ const tools = {
 };
 const generate = durable(settings.stream ? streamText : generateText, {
   tools: errand.tools,
-  ...(settings.hosted === "effect" && { model: "effect" }),
+  model: settings.hosted === "effect" ? "effect" : { backoff: 1 },
 });
 
 async function ask(task: string, earlier: ModelMessage[]): Promise<[string, ModelMessage[]]> {
