@@ -22,7 +22,7 @@ from ._adapting import Declaration, in_model_call
 from ._context import InCall, current
 from ._errors import Invalid
 from ._executing import emit
-from ._hosted import acts, without_secrets
+from ._hosted import acts, makes_images, without_secrets
 from ._model_calls import Api, ModelCalls, Request, answered, is_effect
 from ._modes import is_async
 
@@ -117,6 +117,7 @@ class _Exchange:
             max_output_tokens=endpoint.output_limit(self._sent),
             more_bytes=_histories.size(endpoint.continues(self._sent)),
             acts=acts(self._sent),
+            makes_images=makes_images(self._sent),
         )
         self.body: Json = self._storable(self._sent)
         self.is_raw = _RAW in (options.headers or {})

@@ -24,6 +24,10 @@ def acts(body: Mapping[str, Any]) -> str | None:
     return "a conversation that the provider keeps" if body.get("conversation") else None
 
 
+def makes_images(body: Mapping[str, Any]) -> bool:
+    return any(part.get("type") == "image_generation" for part in _objects(body))
+
+
 def without_secrets(value: Any) -> Any:
     """A request or a reply without what lets the provider into other servers. Of an address it keeps the host."""
     if isinstance(value, list | tuple):

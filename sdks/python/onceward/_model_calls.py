@@ -45,6 +45,8 @@ class Request:
     more_bytes: int = 0
     # What in it makes the provider act on the world, such as "the hosted MCP server bank".
     acts: str | None = None
+    # Whether it offers the provider's tool that makes images.
+    makes_images: bool = False
 
 
 _request: contextvars.ContextVar[Request] = contextvars.ContextVar("onceward.request")

@@ -99,6 +99,12 @@ impl Store {
     }
 
     #[napi]
+    pub fn send_tagged<'e>(&self, env: &'e Env, name: String, body: String) -> Result<Op<'e, String>> {
+        let client = self.0.clone();
+        spawn(env, async move { wire::body(&client.send(wire::named(&name, &body)?).await?) })
+    }
+
+    #[napi]
     pub fn drive<'e>(
         &self,
         env: &'e Env,

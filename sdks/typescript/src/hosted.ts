@@ -34,6 +34,10 @@ export function acts(options: Record<string, unknown>, tools: unknown): string |
   return options.conversation ? "a conversation that the provider keeps" : undefined;
 }
 
+export function makesImages(tools: unknown): boolean {
+  return objectsIn(tools).some((it) => /image_generation$/.test(String(it.type === "provider" ? it.id : it.type)));
+}
+
 /** A copy without what lets the provider into other servers. Of an address it keeps the host, as a path may hold a key. */
 export function withoutSecrets<T>(value: T, isServer = false): T {
   if (Array.isArray(value)) return value.map((it: unknown) => withoutSecrets(it, isServer)) as T;

@@ -37,6 +37,8 @@ export interface Request {
   readonly moreBytes?: number;
   /** What in it makes the provider act on the world, such as "the hosted MCP server bank". */
   readonly acts?: string | undefined;
+  /** Whether it offers the provider's tool that makes images. */
+  readonly makesImages?: boolean;
 }
 
 interface Asking {
@@ -58,8 +60,15 @@ const standIn = async (): Promise<unknown> => {
 };
 
 function described(): string {
-  const { model, provider, maxOutputTokens, moreBytes, acts } = asking.getStore()!.request;
-  return asJson({ model, provider, max_output_tokens: maxOutputTokens, more_bytes: moreBytes, acts });
+  const { model, provider, maxOutputTokens, moreBytes, acts, makesImages } = asking.getStore()!.request;
+  return asJson({
+    model,
+    provider,
+    max_output_tokens: maxOutputTokens,
+    more_bytes: moreBytes,
+    acts,
+    makes_images: makesImages,
+  });
 }
 
 /** The requests that are recorded under one name. Inside a user's own call they are only reserved for and charged. */

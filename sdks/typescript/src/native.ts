@@ -179,6 +179,7 @@ export interface Store {
   plain(text: string): string;
   tagged(json: string): string;
   send(name: string, body: string): Promise<string>;
+  sendTagged(name: string, body: string): Promise<string>;
   drive(run: string, task: Task, retry: boolean, abort: Abort): Promise<{ driver: Driver } | { outcome: Outcome }>;
   rehearse(run: string, agent: string): Promise<Driver>;
   worker(shift: Shift): Promise<Worker>;

@@ -73,4 +73,9 @@ export class Store {
   async send<T>(name: string, request: object): Promise<T> {
     return JSON.parse(await this.native.send(name, body(request))) as T;
   }
+
+  /** The same, but the values in the reply are as they were recorded, with their tags. */
+  async sendTagged<T>(name: string, request: object): Promise<T> {
+    return JSON.parse(await this.native.sendTagged(name, body(request))) as T;
+  }
 }

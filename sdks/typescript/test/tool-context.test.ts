@@ -10,6 +10,7 @@ import { durable } from "onceward/ai";
 import * as langgraph from "onceward/langgraph";
 import { describe, expect, vi } from "vitest";
 import { z } from "zod";
+import { Backlog } from "../dist/changes/backlog.js";
 import { type Errand, FRAMEWORKS, mockOf, Scripted } from "./models.ts";
 import { eventually, test, waitsOf } from "./stage.ts";
 
@@ -313,7 +314,7 @@ describe("with the AI SDK, whose model is told of errors", () => {
   });
 });
 
-test("a tool that executes sees the recorded change of a slower sibling", async ({ rt }) => {
+test("a tool that executes sees the recorded change of a slower sibling", async ({ rt, onTestFinished }) => {
   const paid = [];
   const adding = (cents) =>
     ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => paid.push((context.total += cents)) });
@@ -332,11 +333,11 @@ test("a tool that executes sees the recorded change of a slower sibling", async 
     return order.total;
   });
   await approve(rt, rt.run("r", agent));
-  // The small one is made again only once the big one has executed, or has read the record to see if it may.
-  const send = vi.spyOn((await rt.host()).store, "send");
-  const hasRead = () =>
-    send.mock.calls.some(([name], at) => name === "describe" && send.mock.settledResults[at]?.value);
-  before = { small: () => eventually(() => paid.length > 1 || hasRead()) };
+  // The small one is made again only once the big one has executed, or has found that it must wait.
+  const first = vi.spyOn(Backlog.prototype, "first");
+  onTestFinished(() => first.mockRestore());
+  const isWaiting = () => first.mock.settledResults.some((it) => it.value === "small call-1");
+  before = { small: () => eventually(() => paid.length > 1 || isWaiting()) };
   expect([await rt.run("r", agent), paid]).toEqual([750, [50, 750]]);
 });
 

@@ -34,6 +34,9 @@ impl Extra {
         if fields["tools"].as_array().into_iter().flatten().any(holds_secrets) {
             return Err(format!("extra lets the provider's container sign in to other sites, {harm}; take that out"));
         }
+        if fields["tools"].as_array().into_iter().flatten().any(|tool| tool["type"] == "image_generation") {
+            return Err("extra has the provider make images, which the agent can neither show nor charge".to_owned());
+        }
         match ["background", "conversation"]
             .into_iter()
             .find(|it| !matches!(fields[it], Json::Null | Json::Bool(false)))

@@ -25,6 +25,8 @@ pub struct Execution {
     attempt: Arc<Attempt>,
     /// Set if this is a call inside the attempt.
     inner: Option<Arc<Inner>>,
+    /// See [`Tolls::keeps_dollars`].
+    keeps_dollars: bool,
 }
 
 pub(super) struct Attempt {
@@ -116,7 +118,8 @@ impl Call {
     /// The attempt that is executing.
     pub fn execution(&self) -> Result<Execution> {
         let attempt = self.slot(|slot| slot.meter.attempt().cloned())?.ok_or(Error::Stopped)?;
-        Ok(Execution { shared: Arc::clone(&self.shared), slot: self.id, attempt, inner: None })
+        let keeps_dollars = self.slot(|slot| slot.meter.tolls.keeps_dollars)?;
+        Ok(Execution { shared: Arc::clone(&self.shared), slot: self.id, attempt, inner: None, keeps_dollars })
     }
 }
 
@@ -176,6 +179,7 @@ impl Execution {
     /// What was said is kept only if `is_stored`, and never from inside another call, whose arguments may be secret.
     pub fn answered(&self, answer: &Answer, is_stored: bool) -> Reading {
         let (reading, exchange, usage) = answer.read();
+        let usage = usage.map(|usage| Usage::new(usage.usd.filter(|_| !self.keeps_dollars), usage.tokens));
         usage.into_iter().for_each(|usage| self.spend(usage));
         let exchange = if is_stored && self.inner.is_none() { exchange } else { exchange.without_messages() };
         self.attempt.tab.lock().note(exchange.shortened());
@@ -225,7 +229,7 @@ impl Execution {
         tab.inside += 1;
         let inner =
             Inner { presumed: ceiling.into(), depth: depth + 1, within: Some(Arc::clone(&self.attempt)).into() };
-        Ok(Self { inner: Some(Arc::new(inner)), ..self.clone() })
+        Ok(Self { inner: Some(Arc::new(inner)), keeps_dollars: tolls.keeps_dollars, ..self.clone() })
     }
 
     /// Ends a call that was [entered](Self::enter).

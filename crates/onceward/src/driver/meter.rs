@@ -49,6 +49,8 @@ pub struct Tolls {
     pub(super) is_a_guess: bool,
     /// Why its dollars cannot be counted, if its model has no price.
     pub(super) unpriced: Option<String>,
+    /// Whether the dollars that it declares stand, as the model's reply will report only a part of them.
+    pub(super) keeps_dollars: bool,
     /// What is recorded of an attempt to which the model gives no reply.
     pub(super) unanswered: Option<Exchange>,
 }
@@ -56,7 +58,7 @@ pub struct Tolls {
 impl Default for Tolls {
     fn default() -> Self {
         let (cost, breaker, qualified, namesakes, returns, is_builtin, deed) = Default::default();
-        let (model, is_a_guess, unpriced, unanswered) = Default::default();
+        let (model, is_a_guess, unpriced, keeps_dollars, unanswered) = Default::default();
         let max_repeats = Some(100);
         Self {
             cost,
@@ -70,6 +72,7 @@ impl Default for Tolls {
             deed,
             is_a_guess,
             unpriced,
+            keeps_dollars,
             unanswered,
         }
     }
@@ -101,6 +104,7 @@ impl Tolls {
         let (ceiling, unpriced) = request.ceiling(args)?;
         let has_dollars = self.cost.is_some_and(|cost| cost.usd != Usd::ZERO || cost == Cost::default());
         self.unpriced = unpriced.filter(|_| !has_dollars);
+        self.keeps_dollars = request.makes_images && self.cost.is_some_and(|cost| cost.usd != Usd::ZERO);
         self.is_a_guess = self.cost.is_none() && request.max_output_tokens.is_none();
         self.cost.get_or_insert(ceiling);
         self.unanswered =

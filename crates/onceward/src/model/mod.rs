@@ -41,6 +41,8 @@ pub struct Request {
     pub more_bytes: u64,
     /// What in it makes the provider act on the world, such as "the hosted MCP server bank".
     pub acts: Option<String>,
+    /// Whether it offers the provider's tool that makes images. No reply says what those cost.
+    pub makes_images: bool,
 }
 
 fn limit<'de, D: Deserializer<'de>>(given: D) -> Result<Option<u64>, D::Error> {
@@ -57,6 +59,9 @@ impl Request {
             Some(model) => format!("the model {model:.64} has no known price. {}", how_to_give(model)),
             None => "its model has no name to find a price by. Declare a cost for the model's requests".to_owned(),
         });
+        let images =
+            "no reply says what the images of the provider's tool cost. Declare a cost for the model's requests";
+        let unpriced = self.makes_images.then(|| images.to_owned()).or(unpriced);
         Ok((Cost::new(usd.unwrap_or_default(), tokens.total()), unpriced))
     }
 }

@@ -271,6 +271,7 @@ fn every_seed_keeps_the_guarantees() {
             "webhook.",
             "nonce.",
             "note.",
+            "model.",
             "workspace.",
             "effect.discrepancy",
             "ledger.rotated",

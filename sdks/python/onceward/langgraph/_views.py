@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, Generation
 
-from .._hosted import acts
+from .._hosted import acts, makes_images
 from .._model_calls import Request
 
 _ROLES = {"human": "user", "ai": "assistant", "AIMessageChunk": "assistant", "system": "system", "tool": "tool"}
@@ -41,6 +41,7 @@ def request_from(parameters: Mapping[str, Any], summary: Mapping[str, Any]) -> R
         max_output_tokens=limit and limit * (body.get("n") or 1),
         more_bytes=len(json.dumps([body.get("tools"), body.get("response_format")], default=_schema)),
         acts=acts(body),
+        makes_images=makes_images(body),
     )
 
 

@@ -174,7 +174,8 @@ class DurableModel(Model):
         body["hosted"] = [getattr(it, "tool_config", None) for it in tools]
         body |= {name: it for extra in extras for name, it in extra.items()}
         limit = settings.max_tokens or body.get("max_completion_tokens") or body.get("max_output_tokens")
-        return Request(self._name, None, limit, sum(len(str(it)) for it in extras), _hosted.acts(body))
+        more_bytes = sum(len(str(it)) for it in extras)
+        return Request(self._name, None, limit, more_bytes, _hosted.acts(body), _hosted.makes_images(body))
 
     def _arguments(
         self,

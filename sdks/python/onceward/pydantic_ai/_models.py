@@ -10,7 +10,7 @@ from pydantic_ai.messages import ModelResponse
 from pydantic_ai.models import Model
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
-from pydantic_ai.native_tools import AdvisorTool, MCPServerTool
+from pydantic_ai.native_tools import AdvisorTool, ImageGenerationTool, MCPServerTool
 
 from .. import _hosted
 from .._context import refuse
@@ -46,7 +46,8 @@ class Asking:
         provider = next((it.system for it in self._models if it.model_name == name), None)
         limit = max(it.get("max_tokens") or 0 for it in self._settings)
         extra = sum(len(str(it["extra_body"])) for it in self._settings if it.get("extra_body"))
-        return Request(name, provider, limit or None, extra, self._acts)
+        makes_images = any(isinstance(it, ImageGenerationTool) for it in self._native)
+        return Request(name, provider, limit or None, extra, self._acts, makes_images)
 
     def _what_acts(self) -> str | None:
         if server := next((it for it in self._native if isinstance(it, MCPServerTool)), None):

@@ -59,6 +59,6 @@ ROWS = [
         "onceward_agent",
         PYTHON / "on_onceward_agent.py",
         ["chat+stream", "responses+stream", "anthropic+stream"],
-        NO_CONTEXT | dict.fromkeys(["once", "model as effect"], "its file has no such setting"),
+        NO_CONTEXT | dict.fromkeys(["once", "model as effect", "declared cost"], "its file has no such setting"),
     ),
 ]

@@ -133,6 +133,15 @@ def test_under_a_budget_in_dollars_a_model_is_called_only_once_it_has_a_price(tr
     assert (trial.run(), trial.spent()) == (ANSWERED, (110, Decimal(100 * 2 + 10 * 30) / MILLION))
 
 
+@pytest.mark.ways(choose=lambda ways: [it for it in ways if it == "responses"])
+@pytest.mark.needs("declared cost")
+def test_under_a_budget_in_dollars_the_provider_makes_images_only_at_a_declared_cost(trial):
+    trial.script(DONE, images=True)
+    assert ("images" in refusal(trial), trial.requests) == (True, [])
+    trial.settings["cost"] = 0.25
+    assert (trial.run(), trial.spent()) == (ANSWERED, (110, Decimal("0.25")))
+
+
 @ways_with_hosted_mcp
 def test_a_request_with_hosted_mcp_is_refused_as_a_step(trial):
     trial.script(DONE, hosted="step")

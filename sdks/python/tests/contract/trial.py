@@ -41,6 +41,7 @@ class Trial(Stage):
     secret                    What it keeps in its context, and shows to a hosted MCP server.
     bank, mcp                 The command of an MCP server; if it is to have its tools, the seconds that they may take.
     hosted                    "step" or "effect": how it declares requests, which then name a hosted MCP server.
+    images, cost              Whether the model has the provider's tool that makes images; the cost of a request.
     loop                      Whether it asks twice, in a loop whose state is the framework's messages.
     replay                    Whether it checks the runs with `replay`, in place of running them.
     racers                    How many processes it waits for, before it begins.
@@ -54,7 +55,7 @@ class Trial(Stage):
         self.api, _, stream = way.partition("+")
         self.settings = {"api": self.api, "stream": bool(stream), "url": self.provider.url, "model": MODELS[self.api]}
         self.settings |= {"task": "Errand ID", "usd": 1, "secret": SECRET, "racers": 1, "bank": BANK}
-        self.settings |= dict.fromkeys(["price", "mcp", "hosted", "loop", "replay"])
+        self.settings |= dict.fromkeys(["price", "mcp", "hosted", "images", "cost", "loop", "replay"])
 
     @functools.cached_property
     def rt(self):

@@ -2,7 +2,7 @@
 
 import type { wrapLanguageModel } from "ai";
 import { price } from "../costs.js";
-import { acts, withoutSecrets } from "../hosted.js";
+import { acts, makesImages, withoutSecrets } from "../hosted.js";
 import { answered, type Request } from "../model-calls.js";
 import { usageOf } from "../usage.js";
 
@@ -42,6 +42,7 @@ export function described(model: Model, params: Params): Request {
     ...listed(model),
     maxOutputTokens: params.maxOutputTokens,
     acts: acts(Object.assign({}, ...Object.values(params.providerOptions ?? {})) as Record<string, unknown>, hosted),
+    makesImages: makesImages(hosted),
   };
 }
 

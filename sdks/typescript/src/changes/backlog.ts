@@ -52,7 +52,7 @@ export class Backlog {
 
 async function read(drive: Drive): Promise<Recorded[]> {
   try {
-    const { calls } = await drive.store.send<View>("describe", { run: drive.driver.run, calls: MOST_CALLS });
+    const { calls } = await drive.store.sendTagged<View>("describe", { run: drive.driver.run, calls: MOST_CALLS });
     const values = calls.map(({ outcome }) => outcome?.result ?? outcome?.error?.data);
     return values.flatMap((it) => (it?.$ === "changed" && it.changes?.attempt ? [it.changes] : []));
   } catch (error) {

@@ -1,7 +1,7 @@
 /** LangChain's requests and replies, as they are recorded and as the core wants to be told of them. */
 
 import { AIMessage, type BaseMessage, ToolMessage } from "@langchain/core/messages";
-import { acts } from "../hosted.js";
+import { acts, makesImages } from "../hosted.js";
 import type { Request } from "../model-calls.js";
 import { usageOf } from "../usage.js";
 import type { Heard } from "./listener.js";
@@ -29,6 +29,7 @@ export function described(
     maxOutputTokens: typeof limit === "number" && limit > 0 ? limit * Number(body.n ?? 1) : undefined,
     moreBytes: Buffer.byteLength(JSON.stringify([body.tools, body.response_format, body.text])),
     acts: acts(body, body.tools),
+    makesImages: makesImages(body.tools),
   };
 }
 

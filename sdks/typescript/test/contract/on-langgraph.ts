@@ -32,8 +32,10 @@ const tools = [
   ),
   ...((await bank?.listTools()) ?? []),
   ...(settings.hosted ? [hosted] : []),
+  ...(settings.images ? [{ type: "image_generation" }] : []),
 ];
-const middleware = [oncewardMiddleware({ tools: errand.tools, model: settings.hosted ?? "step" })];
+const step = { step: { cost: settings.cost ?? undefined } };
+const middleware = [oncewardMiddleware({ tools: errand.tools, model: settings.hosted ?? step })];
 
 await errand.main(async (rt, id, task) => {
   const checkpointer = new OncewardSaver(rt, { budget: errand.budget });

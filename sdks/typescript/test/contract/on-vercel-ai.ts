@@ -20,10 +20,11 @@ const tools = {
   ),
   ...(await bank?.tools()),
   ...(settings.hosted && { hosted }),
+  ...(settings.images && { draw: openai.tools.imageGeneration() }),
 };
 const generate = durable(settings.stream ? streamText : generateText, {
   tools: errand.tools,
-  model: settings.hosted === "effect" ? "effect" : { backoff: 1 },
+  model: settings.hosted === "effect" ? "effect" : { backoff: 1, cost: settings.cost ?? undefined },
 });
 
 async function ask(task: string, earlier: ModelMessage[]): Promise<[string, ModelMessage[]]> {

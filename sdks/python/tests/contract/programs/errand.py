@@ -14,7 +14,7 @@ import onceward as ow
 settings = SimpleNamespace(**json.loads(Path("errand.json").read_text()))
 BUDGET = ow.Budget(usd=settings.usd) if settings.usd else None
 MAX_TOKENS = 500
-MODEL = ow.effect if settings.hosted == "effect" else ow.step
+MODEL = ow.effect if settings.hosted == "effect" else ow.step(cost=settings.cost)
 BANK = settings.bank[0], settings.bank[1:]
 HOSTED_URL = f"{settings.url}/mcp"
 HOSTED_BY_OPENAI = {
@@ -24,6 +24,8 @@ HOSTED_BY_OPENAI = {
     "authorization": settings.secret,
     "require_approval": "never",
 }
+IMAGES = {"type": "image_generation"}
+OPENAI_TOOLS = [HOSTED_BY_OPENAI] if settings.hosted else [IMAGES] if settings.images else []
 
 FUNCTIONS = [look, pay, wire, refund]
 TOOLS = {

@@ -55,7 +55,7 @@ def run(runtime, id, task):
 
     if settings.mcp:
         return asyncio.run(with_the_bank())["messages"][-1].text
-    agent, input = prepare([errand.HOSTED_BY_OPENAI] if settings.hosted else [])
+    agent, input = prepare(errand.OPENAI_TOOLS)
     return agent.invoke(input, thread, context=Order())["messages"][-1].text
 
 

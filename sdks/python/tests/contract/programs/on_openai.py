@@ -60,7 +60,7 @@ async def chat(messages):
 
 async def respond(items):
     """The same, for the Responses API."""
-    tools = [{"type": "function"} | it for it in OFFERED] + ([errand.HOSTED_BY_OPENAI] if settings.hosted else [])
+    tools = [{"type": "function"} | it for it in OFFERED] + errand.OPENAI_TOOLS
     options = {"model": settings.model, "input": items, "tools": tools, "max_output_tokens": errand.MAX_TOKENS}
     reply = await client.responses.create(**options, stream=settings.stream)
     if settings.stream:

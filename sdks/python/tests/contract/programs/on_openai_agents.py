@@ -4,6 +4,7 @@ import errand
 from agents import (
     Agent,
     HostedMCPTool,
+    ImageGenerationTool,
     ModelSettings,
     OpenAIChatCompletionsModel,
     OpenAIResponsesModel,
@@ -32,6 +33,7 @@ def ship(ctx: RunContextWrapper[Order]) -> str:
 client = AsyncOpenAI(base_url=f"{settings.url}/v1", api_key="none")
 bank = MCPServerStdio({"command": errand.BANK[0], "args": errand.BANK[1]}, client_session_timeout_seconds=settings.mcp)
 tools = [function_tool(it) for it in (*errand.FUNCTIONS, choose, address, ship)]
+tools += [ImageGenerationTool(errand.IMAGES)] if settings.images else []
 agent = Agent(
     "Clerk",
     model=(OpenAIChatCompletionsModel if settings.api == "chat" else OpenAIResponsesModel)(settings.model, client),

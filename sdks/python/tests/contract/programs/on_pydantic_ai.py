@@ -6,7 +6,7 @@ from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.anthropic import AnthropicModel
 from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.native_tools import MCPServerTool
+from pydantic_ai.native_tools import ImageGenerationTool, MCPServerTool
 from pydantic_ai.providers.anthropic import AnthropicProvider
 from pydantic_ai.providers.openai import OpenAIProvider
 
@@ -32,7 +32,8 @@ else:
     model = (OpenAIChatModel if settings.api == "chat" else OpenAIResponsesModel)(settings.model, provider=provider)
 
 bank = MCPToolset(StdioTransport(*errand.BANK, keep_alive=False), id="bank", init_timeout=30, read_timeout=settings.mcp)
-hosted = NativeTool(MCPServerTool(id="bank", url=errand.HOSTED_URL, authorization_token=settings.secret))
+hosted = MCPServerTool(id="bank", url=errand.HOSTED_URL, authorization_token=settings.secret)
+native = [hosted] if settings.hosted else [ImageGenerationTool()] if settings.images else []
 durability = OncewardDurability(tools=errand.TOOLS | errand.ORDER_TOOLS, model=errand.MODEL, stream=settings.stream)
 agent = Agent(
     model,
@@ -41,7 +42,7 @@ agent = Agent(
     model_settings={"max_tokens": errand.MAX_TOKENS},
     tools=[*errand.FUNCTIONS, choose, address, ship],
     toolsets=[bank] if settings.mcp else [],
-    capabilities=[hosted, durability] if settings.hosted else [durability],
+    capabilities=[*map(NativeTool, native), durability],
 )
 
 
