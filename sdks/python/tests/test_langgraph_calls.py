@@ -374,6 +374,26 @@ class TestTools:
         assert call(graph, None, context=given)[-1].text == "B [0, 1, 2]"
         assert call(graph, {"messages": ["note"]}, context=Order())[-1].text == "default [0]"
 
+    def test_a_resume_does_not_wait_for_the_change_that_came_with_another_runs_result(self, rt):
+        def refund(runtime: ToolRuntime[dict]) -> str:
+            """Refunds."""
+            runtime.context["refunded"] = True
+            return "refunded"
+
+        def mail(runtime: ToolRuntime[dict]) -> str:
+            """Sends a mail."""
+            return f"mailed {runtime.context}"
+
+        refunding = durable(ToolNode([refund]), tools={"refund": ow.effect(once=lambda: "7")})
+        mailing = durable(ToolNode([mail]), tools={"mail": ow.effect(approval=True)})
+        graph = durable(graph_of(rt, calling(("refund", {})), refunding, calling(("mail", {})), mailing))
+        for id, context in (("first", {"refunded": True}), ("second", {"refunded": False})):
+            thread = {"configurable": {"thread_id": id}}
+            with pytest.raises(ow.Waiting) as waiting:
+                graph.invoke(ASK, thread, context={"refunded": False})
+            rt.get(id).answer(waiting.value.waits[0].id, True)
+            assert graph.invoke(None, thread, context={"refunded": False})["messages"][-1].text == f"mailed {context}"
+
     def test_a_replay_check_says_that_it_cannot_check_a_thread(self, rt, call, monkeypatch):
         monkeypatch.setenv("ONCEWARD_REPLAY_AGENT", "langgraph")
         with pytest.raises(ow.Invalid, match="cannot check a LangGraph thread"):

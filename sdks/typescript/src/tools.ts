@@ -120,7 +120,8 @@ export class Tools {
         if (!isOwn) change = undefined;
       }
       changes.settle(change, received);
-      if (change) keep?.(change);
+      // Another call's change is kept without its edits, so that a resume does not wait for them.
+      if (received) keep?.(change ?? { ...received, edits: [] });
     }
   }
 }

@@ -33,7 +33,12 @@ def group_of(here: InAgent, is_kept: bool) -> str:
 
 
 def _identity(changes: Any) -> str:
-    return f"{changes.get('call')} {changes['edits'][-1]['stamp']}"
+    return str(changes.get("identity") or f"{changes.get('call')} {changes['edits'][-1]['stamp']}")
+
+
+def without_edits(changes: Any) -> Any:
+    """Stands for another call's changes, which came under a business key, so that a resume does not wait for them."""
+    return {"identity": _identity(changes), "edits": []}
 
 
 class Backlog:

@@ -21,7 +21,7 @@ from .._values import Hints, Misfit, Written, decode
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
 from .arrays import digest
-from .backlog import Backlog, group_of
+from .backlog import Backlog, group_of, without_edits
 from .edits import Path, spelt
 from .slices import Slicer
 from .timeline import Timeline
@@ -209,8 +209,8 @@ class _Call:
                 self._backlog.made(changes.tagged)
             if tagged and self._unit:
                 self._refuse_if_outlived(self._unit, {it["stamp"] for it in tagged["edits"]})
-            if tagged and (collected := _collected.get()) is not None:
-                collected.append(json.dumps(tagged))
+            if changes and (collected := _collected.get()) is not None:
+                collected.append(json.dumps(tagged or without_edits(changes.tagged)))
 
     async def _is_own(self, mode: Mode, tagged: Any) -> bool:
         """A call that a business key gives another call's result has not executed, and so changes nothing."""

@@ -246,7 +246,7 @@ export function restore(drive: Drive, context: unknown, changes: readonly Change
   if (typeof context !== "object" || context === null) return;
   const timeline = Timeline.of(drive);
   passTo(undefined);
-  for (const change of changes) timeline.replay(change, context, change.edits);
+  for (const change of changes) if (change.edits.length) timeline.replay(change, context, change.edits);
   for (const { call } of changes) timeline.end(call);
   refuseMisfit(drive, true);
 }
