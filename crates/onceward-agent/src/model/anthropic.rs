@@ -72,9 +72,10 @@ impl Parts {
     fn finish(self) -> Reply {
         let (mut content, mut calls, mut text) = (Vec::new(), Vec::new(), String::new());
         for (mut block, input) in self.blocks.into_values() {
-            if block.get("input").is_some() {
+            // llama.cpp begins a call with no `input`.
+            if block.get("input").is_some() || block["type"] == "tool_use" {
                 let arguments = if input.is_empty() {
-                    Some(block["input"].clone()).filter(Json::is_object)
+                    Some(block.get("input").cloned().unwrap_or_else(|| json!({}))).filter(Json::is_object)
                 } else {
                     arguments(&input)
                 };

@@ -13,6 +13,14 @@ from stage import eventually
 
 ROOT = Path(__file__).parents[4]
 TOOLS = ROOT / "target/tools"
+# These frameworks cannot read llama.cpp's Responses API, with or without Onceward.
+MISMATCHES = {
+    ("langgraph", "responses+stream"): "LangChain doubles a streamed call's arguments",
+    ("langgraph_js", "responses+stream"): "LangChain.js does not join the pieces of a streamed call's arguments",
+    ("pydantic_ai", "responses+stream"): "Pydantic AI loses a streamed call's arguments",
+    ("vercel_ai", "responses"): "the AI SDK wants fields that llama.cpp leaves out",
+    ("vercel_ai", "responses+stream"): "the AI SDK wants fields that llama.cpp leaves out",
+}
 
 
 @pytest.fixture(scope="session")
@@ -30,7 +38,10 @@ def llama(tmp_path_factory):
 
 
 @pytest.mark.ways(choose=list)
-def test_a_real_model_calls_a_tool_reads_its_result_and_is_charged_for(trial, llama):
+def test_a_real_model_calls_a_tool_reads_its_result_and_is_charged_for(trial, llama, row, way, request):
+    if reason := MISMATCHES.get((row.name, way)):
+        request.applymarker(pytest.mark.xfail(reason=reason))
+    trial.settings["threads"] = False
     trial.settings |= {"url": llama, "model": "smollm2", "price": {"input": 1, "output": 1}, "task": "Pay 5 cents."}
     assert trial.run_each("r", "r") == [{"result": "Done."}] * 2
     assert trial.executed == ["pay 5"]

@@ -44,6 +44,7 @@ class Trial(Stage):
     images, cost              Whether the model has the provider's tool that makes images; the cost of a request.
     loop                      Whether it asks twice, in a loop whose state is the framework's messages.
     replay                    Whether it checks the runs with `replay`, in place of running them.
+    threads                   Whether the server can keep a history, as Anthropic's does.
     racers                    How many processes it waits for, before it begins.
     """
 
@@ -54,7 +55,7 @@ class Trial(Stage):
         self.requests = self.provider.requests
         self.api, _, stream = way.partition("+")
         self.settings = {"api": self.api, "stream": bool(stream), "url": self.provider.url, "model": MODELS[self.api]}
-        self.settings |= {"task": "Errand ID", "usd": 1, "secret": SECRET, "racers": 1, "bank": BANK}
+        self.settings |= {"task": "Errand ID", "usd": 1, "secret": SECRET, "racers": 1, "bank": BANK, "threads": True}
         self.settings |= dict.fromkeys(["price", "mcp", "hosted", "images", "cost", "loop", "replay"])
 
     @functools.cached_property

@@ -37,6 +37,7 @@ async def ask(task, earlier):
             messages=messages,
             tools=[*map(as_tool, errand.FUNCTIONS), *more_tools],
             stream=settings.stream,
+            **({} if settings.threads else {"thread": False}),
             **({"mcp_servers": [hosted]} if settings.hosted else {}),
         )
         reply = await runner.until_done()

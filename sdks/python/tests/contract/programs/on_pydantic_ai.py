@@ -14,14 +14,17 @@ from onceward.pydantic_ai import OncewardDurability
 
 
 def choose(ctx: RunContext[Order], card: str) -> str:
+    """Chooses a card."""
     return ctx.deps.choose(card)
 
 
 def address(ctx: RunContext[Order], city: str) -> str:
+    """Sets the address."""
     return ctx.deps.address(city)
 
 
 def ship(ctx: RunContext[Order]) -> str:
+    """Ships the order."""
     return ctx.deps.ship()
 
 
