@@ -51,7 +51,7 @@ def step_back(request, stage, shift, monkeypatch):
     schema = stage.store.rpartition("=")[2]
     return lambda: postgres.sql(
         f"ALTER FUNCTION {schema}.now_ms RENAME TO true_ms;"
-        f"CREATE FUNCTION {schema}.now_ms() RETURNS bigint RETURN {schema}.true_ms() - {HOUR * 1000}"
+        f"CREATE FUNCTION {schema}.now_ms() RETURNS bigint LANGUAGE sql AS 'SELECT {schema}.true_ms() - {HOUR * 1000}'"
     )
 
 

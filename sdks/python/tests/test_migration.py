@@ -206,7 +206,8 @@ class TestPostgres:
         (backend,) = database.waiting()
         migration.kill()
         migration.wait()
-        database.sql(f"SELECT pg_terminate_backend({backend}, 10000)")
+        database.sql(f"SELECT pg_terminate_backend({backend})")
+        eventually(lambda: not database.sql(f"SELECT pid FROM pg_stat_activity WHERE pid = {backend}"))
         lock.communicate()
         assert (database.format(), database.tables()) == (1, before)
         with Bouncer(database.postgres) as bouncer, ow.Runtime(url(bouncer.port, database=database.name)) as rt:
