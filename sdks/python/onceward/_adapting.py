@@ -43,8 +43,8 @@ class Declined(Exception):
 class Recorder:
     """Records calls under one name. They are identified by `arguments`, which `once=` and the like get by keyword."""
 
-    def __init__(self, name: str, declaration: Declaration) -> None:
-        self._name, self._declaration = name, declaration
+    def __init__(self, name: str, declaration: Declaration, *, are_validated: bool = False) -> None:
+        self._name, self._declaration, self._are_validated = name, declaration, are_validated
         # Now, as an undo is found by its name before the agent starts. An async lookup fits only the other form.
         with contextlib.suppress(Invalid):
             self._blocking  # noqa: B018
@@ -67,7 +67,7 @@ class Recorder:
         return cast(Callable[..., Any], declared)
 
     def _decline_if_misfit(self, arguments: Mapping[str, Any]) -> None:
-        if fault := misfit(arguments, _schema.get()):
+        if not self._are_validated and (fault := misfit(arguments, _schema.get())):
             raise Declined({"message": f"{self._name} was not called, as {fault}"}) from None
 
     @functools.cached_property
@@ -113,12 +113,16 @@ class Recorder:
 
 
 class Tools:
-    """An agent's tools. One that has not been declared is an effect."""
+    """An agent's tools. One that has not been declared is an effect.
 
-    def __init__(self, declared: ToolDeclarations | None) -> None:
+    `are_validated` is whether the framework has checked each call's arguments by the time that it gets here.
+    """
+
+    def __init__(self, declared: ToolDeclarations | None, *, are_validated: bool = False) -> None:
         if not isinstance(declared, Mapping | None):
             raise Invalid('tools must give a declaration for each name, as in {"search": onceward.step}')
-        self._recorders = {name: None if it is None else Recorder(name, it) for name, it in (declared or {}).items()}
+        self._make = functools.partial(Recorder, are_validated=are_validated)
+        self._recorders = {name: None if it is None else self._make(name, it) for name, it in (declared or {}).items()}
         self._declared = frozenset(self._recorders)
         self.effects = frozenset(name for name, it in self._recorders.items() if it and it.is_effect)
         """Those that are declared as effects."""
@@ -132,7 +136,7 @@ class Tools:
         return (
             self._recorders[name]
             if name in self._recorders
-            else self._recorders.setdefault(name, Recorder(name, effect))
+            else self._recorders.setdefault(name, self._make(name, effect))
         )
 
     def call(
@@ -165,13 +169,14 @@ class Tools:
         *,
         context: object = None,
         in_thread: bool = False,
+        reply: object = None,
     ) -> T:
-        """`in_thread` is whether `work` only hands a plain function to a thread."""
+        """`in_thread` and `reply` are as for `watching_async`."""
         with scope(f"call {call_id:.100}"), setting(_context, context):
             if (recorder := self._recorder(name)) is None:
                 return await work()
             record = functools.partial(recorder.call_async, arguments, schema=schema)
-            options = {"is_shared": recorder.has_business_key, "in_thread": in_thread}
+            options: dict[str, Any] = {"is_shared": recorder.has_business_key, "in_thread": in_thread, "reply": reply}
             return cast(T, await watching_async(name, call_id, context, record, work, **options))
 
 

@@ -97,6 +97,8 @@ class _Race:
         """Runs one branch, and returns whether it won."""
         branch = self.branches[index]
         remedy = "make it inside the branch, and return what the agent needs of it"
+        if not callable(branch):
+            remedy += ". A coroutine's arguments are made outside, so give the branch as a lambda"
         unit = Unit("a branch of first", remedy, Outside(branch), self.here.unit, index)
         outcome: Value | Exception
         try:

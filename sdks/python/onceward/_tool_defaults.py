@@ -1,6 +1,7 @@
 """What a tool makes of the arguments that a model sends or leaves out, as its JSON Schema says."""
 
 import contextlib
+import json
 from collections.abc import Mapping
 from typing import Any
 
@@ -55,6 +56,10 @@ def as_parsed(value: Any, schema: object, root: object = None) -> Any:
     if type(value) is str and (types := _types(schema)) and "string" not in types:
         from pydantic import TypeAdapter  # Only the frameworks need it.
 
+        # So "5" is 5 and not 5.0, and makes the same business key as the number would.
+        with contextlib.suppress(ValueError):
+            if type(number := json.loads(value)) in (int, float) and "number" in types:
+                return number
         for cls in (cls for name, cls in _SCALARS.items() if name in types):
             with contextlib.suppress(ValueError):
                 return TypeAdapter(cls).validate_python(value)

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import json
 import sys
 from dataclasses import dataclass, field
 from datetime import date
@@ -11,6 +12,7 @@ import pydantic
 import pytest
 
 import onceward as ow
+from onceward._tool_defaults import as_parsed
 from raw import payloads
 from stage import Fuse, beside_a_worker, interrupted, only_wait, result, waits_of
 
@@ -395,3 +397,8 @@ def test_a_plain_annotation_does_not_import_pydantic(stage):
         print(int("pydantic" in sys.modules))
     """
     assert stage.run(program) == 0
+
+
+@pytest.mark.parametrize(("type", "text"), [("number", "5"), ("number", "5.0"), ("integer", "5"), ("boolean", "false")])
+def test_text_becomes_what_the_model_could_have_sent_in_its_place(type, text):
+    assert repr(as_parsed(text, {"type": type})) == repr(json.loads(text))

@@ -569,3 +569,21 @@ def test_secrets_and_deps_stay_off_the_disk(stage, rt):
         assert rt.run("r", durably(agent, deps="secret-deps"), "go") == "In."
     assert model.requests[1].results == ["26"] and model.requests[1].headers["X-Tenant"] == "secret-header"
     assert stage.on_disk("8675309") and stage.on_disk("ada") and not stage.on_disk("secret-")
+
+
+def test_a_slip_in_a_rule_is_not_blamed_on_arguments_that_pydantic_ai_has_validated(rt):
+    class Payment(BaseModel):
+        cents: int
+
+    def pay(payment: Payment) -> str:
+        return "paid"
+
+    durability = OncewardDurability(tools={"pay": ow.effect(approval=lambda payment: payment.cent > 100)})
+    clerk = Agent(TestModel(), tools=[pay], capabilities=[durability])
+
+    @ow.agent
+    async def agent():
+        await clerk.run("Pay")
+
+    with pytest.raises(AttributeError, match="cent"):
+        rt.run("r", agent)

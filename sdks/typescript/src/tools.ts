@@ -1,6 +1,7 @@
 /** The tools of a framework's agent: each call is recorded as it was declared, with what it changes in its context. */
 
 import { type Declaration, kindOf, type Recorder, recorder } from "./adapting.js";
+import { groupOf } from "./changes/backlog.js";
 import { Changes, restore } from "./changes/call.js";
 import { type Change, receiver } from "./changes/carried.js";
 import { type Drive, inAgent, scope } from "./context.js";
@@ -39,6 +40,8 @@ export interface ToolCall {
   readonly name: string;
   /** The model's. It keeps parallel calls with equal input apart, and may come again later. */
   readonly id: string;
+  /** The recorded id of the reply that asked for it. A graph's step says as much. */
+  readonly reply?: string;
   /** What is recorded of the input. */
   readonly recorded: unknown;
   /** The input as the tool gets it, and its JSON Schema. */
@@ -56,7 +59,8 @@ class Calling extends Changes {
   readonly #call: ToolCall;
 
   constructor(call: ToolCall) {
-    super(inAgent(call.name), call.name, call.id, call.context, !!call.keep);
+    const here = inAgent(call.name);
+    super(here, call.name, call.id, call.context, groupOf(here, call.reply ?? "", !!call.keep));
     this.#call = call;
   }
 

@@ -314,6 +314,21 @@ describe("with the AI SDK, whose model is told of errors", () => {
   });
 });
 
+test("a tool does not wait for the recorded change of a later reply", async ({ rt }) => {
+  let isDown = true;
+  const choose = ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => (context.card = "B") });
+  const generate = durable(ai.generateText, { tools: { choose: "step" }, model: { retries: 0 } });
+  const ask = (prompt: string) => {
+    const model = mockOf([[["choose"]]]);
+    if (isDown && prompt === "first") model.doGenerate = () => Promise.reject(new Error("outage"));
+    return generate({ model, prompt, tools: { choose }, toolsContext: { choose: {} } });
+  };
+  const agent = ow.agent("agent", async () => void (await ask("first").finally(() => ask("second"))));
+  await expect(rt.run("r", agent)).rejects.toThrow("outage");
+  isDown = false;
+  await expect(rt.run("r", agent)).resolves.toBeUndefined();
+});
+
 test("a tool that executes sees the recorded change of a slower sibling", async ({ rt, onTestFinished }) => {
   const paid = [];
   const adding = (cents) =>

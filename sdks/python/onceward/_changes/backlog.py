@@ -6,6 +6,7 @@ has no outcome yet waits for the recorded changes of its group: the calls that a
 """
 
 import asyncio
+import hashlib
 import json
 import threading
 import time
@@ -23,10 +24,15 @@ _PATIENCE_SECONDS = 60
 _POLL_SECONDS = 0.005
 
 
-def group_of(here: InAgent, is_kept: bool) -> str:
-    """Another item of a map may not have begun, and a graph never runs a finished task again. So each is a group of
-    its own, unless the framework keeps the call's changes and brings them back itself."""
-    group, unit = "" if is_kept else here.drive.task(), here.unit
+def group_of(here: InAgent, reply: object, is_kept: bool) -> str:
+    """A call's group is that of the `reply` that asked for it: a later reply may not come until this call has ended.
+
+    Another item of a map may not have begun, and a graph never runs a finished task again, so those are apart too.
+    But if the graph keeps its tasks' changes and brings them back itself, all the tasks of one step are together.
+    """
+    task, unit = here.drive.task(), here.unit
+    digest = hashlib.sha256(json.dumps(reply, default=str, sort_keys=True).encode()).hexdigest()
+    group = f"{task.partition(' ')[0] if is_kept else task} {digest:.16}"
     while unit:
         group, unit = f"{group}/{unit.index}", unit.outer
     return group

@@ -58,11 +58,11 @@ class _Shared:
 
 
 class _Call:
-    def __init__(self, name: str, call_id: str, context: object, is_shared: bool) -> None:
+    def __init__(self, name: str, call_id: str, context: object, is_shared: bool, reply: object) -> None:
         here = in_agent(name)
         self._name, self._is_shared, self._drive, self._unit = name, is_shared, here.drive, here.unit
         self._label = f"{name} {call_id:.100}"
-        self._backlog, self._group = Backlog.of(self._drive), group_of(here, _collected.get() is not None)
+        self._backlog, self._group = Backlog.of(self._drive), group_of(here, reply, _collected.get() is not None)
         self._arrays: list[tuple[Path, object, bytes]] = []
         self._shared = _Shared.of(self._drive, context)
         self._timeline = self._shared.timeline
@@ -262,14 +262,16 @@ def watching(
     work: Callable[[], Any],
     *,
     is_shared: bool = False,
+    reply: object = None,
 ) -> Any:
     """Returns `record(work)`, which makes a recorded call, and records with it what `work` changes in `context`.
 
-    `is_shared` is whether the call has a business key, and so may be given another run's outcome.
+    `is_shared` is whether the call has a business key, and so may be given another run's outcome. `reply` is any JSON
+    that tells the reply which asked for the call from others, and that is the same on a replay.
     """
     if not _can_change(name, context):
         return record(work)
-    call = _Call(name, call_id, context, is_shared)
+    call = _Call(name, call_id, context, is_shared, reply)
 
     async def blocking() -> Any:
         return record(lambda: call.execute(work))
@@ -286,11 +288,12 @@ async def watching_async(
     *,
     is_shared: bool = False,
     in_thread: bool = False,
+    reply: object = None,
 ) -> Any:
     """`in_thread` is whether `work` only hands a plain function to a thread."""
     if not _can_change(name, context):
         return await record(work)
-    call = _Call(name, call_id, context, is_shared)
+    call = _Call(name, call_id, context, is_shared, reply)
     return await call.deliver(AWAITING, record(lambda: call.execute_async(work, in_thread)))
 
 

@@ -209,4 +209,4 @@ async def _guard(name: str, check: Callable[..., Any], context: Any, agent: Agen
 
     plain = to_jsonable_python(subject, fallback=str)
     record = functools.partial(_GUARDRAILS.call_async, {"guardrail": name, "agent": agent.name, "subject": plain})
-    return await watching_async(name, "", context.context, record, work)
+    return await watching_async(name, "", context.context, record, work, reply=plain)

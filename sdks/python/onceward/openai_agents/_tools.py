@@ -32,6 +32,7 @@ from agents.tool import (
     set_function_tool_failure_error_function,
 )
 from agents.tool_context import ToolContext
+from pydantic_core import to_jsonable_python
 
 from .._adapting import DENIED, Declaration, Declined, ToolDeclarations, Tools
 from .._clients import Json
@@ -134,7 +135,8 @@ class Toolbox:
 
         def record(context: ToolContext[Any], arguments: Json, work: _Work) -> Awaitable[Any]:
             call = name, context.tool_call_id, arguments, work, tool.params_json_schema
-            return self._by_name[name].call_async(*call, context=context.context, in_thread=in_thread)
+            reply = to_jsonable_python(context.turn_input, fallback=str) if context.context is not None else None
+            return self._by_name[name].call_async(*call, context=context.context, in_thread=in_thread, reply=reply)
 
         return intercepted(tool, record)
 

@@ -49,7 +49,7 @@ class Reported:
 
 class ToolCalls:
     def __init__(self, declared: ToolDeclarations | None) -> None:
-        self._tools = Tools(declared)
+        self._tools = Tools(declared, are_validated=True)
         self.recorded = frozenset(name for name, it in (declared or {}).items() if it is not None)
         self.inline = frozenset(declared or ()) - self.recorded
         self.effects = self._tools.effects
@@ -81,9 +81,17 @@ class ToolCalls:
 
         arguments = {key: recordable(it) for key, it in params.tool_args.items()}
         in_thread = not getattr(getattr(params, "tool", None), "is_async", True)
+        reply = next((it.timestamp.timestamp() for it in reversed(params.ctx.messages) if it.kind == "response"), None)
         try:
             outcome = await self._tools.call_async(
-                name, call_id, arguments, attempt, tool.schema, context=params.ctx.deps, in_thread=in_thread
+                name,
+                call_id,
+                arguments,
+                attempt,
+                tool.schema,
+                context=params.ctx.deps,
+                in_thread=in_thread,
+                reply=reply,
             )
         except Declined as declined:
             return declined.payload

@@ -76,7 +76,7 @@ function converted(settings: Settings, tools: Tools, options: ModelOptions): Set
   if (settings.experimental_toolCallers) {
     throw new Invalid("experimental_toolCallers cannot be made durable; let the model call its tools itself");
   }
-  const toolbox = new Toolbox(here, tools, settings.tools ?? {});
+  const toolbox = new Toolbox(here, tools, settings.tools ?? {}, () => requests.latestReply);
   const { maxRetries = 2, streamRetries = 0 } = settings as { maxRetries?: number; streamRetries?: number };
   const requests = new Requests(options, Math.max(maxRetries, streamRetries));
   return {

@@ -46,6 +46,10 @@ export class Requests {
   readonly generateId = (): string =>
     createHash("sha256").update(`${this.#ids.seed} ${this.#ids.count++}`).digest("hex").slice(0, 24);
 
+  get latestReply(): string {
+    return this.#ids.seed;
+  }
+
   /** `check` is called before each request. */
   model(here: InAgent, given: LanguageModel, check: () => void): Model {
     const ask = async <T>(model: Model, params: Params, send: (model: Model, params: Params) => Promise<T>) => {

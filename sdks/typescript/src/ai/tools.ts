@@ -43,12 +43,13 @@ export class Toolbox {
   readonly recorded: ToolSet;
   readonly #here: InAgent;
   readonly #tools: Tools;
+  readonly #latestReply: () => string;
   /** The calls that need a person's word, with the policy's reasons. */
   readonly #gated = new Map<string, string | undefined>();
   #fatal: Error | undefined;
 
-  constructor(here: InAgent, tools: Tools, given: ToolSet) {
-    [this.#here, this.#tools] = [here, tools];
+  constructor(here: InAgent, tools: Tools, given: ToolSet, latestReply: () => string) {
+    [this.#here, this.#tools, this.#latestReply] = [here, tools, latestReply];
     tools.check(Object.keys(given).filter((name) => given[name]?.execute));
     this.recorded = Object.fromEntries(Object.entries(given).map(([name, it]) => [name, this.#wrap(name, it)]));
   }
@@ -98,7 +99,7 @@ export class Toolbox {
       return recordable(this.#here, await last((tool.execute as Execute)(given, { ...options, abortSignal })));
     };
     const call = { name, id, recorded: input, input: given, schema: () => schema, context: options.context };
-    return context.run(this.#here, () => this.#tools.call(call, work));
+    return context.run(this.#here, () => this.#tools.call({ ...call, reply: this.#latestReply() }, work));
   }
 
   #key(name: string, id: string, input: unknown): string {

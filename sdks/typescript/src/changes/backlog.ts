@@ -20,11 +20,13 @@ interface View {
 }
 
 /**
- * Another item of a map may not have begun, and a graph never runs a finished task again. So each is a group of its
- * own, unless the framework keeps the call's changes and brings them back itself.
+ * A call's group is that of the `reply` that asked for it: a later reply may not come until this call has ended.
+ *
+ * Another item of a map may not have begun, and a graph never runs a finished task again, so those are apart too. But if
+ * the graph keeps its tasks' changes and brings them back itself, all the tasks of one input and step are together.
  */
-export function groupOf({ drive, unit }: InAgent, isKept: boolean): string {
-  let group = isKept ? "" : drive.task();
+export function groupOf({ drive, unit }: InAgent, reply: string, isKept: boolean): string {
+  let group = `${isKept ? drive.task().split(" ", 2).join(" ") : drive.task()} ${reply}`;
   for (let it = unit; it; it = it.outer) group += `/${it.index ?? ""}`;
   return group;
 }

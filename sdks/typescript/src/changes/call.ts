@@ -11,7 +11,7 @@ import { context, type Drive, type InAgent, InCall, type Unit } from "../context
 import { Invalid } from "../errors.js";
 import type { Finding } from "../invocation.js";
 import type { Call } from "../native.js";
-import { Backlog, groupOf } from "./backlog.js";
+import { Backlog } from "./backlog.js";
 import { Carrier, type Change, withChange } from "./carried.js";
 import { snapshotOf } from "./edits.js";
 import { variableOf } from "./outside.js";
@@ -47,9 +47,9 @@ export class Changes extends Carrier {
   #isRefused = false;
   #stopListening: (() => void) | undefined;
 
-  constructor(here: InAgent, name: string, id: string, context: unknown, isKept: boolean) {
+  constructor(here: InAgent, name: string, id: string, context: unknown, group: string) {
     super();
-    this.#group = groupOf(here, isKept);
+    this.#group = group;
     [this.#here, this.#name, this.#call] = [here, name, `${name} ${id}`];
     this.#context = typeof context === "object" && context !== null ? context : undefined;
     this.#timeline = Timeline.of(here.drive);
