@@ -111,6 +111,9 @@ pub enum Error {
     /// The call will not go on, as its run is no longer being driven here. Pass this on.
     #[error("the run has stopped in this process")]
     Stopped,
+    /// Something happened that Onceward takes to be impossible. It is a bug in Onceward, and not the caller's doing.
+    #[error("{0}; this is a bug in Onceward, so please report it")]
+    Internal(String),
 }
 
 /// The ways in which a store can be unusable.
@@ -172,6 +175,7 @@ impl Error {
             Self::Key(_) => "notary_key",
             Self::LeaseLost(_) => "lease_lost",
             Self::Stopped => "stopped",
+            Self::Internal(_) => "internal",
         }
     }
 
@@ -183,6 +187,12 @@ impl Error {
     /// Reports what is wrong at `field`, a JSON Pointer into the request.
     pub fn field(field: &str, reason: impl std::fmt::Display) -> Self {
         Self::InvalidField { field: field.to_owned(), reason: reason.to_string() }
+    }
+
+    /// Reports a bug in Onceward itself.
+    #[doc(hidden)]
+    pub fn internal(what: impl std::fmt::Display) -> Self {
+        Self::Internal(what.to_string())
     }
 
     /// Reports the entry at `seq` as altered.

@@ -355,7 +355,7 @@ impl Event {
     /// The event's fields, as one JSON object.
     pub fn payload(&self) -> Result<String> {
         // Serde wraps the fields as `{"kind":…}`, and the kind is stored in the envelope.
-        let mut text = serde_json::to_string(self).map_err(|error| Error::Invalid(error.to_string()))?;
+        let mut text = serde_json::to_string(self).map_err(Error::internal)?;
         text.pop();
         text.drain(..self.kind().len() + r#"{"":"#.len());
         Ok(text)

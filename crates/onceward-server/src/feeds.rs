@@ -99,7 +99,7 @@ impl Feed {
                 text.extend(page.events.iter().map(|it| event(&it.notice.kind, it.cursor, &json!(it))));
                 page.cursor
             }
-            _ => return Err(refusal(Error::Stopped)),
+            _ => return Err(refusal(Error::internal("the engine replied to another operation"))),
         };
         self.cursor = Some(cursor);
         // This keeps the connection alive, and gives a client that has seen no event yet a place to come back to.

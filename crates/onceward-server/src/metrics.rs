@@ -88,6 +88,6 @@ async fn scrape(shared: &Shared, headers: &HeaderMap) -> Result<String, Box<Prob
     }
     registry.register("http_request_duration_seconds", "This server's requests", shared.timings.0.clone());
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &registry).map_err(|_| refusal(Error::Stopped))?;
+    prometheus_client::encoding::text::encode(&mut text, &registry).map_err(|error| refusal(Error::internal(error)))?;
     Ok(text)
 }

@@ -77,7 +77,8 @@ impl From<Error> for Problem {
             | Error::Violation { .. }
             | Error::Unverified(_)
             | Error::Key(_)
-            | Error::Stopped => StatusCode::INTERNAL_SERVER_ERROR,
+            | Error::Stopped
+            | Error::Internal(_) => StatusCode::INTERNAL_SERVER_ERROR,
             _ => StatusCode::CONFLICT,
         };
         if status.is_server_error() {

@@ -13,6 +13,7 @@ use onceward_ledger::bundle::Verifier;
 pub use onceward_ledger::bundle::{Trust, Verified};
 pub use onceward_ledger::{PublicKey, SignedSeal};
 
+use crate::blocking;
 use crate::operation::{Backend, Export, Operation, Reply, Request, VerifyIndex};
 
 /// Is told how much has been done, and of how much.
@@ -57,9 +58,9 @@ pub async fn verify(client: &dyn Backend, trust: Trust, progress: Progress<'_>) 
         // The next page is fetched while this one is checked.
         let checking = tokio::task::spawn_blocking(move || verifier.feed(&bytes).map(|()| verifier));
         let next = pages.next(progress).await;
-        (verifier, page) = (checking.await.map_err(|_| Error::Stopped)??, next?);
+        (verifier, page) = (checking.await.map_err(blocking::unfinished)??, next?);
     }
-    let mut verified = tokio::task::spawn_blocking(|| verifier.finish()).await.map_err(|_| Error::Stopped)??;
+    let mut verified = tokio::task::spawn_blocking(|| verifier.finish()).await.map_err(blocking::unfinished)??;
     client.execute(VerifyIndex {}.into()).await?;
     verified
         .proved

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use onceward_core::run::{Assignment, Report, Status};
+use onceward_core::run::{Assignment, Status};
 use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
 use parking_lot::RwLock;
 use tokio::time::Instant;
@@ -11,8 +11,8 @@ use tokio::time::Instant;
 use crate::Options;
 use crate::engine::{Engine, Start};
 use crate::operation::{
-    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, ReportCalls, Request, RunSummary,
-    Survey, Surveyed,
+    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
+    Surveyed,
 };
 use crate::remote::Remote;
 
@@ -63,7 +63,7 @@ impl Client {
         while self.options.outlasts_outages() && !self.is_closed() {
             let operation = request.clone().into();
             let sent =
-                if must_not_repeat(&operation) { self.insist(operation).await } else { self.send(operation).await };
+                if operation.is_safe_to_repeat() { self.send(operation).await } else { self.insist(operation).await };
             match sent {
                 Err(error) if error.is_outage() => {}
                 reply => return reply_to::<R>(reply?),
@@ -228,24 +228,8 @@ impl Backend for Client {
     }
 }
 
-/// Whether making `operation` twice would differ from making it once, as when it charges a bill.
-pub(crate) fn must_not_repeat(operation: &Operation) -> bool {
-    match operation {
-        Operation::ReportCalls(ReportCalls { reports, .. }) => reports.iter().any(Report::is_counted),
-        // A lease that nobody heard of runs out. Its reply would store the run's calls a second time.
-        Operation::Acquire(_) | Operation::PickUp(_) => false,
-        Operation::Renew(_)
-        | Operation::Start(_)
-        | Operation::End(_)
-        | Operation::UseNonce(_)
-        | Operation::FindDue(_)
-        | Operation::RenewWorker(_) => false,
-        _ => operation.row().writes,
-    }
-}
-
 fn reply_to<R: Request>(reply: Reply) -> Result<R::Reply> {
-    R::reply(reply).ok_or_else(|| Error::Invalid("the engine replied to another operation".to_owned()))
+    R::reply(reply).ok_or_else(|| Error::internal("the engine replied to another operation"))
 }
 
 fn closed() -> Error {

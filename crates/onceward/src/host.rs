@@ -158,7 +158,8 @@ impl Session {
 
     /// The same for a request whose kind is known, and that has no such key.
     pub async fn ask<R: Request>(&self, request: R) -> Result<R::Reply> {
-        R::reply(self.0.execute(request.into()).await?).ok_or(Error::Stopped)
+        R::reply(self.0.execute(request.into()).await?)
+            .ok_or_else(|| Error::internal("the engine replied to another operation"))
     }
 
     /// What is left for the caller to do, beginning with `record` if one is given.

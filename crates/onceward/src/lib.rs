@@ -32,6 +32,7 @@
 //! SDKs and our server are built on, and change with them.
 
 pub mod audit;
+mod blocking;
 mod client;
 mod clock;
 mod default_store;
@@ -44,8 +45,6 @@ pub mod host;
 pub mod http;
 #[doc(hidden)]
 pub mod model;
-#[doc(hidden)]
-pub mod operation;
 mod options;
 mod prices;
 mod random;
@@ -78,7 +77,9 @@ pub use onceward_core::{
     Budget, Cost, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault, Timestamp,
     Usage, Usd, Value, Wait, WaitKind,
 };
-pub use operation::Moment;
+#[doc(hidden)]
+pub use onceward_protocol as operation;
+pub use onceward_protocol::Moment;
 pub use options::{Options, Secret};
 pub use prices::{Price, Tokens, price, set_price};
 pub use sdk::{

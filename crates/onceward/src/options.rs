@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use onceward_core::{Error, Limits, Result};
+use onceward_protocol::check_span;
 use onceward_store::{Address, Purpose};
 
 use crate::Clock;
@@ -226,13 +227,6 @@ pub(crate) enum Database {
 #[doc(hidden)]
 pub fn may_hold_password(text: &str) -> bool {
     text.to_ascii_lowercase().contains("password=") || text.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
-}
-
-pub(crate) fn check_span(name: &str, span: Duration) -> Result<()> {
-    match (Duration::from_millis(10)..=Duration::from_secs(86_400)).contains(&span) {
-        true => Ok(()),
-        false => Err(Error::Invalid(format!("the {name} must be from 10 ms to a day, not {span:?}"))),
-    }
 }
 
 pub(crate) fn variable(name: &str) -> Option<String> {

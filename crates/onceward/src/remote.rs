@@ -13,7 +13,6 @@ use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use tokio::time::Instant;
 
-use crate::client::must_not_repeat;
 use crate::http::{cause, suited};
 use crate::operation::{Backend, End, Hello, Operation, Reply, wire};
 use crate::{Clock, Options, random};
@@ -120,7 +119,7 @@ impl Remote {
     /// Sends `operation` until the server answers, or has been away for `patience`. All tries have one idempotency key.
     async fn send(&self, operation: Operation, patience: Duration) -> Result<Reply> {
         let (row, body) = (operation.row(), wire::body(&operation)?);
-        let key = must_not_repeat(&operation).then(random::uuid).transpose()?.map(|key| key.to_string());
+        let key = (!operation.is_safe_to_repeat()).then(random::uuid).transpose()?.map(|key| key.to_string());
         let (patience, timeout) = match operation {
             Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
             Operation::Verify(_) | Operation::VerifyIndex(_) | Operation::Diff(_) => (patience, None),

@@ -12,7 +12,7 @@ MODULES = ["", ".aio", ".testing", ".evm", ".langgraph", ".pydantic_ai", ".opena
 RUST = [
     "onceward/src/{lib,audit,records,testing,options,clock,prices}.rs",
     "onceward/src/sdk/*.rs",
-    "onceward/src/operation/{views,feeds,records}.rs",
+    "onceward-protocol/src/{views,feeds,records}.rs",
     "onceward-core/src/{cost,entry,limits,outcome,wait}.rs",
     "onceward-evm/src/*.rs",
 ]

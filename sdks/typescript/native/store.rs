@@ -164,7 +164,7 @@ impl Store {
         let (client, run) = self.about(&run)?;
         let chunks = async move {
             let chunks = client.chunks(&run, cursor as u64, follow).await?;
-            serde_json::to_string(&chunks).map_err(|error| Error::Invalid(error.to_string()))
+            serde_json::to_string(&chunks).map_err(Error::internal)
         };
         spawn(env, abort.guard(chunks))
     }
@@ -178,7 +178,13 @@ impl Store {
     #[napi]
     pub fn outcome<'e>(&self, env: &'e Env, run: String, abort: &Abort) -> Result<Op<'e, Outcome>> {
         let (client, run) = self.about(&run)?;
-        let outcome = async move { client.outcome(&run, None).await?.map(Outcome::from).ok_or(Error::Stopped) };
+        let outcome = async move {
+            client
+                .outcome(&run, None)
+                .await?
+                .map(Outcome::from)
+                .ok_or_else(|| Error::internal("a wait with no timeout ended without an outcome"))
+        };
         spawn(env, abort.guard(outcome))
     }
 

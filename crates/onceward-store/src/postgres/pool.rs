@@ -145,7 +145,7 @@ impl Pool {
     }
 
     async fn attempt(&self, sql: &str, values: Option<&[Parameter<'_>]>) -> Result<Vec<Row>> {
-        let _room = self.room.acquire().await.map_err(|_| Error::Stopped)?;
+        let _room = self.room.acquire().await.map_err(Error::internal)?;
         let idle = self.idle.lock().pop();
         let mut connection = match idle {
             Some(connection) => connection,

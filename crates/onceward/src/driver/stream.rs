@@ -10,7 +10,7 @@ use onceward_core::{Digest, Error, Result, Value};
 use super::Shared;
 use super::call::Call;
 use super::execution::Execution;
-use crate::operation::{Chunk, StreamBatch};
+use crate::operation::{Chunk, Fields, StreamBatch};
 
 /// How long chunks gather before they are sent by themselves.
 const GATHER: Duration = Duration::from_millis(20);
@@ -68,7 +68,7 @@ impl Stream {
         let (name, superseded, value) = (key.site.name.clone(), value.is_none(), value.unwrap_or_default());
         self.bytes += CHUNK_BYTES + name.len() + value.text().len();
         self.batch.end += 1;
-        self.batch.chunks.push(Chunk { cursor: self.batch.end, call, name, value, superseded });
+        self.batch.chunks.push(Fields::<Chunk> { cursor: self.batch.end, call, name, value, superseded }.build());
     }
 }
 

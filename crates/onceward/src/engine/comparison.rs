@@ -11,7 +11,8 @@ use serde_json::json;
 
 use super::Engine;
 use super::history::{History, Node, ROOT, Sample};
-use crate::operation::{Describe, Diff, Difference, Moment, find_differences};
+use crate::blocking;
+use crate::operation::{Describe, Diff, Difference, Fields, Moment, find_differences};
 
 /// Something of the first run and of the second, either of which may lack it.
 type Pair<T> = [Option<T>; 2];
@@ -24,7 +25,7 @@ impl Engine {
             find_differences("", Some(&before), Some(&after), &mut found);
             compare([&first, &second], &mut found).map(|()| found)
         };
-        tokio::task::spawn_blocking(compare).await.map_err(|_| onceward_core::Error::Stopped)?
+        tokio::task::spawn_blocking(compare).await.map_err(blocking::unfinished)?
     }
 
     /// How a run stood, and what it had done.
@@ -99,11 +100,8 @@ fn compare_samples(path: &str, samples: Pair<&Sample>, found: &mut Vec<Differenc
     if first.map(|it| it.hash) == second.map(|it| it.hash) {
         return Ok(());
     }
-    let noted = |[before, after]: Pair<Json>, note: &str| Difference {
-        path: path.to_owned(),
-        before,
-        after,
-        note: Some(note.to_owned()),
+    let noted = |[before, after]: Pair<Json>, note: &str| {
+        Fields::<Difference> { path: path.to_owned(), before, after, note: Some(note.to_owned()) }.build()
     };
     if samples.into_iter().flatten().any(|it| it.value.is_none()) {
         let outlines = samples.map(|it| it.map(|it| json!(format!("{} bytes, in entry {}", it.bytes, it.seq))));

@@ -5,7 +5,7 @@ use onceward_core::{Error, JournalId, Result};
 
 use super::Engine;
 use super::journal::Journal;
-use crate::operation::{ContractPage, ContractView, ListContracts, Outlook, Publish, ShowContract};
+use crate::operation::{ContractPage, ContractView, Fields, ListContracts, Outlook, Publish, ShowContract};
 use crate::schema::validate;
 
 impl Engine {
@@ -42,7 +42,8 @@ impl Engine {
         let Outlook { remaining, next_steps } = self.outlook(None).await?;
         let (name, gate, evidence_schema, rules) =
             (contract.name, contract.gate, contract.evidence_schema, contract.rules);
-        Ok(ContractView { name, version, author, gate, evidence_schema, rules, remaining, next_steps })
+        Ok(Fields::<ContractView> { name, version, author, gate, evidence_schema, rules, remaining, next_steps }
+            .build())
     }
 
     pub(super) async fn list_contracts(&self, ListContracts { cursor }: ListContracts) -> Result<ContractPage> {

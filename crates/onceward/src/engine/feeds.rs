@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep};
 use super::Engine;
 use super::workers::MAX_WAIT;
 use crate::operation::{
-    Chunk, EventPage, EventView, Events, ReadStream, StreamBatch, StreamPage, Survey, Surveyed, wire,
+    Chunk, EventPage, EventView, Events, Fields, ReadStream, StreamBatch, StreamPage, Survey, Surveyed, wire,
 };
 
 const STREAM_POLL: Duration = Duration::from_millis(20);
@@ -131,7 +131,7 @@ impl Engine {
             if !found.is_empty() || Instant::now() >= deadline {
                 let cursor = found.last().map_or(cursor, |(number, _)| *number);
                 let view = |(cursor, text): (u64, String)| {
-                    Some(EventView { cursor, notice: serde_json::from_str(&text).ok()? })
+                    Some(Fields::<EventView> { cursor, notice: serde_json::from_str(&text).ok()? }.build())
                 };
                 return Ok(EventPage { events: found.into_iter().filter_map(view).collect(), cursor });
             }

@@ -8,7 +8,7 @@ use onceward_core::{Json, RecordId};
 use schemars::generate::SchemaSettings;
 use serde_json::json;
 
-use crate::operation::NextStep;
+use crate::operation::{Fields, NextStep};
 
 /// The schema of each action's body.
 static BODIES: LazyLock<Vec<(Verb, Json)>> = LazyLock::new(|| {
@@ -22,7 +22,8 @@ pub(super) fn href(id: &RecordId) -> String {
 
 pub(super) fn get(action: &str, href: String, description: &str) -> NextStep {
     let (action, method, description) = (action.to_owned(), "GET".to_owned(), description.to_owned());
-    NextStep { action, method, href, description, body_schema: None, criteria: None, must: Vec::new() }
+    Fields::<NextStep> { action, method, href, description, body_schema: None, criteria: None, must: Vec::new() }
+        .build()
 }
 
 pub(super) fn go_to(id: &RecordId) -> NextStep {
@@ -70,13 +71,16 @@ fn step(id: &RecordId, record: &Record, caller: &Caller, verb: Verb) -> NextStep
         _ => {}
     }
     let shows_criteria = matches!(verb, Verb::Accept | Verb::Completion | Verb::Verdict | Verb::Tie);
-    NextStep {
+    Fields::<NextStep> {
+        action: verb.word().to_owned(),
         method: "POST".to_owned(),
+        href: format!("{}/{verb}", href(id)),
+        description: verb.summary().to_owned(),
         body_schema: Some(body),
         criteria: Some(record.criteria.clone()).filter(|it| shows_criteria && *it != Default::default()),
         must: if shows_criteria { record.demands() } else { Vec::new() },
-        ..get(verb.word(), format!("{}/{verb}", href(id)), verb.summary())
     }
+    .build()
 }
 
 /// A schema whose references to its own parts still hold inside another.

@@ -7,7 +7,7 @@ use onceward_store::{RunFilter, TallyRow};
 use super::Engine;
 use super::views::MAX_PAGE;
 use super::workers::is_unattended;
-use crate::operation::{List, RunPage, RunSummary, Tally, TallyView};
+use crate::operation::{Fields, List, RunPage, RunSummary, Tally, TallyView};
 
 impl Engine {
     pub(super) async fn list(&self, request: List) -> Result<RunPage> {
@@ -35,19 +35,22 @@ impl Engine {
                     if runs.len() == limit {
                         return Ok(RunPage { runs, next: filter.before });
                     }
-                    runs.push(RunSummary {
-                        unattended: is_unattended(&workers, now, &row.agent, &row.queue, &row.starter),
-                        id: row.id,
-                        agent: row.agent,
-                        queue: row.queue,
-                        status: now,
-                        waits,
-                        spent: row.spent,
-                        entries: row.entries,
-                        updated: row.updated,
-                        forked_from: row.forked_from,
-                        root: row.root,
-                    });
+                    runs.push(
+                        Fields::<RunSummary> {
+                            unattended: is_unattended(&workers, now, &row.agent, &row.queue, &row.starter),
+                            id: row.id,
+                            agent: row.agent,
+                            queue: row.queue,
+                            status: now,
+                            waits,
+                            spent: row.spent,
+                            entries: row.entries,
+                            updated: row.updated,
+                            forked_from: row.forked_from,
+                            root: row.root,
+                        }
+                        .build(),
+                    );
                 }
                 filter.before = Some(row.number);
             }

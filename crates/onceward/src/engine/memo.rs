@@ -21,7 +21,7 @@ impl Engine {
     pub(crate) async fn execute_once(&self, operation: Operation, key: &str) -> Result<(Reply, bool)> {
         self.limits.check_name("Idempotency-Key", key)?;
         let row = operation.row();
-        self.caller.check(row.right, row.name)?;
+        self.authorize(&operation)?;
         let key = self.key.hash_key("idempotency", &[&self.caller.name, key]);
         let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
         let repeatable = Repeatable { key, request };
@@ -50,7 +50,7 @@ impl Engine {
     /// What to store with the commit that answers the request, if it has a key.
     pub(super) fn memo_of(&self, about: JournalId, reply: &impl Serialize) -> Result<Option<Memo>> {
         let Some(repeatable) = self.repeatable else { return Ok(None) };
-        let reply = serde_json::to_string(reply).map_err(|error| Error::Invalid(error.to_string()))?;
+        let reply = serde_json::to_string(reply).map_err(Error::internal)?;
         Ok(Some(Memo { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
     }
 

@@ -4,7 +4,6 @@
 //! If one has, start again from the load. No lock is held along the way that another process needs, so a caller that
 //! stalls blocks nobody.
 
-mod admit;
 mod backup;
 mod change;
 mod comparison;
@@ -158,6 +157,11 @@ impl Engine {
         self.opened.is_some_and(|opened| opened.elapsed() < Duration::from_secs(2))
     }
 
+    fn authorize(&self, operation: &Operation) -> Result<()> {
+        let row = operation.row();
+        self.caller.check(row.right, row.name).map(drop)
+    }
+
     async fn welcome(&self, Hello {}: Hello) -> Result<Welcome> {
         let term = self.notary.refresh().await?;
         let (ledger, public_key) = (self.ledger.to_string(), term.ring.current().to_string());
@@ -175,7 +179,10 @@ impl Engine {
 #[async_trait]
 impl Backend for Engine {
     async fn execute(&self, operation: Operation) -> Result<Reply> {
-        self.admit(&operation)?;
+        self.authorize(&operation)?;
+        if self.is_remote {
+            operation.validate(&self.limits)?;
+        }
         macro_rules! dispatch {
             ($($name:ident => $method:ident,)*) => {
                 match operation {

@@ -17,6 +17,7 @@ use onceward_store::{Address, Postgres, Purpose, Sqlite, Store};
 use super::key_file::with_suffix;
 use super::witness::Witness;
 use super::{Engine, KeyPlace, notary};
+use crate::blocking;
 use crate::options::Database;
 use crate::{Clock, Options};
 
@@ -158,7 +159,7 @@ async fn check_ledger(store: &dyn Store, traces: &Traces, options: &Options, sta
 }
 
 pub(super) async fn open_file(file: PathBuf, purpose: Purpose) -> Result<Sqlite> {
-    tokio::task::spawn_blocking(move || Sqlite::open(&file, purpose)).await.map_err(|_| Error::Stopped)?
+    tokio::task::spawn_blocking(move || Sqlite::open(&file, purpose)).await.map_err(blocking::unfinished)?
 }
 
 /// Opens a PostgreSQL store, and takes its time into `options`: machines that share it must agree on the time.

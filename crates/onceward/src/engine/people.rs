@@ -6,7 +6,7 @@ use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKi
 
 use super::Engine;
 use super::change::Change;
-use crate::operation::{Answer, Cancel, Cancellation, Pause, Resume, Settle, Signal, Signalled};
+use crate::operation::{Answer, Cancel, Cancellation, Fields, Pause, Resume, Settle, Signal, Signalled};
 use crate::schema::validate;
 
 impl Engine {
@@ -77,7 +77,13 @@ impl Engine {
                     earlier = match self.entry(&owner, first.effect).await?.event {
                         Event::SignalSent { value: sent, cursor, .. } if sent.digest()? == value.digest()? => {
                             // A fork has a stream of its own.
-                            Some(Signalled { seq: first.effect, cursor: if owner == run { cursor } else { 0 } })
+                            Some(
+                                Fields::<Signalled> {
+                                    seq: first.effect,
+                                    cursor: if owner == run { cursor } else { 0 },
+                                }
+                                .build(),
+                            )
                         }
                         _ => {
                             let why =
@@ -89,8 +95,9 @@ impl Engine {
                 }
             }
             change.follow_up().await?;
-            let sent =
-                earlier.unwrap_or(Signalled { seq: change.run.tip.next, cursor: self.stream_cursor(&run).await? });
+            let sent = earlier.unwrap_or(
+                Fields::<Signalled> { seq: change.run.tip.next, cursor: self.stream_cursor(&run).await? }.build(),
+            );
             if earlier.is_none() {
                 change.push([change.run.state.signal(&run, &name, &value, sent.cursor, validate)?]).await?;
                 if let Some(key) = hash(&run) {
@@ -131,8 +138,13 @@ impl Engine {
             change.follow_up().await?;
             let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
             let (in_doubt, in_flight) = change.unsettled(driven);
-            let mut cancellation =
-                Cancellation { happened: self.effect_views(&happened).await?, in_doubt, in_flight, descendants: 0 };
+            let mut cancellation = Fields::<Cancellation> {
+                happened: self.effect_views(&happened).await?,
+                in_doubt,
+                in_flight,
+                descendants: 0,
+            }
+            .build();
             let children: Vec<_> = change.children().await?.into_iter().map(|(_, child)| child).collect();
             if let Some(refusal) = refusal {
                 drop(change);

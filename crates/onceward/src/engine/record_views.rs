@@ -13,7 +13,8 @@ use super::lineage::Lineage;
 use super::reader::Reader;
 use super::{Engine, guidance};
 use crate::operation::{
-    ListRecords, Outlook, RecordEntries, RecordPage, RecordQuery, RecordView, ShowRecord, SignedEntry, SignedPage,
+    Fields, ListRecords, Outlook, RecordEntries, RecordPage, RecordQuery, RecordView, ShowRecord, SignedEntry,
+    SignedPage,
 };
 
 const DEFAULT_PAGE: usize = 20;
@@ -68,7 +69,7 @@ impl Engine {
     fn view(&self, id: &RecordId, journal: &Journal<Record>, remaining: u64, next: Option<&RecordId>) -> RecordView {
         let (record, caller) = (&journal.state, &self.caller);
         let stalled = record.standing().stalls.is_some_and(|time| time <= journal.now(self));
-        RecordView {
+        Fields::<RecordView> {
             id: id.clone(),
             status: record.status,
             revision: record.revision(),
@@ -97,6 +98,7 @@ impl Engine {
             next_steps: guidance::next_steps(id, record, caller, stalled, next),
             remaining,
         }
+        .build()
     }
 
     pub(super) async fn list_records(&self, ListRecords { query }: ListRecords) -> Result<RecordPage> {
@@ -153,17 +155,20 @@ impl Engine {
         let (secret, mut items) = (lineage.own().secret, Vec::new());
         let keep = |entry: Entry, _: &Checked| {
             let Some(row) = rows.get(items.len()) else { return Ok(false) };
-            items.push(SignedEntry {
-                seq: entry.seq,
-                kind: entry.event.kind().to_owned(),
-                time: Time(entry.time),
-                data: Data::parse(&entry.event.payload()?)?,
-                actor: entry.actor,
-                principal: entry.principal,
-                envelope: STANDARD.encode(&row.envelope),
-                payload: STANDARD.encode(row.payload.as_deref().unwrap_or_default()),
-                salt: secret.salt(&id, row.seq),
-            });
+            items.push(
+                Fields::<SignedEntry> {
+                    seq: entry.seq,
+                    kind: entry.event.kind().to_owned(),
+                    time: Time(entry.time),
+                    data: Data::parse(&entry.event.payload()?)?,
+                    actor: entry.actor,
+                    principal: entry.principal,
+                    envelope: STANDARD.encode(&row.envelope),
+                    payload: STANDARD.encode(row.payload.as_deref().unwrap_or_default()),
+                    salt: secret.salt(&id, row.seq),
+                }
+                .build(),
+            );
             Ok(true)
         };
         Reader::new(self, lineage).scan(from..end, keep).await?;
@@ -171,7 +176,7 @@ impl Engine {
         let Outlook { remaining, next_steps } = self.outlook(Some(&record)).await?;
         let term = self.notary.term();
         let (public_key, earlier_keys) = (term.ring.current().to_string(), term.ring.earlier());
-        Ok(SignedPage { public_key, earlier_keys, items, next_from, remaining, next_steps })
+        Ok(Fields::<SignedPage> { public_key, earlier_keys, items, next_from, remaining, next_steps }.build())
     }
 }
 
@@ -205,9 +210,10 @@ fn page(
         }
     }
     if let Some(cursor) = next_cursor.clone() {
-        let more =
-            serde_urlencoded::to_string(RecordQuery { cursor: Some(cursor), ..query.clone() }).unwrap_or_default();
+        let mut query = query.clone();
+        query.cursor = Some(cursor);
+        let more = serde_urlencoded::to_string(query).unwrap_or_default();
         next_steps.push(guidance::get("more", format!("/v1/records?{more}"), "Read the next page."));
     }
-    RecordPage { message: sentences.join(" "), items, remaining, stalled, next_cursor, next_steps }
+    Fields::<RecordPage> { message: sentences.join(" "), items, remaining, stalled, next_cursor, next_steps }.build()
 }

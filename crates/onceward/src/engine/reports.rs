@@ -21,8 +21,7 @@ impl Engine {
     ) -> Result<Reported> {
         let begins =
             reports.iter().any(|it| matches!(it.fact, Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping));
-        let data =
-            stream.as_ref().map(serde_json::to_vec).transpose().map_err(|error| Error::Invalid(error.to_string()))?;
+        let data = stream.as_ref().map(serde_json::to_vec).transpose().map_err(Error::internal)?;
         let chunks = stream.zip(data).map(|(batch, data)| Chunks { end: batch.end, data });
         loop {
             let is_watching = (reports.is_empty() && chunks.is_none()) || reports.iter().any(|it| it.deed().is_some());

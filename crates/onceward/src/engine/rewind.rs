@@ -9,7 +9,7 @@ use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
-use crate::operation::{Amendable, Edit, EffectView, Fork, Original, Rewound};
+use crate::operation::{Amendable, Edit, EffectView, Fields, Fork, Original, Rewound};
 use crate::schema::validate;
 
 impl Engine {
@@ -24,7 +24,8 @@ impl Engine {
             let (target, then) = self.locate(&change, at, &amendment).await?;
             let amended = then.state.amend(target.call, &amendment, &self.limits, validate)?;
             let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), target.at.next()).await?;
-            let rewound = Rewound { at: target.at, left_behind: self.effect_views(&left_behind).await? };
+            let rewound =
+                Fields::<Rewound> { at: target.at, left_behind: self.effect_views(&left_behind).await? }.build();
             let drafts =
                 change.run.state.edit(&then.state, amended, Rewind::to(target.at, then.spans()?, left_behind), since);
             change.run.go_back_to(then);
@@ -77,7 +78,7 @@ impl Engine {
         let mut change = Change::of_new(self, &new, then.into_fork(new.journal())?);
         change.push(forked).await?;
         change.look_in_on_all().await?;
-        let rewound = Rewound { at, left_behind };
+        let rewound = Fields::<Rewound> { at, left_behind }.build();
         if self.store.head(&new.journal()).await?.is_some() {
             return Err(Error::Conflict(format!("there is already a run {new}; choose another id for the fork")));
         }
@@ -165,7 +166,7 @@ impl Engine {
                 return Err(not_an_outcome(&completed.run, completed.seq));
             };
             let (args, outcome) = (call.args.clone(), outcome.clone());
-            let view = EffectView {
+            let view = Fields::<EffectView> {
                 completed: completed.clone(),
                 name: name.clone(),
                 qualified: qualified.clone(),
@@ -173,7 +174,8 @@ impl Engine {
                 outcome,
                 undoable: *undoable,
                 undo: *undo,
-            };
+            }
+            .build();
             Ok((view, *witness))
         };
         let mut views = Vec::with_capacity(effects.len());

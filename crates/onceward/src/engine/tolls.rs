@@ -11,7 +11,7 @@ use onceward_core::{Cost, Draft, Error, Event, JournalId, Result, RunId, Seq, Wa
 use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
-use crate::operation::{Balance, Receipt, TopUp};
+use crate::operation::{Balance, Fields, Receipt, TopUp};
 
 impl Change<'_> {
     async fn load_accounts(&mut self) -> Result<()> {
@@ -231,7 +231,8 @@ impl Engine {
                 let waiter = change.reach(run).await?;
                 waiter.push(waiter.run.state.topped_up()).await?;
             }
-            let view = Balance { run: owner.clone(), limit: account.state.limit, spent: account.state.spent };
+            let view = Fields::<Balance> { run: owner.clone(), limit: account.state.limit, spent: account.state.spent }
+                .build();
             change.accounts.push((account, place));
             if change.commit(&view).await? {
                 return Ok(view);
@@ -242,7 +243,8 @@ impl Engine {
     pub(super) async fn budget_views(&self, run: &Run) -> Result<Vec<Balance>> {
         let mut views = Vec::new();
         for owner in &run.budgets {
-            let view = |it: &Account| Balance { run: owner.clone(), limit: it.limit, spent: it.spent };
+            let view =
+                |it: &Account| Fields::<Balance> { run: owner.clone(), limit: it.limit, spent: it.spent }.build();
             views.push(self.accounts.read(self, JournalId::budget(owner), view).await?);
         }
         Ok(views)

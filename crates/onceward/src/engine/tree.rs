@@ -9,7 +9,7 @@ use super::Engine;
 use super::change::Change;
 use super::journal::Journal;
 use super::workers::{HIDDEN_FOR, is_unattended};
-use crate::operation::{Moment, Survey, Surveyed, Tree, TreeNode};
+use crate::operation::{Fields, Moment, Survey, Surveyed, Tree, TreeNode};
 
 const MAX_BRANCHES: usize = 20_000;
 const PAGE: usize = 256;
@@ -48,7 +48,7 @@ impl Engine {
             let standing = state.standing().given(driven);
             let latest = state.calls().next_back().map(|call| format!("{} {}", call.key.kind, call.key.site.name));
             let (agent, status, waits) = (std::mem::take(&mut state.agent), standing.status, standing.waits);
-            branches.push(TreeNode { depth, id, agent, status, waits, latest, spent: state.spent });
+            branches.push(Fields::<TreeNode> { depth, id, agent, status, waits, latest, spent: state.spent }.build());
         }
         Ok(branches)
     }

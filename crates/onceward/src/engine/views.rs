@@ -11,7 +11,7 @@ use super::journal::Journal;
 use super::lineage::Lineage;
 use super::reader::Reader;
 use super::workers::is_unattended;
-use crate::operation::{CallView, Describe, Entries, Moment, RunView};
+use crate::operation::{CallView, Describe, Entries, Fields, Moment, RunView};
 
 pub(super) const MAX_PAGE: usize = 1000;
 /// A page of entries stops once their arguments and results may have come to this much.
@@ -38,42 +38,48 @@ impl Engine {
         let latest: Vec<_> = run.calls().rev().take(calls).collect();
         for record in latest.into_iter().rev() {
             let opened = Reader::new(self, lineage.clone()).entry(record.seq).await?;
-            views.push(CallView {
-                seq: record.seq,
-                kind: record.key.kind,
-                name: record.key.site.name.clone(),
-                args: opened.event.call().map(|call| call.args.clone()).unwrap_or_default(),
-                outcome: record.outcome(),
-            });
+            views.push(
+                Fields::<CallView> {
+                    seq: record.seq,
+                    kind: record.key.kind,
+                    name: record.key.site.name.clone(),
+                    args: opened.event.call().map(|call| call.args.clone()).unwrap_or_default(),
+                    outcome: record.outcome(),
+                }
+                .build(),
+            );
         }
         let status = run.standing().given(driven).status;
         let unattended = at.is_none()
             && status == Status::Queued
             && is_unattended(&self.store.workers().await?, status, &run.agent, run.queue(), &run.starter);
-        Ok(Box::new(RunView {
-            id: id.clone(),
-            agent: run.agent.clone(),
-            queue: run.queue().to_owned(),
-            status,
-            unattended,
-            input: run.input.clone(),
-            waits: run.waits(driven),
-            unread_signals: run.unread_signals(),
-            state: run.state().cloned(),
-            outcome: if let Phase::Ended(outcome) = &run.phase { Some(outcome.clone()) } else { None },
-            entries: tip.next.0,
-            started: *began,
-            updated: tip.time,
-            forked_from,
-            parent: run.ancestors.last().cloned(),
-            spent: run.spent,
-            budgets: if at.is_none() { self.budget_views(run).await? } else { Vec::new() },
-            calls: views,
-            files: match run.workspace.latest.filter(|_| calls > 0) {
-                Some(seq) => self.files(&id, seq).await?,
-                None => Default::default(),
-            },
-        }))
+        Ok(Box::new(
+            Fields::<RunView> {
+                id: id.clone(),
+                agent: run.agent.clone(),
+                queue: run.queue().to_owned(),
+                status,
+                unattended,
+                input: run.input.clone(),
+                waits: run.waits(driven),
+                unread_signals: run.unread_signals(),
+                state: run.state().cloned(),
+                outcome: if let Phase::Ended(outcome) = &run.phase { Some(outcome.clone()) } else { None },
+                entries: tip.next.0,
+                started: *began,
+                updated: tip.time,
+                forked_from,
+                parent: run.ancestors.last().cloned(),
+                spent: run.spent,
+                budgets: if at.is_none() { self.budget_views(run).await? } else { Vec::new() },
+                calls: views,
+                files: match run.workspace.latest.filter(|_| calls > 0) {
+                    Some(seq) => self.files(&id, seq).await?,
+                    None => Default::default(),
+                },
+            }
+            .build(),
+        ))
     }
 
     /// The last entry that had been written at `moment`.
@@ -81,6 +87,7 @@ impl Engine {
         let time = match moment {
             Moment::Seq(seq) => return Ok(seq),
             Moment::Time(time) => time,
+            _ => return Err(Error::internal("the engine does not know this kind of moment")),
         };
         let lineage = self.reader(&run.id).await?.lineage;
         let (mut low, mut high) = (0, run.run.stored().0);

@@ -12,10 +12,10 @@ use tokio::time::{Instant, sleep};
 use super::Engine;
 use super::lineage::Lineage;
 use super::reader::Reader;
+use crate::operation::check_span;
 use crate::operation::{
     Calling, FindDue, ListWorkers, PickUp, Picked, RenewWorker, StartWorker, StopWorker, WorkerView,
 };
-use crate::options::check_span;
 
 /// How often an idle worker looks for due runs. A look is one probe of an index, and works through any pooler.
 const POLL: Duration = Duration::from_millis(50);

@@ -89,7 +89,7 @@ impl Pending {
     async fn outcome<T: DeserializeOwned>(self) -> Result<T> {
         match self.call.start().await? {
             Action::Deliver(delivery) => self.deliver(delivery).await,
-            _ => Err(Error::Stopped),
+            _ => Err(Error::internal("a call that has no function was told to execute one")),
         }
     }
 }

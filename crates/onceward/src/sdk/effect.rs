@@ -151,7 +151,9 @@ where
                         tracing::warn!("{notice}");
                         call.advance().await?
                     }
-                    (Action::Lookup(_), None) => return Err(Error::Stopped),
+                    (Action::Lookup(_), None) => {
+                        return Err(Error::internal("an effect with no lookup was told to look"));
+                    }
                 };
             }
         });

@@ -36,7 +36,12 @@ impl Run {
 
     /// Waits for whoever drives it to finish it, or to find that it needs somebody else.
     pub async fn result<O: DeserializeOwned>(&self) -> Result<O> {
-        codec::unwrap(self.client.outcome(&self.id, None).await?.ok_or(Error::Stopped)?)
+        codec::unwrap(
+            self.client
+                .outcome(&self.id, None)
+                .await?
+                .ok_or_else(|| Error::internal("a wait with no timeout ended without an outcome"))?,
+        )
     }
 
     /// Up to `limit` of its entries from `from`. There may be fewer, and there are none only at the end.

@@ -112,7 +112,7 @@ impl<A: Serialize + Clone> Step<'_, A> {
         loop {
             let attempt = match action {
                 Action::Deliver(delivery) => return pending.deliver(delivery).await,
-                Action::Lookup(_) => return Err(Error::Stopped),
+                Action::Lookup(_) => return Err(Error::internal("a step was told to look an effect up")),
                 Action::Warn(notice) => {
                     tracing::warn!("{notice}");
                     action = pending.call.advance().await?;

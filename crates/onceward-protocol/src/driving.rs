@@ -6,8 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 #[cfg(doc)]
-use super::{Acquire, PickUp, Survey};
-use super::{EffectView, StreamBatch};
+use crate::{Acquire, PickUp, Survey};
+use crate::{EffectView, StreamBatch};
 
 /// The reply to [`Acquire`].
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
@@ -105,7 +105,6 @@ pub enum Receipt {
 
 /// The nonce of an effect, and an earlier one with what has become of its effect.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct NonceView {
     pub own: Option<nonce::Slot>,
     pub ahead: Option<(nonce::Slot, nonce::Claimant)>,
@@ -126,7 +125,6 @@ pub enum Surveyed {
 
 /// Some notes, each with its entry, and the entry to go on from.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct NotePage {
     pub notes: Vec<(Seq, Value)>,
     pub next: Seq,

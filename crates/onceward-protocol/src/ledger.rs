@@ -7,7 +7,6 @@ use serde::{Deserialize, Serialize};
 
 /// A signed head of the ledger's Merkle tree.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct SealView {
     /// The C2SP signed checkpoint. This is what to keep.
     pub note: String,
@@ -23,7 +22,6 @@ pub struct SealView {
 
 /// An RFC 9162 inclusion proof.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct Inclusion {
     /// In Base64, the entry's envelope and those that are chained to it, of which the last is the leaf.
     pub envelopes: Vec<String>,
@@ -38,7 +36,6 @@ pub struct Inclusion {
 
 /// An RFC 9162 consistency proof.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct Consistency {
     pub from: u64,
     pub size: u64,
@@ -49,7 +46,6 @@ pub struct Consistency {
 
 /// A part of a bundle.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct ExportPage {
     /// Its bytes, in Base64.
     pub data: String,
@@ -63,7 +59,6 @@ pub struct ExportPage {
 
 /// What came of an erasure.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct Erasures {
     /// The journals that it erased. Those that had been already are left out.
     pub erased: Vec<JournalId>,
@@ -73,7 +68,6 @@ pub struct Erasures {
 
 /// What came of a pruning, or would.
 #[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct Pruned {
     pub erased: Vec<JournalId>,
     /// The runs that are old and finished, but that other work needs.

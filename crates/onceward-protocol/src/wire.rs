@@ -9,9 +9,9 @@ use serde_path_to_error::Segment;
 /// The header that carries a server's time, in milliseconds since 1970.
 pub const TIME_HEADER: &str = "x-onceward-time";
 
-/// The content of an enum's variant, such as an [`Operation`](super::Operation), without its name.
+/// The content of an enum's variant, such as an [`Operation`](crate::Operation), without its name.
 pub fn body(variant: &impl Serialize) -> Result<String> {
-    let mut text = serde_json::to_string(variant).map_err(|error| Error::Invalid(error.to_string()))?;
+    let mut text = serde_json::to_string(variant).map_err(Error::internal)?;
     text.pop();
     text.drain(..text.find(':').map_or(0, |colon| colon + 1));
     Ok(text)

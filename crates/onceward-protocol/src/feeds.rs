@@ -6,20 +6,23 @@ use onceward_core::run::CallKey;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-/// A piece of a run's stream.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Chunk {
-    /// Where to go on from, having read it. These count up from 1, with no gaps.
-    pub cursor: u64,
-    /// Tells the call that emitted it from all others, and is the same on each attempt.
-    pub call: String,
-    /// That call's name.
-    pub name: String,
-    pub value: Value,
-    /// If set, it has no value, and says that the call is being attempted again: its chunks so far are void.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub superseded: bool,
+use crate::extensible::extensible;
+
+extensible! {
+    /// A piece of a run's stream.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+    pub struct Chunk {
+        /// Where to go on from, having read it. These count up from 1, with no gaps.
+        pub cursor: u64,
+        /// Tells the call that emitted it from all others, and is the same on each attempt.
+        pub call: String,
+        /// That call's name.
+        pub name: String,
+        pub value: Value,
+        /// If set, it has no value, and says that the call is being attempted again: its chunks so far are void.
+        #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+        pub superseded: bool,
+    }
 }
 
 /// Chunks as they are written, with the cursor after them, and the calls that have emitted and may not have returned.
@@ -32,7 +35,6 @@ pub struct StreamBatch {
 
 /// Some of a stream, and the `cursor` to go on from.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct StreamPage {
     pub chunks: Vec<Chunk>,
     pub cursor: u64,
@@ -42,18 +44,18 @@ pub struct StreamPage {
     pub ended: bool,
 }
 
-/// A lifecycle event, and where to go on from having read it.
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct EventView {
-    pub cursor: u64,
-    #[serde(flatten)]
-    pub notice: Notice,
+extensible! {
+    /// A lifecycle event, and where to go on from having read it.
+    #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+    pub struct EventView {
+        pub cursor: u64,
+        #[serde(flatten)]
+        pub notice: Notice,
+    }
 }
 
 /// Some events, and the `cursor` to go on from.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct EventPage {
     pub events: Vec<EventView>,
     pub cursor: u64,
@@ -61,7 +63,6 @@ pub struct EventPage {
 
 /// A webhook. It is `behind` by so many events, of any type, and `error` is what its last delivery met.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
 pub struct WebhookView {
     pub name: String,
     pub url: String,

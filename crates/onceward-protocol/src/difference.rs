@@ -4,21 +4,24 @@ use onceward_core::Json;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize};
 
-/// One place where two runs differ.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[non_exhaustive]
-pub struct Difference {
-    /// A JSON Pointer, such as `/state/city`.
-    pub path: String,
-    /// What the first has there, if anything.
-    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub before: Option<Json>,
-    /// What the second has there, if anything.
-    #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
-    pub after: Option<Json>,
-    /// Why the two do not show the difference, if they do not.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub note: Option<String>,
+use crate::extensible::extensible;
+
+extensible! {
+    /// One place where two runs differ.
+    #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+    pub struct Difference {
+        /// A JSON Pointer, such as `/state/city`.
+        pub path: String,
+        /// What the first has there, if anything.
+        #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+        pub before: Option<Json>,
+        /// What the second has there, if anything.
+        #[serde(default, deserialize_with = "present", skip_serializing_if = "Option::is_none")]
+        pub after: Option<Json>,
+        /// Why the two do not show the difference, if they do not.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub note: Option<String>,
+    }
 }
 
 /// A `null` that is there is not the same as nothing.
@@ -27,7 +30,7 @@ fn present<'de, D: Deserializer<'de>>(field: D) -> Result<Option<Json>, D::Error
 }
 
 /// The JSON Pointer of `key` within `path`.
-pub(crate) fn pointer(path: &str, key: &str) -> String {
+pub fn pointer(path: &str, key: &str) -> String {
     format!("{path}/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 
@@ -39,7 +42,7 @@ pub fn differences(before: Json, after: &Json) -> Vec<Difference> {
 }
 
 /// Adds the differences between the two values that are at `path` to `found`.
-pub(crate) fn find_differences(path: &str, before: Option<&Json>, after: Option<&Json>, found: &mut Vec<Difference>) {
+pub fn find_differences(path: &str, before: Option<&Json>, after: Option<&Json>, found: &mut Vec<Difference>) {
     match (before, after) {
         (Some(Json::Array(old)), Some(Json::Array(new))) => {
             for at in 0..old.len().max(new.len()) {

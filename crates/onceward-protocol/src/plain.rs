@@ -3,7 +3,7 @@
 use onceward_core::{Entry, Json, Outcome, Result, Value};
 use serde_json::json;
 
-use super::{CallView, Cancellation, Chunk, Difference, EffectView, Reply, Rewound, RunView, differences, wire};
+use crate::{CallView, Cancellation, Chunk, Difference, EffectView, Reply, Rewound, RunView, differences, wire};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {
@@ -58,12 +58,13 @@ impl RunView {
     }
 
     /// What can be compared of how it stands, apart from its values.
-    pub(crate) fn standing(&self) -> Json {
+    #[doc(hidden)]
+    pub fn standing(&self) -> Json {
         let waits: Json = self.waits.iter().map(|wait| format!("{} {}", wait.kind, wait.name)).collect();
         json!({"agent": self.agent, "queue": self.queue, "status": self.status, "waits": waits, "files": self.files})
     }
 
-    /// What has changed by a `later` view, apart from the calls. [`Run::diff`](crate::Run::diff) compares those too.
+    /// What has changed by a `later` view, apart from the calls. `Run::diff` compares those too.
     #[doc(hidden)]
     pub fn changes_by(&self, later: &Self) -> Result<Vec<Difference>> {
         let comparable = |view: &Self| {
