@@ -9,7 +9,6 @@ use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::Options;
-use crate::engine::{Engine, Start};
 use crate::operation::{
     Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
     Surveyed,
@@ -31,7 +30,7 @@ impl Client {
             let remote = Remote::connect(&mut options).await?;
             return Ok(Self::over(Arc::new(remote), options));
         }
-        Ok(Self::over(Arc::new(Engine::open(&mut options, Start::Ordinarily).await?), options))
+        Ok(Self::over(onceward_engine::open(&mut options).await?, options))
     }
 
     /// A client of any backend.

@@ -32,28 +32,15 @@
 //! SDKs and our server are built on, and change with them.
 
 pub mod audit;
-mod blocking;
 mod client;
-mod clock;
-mod default_store;
 #[doc(hidden)]
 pub mod driver;
-mod engine;
-#[doc(hidden)]
-pub mod host;
-#[doc(hidden)]
-pub mod http;
 #[doc(hidden)]
 pub mod model;
-mod options;
 mod prices;
-mod random;
 pub mod records;
 mod remote;
-mod schema;
 mod sdk;
-#[cfg(test)]
-mod simulation;
 pub mod testing;
 
 /// What can be seen of runs.
@@ -68,7 +55,6 @@ pub mod views {
 
 #[doc(hidden)]
 pub use client::Client;
-pub use clock::Clock;
 #[doc(hidden)]
 pub use onceward_core::Event;
 pub use onceward_core::breaker::Breaker;
@@ -77,10 +63,14 @@ pub use onceward_core::{
     Budget, Cost, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault, Timestamp,
     Usage, Usd, Value, Wait, WaitKind,
 };
+use onceward_engine::options;
+use onceward_engine::util::{random, schema};
+pub use onceward_engine::{Clock, Options, Secret};
+#[doc(hidden)]
+pub use onceward_engine::{host, util::http};
 #[doc(hidden)]
 pub use onceward_protocol as operation;
 pub use onceward_protocol::Moment;
-pub use options::{Options, Secret};
 pub use prices::{Price, Tokens, price, set_price};
 pub use sdk::{
     Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker, emit, spend,

@@ -53,7 +53,7 @@ impl Remote {
         }
         let missing = || Error::Unauthorized("a server needs an API key; put one in ONCEWARD_API_KEY".to_owned());
         let mut bearer =
-            HeaderValue::from_str(&format!("Bearer {}", options.api_key.as_ref().ok_or_else(missing)?.0.trim()))
+            HeaderValue::from_str(&format!("Bearer {}", options.api_key.as_ref().ok_or_else(missing)?.reveal().trim()))
                 .map_err(|_| Error::Unauthorized("the API key has characters that no key has".to_owned()))?;
         bearer.set_sensitive(true);
 

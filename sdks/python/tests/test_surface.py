@@ -10,7 +10,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[3]
 MODULES = ["", ".aio", ".testing", ".evm", ".langgraph", ".pydantic_ai", ".openai_agents", ".openai", ".anthropic"]
 RUST = [
-    "onceward/src/{lib,audit,records,testing,options,clock,prices}.rs",
+    "onceward/src/{lib,audit,records,testing,prices}.rs",
+    "onceward-engine/src/{audit,options,clock}.rs",
     "onceward/src/sdk/*.rs",
     "onceward-protocol/src/{views,feeds,records}.rs",
     "onceward-core/src/{cost,entry,limits,outcome,wait}.rs",

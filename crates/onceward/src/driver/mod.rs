@@ -134,7 +134,7 @@ impl Driver {
         let Start { run, agent, qualified, input, queue, budget } = start.clone();
         if let Some(request) = &client.options().replay {
             let rehearsal = async { Self::rehearse(client, &client.run_id(&request.run)?, &agent).await }.await;
-            return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| request.conclude(&Err(error)))));
+            return Ok(Opened::Driving(rehearsal.unwrap_or_else(|error| rehearsal::conclude(request, &Err(error)))));
         }
         let (mut round, ttl, format) = (0, client.options().lease.into(), Some(FORMAT));
         let first = Acquire { run, agent, qualified, input, queue, budget, ttl, retry, format };

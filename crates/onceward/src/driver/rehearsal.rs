@@ -23,12 +23,10 @@ pub(super) struct Rehearsal {
     latest: HashMap<(ThreadId, Option<Frame>), Seq>,
 }
 
-impl ReplayRequest {
-    /// Leaves the verdict and ends the process, so that the program does nothing on the strength of a replayed result.
-    pub(super) fn conclude(&self, verdict: &Result<()>) -> ! {
-        let written = std::fs::write(&self.verdict_file, serde_json::json!(verdict).to_string());
-        std::process::exit(i32::from(verdict.is_err() || written.is_err()))
-    }
+/// Leaves the verdict and ends the process, so that the program does nothing on the strength of a replayed result.
+pub(super) fn conclude(request: &ReplayRequest, verdict: &Result<()>) -> ! {
+    let written = std::fs::write(&request.verdict_file, serde_json::json!(verdict).to_string());
+    std::process::exit(i32::from(verdict.is_err() || written.is_err()))
 }
 
 impl Driver {
@@ -91,7 +89,7 @@ impl Shared {
             Ending::Release | Ending::Hold(_) => Err(state.halted.clone().unwrap_or(Error::Stopped)),
         };
         if let Some(request) = &self.client.options().replay {
-            request.conclude(&verdict);
+            conclude(request, &verdict);
         }
         let finished = verdict.is_ok() && matches!(ending, Ending::Finish(_));
         state.halt(verdict.err().unwrap_or_else(|| self.client.waiting(&self.run, Vec::new())));

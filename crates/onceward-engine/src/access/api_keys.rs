@@ -1,0 +1,107 @@
+//! Making and ending API keys, and telling who bears one.
+
+use std::collections::HashMap;
+
+use onceward_core::access::Role;
+use onceward_core::api_key::{self, ApiKey};
+use onceward_core::{Draft, Error, JournalId, Result, Seq, Time, check_slug};
+use onceward_protocol::{CreateKey, KeyPage, KeyView, ListKeys, ReplaceKey, RevokeKey};
+use parking_lot::Mutex;
+
+use crate::Engine;
+use crate::journal::Journal;
+use crate::util::random;
+
+const PAGE: usize = 100;
+
+/// The keys that have been loaded, each with the length that its journal had then.
+pub(crate) type Known = Mutex<HashMap<String, (Seq, ApiKey)>>;
+
+fn view(name: &str, key: &ApiKey) -> KeyView {
+    let (role, owner) = key.grant.clone().unwrap_or_default();
+    KeyView { name: name.to_owned(), role, owner, issued: Time(key.issued), revoked: !key.is_live(), key: None }
+}
+
+impl Engine {
+    /// The engine as the bearer of `token` has it.
+    pub(crate) async fn authenticate(&self, token: &str) -> Result<Self> {
+        let caller = self.api_key(api_key::name_in(token).unwrap_or_default()).await?.admit(token);
+        let refusal = || Error::Unauthorized("the API key is unknown, or has been replaced or revoked".to_owned());
+        Ok(Self { caller: caller.ok_or_else(refusal)?, is_remote: true, ..self.clone() })
+    }
+
+    /// The store is asked every time, so that a revocation holds at once in every process.
+    pub(crate) async fn api_key(&self, name: &str) -> Result<ApiKey> {
+        let id = JournalId::api_key(name);
+        let Some(head) = self.store.head(&id).await? else { return Ok(ApiKey::default()) };
+        if let Some((_, key)) = self.known_keys.lock().get(name).filter(|(len, _)| *len == head.len) {
+            return Ok(key.clone());
+        }
+        let Journal { state, tip, .. } = Journal::<ApiKey>::load(self, id).await?;
+        self.known_keys.lock().insert(name.to_owned(), (tip.next, state.clone()));
+        Ok(state)
+    }
+
+    pub(crate) async fn create_key(&self, CreateKey { name, role, owner }: CreateKey) -> Result<KeyView> {
+        check_slug("/name", &name)?;
+        // In a store's own process every caller's owner is "local", which names nobody.
+        let owner =
+            owner.unwrap_or_else(|| if self.is_remote { &self.caller.owner } else { &self.caller.name }.clone());
+        self.limits.check_name("owner", &owner).map_err(|why| Error::field("/owner", why))?;
+        let (token, role) = (api_key::token(&name, random::bytes()?), role.unwrap_or(Role::Agent));
+        if !self.is_remote && name == self.caller.name && role != Role::Operator {
+            let why = format!(
+                "{name} is your own name in this store, so the key would have your runs and records; choose another"
+            );
+            return Err(Error::field("/name", why));
+        }
+        let made = self.change_key(&name, |key| key.create(&name, role, &owner, &token).map(Some)).await?;
+        Ok(KeyView { key: Some(token), ..made })
+    }
+
+    pub(crate) async fn replace_key(&self, ReplaceKey { name }: ReplaceKey) -> Result<KeyView> {
+        let token = api_key::token(&name, random::bytes()?);
+        let replaced = self.change_key(&name, |key| key.replace(&name, &token).map(Some)).await?;
+        Ok(KeyView { key: Some(token), ..replaced })
+    }
+
+    pub(crate) async fn revoke_key(&self, RevokeKey { name }: RevokeKey) -> Result<KeyView> {
+        self.change_key(&name, |key| key.revoke(&name)).await
+    }
+
+    /// The view has no key in it, as it may be stored.
+    async fn change_key(
+        &self,
+        name: &str,
+        decide: impl Fn(&ApiKey) -> Result<Option<Draft>> + Sync,
+    ) -> Result<KeyView> {
+        loop {
+            let mut journal = Journal::<ApiKey>::load(self, JournalId::api_key(name)).await?;
+            let writes = journal.write(self, decide(&journal.state)?)?;
+            let view = view(name, &journal.state);
+            if self.append(writes, self.memo_of(JournalId::api_key(name), &view)?).await? {
+                return Ok(view);
+            }
+        }
+    }
+
+    pub(crate) async fn list_keys(&self, ListKeys { cursor }: ListKeys) -> Result<KeyPage> {
+        let (names, next_cursor) = self.names(JournalId::api_key(&cursor.unwrap_or_default())).await?;
+        let mut items = Vec::with_capacity(names.len());
+        for name in names {
+            items.push(view(&name, &self.api_key(&name).await?));
+        }
+        Ok(KeyPage { items, next_cursor })
+    }
+
+    /// A page of the names of the journals that follow `after` and are of its kind, and where the next page begins.
+    pub(crate) async fn names(&self, after: JournalId) -> Result<(Vec<String>, Option<String>)> {
+        let journals = self.store.journals(Some(&after), PAGE + 1).await?;
+        let alike = journals.iter().map(JournalId::parts).take_while(|(kind, _)| *kind == after.parts().0);
+        let mut names: Vec<_> = alike.map(|(_, name)| name.to_owned()).collect();
+        let more = names.len() > PAGE;
+        names.truncate(PAGE);
+        let cursor = names.last().filter(|_| more).cloned();
+        Ok((names, cursor))
+    }
+}

@@ -1,0 +1,4 @@
+//! Who the caller is, and what it may do.
+
+pub(crate) mod api_keys;
+mod authorize;

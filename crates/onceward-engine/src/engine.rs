@@ -1,0 +1,100 @@
+//! What every operation has to work with. The operations themselves are methods of it, in the folders beside this file.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use onceward_core::access::Caller;
+use onceward_core::account::Account;
+use onceward_core::nonce::Nonces;
+use onceward_core::run::Run;
+use onceward_core::{Limits, Result};
+use onceward_ledger::{LedgerId, NotaryKey};
+use onceward_store::Store;
+
+use crate::access::api_keys::Known;
+use crate::journal::crash::Crash;
+use crate::journal::memo::Repeatable;
+use crate::journal::shelf::Shelf;
+use crate::notary::witness::Witness;
+use crate::notary::{Notary, Term};
+use crate::records::actions::Queues;
+use crate::{Clock, Options};
+
+/// The engine, as one caller has it. Cloning is cheap.
+#[derive(Clone)]
+pub(crate) struct Engine {
+    pub(crate) store: Arc<dyn Store>,
+    pub(crate) notary: Arc<Notary>,
+    /// For keyed hashes, which are the same under every key that the notary has. It is the term's key that signs.
+    pub(crate) key: Arc<NotaryKey>,
+    pub(crate) ledger: LedgerId,
+    pub(crate) caller: Caller,
+    /// Whether the caller is in another process, so that nothing it sends has been checked.
+    pub(crate) is_remote: bool,
+    /// Set while a request with an idempotency key is carried out.
+    pub(crate) repeatable: Option<Repeatable>,
+    /// Set while a request is carried out whose commit must be waited for without limit.
+    pub(crate) is_patient: bool,
+    pub(crate) witness: Option<Arc<Witness>>,
+    pub(crate) limits: Limits,
+    pub(crate) clock: Clock,
+    pub(crate) crash: Crash,
+    /// When it was opened, if its store may have been out of reach until then.
+    pub(crate) opened: Option<Instant>,
+    pub(crate) runs: Arc<Shelf<Run>>,
+    pub(crate) accounts: Arc<Shelf<Account>>,
+    pub(crate) nonces: Arc<Shelf<Nonces>>,
+    pub(crate) queues: Arc<Queues>,
+    pub(crate) known_keys: Arc<Known>,
+}
+
+impl Engine {
+    pub(crate) fn new(notary: Arc<Notary>, crash: Crash, options: &Options) -> Self {
+        let term = notary.term();
+        Self {
+            store: Arc::clone(&notary.store),
+            notary,
+            key: Arc::new(term.key.clone()),
+            ledger: term.ring.ledger(),
+            caller: Caller::local(&options.actor),
+            is_remote: false,
+            repeatable: None,
+            is_patient: false,
+            witness: None,
+            limits: options.limits,
+            clock: options.clock.clone(),
+            crash,
+            opened: None,
+            runs: Arc::default(),
+            accounts: Arc::default(),
+            nonces: Arc::default(),
+            queues: Arc::default(),
+            known_keys: Arc::default(),
+        }
+    }
+
+    /// The same engine on another store of its ledger, which is in `term` or is to be.
+    pub(crate) fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
+        let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
+        let (runs, accounts, nonces) = Default::default();
+        Self { store, notary, witness: None, runs, accounts, nonces, ..self.clone() }
+    }
+
+    /// The notes that processes keep for each other are in this.
+    pub(crate) fn store(&self) -> &dyn Store {
+        &*self.store
+    }
+
+    pub(crate) async fn seal_pending(&self) -> Result<()> {
+        self.notary.seal().await.map(drop)
+    }
+
+    pub(crate) fn newly_reachable(self) -> Self {
+        Self { opened: Some(Instant::now()), ..self }
+    }
+
+    /// Whether a holder that could not renew its lease while the store was out of reach may not have had time to since.
+    pub(crate) fn is_newly_reachable(&self) -> bool {
+        self.opened.is_some_and(|opened| opened.elapsed() < Duration::from_secs(2))
+    }
+}

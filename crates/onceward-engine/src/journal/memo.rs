@@ -1,0 +1,91 @@
+//! Idempotency keys. A request's reply is worked out before its commit and stored in it, so there is never a write
+//! without its reply, or a reply without its write.
+
+use onceward_core::{Digest, Error, JournalId, Result};
+use onceward_protocol::{Backend, Operation, Reply, wire};
+use onceward_store::{Memo, Write};
+use serde::Serialize;
+
+use crate::Engine;
+use crate::notary::witness::Sighting;
+
+/// A request that may be sent again.
+#[derive(Clone, Copy)]
+pub(crate) struct Repeatable {
+    key: Digest,
+    request: Digest,
+}
+
+impl Engine {
+    /// Carries out `operation`, unless it has been under this key. Also returns whether it had.
+    pub(crate) async fn execute_once(&self, operation: Operation, key: &str) -> Result<(Reply, bool)> {
+        self.limits.check_name("Idempotency-Key", key)?;
+        let row = operation.row();
+        self.authorize(&operation)?;
+        let key = self.key.hash_key("idempotency", &[&self.caller.name, key]);
+        let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
+        let repeatable = Repeatable { key, request };
+        let recall = async || match self.store.memo(key).await? {
+            Some(memo) if memo.reply.is_empty() => {
+                Err(Error::Erased(format!("that request was carried out, and {} has since been erased", memo.about)))
+            }
+            Some(memo) if memo.seal != self.seal(repeatable, &memo.reply) => Err(Error::KeyReused),
+            memo => memo.map(|memo| wire::named::<Reply>(row.name, &memo.reply)).transpose(),
+        };
+        if let Some(reply) = recall().await? {
+            return Ok((reply, true));
+        }
+        match (Self { repeatable: Some(repeatable), ..self.clone() }).execute(operation).await {
+            Ok(reply) => Ok((reply, false)),
+            // It may have been refused because its twin got there first.
+            Err(error) => recall().await?.map(|reply| (reply, true)).ok_or(error),
+        }
+    }
+
+    /// A memo is not signed, so this also shows that the reply is ours.
+    fn seal(&self, Repeatable { key, request }: Repeatable, reply: &str) -> Digest {
+        self.key.hash_key("reply", &[&key.to_string(), &request.to_string(), reply])
+    }
+
+    /// What to store with the commit that answers the request, if it has a key.
+    pub(crate) fn memo_of(&self, about: JournalId, reply: &impl Serialize) -> Result<Option<Memo>> {
+        let Some(repeatable) = self.repeatable else { return Ok(None) };
+        let reply = serde_json::to_string(reply).map_err(Error::internal)?;
+        Ok(Some(Memo { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
+    }
+
+    /// Syncs `writes` and `memo`. Returns `false` if a journal has grown, and they must be decided again.
+    pub(crate) async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let key = memo.as_ref().map(|memo| memo.key);
+        if writes.is_empty() && key.is_none() {
+            return Ok(true);
+        }
+        if self.commit(writes, memo).await? {
+            return Ok(true);
+        }
+        self.heed_setback().await?;
+        // It may be the term that has moved.
+        self.notary.refresh().await?;
+        match key {
+            Some(key) if self.store.memo(key).await?.is_some() => Err(Error::KeyReused),
+            _ => Ok(false),
+        }
+    }
+
+    /// The same, without finding out why it returns `false`.
+    pub(crate) async fn commit(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+        let sighting = self.witness.as_ref().and_then(|witness| Some((witness, Sighting::of(self.ledger, &writes)?)));
+        let append = |writes| match self.is_patient {
+            true => self.store.append_patiently(writes, memo),
+            false => self.store.append(writes, memo),
+        };
+        let made = self.crash.around(writes, append).await;
+        if let (Ok(true), Some((witness, sighting))) = (&made, sighting) {
+            witness.note(&sighting);
+        }
+        if made != Ok(false) {
+            self.notary.seal_soon();
+        }
+        made
+    }
+}

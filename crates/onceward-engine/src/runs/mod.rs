@@ -1,0 +1,13 @@
+//! The operations that change runs. Each makes one [`Change`](change::Change).
+
+pub(crate) mod change;
+mod late;
+mod lifecycle;
+mod nonces;
+mod notes;
+mod reports;
+mod rewind;
+mod snapshots;
+mod steering;
+mod swarm;
+mod tolls;

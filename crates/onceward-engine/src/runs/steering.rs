@@ -1,0 +1,206 @@
+//! The operations by which people steer a run. None needs its lease.
+
+use onceward_core::access::Right;
+use onceward_core::run::{Aftermath, Run, late_answer};
+use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKind};
+use onceward_protocol::{Answer, Cancel, Cancellation, Fields, Pause, Resume, Settle, Signal, Signalled};
+
+use super::change::Change;
+use crate::Engine;
+use crate::util::schema::validate;
+
+impl Engine {
+    pub(crate) async fn answer(&self, Answer { run, wait, answer, by }: Answer) -> Result<()> {
+        let (run, wait) = Wait::locate(run, &wait);
+        by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
+        loop {
+            let mut change = self.existing(&run).await?;
+            let was_open = change.run.state.waits(true).iter().any(|open| open.id == wait);
+            change.follow_up().await?;
+            let state = &change.run.state;
+            let open = state.check_unfinished(&run).is_ok();
+            match open.then(|| state.answer(&wait, &answer, by.as_deref(), validate)).transpose()?.flatten() {
+                Some(answered) => change.push([answered]).await?,
+                // Its deadline has only now been noticed. Once that is on record, the answer is late like any other.
+                None if was_open && Wait::seq_in(&wait, WaitKind::Question).is_some() => {
+                    change.commit_aside().await?;
+                    continue;
+                }
+                None => {
+                    let Some(last) = self.last_word_on(&change, &wait).await? else {
+                        return state.check_unfinished(&run).and(Err(no_such_question(&change, &wait)));
+                    };
+                    if !matches!(last.event, Event::QuestionAnswered { .. }) {
+                        state.check_unfinished(&run)?;
+                    }
+                    late_answer(&run, &wait, &answer, &last)?;
+                }
+            }
+            if change.commit(&()).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// The last entry about the question `wait`, which may be in a turn that has ended.
+    async fn last_word_on(&self, change: &Change<'_>, wait: &str) -> Result<Option<Entry>> {
+        let Some(asked) = Wait::seq_in(wait, WaitKind::Question) else { return Ok(None) };
+        let mut reader = self.reader(&change.id).await?;
+        reader.only = Some(&["question.asked", "question.answered", "wait.expired", "wait.reopened", "run.edited"]);
+        let (mut last, mut is_question) = (None::<Entry>, false);
+        let note = |entry: Entry, _: &_| {
+            if entry.settles.unwrap_or(entry.seq) == asked {
+                is_question |= matches!(entry.event, Event::QuestionAsked { .. });
+                last = Some(entry);
+            } else if last.as_ref().zip(entry.event.rewind()).is_some_and(|(last, rewind)| rewind.at < last.seq) {
+                last = Some(entry);
+            }
+            Ok(true)
+        };
+        reader.scan(asked..change.run.stored(), note).await?;
+        Ok(last.filter(|_| is_question))
+    }
+
+    pub(crate) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Signalled> {
+        self.limits.check_name("signal's name", &name)?;
+        let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
+        loop {
+            let mut change = self.existing(&run).await?;
+            self.check_may_interrupt(&change)?;
+            // A fork shares the signals that its ancestors had been sent.
+            let owners = if key.is_some() { self.reader(&run).await?.lineage.runs() } else { Vec::new() };
+            let mut earlier = None;
+            for (owner, shared_until) in owners {
+                let Some(key) = hash(&owner) else { break };
+                if let Some(first) = change.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until)
+                {
+                    earlier = match self.entry(&owner, first.effect).await?.event {
+                        Event::SignalSent { value: sent, cursor, .. } if sent.digest()? == value.digest()? => {
+                            // A fork has a stream of its own.
+                            Some(
+                                Fields::<Signalled> {
+                                    seq: first.effect,
+                                    cursor: if owner == run { cursor } else { 0 },
+                                }
+                                .build(),
+                            )
+                        }
+                        _ => {
+                            let why =
+                                format!("that key already sent run {run} another {name}, in entry {}", first.effect);
+                            return Err(Error::Conflict(why));
+                        }
+                    };
+                    break;
+                }
+            }
+            change.follow_up().await?;
+            let sent = earlier.unwrap_or(
+                Fields::<Signalled> { seq: change.run.tip.next, cursor: self.stream_cursor(&run).await? }.build(),
+            );
+            if earlier.is_none() {
+                change.push([change.run.state.signal(&run, &name, &value, sent.cursor, validate)?]).await?;
+                if let Some(key) = hash(&run) {
+                    change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent.seq }).await?;
+                }
+                change.follow_up().await?;
+            }
+            if change.commit(&sent).await? {
+                return Ok(sent);
+            }
+        }
+    }
+
+    pub(crate) async fn settle(&self, Settle { run, wait, finding }: Settle) -> Result<()> {
+        let (run, wait) = Wait::locate(run, &wait);
+        self.steer(&run, |state, driven| state.settle(&run, &wait, &finding, driven, validate)).await
+    }
+
+    pub(crate) async fn pause(&self, Pause { run, reason }: Pause) -> Result<()> {
+        self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
+        self.steer(&run, |state, _| Ok(state.pause(&run, reason.as_deref())?.into_iter().collect())).await
+    }
+
+    pub(crate) async fn resume(&self, Resume { run, keep_recorded }: Resume) -> Result<()> {
+        self.steer(&run, |state, _| state.resume(&run, keep_recorded)).await
+    }
+
+    pub(crate) async fn cancel(&self, Cancel { run, reason }: Cancel) -> Result<Cancellation> {
+        self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
+        loop {
+            let mut change = self.existing(&run).await?;
+            self.check_may_interrupt(&change)?;
+            let driven = change.is_driven().await?;
+            // A run that has ended cannot be cancelled, but the children that it has left running can.
+            let drafts = change.run.state.cancel(&run, reason.as_deref(), driven);
+            let refusal = drafts.as_ref().err().cloned();
+            change.push(drafts.unwrap_or_default()).await?;
+            change.follow_up().await?;
+            let (_, happened) = self.aftermath(&change, Aftermath::since(&Run::default()), Seq(0)).await?;
+            let (in_doubt, in_flight) = change.unsettled(driven);
+            let mut cancellation = Fields::<Cancellation> {
+                happened: self.effect_views(&happened).await?,
+                in_doubt,
+                in_flight,
+                descendants: 0,
+            }
+            .build();
+            let children: Vec<_> = change.children().await?.into_iter().map(|(_, child)| child).collect();
+            if let Some(refusal) = refusal {
+                drop(change);
+                self.cancel_descendants(&run, children, &mut cancellation).await?;
+                return if cancellation.descendants > 0 { Ok(cancellation) } else { Err(refusal) };
+            }
+            if children.is_empty() {
+                match change.commit(&cancellation).await? {
+                    true => return Ok(cancellation),
+                    false => continue,
+                }
+            }
+            change.mark_cancelled().await?;
+            if change.commit_aside().await? {
+                self.cancel_descendants(&run, children, &mut cancellation).await?;
+                let memo = self.memo_of(run.journal(), &without_descendants_details(cancellation.clone()))?;
+                return self.append(Vec::new(), memo).await.map(|_| cancellation);
+            }
+        }
+    }
+
+    fn check_may_interrupt(&self, change: &Change<'_>) -> Result<()> {
+        let (id, starter) = (&change.id, &change.run.state.starter);
+        match self.caller.reaches(Right::Interrupt, starter) {
+            true => Ok(()),
+            false => Err(Error::Forbidden(format!("only {starter} or an operator may signal or cancel run {id}"))),
+        }
+    }
+
+    /// Appends whatever `decide` makes of a run, given whether a live process drives it.
+    async fn steer(&self, id: &RunId, decide: impl Fn(&Run, bool) -> Result<Vec<Draft>> + Sync) -> Result<()> {
+        loop {
+            let mut change = self.existing(id).await?;
+            let driven = change.is_driven().await?;
+            change.push(decide(&change.run.state, driven)?).await?;
+            change.follow_up().await?;
+            if change.commit(&()).await? {
+                return Ok(());
+            }
+        }
+    }
+}
+
+/// A stored reply is erased with its own run only, so it must hold nothing that a descendant was given.
+fn without_descendants_details(mut report: Cancellation) -> Cancellation {
+    for wait in report.in_doubt.iter_mut().chain(&mut report.in_flight).filter(|wait| wait.id.contains('@')) {
+        wait.detail = serde_json::json!({"reason": format!("{} may have happened; its own run says more", wait.name)});
+    }
+    report
+}
+
+fn no_such_question(change: &Change<'_>, wait: &str) -> Error {
+    let waits = change.run.state.waits(true);
+    let open: Vec<_> =
+        waits.iter().filter(|it| it.kind == WaitKind::Question).map(|it| format!("{} ({})", it.id, it.name)).collect();
+    let hint =
+        if open.is_empty() { "it has none open".to_owned() } else { format!("did you mean {}?", open.join(" or ")) };
+    Error::NotFound(format!("run {} has no question {wait:?}; {hint}", change.id))
+}
