@@ -58,7 +58,7 @@ impl Conversation<'_> {
     }
 
     async fn attempt(&self, body: &Json, messages: &[Json], purpose: Purpose<'_>) -> Result<Heard, Fault> {
-        let (show, is_work) = (&self.troupe.show, matches!(purpose, Purpose::Work { .. }));
+        let (show, is_work) = (&self.team.show, matches!(purpose, Purpose::Work { .. }));
         if !is_work {
             show(Activity::Summarising);
         }
@@ -96,7 +96,7 @@ impl Conversation<'_> {
     }
 
     fn setback(&self, trouble: Trouble, messages: &[Json], purpose: Purpose<'_>) -> Result<Heard, Fault> {
-        let why = self.troupe.file.secrets.hide(trouble.why);
+        let why = self.team.file.secrets.hide(trouble.why);
         trouble.is_free.then(|| onceward::spend(Usage::new(Some(Usd::ZERO), Some(0)))).transpose()?;
         let can_shrink = match purpose {
             Purpose::Work { .. } | Purpose::Summary => has_work(messages),
@@ -113,7 +113,7 @@ impl Conversation<'_> {
             }
             Outlook::Final => return Err(failed(why)),
         };
-        (self.troupe.show)(Activity::Setback(&why));
+        (self.team.show)(Activity::Setback(&why));
         again
     }
 
@@ -157,7 +157,7 @@ impl Conversation<'_> {
         let more = match reading.ending {
             Ending::CutOff => ", which is max_tokens in the file".to_owned(),
             _ if reading.text.trim().is_empty() => String::new(),
-            _ => format!(". It said: {:.500}", self.troupe.file.secrets.hide(reading.text.trim())),
+            _ => format!(". It said: {:.500}", self.team.file.secrets.hide(reading.text.trim())),
         };
         Fault::failed(IncompleteReply(format!("{context}{}{more}", reading.objection.unwrap_or_default())))
     }

@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Activity;
-use crate::conversation::Troupe;
+use crate::conversation::Team;
 use crate::file::Role;
 use crate::model::{Answer, Call, Offer};
-use crate::servers::{Mishap, STARTING, Server};
+use crate::servers::{CallError, STARTING, Server};
 
 /// A tool that a run has. This is recorded, so that neither the prompt nor the kind of a call changes under the run.
 #[derive(Clone, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ pub(crate) struct Tool {
     pub(crate) hidden: bool,
 }
 
-impl Troupe {
+impl Team {
     pub(crate) async fn list_tools(&self, role: &Role, is_main: bool) -> Result<Vec<Tool>, String> {
         let task = json!({"type": "string", "description": "The whole task. The sub-agent sees nothing else."});
         let schema = json!({"type": "object", "properties": {"task": task}, "required": ["task"]});
@@ -83,7 +83,7 @@ impl Troupe {
             Ok((Tool { served_by: None, .. }, arguments)) => self.delegate(&cx, &call.name, arguments).await,
             Ok((Tool { served_by: Some((server, tool)), read_only, .. }, arguments)) => {
                 match self.file.servers.get(server) {
-                    Some(server) => self.call(&cx, (server, tool), *read_only, arguments, workspace).await,
+                    Some(server) => self.call(&cx, server, tool, *read_only, arguments, workspace).await,
                     None => Err(gone("servers", server)),
                 }
             }
@@ -102,7 +102,8 @@ impl Troupe {
     async fn call(
         self: &Arc<Self>,
         cx: &Context,
-        (server, tool): (&Arc<Server>, &str),
+        server: &Arc<Server>,
+        tool: &str,
         read_only: bool,
         arguments: &Json,
         workspace: Option<&str>,
@@ -111,8 +112,8 @@ impl Troupe {
         let attempt = {
             let given = (Arc::clone(self), Arc::clone(server), name.clone(), tool.to_owned(), arguments.clone());
             move || {
-                let (troupe, server, name, tool, arguments) = given.clone();
-                async move { troupe.attempt(&server, [&name, &tool], read_only, &arguments).await }
+                let (team, server, name, tool, arguments) = given.clone();
+                async move { team.attempt(&server, &name, &tool, read_only, &arguments).await }
             }
         };
         // The same write in a fork's own folder is another effect, for which one that was left behind must not stand.
@@ -127,7 +128,7 @@ impl Troupe {
             let effect = cost.into_iter().fold(effect, |effect, cost| effect.cost(cost));
             let under_way = self.effects.subscribe();
             let attempt = move |_, _| {
-                let _held = &under_way;
+                let _guard = &under_way;
                 attempt()
             };
             return effect.timeout(server.timeout + 2 * STARTING).run(attempt).await;
@@ -145,7 +146,8 @@ impl Troupe {
     async fn attempt(
         &self,
         server: &Server,
-        [name, tool]: [&str; 2],
+        name: &str,
+        tool: &str,
         read_only: bool,
         arguments: &Json,
     ) -> Result<Json, Fault> {
@@ -157,9 +159,9 @@ impl Troupe {
         match server.call(tool, arguments, &self.folder().await).await {
             Ok(Json::String(text)) => Ok(hide(&text).into()),
             Ok(failed) => Ok(json!({"error": hide(failed["error"].as_str().unwrap_or_default())})),
-            Err(Mishap::Unsent(why)) => Err(Fault::retry_because(hide(&why))),
-            Err(Mishap::Rejected(why)) if read_only => Ok(json!({"error": hide(&why)})),
-            Err(Mishap::Rejected(why) | Mishap::Unknown(why)) => Err(io::Error::other(hide(&why)).into()),
+            Err(CallError::Unsent(why)) => Err(Fault::retry_because(hide(&why))),
+            Err(CallError::Rejected(why)) if read_only => Ok(json!({"error": hide(&why)})),
+            Err(CallError::Rejected(why) | CallError::Unknown(why)) => Err(io::Error::other(hide(&why)).into()),
         }
     }
 

@@ -26,7 +26,7 @@ const FOR_A_SUB_AGENT: &str = "Another agent gave you this task, and will see on
     summary of what you did and found.";
 
 /// The agents of one file, and what they share.
-pub(crate) struct Troupe {
+pub(crate) struct Team {
     pub(crate) file: AgentFile,
     pub(crate) show: Box<dyn Fn(Activity<'_>) + Send + Sync>,
     pub(crate) record: (Runtime, RecordId),
@@ -59,7 +59,7 @@ struct State {
 
 /// One run of a role.
 pub(crate) struct Conversation<'a> {
-    pub(crate) troupe: &'a Arc<Troupe>,
+    pub(crate) team: &'a Arc<Team>,
     pub(crate) model: &'a Model,
     pub(crate) is_main: bool,
     pub(crate) task: &'a str,
@@ -68,12 +68,11 @@ pub(crate) struct Conversation<'a> {
 
 type Function = Box<dyn Fn(Context, String) -> BoxFuture<'static, Result<String>> + Send + Sync>;
 
-impl Troupe {
+impl Team {
     /// The main agent, or the sub-agent that is called through `tool`.
     pub(crate) fn agent<'a>(self: &Arc<Self>, role: &'a Role, tool: Option<&str>) -> Agent<'a, Function> {
-        let (troupe, tool) = (Arc::clone(self), tool.map(str::to_owned));
-        let function: Function =
-            Box::new(move |cx, task| Box::pin(Arc::clone(&troupe).converse(cx, tool.clone(), task)));
+        let (team, tool) = (Arc::clone(self), tool.map(str::to_owned));
+        let function: Function = Box::new(move |cx, task| Box::pin(Arc::clone(&team).converse(cx, tool.clone(), task)));
         Agent::new(&role.name, function)
     }
 
@@ -105,7 +104,7 @@ impl Troupe {
         }
         self.check_rules(role, &setup.tools)?;
         let first = State { messages: vec![from_user(&task)], ..State::default() };
-        let conversation = Conversation { troupe: &self, model: &role.model, is_main, task: &task, setup };
+        let conversation = Conversation { team: &self, model: &role.model, is_main, task: &task, setup };
         cx.loop_("conversation", first).run(|cx, state| conversation.turn(cx, state)).await
     }
 }
@@ -119,7 +118,7 @@ impl Conversation<'_> {
             if state.tokens > room && has_work(&state.messages) {
                 return Ok(Flow::Continue(state.restarted(self.summarise(&cx, &state.messages).await?)));
             }
-            if self.troupe.file.workspace.is_some() {
+            if self.team.file.workspace.is_some() {
                 self.locate_workspace(&cx, &mut state).await?;
             }
         }
@@ -138,7 +137,7 @@ impl Conversation<'_> {
         }
         let (tools, workspace) = (&self.setup.tools, state.workspace.as_deref());
         let answers = cx
-            .map("tools", calls.clone(), CALLS_AT_ONCE, |cx, call| self.troupe.answer(cx, call, tools, workspace))
+            .map("tools", calls.clone(), CALLS_AT_ONCE, |cx, call| self.team.answer(cx, call, tools, workspace))
             .await?;
         let share = self.model.context / 5 * BYTES_PER_TOKEN / calls.len() as u64;
         let answers = self
@@ -163,7 +162,7 @@ impl Conversation<'_> {
 
     /// The run's own journal has all that a note says, so the work stops only if the record has been given up.
     async fn report(&self, note: String) -> Result<()> {
-        let (runtime, id) = &self.troupe.record;
+        let (runtime, id) = &self.team.record;
         // `Records::act` is refused in an agent's own code. This ends a turn, so only a crash just here repeats a note.
         let progress = Act { record: id.clone(), action: Action::Progress { note, data: None } };
         let refused = runtime.client().execute(progress).await.is_err();
@@ -177,7 +176,7 @@ impl Conversation<'_> {
 
     /// Tells the model if the workspace is no longer where its history says.
     async fn locate_workspace(&self, cx: &Context, state: &mut State) -> Result<()> {
-        let locate = |()| async { Ok(self.troupe.folder().await.display().to_string()) };
+        let locate = |()| async { Ok(self.team.folder().await.display().to_string()) };
         let folder: String = cx.step("workspace", ()).max_repeats(None).run(locate).await?;
         if let Some(old) = state.workspace.replace(folder.clone()).filter(|old| *old != folder) {
             state.messages.push(from_user(&format!("Your files are now in {folder}. Do not use {old} any more.")));

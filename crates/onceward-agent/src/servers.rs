@@ -73,7 +73,7 @@ pub(crate) enum Address {
 }
 
 /// Why a call has no result.
-pub(crate) enum Mishap {
+pub(crate) enum CallError {
     /// The tool did not run.
     Unsent(String),
     /// It may have, though the server calls the request wrong. So the same request would fail again.
@@ -105,8 +105,8 @@ impl Server {
     }
 
     /// The tool's text, or `{"error": text}` if it says that it failed.
-    pub(crate) async fn call(&self, tool: &str, arguments: &Json, workspace: &Path) -> Result<Json, Mishap> {
-        let peer = self.peer(workspace).await.map_err(Mishap::Unsent)?;
+    pub(crate) async fn call(&self, tool: &str, arguments: &Json, workspace: &Path) -> Result<Json, CallError> {
+        let peer = self.peer(workspace).await.map_err(CallError::Unsent)?;
         let mut request = CallToolRequestParams::new(tool.to_owned());
         request.arguments = arguments.as_object().cloned();
         let refusals = [ErrorCode::INVALID_PARAMS, ErrorCode::METHOD_NOT_FOUND, ErrorCode::INVALID_REQUEST];
@@ -114,13 +114,13 @@ impl Server {
             Ok(Ok(CallToolResponse::Complete(result))) => return Ok(read(&result)),
             Ok(Err(ServiceError::McpError(error))) if refusals.contains(&error.code) => {
                 let why = format!("the server {} answered error {}: {:.1000}", self.name, error.code.0, error.message);
-                return Err(Mishap::Rejected(why));
+                return Err(CallError::Rejected(why));
             }
             Ok(Ok(_)) => "asked for input, or began a task, neither of which is supported".to_owned(),
             Ok(Err(error)) => format!("gave no result: {error}"),
             Err(_) => format!("gave no result within {} s", self.timeout.as_secs()),
         };
-        Err(Mishap::Unknown(format!("the server {} {why:.1000}", self.name)))
+        Err(CallError::Unknown(format!("the server {} {why:.1000}", self.name)))
     }
 
     pub(crate) async fn close(&self) {

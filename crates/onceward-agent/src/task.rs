@@ -8,13 +8,13 @@ use onceward_core::{Digest, RecordId};
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::conversation::Troupe;
+use crate::conversation::Team;
 use crate::{Activity, AgentFile};
 
 /// A run of an agent's file, with the record that declares it.
 pub struct Task {
     runtime: Runtime,
-    troupe: Arc<Troupe>,
+    team: Arc<Team>,
     id: String,
     text: String,
     run: Run,
@@ -26,14 +26,15 @@ impl Task {
     pub async fn open(
         runtime: Runtime,
         file: AgentFile,
-        (id, text): (Option<&str>, Option<&str>),
+        id: Option<&str>,
+        text: Option<&str>,
         show: impl Fn(Activity<'_>) + Send + Sync + 'static,
     ) -> Result<Self> {
         let derived =
             || format!("{}-{:.8}", file.main.name, Digest::of(text.unwrap_or_default().as_bytes()).to_string());
         let id = id.map_or_else(derived, str::to_owned);
-        let troupe = |file: AgentFile, record| {
-            Arc::new(Troupe {
+        let team = |file: AgentFile, record| {
+            Arc::new(Team {
                 workspace: watch::Sender::new(file.workspace.is_none().then(Default::default)),
                 file,
                 show: Box::new(show),
@@ -43,8 +44,8 @@ impl Task {
         };
         if runtime.client().options().is_replay_check() {
             // A check writes nothing, so it has no record. It takes the recorded task, and ends the process.
-            let troupe = troupe(file, RecordId(String::new()));
-            runtime.run(&id, &troupe.agent(&troupe.file.main, None), String::new()).await?;
+            let team = team(file, RecordId(String::new()));
+            runtime.run(&id, &team.agent(&team.file.main, None), String::new()).await?;
             return Err(Error::Stopped);
         }
         let known = match runtime.get(&id).await {
@@ -62,8 +63,8 @@ impl Task {
         if !matches!(status, RecordStatus::Active | RecordStatus::Fulfilled) {
             return Err(Error::Conflict(format!("run {id} is not to go on. {message}")));
         }
-        let (budget, troupe) = (file.budget, troupe(file, record.clone()));
-        let agent = troupe.agent(&troupe.file.main, None);
+        let (budget, team) = (file.budget, team(file, record.clone()));
+        let agent = team.agent(&team.file.main, None);
         let run = match budget {
             _ if known.is_some() => runtime.get(&id).await?,
             Some(budget) => runtime.start(&id, &agent.budget(budget), text.clone()).await?,
@@ -76,8 +77,8 @@ impl Task {
                 tied => drop(tied?),
             }
         }
-        let know = |runtime: Runtime, (tool, role): (&String, _)| runtime.knowing(troupe.agent(role, Some(tool)));
-        Ok(Self { runtime: troupe.file.sub_agents.iter().fold(runtime, know), troupe, id, text, run })
+        let know = |runtime: Runtime, (tool, role): (&String, _)| runtime.knowing(team.agent(role, Some(tool)));
+        Ok(Self { runtime: team.file.sub_agents.iter().fold(runtime, know), team, id, text, run })
     }
 
     /// The id of its run.
@@ -87,7 +88,7 @@ impl Task {
 
     /// The id of its record.
     pub fn record(&self) -> &str {
-        &self.troupe.record.1.0
+        &self.team.record.1.0
     }
 
     /// A handle on its run.
@@ -102,9 +103,8 @@ impl Task {
         if view.status == Status::Waiting && view.waits.iter().any(|wait| wait.kind == onceward::WaitKind::Paused) {
             return Err(self.runtime.client().waiting(&view.id, view.waits));
         }
-        let (records, record) = (self.troupe.record.0.records(), &self.troupe.record.1);
-        let outcome =
-            self.runtime.run(&self.id, &self.troupe.agent(&self.troupe.file.main, None), self.text.clone()).await;
+        let (records, record) = (self.team.record.0.records(), &self.team.record.1);
+        let outcome = self.runtime.run(&self.id, &self.team.agent(&self.team.file.main, None), self.text.clone()).await;
         let outcome = match outcome {
             // It may have been cancelled while it waited for a sub-agent.
             Err(Error::Waiting { .. }) if self.run.describe().await?.status == Status::Cancelled => {
@@ -129,7 +129,7 @@ impl Task {
     /// Lets the effects that are under way record their outcomes, so that stopping leaves no doubt, and then stops the
     /// tool servers.
     pub async fn close(&self) {
-        self.troupe.effects.closed().await;
-        futures_util::future::join_all(self.troupe.file.servers.values().map(|server| server.close())).await;
+        self.team.effects.closed().await;
+        futures_util::future::join_all(self.team.file.servers.values().map(|server| server.close())).await;
     }
 }

@@ -29,7 +29,7 @@ pub(crate) async fn run(Args { task, id, .. }: Args, file: AgentFile, client: &C
     let its_screen = Arc::clone(&screen);
     let show =
         move |activity: Activity<'_>| drop(its_screen.lock().unwrap_or_else(PoisonError::into_inner).show(activity));
-    let task = Task::open(Runtime::over(client.clone()), file, (id.as_deref(), task.as_deref()), show).await?;
+    let task = Task::open(Runtime::over(client.clone()), file, id.as_deref(), task.as_deref(), show).await?;
     let screen = || screen.lock().unwrap_or_else(PoisonError::into_inner);
     let spent = spent(&task).await?;
     screen().spent = spent;

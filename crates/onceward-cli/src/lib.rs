@@ -34,7 +34,7 @@ use std::io::{ErrorKind, Write};
 use std::sync::OnceLock;
 
 use clap::{CommandFactory, Parser};
-use onceward::host::may_hold_password;
+use onceward::host::may_contain_password;
 use onceward::{Client, Options};
 
 use self::args::{Args, Command};
@@ -45,7 +45,7 @@ pub fn main(args: Vec<OsString>, this_program: Vec<OsString>) -> u8 {
     let args = match Args::try_parse_from(&args) {
         Ok(args) => args,
         Err(usage) => {
-            match usage.use_stderr() && args.iter().any(|arg| may_hold_password(&arg.to_string_lossy())) {
+            match usage.use_stderr() && args.iter().any(|arg| may_contain_password(&arg.to_string_lossy())) {
                 true => writeln!(
                     std::io::stderr(),
                     "error: {}; see --help. The arguments are not shown, as one may hold a password",

@@ -134,7 +134,7 @@ pub(crate) async fn fork(args: Fork, client: &Client, out: Output) -> Done {
         .or(value(args.result)?.map(Amendment::Result))
         .or(value(args.state)?.map(Amendment::State))
         .or(args.change.amendment());
-    args.making.make([&args.run, &args.new], args.at, amendment, false, client, out).await
+    args.making.make(Ids { run: &args.run, new: &args.new }, args.at, amendment, false, client, out).await
 }
 
 #[derive(clap::Args)]
@@ -151,13 +151,20 @@ pub(crate) struct Revert {
 }
 
 pub(crate) async fn revert(Revert { run, new, to, making }: Revert, client: &Client, out: Output) -> Done {
-    making.make([&run, &new.unwrap_or_else(|| format!("{run}-revert"))], Some(to), None, true, client, out).await
+    let new = new.unwrap_or_else(|| format!("{run}-revert"));
+    making.make(Ids { run: &run, new: &new }, Some(to), None, true, client, out).await
+}
+
+/// The run that is forked, and the fork.
+struct Ids<'a> {
+    run: &'a str,
+    new: &'a str,
 }
 
 impl Making {
     async fn make(
         self,
-        [run, new]: [&str; 2],
+        Ids { run, new }: Ids<'_>,
         at: Option<Moment>,
         amendment: Option<Amendment>,
         undo: bool,

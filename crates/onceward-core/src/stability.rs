@@ -145,7 +145,7 @@ pub struct Discrepancies {
 }
 
 /// A server or a worker.
-struct Life {
+struct Process {
     /// What a worker takes. Those with the same do each other's work, as all servers do.
     work: Option<Vec<Assignment>>,
     began: Timestamp,
@@ -155,17 +155,17 @@ struct Life {
 
 /// Gathers entries for a [`Stability`].
 #[derive(Default)]
-pub struct Chronicle {
-    lives: BTreeMap<Seq, Life>,
+pub struct StabilityBuilder {
+    lives: BTreeMap<Seq, Process>,
     recoveries: Vec<Millis>,
     doubts: HashMap<(JournalId, Option<Seq>), Option<Witness>>,
     discrepancies: Discrepancies,
 }
 
-impl Chronicle {
+impl StabilityBuilder {
     /// Takes in the next entry of the journal `system`.
     pub fn see_process(&mut self, entry: &Entry) {
-        let life = |work| Life { work, began: entry.time, ended: None };
+        let life = |work| Process { work, began: entry.time, ended: None };
         let ended = match &entry.event {
             Event::ServerStarted { .. } => return drop(self.lives.insert(entry.seq, life(None))),
             Event::WorkerStarted { takes, .. } => return drop(self.lives.insert(entry.seq, life(Some(takes.clone())))),
@@ -207,7 +207,7 @@ impl Chronicle {
 
     fn interruptions(&self, since: Timestamp, now: Timestamp) -> Interruptions {
         let mut all = Interruptions::default();
-        let mut peers = BTreeMap::<_, Vec<&Life>>::new();
+        let mut peers = BTreeMap::<_, Vec<&Process>>::new();
         self.lives.values().for_each(|life| peers.entry(&life.work).or_default().push(life));
         for (work, lives) in peers {
             let mut ends: Vec<_> = lives.iter().filter_map(|life| life.ended).collect();

@@ -12,9 +12,9 @@ use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::Store;
 
 use crate::access::api_keys::Known;
+use crate::journal::cache::Cache;
 use crate::journal::crash::Crash;
-use crate::journal::memo::Repeatable;
-use crate::journal::shelf::Shelf;
+use crate::journal::idempotency::Repeatable;
 use crate::notary::witness::Witness;
 use crate::notary::{Notary, Term};
 use crate::records::actions::Queues;
@@ -41,9 +41,9 @@ pub(crate) struct Engine {
     pub(crate) crash: Crash,
     /// When it was opened, if its store may have been out of reach until then.
     pub(crate) opened: Option<Instant>,
-    pub(crate) runs: Arc<Shelf<Run>>,
-    pub(crate) accounts: Arc<Shelf<Account>>,
-    pub(crate) nonces: Arc<Shelf<Nonces>>,
+    pub(crate) runs: Arc<Cache<Run>>,
+    pub(crate) accounts: Arc<Cache<Account>>,
+    pub(crate) nonces: Arc<Cache<Nonces>>,
     pub(crate) queues: Arc<Queues>,
     pub(crate) known_keys: Arc<Known>,
 }

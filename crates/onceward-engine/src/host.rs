@@ -9,7 +9,7 @@ use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
 use onceward_protocol::{Backend, ListWebhooks, Operation, Outlook, Reply, Request, WebhookView};
 
 pub use crate::ledger::terms::Rotated;
-pub use crate::options::{expand_home, may_hold_password};
+pub use crate::options::{expand_home, may_contain_password};
 pub use crate::storage::backup::BackedUp;
 pub use crate::storage::copy::Copied;
 use crate::storage::opening::Start;
@@ -107,16 +107,16 @@ impl Host {
     /// Sends webhooks the events that they are owed, for ever. It waits out trouble with the store. `report` is told
     /// once of each webhook that is gone.
     pub async fn deliver_events(&self, report: impl Fn(&WebhookView)) {
-        let (mut couriers, mut reported) = (HashMap::<String, AbortOnDrop>::new(), Vec::new());
+        let (mut senders, mut reported) = (HashMap::<String, AbortOnDrop>::new(), Vec::new());
         loop {
-            couriers.retain(|_, courier| !courier.0.is_finished());
+            senders.retain(|_, sender| !sender.0.is_finished());
             let all = self.0.list_webhooks(ListWebhooks {}).await.unwrap_or_default();
             let (gone, owed): (Vec<_>, Vec<_>) = all.into_iter().partition(|webhook| webhook.gone);
             gone.iter().filter(|webhook| !reported.contains(&webhook.name)).for_each(&report);
             reported = gone.into_iter().map(|webhook| webhook.name).collect();
             for webhook in owed.into_iter().filter(|webhook| webhook.behind > 0) {
                 let (engine, name) = (self.0.clone(), webhook.name.clone());
-                couriers.entry(webhook.name).or_insert_with(|| {
+                senders.entry(webhook.name).or_insert_with(|| {
                     AbortOnDrop(tokio::spawn(async move { engine.deliver(&name).await }).abort_handle())
                 });
             }

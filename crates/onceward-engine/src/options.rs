@@ -15,7 +15,9 @@ pub(crate) const DEFAULT_STORE: &str = ".onceward/ledger.db";
 #[derive(Clone, Debug)]
 #[doc(hidden)]
 pub struct ReplayRequest {
+    #[doc(hidden)]
     pub run: String,
+    #[doc(hidden)]
     pub verdict_file: PathBuf,
 }
 
@@ -169,7 +171,7 @@ impl Options {
             None if self.store.starts_with("postgres:") || self.store.starts_with("postgresql:") => {
                 "the store's URL lacks its //".to_owned()
             }
-            None if may_hold_password(&self.store) => {
+            None if may_contain_password(&self.store) => {
                 "the store's name seems to hold a password, and is not a URL".to_owned()
             }
             None if self.store.is_empty() => "the store's name is empty".to_owned(),
@@ -217,7 +219,7 @@ pub enum Database {
 
 /// Whether `text` looks like a way to connect to a database, password and all.
 #[doc(hidden)]
-pub fn may_hold_password(text: &str) -> bool {
+pub fn may_contain_password(text: &str) -> bool {
     text.to_ascii_lowercase().contains("password=") || text.split_once(':').is_some_and(|(_, rest)| rest.contains('@'))
 }
 

@@ -50,7 +50,9 @@ impl Checked {
     /// which.
     pub fn open(
         envelope: &[u8],
-        (ledger, journal, seq): (LedgerId, &JournalId, Seq),
+        ledger: LedgerId,
+        journal: &JournalId,
+        seq: Seq,
         signers: Option<&[PublicKey]>,
     ) -> Result<(Self, Option<usize>)> {
         let bad = |reason: &str| Error::tampered(journal, seq, reason);
@@ -131,7 +133,8 @@ impl Chain {
     pub fn check(
         &self,
         keys: &[PublicKey],
-        (first, prev): (Seq, Option<Digest>),
+        first: Seq,
+        prev: Option<Digest>,
         stored: &[(&[u8], Option<&[u8]>)],
         every_signature: bool,
     ) -> Result<Vec<Checked>> {
@@ -140,7 +143,7 @@ impl Chain {
             let signer = (every_signature || checked.len() + 1 == stored.len()).then_some(keys);
             match self.check_one(signer, seq, checked.last().map(|last| last.hash).or(prev), envelope, *payload) {
                 Ok(entry) => checked.push(entry),
-                Err(_) if !every_signature => return self.check(keys, (first, prev), stored, true),
+                Err(_) if !every_signature => return self.check(keys, first, prev, stored, true),
                 Err(error) => return Err(error),
             }
         }
@@ -155,7 +158,7 @@ impl Chain {
         envelope: &[u8],
         payload: Option<&[u8]>,
     ) -> Result<Checked> {
-        let (checked, _) = Checked::open(envelope, (self.ledger, &self.journal, seq), signers)?;
+        let (checked, _) = Checked::open(envelope, self.ledger, &self.journal, seq, signers)?;
         if prev.is_some() {
             checked.check_link(prev)?;
         }

@@ -46,7 +46,7 @@ impl Ring {
     pub fn extend(&mut self, envelope: &[u8], payload: Option<&[u8]>) -> Result<()> {
         let (signer, Tip { next, hash, .. }) = (std::slice::from_ref(self.current()), self.tip);
         let bad = |reason| Error::tampered(&self.chain.journal, next, reason);
-        for checked in self.chain.check(signer, (next, hash), &[(envelope, payload)], true)? {
+        for checked in self.chain.check(signer, next, hash, &[(envelope, payload)], true)? {
             let entry = checked.standalone_entry(payload.unwrap_or_default(), MAX_TEXT_BYTES)?;
             self.charter.apply(&entry).map_err(bad)?;
             if let Event::LedgerRotated { public_key } = &entry.event {

@@ -28,7 +28,8 @@ use crate::{
 operations! {
     /// Queues a run, unless the same one exists.
     "start" writes Drive: Start {
-        run: RunId, agent: String, qualified: Option<String>, input: Value, queue: Option<String>, budget: Option<Budget>
+        run: RunId, agent: String, qualified: Option<String>, input: Value, queue: Option<String>,
+        budget: Option<Budget>
     } -> (),
         safe_to_repeat: always,
         validate: { run: new_run, agent: any, qualified: each(lookup), input: payload, queue: any, budget: any };
@@ -67,7 +68,8 @@ operations! {
         validate: { run: existing_run, epoch: any, pieces: each(piece), manifest: any };
     /// Keeps a framework's note in a run of `agent`, which is started if need be. Returns the note's entry.
     "add_note" writes Drive: AddNote {
-        run: RunId, epoch: Option<Epoch>, agent: String, budget: Option<Budget>, note: Value, attachments: Vec<Attachment>
+        run: RunId, epoch: Option<Epoch>, agent: String, budget: Option<Budget>, note: Value,
+        attachments: Vec<Attachment>
     } -> Seq,
         safe_to_repeat: never,
         validate: { run: new_run, epoch: any, agent: any, budget: any, note: any, attachments: any };
@@ -225,7 +227,9 @@ operations! {
         safe_to_repeat: always,
         validate: { query: record_query };
     /// Reads a record's signed envelopes and its payloads, exactly as they were written.
-    "record_entries" reads ReadRecords: RecordEntries { record: RecordId, from: Option<Seq>, limit: Option<usize> } -> SignedPage,
+    "record_entries" reads ReadRecords: RecordEntries {
+        record: RecordId, from: Option<Seq>, limit: Option<usize>
+    } -> SignedPage,
         safe_to_repeat: always,
         validate: { record: existing_record, from: any, limit: any };
     /// Publishes a contract, or a new version of one.

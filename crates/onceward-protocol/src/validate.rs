@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use onceward_core::run::{Amendment, CallKey, Deed, Ending, Fact, Finding, Report, Task};
+use onceward_core::run::{Amendment, CallKey, Ending, Fact, Finding, LedgerEffect, Report, Task};
 use onceward_core::workspace::{PIECE_BYTES, Piece};
 use onceward_core::{
     Agreement, Error, JournalId, Limits, Millis, Outcome, RecordId, Result, RunId, Value, Wait, WaitKind,
@@ -156,7 +156,11 @@ fn check_key(CallKey { site, qualified, .. }: &CallKey, limits: &Limits) -> Resu
 pub(crate) fn report(report: &Report, limits: &Limits) -> Result<()> {
     let key = &report.call.key;
     check_key(key, limits)?;
-    report.rider.iter().flat_map(|it| &it.breaker).try_for_each(|it| limits.check_name("breaker's name", &it.name))?;
+    report
+        .details
+        .iter()
+        .flat_map(|it| &it.breaker)
+        .try_for_each(|it| limits.check_name("breaker's name", &it.name))?;
     report.values().try_for_each(|value| value.check(limits))?;
     if let Fact::Begin { key, namesakes, .. } = &report.fact {
         Limits::CEILING.check_name("effect's key", key)?;
@@ -166,16 +170,16 @@ pub(crate) fn report(report: &Report, limits: &Limits) -> Result<()> {
     if !matches!(report.fact, Fact::Billed | Fact::Reserving) && report.call.args.digest()? != key.digest {
         return Err(Error::Invalid(format!("the digest of {} is not that of its arguments", key.site.name)));
     }
-    report.deed().map_or(Ok(()), |deed| check_deed(deed, report))
+    report.ledger_effect().map_or(Ok(()), |ledger_effect| check_ledger_effect(ledger_effect, report))
 }
 
-/// It is the engine that does a deed, so it must be the one that its call shows to an approver and in the log.
-fn check_deed(deed: &Deed, Report { call, .. }: &Report) -> Result<()> {
-    let (name, args) = match deed {
-        Deed::Spawn(task) => {
+/// It is the engine that carries out a ledger effect, so it must be what its call shows to an approver and in the log.
+fn check_ledger_effect(ledger_effect: &LedgerEffect, Report { call, .. }: &Report) -> Result<()> {
+    let (name, args) = match ledger_effect {
+        LedgerEffect::Spawn(task) => {
             (format!("spawn {}", task.agent), check_qualified(&task.qualified).map(|()| task.input.clone())?)
         }
-        Deed::Signal { run, name, value } => {
+        LedgerEffect::Signal { run, name, value } => {
             let args = format!(r#"{{"run":{},"value":{}}}"#, serde_json::json!(run), value.text());
             (format!("signal {name}"), check_existing(run).and(Value::parse(args, &Limits::CEILING))?)
         }

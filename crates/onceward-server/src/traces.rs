@@ -169,7 +169,7 @@ impl Trace {
             _ => None,
         };
         let about = vec![("gen_ai.operation.name", "invoke_agent".into()), ("gen_ai.agent.name", agent.into())];
-        let mut whole = self.span(&format!("invoke_agent {agent}"), (self.began.1, ending.time), error, about);
+        let mut whole = self.span(&format!("invoke_agent {agent}"), self.began.1, ending.time, error, about);
         whole["spanId"] = own.as_str().into();
         whole["parentSpanId"] = self.parent.as_ref().map(|it| self.id(it, "run", 16)).unwrap_or_default().into();
         let calls = self.calls.all.iter().filter(|(_, call)| !call.latest.1.is_empty()).map(|(seq, call)| {
@@ -213,13 +213,14 @@ impl Trace {
             ("onceward.cost.tokens", call.cost.tokens.into()),
             ("onceward.cost.usd", call.cost.usd.to_string().parse::<f64>().ok().into()),
         ]);
-        self.span(&title, (call.began, call.latest.0), error, about)
+        self.span(&title, call.began, call.latest.0, error, about)
     }
 
     fn span(
         &self,
         name: &str,
-        (began, ended): (Timestamp, Timestamp),
+        began: Timestamp,
+        ended: Timestamp,
         error: Option<&str>,
         mut about: Vec<(&'static str, Json)>,
     ) -> Json {

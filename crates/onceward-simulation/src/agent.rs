@@ -139,8 +139,8 @@ impl Player {
         self.grant.as_ref().map(|grant| (grant.run.clone(), grant.edits))
     }
 
-    fn has_held_its_lease(&self) -> bool {
-        self.grant.as_ref().is_some_and(|grant| self.process.world.disk.lock().has_held(grant))
+    fn has_kept_its_lease(&self) -> bool {
+        self.grant.as_ref().is_some_and(|grant| self.process.world.disk.lock().has_kept(grant))
     }
 
     fn play<'a>(&'a self, cx: Context, code: &'a Code, args: Args) -> BoxFuture<'a, Result<u64>> {
@@ -221,7 +221,7 @@ impl Player {
         let world = &self.process.world;
         self.process.unless_dead().await;
         // A process that has lost its lease may execute a step once more before it finds out.
-        if let Some(timeline) = self.timeline().filter(|_| self.has_held_its_lease()) {
+        if let Some(timeline) = self.timeline().filter(|_| self.has_kept_its_lease()) {
             world.witness.lock().executed(&timeline, &args);
         }
         sleep(world.span(if world.one_in(8) { 4_000 } else { 20 })).await;
@@ -269,7 +269,7 @@ impl Player {
             Some(2) => return Err(broke()),
             _ => {}
         }
-        let (timeline, overdue) = (self.timeline().expect("a replay check pays nothing"), !self.has_held_its_lease());
+        let (timeline, overdue) = (self.timeline().expect("a replay check pays nothing"), !self.has_kept_its_lease());
         let request = world.bank.lock().send(Payment { timeline, args, key: key.clone(), keyed, purpose, overdue });
         let delay = world.span(if trouble.is_some() || world.one_in(8) { TIMEOUT.as_millis() as u64 - 10 } else { 20 });
         let arrival = tokio::spawn(async move {

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use onceward_core::{JournalId, Result, Seq, Timestamp};
-use onceward_store::{Archive, IncidentRow, Indexed, LEAF_EVERY, Leaf, Memo, Order, SealRow, Store, Unsealed};
+use onceward_store::{
+    Archive, IdempotencyRecord, IncidentRow, Indexed, LEAF_EVERY, Leaf, Order, SealRow, Store, Unsealed,
+};
 
 use crate::disk::Disk;
 use crate::process::{Process, unsimulated};
@@ -27,7 +29,7 @@ impl Disk {
 
 impl Process {
     async fn at_disk<T>(&self, work: impl FnOnce(&mut Disk) -> T) -> Result<T> {
-        self.visit(|| work(&mut self.world.disk.lock())).await
+        self.round_trip(|| work(&mut self.world.disk.lock())).await
     }
 }
 
@@ -94,7 +96,7 @@ impl Archive for Process {
         Err(unsimulated())
     }
 
-    async fn memos(&self, _: Option<&Memo>, _: usize) -> Result<Vec<Memo>> {
+    async fn idempotency_records(&self, _: Option<&IdempotencyRecord>, _: usize) -> Result<Vec<IdempotencyRecord>> {
         Err(unsimulated())
     }
 

@@ -84,10 +84,10 @@ impl Disk {
     }
 
     fn index(&mut self, process: usize, run: RunId, write: &Write, now: Timestamp) {
-        let held = self.leases.get(&run).filter(|lease| lease.process == process).map(|lease| lease.grant.epoch);
-        let held = write.lease.map(|lease| lease.epoch).or(held);
+        let owned = self.leases.get(&run).filter(|lease| lease.process == process).map(|lease| lease.grant.epoch);
+        let owned = write.lease.map(|lease| lease.epoch).or(owned);
         let needs_lease = |it: &Header| it.epoch.is_some() && !["run.edited", "run.forked"].contains(&it.kind.as_str());
-        self.trespassed |= headers(write).filter(needs_lease).any(|header| header.epoch != held);
+        self.trespassed |= headers(write).filter(needs_lease).any(|header| header.epoch != owned);
         if let Some(Listing::Run(listing)) = &write.listing {
             self.due.insert(run.clone(), listing.due);
             self.leases.retain(|of, _| listing.leased || *of != run);
@@ -155,7 +155,7 @@ impl Disk {
     }
 
     /// Whether `grant` has been its run's lease without a break.
-    pub(crate) fn has_held(&self, grant: &Grant) -> bool {
+    pub(crate) fn has_kept(&self, grant: &Grant) -> bool {
         self.leases.get(&grant.run).is_some_and(|lease| lease.grant == *grant && !lease.lapsed)
     }
 }

@@ -117,11 +117,11 @@ impl Simulation {
         .await;
     }
 
-    /// Does `deed` to a random run now and then, until the storm is over.
-    async fn now_and_then(&self, most_ms: u64, deed: impl AsyncFn(&RunId)) {
+    /// Does `action` to a random run now and then, until the storm is over.
+    async fn now_and_then(&self, most_ms: u64, action: impl AsyncFn(&RunId)) {
         while !self.world.is_calm() {
             let runs: Vec<_> = self.runs.iter().filter(|run| self.exists(run)).collect();
-            deed(runs[self.world.below(runs.len() as u64) as usize]).await;
+            action(runs[self.world.below(runs.len() as u64) as usize]).await;
             sleep(self.world.span(most_ms)).await;
         }
     }

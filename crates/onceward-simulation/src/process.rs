@@ -10,7 +10,7 @@ use futures_util::FutureExt;
 use onceward::{Client, Options, Runtime, Status};
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
 use onceward_store::{
-    Attendance, Chunks, Claim, Head, Memo, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, IdempotencyRecord, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -89,7 +89,7 @@ impl Process {
     }
 
     /// An error on the way back leaves the caller not knowing whether `work` was done.
-    pub(crate) async fn visit<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
+    pub(crate) async fn round_trip<T>(&self, work: impl FnOnce() -> T) -> Result<T> {
         self.travel().await?;
         let done = work();
         self.travel().await.map(|()| done)
@@ -102,14 +102,14 @@ fn failure() -> Error {
 
 #[async_trait]
 impl Store for Process {
-    async fn append(&self, writes: Vec<Write>, _: Option<Memo>) -> Result<bool> {
+    async fn append(&self, writes: Vec<Write>, _: Option<IdempotencyRecord>) -> Result<bool> {
         let stall =
             self.world.stall_after.lock().take_if(|(kind, _)| writes.iter().flat_map(kinds).any(|it| it == *kind));
         let stall = stall.map(|(_, stall)| stall);
         if matches!(stall, Some(Stall::Refused)) {
             return Err(failure());
         }
-        let appended = self.visit(|| self.world.disk.lock().append(self.id, writes, self.world.clock.now())).await;
+        let appended = self.round_trip(|| self.world.disk.lock().append(self.id, writes, self.world.clock.now())).await;
         match stall {
             Some(Stall::Frozen(span)) => {
                 self.freeze(span);
@@ -123,37 +123,37 @@ impl Store for Process {
     }
 
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {
-        self.visit(|| self.world.disk.lock().head(journal)).await
+        self.round_trip(|| self.world.disk.lock().head(journal)).await
     }
 
     async fn read(&self, journal: &JournalId, range: Range<Seq>) -> Result<Vec<Row>> {
-        self.visit(|| self.world.disk.lock().read(journal, &range)).await
+        self.round_trip(|| self.world.disk.lock().read(journal, &range)).await
     }
 
     async fn journals(&self, after: Option<&JournalId>, limit: usize) -> Result<Vec<JournalId>> {
-        self.visit(|| self.world.disk.lock().journals(after, limit)).await
+        self.round_trip(|| self.world.disk.lock().journals(after, limit)).await
     }
 
     async fn is_driven(&self, run: &RunId) -> Result<bool> {
         let World { disk, clock, sees_deaths, .. } = &*self.world;
-        self.visit(|| disk.lock().is_driven(run, clock.now(), |holder| *sees_deaths && self.world.is_dead(holder)))
+        self.round_trip(|| disk.lock().is_driven(run, clock.now(), |holder| *sees_deaths && self.world.is_dead(holder)))
             .await
     }
 
     async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
-        self.visit(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
+        self.round_trip(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {
-        self.visit(|| self.world.disk.lock().claim(claim)).await
+        self.round_trip(|| self.world.disk.lock().claim(claim)).await
     }
 
     async fn attend(&self, _: Seq, _: Option<&WorkerRow>, _: Duration, _: bool) -> Result<()> {
-        self.visit(|| ()).await
+        self.round_trip(|| ()).await
     }
 
     async fn dismiss(&self, _: Seq) -> Result<()> {
-        self.visit(|| ()).await
+        self.round_trip(|| ()).await
     }
 
     async fn attendance(&self, _: bool) -> Result<Vec<Attendance>> {
@@ -184,7 +184,7 @@ impl Store for Process {
         Err(unsimulated())
     }
 
-    async fn memo(&self, _: Digest) -> Result<Option<Memo>> {
+    async fn idempotency_record(&self, _: Digest) -> Result<Option<IdempotencyRecord>> {
         Err(unsimulated())
     }
 

@@ -193,7 +193,7 @@ fn a_fork_of_a_cancelled_run_makes_the_effect_that_was_given_up() {
 }
 
 #[test]
-fn a_call_that_was_held_by_a_branch_goes_on_when_the_branch_loses() {
+fn a_call_that_was_blocked_by_a_branch_goes_on_when_the_branch_loses() {
     let race = First(vec![Sleep(ms(3_000)), Pay(Terms { approval: true, ..Terms::default() })]);
     tell(Together(vec![race, InOrder(vec![Sleep(ms(2_500)), Pay(Terms::default())])]), async |it| {
         it.go().await;

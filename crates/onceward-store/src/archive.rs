@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use onceward_core::stability::Incident;
 use onceward_core::{JournalId, Result, Seq, Timestamp};
 
-use crate::{Indexed, Memo, Store};
+use crate::{IdempotencyRecord, Indexed, Store};
 
 /// An entry becomes a leaf if it is the last of its journal, or if this divides the position after it. So the way
 /// from any entry to a leaf is short.
@@ -47,8 +47,12 @@ pub trait Archive: Send + Sync {
     /// How many entries there are.
     async fn count_entries(&self) -> Result<u64>;
 
-    /// Up to `limit` memos that come after `after`, in the order of their keys.
-    async fn memos(&self, after: Option<&Memo>, limit: usize) -> Result<Vec<Memo>>;
+    /// Up to `limit` idempotency records that come after `after`, in the order of their keys.
+    async fn idempotency_records(
+        &self,
+        after: Option<&IdempotencyRecord>,
+        limit: usize,
+    ) -> Result<Vec<IdempotencyRecord>>;
 
     /// Leaves nothing that has been erased in the database's files, as far as the database allows.
     async fn scrub(&self) -> Result<()>;

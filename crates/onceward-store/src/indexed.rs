@@ -170,24 +170,24 @@ impl Indexed {
         let latest = now.max(signed.updated) + if is_leased { LEASE_ALLOWANCE } else { CLAIM_ALLOWANCE };
         let as_time = |cell: &Option<String>| cell.as_ref()?.parse().ok().map(Timestamp);
         let as_json = |cell: &Option<String>| serde_json::from_str::<Json>(cell.as_ref()?).ok();
-        let fits = |name: &str, held: &Option<String>, right: &Option<String>| match name {
-            _ if held == right => true,
+        let fits = |name: &str, stored: &Option<String>, right: &Option<String>| match name {
+            _ if stored == right => true,
             "time of last change" => right.is_none(),
             // The databases space JSON in their own ways.
-            "waits" | "spending" => as_json(held).is_some() && as_json(held) == as_json(right),
+            "waits" | "spending" => as_json(stored).is_some() && as_json(stored) == as_json(right),
             // Leases and claims put a run off for a while, and the journal has no word of them. A clock that steps back
             // brings it forward, which does no harm, as a worker then goes by the journal.
-            "due time" => as_time(held).zip(as_time(right)).is_some_and(|(held, due)| held <= latest.max(due)),
-            "end of lease" => is_leased && as_time(held).is_some_and(|end| end <= latest),
+            "due time" => as_time(stored).zip(as_time(right)).is_some_and(|(stored, due)| stored <= latest.max(due)),
+            "end of lease" => is_leased && as_time(stored).is_some_and(|end| end <= latest),
             _ => false,
         };
         let show = |cell: &Option<String>| cell.as_ref().map_or("nothing".to_owned(), |text| format!("`{text:.200}`"));
         let cells = COLUMNS.iter().zip(&self.cells).zip(signed.cells(journal));
-        cells.into_iter().find(|(((name, _), held), right)| !fits(name, held, right)).map(
-            |(((name, _), held), right)| {
+        cells.into_iter().find(|(((name, _), stored), right)| !fits(name, stored, right)).map(
+            |(((name, _), stored), right)| {
                 format!(
                     "for the {name} of {journal} it has {}, where the signed entries give {}",
-                    show(held),
+                    show(stored),
                     show(&right)
                 )
             },

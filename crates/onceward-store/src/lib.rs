@@ -31,14 +31,14 @@ pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
 #[async_trait]
 pub trait Store: Archive {
     /// Makes all of `writes` or none, and returns only once they are synced to disk. Returns `false`, having written
-    /// nothing, if a journal has grown, a [`term`](Write::term) is over or the `memo`'s key is taken. After an error
-    /// they may or may not have been made.
-    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool>;
+    /// nothing, if a journal has grown, a [`term`](Write::term) is over or the `idempotency` key is taken.
+    /// After an error they may or may not have been made.
+    async fn append(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool>;
 
     /// The same, but it waits without limit for a database that is away. So an outage never leaves it unknown whether
     /// the writes were made.
-    async fn append_patiently(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        self.append(writes, memo).await
+    async fn append_patiently(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
+        self.append(writes, idempotency).await
     }
 
     /// Any sign that the store has lost commits. It is known from the opening, or once an append or a claim has come
@@ -52,8 +52,8 @@ pub trait Store: Archive {
         Ok(())
     }
 
-    /// The memo under `key`. One is kept for at least [`Memo::LIFETIME`].
-    async fn memo(&self, key: Digest) -> Result<Option<Memo>>;
+    /// The idempotency record under `key`. One is kept for at least [`IdempotencyRecord::LIFETIME`].
+    async fn idempotency_record(&self, key: Digest) -> Result<Option<IdempotencyRecord>>;
 
     /// The end of a journal, if there is such a journal.
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>>;
@@ -219,7 +219,7 @@ pub struct Lease {
 
 /// The reply to a request that had an idempotency key.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Memo {
+pub struct IdempotencyRecord {
     /// The keyed hash of the caller and the key.
     pub key: Digest,
     /// The keyed hash of the request and the reply.
@@ -230,7 +230,7 @@ pub struct Memo {
     pub about: JournalId,
 }
 
-impl Memo {
+impl IdempotencyRecord {
     /// Thirty days, and one more for clocks that differ.
     pub const LIFETIME: Duration = Duration::from_secs(31 * 86_400);
 }

@@ -24,6 +24,6 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     // The first entry of a ledger is read before any key is trusted.
     Envelope::parse(&envelope).and_then(|envelope| envelope.header());
     let checked =
-        chain.check(std::slice::from_ref(key.public()), (Seq(0), None), &[(&envelope, Some(&signed.payload))], true);
+        chain.check(std::slice::from_ref(key.public()), Seq(0), None, &[(&envelope, Some(&signed.payload))], true);
     assert_eq!(checked.is_ok(), envelope == signed.envelope);
 });

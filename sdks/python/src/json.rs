@@ -29,7 +29,7 @@ impl Writer {
             self.text(text.to_str().ok()?)
         } else if let Ok(dict) = value.cast_exact::<PyDict>() {
             let room = room.checked_sub(1)?;
-            self.each(['{', '}'], dict.iter(), |writer, (key, item)| {
+            self.each('{', '}', dict.iter(), |writer, (key, item)| {
                 let key = key.cast_exact::<PyString>().ok()?.to_str().ok()?;
                 writer.text(Some(key).filter(|key| writer.with_tags || *key != "$")?)?;
                 writer.json.push(':');
@@ -37,7 +37,7 @@ impl Writer {
             })
         } else if let Ok(list) = value.cast_exact::<PyList>() {
             let room = room.checked_sub(1)?;
-            self.each(['[', ']'], list.iter(), |writer, item| writer.value(&item, room))
+            self.each('[', ']', list.iter(), |writer, item| writer.value(&item, room))
         } else if value.is_exact_instance_of::<PyInt>() {
             let number = value.extract::<i64>().ok().filter(|number| number.unsigned_abs() <= SAFE_INTEGER)?;
             write!(self.json, "{number}").ok()
@@ -52,7 +52,8 @@ impl Writer {
 
     fn each<T>(
         &mut self,
-        [open, close]: [char; 2],
+        open: char,
+        close: char,
         items: impl Iterator<Item = T>,
         write: impl Fn(&mut Self, T) -> Option<()>,
     ) -> Option<()> {

@@ -27,10 +27,12 @@ impl Record {
     /// The entry that makes the record, or nothing if a `ref` has led to the same declaration again.
     pub fn declare(
         &self,
-        (id, caller): (&RecordId, &Caller),
+        id: &RecordId,
+        caller: &Caller,
         declaration: &Declaration,
         terms: Option<&Terms>,
-        (now, limits): (Timestamp, &Limits),
+        now: Timestamp,
+        limits: &Limits,
     ) -> Result<Option<Draft>> {
         if self.exists() {
             let (mut old, mut new) = (self.declaration.clone(), declaration.clone());
@@ -79,7 +81,8 @@ impl Record {
     /// The entry for an action, unless it changes nothing. [`judge`](Self::judge) must be asked next.
     pub fn act(
         &self,
-        (id, caller): (&RecordId, &Caller),
+        id: &RecordId,
+        caller: &Caller,
         action: &Action,
         limits: &Limits,
         validate: Validate,

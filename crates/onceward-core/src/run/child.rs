@@ -1,6 +1,6 @@
 //! Runs that start, await, signal and hand over to other runs.
 //!
-//! Starting a child and sending a signal are effects, whose target is the ledger itself. Their intent, their deed and
+//! Starting a child and sending a signal are effects, whose target is the ledger itself. Their intent, what they do and
 //! their outcome are one append, so they are never in doubt, and all that holds for effects holds for them.
 //!
 //! A child's end is always written to its parent's journal too, awaited or not. A parent that is just then beginning to
@@ -33,7 +33,8 @@ pub struct Task {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are those of the events that they become")]
-pub enum Deed {
+#[schemars(rename = "Deed")]
+pub enum LedgerEffect {
     /// It starts a child, and returns its id.
     Spawn(Task),
     /// It sends a signal.
@@ -91,7 +92,7 @@ impl Run {
         self.gate = if gated { Gate::Always } else { Gate::Open };
     }
 
-    /// The entry that ends the effect which `call` opened, with what came of its deed.
+    /// The entry that ends the effect which `call` opened, with what came of it.
     pub fn done(&self, call: Seq, outcome: Result<Value>) -> Draft {
         let event = match outcome {
             Ok(result) => Event::EffectCompleted { witness: Witness::Function, outcome: Outcome::Result(result) },
@@ -101,7 +102,7 @@ impl Run {
     }
 
     /// Refuses a run that this one may not signal or await. That depends on whose they are, and not on who drives them.
-    pub fn check_kin(&self, id: &RunId, other: &Run) -> Result<()> {
+    pub fn check_related(&self, id: &RunId, other: &Run) -> Result<()> {
         let is_local = |run: &Run| run.owner == crate::access::LOCAL;
         match other.phase != Phase::Absent && (other.starter == self.starter || is_local(self) && is_local(other)) {
             true => Ok(()),

@@ -60,7 +60,7 @@ impl Run {
             match keys.holders.get(&undo) {
                 None if effect.undoable => return Ok(Ruling::Needs(undo)),
                 None | Some((_, None)) => return Ok(Ruling::Claims(effect.completed.clone())),
-                Some((_, Some(undoing))) if undoing.completed.is_none() => return Ok(Ruling::Held(undoing.clone())),
+                Some((_, Some(undoing))) if undoing.completed.is_none() => return Ok(Ruling::KeyBusy(undoing.clone())),
                 Some(_) => {}
             }
         }
@@ -84,7 +84,7 @@ impl Run {
             Some(Holder { run, effect, completed: Some(seq) }) => {
                 Ruling::Used { effect, completed: Origin { run, seq } }
             }
-            Some(holder) => Ruling::Held(holder),
+            Some(holder) => Ruling::KeyBusy(holder),
             None => ruling,
         })
     }

@@ -5,7 +5,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Deed, Run};
+use super::{LedgerEffect, Run};
 use crate::account::Account;
 use crate::breaker::Breaker;
 use crate::exchange::Exchange;
@@ -14,7 +14,8 @@ use crate::{Cost, Draft, Event, Millis, Seq, Usage};
 /// What a report means beyond its own call.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default)]
-pub struct Rider {
+#[schemars(rename = "Rider")]
+pub struct ReportDetails {
     /// The most that the attempt which is to begin may cost.
     pub cost: Option<Cost>,
     /// Whether that is only a guess, as for a request to a model that sets no limit on its output.
@@ -30,7 +31,8 @@ pub struct Rider {
     /// What the attempt that has ended asked of models.
     pub exchanges: Vec<Exchange>,
     /// What the effect that is to begin does, if that is done inside the ledger.
-    pub deed: Option<Deed>,
+    #[serde(rename = "deed")]
+    pub ledger_effect: Option<LedgerEffect>,
 }
 
 /// What an attempt cost.

@@ -40,7 +40,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, ParsedCall, Progress, Site};
-pub use child::{Deed, Descent, Task};
+pub use child::{Descent, LedgerEffect, Task};
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use frame::{Loop, Map};
@@ -49,7 +49,7 @@ pub use keys::{Keys, LeftoverCalls};
 pub use leftover::{Aftermath, Leftover, Origin};
 pub use lifecycle::{Acquisition, Ending, FORMAT, Standing, Status};
 pub use matching::{Match, Pairing, Position, Replay};
-pub use meter::{Bill, Rider, ceiling};
+pub use meter::{Bill, ReportDetails, ceiling};
 pub use namesakes::{pick_agent, pick_function};
 pub use notes::Attachment;
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};

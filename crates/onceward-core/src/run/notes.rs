@@ -25,9 +25,12 @@ impl Run {
     /// entries of a process that is `driven`, and leaves a run that `is_new` idle.
     pub fn note(
         &self,
-        (id, epoch): (&RunId, Option<Epoch>),
-        (note, attachments): (&Value, &[Attachment]),
-        (driven, is_new): (bool, bool),
+        id: &RunId,
+        epoch: Option<Epoch>,
+        note: &Value,
+        attachments: &[Attachment],
+        driven: bool,
+        is_new: bool,
     ) -> Result<Vec<Draft>> {
         self.cancellation(id).map_or(Ok(()), Err)?;
         let mut drafts = Vec::new();

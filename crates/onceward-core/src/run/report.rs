@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Call, CallKind, CallRecord, Deed, EffectTerms, Finding, Frame, MaxAge, Observation, Origin, ParsedCall, Progress,
-    Rider, Run, StepPolicy, step,
+    Call, CallKind, CallRecord, EffectTerms, Finding, Frame, LedgerEffect, MaxAge, Observation, Origin, ParsedCall,
+    Progress, ReportDetails, Run, StepPolicy, step,
 };
 use crate::once::{Holder, Key};
 use crate::{Agreement, Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
@@ -51,8 +51,8 @@ pub struct Report {
     /// The fact.
     pub fact: Fact,
     /// What else goes with it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub rider: Option<Box<Rider>>,
+    #[serde(default, skip_serializing_if = "Option::is_none", rename = "rider")]
+    pub details: Option<Box<ReportDetails>>,
 }
 
 /// What can be reported.
@@ -141,9 +141,9 @@ impl Report {
             _ => [None; 2],
         };
         let schema = if let Fact::Observed(it) = &self.fact { Some(&it.schema) } else { None };
-        let given = self.deed().map(|deed| match deed {
-            Deed::Spawn(task) => &task.input,
-            Deed::Signal { value, .. } => value,
+        let given = self.ledger_effect().map(|ledger_effect| match ledger_effect {
+            LedgerEffect::Spawn(task) => &task.input,
+            LedgerEffect::Signal { value, .. } => value,
         });
         own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
     }
@@ -160,13 +160,13 @@ impl Report {
     }
 
     /// What its effect does inside the ledger.
-    pub fn deed(&self) -> Option<&Deed> {
-        self.rider.as_ref()?.deed.as_ref()
+    pub fn ledger_effect(&self) -> Option<&LedgerEffect> {
+        self.details.as_ref()?.ledger_effect.as_ref()
     }
 
     /// Whether recording it twice would count twice.
     pub fn is_counted(&self) -> bool {
-        self.rider.as_ref().is_some_and(|rider| rider.deed.is_none())
+        self.details.as_ref().is_some_and(|details| details.ledger_effect.is_none())
             || matches!(
                 self.fact,
                 Fact::Rejected { .. } | Fact::Stepped { attempt: Attempt::Raised(_) | Attempt::Retry(..), .. }
@@ -192,7 +192,7 @@ pub enum Ruling {
     /// There is no ruling until the calls that these entries began have been read.
     NeedsCalls(Vec<Origin>),
     /// The effect cannot begin until this one has an outcome.
-    Held(Holder),
+    KeyBusy(Holder),
     /// The effect is to be [skipped](Run::skip_effect), and claims the one left behind that this entry completed.
     Claims(Origin),
     /// The effect is to be skipped, as another has used its business key.
@@ -235,7 +235,7 @@ impl Run {
             Fact::Kept { .. } if record.is_some() => None,
             Fact::Kept { recorded } => return self.keep(*recorded, call),
             Fact::Stepped { attempt, took, policy } if is(CallKind::Step) => {
-                Some(step::decide(record, opening, (attempt, *took), *policy, now))
+                Some(step::decide(record, opening, attempt, *took, *policy, now))
             }
             Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping if stopped => None,
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
@@ -243,7 +243,8 @@ impl Run {
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
             Fact::Begin { key, terms, approval, max_ages, returns, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.
-                let is_exempt = call.key.site.undoes.is_some() || matches!(report.deed(), Some(Deed::Spawn(_)));
+                let is_exempt =
+                    call.key.site.undoes.is_some() || matches!(report.ledger_effect(), Some(LedgerEffect::Spawn(_)));
                 let gated = *approval || (self.is_gated() && !is_exempt);
                 let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
@@ -302,7 +303,8 @@ impl Run {
         &self,
         call: &Call,
         completed: Origin,
-        (outcome, by_hand): (Outcome, bool),
+        outcome: Outcome,
+        by_hand: bool,
         claims: bool,
     ) -> Vec<Draft> {
         let record = self.find(&call.key);

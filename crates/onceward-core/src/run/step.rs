@@ -29,7 +29,8 @@ fn failures(record: &CallRecord) -> u32 {
 pub(super) fn decide(
     record: Option<&CallRecord>,
     call: Option<Call>,
-    (attempt, took_ms): (&Attempt, Millis),
+    attempt: &Attempt,
+    took_ms: Millis,
     policy: StepPolicy,
     now: Timestamp,
 ) -> Event {

@@ -61,7 +61,7 @@ impl Value {
     /// Its secrets are hidden.
     pub fn plain(&self) -> Result<Json> {
         let mut tree = self.tree()?;
-        if secret::may_hold_secret(self.text()) {
+        if secret::may_contain_secret(self.text()) {
             secret::hide(&mut tree);
         }
         Ok(plain::untag(tree))
@@ -115,7 +115,7 @@ impl Value {
 /// The plain view of a payload. Its waits are plain already, and its other fields are values or have no `$` in them.
 pub(crate) fn plain_fields(payload: &str) -> Result<Json> {
     let mut fields = read(payload)?;
-    if secret::may_hold_secret(payload) {
+    if secret::may_contain_secret(payload) {
         secret::hide(&mut fields);
     }
     for (_, field) in fields.as_object_mut().into_iter().flatten().filter(|(name, _)| *name != "waits") {

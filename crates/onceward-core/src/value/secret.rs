@@ -28,7 +28,7 @@ impl Value {
     }
 
     fn rewritten(&self, rewrite: impl Fn(&mut Json)) -> Result<Self> {
-        if !may_hold_secret(self.text()) {
+        if !may_contain_secret(self.text()) {
             return Ok(self.clone());
         }
         let mut tree = self.tree()?;
@@ -38,7 +38,7 @@ impl Value {
 }
 
 /// A quick look at JSON text, which spares most values a walk.
-pub(super) fn may_hold_secret(text: &str) -> bool {
+pub(super) fn may_contain_secret(text: &str) -> bool {
     memmem::find(text.as_bytes(), br#""secret""#).is_some() || !passwords(text).is_empty()
 }
 

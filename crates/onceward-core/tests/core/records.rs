@@ -84,12 +84,12 @@ impl Story {
             .iter()
             .flat_map(|caller| self.actions().into_iter().map(move |action| (caller, action)))
         {
-            let decided = self.record.act((&id(), caller), &action, &Limits::default(), |_, _| Ok(Vec::new()));
+            let decided = self.record.act(&id(), caller, &action, &Limits::default(), |_, _| Ok(Vec::new()));
             assert_eq!(decided.is_ok(), self.record.may(&id(), caller, action.verb()).is_ok(), "offered and refused");
             if let (Action::Accept { .. }, Ok(_)) = (&action, &decided) {
                 let accept = |revision| {
                     let action = Action::Accept { revision };
-                    self.record.act((&id(), caller), &action, &Limits::default(), |_, _| Ok(Vec::new())).is_ok()
+                    self.record.act(&id(), caller, &action, &Limits::default(), |_, _| Ok(Vec::new())).is_ok()
                 };
                 let is_amended = self.entries.iter().any(|it| matches!(it.event, Event::RecordAmended { .. }));
                 assert!(accept(None) != is_amended && !(is_amended && accept(Some(Seq(0)))), "accepted unread");
@@ -120,7 +120,7 @@ fn only_its_gate_fulfils_a_record_and_somebody_can_always_take_it_forward() {
         declaration.deadline = Some(Time(DEADLINE));
         let (mut story, now) = (Story { record: Record::default(), entries: Vec::new() }, Timestamp(0));
         let declared =
-            story.record.declare((&id(), &party("principal")), &declaration, terms.as_ref(), (now, &Limits::default()));
+            story.record.declare(&id(), &party("principal"), &declaration, terms.as_ref(), now, &Limits::default());
         story.write("principal", now, declared.unwrap());
         story.explore(now, &mut ends);
     }

@@ -65,7 +65,7 @@ impl Story {
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
         let Ok(Ruling::Write(drafts)) =
-            self.run.rule(&Report { call: call.clone(), fact, rider: None }, &Keys::default(), self.now)
+            self.run.rule(&Report { call: call.clone(), fact, details: None }, &Keys::default(), self.now)
         else {
             return None;
         };

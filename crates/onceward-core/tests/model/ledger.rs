@@ -129,7 +129,7 @@ impl Ledger {
             let Event::EffectCompleted { outcome, .. } = &entry(&completed.run, completed.seq).event else {
                 panic!("{completed:?} is no effect's outcome");
             };
-            state.skip_effect(&report.call, completed, (refusal.map_or(outcome.clone(), Outcome::Error), false), claims)
+            state.skip_effect(&report.call, completed, refusal.map_or(outcome.clone(), Outcome::Error), false, claims)
         };
         let drafts = loop {
             match state.rule(report, &keys, self.now).expect("the report fits its call") {
@@ -146,7 +146,7 @@ impl Ledger {
                     let refusal = once::refusal(report, &completed.run, Some(entry(&completed.run, effect)));
                     break skip(completed, refusal, false);
                 }
-                Ruling::Held(_) => return false,
+                Ruling::KeyBusy(_) => return false,
                 Ruling::Proceed | Ruling::Unchanged | Ruling::TooLate | Ruling::Unsettled => return true,
             }
         };

@@ -8,7 +8,7 @@ use crate::scenario::{Flaw, Scenario, spend};
 use crate::system::System;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Deed {
+pub(crate) enum Intervention {
     /// Answers the question that this entry asked.
     Answer(Seq, Given),
     /// Looks at the target for the attempt that this entry began.
@@ -49,53 +49,65 @@ impl Given {
 /// What a person saw at the target, about which run and wait.
 pub(crate) type Sighting = (usize, String, Option<String>);
 
-pub(crate) fn deeds(system: &System, run: usize) -> Vec<Deed> {
-    let mut deeds = vec![Deed::Settle, Deed::Pause, Deed::Resume, Deed::KeepRecorded, Deed::Cancel];
+pub(crate) fn interventions(system: &System, run: usize) -> Vec<Intervention> {
+    let mut interventions = vec![
+        Intervention::Settle,
+        Intervention::Pause,
+        Intervention::Resume,
+        Intervention::KeepRecorded,
+        Intervention::Cancel,
+    ];
     for entry in system.ledger.journals[run].timeline() {
         let (at, left) = (entry.seq, system.left);
         let changes: &[_] = match entry.event {
             Event::QuestionAsked { .. } => {
-                deeds.extend([Given::Yes, Given::No, Given::Text].map(|given| Deed::Answer(at, given)));
+                interventions.extend([Given::Yes, Given::No, Given::Text].map(|given| Intervention::Answer(at, given)));
                 &[Given::No, Given::Text]
             }
             Event::EffectBegun { .. } | Event::EffectRetried {} => {
-                deeds.push(Deed::Look(at));
+                interventions.push(Intervention::Look(at));
                 &[]
             }
             Event::StepCompleted { .. } => &[Given::Text],
             Event::LoopStarted { .. } | Event::LoopCheckpoint { .. } => &[Given::Number, Given::Text],
             _ => &[],
         };
-        deeds.extend(changes.iter().filter(|_| left.edits > 0).map(|given| Deed::Edit(at, *given)));
+        interventions.extend(changes.iter().filter(|_| left.edits > 0).map(|given| Intervention::Edit(at, *given)));
         for given in changes.iter().copied().map(Some).chain([None]).filter(|_| left.forks > 0 && run == 0) {
-            deeds.extend([false, true].map(|live| Deed::Fork { at, given, live }));
+            interventions.extend([false, true].map(|live| Intervention::Fork { at, given, live }));
         }
     }
-    deeds.retain(|deed| match deed {
-        Deed::Settle => system.sighting.as_ref().is_some_and(|it| it.0 == run),
-        Deed::Pause | Deed::KeepRecorded | Deed::Cancel => system.left.orders > 0,
-        Deed::Resume => system.ledger.journals[run].run().paused.is_some(),
+    interventions.retain(|intervention| match intervention {
+        Intervention::Settle => system.sighting.as_ref().is_some_and(|it| it.0 == run),
+        Intervention::Pause | Intervention::KeepRecorded | Intervention::Cancel => system.left.orders > 0,
+        Intervention::Resume => system.ledger.journals[run].run().paused.is_some(),
         _ => true,
     });
-    deeds
+    interventions
 }
 
 impl System {
-    /// Does `deed`, unless it is refused or there is no allowance for it.
-    pub(crate) fn act(&mut self, scenario: &Scenario, run: usize, deed: Deed, driven: bool) -> Option<()> {
+    /// Does `intervention`, unless it is refused or there is no allowance for it.
+    pub(crate) fn act(
+        &mut self,
+        scenario: &Scenario,
+        run: usize,
+        intervention: Intervention,
+        driven: bool,
+    ) -> Option<()> {
         let journal = self.ledger.journals[run].clone();
         let (state, id) = (journal.run(), &journal.id);
-        if matches!(deed, Deed::Pause | Deed::KeepRecorded | Deed::Cancel) {
+        if matches!(intervention, Intervention::Pause | Intervention::KeepRecorded | Intervention::Cancel) {
             spend(&mut self.left.orders)?;
         }
-        let drafts = match deed {
-            Deed::Answer(asked, given) => return self.answer(scenario, run, asked, given),
-            Deed::Edit(at, given) => {
+        let drafts = match intervention {
+            Intervention::Answer(asked, given) => return self.answer(scenario, run, asked, given),
+            Intervention::Edit(at, given) => {
                 self.ledger.append(run, state.before_edit(id, driven).ok()?);
-                return self.rewind(scenario, run, (at, Some(given)), None);
+                return self.rewind(scenario, run, at, Some(given), None);
             }
-            Deed::Fork { at, given, live } => return self.rewind(scenario, run, (at, given), Some(live)),
-            Deed::Look(attempt) => {
+            Intervention::Fork { at, given, live } => return self.rewind(scenario, run, at, given, Some(live)),
+            Intervention::Look(attempt) => {
                 let doubt = |it: &Wait| it.kind == WaitKind::Doubt && it.seq == attempt && self.sighting.is_none();
                 let wait = state.waits(driven).into_iter().find(doubt)?;
                 // A person is as careful as a lookup: they say no only once nothing can still arrive.
@@ -104,19 +116,19 @@ impl System {
                 self.sighting = Some((run, wait.id, found));
                 // One who is called to a parked run settles it at once. One who meddles may be overtaken.
                 return match state.phase {
-                    Phase::Parked(_) => self.act(scenario, run, Deed::Settle, driven),
+                    Phase::Parked(_) => self.act(scenario, run, Intervention::Settle, driven),
                     _ => spend(&mut self.left.meddlers),
                 };
             }
-            Deed::Settle => {
+            Intervention::Settle => {
                 let (_, wait, found) = self.sighting.take()?;
                 let finding = found.map_or(Finding::NotHappened, |result| Finding::Happened(value(result)));
                 state.settle(id, &wait, &finding, driven, crate::ledger::validate).unwrap_or_default()
             }
-            Deed::Pause => vec![state.pause(id, None).ok()??],
-            Deed::Resume => Some(state.resume(id, false).ok()?).filter(|it| !it.is_empty())?,
-            Deed::KeepRecorded => state.resume(id, true).ok()?,
-            Deed::Cancel => state.cancel(id, None, driven).ok()?,
+            Intervention::Pause => vec![state.pause(id, None).ok()??],
+            Intervention::Resume => Some(state.resume(id, false).ok()?).filter(|it| !it.is_empty())?,
+            Intervention::KeepRecorded => state.resume(id, true).ok()?,
+            Intervention::Cancel => state.cancel(id, None, driven).ok()?,
         };
         self.ledger.append(run, drafts);
         Some(())
@@ -153,10 +165,11 @@ impl System {
         &mut self,
         scenario: &Scenario,
         run: usize,
-        change: (Seq, Option<Given>),
+        mut at: Seq,
+        given: Option<Given>,
         live: Option<bool>,
     ) -> Option<()> {
-        let ((mut at, given), journal) = (change, self.ledger.journals[run].clone());
+        let journal = self.ledger.journals[run].clone();
         let ((entry, state), id) = (journal.at(at), &journal.id);
         let (mut amended, mut promise) = (None, None);
         if let Some(given) = given.map(Given::value) {

@@ -50,7 +50,7 @@ impl Worker {
                 system.ledger.append(self.run, [Draft { epoch: Some(self.epoch), settles: Some(turn.of), event }]);
             } else {
                 let (call, fact) = (self.tasks[0].call.0.clone(), Fact::Observed(Box::new(found.clone())));
-                system.ledger.record(scenario, self.run, &Report { call, fact, rider: None });
+                system.ledger.record(scenario, self.run, &Report { call, fact, details: None });
             }
         })?;
         self.hear(system)?;

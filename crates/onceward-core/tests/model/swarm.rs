@@ -5,8 +5,8 @@
 
 use onceward_core::account::Account;
 use onceward_core::run::{
-    Acquisition, Attempt, Bill, Call, CallKey, CallKind, Deed, EffectPolicy, Ending, Fact, Keys, Phase, Report, Rider,
-    Ruling, Run, Site, StepPolicy, Task,
+    Acquisition, Attempt, Bill, Call, CallKey, CallKind, EffectPolicy, Ending, Fact, Keys, LedgerEffect, Phase, Report,
+    ReportDetails, Ruling, Run, Site, StepPolicy, Task,
 };
 use onceward_core::{Budget, Cost, Draft, Epoch, Event, Fold, Millis, Outcome, Seq, Timestamp, Usage, Value, Wait};
 use stateright::{Checker, HasDiscoveries, Model, Property};
@@ -23,7 +23,7 @@ const TOKENS: u64 = 5;
 enum Flaw {
     IgnoresReservations,
     RefundsTheDead,
-    RepeatsDeeds,
+    RepeatsLedgerEffects,
     ParksUnseeing,
 }
 
@@ -108,8 +108,12 @@ impl World {
     }
 
     /// Returns whether the report was news.
-    fn report(&mut self, run: usize, call: &Call, fact: Fact, deed: Option<Deed>) -> bool {
-        let report = Report { call: call.clone(), fact, rider: Some(Box::new(Rider { deed, ..Rider::default() })) };
+    fn report(&mut self, run: usize, call: &Call, fact: Fact, ledger_effect: Option<LedgerEffect>) -> bool {
+        let report = Report {
+            call: call.clone(),
+            fact,
+            details: Some(Box::new(ReportDetails { ledger_effect, ..ReportDetails::default() })),
+        };
         let ruling = self.run(run).rule(&report, &Keys::default(), self.ledger.now).expect("the report fits");
         let Ruling::Write(drafts) = ruling else { return false };
         self.ledger.append(run, drafts);
@@ -179,8 +183,8 @@ impl Swarm {
                 once: None,
                 approval: false,
             };
-            let is_news = world.report(0, &spawn, begin, Some(Deed::Spawn(task("child"))));
-            if is_news || self.0 == Some(Flaw::RepeatsDeeds) {
+            let is_news = world.report(0, &spawn, begin, Some(LedgerEffect::Spawn(task("child"))));
+            if is_news || self.0 == Some(Flaw::RepeatsLedgerEffects) {
                 let (child, opened) = (world.ledger.add(Seq(0)), world.run(0).find(&spawn.key).map(|it| it.seq));
                 let [parent, id] = [0, child].map(|run| world.ledger.journals[run].id.clone());
                 let (started, noted) = world.run(0).spawn(&parent, &id, &task("child")).expect("the task is valid");
@@ -324,7 +328,8 @@ fn budgets_hold_and_hand_offs_happen_once() {
 #[test]
 fn the_checker_catches_each_flaw() {
     use Flaw::*;
-    let flaws = [(IgnoresReservations, "G10"), (RefundsTheDead, "G10"), (RepeatsDeeds, "G11"), (ParksUnseeing, "G11")];
+    let flaws =
+        [(IgnoresReservations, "G10"), (RefundsTheDead, "G10"), (RepeatsLedgerEffects, "G11"), (ParksUnseeing, "G11")];
     for (flaw, guarantee) in flaws {
         let until = HasDiscoveries::AnyOf([guarantee].into());
         let checker = Swarm(Some(flaw)).checker().finish_when(until).spawn_dfs().join();

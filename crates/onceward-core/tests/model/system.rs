@@ -9,7 +9,7 @@ use onceward_core::{Epoch, Millis, Seq, Wait, WaitKind};
 use stateright::{Model, Property};
 
 use crate::ledger::{Journal, Ledger, validate, value};
-use crate::people::{self, Deed, Sighting};
+use crate::people::{self, Intervention, Sighting};
 use crate::reality;
 use crate::scenario::{Allowance, Scenario, TIMEOUT, spend};
 use crate::target::{Request, Target};
@@ -64,7 +64,7 @@ pub(crate) enum Action {
     /// If `lapsed`, the lease has run out while its holder lives on.
     Person {
         run: usize,
-        deed: Deed,
+        intervention: Intervention,
         lapsed: bool,
     },
 }
@@ -154,11 +154,11 @@ impl System {
             Action::Tick => spend(&mut self.left.ticks).map(|()| self.tick())?,
             Action::Drift => spend(&mut self.left.drifts).map(|()| self.target.drift += 10)?,
             Action::Crash { worker } => spend(&mut self.left.crashes).map(|()| drop(self.workers.remove(worker)))?,
-            Action::Person { run, deed, lapsed } => {
+            Action::Person { run, intervention, lapsed } => {
                 if lapsed {
                     spend(&mut self.left.freezes)?;
                 }
-                self.act(scenario, run, deed, self.is_driven(run) && !lapsed)?;
+                self.act(scenario, run, intervention, self.is_driven(run) && !lapsed)?;
             }
         }
         self.workers.sort_by_key(|worker| (worker.run, worker.epoch));
@@ -271,12 +271,15 @@ impl Model for Check {
             );
         }
         for run in 0..system.ledger.journals.len() {
-            for deed in people::deeds(system, run) {
-                actions.push(Action::Person { run, deed, lapsed: false });
-                let minds_the_lease = matches!(deed, Deed::Look(_) | Deed::Settle | Deed::Cancel | Deed::Edit(..));
+            for intervention in people::interventions(system, run) {
+                actions.push(Action::Person { run, intervention, lapsed: false });
+                let minds_the_lease = matches!(
+                    intervention,
+                    Intervention::Look(_) | Intervention::Settle | Intervention::Cancel | Intervention::Edit(..)
+                );
                 actions.extend((minds_the_lease && may_lapse(run)).then_some(Action::Person {
                     run,
-                    deed,
+                    intervention,
                     lapsed: true,
                 }));
             }

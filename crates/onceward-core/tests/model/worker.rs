@@ -216,7 +216,7 @@ impl Worker {
 
     fn report(mut self, scenario: &Scenario, system: &mut System, at: usize, fact: Fact) -> Option<Self> {
         let begins = matches!(fact, Fact::Begin { .. });
-        let report = Report { call: self.tasks[at].call.0.clone(), fact, rider: None };
+        let report = Report { call: self.tasks[at].call.0.clone(), fact, details: None };
         let taken = self.under_lease(scenario, system, |system| system.ledger.record(scenario, self.run, &report))?;
         self.hear(system)?;
         let task = &mut self.tasks[at];

@@ -79,7 +79,7 @@ impl Engine {
             let mut journal = Journal::<ApiKey>::load(self, JournalId::api_key(name)).await?;
             let writes = journal.write(self, decide(&journal.state)?)?;
             let view = view(name, &journal.state);
-            if self.append(writes, self.memo_of(JournalId::api_key(name), &view)?).await? {
+            if self.append(writes, self.idempotency_record_of(JournalId::api_key(name), &view)?).await? {
                 return Ok(view);
             }
         }

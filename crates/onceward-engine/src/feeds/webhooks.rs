@@ -80,7 +80,7 @@ impl Engine {
             let (writes, view) =
                 (journal.write(self, [added.into()])?, self.webhook_view(&name, &journal.state).await?);
             // The secret is not stored with the reply.
-            if self.append(writes, self.memo_of(JournalId::webhook(&name), &view)?).await? {
+            if self.append(writes, self.idempotency_record_of(JournalId::webhook(&name), &view)?).await? {
                 let secret = format!("whsec_{}", STANDARD.encode(self.secret(&name, &journal.state)));
                 return Ok(WebhookView { secret: Some(secret), ..view });
             }
@@ -91,7 +91,7 @@ impl Engine {
         loop {
             let mut journal = Journal::<Webhook>::load(self, JournalId::webhook(&name)).await?;
             let writes = journal.write(self, [journal.state.remove(&name)?.into()])?;
-            if self.append(writes, self.memo_of(JournalId::webhook(&name), &())?).await? {
+            if self.append(writes, self.idempotency_record_of(JournalId::webhook(&name), &())?).await? {
                 let Some(mark) = journal.state.whole.map(url_mark) else { return Ok(()) };
                 return self.store.set_mark(&mark, self.store.mark(&mark).await?.as_deref(), "").await.map(drop);
             }

@@ -65,8 +65,9 @@ impl Engine {
             let is_another = |(started, _): &(&Seq, _)| own.as_ref().is_none_or(|own| own.settles != Some(**started));
             let losses: Vec<_> = system.state.open.iter().filter(is_another).filter_map(loss).collect();
             let seq = Seq(system.tip.next.0 + losses.len() as u64);
-            let memo = own.as_ref().map(|_| self.memo_of(JournalId::system(), &seq)).transpose()?.flatten();
-            if self.append(system.write(self, losses.into_iter().chain(own.clone()))?, memo).await? {
+            let idempotency =
+                own.as_ref().map(|_| self.idempotency_record_of(JournalId::system(), &seq)).transpose()?.flatten();
+            if self.append(system.write(self, losses.into_iter().chain(own.clone()))?, idempotency).await? {
                 for row in attendance.iter().filter(|row| !row.is_alive && row.started < seq) {
                     self.store.dismiss(row.started).await?;
                 }

@@ -12,7 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use onceward_core::{Error, Result};
 use onceward_ledger::Envelope;
-use onceward_store::{Memo, Store, Write};
+use onceward_store::{IdempotencyRecord, Store, Write};
 use rustix::process::{Signal, getpid, kill_process};
 use serde_json::json;
 
@@ -39,8 +39,13 @@ impl Crash {
     }
 
     /// Appends to `store`, and dies on the way if this is the commit.
-    pub(crate) async fn append(&self, store: &dyn Store, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        self.around(writes, |writes| store.append(writes, memo)).await
+    pub(crate) async fn append(
+        &self,
+        store: &dyn Store,
+        writes: Vec<Write>,
+        idempotency: Option<IdempotencyRecord>,
+    ) -> Result<bool> {
+        self.around(writes, |writes| store.append(writes, idempotency)).await
     }
 
     /// The same, for any way to `append`.

@@ -67,6 +67,6 @@ impl Lineage {
 async fn check(engine: &Engine, chain: &Chain, seq: Seq) -> Result<onceward_ledger::Checked> {
     let rows = engine.store.read(&chain.journal, seq..seq.next()).await?;
     let stored: Vec<_> = rows.iter().map(|row| (row.envelope.as_slice(), row.payload.as_deref())).collect();
-    let checked = chain.check(engine.notary.term().ring.keys(), (seq, None), &stored, true)?.pop();
+    let checked = chain.check(engine.notary.term().ring.keys(), seq, None, &stored, true)?.pop();
     checked.ok_or_else(|| Error::tampered(&chain.journal, seq, "it is missing"))
 }

@@ -59,15 +59,15 @@ impl<'a> Reader<'a> {
     ) -> Result<()> {
         let (mut next, mut prev) = (range.start, None);
         while next < range.end {
-            let (chain, held_until) = self.lineage.holder_of(next);
-            let end = range.end.min(held_until).min(Seq(next.0.saturating_add(PAGE_ENTRIES)));
+            let (chain, stored_until) = self.lineage.holder_of(next);
+            let end = range.end.min(stored_until).min(Seq(next.0.saturating_add(PAGE_ENTRIES)));
             let rows = self.engine.store.read(&chain.journal, next..end).await?;
             let present = rows.iter().zip(next.0..).take_while(|(row, seq)| row.seq.0 == *seq);
             let page: Vec<_> = present.map(|(row, _)| (row.envelope.as_slice(), row.payload.as_deref())).collect();
             if page.is_empty() {
                 return Err(Error::tampered(&chain.journal, next, "it is missing"));
             }
-            let checked = chain.check(self.engine.notary.term().ring.keys(), (next, prev), &page, false)?;
+            let checked = chain.check(self.engine.notary.term().ring.keys(), next, prev, &page, false)?;
             for (checked, row) in checked.iter().zip(&rows) {
                 (next, prev) = (row.seq.next(), Some(checked.hash));
                 if self.only.is_some_and(|kinds| !kinds.contains(&checked.header.kind.as_str())) {

@@ -86,7 +86,7 @@ impl Engine {
                 return Ok(Arc::new(term));
             }
             let held = Event::LedgerHeld { reason: reason.clone() };
-            let write = next_entry((&term.ring.chain, term.ring.tip, &term.key), held, &self.caller, self.clock.now())?;
+            let write = next_entry(&term.ring.chain, term.ring.tip, &term.key, held, &self.caller, self.clock.now())?;
             self.commit(vec![write], None).await?;
         }
     }

@@ -27,8 +27,8 @@ const PAGE: usize = 1000;
 
 impl Engine {
     /// Returns `false` if `term` is over.
-    async fn decree(&self, term: &Term, event: Event) -> Result<bool> {
-        let write = next_entry((&term.ring.chain, term.ring.tip, &term.key), event, &self.caller, self.clock.now())?;
+    async fn append_to_ledger(&self, term: &Term, event: Event) -> Result<bool> {
+        let write = next_entry(&term.ring.chain, term.ring.tip, &term.key, event, &self.caller, self.clock.now())?;
         self.append(vec![write], None).await
     }
 
@@ -37,7 +37,7 @@ impl Engine {
         loop {
             let term = self.notary.refresh().await?;
             if term.ring.charter.hold.is_some()
-                || self.decree(&term, Event::LedgerHeld { reason: reason.clone() }).await?
+                || self.append_to_ledger(&term, Event::LedgerHeld { reason: reason.clone() }).await?
             {
                 return Ok(());
             }
@@ -49,7 +49,7 @@ impl Engine {
     pub(crate) async fn release(&self, Release {}: Release) -> Result<u64> {
         loop {
             let term = self.notary.refresh().await?;
-            if term.ring.charter.hold.is_none() || self.decree(&term, Event::LedgerReleased {}).await? {
+            if term.ring.charter.hold.is_none() || self.append_to_ledger(&term, Event::LedgerReleased {}).await? {
                 break;
             }
         }
@@ -95,7 +95,7 @@ impl Engine {
                     Event::KeyRetired { leaves, root }
                 }
             };
-            self.decree(&term, event).await?;
+            self.append_to_ledger(&term, event).await?;
         }
     }
 

@@ -145,7 +145,7 @@ impl Term {
     fn genuine<'a>(&self, pending: &'a [Unsealed]) -> Vec<&'a Unsealed> {
         let keys = &self.ring.keys()[self.ring.charter.retired_at.len()..];
         let is_genuine =
-            |it: &&Unsealed| Checked::open(&it.envelope, (self.ring.ledger(), &it.journal, it.seq), Some(keys)).is_ok();
+            |it: &&Unsealed| Checked::open(&it.envelope, self.ring.ledger(), &it.journal, it.seq, Some(keys)).is_ok();
         pending.chunk_by(|a, b| a.number == b.number).flat_map(|own| own.iter().take_while(is_genuine)).collect()
     }
 }

@@ -106,7 +106,9 @@ impl Notary {
 
 /// The write that adds `event` to the ledger's own journal.
 pub(crate) fn next_entry(
-    (chain, mut tip, key): (&Chain, Tip, &NotaryKey),
+    chain: &Chain,
+    mut tip: Tip,
+    key: &NotaryKey,
     event: Event,
     author: &Caller,
     now: Timestamp,

@@ -1,6 +1,6 @@
 //! The stability record. An index says where to look, and all that is counted is read from signed entries.
 
-use onceward_core::stability::{Chronicle, Incident, Stability};
+use onceward_core::stability::{Incident, Stability, StabilityBuilder};
 use onceward_core::{Entry, Error, JournalId, Result, Seq, StoreFault, Timestamp};
 use onceward_protocol::ShowStability;
 use onceward_store::IncidentRow;
@@ -20,11 +20,11 @@ impl Engine {
             Ok(()) | Err(Error::Store { fault: StoreFault::Retired | StoreFault::ReadOnly, .. }) => {}
             Err(error) => return Err(error),
         }
-        let (now, mut chronicle, mut after) = (self.clock.now(), Chronicle::default(), 0);
+        let (now, mut builder, mut after) = (self.clock.now(), StabilityBuilder::default(), 0);
         let since = Timestamp(now.0.saturating_sub(u64::from(days) * DAY_MS));
         if let Some(head) = self.store.head(&JournalId::system()).await? {
             let see = |entry: Entry, _: &_| {
-                chronicle.see_process(&entry);
+                builder.see_process(&entry);
                 Ok(true)
             };
             self.reader_of(JournalId::system()).await?.scan(Seq(0)..head.len, see).await?;
@@ -32,14 +32,14 @@ impl Engine {
         while let rows @ [.., last] = self.store.incidents(since, after, PAGE).await?.as_slice() {
             for row in rows {
                 match self.incident(row).await {
-                    Ok((entry, silent_since)) => chronicle.see_incident(&row.journal, &entry, silent_since),
+                    Ok((entry, silent_since)) => builder.see_incident(&row.journal, &entry, silent_since),
                     Err(Error::Erased(_)) => {}
                     Err(error) => return Err(error),
                 }
             }
             after = last.number;
         }
-        Ok(chronicle.finish(since, now))
+        Ok(builder.finish(since, now))
     }
 
     /// Its entry, and for a recovery, the time of the last one that was written under the lease before.

@@ -50,8 +50,7 @@ impl Engine {
                 self.visible_record(&id).await?;
             }
             let (now, mut writes) = (journal.now(self), Vec::new());
-            let created =
-                journal.state.declare((&id, &self.caller), &declaration, terms.as_ref(), (now, &self.limits))?;
+            let created = journal.state.declare(&id, &self.caller, &declaration, terms.as_ref(), now, &self.limits)?;
             if let Some(created) = created {
                 self.check_performer(declaration.performer.as_deref()).await?;
                 journal.push(self, created, now)?;
@@ -83,7 +82,7 @@ impl Engine {
             if journal.state.expire(now).is_some() {
                 continue;
             }
-            if let Some(draft) = journal.state.act((&id, &self.caller), &action, &self.limits, validate)? {
+            if let Some(draft) = journal.state.act(&id, &self.caller, &action, &self.limits, validate)? {
                 match &action {
                     Action::Reassign { performer, .. } => self.check_performer(Some(performer)).await?,
                     Action::Tie { run } => writes = self.claim_run(run, &journal).await?,
@@ -152,7 +151,7 @@ impl Engine {
     ) -> Result<Option<Box<RecordView>>> {
         let writes = self.record_write(id, &mut journal)?.into_iter().chain(others).collect();
         let view = self.view_alone(id, &journal).await?;
-        Ok(self.append(writes, self.memo_of(id.journal(), &view)?).await?.then_some(view))
+        Ok(self.append(writes, self.idempotency_record_of(id.journal(), &view)?).await?.then_some(view))
     }
 
     /// Work that is proposed to a misspelt name would wait for ever. In a store's own process, a name needs no key.

@@ -16,7 +16,7 @@ impl Engine {
             let writes = journal.write(self, journal.state.publish(&self.caller, &contract, validate)?)?;
             let terms = Terms { version: journal.state.all.len() as u64, contract: contract.clone() };
             let view = self.contract_view(journal.state.author, terms).await?;
-            if self.append(writes, self.memo_of(id.clone(), &view)?).await? {
+            if self.append(writes, self.idempotency_record_of(id.clone(), &view)?).await? {
                 return Ok(view);
             }
         }

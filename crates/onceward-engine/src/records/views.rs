@@ -141,7 +141,7 @@ impl Engine {
         }
         let next_cursor = (read < found.len()).then(|| found[read - 1].0.clone());
         let overseen = RecordFilter { stalled: true, ..self.visible() };
-        Ok(page(items, next_cursor, (remaining, first), self.store.count_records(overseen).await?, &query))
+        Ok(page(items, next_cursor, remaining, first, self.store.count_records(overseen).await?, &query))
     }
 
     pub(crate) async fn record_entries(
@@ -184,11 +184,11 @@ impl Engine {
 fn page(
     items: Vec<RecordView>,
     next_cursor: Option<String>,
-    due: (u64, Option<RecordId>),
+    remaining: u64,
+    first: Option<RecordId>,
     stalled: u64,
     query: &RecordQuery,
 ) -> RecordPage {
-    let (remaining, first) = due;
     let listed =
         first.as_ref().and_then(|first| items.iter().find(|item| item.id == *first)?.next_steps.first().cloned());
     let mut next_steps = Vec::from_iter(listed.or(first.as_ref().map(guidance::go_to)));

@@ -12,12 +12,12 @@ use onceward_core::once::{self, Once};
 use onceward_core::run::{Phase, Run};
 use onceward_core::stability::Incident;
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Seq, Timestamp};
-use onceward_store::{Chunks, Lease, Listing, Memo, RunListing, Write};
+use onceward_store::{Chunks, IdempotencyRecord, Lease, Listing, RunListing, Write};
 use serde::Serialize;
 
 use crate::Engine;
 use crate::journal::Journal;
-use crate::journal::shelf::Place;
+use crate::journal::cache::CacheGuard;
 use crate::util::schema::validate;
 
 pub(crate) struct Change<'a> {
@@ -27,9 +27,9 @@ pub(crate) struct Change<'a> {
     /// The time of every entry in the change, and so the time at which it is decided.
     pub(crate) now: Timestamp,
     /// The other runs that it touches.
-    pub(crate) kin: BTreeMap<RunId, Change<'a>>,
+    pub(crate) relatives: BTreeMap<RunId, Change<'a>>,
     /// The budgets over the run, outermost first, once they have been needed.
-    pub(crate) accounts: Vec<(Journal<Account>, Place<Account>)>,
+    pub(crate) accounts: Vec<(Journal<Account>, CacheGuard<Account>)>,
     pub(crate) circuits: BTreeMap<Digest, Journal<Circuit>>,
     /// Writes to other journals, such as the first entries of new budgets.
     pub(crate) others: Vec<Write>,
@@ -43,9 +43,9 @@ pub(crate) struct Change<'a> {
     /// The lease that the change is made under, or that it takes.
     holder: Option<Epoch>,
     new_lease: Option<Duration>,
-    place: Option<Place<Run>>,
-    /// Whether the run came off the shelf unchecked.
-    remembered: bool,
+    guard: Option<CacheGuard<Run>>,
+    /// Whether the run came from the cache unchecked.
+    is_from_cache: bool,
 }
 
 /// The run's lease if it has one, and whether it is over.
@@ -64,17 +64,17 @@ impl<'a> Change<'a> {
         Ok(Self::of(engine, id, Journal::load(engine, id.journal()).await?))
     }
 
-    /// The same, by way of the shelf.
-    pub(crate) async fn shelved(engine: &'a Engine, id: &RunId) -> Result<Self> {
-        let (run, place) = engine.runs.fetch(engine, id.journal()).await?;
-        Ok(Self { place: Some(place), ..Self::of(engine, id, run) })
+    /// The same, by way of the cache.
+    pub(crate) async fn cached(engine: &'a Engine, id: &RunId) -> Result<Self> {
+        let (run, guard) = engine.runs.fetch(engine, id.journal()).await?;
+        Ok(Self { guard: Some(guard), ..Self::of(engine, id, run) })
     }
 
     /// Starts from the run as the holder of lease `epoch` last left it, or as it is now if others may well have
     /// written.
     pub(crate) async fn under_lease(engine: &'a Engine, id: &RunId, epoch: Epoch, is_watching: bool) -> Result<Self> {
-        let mut place = engine.runs.borrow(id.journal()).await;
-        let (run, remembered) = match place.take() {
+        let mut guard = engine.runs.borrow(id.journal()).await;
+        let (run, is_from_cache) = match guard.take() {
             Some(kept)
                 if !is_watching
                     && kept.state.awaited().next().is_none()
@@ -85,7 +85,7 @@ impl<'a> Change<'a> {
             Some(kept) => (kept.catch_up(engine).await?, false),
             None => (Journal::load(engine, id.journal()).await?, false),
         };
-        let change = Self { remembered, place: Some(place), ..Self::of(engine, id, run) }.unless_hidden().await?;
+        let change = Self { is_from_cache, guard: Some(guard), ..Self::of(engine, id, run) }.unless_hidden().await?;
         if change.run.state.phase == Phase::Absent {
             return Err(engine.no_such_run(id).await);
         }
@@ -118,7 +118,7 @@ impl<'a> Change<'a> {
             engine,
             id: id.clone(),
             now: run.now(engine),
-            kin: BTreeMap::new(),
+            relatives: BTreeMap::new(),
             accounts: Vec::new(),
             circuits: BTreeMap::new(),
             others: Vec::new(),
@@ -130,8 +130,8 @@ impl<'a> Change<'a> {
             was: stage(&run.state),
             holder: None,
             new_lease: None,
-            place: None,
-            remembered: false,
+            guard: None,
+            is_from_cache: false,
             run,
         }
     }
@@ -155,7 +155,7 @@ impl<'a> Change<'a> {
         if *id == self.id {
             return Ok(self);
         }
-        Ok(match self.kin.entry(id.clone()) {
+        Ok(match self.relatives.entry(id.clone()) {
             Entry::Occupied(loaded) => loaded.into_mut(),
             Entry::Vacant(unloaded) => unloaded.insert(Self::unseen(self.engine, id).await?),
         })
@@ -216,15 +216,15 @@ impl<'a> Change<'a> {
     }
 
     /// Makes this process the holder of the lease that the change has just taken.
-    pub(crate) fn hold(&mut self, ttl: Duration) {
+    pub(crate) fn start_lease(&mut self, ttl: Duration) {
         (self.holder, self.new_lease) = (Some(self.run.state.epoch), Some(ttl));
     }
 
     /// Syncs the change, with `reply` for whoever repeats the request. Returns `false` if it was decided on a state
     /// that has since moved, and must be decided again.
     pub(crate) async fn commit(self, reply: &(impl Serialize + Sync)) -> Result<bool> {
-        let memo = self.engine.memo_of(self.id.journal(), reply)?;
-        self.commit_with(memo).await
+        let idempotency = self.engine.idempotency_record_of(self.id.journal(), reply)?;
+        self.commit_with(idempotency).await
     }
 
     /// Syncs a change that is not the answer to the request.
@@ -232,7 +232,7 @@ impl<'a> Change<'a> {
         self.commit_with(None).await
     }
 
-    async fn commit_with(mut self, memo: Option<Memo>) -> Result<bool> {
+    async fn commit_with(mut self, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
         let (engine, (lease, is_over)) = (self.engine, stage(&self.run.state));
         if is_over && !self.was.1 {
             Box::pin(self.announce_end()).await?;
@@ -241,15 +241,15 @@ impl<'a> Change<'a> {
             Box::pin(self.forfeit()).await?;
         }
         let mut writes = self.writes()?;
-        for relative in self.kin.values_mut() {
+        for relative in self.relatives.values_mut() {
             writes.extend(relative.writes()?);
         }
         // Dying here leaves all of these journals grown or none, and nobody has been told either way.
-        let is_stale = writes.is_empty() && self.remembered && !self.is_current().await?;
-        if is_stale || !engine.append(writes, memo).await? {
+        let is_stale = writes.is_empty() && self.is_from_cache && !self.is_current().await?;
+        if is_stale || !engine.append(writes, idempotency).await? {
             return Ok(false);
         }
-        std::mem::take(&mut self.kin).into_values().chain([self]).for_each(Self::put_back);
+        std::mem::take(&mut self.relatives).into_values().chain([self]).for_each(Self::return_to_cache);
         Ok(true)
     }
 
@@ -278,12 +278,12 @@ impl<'a> Change<'a> {
         Ok(writes)
     }
 
-    fn put_back(self) {
-        self.accounts.into_iter().for_each(|(account, mut place)| *place = Some(account));
+    fn return_to_cache(self) {
+        self.accounts.into_iter().for_each(|(account, mut guard)| *guard = Some(account));
         let is_leased = self.run.state.phase == Phase::Leased;
-        match self.place {
-            Some(mut place) if is_leased || self.holder.is_none() || self.run.state.awaited().next().is_some() => {
-                *place = Some(self.run)
+        match self.guard {
+            Some(mut guard) if is_leased || self.holder.is_none() || self.run.state.awaited().next().is_some() => {
+                *guard = Some(self.run)
             }
             None if is_leased && self.holder.is_some() => self.engine.runs.offer(self.id.journal(), self.run),
             _ => {}

@@ -10,7 +10,7 @@ impl Engine {
     /// and charges what their attempts have spent.
     pub(crate) async fn take_late_reports(&self, run: &RunId, epoch: Epoch, reports: &[Report]) -> Result<()> {
         for report in reports {
-            if let Some(bill) = report.rider.as_ref().and_then(|rider| rider.bill.as_ref()) {
+            if let Some(bill) = report.details.as_ref().and_then(|details| details.bill.as_ref()) {
                 self.take_late_bill(run, &report.call.key.site.name, bill).await?;
             }
             match &report.fact {

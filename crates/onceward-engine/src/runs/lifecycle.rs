@@ -70,7 +70,7 @@ impl Engine {
         agent: Option<Calling>,
         reply: fn(Box<Lease>) -> T,
     ) -> Result<Option<T>> {
-        change.hold(ttl.into());
+        change.start_lease(ttl.into());
         change.run.bookmark(self)?;
         let (run, state) = (change.id.clone(), &change.run.state);
         let mut lease = Box::new(Lease {

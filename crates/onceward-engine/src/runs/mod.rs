@@ -1,5 +1,6 @@
 //! The operations that change runs. Each makes one [`Change`](change::Change).
 
+mod admission;
 pub(crate) mod change;
 mod late;
 mod lifecycle;
@@ -10,4 +11,3 @@ mod rewind;
 mod snapshots;
 mod steering;
 mod swarm;
-mod tolls;

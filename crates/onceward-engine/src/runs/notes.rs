@@ -20,13 +20,13 @@ impl Engine {
         loop {
             let mut change = match epoch {
                 Some(epoch) => Change::under_lease(self, &run, epoch, false).await?,
-                None => Change::shelved(self, &run).await?.unless_hidden().await?,
+                None => Change::cached(self, &run).await?.unless_hidden().await?,
             };
             let (is_new, driven) =
                 (change.run.state.phase == Phase::Absent, epoch.is_none() && change.is_driven().await?);
             let budget = budget.filter(|_| is_new);
             change.start(&Task { agent: agent.clone(), budget, ..Task::default() }).await?;
-            change.push(change.run.state.note((&run, epoch), (&note, &attachments), (driven, is_new))?).await?;
+            change.push(change.run.state.note(&run, epoch, &note, &attachments, driven, is_new)?).await?;
             let seq = Seq(change.run.tip.next.0 - 1);
             change.run.bookmark(self)?;
             if change.commit(&seq).await? {

@@ -24,7 +24,8 @@ impl Engine {
         let data = stream.as_ref().map(serde_json::to_vec).transpose().map_err(Error::internal)?;
         let chunks = stream.zip(data).map(|(batch, data)| Chunks { end: batch.end, data });
         loop {
-            let is_watching = (reports.is_empty() && chunks.is_none()) || reports.iter().any(|it| it.deed().is_some());
+            let is_watching =
+                (reports.is_empty() && chunks.is_none()) || reports.iter().any(|it| it.ledger_effect().is_some());
             let mut change = match Change::under_lease(self, &run, epoch, is_watching).await {
                 Err(lost @ Error::LeaseLost(_)) => {
                     return Box::pin(self.take_late_reports(&run, epoch, &reports)).await.and(Err(lost));
@@ -57,7 +58,7 @@ impl Engine {
             };
             let reported = Reported {
                 receipts: refusals.into_iter().zip(&reports).map(receipt).collect(),
-                news: if others_wrote || followed || reports.iter().any(|it| it.deed().is_some()) {
+                news: if others_wrote || followed || reports.iter().any(|it| it.ledger_effect().is_some()) {
                     state.changed_since(seen).cloned().collect()
                 } else {
                     Vec::new()
@@ -74,19 +75,19 @@ impl Engine {
 
     /// Returns a receipt only if there is more to say than how the call now stands.
     async fn take_report(&self, change: &mut Change<'_>, report: &Report) -> Result<Option<Receipt>> {
-        let Some(rider) = &report.rider else { return self.rule_on(change, report).await };
+        let Some(details) = &report.details else { return self.rule_on(change, report).await };
         let name = &report.call.key.site.name;
-        if let (Fact::Reserving, Some(more)) = (&report.fact, rider.cost) {
+        if let (Fact::Reserving, Some(more)) = (&report.fact, details.cost) {
             return Box::pin(change.reserve_more(report, more)).await.map(Some);
         }
-        for exchange in &rider.exchanges {
+        for exchange in &details.exchanges {
             change.push([change.run.state.answered(name, exchange)]).await?;
         }
-        if let Some(bill) = &rider.bill {
+        if let Some(bill) = &details.bill {
             change.charge(name, bill, &report.fact).await?;
         }
         if let (Some(breaker), Fact::Stepped { attempt, .. } | Fact::Attempted { attempt, .. }) =
-            (&rider.breaker, &report.fact)
+            (&details.breaker, &report.fact)
         {
             change.inform(breaker, attempt).await?;
         }
@@ -100,8 +101,8 @@ impl Engine {
             Err(blocked) => return Ok(Some(blocked)),
         };
         change.push(drafts).await?;
-        if let Some((deed, record)) = report.deed().zip(change.run.state.find(&report.call.key)) {
-            Box::pin(change.carry_out(record.seq, deed)).await?;
+        if let Some((ledger_effect, record)) = report.ledger_effect().zip(change.run.state.find(&report.call.key)) {
+            Box::pin(change.carry_out(record.seq, ledger_effect)).await?;
         }
         Ok(Some(Receipt::Begun { record: None, reservation }))
     }
@@ -162,7 +163,7 @@ impl Engine {
                 Ruling::Unchanged => Ok(None),
                 Ruling::TooLate => Ok(Some(Receipt::TooLate)),
                 Ruling::Unsettled => Ok(Some(Receipt::Unsettled)),
-                Ruling::Held(holder) => {
+                Ruling::KeyBusy(holder) => {
                     let in_flight = self.is_in_flight(change, &holder).await?;
                     Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
                 }
@@ -206,11 +207,11 @@ impl Engine {
         refusal: Option<Failure>,
         claims: bool,
     ) -> Result<Option<Receipt>> {
-        let outcome = match refusal {
+        let (outcome, by_hand) = match refusal {
             Some(refusal) => (Outcome::Error(refusal), false),
             None => self.outcome_in(&completed.run, completed.seq).await?,
         };
-        change.push(change.run.state.skip_effect(call, completed, outcome, claims)).await.map(|()| None)
+        change.push(change.run.state.skip_effect(call, completed, outcome, by_hand, claims)).await.map(|()| None)
     }
 
     /// Whether the holder of a business key is worth waiting for here and now.

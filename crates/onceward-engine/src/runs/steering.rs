@@ -160,8 +160,9 @@ impl Engine {
             change.mark_cancelled().await?;
             if change.commit_aside().await? {
                 self.cancel_descendants(&run, children, &mut cancellation).await?;
-                let memo = self.memo_of(run.journal(), &without_descendants_details(cancellation.clone()))?;
-                return self.append(Vec::new(), memo).await.map(|_| cancellation);
+                let idempotency =
+                    self.idempotency_record_of(run.journal(), &without_descendants_details(cancellation.clone()))?;
+                return self.append(Vec::new(), idempotency).await.map(|_| cancellation);
             }
         }
     }

@@ -1,7 +1,7 @@
 //! What runs do to each other: starting, awaiting, signalling and cancelling.
 
 use onceward_core::account::Account;
-use onceward_core::run::{Deed, Phase, Task};
+use onceward_core::run::{LedgerEffect, Phase, Task};
 use onceward_core::{
     Budget, Digest, Draft, Error, Event, Failure, JournalId, Outcome, Result, RunId, Seq, Value, Wait,
 };
@@ -45,10 +45,10 @@ impl Change<'_> {
     }
 
     /// Does what the effect that has just begun, and that entry `call` opened, is for.
-    pub(crate) async fn carry_out(&mut self, call: Seq, deed: &Deed) -> Result<()> {
-        let outcome = match deed {
-            Deed::Spawn(task) => self.spawn(call, task).await,
-            Deed::Signal { run, name, value } => self.send(run, name, value).await.map(|()| Value::default()),
+    pub(crate) async fn carry_out(&mut self, call: Seq, ledger_effect: &LedgerEffect) -> Result<()> {
+        let outcome = match ledger_effect {
+            LedgerEffect::Spawn(task) => self.spawn(call, task).await,
+            LedgerEffect::Signal { run, name, value } => self.send(run, name, value).await.map(|()| Value::default()),
         };
         match outcome {
             Ok(_) | Err(Error::Invalid(_) | Error::InvalidField { .. } | Error::NotFound(_) | Error::Conflict(_)) => {
@@ -83,7 +83,7 @@ impl Change<'_> {
         self.engine.limits.check_name("signal's name", name)?;
         let cursor = self.engine.stream_cursor(to).await?;
         self.reach(to).await?;
-        self.run.state.check_kin(to, &self.kin.get(to).unwrap_or(self).run.state)?;
+        self.run.state.check_related(to, &self.relatives.get(to).unwrap_or(self).run.state)?;
         let target = self.reach(to).await?;
         target.follow_up().await?;
         target.push([target.run.state.signal(to, name, value, cursor, validate)?]).await?;
@@ -95,8 +95,8 @@ impl Change<'_> {
     pub(crate) async fn look_in_on(&mut self, child: &RunId, again: bool) -> Result<()> {
         let (id, is_self) = (self.id.clone(), *child == self.id);
         self.reach(child).await?;
-        let refusal = match self.kin.get(child).filter(|_| !is_self) {
-            Some(relative) => self.run.state.check_kin(child, &relative.run.state).err(),
+        let refusal = match self.relatives.get(child).filter(|_| !is_self) {
+            Some(relative) => self.run.state.check_related(child, &relative.run.state).err(),
             None => Some(Error::Invalid("a run cannot wait for itself".to_owned())),
         };
         let relative = self.reach(child).await?;
@@ -125,8 +125,8 @@ impl Change<'_> {
         let (id, parent) = (self.id.clone(), self.run.state.ancestors.last().cloned());
         let audience: Vec<_> = self.run.state.audience().cloned().collect();
         let Some(outcome) = audience.first().and_then(|_| self.run.state.ending(&id)) else { return Ok(()) };
-        if let Some(parent) = parent.clone().filter(|parent| !self.kin.contains_key(parent)) {
-            self.kin.insert(parent.clone(), Change::shelved(self.engine, &parent).await?);
+        if let Some(parent) = parent.clone().filter(|parent| !self.relatives.contains_key(parent)) {
+            self.relatives.insert(parent.clone(), Change::cached(self.engine, &parent).await?);
         }
         for listener in audience {
             let relative = self.reach(&listener).await?;

@@ -57,7 +57,7 @@ impl Engine {
 
         let reason = format!("this store is a backup of {}, and does not know what has happened since", Time(now));
         let held =
-            next_entry((&term.ring.chain, term.ring.tip, &term.key), Event::LedgerHeld { reason }, &self.caller, now)?;
+            next_entry(&term.ring.chain, term.ring.tip, &term.key, Event::LedgerHeld { reason }, &self.caller, now)?;
         if target.append(vec![held], None).await? { Ok(verified) } else { Err(overtaken()) }
     }
 }

@@ -155,7 +155,7 @@ impl Engine {
             let created =
                 Event::LedgerCreated { public_key: key.public().to_string(), secret_check: key.secret_check() };
             let author = Caller::local(&options.actor);
-            let write = next_entry((&chain, Tip::default(), &key), created, &author, options.clock.now())?;
+            let write = next_entry(&chain, Tip::default(), &key, created, &author, options.clock.now())?;
             is_new = crash.append(&*store, vec![write], None).await?;
             if !is_new {
                 place.discard(ledger);

@@ -9,7 +9,7 @@ use onceward_store::{Derived, Head, Order, SealRow, Write};
 use crate::Engine;
 use crate::journal::Journal;
 
-/// How many journals, memos or leaves are sent together, and how many bytes.
+/// How many journals, idempotency records or leaves are sent together, and how many bytes.
 const PAGE: usize = 256;
 const PAGE_BYTES: usize = 8 << 20;
 
@@ -30,8 +30,8 @@ impl Transfer<'_> {
         self.copy_tree().await?;
         self.old.copy_webhook_urls(self.new).await?;
         let mut after = None;
-        while let memos @ [.., last] = self.old.store.memos(after.as_ref(), PAGE).await?.as_slice() {
-            let copies = memos.iter().map(|memo| self.new.store.append(Vec::new(), Some(memo.clone())));
+        while let records @ [.., last] = self.old.store.idempotency_records(after.as_ref(), PAGE).await?.as_slice() {
+            let copies = records.iter().map(|record| self.new.store.append(Vec::new(), Some(record.clone())));
             futures_util::future::try_join_all(copies).await?;
             after = Some(last.clone());
         }

@@ -20,8 +20,8 @@ pub(super) struct Leaves {
 }
 
 impl Leaves {
-    pub(super) fn claim(&mut self, leaf: (u64, Digest)) {
-        self.claimed.push(leaf);
+    pub(super) fn claim(&mut self, index: u64, hash: Digest) {
+        self.claimed.push((index, hash));
     }
 
     /// Has the root noted when the tree comes to each of `sizes`.

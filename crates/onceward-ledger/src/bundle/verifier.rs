@@ -163,7 +163,7 @@ impl Verifier {
                 Item::Journal(head) => self.journals.begin(Arc::unwrap_or_clone(head))?,
                 Item::Entry(head, _, Entry { payload, .. }) => {
                     let entry = opened.next().ok_or_else(|| malformed("it has an entry of no ledger"))??;
-                    entry.leaf.into_iter().for_each(|leaf| self.leaves.claim(leaf));
+                    entry.leaf.into_iter().for_each(|(index, hash)| self.leaves.claim(index, hash));
                     // Only now is it unpacked: a batch of small payloads could unpack to any size.
                     let content = payload.filter(|_| head.name.parts().0 == "record");
                     let content = content.map(|it| entry.checked.standalone_entry(&it, self.most_bytes)).transpose()?;
@@ -213,7 +213,7 @@ struct Opener<'a> {
 impl Opener<'_> {
     fn open(&self, head: &Journal, seq: Seq, Entry { envelope, payload, leaf, proof }: &Entry) -> Result<Opened> {
         let chain = Chain { ledger: self.ring.ledger(), journal: head.name.clone(), secret: Secret(head.secret) };
-        let (checked, signer) = Checked::open(envelope, (chain.ledger, &head.name, seq), Some(self.ring.keys()))?;
+        let (checked, signer) = Checked::open(envelope, chain.ledger, &head.name, seq, Some(self.ring.keys()))?;
         if payload.is_some() {
             chain.check_payload(&checked, payload.as_deref())?;
         }

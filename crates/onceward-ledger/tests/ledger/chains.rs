@@ -18,7 +18,7 @@ fn written(chain: &Chain, key: &NotaryKey, actor: &str) -> Vec<Signed> {
 /// Checks as a resume does, with one signature.
 fn check(entries: &[Signed]) -> Result<usize> {
     let stored: Vec<_> = entries.iter().map(|it| (it.envelope.as_slice(), Some(it.payload.as_slice()))).collect();
-    chain().check(&[key().public().clone()], (Seq(0), None), &stored, false).map(|checked| checked.len())
+    chain().check(&[key().public().clone()], Seq(0), None, &stored, false).map(|checked| checked.len())
 }
 
 fn first_bad(entries: &[Signed]) -> Option<u64> {

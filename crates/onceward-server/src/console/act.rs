@@ -12,9 +12,9 @@ use onceward::{Budget, Error, Finding, Json, Millis, Result, Seq, Value};
 use onceward_core::run::{Amendment, ForkEffects};
 use onceward_core::{Digest, RecordId, RunId};
 
-use super::doors::check_origin;
+use super::auth::check_origin;
+use super::context::{PageContext, local_path, run_link};
 use super::forms::Form;
-use super::visit::{Visit, local_path, run_link};
 use super::{Console, refused};
 
 const FORM_BYTES: usize = 2 << 20;
@@ -23,35 +23,34 @@ pub(super) async fn answer(State(console): State<Arc<Console>>, request: Request
     let (head, body) = request.into_parts();
     let done = async {
         check_origin(&head)?;
-        let (visit, form) = (console.admit(&head).await?, Form::read(body, FORM_BYTES).await?);
-        if Digest::of(form.text("token").as_bytes()) != Digest::of(visit.token.as_bytes()) {
+        let (cx, form) = (console.authenticate(&head).await?, Form::read(body, FORM_BYTES).await?);
+        if Digest::of(form.text("token").as_bytes()) != Digest::of(cx.token.as_bytes()) {
             return Err(Error::Forbidden("this page is from an earlier sign-in; reload it".to_owned()));
         }
         if form.text("do") == "sign-out" {
-            console.doors.sign_out(&head);
+            console.sessions.sign_out(&head);
             return Ok(Redirect::to("/ui/sign-in"));
         }
-        let (news, next) = carry_out(&visit, &form).await?;
-        console.doors.tell(&head, news);
+        let (flash, next) = carry_out(&cx, &form).await?;
+        console.sessions.set_flash(&head, flash);
         Ok(Redirect::to(next.as_deref().unwrap_or(local_path(form.text("back")))))
     };
     done.await.map_or_else(|error| refused(None, error), IntoResponse::into_response)
 }
 
 /// Returns what to tell the person, and where to take them if not back.
-async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>)> {
-    let (run, wait, reason) =
-        (|| visit.run_id(form.text("run")), form.text("wait").to_owned(), form.optional("reason"));
-    let value = |json| Value::from_plain(json, &visit.limits);
+async fn carry_out(cx: &PageContext, form: &Form) -> Result<(String, Option<String>)> {
+    let (run, wait, reason) = (|| cx.run_id(form.text("run")), form.text("wait").to_owned(), form.optional("reason"));
+    let value = |json| Value::from_plain(json, &cx.limits);
     let name = form.text("run");
     // These name no wait to the engine, and so would act on whatever the run has come to since the page was made.
     if matches!(form.text("do"), "signal" | "top-up" | "resume") && !wait.is_empty() {
-        let waits = visit.ask(Describe { run: run()?, at: None, calls: 0 }).await?.waits;
+        let waits = cx.ask(Describe { run: run()?, at: None, calls: 0 }).await?.waits;
         waits.iter().find(|it| it.id == wait).ok_or_else(stale)?;
     }
-    let news = match form.text("do") {
+    let flash = match form.text("do") {
         "answer" => {
-            visit.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: None }).await?;
+            cx.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: None }).await?;
             format!("Your answer to {name} is on record.")
         }
         "settle" => {
@@ -60,25 +59,25 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
                 "no" => Finding::NotHappened,
                 _ => return Err(Error::Invalid("say whether it happened".to_owned())),
             };
-            visit.ask(Settle { run: run()?, wait, finding }).await?;
+            cx.ask(Settle { run: run()?, wait, finding }).await?;
             format!("The doubt in {name} is settled.")
         }
         "signal" => {
             let (name, value) = (form.text("name").to_owned(), value(form.value()?)?);
-            visit.ask(Signal { run: run()?, name, value, key: form.optional("once") }).await?;
+            cx.ask(Signal { run: run()?, name, value, key: form.optional("once") }).await?;
             "The signal has been sent.".to_owned()
         }
         "top-up" => {
-            let budget = visit.ask(TopUp { run: visit.run_id(form.text("budget"))?, more: more(form)? }).await?;
+            let budget = cx.ask(TopUp { run: cx.run_id(form.text("budget"))?, more: more(form)? }).await?;
             format!("The budget of {} is now {}.", budget.run, budget.limit)
         }
-        "pause" => visit.ask(Pause { run: run()?, reason }).await.map(|()| format!("{name} is paused."))?,
+        "pause" => cx.ask(Pause { run: run()?, reason }).await.map(|()| format!("{name} is paused."))?,
         "resume" => {
-            visit.ask(Resume { run: run()?, keep_recorded: form.text("keep") == "yes" }).await?;
+            cx.ask(Resume { run: run()?, keep_recorded: form.text("keep") == "yes" }).await?;
             format!("{name} goes on when a worker takes it, or when it is run again.")
         }
         "cancel" => {
-            let report = visit.ask(Cancel { run: run()?, reason }).await?;
+            let report = cx.ask(Cancel { run: run()?, reason }).await?;
             let unsure = report.in_doubt.len() + report.in_flight.len();
             format!(
                 "{name} is cancelled. Effects that had happened: {}. In flight or in doubt: {unsure}.",
@@ -87,35 +86,34 @@ async fn carry_out(visit: &Visit, form: &Form) -> Result<(String, Option<String>
         }
         "edit" => {
             let unchanged = || Error::Invalid("nothing has been changed".to_owned());
-            let (at, amendment) = (entry(form)?, amendment(visit, &run()?, form).await?.ok_or_else(unchanged)?);
-            let edited = visit.ask(Edit { run: run()?, at: Some(at), amendment }).await?;
-            let news = format!("{name} now goes on from your edit.{}", left_behind(&edited.left_behind));
-            return Ok((news, Some(run_link(&run()?, "state", None))));
+            let (at, amendment) = (entry(form)?, amendment(cx, &run()?, form).await?.ok_or_else(unchanged)?);
+            let edited = cx.ask(Edit { run: run()?, at: Some(at), amendment }).await?;
+            let flash = format!("{name} now goes on from your edit.{}", left_behind(&edited.left_behind));
+            return Ok((flash, Some(run_link(&run()?, "state", None))));
         }
         "fork" => {
-            let (new, at) = (visit.run_id(form.text("new").trim())?, Some(Moment::Seq(entry(form)?)));
+            let (new, at) = (cx.run_id(form.text("new").trim())?, Some(Moment::Seq(entry(form)?)));
             let effects = ForkEffects { live: form.text("live") == "yes", undo: false };
-            let amendment = amendment(visit, &run()?, form).await?;
-            let forked =
-                visit.ask(Fork { run: run()?, new: new.clone(), at, amendment, effects, dry_run: false }).await?;
-            let news = format!("{new} is a fork of {name}.{}", left_behind(&forked.left_behind));
-            return Ok((news, Some(run_link(&new, "", None))));
+            let amendment = amendment(cx, &run()?, form).await?;
+            let forked = cx.ask(Fork { run: run()?, new: new.clone(), at, amendment, effects, dry_run: false }).await?;
+            let flash = format!("{new} is a fork of {name}.{}", left_behind(&forked.left_behind));
+            return Ok((flash, Some(run_link(&new, "", None))));
         }
         "record" => {
             let action = wire::parse(&serde_json::json!({form.text("verb"): form.value()?}).to_string())?;
             let record = RecordId(form.text("record").to_owned());
             // Most actions name no revision to the engine. A page that has lain open must not cancel work since done.
-            if visit.ask(ShowRecord { record: record.clone() }).await?.revision.to_string() != form.text("revision") {
+            if cx.ask(ShowRecord { record: record.clone() }).await?.revision.to_string() != form.text("revision") {
                 return Err(stale());
             }
-            let record = visit.ask(Act { record, action }).await?;
+            let record = cx.ask(Act { record, action }).await?;
             format!("{} is now {}.", record.id, record.status.to_string().to_lowercase())
         }
-        "release" if visit.ask(Hello {}).await?.hold.as_deref() != Some(form.text("hold")) => return Err(stale()),
-        "release" => format!("Effects may begin again. Runs that had parked for it: {}.", visit.ask(Release {}).await?),
+        "release" if cx.ask(Hello {}).await?.hold.as_deref() != Some(form.text("hold")) => return Err(stale()),
+        "release" => format!("Effects may begin again. Runs that had parked for it: {}.", cx.ask(Release {}).await?),
         _ => return Err(Error::Invalid("the form asks for nothing that can be done".to_owned())),
     };
-    Ok((news, None))
+    Ok((flash, None))
 }
 
 fn stale() -> Error {
@@ -139,12 +137,12 @@ fn more(form: &Form) -> Result<Budget> {
 }
 
 /// A patch, so that what the person has left alone keeps its type.
-async fn amendment(visit: &Visit, run: &RunId, form: &Form) -> Result<Option<Amendment>> {
+async fn amendment(cx: &PageContext, run: &RunId, form: &Form) -> Result<Option<Amendment>> {
     if let Some(answer) = form.json("answer")? {
-        return Ok(Some(Amendment::Answer(Value::from_plain(answer, &visit.limits)?)));
+        return Ok(Some(Amendment::Answer(Value::from_plain(answer, &cx.limits)?)));
     }
     let Some(changed) = form.json("value")? else { return Ok(None) };
-    let original = visit.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.editable()?;
+    let original = cx.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.editable()?;
     let patch: Json = serde_json::json!(json_patch::diff(&original, &changed));
     Ok((changed != original).then_some(Amendment::Patch(patch)))
 }

@@ -5,15 +5,15 @@ use onceward::operation::{Entries, RunSummary};
 use onceward::{Event, Json, Result, Seq};
 use onceward_core::exchange::{Exchange, Message};
 
+use super::context::{PageContext, run_link};
 use super::layout::{self, BRIEFLY, text, value};
-use super::visit::{Visit, run_link};
 
 const ENTRIES_AT_ONCE: u64 = 50;
 /// How far back an exchange is looked for.
 const ENTRIES_SEARCHED: u64 = 2000;
 
-pub(super) async fn view(visit: &Visit, run: &RunSummary) -> Result<Markup> {
-    let Some((seq, exchange)) = latest(visit, run).await? else {
+pub(super) async fn view(cx: &PageContext, run: &RunSummary) -> Result<Markup> {
+    let Some((seq, exchange)) = latest(cx, run).await? else {
         let advice = html! {
             "Calls to a model are shown here when they go through one of Onceward's adapters. "
             @if run.entries > ENTRIES_SEARCHED { "There is none in the last " (ENTRIES_SEARCHED) " entries." }
@@ -39,15 +39,14 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary) -> Result<Markup> {
 }
 
 /// The latest exchange whose messages were kept, and that no edit has gone back past.
-async fn latest(visit: &Visit, run: &RunSummary) -> Result<Option<(Seq, Exchange)>> {
+async fn latest(cx: &PageContext, run: &RunSummary) -> Result<Option<(Seq, Exchange)>> {
     let mut end = run.entries;
     for _ in 0..ENTRIES_SEARCHED / ENTRIES_AT_ONCE {
         let (from, mut entries) = (end.saturating_sub(ENTRIES_AT_ONCE), Vec::new());
         // A page of large entries may be shorter than was asked for.
         while from + (entries.len() as u64) < end {
             let next = from + entries.len() as u64;
-            let page =
-                visit.ask(Entries { run: run.id.clone(), from: Seq(next), limit: (end - next) as usize }).await?;
+            let page = cx.ask(Entries { run: run.id.clone(), from: Seq(next), limit: (end - next) as usize }).await?;
             if page.is_empty() {
                 break;
             }

@@ -8,8 +8,8 @@ use onceward::operation::{
 use onceward::{Json, Result, Status, Timestamp, Wait, WaitKind};
 use serde::Deserialize;
 
+use super::context::{PageContext, link, run_link};
 use super::layout::{self, IN_FULL, Page, pill, run_name, sentence, text, value};
-use super::visit::{Visit, link, run_link};
 use super::{forms, records};
 
 const RUNS_AT_ONCE: usize = 20;
@@ -22,16 +22,16 @@ pub(super) struct Query {
     before: Option<u64>,
 }
 
-pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> {
+pub(super) async fn page(cx: PageContext, Query { before }: Query) -> Result<Page> {
     let waiting = List { before, waits: Some(WaitKind::FOR_PEOPLE.into()), ..List::newest(RUNS_AT_ONCE) };
-    let (page, mut cards) = (visit.ask(waiting).await?, Vec::new());
+    let (page, mut cards) = (cx.ask(waiting).await?, Vec::new());
     for run in &page.runs {
         // One run that cannot be read must not hide the others.
-        let found = waits(&visit, run, false).await;
+        let found = waits(&cx, run, false).await;
         cards.push(found.unwrap_or_else(|error| html! { p.card.complaint { (text(sentence(&error.to_string()))) } }));
     }
-    let (records, more) = if before.is_none() { records_due(&visit).await? } else { Default::default() };
-    let hold = visit.ask(Hello {}).await?.hold;
+    let (records, more) = if before.is_none() { records_due(&cx).await? } else { Default::default() };
+    let hold = cx.ask(Hello {}).await?.hold;
     let body = html! {
         h1 { "Inbox" }
         div.stack #inbox data-live="gently" {
@@ -40,7 +40,7 @@ pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> 
             }
             @for card in &cards { (card) }
             @if let Some(next) = page.next { a.button href=(link("/ui", &[("before", &next.to_string())])) { "Older runs that wait" } }
-            @for record in &records { (records::card(&visit, record)) }
+            @for record in &records { (records::card(&cx, record)) }
             @if more { a.button href="/ui/records" { "More records wait" } }
             @if cards.is_empty() && records.is_empty() && hold.is_none() {
                 (layout::empty("Nothing needs you", html! {
@@ -54,12 +54,12 @@ pub(super) async fn page(visit: Visit, Query { before }: Query) -> Result<Page> 
 }
 
 /// Also says whether there are more.
-async fn records_due(visit: &Visit) -> Result<(Vec<RecordView>, bool)> {
+async fn records_due(cx: &PageContext) -> Result<(Vec<RecordView>, bool)> {
     let [mut own, mut submitted, mut stalled] = [(); 3].map(|()| RecordQuery::default());
     (own.actionable, submitted.status, stalled.stalled) = (Some(true), Some("submitted".to_owned()), Some(true));
     let (mut due, mut more) = (Vec::<RecordView>::new(), false);
-    for query in [submitted, stalled].into_iter().chain(visit.may::<Act>().then_some(own)) {
-        let page = visit.ask(ListRecords { query }).await?;
+    for query in [submitted, stalled].into_iter().chain(cx.may::<Act>().then_some(own)) {
+        let page = cx.ask(ListRecords { query }).await?;
         more |= page.next_cursor.is_some();
         for record in page.items {
             // Work that is merely under way needs nobody.
@@ -71,29 +71,28 @@ async fn records_due(visit: &Visit) -> Result<(Vec<RecordView>, bool)> {
 }
 
 /// The cards for a run's waits: `all` of them, or those for people.
-pub(super) async fn waits(visit: &Visit, run: &RunSummary, all: bool) -> Result<Markup> {
+pub(super) async fn waits(cx: &PageContext, run: &RunSummary, all: bool) -> Result<Markup> {
     if run.waits.is_empty() {
         return Ok(html! {});
     } else if run.entries > SHORT {
         // With its length in it, the link changes when the waits may have.
         let length = run.entries.to_string();
-        let href =
-            link("/ui/run", &[("id", run.id.as_str()), ("view", "waits"), ("at", &length), ("back", &visit.path)]);
+        let href = link("/ui/run", &[("id", run.id.as_str()), ("view", "waits"), ("at", &length), ("back", &cx.path)]);
         return Ok(layout::later(&href, &text(format_args!("Show what {} waits for", run.id))));
     }
-    cards(visit, run, all).await
+    cards(cx, run, all).await
 }
 
-pub(super) async fn cards(visit: &Visit, run: &RunSummary, all: bool) -> Result<Markup> {
-    let mut waits = visit.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.waits;
+pub(super) async fn cards(cx: &PageContext, run: &RunSummary, all: bool) -> Result<Markup> {
+    let mut waits = cx.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.waits;
     waits.retain(|wait| all || WaitKind::FOR_PEOPLE.contains(&wait.kind));
     Ok(html! {
-        @for wait in waits.iter().take(WAITS_AT_ONCE) { (card(visit, run, wait)) }
+        @for wait in waits.iter().take(WAITS_AT_ONCE) { (card(cx, run, wait)) }
         @if waits.len() > WAITS_AT_ONCE { p.quiet { (text(&run.id)) " has " (waits.len() - WAITS_AT_ONCE) " more waits, which follow these." } }
     })
 }
 
-fn card(visit: &Visit, run: &RunSummary, wait: &Wait) -> Markup {
+fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Markup {
     let (detail, is_approval) = (&wait.detail, wait.kind == WaitKind::Question && wait.detail.get("args").is_some());
     let shown = [
         ("Question", "question"),
@@ -128,7 +127,7 @@ fn card(visit: &Visit, run: &RunSummary, wait: &Wait) -> Markup {
                         p.complaint { "Signals that have come, and do not fit: " (count) "." }
                     }
                     @if let Some(differences) = &differences {
-                        (super::moments::table(differences, ["Recorded", "Attempted"]))
+                        (super::moments::table(differences, "Recorded", "Attempted"))
                     } @else {
                         @for (title, given) in shown.iter().filter(|(_, it)| !it.is_null()) {
                             h3 { (title) }
@@ -136,13 +135,13 @@ fn card(visit: &Visit, run: &RunSummary, wait: &Wait) -> Markup {
                         }
                     }
                 }
-                div { (remedy(visit, run, wait, is_approval)) }
+                div { (remedy(cx, run, wait, is_approval)) }
             }
         }
     }
 }
 
-fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Markup {
+fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, is_approval: bool) -> Markup {
     let (about, schema) = ([("run", run.id.as_str()), ("wait", &wait.id)], &wait.detail["schema"]);
     let (may, form) = match wait.kind {
         WaitKind::Question if forms::is_yes_or_no(schema) => {
@@ -150,23 +149,23 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
             let buttons = html! {
                 div.row { button.primary name="json" value="true" { (yes) } button name="json" value="false" { (no) } }
             };
-            (visit.may::<Answer>(), visit.form("answer", &about, buttons))
+            (cx.may::<Answer>(), cx.form("answer", &about, buttons))
         }
         WaitKind::Question => {
             let controls = html! { (forms::fields(schema, "Your answer")) button.primary { "Answer" } };
-            (visit.may::<Answer>(), visit.form("answer", &about, controls))
+            (cx.may::<Answer>(), cx.form("answer", &about, controls))
         }
         WaitKind::Signal => {
             let controls = html! { (forms::fields(schema, "Its value")) button { "Send the signal" } };
             // So that a form which is sent twice signals once.
             let once = format!("console {} {}", wait.id, run.entries);
             (
-                visit.may::<Signal>(),
-                visit.form("signal", &[about[0], about[1], ("name", &wait.name), ("once", &once)], controls),
+                cx.may::<Signal>(),
+                cx.form("signal", &[about[0], about[1], ("name", &wait.name), ("once", &once)], controls),
             )
         }
         WaitKind::Doubt if wait.detail["keyed_for_ever"] == true && run.status != Status::Cancelled => {
-            (visit.may::<Resume>(), visit.form("resume", &about, html! { button.primary { "Ask its target again" } }))
+            (cx.may::<Resume>(), cx.form("resume", &about, html! { button.primary { "Ask its target again" } }))
         }
         WaitKind::Doubt => {
             let controls = html! {
@@ -183,7 +182,7 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
                     button name="happened" value="no" { "It did not happen" }
                 }
             };
-            (visit.may::<Settle>(), visit.form("settle", &about, controls))
+            (cx.may::<Settle>(), cx.form("settle", &about, controls))
         }
         WaitKind::Budget => {
             let lacks = wait.detail["lacks"].as_str().unwrap_or_default();
@@ -194,8 +193,8 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
                 button.primary { "Top up" }
             };
             (
-                visit.may::<TopUp>(),
-                visit.form("top-up", &[about[0], about[1], ("budget", &wait.name), ("lacks", lacks)], controls),
+                cx.may::<TopUp>(),
+                cx.form("top-up", &[about[0], about[1], ("budget", &wait.name), ("lacks", lacks)], controls),
             )
         }
         WaitKind::Diverged => {
@@ -206,13 +205,13 @@ fn remedy(visit: &Visit, run: &RunSummary, wait: &Wait, is_approval: bool) -> Ma
                     @if wait.detail["recorded"]["kind"] == "step" { button name="keep" value="yes" { "Keep the recorded results" } }
                 }
             };
-            (visit.may::<Resume>(), visit.form("resume", &about, controls))
+            (cx.may::<Resume>(), cx.form("resume", &about, controls))
         }
         WaitKind::Held if onceward_core::charter::is_hold(wait) => {
-            (visit.may::<Release>(), html! { a.button href="/ui/ledger" { "See the ledger's hold" } })
+            (cx.may::<Release>(), html! { a.button href="/ui/ledger" { "See the ledger's hold" } })
         }
         WaitKind::Held | WaitKind::Paused => {
-            (visit.may::<Resume>(), visit.form("resume", &about, html! { button.primary { "Resume" } }))
+            (cx.may::<Resume>(), cx.form("resume", &about, html! { button.primary { "Resume" } }))
         }
         _ => return html! {},
     };

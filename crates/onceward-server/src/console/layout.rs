@@ -8,7 +8,7 @@ use onceward::{Cost, Json, Millis, WaitKind};
 use onceward_core::text::{clipped, inert_lines};
 use onceward_core::{RunId, Time, Timestamp};
 
-use super::visit::{Visit, run_link};
+use super::context::{PageContext, run_link};
 
 /// How many characters of a value a page shows: among many, and by itself.
 pub(super) const BRIEFLY: usize = 2_000;
@@ -26,7 +26,7 @@ impl Page {
     }
 }
 
-pub(super) fn shell(visit: Option<&Visit>, news: Option<String>, page: &Page) -> Markup {
+pub(super) fn shell(cx: Option<&PageContext>, flash: Option<String>, page: &Page) -> Markup {
     let sections = [
         ("Inbox", "/ui"),
         ("Runs", "/ui/runs"),
@@ -49,20 +49,20 @@ pub(super) fn shell(visit: Option<&Visit>, news: Option<String>, page: &Page) ->
                 a.skip href="#main" { "Skip to the content" }
                 header.top {
                     a.brand href="/ui" { img src="/ui/icon.svg" alt="" width="22" height="22"; "Onceward" }
-                    @if let Some(visit) = visit {
+                    @if let Some(cx) = cx {
                         nav aria-label="Sections" {
-                            @for (name, href) in &sections[..if visit.may::<LatestSeal>() { 5 } else { 3 }] {
+                            @for (name, href) in &sections[..if cx.may::<LatestSeal>() { 5 } else { 3 }] {
                                 a href=(href) aria-current=[(*name == page.section).then_some("page")] { (name) }
                             }
                         }
                         div.who {
-                            span { (text(&visit.session.caller().name)) " " (pill(visit.session.caller().role)) }
-                            (visit.form("sign-out", &[], html! { button.plain { "Sign out" } }))
+                            span { (text(&cx.session.caller().name)) " " (pill(cx.session.caller().role)) }
+                            (cx.form("sign-out", &[], html! { button.plain { "Sign out" } }))
                         }
                     }
                 }
                 main #main {
-                    @if let Some(news) = news { p.news role="status" { (text(news)) } }
+                    @if let Some(flash) = flash { p.flash role="status" { (text(flash)) } }
                     (page.body)
                 }
             }

@@ -6,8 +6,8 @@ use onceward::{Error, Millis, Result, Status, StoreFault};
 use onceward_core::Timestamp;
 use serde::Deserialize;
 
+use super::context::{PageContext, link};
 use super::layout::{Page, facts, number, pill, sentence, span, text, time};
-use super::visit::{Visit, link};
 
 const HOUR: u64 = 3_600_000;
 
@@ -17,9 +17,9 @@ pub(super) struct Query {
     verify: bool,
 }
 
-pub(super) async fn page(visit: Visit, Query { verify }: Query) -> Result<Page> {
-    let (seal, hold) = (visit.ask(LatestSeal {}).await?, visit.ask(Hello {}).await?.hold);
-    let verified = if verify { Some(visit.ask(Verify {}).await) } else { None };
+pub(super) async fn page(cx: PageContext, Query { verify }: Query) -> Result<Page> {
+    let (seal, hold) = (cx.ask(LatestSeal {}).await?, cx.ask(Hello {}).await?.hold);
+    let verified = if verify { Some(cx.ask(Verify {}).await) } else { None };
     let list = |sentences: &[String]| html! { ul { @for it in sentences { li { (text(it)) } } } };
     let body = html! {
         h1 { "Ledger" }
@@ -33,7 +33,7 @@ pub(super) async fn page(visit: Visit, Query { verify }: Query) -> Result<Page> 
                 section.card {
                     h2 { (pill("held")) " No effect may begin" }
                     p { (text(sentence(&hold))) }
-                    @if visit.may::<Release>() { (visit.form("release", &[("hold", &hold)], html! { button.danger { "Let effects begin again" } })) }
+                    @if cx.may::<Release>() { (cx.form("release", &[("hold", &hold)], html! { button.danger { "Let effects begin again" } })) }
                 }
             }
             section.card {
@@ -73,12 +73,12 @@ pub(super) struct Period {
     days: Option<u32>,
 }
 
-pub(super) async fn stability(visit: Visit, Period { days }: Period) -> Result<Page> {
+pub(super) async fn stability(cx: PageContext, Period { days }: Period) -> Result<Page> {
     let days = days.unwrap_or(1).clamp(1, 366);
     let (bars, period) = if days == 1 { (24, HOUR) } else { (u64::from(days), 24 * HOUR) };
-    let since = Timestamp((visit.now.0 / period + 1).saturating_sub(bars) * period);
-    let tally = visit.ask(Tally { since: Some(since), period: Some(Millis(period)) }).await?;
-    let (record, workers) = (visit.ask(ShowStability { days: Some(days) }).await?, visit.ask(ListWorkers {}).await?);
+    let since = Timestamp((cx.now.0 / period + 1).saturating_sub(bars) * period);
+    let tally = cx.ask(Tally { since: Some(since), period: Some(Millis(period)) }).await?;
+    let (record, workers) = (cx.ask(ShowStability { days: Some(days) }).await?, cx.ask(ListWorkers {}).await?);
     let series = |measure: fn(&TallyView) -> f64| {
         let sum = |at| tally.iter().filter(|row| row.since == at).map(measure).fold(0.0, |sum, it| sum + it);
         (0..bars).map(|bar| Timestamp(since.0 + bar * period)).map(|at| (at, sum(at))).collect::<Vec<_>>()

@@ -4,8 +4,9 @@
 //! pages again, to keep parts of them live, and to load the parts that must read a long journal.
 
 mod act;
+mod auth;
+mod context;
 mod conversation;
-mod doors;
 mod forms;
 mod inbox;
 mod layout;
@@ -15,7 +16,6 @@ mod records;
 mod run;
 mod runs;
 mod timeline;
-mod visit;
 
 use std::sync::Arc;
 
@@ -29,9 +29,9 @@ use onceward::host::Host;
 use onceward::{Error, Result};
 use serde::de::DeserializeOwned;
 
-use self::doors::Doors;
+use self::auth::Sessions;
+use self::context::PageContext;
 use self::layout::Page;
-use self::visit::Visit;
 use crate::problem::Problem;
 use crate::routes::read_query;
 
@@ -40,17 +40,17 @@ const POLICY: &str = "default-src 'none'; style-src 'self'; script-src 'self'; i
 
 pub(crate) struct Console {
     host: Host,
-    doors: Doors,
+    sessions: Sessions,
 }
 
 impl Console {
     pub(crate) fn new(host: Host, port: u16, is_tls: bool) -> Arc<Self> {
-        Arc::new(Self { host, doors: Doors::new(port, is_tls) })
+        Arc::new(Self { host, sessions: Sessions::new(port, is_tls) })
     }
 
     /// A path that signs in whoever first opens it, as the owner of the store.
     pub(crate) fn invite(&self) -> Result<String> {
-        Ok(format!("/ui/sign-in?link={}", self.doors.invite()?))
+        Ok(format!("/ui/sign-in?link={}", self.sessions.invite()?))
     }
 
     pub(crate) fn router(self: &Arc<Self>) -> Router {
@@ -65,7 +65,7 @@ impl Console {
             .route("/ui/record", self.page(records::page))
             .route("/ui/ledger", self.page(ledger::page))
             .route("/ui/stability", self.page(ledger::stability))
-            .route("/ui/sign-in", get(doors::show).post(doors::sign_in))
+            .route("/ui/sign-in", get(auth::show).post(auth::sign_in))
             .route("/ui/act", post(act::answer))
             .route("/ui/console.css", file("text/css; charset=utf-8", include_str!("console.css")))
             .route("/ui/console.js", file("text/javascript; charset=utf-8", include_str!("console.js")))
@@ -75,7 +75,7 @@ impl Console {
             .with_state(Arc::clone(self))
     }
 
-    fn page<Q, F>(self: &Arc<Self>, render: fn(Visit, Q) -> F) -> MethodRouter<Arc<Self>>
+    fn page<Q, F>(self: &Arc<Self>, render: fn(PageContext, Q) -> F) -> MethodRouter<Arc<Self>>
     where
         Q: DeserializeOwned + Send + 'static,
         F: Future<Output = Result<Page>> + Send + 'static,
@@ -83,23 +83,23 @@ impl Console {
         let console = Arc::clone(self);
         get(async move |request: Request| {
             let head = request.into_parts().0;
-            let visit = match console.admit(&head).await {
-                Ok(visit) => visit,
-                Err(Error::Unauthorized(_)) => return doors::turn_away(&head),
+            let cx = match console.authenticate(&head).await {
+                Ok(cx) => cx,
+                Err(Error::Unauthorized(_)) => return auth::redirect_to_sign_in(&head),
                 Err(error) => return refused(None, error),
             };
-            let page = async { render(visit.clone(), read_query(head.uri.query().unwrap_or_default())?).await };
+            let page = async { render(cx.clone(), read_query(head.uri.query().unwrap_or_default())?).await };
             match page.await {
-                Ok(page) => layout::shell(Some(&visit), console.doors.take_news(&head), &page).into_response(),
-                Err(error) => refused(Some(&visit), error),
+                Ok(page) => layout::shell(Some(&cx), console.sessions.take_flash(&head), &page).into_response(),
+                Err(error) => refused(Some(&cx), error),
             }
         })
     }
 }
 
-fn refused(visit: Option<&Visit>, error: Error) -> Response {
+fn refused(cx: Option<&PageContext>, error: Error) -> Response {
     let (message, status) = (error.to_string(), Problem::from(error).status());
-    (status, layout::shell(visit, None, &layout::problem(status == StatusCode::NOT_FOUND, &message))).into_response()
+    (status, layout::shell(cx, None, &layout::problem(status == StatusCode::NOT_FOUND, &message))).into_response()
 }
 
 async fn guard(mut response: Response) -> Response {

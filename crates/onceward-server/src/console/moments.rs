@@ -5,17 +5,17 @@ use onceward::operation::{Amendable, Describe, Diff, Difference, Entries, Fork, 
 use onceward::{Entry, Error, Event, Json, Result, Seq, Status};
 use serde::Deserialize;
 
+use super::context::{PageContext, run_link};
 use super::forms::editable;
 use super::layout::{self, BRIEFLY, IN_FULL, Page, number, run_name, text, time, value};
-use super::visit::{Visit, run_link};
 
 const DIFFERENCES_SHOWN: usize = 200;
 
-pub(super) async fn view(visit: &Visit, run: &RunSummary, at: Option<u64>) -> Result<Markup> {
+pub(super) async fn view(cx: &PageContext, run: &RunSummary, at: Option<u64>) -> Result<Markup> {
     let last = run.entries.saturating_sub(1);
     let at = at.unwrap_or(last).min(last);
-    let then = |at| visit.ask(Describe { run: run.id.clone(), at: Some(Moment::Seq(Seq(at))), calls: 0 });
-    let entry = visit.ask(Entries { run: run.id.clone(), from: Seq(at), limit: 1 }).await?.pop();
+    let then = |at| cx.ask(Describe { run: run.id.clone(), at: Some(Moment::Seq(Seq(at))), calls: 0 });
+    let entry = cx.ask(Entries { run: run.id.clone(), from: Seq(at), limit: 1 }).await?.pop();
     let entry = entry.ok_or_else(|| Error::NotFound(format!("run {} has no entry {at}", run.id)))?;
     let (before, now) = tokio::try_join!(then(at.saturating_sub(1)), then(at))?;
     let changes = before.changes_by(&now)?;
@@ -46,18 +46,18 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, at: Option<u64>) -> Re
                 }
                 section.card #changes {
                     h3 { "What this entry changed" }
-                    @if changes.is_empty() { p.quiet { "Neither its state nor its status." } } @else { (table(&changes, ["Before", "After"])) }
+                    @if changes.is_empty() { p.quiet { "Neither its state nor its status." } } @else { (table(&changes, "Before", "After")) }
                     h3 { "What it says" } (value(&entry.plain()?["data"], IN_FULL))
                 }
             }
-            @if visit.may::<Fork>() { (change(visit, run, &entry).await?) }
+            @if cx.may::<Fork>() { (change(cx, run, &entry).await?) }
         }
     })
 }
 
-async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup> {
+async fn change(cx: &PageContext, run: &RunSummary, entry: &Entry) -> Result<Markup> {
     let is_question = matches!(entry.event, Event::QuestionAsked { .. } | Event::QuestionAnswered { .. });
-    let original = match visit.ask(Amendable { run: run.id.clone(), at: Some(entry.seq) }).await {
+    let original = match cx.ask(Amendable { run: run.id.clone(), at: Some(entry.seq) }).await {
         Ok(original) => {
             Some((original.at, editable(&original.value.editable()?))).filter(|(_, it)| it.len() <= IN_FULL)
         }
@@ -77,8 +77,8 @@ async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup
         label { span { "Its id" } input name="new" value={ (run.id) "-fork" } required; }
         @if is_question {
             label { span { "Another answer " small { "optional" } } textarea.code name="answer" rows="2" placeholder="JSON" {} }
-        } @else if let Some((held, written)) = &original {
-            label { span { "Its value " small { "if you change this, it goes on from entry " (held) } } (editor(written)) }
+        } @else if let Some((seq, written)) = &original {
+            label { span { "Its value " small { "if you change this, it goes on from entry " (seq) } } (editor(written)) }
         }
         label.check { input type="checkbox" name="live" value="yes"; "Let it make new effects without asking" }
         button { "Fork" }
@@ -89,10 +89,10 @@ async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup
                 @if matches!(run.status, Status::Completed | Status::Cancelled) {
                     h2 { "Edit" }
                     p.quiet { "A run that is " (run.status) " cannot be edited. Fork it instead." }
-                } @else if let Some((held, written)) = &original {
-                    (visit.form("edit", &about, html! {
+                } @else if let Some((seq, written)) = &original {
+                    (cx.form("edit", &about, html! {
                         h2 { "Edit" }
-                        p.quiet { "This run goes back to entry " (held) ", and on from your change. Pause it first if it is running." }
+                        p.quiet { "This run goes back to entry " (seq) ", and on from your change. Pause it first if it is running." }
                         label { span { "The value there" } (editor(written)) }
                         button { "Save the edit" }
                     }))
@@ -101,12 +101,12 @@ async fn change(visit: &Visit, run: &RunSummary, entry: &Entry) -> Result<Markup
                     p.quiet { "Move to a checkpoint or to a step's result. A large one is edited with " code { "onceward edit" } "." }
                 }
             }
-            section.card { (visit.form("fork", &about, fork)) }
+            section.card { (cx.form("fork", &about, fork)) }
         }
     })
 }
 
-pub(super) fn table(differences: &[Difference], [before, after]: [&str; 2]) -> Markup {
+pub(super) fn table(differences: &[Difference], before: &str, after: &str) -> Markup {
     let side = |json: &Option<Json>| json.as_ref().map_or(html! { span.quiet { "nothing" } }, |it| value(it, BRIEFLY));
     html! {
         table.diff {
@@ -127,15 +127,15 @@ pub(super) struct Pair {
     after: String,
 }
 
-pub(super) async fn compare(visit: Visit, Pair { before, after }: Pair) -> Result<Page> {
-    let (before, after) = (visit.run_id(&before)?, visit.run_id(&after)?);
-    let differences = visit.ask(Diff { run: before.clone(), at: None, other: after.clone(), to: None }).await?;
+pub(super) async fn compare(cx: PageContext, Pair { before, after }: Pair) -> Result<Page> {
+    let (before, after) = (cx.run_id(&before)?, cx.run_id(&after)?);
+    let differences = cx.ask(Diff { run: before.clone(), at: None, other: after.clone(), to: None }).await?;
     let body = html! {
         h1 { (run_name(&before)) " and " (run_name(&after)) }
         @if differences.is_empty() {
             (layout::empty("They are alike", html! { "Their status, state, calls and results are the same, in every turn and item." }))
         } @else {
-            div.card { (table(&differences, [&text(&before), &text(&after)])) }
+            div.card { (table(&differences, &text(&before), &text(&after))) }
         }
     };
     Ok(Page::new("Runs", "Compare", body))

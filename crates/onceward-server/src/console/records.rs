@@ -7,9 +7,9 @@ use onceward_core::RecordId;
 use onceward_core::text::clipped;
 use serde::Deserialize;
 
+use super::context::{PageContext, link};
 use super::forms;
 use super::layout::{self, BRIEFLY, IN_FULL, Page, facts, pill, run_name, text, time, value};
-use super::visit::{Visit, link};
 
 const STATUSES: [&str; 9] =
     ["proposed", "accepted", "active", "submitted", "fulfilled", "rejected", "declined", "cancelled", "expired"];
@@ -22,9 +22,9 @@ fn standing(record: &RecordView) -> Markup {
     html! { (pill(record.status)) @if record.stalled { " " (pill("stalled")) } }
 }
 
-pub(super) async fn list(visit: Visit, query: RecordQuery) -> Result<Page> {
+pub(super) async fn list(cx: PageContext, query: RecordQuery) -> Result<Page> {
     let (status, is_first) = (query.status.clone().unwrap_or_default(), query.cursor.is_none());
-    let page = visit.ask(ListRecords { query }).await?;
+    let page = cx.ask(ListRecords { query }).await?;
     let paged = |cursor: &str| link("/ui/records", &[("status", &status), ("cursor", cursor)]);
     let body = html! {
         h1 { "Records" }
@@ -67,7 +67,7 @@ pub(super) async fn list(visit: Visit, query: RecordQuery) -> Result<Page> {
 }
 
 /// How it stands, with the forms for what the visitor may do.
-pub(super) fn card(visit: &Visit, record: &RecordView) -> Markup {
+pub(super) fn card(cx: &PageContext, record: &RecordView) -> Markup {
     let steps: Vec<_> =
         record.next_steps.iter().filter(|step| step.href.starts_with(&format!("/v1/records/{}/", record.id))).collect();
     html! {
@@ -93,20 +93,20 @@ pub(super) fn card(visit: &Visit, record: &RecordView) -> Markup {
                 }
                 div.stack.tight {
                     @if !record.waiting_on.is_empty() { p.quiet { "It waits for " (text(record.waiting_on.join(" and "))) "." } }
-                    @for step in steps.iter().filter(|step| step.method == "POST") { (form(visit, record, step)) }
+                    @for step in steps.iter().filter(|step| step.method == "POST") { (form(cx, record, step)) }
                 }
             }
         }
     }
 }
 
-fn form(visit: &Visit, record: &RecordView, step: &NextStep) -> Markup {
+fn form(cx: &PageContext, record: &RecordView, step: &NextStep) -> Markup {
     let revision = record.revision.to_string();
     let about = [("record", record.id.0.as_str()), ("verb", &step.action), ("revision", &revision)];
     let title = layout::sentence(&step.action);
     let title = title.trim_end_matches('.');
     if let Some(completion) = record.completion.as_ref().filter(|_| step.action == "verdict") {
-        return visit.form(
+        return cx.form(
             "record",
             &about,
             html! {
@@ -129,7 +129,7 @@ fn form(visit: &Visit, record: &RecordView, step: &NextStep) -> Markup {
         @if schema["properties"].is_object() { (forms::fields(&schema, "")) }
         button { (title) }
     };
-    html! { details.fold { summary { (title) "…" } (visit.form("record", &about, controls)) } }
+    html! { details.fold { summary { (title) "…" } (cx.form("record", &about, controls)) } }
 }
 
 #[derive(Deserialize)]
@@ -138,9 +138,9 @@ pub(super) struct Query {
     from: Option<Seq>,
 }
 
-pub(super) async fn page(visit: Visit, Query { id, from }: Query) -> Result<Page> {
-    let record = visit.ask(ShowRecord { record: id.clone() }).await?;
-    let history = visit.ask(RecordEntries { record: id.clone(), from, limit: Some(100) }).await?;
+pub(super) async fn page(cx: PageContext, Query { id, from }: Query) -> Result<Page> {
+    let record = cx.ask(ShowRecord { record: id.clone() }).await?;
+    let history = cx.ask(RecordEntries { record: id.clone(), from, limit: Some(100) }).await?;
     let some = |is_some: bool, fact: Markup| is_some.then_some(fact);
     let body = html! {
         h1.id { (text(&id)) }
@@ -154,7 +154,7 @@ pub(super) async fn page(visit: Visit, Query { id, from }: Query) -> Result<Page
             ("Parts", some(!record.children.is_empty(), html! { @for it in &record.children { (name(it, &it.0)) " " } })),
             ("Runs", some(!record.runs.is_empty(), html! { @for it in &record.runs { (run_name(it)) " " } })),
         ]))
-        (card(&visit, &record))
+        (card(&cx, &record))
         @if let Some(verdict) = &record.verdict {
             h2 { "Verdict " (pill(verdict.decision)) }
             p.quiet {

@@ -5,8 +5,8 @@ use onceward::operation::{Cancel, Describe, Fork, List, Pause, ReadStream, RunSu
 use onceward::{Json, Millis, Result, Status, WaitKind};
 use serde::Deserialize;
 
+use super::context::{PageContext, link, local_path, run_link};
 use super::layout::{self, Page, cost, facts, number, run_name, standing, text, time};
-use super::visit::{Visit, link, local_path, run_link};
 use super::{conversation, inbox, moments, timeline};
 
 const BRANCHES_SHOWN: usize = 500;
@@ -24,8 +24,8 @@ pub(super) struct Query {
 }
 
 /// The signals that a run which has ended was sent, and never received.
-async fn unread_signals(visit: &Visit, run: &RunSummary) -> Result<Markup> {
-    let unread = visit.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.unread_signals;
+async fn unread_signals(cx: &PageContext, run: &RunSummary) -> Result<Markup> {
+    let unread = cx.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.unread_signals;
     Ok(html! {
         @if !unread.is_empty() {
             p.complaint {
@@ -38,23 +38,23 @@ async fn unread_signals(visit: &Visit, run: &RunSummary) -> Result<Markup> {
     })
 }
 
-pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> Result<Page> {
-    let run = visit.summary(&visit.run_id(&id)?).await?;
+pub(super) async fn page(cx: PageContext, Query { id, view, at, back }: Query) -> Result<Page> {
+    let run = cx.summary(&cx.run_id(&id)?).await?;
     let is_over = matches!(run.status, Status::Completed | Status::Failed | Status::Cancelled);
     let part = match view.as_str() {
-        "conversation" => conversation::view(&visit, &run).await?,
-        "state" => moments::view(&visit, &run, at).await?,
-        "stream" => stream(&visit, &run, at).await?,
-        "family" => family(&visit, &run).await?,
-        "unread" => html! { div #part { (unread_signals(&visit, &run).await?) } },
+        "conversation" => conversation::view(&cx, &run).await?,
+        "state" => moments::view(&cx, &run, at).await?,
+        "stream" => stream(&cx, &run, at).await?,
+        "family" => family(&cx, &run).await?,
+        "unread" => html! { div #part { (unread_signals(&cx, &run).await?) } },
         "waits" => {
-            let path = back.as_deref().map_or(visit.path.as_str(), local_path).to_owned();
-            html! { div.stack #part { (inbox::cards(&Visit { path, ..visit.clone() }, &run, true).await?) } }
+            let path = back.as_deref().map_or(cx.path.as_str(), local_path).to_owned();
+            html! { div.stack #part { (inbox::cards(&PageContext { path, ..cx.clone() }, &run, true).await?) } }
         }
-        _ => timeline::view(&visit, &run, at).await?,
+        _ => timeline::view(&cx, &run, at).await?,
     };
     let waits = if view.is_empty() {
-        inbox::waits(&visit, &run, true).await?
+        inbox::waits(&cx, &run, true).await?
     } else {
         html! {}
     };
@@ -62,7 +62,7 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
         "" if is_over && run.entries > inbox::SHORT => {
             layout::later(&run_link(&run.id, "unread", None), "Look for unread signals")
         }
-        "" if is_over => unread_signals(&visit, &run).await?,
+        "" if is_over => unread_signals(&cx, &run).await?,
         _ => html! {},
     };
     let tabs = [
@@ -79,18 +79,18 @@ pub(super) async fn page(visit: Visit, Query { id, view, at, back }: Query) -> R
                 h1.id { (text(&run.id)) }
                 span { (standing(&run)) }
                 div.row {
-                    @if visit.may::<Pause>() {
+                    @if cx.may::<Pause>() {
                         @if run.waits.contains(&WaitKind::Paused) || run.status == Status::Failed {
-                            (visit.form("resume", &about, html! { button { "Resume" } }))
+                            (cx.form("resume", &about, html! { button { "Resume" } }))
                         } @else if !is_over {
-                            (visit.form("pause", &about, html! { button { "Pause" } }))
+                            (cx.form("pause", &about, html! { button { "Pause" } }))
                         }
                     }
-                    @if visit.may::<Fork>() { a.button href={ (run_link(&run.id, "state", None)) "#change" } { "Edit or fork" } }
-                    @if visit.may::<Cancel>() && !is_over {
+                    @if cx.may::<Fork>() { a.button href={ (run_link(&run.id, "state", None)) "#change" } { "Edit or fork" } }
+                    @if cx.may::<Cancel>() && !is_over {
                         details.menu {
                             summary.button { "Cancel…" }
-                            div.card { (visit.form("cancel", &about, html! {
+                            div.card { (cx.form("cancel", &about, html! {
                                 p { "This ends the run and its descendants for good. What it has done stays done." }
                                 label { span { "Reason " small { "optional" } } input name="reason"; }
                                 button.danger { "Cancel the run" }
@@ -124,9 +124,9 @@ fn compared(before: &str, after: &str) -> Markup {
 }
 
 /// A page of the stream ends in a link to the next, which waits for it.
-async fn stream(visit: &Visit, run: &RunSummary, cursor: Option<u64>) -> Result<Markup> {
+async fn stream(cx: &PageContext, run: &RunSummary, cursor: Option<u64>) -> Result<Markup> {
     let wait = Millis(if cursor.is_some() { 1_500 } else { 0 });
-    let page = visit.ask(ReadStream { run: run.id.clone(), cursor: cursor.unwrap_or(0), wait }).await?;
+    let page = cx.ask(ReadStream { run: run.id.clone(), cursor: cursor.unwrap_or(0), wait }).await?;
     if page.resting {
         tokio::time::sleep(wait.into()).await;
     }
@@ -150,17 +150,17 @@ async fn stream(visit: &Visit, run: &RunSummary, cursor: Option<u64>) -> Result<
     })
 }
 
-async fn family(visit: &Visit, run: &RunSummary) -> Result<Markup> {
-    let swarm = visit.ask(Tree { run: run.root.clone().unwrap_or(run.id.clone()), at: None }).await?;
+async fn family(cx: &PageContext, run: &RunSummary) -> Result<Markup> {
+    let swarm = cx.ask(Tree { run: run.root.clone().unwrap_or(run.id.clone()), at: None }).await?;
     let (mut top, mut forks) = (run.clone(), Vec::new());
     for _ in 0..FORKS_SHOWN {
         let Some(parent) = &top.forked_from else { break };
-        let Ok(parent) = visit.summary(&parent.run).await else { break };
+        let Ok(parent) = cx.summary(&parent.run).await else { break };
         top = parent;
     }
     let mut left = vec![(0, top)];
     while let Some((depth, next)) = left.pop().filter(|_| forks.len() < FORKS_SHOWN) {
-        let own = visit.ask(List { forks_of: Some(next.id.clone()), ..List::newest(FORKS_SHOWN) }).await?.runs;
+        let own = cx.ask(List { forks_of: Some(next.id.clone()), ..List::newest(FORKS_SHOWN) }).await?.runs;
         left.extend(own.into_iter().map(|fork| (depth + 1, fork)));
         forks.push((depth, next));
     }

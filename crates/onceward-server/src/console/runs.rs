@@ -5,8 +5,8 @@ use onceward::operation::List;
 use onceward::{Result, Status, WaitKind};
 use serde::Deserialize;
 
+use super::context::{PageContext, link};
 use super::layout::{self, Page, cost, number, run_name, standing, text, time};
-use super::visit::{Visit, link};
 
 const AT_ONCE: usize = 50;
 
@@ -18,10 +18,10 @@ pub(super) struct Query {
     before: Option<u64>,
 }
 
-pub(super) async fn page(visit: Visit, Query { search, status, wait, before }: Query) -> Result<Page> {
+pub(super) async fn page(cx: PageContext, Query { search, status, wait, before }: Query) -> Result<Page> {
     use WaitKind::*;
     let (search, waits) = (search.map(|text| text.trim().to_owned()), wait.map(|kind| vec![kind]));
-    let page = visit.ask(List { status, before, search: search.clone(), waits, ..List::newest(AT_ONCE) }).await?;
+    let page = cx.ask(List { status, before, search: search.clone(), waits, ..List::newest(AT_ONCE) }).await?;
     let chosen =
         [search, status.map(|it| it.to_string()), wait.map(|it| it.to_string())].map(Option::unwrap_or_default);
     let paged = |before: &str| {

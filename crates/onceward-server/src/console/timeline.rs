@@ -9,20 +9,20 @@ use onceward_core::Timestamp;
 use onceward_core::run::CallKind;
 use onceward_core::text::clipped;
 
+use super::context::{PageContext, run_link};
 use super::layout::{BRIEFLY, cost, number, pill, span, text, time, value};
-use super::visit::{Visit, run_link};
 use crate::calls::{Call, Calls};
 
 pub(super) const AT_ONCE: u64 = 80;
 
 /// The entries from `from`, or else the last ones.
-pub(super) async fn entries(visit: &Visit, run: &RunSummary, from: Option<u64>) -> Result<Vec<Entry>> {
+pub(super) async fn entries(cx: &PageContext, run: &RunSummary, from: Option<u64>) -> Result<Vec<Entry>> {
     let from = Seq(from.unwrap_or(run.entries.saturating_sub(AT_ONCE)));
-    visit.ask(Entries { run: run.id.clone(), from, limit: AT_ONCE as usize }).await
+    cx.ask(Entries { run: run.id.clone(), from, limit: AT_ONCE as usize }).await
 }
 
-pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> Result<Markup> {
-    let entries = entries(visit, run, from).await?;
+pub(super) async fn view(cx: &PageContext, run: &RunSummary, from: Option<u64>) -> Result<Markup> {
+    let entries = entries(cx, run, from).await?;
     let (first, next) =
         (entries.first().map_or(run.entries, |it| it.seq.0), entries.last().map_or(run.entries, |it| it.seq.0 + 1));
     let (mut calls, mut others) = (Calls::default(), BTreeMap::new());
@@ -30,7 +30,7 @@ pub(super) async fn view(visit: &Visit, run: &RunSummary, from: Option<u64>) -> 
     // The entry before the page may be the charge for its first call.
     let charge = first.checked_sub(1).map(Seq).filter(|seq| !earlier.contains(seq));
     for from in earlier.iter().copied().chain(charge) {
-        for opening in visit.ask(Entries { run: run.id.clone(), from, limit: 1 }).await? {
+        for opening in cx.ask(Entries { run: run.id.clone(), from, limit: 1 }).await? {
             if earlier.contains(&from) || matches!(opening.event, Event::CostCharged { .. }) {
                 calls.see(&opening);
             }

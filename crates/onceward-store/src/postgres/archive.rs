@@ -12,7 +12,7 @@ use super::pool::Parameter;
 use super::{Cells, Postgres, int, name, text};
 use crate::archive::LEAF_EVERY;
 use crate::format::FORMAT;
-use crate::{Archive, IncidentRow, Indexed, Leaf, Memo, Order, SealRow, Store, Unsealed, bounded};
+use crate::{Archive, IdempotencyRecord, IncidentRow, Indexed, Leaf, Order, SealRow, Store, Unsealed, bounded};
 
 #[async_trait]
 impl Archive for Postgres {
@@ -103,11 +103,16 @@ impl Archive for Postgres {
         Ok(self.select(sql, &[], |row| row.number(0)).await?.into_iter().sum())
     }
 
-    async fn memos(&self, after: Option<&Memo>, limit: usize) -> Result<Vec<Memo>> {
-        let (after, limit) = (after.map(|memo| memo.key.0.to_vec()).unwrap_or_default(), bounded(limit as u64));
+    async fn idempotency_records(
+        &self,
+        after: Option<&IdempotencyRecord>,
+        limit: usize,
+    ) -> Result<Vec<IdempotencyRecord>> {
+        let (after, limit) =
+            (after.map(|idempotency| idempotency.key.0.to_vec()).unwrap_or_default(), bounded(limit as u64));
         let read = |row: Cells| {
             let (key, seal, reply) = (Digest(row.hash(0)?), Digest(row.hash(1)?), String::from_utf8(row.get(2)?).ok()?);
-            Some(Memo { key, seal, reply, about: JournalId(row.get(3)?) })
+            Some(IdempotencyRecord { key, seal, reply, about: JournalId(row.get(3)?) })
         };
         let sql = "SELECT key, seal, reply, about FROM @.memos WHERE key > $1 ORDER BY key LIMIT $2";
         self.select(sql, &[(&after, Type::BYTEA), int(&limit)], read).await

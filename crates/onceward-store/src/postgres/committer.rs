@@ -18,7 +18,7 @@ use super::growth::Growth;
 use super::pool::{Parameter, Pool};
 use super::{fault, millis};
 use crate::format::FORMAT;
-use crate::{Chunks, Listing, Memo, NOTICE_LIFETIME, Write, bounded};
+use crate::{Chunks, IdempotencyRecord, Listing, NOTICE_LIFETIME, Write, bounded};
 
 /// How many batches may be on their way at once.
 const LANES: usize = 2;
@@ -28,7 +28,7 @@ const MAX_BYTES: usize = 16 << 20;
 
 pub(super) struct Request {
     pub(super) writes: Vec<Write>,
-    pub(super) memo: Option<Memo>,
+    pub(super) idempotency: Option<IdempotencyRecord>,
     pub(super) token: i64,
     deadline: Instant,
     reply: oneshot::Sender<Result<bool>>,
@@ -42,7 +42,7 @@ impl Request {
                 (write.chunks.iter().map(|it| it.data.len()), write.notices.iter().map(String::len));
             entries.chain(chunks).chain(notices).sum::<usize>()
         };
-        self.writes.iter().map(of_write).chain(self.memo.iter().map(|memo| memo.reply.len())).sum()
+        self.writes.iter().map(of_write).chain(self.idempotency.iter().map(|idempotency| idempotency.reply.len())).sum()
     }
 }
 
@@ -60,11 +60,16 @@ impl Committer {
 
     /// Once this has been polled, dropping it does not take the writes back. It may be called again with the same
     /// writes and `token`, and they are made once.
-    pub(super) async fn submit(&self, writes: Vec<Write>, memo: Option<Memo>, token: i64) -> Result<bool> {
+    pub(super) async fn submit(
+        &self,
+        writes: Vec<Write>,
+        idempotency: Option<IdempotencyRecord>,
+        token: i64,
+    ) -> Result<bool> {
         let (deadline, (reply, replied)) = (Instant::now() + self.pool.patience, oneshot::channel());
-        let is_decree = matches!(writes.as_slice(), [only] if only.journal == JournalId::ledger());
-        let request = Request { writes, memo, token, deadline, reply };
-        if is_decree {
+        let begins_a_term = matches!(writes.as_slice(), [only] if only.journal == JournalId::ledger());
+        let request = Request { writes, idempotency, token, deadline, reply };
+        if begins_a_term {
             // A store that has gone back in time must still take the entry that holds its effects.
             let (pool, mut batch) = (Arc::clone(&self.pool), Batch::default());
             batch.add(request);
@@ -137,13 +142,14 @@ struct Batch {
 }
 
 impl Batch {
-    fn add(&mut self, Request { writes, memo, token, reply, .. }: Request) {
+    fn add(&mut self, Request { writes, idempotency, token, reply, .. }: Request) {
         self.receipts.push(Receipt::of(&writes, token));
         let writes: Vec<_> = writes.into_iter().map(|write| self.describe(write)).collect();
         let mut request = json!({"token": token, "writes": writes});
-        if let Some(Memo { key, seal, reply, about }) = memo {
+        if let Some(IdempotencyRecord { key, seal, reply, about }) = idempotency {
             let item = self.keep([(seal.0.to_vec(), reply.into_bytes())]);
-            request["memo"] = json!({"key": key, "item": item, "about": about, "lifetime_ms": millis(Memo::LIFETIME)});
+            request["memo"] =
+                json!({"key": key, "item": item, "about": about, "lifetime_ms": millis(IdempotencyRecord::LIFETIME)});
         }
         self.requests.push(request);
         self.replies.push(reply);

@@ -30,7 +30,7 @@ impl<'a> Growth<'a> {
     /// Returns nothing unless all of `requests` are that simple.
     pub(super) fn of(requests: &'a [Request]) -> Option<Self> {
         let mut growth = Self::default();
-        for Request { writes, memo, token, .. } in requests {
+        for Request { writes, idempotency, token, .. } in requests {
             let [
                 Write {
                     journal,
@@ -52,7 +52,7 @@ impl<'a> Growth<'a> {
             else {
                 return None;
             };
-            let is_bare = memo.is_none() && chunks.is_empty() && incidents.is_empty() && notices.is_empty();
+            let is_bare = idempotency.is_none() && chunks.is_empty() && incidents.is_empty() && notices.is_empty();
             let ([(envelope, payload)], "run", 1.., true) = (entries.as_slice(), journal.parts().0, at.0, is_bare)
             else {
                 return None;

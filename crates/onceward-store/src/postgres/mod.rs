@@ -32,8 +32,8 @@ use self::pool::{Parameter, Pool};
 use crate::format::{self, FORMAT};
 use crate::records::{Query, Value};
 use crate::{
-    Attendance, CLOCK_SLACK_MS, Chunks, Claim, Head, Memo, PAGE_BYTES, Purpose, RecordFilter, Row, RunFilter, RunRow,
-    Setback, Store, TallyRow, WorkerRow, Write, bounded,
+    Attendance, CLOCK_SLACK_MS, Chunks, Claim, Head, IdempotencyRecord, PAGE_BYTES, Purpose, RecordFilter, Row,
+    RunFilter, RunRow, Setback, Store, TallyRow, WorkerRow, Write, bounded,
 };
 
 /// A store in one schema of a PostgreSQL database.
@@ -62,10 +62,10 @@ impl Postgres {
         if self.format == FORMAT { Ok(()) } else { Err(format::mismatch(&self.pool.address, self.format)) }
     }
 
-    async fn append_as(&self, writes: Vec<Write>, memo: Option<Memo>, token: i64) -> Result<bool> {
+    async fn append_as(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>, token: i64) -> Result<bool> {
         self.check_format()?;
         let ends_term = writes.iter().any(|it| it.journal == JournalId::ledger() && it.term > Some(Seq(0)));
-        let made = self.committer.submit(writes, memo, token).await?;
+        let made = self.committer.submit(writes, idempotency, token).await?;
         if made && ends_term {
             // This waits for the appends that began in that term, so that none of them lands after we return.
             let sql = "BEGIN; LOCK @.journals IN EXCLUSIVE MODE; COMMIT";
@@ -141,14 +141,14 @@ fn standing(row: &Cells, column: usize) -> Option<Standing> {
 
 #[async_trait]
 impl Store for Postgres {
-    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        self.append_as(writes, memo, new_token()?).await
+    async fn append(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
+        self.append_as(writes, idempotency, new_token()?).await
     }
 
-    async fn append_patiently(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+    async fn append_patiently(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
         let token = new_token()?;
         loop {
-            match self.append_as(writes.clone(), memo.clone(), token).await {
+            match self.append_as(writes.clone(), idempotency.clone(), token).await {
                 Err(error) if error.is_outage() => {}
                 made => return made,
             }
@@ -167,10 +167,10 @@ impl Store for Postgres {
         Ok(())
     }
 
-    async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
+    async fn idempotency_record(&self, key: Digest) -> Result<Option<IdempotencyRecord>> {
         let read = |row: Cells| {
             let reply = String::from_utf8(row.get(1)?).ok()?;
-            Some(Memo { key, seal: Digest(row.hash(0)?), reply, about: JournalId(row.get(2)?) })
+            Some(IdempotencyRecord { key, seal: Digest(row.hash(0)?), reply, about: JournalId(row.get(2)?) })
         };
         let sql = "SELECT seal, reply, about FROM @.memos WHERE key = $1";
         Ok(self.select(sql, &[(&key.0.as_slice(), Type::BYTEA)], read).await?.pop())

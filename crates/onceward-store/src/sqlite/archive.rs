@@ -10,7 +10,9 @@ use rusqlite::{Connection, OptionalExtension, Row, params};
 
 use super::{Sqlite, fault, log, open};
 use crate::archive::LEAF_EVERY;
-use crate::{Archive, IncidentRow, Indexed, Leaf, Memo, Order, Purpose, SealRow, Store, Unsealed, bounded};
+use crate::{
+    Archive, IdempotencyRecord, IncidentRow, Indexed, Leaf, Order, Purpose, SealRow, Store, Unsealed, bounded,
+};
 
 pub(super) fn forks(db: &Connection, journal: &JournalId) -> rusqlite::Result<Vec<JournalId>> {
     db.prepare_cached("SELECT name FROM journals WHERE parent = ? AND NOT erased ORDER BY id")?
@@ -112,11 +114,15 @@ impl Archive for Sqlite {
         self.query(|db| db.query_row(sql, [], |row| row.get(0))).await
     }
 
-    async fn memos(&self, after: Option<&Memo>, limit: usize) -> Result<Vec<Memo>> {
-        let after = after.map(|memo| memo.key.0.to_vec()).unwrap_or_default();
+    async fn idempotency_records(
+        &self,
+        after: Option<&IdempotencyRecord>,
+        limit: usize,
+    ) -> Result<Vec<IdempotencyRecord>> {
+        let after = after.map(|idempotency| idempotency.key.0.to_vec()).unwrap_or_default();
         let read = |row: &Row<'_>| {
             let (key, seal, reply, about) = row.try_into()?;
-            Ok(Memo { key: Digest(key), seal: Digest(seal), reply, about: JournalId(about) })
+            Ok(IdempotencyRecord { key: Digest(key), seal: Digest(seal), reply, about: JournalId(about) })
         };
         let sql = "SELECT key, seal, reply, about FROM memos WHERE key > ? ORDER BY key LIMIT ?";
         self.query(move |db| db.prepare_cached(sql)?.query_map((after, limit), read)?.collect()).await

@@ -33,8 +33,8 @@ pub use self::writer::{lend_thread, while_blocked};
 use crate::format::FORMAT;
 use crate::records::Query;
 use crate::{
-    Attendance, Chunks, Claim, Head, Memo, Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Store, TallyRow,
-    WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, IdempotencyRecord, Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Store,
+    TallyRow, WorkerRow, Write,
 };
 
 /// A store in one SQLite file.
@@ -109,9 +109,9 @@ impl Sqlite {
 
 #[async_trait]
 impl Store for Sqlite {
-    async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+    async fn append(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
         let holder = writes.iter().find_map(|write| write.lease).map(|lease| self.holder(lease.remote)).transpose()?;
-        self.writer.submit(move |db| queries::append(db, &writes, memo.as_ref(), holder.as_deref())).await
+        self.writer.submit(move |db| queries::append(db, &writes, idempotency.as_ref(), holder.as_deref())).await
     }
 
     fn setback(&self) -> Option<Setback> {
@@ -126,8 +126,8 @@ impl Store for Sqlite {
         Ok(())
     }
 
-    async fn memo(&self, key: Digest) -> Result<Option<Memo>> {
-        self.look_up(move |db| queries::memo(db, key)).await
+    async fn idempotency_record(&self, key: Digest) -> Result<Option<IdempotencyRecord>> {
+        self.look_up(move |db| queries::idempotency_record(db, key)).await
     }
 
     async fn head(&self, journal: &JournalId) -> Result<Option<Head>> {

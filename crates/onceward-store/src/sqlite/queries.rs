@@ -1,4 +1,4 @@
-//! The SQL for journals, leases and memos.
+//! The SQL for journals, leases and idempotency records, which are in the table `memos`.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -7,9 +7,14 @@ use onceward_core::{Digest, Epoch, JournalId, Seq};
 use rusqlite::{Connection, OptionalExtension, Result, params};
 
 use super::{archive, feeds, lists};
-use crate::{Head, Lease, Memo, PAGE_BYTES, Row, Write, bounded};
+use crate::{Head, IdempotencyRecord, Lease, PAGE_BYTES, Row, Write, bounded};
 
-pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, holder: Option<&str>) -> Result<bool> {
+pub(super) fn append(
+    db: &Connection,
+    writes: &[Write],
+    idempotency: Option<&IdempotencyRecord>,
+    holder: Option<&str>,
+) -> Result<bool> {
     let mut ids = Vec::with_capacity(writes.len());
     for write in writes {
         let mut find = db.prepare_cached("SELECT id, len FROM journals WHERE name = ?")?;
@@ -22,8 +27,8 @@ pub(super) fn append(db: &Connection, writes: &[Write], memo: Option<&Memo>, hol
         }
         ids.push(found.map(|(id, _)| id));
     }
-    if let Some(memo) = memo
-        && !remember(db, memo)?
+    if let Some(idempotency) = idempotency
+        && !remember(db, idempotency)?
     {
         return Ok(false);
     }
@@ -104,8 +109,8 @@ fn grant(db: &Connection, id: i64, write: &Write, lease: &Lease, holder: Option<
     renew(db, &write.journal, lease.epoch, lease.ttl).map(drop)
 }
 
-/// Returns `false` if the key is taken. Each new memo clears away a few old ones.
-fn remember(db: &Connection, Memo { key, seal, reply, about }: &Memo) -> Result<bool> {
+/// Returns `false` if the key is taken. Each new record clears away a few old ones.
+fn remember(db: &Connection, IdempotencyRecord { key, seal, reply, about }: &IdempotencyRecord) -> Result<bool> {
     let mut insert = db.prepare_cached(
         "INSERT INTO memos (key, seal, reply, about, made_ms) VALUES (?, ?, ?, ?, unixepoch() * 1000)
          ON CONFLICT DO NOTHING",
@@ -116,14 +121,14 @@ fn remember(db: &Connection, Memo { key, seal, reply, about }: &Memo) -> Result<
     let mut clear = db.prepare_cached(
         "DELETE FROM memos WHERE id IN (SELECT id FROM memos ORDER BY id LIMIT 4) AND made_ms < (unixepoch() - ?) * 1000",
     )?;
-    clear.execute([Memo::LIFETIME.as_secs()]).map(|_| true)
+    clear.execute([IdempotencyRecord::LIFETIME.as_secs()]).map(|_| true)
 }
 
-pub(super) fn memo(db: &Connection, key: Digest) -> Result<Option<Memo>> {
-    let memo = |row: &rusqlite::Row<'_>| {
-        Ok(Memo { key, seal: Digest(row.get(0)?), reply: row.get(1)?, about: JournalId(row.get(2)?) })
+pub(super) fn idempotency_record(db: &Connection, key: Digest) -> Result<Option<IdempotencyRecord>> {
+    let idempotency = |row: &rusqlite::Row<'_>| {
+        Ok(IdempotencyRecord { key, seal: Digest(row.get(0)?), reply: row.get(1)?, about: JournalId(row.get(2)?) })
     };
-    db.prepare_cached("SELECT seal, reply, about FROM memos WHERE key = ?")?.query_row([key.0], memo).optional()
+    db.prepare_cached("SELECT seal, reply, about FROM memos WHERE key = ?")?.query_row([key.0], idempotency).optional()
 }
 
 pub(super) fn renew(db: &Connection, journal: &JournalId, epoch: Epoch, ttl: Duration) -> Result<bool> {

@@ -44,11 +44,11 @@ pub fn lend_thread() {
 }
 
 pub(super) struct Writer {
-    desk: Arc<Desk>,
+    state: Arc<WriterState>,
     running: Option<(mpsc::Sender<Request>, JoinHandle<()>)>,
 }
 
-struct Desk {
+struct WriterState {
     path: PathBuf,
     db: Mutex<Connection>,
     /// The requests that have been queued, and are not yet committed.
@@ -57,7 +57,7 @@ struct Desk {
     owes_mark: AtomicBool,
 }
 
-impl Desk {
+impl WriterState {
     fn serve(&self, requests: &mpsc::Receiver<Request>) {
         while let Ok(first) = requests.recv() {
             let db = self.db.lock();
@@ -109,11 +109,11 @@ impl Writer {
     pub(super) fn start(path: PathBuf, db: Connection) -> Result<Self> {
         let (queue, requests) = mpsc::channel();
         let (queued, owes_mark) = Default::default();
-        let desk = Arc::new(Desk { path, db: Mutex::new(db), queued, owes_mark });
-        let its_desk = Arc::clone(&desk);
+        let state = Arc::new(WriterState { path, db: Mutex::new(db), queued, owes_mark });
+        let its_desk = Arc::clone(&state);
         let thread = std::thread::Builder::new().name("onceward-sqlite".to_owned());
         let thread = thread.spawn(move || its_desk.serve(&requests));
-        Ok(Self { running: Some((queue, thread.map_err(|error| fault::of_io(&desk.path, &error))?)), desk })
+        Ok(Self { running: Some((queue, thread.map_err(|error| fault::of_io(&state.path, &error))?)), state })
     }
 
     /// Commits `change`. Once this has been polled, dropping it does not take the change back.
@@ -135,13 +135,13 @@ impl Writer {
         &self,
         change: impl FnOnce(&Connection, Option<&Retirement>) -> rusqlite::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let Desk { path, db, queued, .. } = &*self.desk;
+        let WriterState { path, db, queued, .. } = &*self.state;
         if IS_BLOCKED.get()
             && queued.load(SeqCst) == 0
             && let Some(db) = db.try_lock()
             && let Ok(transaction) = Transaction::begin_at_once(&db)
         {
-            return self.desk.commit(transaction, change);
+            return self.state.commit(transaction, change);
         }
         let ((found, finding), (reply, replied)) = (oneshot::channel(), oneshot::channel());
         let change: Change = Box::new(|db, retirement| change(db, retirement).map(|it| drop(found.send(it))));
@@ -159,7 +159,7 @@ impl Drop for Writer {
         if let Some((queue, thread)) = self.running.take() {
             drop(queue);
             thread.join().ok();
-            self.desk.close().ok();
+            self.state.close().ok();
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use onceward_core::run::Status;
 use onceward_core::{Digest, JournalId, Seq};
-use onceward_store::{Chunks, Leaf, Memo, Order, RunFilter, Store, Unsealed, Write};
+use onceward_store::{Chunks, IdempotencyRecord, Leaf, Order, RunFilter, Store, Unsealed, Write};
 
 use crate::place::{Place, on_both};
 use crate::suite::{run, with_status, write};
@@ -56,9 +56,9 @@ async fn of_racing_sealers_exactly_one_extends_the_tree(place: Place) {
 
 async fn a_write_is_refused_once_its_term_is_over(place: Place) {
     let store = &*place.open().await;
-    let decree = |at| in_term(at, Write { journal: JournalId::ledger(), ..write("a", at, b"") });
-    assert!(append(store, decree(0)).await && append(store, in_term(1, write("a", 0, b""))).await);
-    assert!(append(store, decree(1)).await);
+    let ledger_entry = |at| in_term(at, Write { journal: JournalId::ledger(), ..write("a", at, b"") });
+    assert!(append(store, ledger_entry(0)).await && append(store, in_term(1, write("a", 0, b""))).await);
+    assert!(append(store, ledger_entry(1)).await);
     assert!(
         !append(store, in_term(1, write("a", 1, b""))).await && !append(store, in_term(1, write("b", 0, b""))).await
     );
@@ -69,16 +69,21 @@ async fn a_write_is_refused_once_its_term_is_over(place: Place) {
 async fn an_erasure_leaves_envelopes_and_its_own_payload(place: Place) {
     let (store, journal) = (&*place.open().await, run("a").journal());
     let (chunks, notices) = (vec![Chunks { end: 1, data: b"private".to_vec() }], vec!["private".to_owned()]);
-    let memo = Memo { key: Digest([1; 32]), seal: Digest([2; 32]), reply: "private".into(), about: journal.clone() };
+    let idempotency = IdempotencyRecord {
+        key: Digest([1; 32]),
+        seal: Digest([2; 32]),
+        reply: "private".into(),
+        about: journal.clone(),
+    };
     let first = Write { chunks, notices, ..with_status(Status::Completed, write("a", 0, b"private")) };
-    assert_eq!(store.append(vec![first, write("b", 0, b"kept")], Some(memo)).await, Ok(true));
+    assert_eq!(store.append(vec![first, write("b", 0, b"kept")], Some(idempotency)).await, Ok(true));
     assert!(append(store, Write { erases: true, secret: [8; 32], ..write("a", 1, b"why") }).await);
 
     let payloads =
         async |id| store.read(&run(id).journal(), Seq(0)..Seq(9)).await.unwrap().into_iter().map(|it| it.payload);
     assert!(payloads("a").await.eq([None, Some(b"why".to_vec())]) && payloads("b").await.eq([Some(b"kept".to_vec())]));
     assert!(store.head(&journal).await.unwrap().is_some_and(|head| head.erased && head.secret == [8; 32]));
-    assert_eq!(store.memos(None, 9).await.unwrap()[0].reply, "");
+    assert_eq!(store.idempotency_records(None, 9).await.unwrap()[0].reply, "");
     assert_eq!(store.notices(0, 9).await, Ok((vec![(1, String::new())], 1)));
     assert_eq!(store.chunks(&run("a"), 0).await, Ok(Vec::new()));
     assert_eq!(store.runs(RunFilter::default(), 9).await, Ok(Vec::new()));

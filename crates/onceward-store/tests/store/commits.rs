@@ -55,10 +55,10 @@ async fn a_blocked_caller_commits_for_itself_but_never_waits_for_another_writer(
 
     let other = rusqlite::Connection::open(folder.path().join("new folder/store")).unwrap();
     other.execute_batch("BEGIN IMMEDIATE").unwrap();
-    let mut held_up = store.append(vec![write("a", 1, b"")], None);
-    assert_eq!(while_blocked(|| held_up.as_mut().poll(&mut cx)), Poll::Pending);
+    let mut blocked = store.append(vec![write("a", 1, b"")], None);
+    assert_eq!(while_blocked(|| blocked.as_mut().poll(&mut cx)), Poll::Pending);
     other.execute_batch("COMMIT").unwrap();
-    assert_eq!(held_up.await, Ok(true));
+    assert_eq!(blocked.await, Ok(true));
 }
 
 on_both! {

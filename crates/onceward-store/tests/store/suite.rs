@@ -7,7 +7,7 @@ use onceward_core::record::{self, RecordStatus};
 use onceward_core::run::{Assignment, Standing, Status};
 use onceward_core::{Digest, Epoch, JournalId, Limits, RecordId, RunId, Seq, Timestamp};
 use onceward_store::{
-    Chunks, Claim, Lease, Listing, Memo, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write,
+    Chunks, Claim, IdempotencyRecord, Lease, Listing, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write,
 };
 
 use crate::place::{Place, on_both};
@@ -100,11 +100,12 @@ async fn runs_are_paged_newest_first_across_statuses(place: Place) {
 
 async fn a_memo_is_stored_with_its_writes_or_not_at_all(place: Place) {
     let (store, key) = (place.open().await, Digest::of(b"key"));
-    let memo = |reply: &str| Some(Memo { key, seal: key, reply: reply.to_owned(), about: run("a").journal() });
-    assert_eq!(store.append(vec![write("a", 1, b"")], memo("stale")).await, Ok(false));
-    assert_eq!(store.append(vec![write("a", 0, b"")], memo("first")).await, Ok(true));
-    assert_eq!(store.append(vec![write("b", 0, b"")], memo("second")).await, Ok(false));
-    assert_eq!(store.memo(key).await, Ok(memo("first")));
+    let idempotency =
+        |reply: &str| Some(IdempotencyRecord { key, seal: key, reply: reply.to_owned(), about: run("a").journal() });
+    assert_eq!(store.append(vec![write("a", 1, b"")], idempotency("stale")).await, Ok(false));
+    assert_eq!(store.append(vec![write("a", 0, b"")], idempotency("first")).await, Ok(true));
+    assert_eq!(store.append(vec![write("b", 0, b"")], idempotency("second")).await, Ok(false));
+    assert_eq!(store.idempotency_record(key).await, Ok(idempotency("first")));
     assert_eq!(store.journals(None, 10).await, Ok(vec![run("a").journal()]));
 }
 

@@ -194,9 +194,10 @@ impl Call {
         let mut state = self.shared.state.lock();
         // An attempt that is given up half way has still cost something.
         let is_metered = state.is_metered;
-        let rider = state.slots.get_mut(&self.id).and_then(|slot| slot.rider(&Fact::Billed, is_metered));
-        let report = rider
-            .and_then(|rider| Some(Report { rider: Some(rider), ..report_of(&mut state, self.id, Fact::Billed)? }));
+        let details = state.slots.get_mut(&self.id).and_then(|slot| slot.details(&Fact::Billed, is_metered));
+        let report = details.and_then(|details| {
+            Some(Report { details: Some(details), ..report_of(&mut state, self.id, Fact::Billed)? })
+        });
         report.into_iter().for_each(|report| self.shared.post_bill(&mut state, self.id, report));
         state.close(self.id);
     }
@@ -419,7 +420,7 @@ impl Call {
 fn report_of(state: &mut State, id: SlotId, fact: Fact) -> Option<Report> {
     let slot = state.slots.get_mut(&id)?;
     let call = run::Call { overlapped: state.replay.overlapped(&slot.call.key.site), ..slot.call.clone() };
-    Some(Report { call, rider: slot.rider(&fact, state.is_metered), fact })
+    Some(Report { call, details: slot.details(&fact, state.is_metered), fact })
 }
 
 impl Drop for Call {

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use onceward_core::exchange::Exchange;
-use onceward_core::run::{self, CallKind, Fact, Report, Rider};
+use onceward_core::run::{self, CallKind, Fact, Report, ReportDetails};
 use onceward_core::{Cost, Error, Result, Seq, Timestamp, Usage, Usd, Value, Wait, nonce};
 use parking_lot::Mutex;
 
@@ -170,7 +170,10 @@ impl Execution {
             tab.late_bill()
         };
         if let Some(bill) = late {
-            self.shared.send_bill(self.slot, self.report(Fact::Billed, Rider { bill: Some(bill), ..Rider::default() }));
+            self.shared.send_bill(
+                self.slot,
+                self.report(Fact::Billed, ReportDetails { bill: Some(bill), ..ReportDetails::default() }),
+            );
         }
     }
 
@@ -250,8 +253,13 @@ impl Execution {
             if !state.is_metered || (more == Cost::default() && tolls.unpriced.is_none()) {
                 return Ok(Reservation::Made);
             }
-            let rider = Rider { cost: Some(more), unpriced: tolls.unpriced.clone(), is_stalled, ..Rider::default() };
-            (more, state.post(self.slot, self.report(Fact::Reserving, rider)))
+            let details = ReportDetails {
+                cost: Some(more),
+                unpriced: tolls.unpriced.clone(),
+                is_stalled,
+                ..ReportDetails::default()
+            };
+            (more, state.post(self.slot, self.report(Fact::Reserving, details)))
         };
         self.shared.flush();
         // In a task of its own, a reservation that is made after the caller has gone is still given back.
@@ -276,7 +284,10 @@ impl Execution {
         drop(tab);
         let bill =
             run::Bill { reservation: Some(reservation), usage: Usage::NOTHING, is_late: true, ..Default::default() };
-        self.shared.send_bill(self.slot, self.report(Fact::Billed, Rider { bill: Some(bill), ..Rider::default() }));
+        self.shared.send_bill(
+            self.slot,
+            self.report(Fact::Billed, ReportDetails { bill: Some(bill), ..ReportDetails::default() }),
+        );
         Err(Error::Stopped)
     }
 
@@ -298,7 +309,7 @@ impl Execution {
         tokio::time::timeout(CHECK_EVERY, halted).await.map_or(Ok(()), |()| Err(Error::Stopped))
     }
 
-    fn report(&self, fact: Fact, rider: Rider) -> Report {
-        Report { call: self.attempt.call.clone(), fact, rider: Some(Box::new(rider)) }
+    fn report(&self, fact: Fact, details: ReportDetails) -> Report {
+        Report { call: self.attempt.call.clone(), fact, details: Some(Box::new(details)) }
     }
 }

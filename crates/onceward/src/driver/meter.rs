@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
 use onceward_core::exchange::Exchange;
-use onceward_core::run::{self, Bill, CallKind, Deed, Fact, Frame, Report, Rider};
+use onceward_core::run::{self, Bill, CallKind, Fact, Frame, LedgerEffect, Report, ReportDetails};
 use onceward_core::{Cost, Digest, Result, Seq, Usage, Usd, Value, Wait, WaitKind};
 use serde_json::json;
 use tokio::time::Instant;
@@ -44,7 +44,7 @@ pub struct Tolls {
     pub returns: Option<Value>,
     /// Whether it is one of Onceward's own steps, such as reading the clock. No budget counts those.
     pub is_builtin: bool,
-    pub(super) deed: Option<Deed>,
+    pub(super) ledger_effect: Option<LedgerEffect>,
     /// Whether `cost` was worked out for a request that sets no limit on its output.
     pub(super) is_a_guess: bool,
     /// Why its dollars cannot be counted, if its model has no price.
@@ -57,7 +57,7 @@ pub struct Tolls {
 
 impl Default for Tolls {
     fn default() -> Self {
-        let (cost, breaker, qualified, namesakes, returns, is_builtin, deed) = Default::default();
+        let (cost, breaker, qualified, namesakes, returns, is_builtin, ledger_effect) = Default::default();
         let (model, is_a_guess, unpriced, keeps_dollars, unanswered) = Default::default();
         let max_repeats = Some(100);
         Self {
@@ -69,7 +69,7 @@ impl Default for Tolls {
             namesakes,
             returns,
             is_builtin,
-            deed,
+            ledger_effect,
             is_a_guess,
             unpriced,
             keeps_dollars,
@@ -142,20 +142,27 @@ impl Slot {
     }
 
     /// What goes with a report of `fact`. One that ends an attempt takes its bill along.
-    pub(super) fn rider(&mut self, fact: &Fact, is_metered: bool) -> Option<Box<Rider>> {
+    pub(super) fn details(&mut self, fact: &Fact, is_metered: bool) -> Option<Box<ReportDetails>> {
         let (is_metered, meter) = (is_metered && self.is_counted(), &mut self.meter);
-        let Tolls { cost, breaker, deed, is_a_guess, unpriced, unanswered, .. } = &meter.tolls;
-        let rider = match fact {
+        let Tolls { cost, breaker, ledger_effect, is_a_guess, unpriced, unanswered, .. } = &meter.tolls;
+        let details = match fact {
             Fact::Stepping | Fact::Begin { .. } | Fact::Again { .. } => {
-                let (breaker, deed, unpriced) = (breaker.clone(), deed.clone(), unpriced.clone());
-                let rider = Rider { cost: *cost, is_a_guess: *is_a_guess, unpriced, breaker, deed, ..Rider::default() };
-                return (is_metered || rider != Rider::default()).then(|| Box::new(rider));
+                let (breaker, ledger_effect, unpriced) = (breaker.clone(), ledger_effect.clone(), unpriced.clone());
+                let details = ReportDetails {
+                    cost: *cost,
+                    is_a_guess: *is_a_guess,
+                    unpriced,
+                    breaker,
+                    ledger_effect,
+                    ..ReportDetails::default()
+                };
+                return (is_metered || details != ReportDetails::default()).then(|| Box::new(details));
             }
             Fact::Stepped { .. } | Fact::Attempted { .. } | Fact::Billed => {
                 let Some((attempt, began)) = meter.executing.take() else {
                     let bill =
                         Bill { reservation: Some(meter.reservation.take()?), usage: Usage::NOTHING, ..Bill::default() };
-                    return Some(Box::new(Rider { bill: Some(bill), ..Rider::default() }));
+                    return Some(Box::new(ReportDetails { bill: Some(bill), ..ReportDetails::default() }));
                 };
                 let (bill, mut exchanges) = attempt.tab.lock().close(began.elapsed().into());
                 exchanges.extend(unanswered.clone().filter(|_| exchanges.is_empty()));
@@ -163,11 +170,11 @@ impl Slot {
                 exchanges.retain(|_| *fact != Fact::Billed);
                 let is_owed = is_metered || bill.reservation.is_some() || bill.usage != Usage::default();
                 let breaker = breaker.clone().filter(|_| *fact != Fact::Billed);
-                Rider { bill: is_owed.then_some(bill), exchanges, breaker, ..Rider::default() }
+                ReportDetails { bill: is_owed.then_some(bill), exchanges, breaker, ..ReportDetails::default() }
             }
             _ => return None,
         };
-        (rider != Rider::default()).then(|| Box::new(rider))
+        (details != ReportDetails::default()).then(|| Box::new(details))
     }
 }
 
@@ -176,9 +183,9 @@ impl State {
     pub(super) fn begin(&mut self, id: SlotId, call: run::Call, reservation: Option<Seq>) {
         let Some(slot) = self.slots.get_mut(&id) else {
             let bill = Bill { reservation, usage: Usage::NOTHING, ..Bill::default() };
-            let rider = Some(Box::new(Rider { bill: Some(bill), ..Rider::default() }));
+            let details = Some(Box::new(ReportDetails { bill: Some(bill), ..ReportDetails::default() }));
             if reservation.is_some() {
-                drop(self.post(id, Report { call, fact: Fact::Billed, rider }));
+                drop(self.post(id, Report { call, fact: Fact::Billed, details }));
                 self.overflows = true;
             }
             return;
@@ -219,7 +226,7 @@ impl Call {
     /// Waits until a step may execute. It returns sooner if it has something to tell the user about the delay.
     pub(super) async fn pass_tolls(&self) -> Result<Option<String>> {
         let is_metered = self.shared.state.lock().is_metered;
-        let must_ask = self.slot(|slot| slot.rider(&Fact::Stepping, is_metered).is_some())?;
+        let must_ask = self.slot(|slot| slot.details(&Fact::Stepping, is_metered).is_some())?;
         for round in 1.. {
             self.may_begin().await?;
             match if must_ask { self.report(Fact::Stepping).await? } else { break } {

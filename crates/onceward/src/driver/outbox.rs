@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use onceward_core::run::{CallKind, Ending, Fact, Report, Rider};
+use onceward_core::run::{CallKind, Ending, Fact, Report, ReportDetails};
 use onceward_core::{Error, Millis, Result, Usage, WaitKind};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -49,8 +49,8 @@ impl State {
         let (mut bytes, mut runs) = (0, 0);
         let fits = |Letter { report, .. }: &&Letter| {
             bytes += LETTER_BYTES + report.values().map(|value| value.text().len()).sum::<usize>();
-            bytes += report.rider.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
-            runs += usize::from(report.deed().is_some() || report.call.key.kind == CallKind::Child);
+            bytes += report.details.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
+            runs += usize::from(report.ledger_effect().is_some() || report.call.key.kind == CallKind::Child);
             bytes <= room && runs <= MAX_RUNS
         };
         let count = self.outbox.iter().take_while(fits).count().max(1).min(self.outbox.len());
@@ -76,12 +76,12 @@ impl Shared {
 
     /// Sends the bills of reports that come too late to be recorded.
     pub(super) fn bill_afterwards(&self, state: &State, reports: Vec<Report>) {
-        let only_bill = |Report { call, rider, .. }| {
-            let bill = rider?.bill.filter(|bill| bill.usage != Usage::default())?;
+        let only_bill = |Report { call, details, .. }| {
+            let bill = details?.bill.filter(|bill| bill.usage != Usage::default())?;
             Some(Report {
                 call,
                 fact: Fact::Billed,
-                rider: Some(Box::new(Rider { bill: Some(bill), ..Rider::default() })),
+                details: Some(Box::new(ReportDetails { bill: Some(bill), ..ReportDetails::default() })),
             })
         };
         let reports: Vec<_> = reports.into_iter().filter_map(only_bill).collect();
@@ -149,12 +149,13 @@ impl Shared {
         let (reports, senders): (Vec<_>, Vec<_>) = letters
             .into_iter()
             .map(|it| {
-                let begins = it.report.rider.is_some() && it.report.fact != Fact::Reserving;
+                let begins = it.report.details.is_some() && it.report.fact != Fact::Reserving;
                 let call = begins.then(|| it.report.call.clone());
                 (it.report, (it.from, call, it.reply))
             })
             .unzip();
-        let ends_an_attempt = reports.iter().any(|it| it.rider.as_ref().is_some_and(|rider| rider.bill.is_some()));
+        let ends_an_attempt =
+            reports.iter().any(|it| it.details.as_ref().is_some_and(|details| details.bill.is_some()));
         let rehearsed = self.state.lock().rehearsal.as_mut().map(|rehearsal| rehearsal.record(&reports));
         let recorded = match rehearsed {
             Some(recorded) => recorded,

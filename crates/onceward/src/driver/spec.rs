@@ -1,6 +1,6 @@
 //! What an SDK and the driver say to each other about a call.
 
-use onceward_core::run::{CallKind, Deed, EffectPolicy, Pairing, StepPolicy, Task};
+use onceward_core::run::{CallKind, EffectPolicy, LedgerEffect, Pairing, StepPolicy, Task};
 use onceward_core::{Limits, Outcome, Result, RunId, Value};
 
 #[cfg(doc)]
@@ -33,7 +33,12 @@ impl CallSpec {
     /// The effect that starts a child, and returns its id. `namesakes` are the other agents that have its agent's name.
     pub fn spawn(task: Task, namesakes: Vec<String>, ordered: bool) -> Self {
         let qualified = task.qualified.clone();
-        let mut spec = Self::deed(format!("spawn {}", task.agent), task.input.clone(), Deed::Spawn(task), ordered);
+        let mut spec = Self::ledger_effect(
+            format!("spawn {}", task.agent),
+            task.input.clone(),
+            LedgerEffect::Spawn(task),
+            ordered,
+        );
         (spec.tolls.qualified, spec.tolls.namesakes) = (qualified, namesakes);
         spec
     }
@@ -44,7 +49,12 @@ impl CallSpec {
             format!(r#"{{"run":{},"value":{}}}"#, serde_json::json!(run), value.text()),
             &Limits::CEILING,
         )?;
-        Ok(Self::deed(format!("signal {name}"), args, Deed::Signal { run, name: name.to_owned(), value }, ordered))
+        Ok(Self::ledger_effect(
+            format!("signal {name}"),
+            args,
+            LedgerEffect::Signal { run, name: name.to_owned(), value },
+            ordered,
+        ))
     }
 
     /// The wait for the outcome of another run.
@@ -53,12 +63,12 @@ impl CallSpec {
         Ok(Self::new("result", Value::from_plain(run.as_str().into(), &Limits::CEILING)?, ordered, policy))
     }
 
-    fn deed(name: String, args: Value, deed: Deed, ordered: bool) -> Self {
+    fn ledger_effect(name: String, args: Value, ledger_effect: LedgerEffect, ordered: bool) -> Self {
         let policy = Policy::Effect { policy: EffectPolicy::default(), once: None, approval: false };
         // Many children on one task is a way to sample, and not a loop.
-        let max_repeats = Tolls::default().max_repeats.filter(|_| !matches!(deed, Deed::Spawn(_)));
+        let max_repeats = Tolls::default().max_repeats.filter(|_| !matches!(ledger_effect, LedgerEffect::Spawn(_)));
         Self {
-            tolls: Tolls { deed: Some(deed), max_repeats, ..Tolls::default() },
+            tolls: Tolls { ledger_effect: Some(ledger_effect), max_repeats, ..Tolls::default() },
             ..Self::new(name, args, ordered, policy)
         }
     }

@@ -87,7 +87,8 @@ impl Context {
     /// Makes one attempt at a step or an effect. `work` is not started if a test has a stub for it.
     pub(super) async fn attempt<T, F>(
         &self,
-        (call, name): (&Call, &str),
+        call: &Call,
+        name: &str,
         args: Option<Json>,
         timeout: Option<Duration>,
         work: impl FnOnce() -> F,

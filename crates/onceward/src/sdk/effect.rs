@@ -131,7 +131,7 @@ where
                     (Action::Execute(key), _) => {
                         let (shown, given, function) = (cx.shown(&args), args.clone(), &mut function);
                         let attempt = cx
-                            .attempt((&call, &name), shown, timeout, move || function(key.unwrap_or_default(), given))
+                            .attempt(&call, &name, shown, timeout, move || function(key.unwrap_or_default(), given))
                             .await;
                         let attempt = attempt.inspect_err(|_| call.close())?;
                         call.attempted(attempt).await?

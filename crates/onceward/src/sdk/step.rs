@@ -121,7 +121,7 @@ impl<A: Serialize + Clone> Step<'_, A> {
                 Action::Execute(_) => {
                     let args = self.args.clone();
                     self.cx
-                        .attempt((&pending.call, self.name), self.cx.shown(&args), self.timeout, || function(args))
+                        .attempt(&pending.call, self.name, self.cx.shown(&args), self.timeout, || function(args))
                         .await?
                 }
             };

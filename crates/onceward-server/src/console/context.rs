@@ -7,7 +7,7 @@ use onceward::{Error, Limits, Result};
 use onceward_core::{RunId, Timestamp};
 
 #[derive(Clone)]
-pub(super) struct Visit {
+pub(super) struct PageContext {
     pub(super) session: Session,
     /// What its forms carry, and another site cannot know.
     pub(super) token: String,
@@ -16,7 +16,7 @@ pub(super) struct Visit {
     pub(super) limits: Limits,
 }
 
-impl Visit {
+impl PageContext {
     pub(super) async fn ask<R: Request>(&self, request: R) -> Result<R::Reply> {
         self.session.ask(request).await
     }
@@ -36,9 +36,9 @@ impl Visit {
         found.ok_or_else(|| Error::NotFound(format!("there is no run {id}, or it has been erased")))
     }
 
-    /// A form that has `deed` done, with these `fields` besides its own.
-    pub(super) fn form(&self, deed: &str, fields: &[(&str, &str)], body: Markup) -> Markup {
-        let own = [("do", deed), ("token", &self.token), ("back", &self.path)];
+    /// A form that has `action` done, with these `fields` besides its own.
+    pub(super) fn form(&self, action: &str, fields: &[(&str, &str)], body: Markup) -> Markup {
+        let own = [("do", action), ("token", &self.token), ("back", &self.path)];
         html! {
             form.act method="post" action="/ui/act" {
                 @for (name, value) in own.iter().chain(fields) { input type="hidden" name=(name) value=(value); }

@@ -1,7 +1,7 @@
 //! Signing in, and telling our own pages' requests from another site's.
 //!
-//! A cookie holds a random name for a seat, which is kept in this process alone, so no key reaches a browser's disk. The
-//! key is checked again on every request.
+//! A cookie holds a random name for a session, which is kept in this process alone, so no key reaches a browser's disk.
+//! The key is checked again on every request.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -18,32 +18,32 @@ use onceward_core::Digest;
 use parking_lot::Mutex;
 use serde::Deserialize;
 
+use super::context::{PageContext, link, local_path};
 use super::forms::Form;
 use super::layout::{self, Page};
-use super::visit::{Visit, link, local_path};
 use super::{Console, refused};
 use crate::routes::read_query;
 
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 const INVITATION: Duration = Duration::from_secs(15 * 60);
-/// A key's oldest seat goes when it takes one more.
-const SEATS_FOR_A_KEY: usize = 32;
+/// A key's oldest session ends when it starts one more.
+const SESSIONS_FOR_A_KEY: usize = 32;
 
-pub(super) struct Doors {
+pub(super) struct Sessions {
     /// Browsers share a machine's cookies among its ports.
     cookie: String,
     is_tls: bool,
     /// By the hashes of their names, so that the time of a look-up tells nothing.
-    seats: Mutex<HashMap<Digest, Seat>>,
+    by_name: Mutex<HashMap<Digest, BrowserSession>>,
     invitation: Mutex<Option<(Digest, Instant)>>,
 }
 
-struct Seat {
+struct BrowserSession {
     /// The owner of the store has none.
     key: Option<String>,
-    taken: Instant,
+    started: Instant,
     /// What came of its last change, for the next page.
-    news: Option<String>,
+    flash: Option<String>,
 }
 
 fn random() -> Result<String> {
@@ -52,9 +52,9 @@ fn random() -> Result<String> {
     Ok(Digest(bytes).to_string())
 }
 
-impl Doors {
+impl Sessions {
     pub(super) fn new(port: u16, is_tls: bool) -> Self {
-        Self { cookie: format!("onceward-{port}"), is_tls, seats: Mutex::default(), invitation: Mutex::default() }
+        Self { cookie: format!("onceward-{port}"), is_tls, by_name: Mutex::default(), invitation: Mutex::default() }
     }
 
     pub(super) fn invite(&self) -> Result<String> {
@@ -69,30 +69,31 @@ impl Doors {
         cookies.filter_map(|it| it.trim().split_once('=')).find(|(name, _)| *name == self.cookie).map(|(_, it)| it)
     }
 
-    fn seat<T>(&self, head: &Parts, visit: impl FnOnce(&mut Seat) -> T) -> Option<T> {
+    fn with_session<T>(&self, head: &Parts, change: impl FnOnce(&mut BrowserSession) -> T) -> Option<T> {
         let name = Digest::of(self.name_in(head)?.as_bytes());
-        self.seats.lock().get_mut(&name).filter(|seat| seat.taken.elapsed() < LIFETIME).map(visit)
+        self.by_name.lock().get_mut(&name).filter(|session| session.started.elapsed() < LIFETIME).map(change)
     }
 
-    pub(super) fn tell(&self, head: &Parts, news: String) {
-        self.seat(head, |seat| seat.news = Some(news));
+    pub(super) fn set_flash(&self, head: &Parts, flash: String) {
+        self.with_session(head, |session| session.flash = Some(flash));
     }
 
     /// The script's own fetches leave it for the page that a person will see.
-    pub(super) fn take_news(&self, head: &Parts) -> Option<String> {
-        self.seat(head, |seat| seat.news.take_if(|_| !head.headers.contains_key("x-onceward-script")))?
+    pub(super) fn take_flash(&self, head: &Parts) -> Option<String> {
+        self.with_session(head, |session| session.flash.take_if(|_| !head.headers.contains_key("x-onceward-script")))?
     }
 
     pub(super) fn sign_out(&self, head: &Parts) {
-        self.name_in(head).map(|name| self.seats.lock().remove(&Digest::of(name.as_bytes())));
+        self.name_in(head).map(|name| self.by_name.lock().remove(&Digest::of(name.as_bytes())));
     }
 
-    fn let_in(&self, head: &Parts, key: Option<String>, to: &str) -> Result<Response> {
-        let (name, mut seats) = (random()?, self.seats.lock());
-        seats.retain(|_, seat| seat.taken.elapsed() < LIFETIME);
-        let own: Vec<_> = seats.iter().filter(|(_, it)| it.key == key).map(|(name, it)| (it.taken, *name)).collect();
-        own.iter().min().filter(|_| own.len() >= SEATS_FOR_A_KEY).map(|(_, oldest)| seats.remove(oldest));
-        seats.insert(Digest::of(name.as_bytes()), Seat { key, taken: Instant::now(), news: None });
+    fn start(&self, head: &Parts, key: Option<String>, to: &str) -> Result<Response> {
+        let (name, mut by_name) = (random()?, self.by_name.lock());
+        by_name.retain(|_, session| session.started.elapsed() < LIFETIME);
+        let own: Vec<_> =
+            by_name.iter().filter(|(_, it)| it.key == key).map(|(name, it)| (it.started, *name)).collect();
+        own.iter().min().filter(|_| own.len() >= SESSIONS_FOR_A_KEY).map(|(_, oldest)| by_name.remove(oldest));
+        by_name.insert(Digest::of(name.as_bytes()), BrowserSession { key, started: Instant::now(), flash: None });
         // A proxy may be what speaks TLS.
         let is_tls = self.is_tls || head.headers.get(ORIGIN).is_some_and(|it| it.as_bytes().starts_with(b"https:"));
         let secure = if is_tls { "; Secure" } else { "" };
@@ -102,15 +103,16 @@ impl Doors {
 }
 
 impl Console {
-    pub(super) async fn admit(&self, head: &Parts) -> Result<Visit> {
+    pub(super) async fn authenticate(&self, head: &Parts) -> Result<PageContext> {
         let out = || Error::Unauthorized("you have been signed out; sign in again in another tab".to_owned());
-        let session = match self.doors.seat(head, |seat| seat.key.clone()).ok_or_else(out)? {
+        let session = match self.sessions.with_session(head, |session| session.key.clone()).ok_or_else(out)? {
             Some(key) => self.host.authenticate(&key).await?,
             None => self.host.owner(),
         };
-        let token = Digest::of(format!("form {}", self.doors.name_in(head).unwrap_or_default()).as_bytes()).to_string();
+        let token =
+            Digest::of(format!("form {}", self.sessions.name_in(head).unwrap_or_default()).as_bytes()).to_string();
         let path = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
-        Ok(Visit { session, token, path, now: self.host.now(), limits: *self.host.limits() })
+        Ok(PageContext { session, token, path, now: self.host.now(), limits: *self.host.limits() })
     }
 }
 
@@ -125,25 +127,25 @@ pub(super) fn check_origin(head: &Parts) -> Result<()> {
     is_ours.then_some(()).ok_or_else(|| Error::Forbidden("the request came from another site".to_owned()))
 }
 
-pub(super) fn turn_away(head: &Parts) -> Response {
+pub(super) fn redirect_to_sign_in(head: &Parts) -> Response {
     let wanted = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
     Redirect::to(&link("/ui/sign-in", &[("to", &wanted)])).into_response()
 }
 
 #[derive(Default, Deserialize)]
-struct Arrival {
+struct SignInQuery {
     link: Option<String>,
     to: Option<String>,
 }
 
 pub(super) async fn show(State(console): State<Arc<Console>>, request: Request) -> Response {
     let head = request.into_parts().0;
-    let Arrival { link, to } = read_query(head.uri.query().unwrap_or_default()).unwrap_or_default();
-    let (doors, to) = (&console.doors, to.unwrap_or_default());
+    let SignInQuery { link, to } = read_query(head.uri.query().unwrap_or_default()).unwrap_or_default();
+    let (sessions, to) = (&console.sessions, to.unwrap_or_default());
     let Some(given) = link.map(|link| Digest::of(link.as_bytes())) else { return form(&to, None) };
-    match doors.invitation.lock().take_if(|(token, made)| *token == given && made.elapsed() < INVITATION) {
-        Some(_) => doors.let_in(&head, None, &to).unwrap_or_else(|error| refused(None, error)),
-        None if doors.seat(&head, |_| ()).is_some() => Redirect::to("/ui").into_response(),
+    match sessions.invitation.lock().take_if(|(token, made)| *token == given && made.elapsed() < INVITATION) {
+        Some(_) => sessions.start(&head, None, &to).unwrap_or_else(|error| refused(None, error)),
+        None if sessions.with_session(&head, |_| ()).is_some() => Redirect::to("/ui").into_response(),
         None => form(&to, Some("That link has been used, or is too old. Run onceward ui again.")),
     }
 }
@@ -156,7 +158,7 @@ pub(super) async fn sign_in(State(console): State<Arc<Console>>, request: Reques
     };
     let key = given.text("key").trim();
     match console.host.authenticate(key).await {
-        Ok(_) => console.doors.let_in(&head, Some(key.to_owned()), given.text("to")),
+        Ok(_) => console.sessions.start(&head, Some(key.to_owned()), given.text("to")),
         Err(Error::Unauthorized(why)) => Ok(form(given.text("to"), Some(&layout::sentence(&why)))),
         Err(error) => Err(error),
     }
@@ -165,7 +167,7 @@ pub(super) async fn sign_in(State(console): State<Arc<Console>>, request: Reques
 
 fn form(to: &str, complaint: Option<&str>) -> Response {
     let body = html! {
-        form.card.door method="post" action="/ui/sign-in" {
+        form.card.sign-in method="post" action="/ui/sign-in" {
             h1 { "Sign in" }
             input type="hidden" name="to" value=(local_path(to));
             label { "API key" input type="password" name="key" required autofocus autocomplete="current-password"; }

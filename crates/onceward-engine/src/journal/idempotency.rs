@@ -3,7 +3,7 @@
 
 use onceward_core::{Digest, Error, JournalId, Result};
 use onceward_protocol::{Backend, Operation, Reply, wire};
-use onceward_store::{Memo, Write};
+use onceward_store::{IdempotencyRecord, Write};
 use serde::Serialize;
 
 use crate::Engine;
@@ -25,12 +25,12 @@ impl Engine {
         let key = self.key.hash_key("idempotency", &[&self.caller.name, key]);
         let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
         let repeatable = Repeatable { key, request };
-        let recall = async || match self.store.memo(key).await? {
-            Some(memo) if memo.reply.is_empty() => {
-                Err(Error::Erased(format!("that request was carried out, and {} has since been erased", memo.about)))
+        let recall = async || match self.store.idempotency_record(key).await? {
+            Some(record) if record.reply.is_empty() => {
+                Err(Error::Erased(format!("that request was carried out, and {} has since been erased", record.about)))
             }
-            Some(memo) if memo.seal != self.seal(repeatable, &memo.reply) => Err(Error::KeyReused),
-            memo => memo.map(|memo| wire::named::<Reply>(row.name, &memo.reply)).transpose(),
+            Some(record) if record.seal != self.seal(repeatable, &record.reply) => Err(Error::KeyReused),
+            record => record.map(|record| wire::named::<Reply>(row.name, &record.reply)).transpose(),
         };
         if let Some(reply) = recall().await? {
             return Ok((reply, true));
@@ -42,42 +42,46 @@ impl Engine {
         }
     }
 
-    /// A memo is not signed, so this also shows that the reply is ours.
+    /// An idempotency record is not signed, so this also shows that the reply is ours.
     fn seal(&self, Repeatable { key, request }: Repeatable, reply: &str) -> Digest {
         self.key.hash_key("reply", &[&key.to_string(), &request.to_string(), reply])
     }
 
     /// What to store with the commit that answers the request, if it has a key.
-    pub(crate) fn memo_of(&self, about: JournalId, reply: &impl Serialize) -> Result<Option<Memo>> {
+    pub(crate) fn idempotency_record_of(
+        &self,
+        about: JournalId,
+        reply: &impl Serialize,
+    ) -> Result<Option<IdempotencyRecord>> {
         let Some(repeatable) = self.repeatable else { return Ok(None) };
         let reply = serde_json::to_string(reply).map_err(Error::internal)?;
-        Ok(Some(Memo { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
+        Ok(Some(IdempotencyRecord { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
     }
 
-    /// Syncs `writes` and `memo`. Returns `false` if a journal has grown, and they must be decided again.
-    pub(crate) async fn append(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
-        let key = memo.as_ref().map(|memo| memo.key);
+    /// Syncs `writes` and the request's record. Returns `false` if a journal has grown, and they must be decided again.
+    pub(crate) async fn append(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
+        let key = idempotency.as_ref().map(|idempotency| idempotency.key);
         if writes.is_empty() && key.is_none() {
             return Ok(true);
         }
-        if self.commit(writes, memo).await? {
+        if self.commit(writes, idempotency).await? {
             return Ok(true);
         }
         self.heed_setback().await?;
         // It may be the term that has moved.
         self.notary.refresh().await?;
         match key {
-            Some(key) if self.store.memo(key).await?.is_some() => Err(Error::KeyReused),
+            Some(key) if self.store.idempotency_record(key).await?.is_some() => Err(Error::KeyReused),
             _ => Ok(false),
         }
     }
 
     /// The same, without finding out why it returns `false`.
-    pub(crate) async fn commit(&self, writes: Vec<Write>, memo: Option<Memo>) -> Result<bool> {
+    pub(crate) async fn commit(&self, writes: Vec<Write>, idempotency: Option<IdempotencyRecord>) -> Result<bool> {
         let sighting = self.witness.as_ref().and_then(|witness| Some((witness, Sighting::of(self.ledger, &writes)?)));
         let append = |writes| match self.is_patient {
-            true => self.store.append_patiently(writes, memo),
-            false => self.store.append(writes, memo),
+            true => self.store.append_patiently(writes, idempotency),
+            false => self.store.append(writes, idempotency),
         };
         let made = self.crash.around(writes, append).await;
         if let (Ok(true), Some((witness, sighting))) = (&made, sighting) {

@@ -31,16 +31,16 @@ impl Change<'_> {
 
     /// Lets an attempt begin, and returns its reservation if it needs one; or else returns why it must wait.
     pub(crate) async fn admit(&mut self, report: &Report) -> Result<Result<Option<Seq>, Receipt>> {
-        let (engine, now, rider) = (self.engine, self.now, report.rider.as_deref());
+        let (engine, now, details) = (self.engine, self.now, report.details.as_deref());
         self.load_accounts().await?;
         if let Some(refusal) = self.unless_priced(report) {
             return Ok(Err(refusal));
         }
-        let (name, declared) = (report.call.key.site.name.as_str(), rider.and_then(|it| it.cost));
-        let (accounts, executes) = (self.accounts.iter().map(|(it, _)| &it.state), report.deed().is_none());
-        let bound = declared.filter(|_| rider.is_some_and(|it| !it.is_a_guess));
-        // Onceward's own steps and effects have no rider, and cost nothing.
-        let paced = executes && rider.is_some() && accounts.clone().any(|it| it.paces(name, bound));
+        let (name, declared) = (report.call.key.site.name.as_str(), details.and_then(|it| it.cost));
+        let (accounts, executes) = (self.accounts.iter().map(|(it, _)| &it.state), report.ledger_effect().is_none());
+        let bound = declared.filter(|_| details.is_some_and(|it| !it.is_a_guess));
+        // Onceward's own steps and effects have no details, and cost nothing.
+        let paced = executes && details.is_some() && accounts.clone().any(|it| it.paces(name, bound));
         let cost = ceiling(declared, accounts).or(paced.then(Cost::default)).filter(|_| executes);
         if let Some(blocked) = self.shortage(cost.unwrap_or_default()).await? {
             return Ok(Err(blocked));
@@ -50,7 +50,7 @@ impl Change<'_> {
         {
             return Ok(Err(Receipt::Blocked(None)));
         }
-        if let Some(breaker) = rider.and_then(|it| it.breaker.as_ref()) {
+        if let Some(breaker) = details.and_then(|it| it.breaker.as_ref()) {
             let circuit = self.circuit(breaker).await?;
             match circuit.state.admit(breaker, now) {
                 Passage::Closed => {}
@@ -64,7 +64,7 @@ impl Change<'_> {
 
     /// Refuses a request to a model whose dollars a budget would have to count, and could not.
     fn unless_priced(&self, report: &Report) -> Option<Receipt> {
-        let why = report.rider.as_ref()?.unpriced.as_ref()?;
+        let why = report.details.as_ref()?.unpriced.as_ref()?;
         let mut accounts = self.accounts.iter().zip(&self.run.state.budgets);
         let wait = accounts
             .find_map(|((account, _), owner)| account.state.needs_price(owner, &report.call.key.site.name, why));
@@ -92,7 +92,7 @@ impl Change<'_> {
             is_delayed = true;
         }
         if is_delayed {
-            let is_stalled = report.rider.as_ref().is_some_and(|it| it.is_stalled);
+            let is_stalled = report.details.as_ref().is_some_and(|it| it.is_stalled);
             for (account, _) in self.accounts.iter_mut().filter(|(it, _)| is_stalled && !it.state.is_stalled(&self.id))
             {
                 account.push(self.engine, Event::BudgetAwaited { run: self.id.clone() }.into(), self.now)?;
@@ -224,7 +224,7 @@ impl Engine {
         let owner = owner.ok_or_else(|| Error::Conflict(format!("run {run} has no budget")))?;
         loop {
             let mut change = Change::unseen(self, &owner).await?;
-            let (mut account, place) = self.accounts.fetch(self, JournalId::budget(&owner)).await?;
+            let (mut account, guard) = self.accounts.fetch(self, JournalId::budget(&owner)).await?;
             let (raised, waiting) = account.state.top_up(more)?;
             account.push(self, raised.into(), change.now)?;
             for run in &waiting {
@@ -233,7 +233,7 @@ impl Engine {
             }
             let view = Fields::<Balance> { run: owner.clone(), limit: account.state.limit, spent: account.state.spent }
                 .build();
-            change.accounts.push((account, place));
+            change.accounts.push((account, guard));
             if change.commit(&view).await? {
                 return Ok(view);
             }
