@@ -2,10 +2,14 @@
 
 use clap::{Parser, Subcommand};
 
+#[cfg(feature = "agent")]
+use crate::agent;
 use crate::{
-    agent, audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind,
-    serve, settle, show, status, steer, ui, upkeep,
+    audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind,
+    settle, show, status, steer, upkeep,
 };
+#[cfg(feature = "server")]
+use crate::{serve, ui};
 
 /// A durable runtime and signed ledger for AI agents.
 #[derive(Parser)]
@@ -27,6 +31,7 @@ pub(crate) enum Command {
     /// Kill a refund agent in the middle of a payment, resume it, and count what was paid
     Demo(demo::Args),
     /// Have the agent that a file describes do a task. The same command resumes it
+    #[cfg(feature = "agent")]
     Agent(agent::Args),
     /// List runs, newest first
     Ls(ls::Args),
@@ -67,10 +72,13 @@ pub(crate) enum Command {
     /// Kill a program before and after each of its commits, and check that it recovers. Its effects really fire
     Crashtest(crashtest::Args),
     /// Open the console in a browser: what needs a person, and what each run did
+    #[cfg(feature = "server")]
     Ui(ui::Args),
     /// Serve the store and its console over HTTP, to the bearers of API keys
+    #[cfg(feature = "server")]
     Serve(serve::Args),
     /// Serve records as MCP tools on standard input and output, as the bearer of $ONCEWARD_API_KEY if that is set
+    #[cfg(feature = "server")]
     Mcp,
     /// List the workers that are present
     Workers,
@@ -136,15 +144,16 @@ impl Command {
 
     /// Whether it may be the first thing that is done with a store.
     pub(crate) fn makes_a_store(&self) -> bool {
-        matches!(
-            self,
+        match self {
+            #[cfg(feature = "agent")]
+            Self::Agent(_) => true,
+            #[cfg(feature = "server")]
+            Self::Mcp | Self::Serve(_) => true,
             Self::Demo(_)
-                | Self::Agent(_)
-                | Self::Mcp
-                | Self::Serve(_)
-                | Self::Keys(keys::Args { command: Some(keys::Command::Create { .. }) })
-                | Self::Records(records::Args { command: Some(records::Command::Declare(_)) })
-                | Self::Contracts(contracts::Args { command: Some(contracts::Command::Publish { .. }) })
-        )
+            | Self::Keys(keys::Args { command: Some(keys::Command::Create { .. }) })
+            | Self::Records(records::Args { command: Some(records::Command::Declare(_)) })
+            | Self::Contracts(contracts::Args { command: Some(contracts::Command::Publish { .. }) }) => true,
+            _ => false,
+        }
     }
 }

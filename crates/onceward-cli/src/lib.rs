@@ -1,5 +1,6 @@
 //! The `onceward` command line. It is a library so that the Python package can offer the same program.
 
+#[cfg(feature = "agent")]
 mod agent;
 mod args;
 mod audit;
@@ -18,12 +19,14 @@ mod output;
 mod records;
 mod replay;
 mod rewind;
+#[cfg(feature = "server")]
 mod serve;
 mod settle;
 mod show;
 mod signals;
 mod status;
 mod steer;
+#[cfg(feature = "server")]
 mod ui;
 mod upkeep;
 mod words;
@@ -115,9 +118,13 @@ async fn carry_out(
         Command::Diff(args) => diff::run(args, client().await?, out).await,
         Command::Replay(args) => replay::run(args, client().await?, out).await,
         Command::Crashtest(args) => crashtest::run(args, &options, out).await,
+        #[cfg(feature = "server")]
         Command::Serve(args) => serve::run(args, &options, out).await,
+        #[cfg(feature = "server")]
         Command::Ui(args) => ui::run(args, &options, out).await,
+        #[cfg(feature = "server")]
         Command::Mcp => Ok(onceward_server::serve_mcp_on_stdio(options.clone()).await?),
+        #[cfg(feature = "agent")]
         Command::Agent(args) => {
             // First, so that a faulty file makes no store.
             let file = onceward_agent::AgentFile::read(&args.file)?;

@@ -5,6 +5,7 @@
 
 mod call;
 mod driver;
+#[cfg(feature = "evm")]
 mod evm;
 mod json;
 mod op;
@@ -53,6 +54,7 @@ mod _native {
     use super::call::{Call, Execute, Execution, Lookup, Place, Turn, Warn};
     #[pymodule_export]
     use super::driver::{Driver, Undo};
+    #[cfg(feature = "evm")]
     #[pymodule_export]
     use super::evm::{Account, Node, Sending, checksummed};
     #[pymodule_export]
