@@ -12,10 +12,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use crate::Activity;
-use crate::conversation::Team;
 use crate::file::Role;
 use crate::model::{Answer, Call, Offer};
 use crate::servers::{CallError, STARTING, Server};
+use crate::team::Team;
 
 /// A tool that a run has. This is recorded, so that neither the prompt nor the kind of a call changes under the run.
 #[derive(Clone, Serialize, Deserialize)]

@@ -1,6 +1,6 @@
 //! A durable agent with no code: a [file](AgentFile) names a model and some MCP servers, and this runs them.
 //!
-//! It is an ordinary user of the Rust SDK. `conversation` is its loop, in which a request to the `model` is a step
+//! It is an ordinary user of the Rust SDK. `turns` is its loop, in which a request to the `model` is a step
 //! (`asking`), each call of a tool is a step or an effect (`calls`), and a long history gives way to a `summary`. `task`
 //! wraps a run of it in a record.
 
@@ -13,6 +13,8 @@ mod secrets;
 mod servers;
 mod summary;
 mod task;
+mod team;
+mod turns;
 
 use std::path::Path;
 

@@ -16,12 +16,11 @@ use rmcp::service::{ClientLifecycleMode, ClientServiceExt, RunningService};
 use rmcp::transport::streamable_http_client::StreamableHttpClientTransportConfig;
 use rmcp::transport::{StreamableHttpClientTransport, TokioChildProcess};
 use rmcp::{Peer, RoleClient, ServiceError};
+use serde::Deserialize;
 use serde_json::json;
 use tokio::process::Command;
 use tokio::sync::Mutex;
 use tokio::time::timeout;
-
-use crate::file::Rule;
 
 /// How long a server may take to start. A launcher may have to download it first.
 pub(crate) const STARTING: Duration = Duration::from_secs(120);
@@ -70,6 +69,16 @@ pub(crate) enum Address {
         url: Url,
         headers: HashMap<HeaderName, HeaderValue>,
     },
+}
+
+/// What the file says of one tool.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Rule {
+    pub(crate) read_only: Option<bool>,
+    pub(crate) approval: Option<bool>,
+    #[serde(default)]
+    pub(crate) hidden: bool,
 }
 
 /// Why a call has no result.

@@ -8,7 +8,7 @@ use onceward_core::{Digest, RecordId};
 use serde_json::json;
 use tokio::sync::watch;
 
-use crate::conversation::Team;
+use crate::team::Team;
 use crate::{Activity, AgentFile};
 
 /// A run of an agent's file, with the record that declares it.

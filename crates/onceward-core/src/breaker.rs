@@ -7,7 +7,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::run::Attempt;
 use crate::{Entry, Event, Fold, Millis, Seq, Timestamp, Wait, WaitKind};
 
 /// What a call declares about the dependency that it uses.
@@ -78,15 +77,15 @@ impl Circuit {
         Passage::Open(Wait::new(WaitKind::Breaker, name, self.at, json!({"reason": reason, "deadline": deadline})))
     }
 
-    /// The entry for an attempt that has ended. A declared failure is an answer, and shows that the dependency is up.
-    pub fn attempted(&self, breaker: &Breaker, attempt: &Attempt, now: Timestamp) -> Option<Event> {
+    /// The entry for an attempt that has ended, and may have found the dependency down.
+    pub fn attempted(&self, breaker: &Breaker, is_down: bool, now: Timestamp) -> Option<Event> {
         let (name, failures) = (breaker.name.clone(), self.failures.saturating_add(1));
-        match attempt {
-            Attempt::Raised(_) | Attempt::Retry(..) => {
+        match is_down {
+            true => {
                 let until = (self.is_open() || failures >= breaker.failures).then(|| now + breaker.cooldown);
                 Some(Event::BreakerFailed { name, failures, until })
             }
-            _ => (self.failures > 0).then_some(Event::BreakerClosed { name }),
+            false => (self.failures > 0).then_some(Event::BreakerClosed { name }),
         }
     }
 }

@@ -8,10 +8,9 @@
 use alloy_primitives::{B256, Bytes, U256, keccak256};
 use serde_json::json;
 
+use crate::attempt::{Attempt, Stuck};
 use crate::fees::Fees;
 use crate::node::Trouble;
-use crate::pushing::Stuck;
-use crate::sending::Attempt;
 use crate::transaction::TRANSFER_GAS;
 use crate::{Key, Signer, Transaction, Unsigned};
 

@@ -16,6 +16,7 @@
 //! }
 //! ```
 
+mod attempt;
 mod chain;
 mod fees;
 mod gas;
@@ -29,8 +30,9 @@ mod transaction;
 mod wallet;
 
 pub use alloy_primitives::{Address, B256, Bytes, U256};
+pub use attempt::{Depth, Settings};
 pub use chain::{Chain, Log, Receipt, Simulation, Unreadable};
-pub use sending::{Depth, Fate, Settings};
+pub use sending::Fate;
 pub use signer::{Key, Signer};
 #[doc(hidden)]
 pub use transaction::Transaction;

@@ -9,25 +9,10 @@ use onceward_core::Timestamp;
 use onceward_core::nonce::{Act, Claimant, Message, Slot};
 use serde_json::json;
 
+use crate::attempt::{Attempt, Sending, Stuck, Terms};
 use crate::fees::Fees;
-use crate::node::Trouble;
-use crate::sending::{Attempt, Sending, Terms};
 use crate::transaction::{Signed, TRANSFER_GAS};
-use crate::{Transaction, Unreadable, Unsigned};
-
-/// Why a round got nowhere.
-#[derive(Debug, thiserror::Error)]
-pub(crate) enum Stuck {
-    #[error(transparent)]
-    Node(#[from] Trouble),
-    #[error(transparent)]
-    Chain(#[from] Unreadable),
-    #[error("{0}")]
-    Passing(String),
-    /// Asking again would not help.
-    #[error("{0}")]
-    Hopeless(String),
-}
+use crate::{Transaction, Unsigned};
 
 impl Sending<'_> {
     pub(crate) async fn act(&self, act: Act, ahead: Option<u64>) -> Result<NonceView, Stuck> {

@@ -116,5 +116,5 @@ def test_rust():
         r"(?m)^ *(#\[doc\(hidden\)\]\s+)?(pub use [^;]*|pub (?:async |const )?fn [^{;]*|pub \w+(?: \w+|: .*))"
     )
     found = [(file, it) for pattern in RUST for file in files(pattern) for it in item.finditer(file.read_text())]
-    shown = [(file, it[2]) for file, it in found if not it[1] and file.name != "sending.rs"]
+    shown = [(file, it[2]) for file, it in found if not it[1] and file.name not in ("attempt.rs", "sending.rs")]
     is_pinned("rust.txt", [f"{file.relative_to(ROOT / 'crates')}: {' '.join(text.split())}" for file, text in shown])

@@ -8,6 +8,7 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use crate::model::Api;
+use crate::servers::Rule;
 
 /// Text in which `${NAME}` stands for an environment variable.
 pub(super) type Template = Spanned<String>;
@@ -78,16 +79,6 @@ pub(super) struct Server {
     pub(super) timeout: Option<NonZeroU32>,
     #[serde(default)]
     pub(super) tools: BTreeMap<Spanned<String>, Rule>,
-}
-
-/// What the file says of one tool.
-#[derive(Clone, Copy, Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub(crate) struct Rule {
-    pub(crate) read_only: Option<bool>,
-    pub(crate) approval: Option<bool>,
-    #[serde(default)]
-    pub(crate) hidden: bool,
 }
 
 #[derive(Deserialize)]

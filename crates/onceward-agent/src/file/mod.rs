@@ -12,7 +12,6 @@ use onceward::{Budget, Error, Millis, Price, Result, Tokens};
 use reqwest::header::{HeaderName, HeaderValue};
 use toml::Spanned;
 
-pub(crate) use self::form::Rule;
 use self::source::{Source, WORKSPACE};
 use crate::model::{Api, Extra, Model};
 use crate::secrets::{Secrets, looks_secret};

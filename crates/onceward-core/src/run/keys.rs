@@ -7,15 +7,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::{Fact, Leftover, Origin, ParsedCall, Report, Ruling, Run};
-use crate::once::{Holder, Key};
+use super::{Fact, Leftover, OnceKey, Origin, ParsedCall, Report, Ruling, Run};
+use crate::once::Holder;
 use crate::{Agreement, Digest, Draft, Error, Event, Result, Timestamp};
 
 /// What has been looked up for a ruling.
 #[derive(Debug, Default)]
 pub struct Keys {
     /// For each key, the hash under which it is stored, and the effect that has it.
-    pub holders: HashMap<Key, (Digest, Option<Holder>)>,
+    pub holders: HashMap<OnceKey, (Digest, Option<Holder>)>,
     /// The calls that have been read.
     pub calls: LeftoverCalls,
 }
@@ -56,7 +56,7 @@ impl Run {
                 Some(_) => {}
             }
             // Another fork may have undone it since it was listed, or be in the middle of that.
-            let undo = Key::Undo(effect.completed.clone());
+            let undo = OnceKey::Undo(effect.completed.clone());
             match keys.holders.get(&undo) {
                 None if effect.undoable => return Ok(Ruling::Needs(undo)),
                 None | Some((_, None)) => return Ok(Ruling::Claims(effect.completed.clone())),
@@ -71,8 +71,8 @@ impl Run {
                 report.call.key.site.name
             )));
         }
-        let undoes = undoes.map(Key::Undo);
-        let Some(key) = undoes.or_else(|| once.clone().map(Key::Business)) else {
+        let undoes = undoes.map(OnceKey::Undo);
+        let Some(key) = undoes.or_else(|| once.clone().map(OnceKey::Business)) else {
             return self.rule_alone(report, None, now);
         };
         let Some((hash, holder)) = keys.holders.get(&key) else { return Ok(Ruling::Needs(key)) };

@@ -8,10 +8,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Call, CallKind, CallRecord, EffectTerms, Finding, Frame, LedgerEffect, MaxAge, Observation, Origin, ParsedCall,
-    Progress, ReportDetails, Run, StepPolicy, step,
+    Call, CallKind, CallRecord, EffectTerms, Finding, Frame, LedgerEffect, MaxAge, Observation, OnceKey, Origin,
+    ParsedCall, Progress, ReportDetails, Run, StepPolicy, step,
 };
-use crate::once::{Holder, Key};
+use crate::once::Holder;
 use crate::{Agreement, Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// How one execution of a step's or an effect's function ended.
@@ -31,6 +31,11 @@ pub enum Attempt {
 }
 
 impl Attempt {
+    /// Whether a breaker counts it as a failure. A declared failure is an answer, and shows that the dependency is up.
+    pub fn found_dependency_down(&self) -> bool {
+        matches!(self, Self::Raised(_) | Self::Retry(..))
+    }
+
     /// The same without the passwords of the URLs that its error quotes.
     pub fn without_passwords(self) -> Self {
         match self {
@@ -188,7 +193,7 @@ pub enum Ruling {
     /// The turn or item cannot end: an effect in it has no outcome.
     Unsettled,
     /// There is no ruling until this key has been looked up.
-    Needs(Key),
+    Needs(OnceKey),
     /// There is no ruling until the calls that these entries began have been read.
     NeedsCalls(Vec<Origin>),
     /// The effect cannot begin until this one has an outcome.

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 
-use onceward_core::once::{self, Key, Once};
-use onceward_core::run::{Keys, Origin, Report, Ruling, Run};
+use onceward_core::once::Once;
+use onceward_core::run::{Keys, OnceKey, Origin, Report, Ruling, Run};
 use onceward_core::{Digest, Draft, Entry, Event, Fold, Json, Limits, Outcome, RunId, Seq, Timestamp, Value};
 
 use crate::scenario::{Flaw, Scenario};
@@ -110,7 +110,7 @@ impl Ledger {
         let before = entry.event.rewind().map(|rewind| rewind.at.0).or(entry.seq.0.checked_sub(1));
         let mut state = before.map(|seq| journal.at(Seq(seq)).1.clone()).unwrap_or_default();
         state.apply(&entry).unwrap_or_else(|why| panic!("the core decided on {entry:?}, and {why}"));
-        if let Some((key, event)) = once::consequence(&journal.id, &state, &entry) {
+        if let Some((key, event)) = state.once_consequence(&journal.id, &entry) {
             let entry = Draft::from(event).stamp(Seq(0), self.now, "actor", "principal");
             self.onces.0.entry(key).or_default().apply(&entry).expect("the key agrees with its effect");
         }
@@ -134,7 +134,7 @@ impl Ledger {
         let drafts = loop {
             match state.rule(report, &keys, self.now).expect("the report fits its call") {
                 Ruling::Needs(key) => {
-                    let Key::Business(name) = &key else { panic!("nothing here can be undone") };
+                    let OnceKey::Business(name) = &key else { panic!("nothing here can be undone") };
                     let owner = if scenario.has(Flaw::IgnoresBusinessKeys) { run } else { 0 };
                     let hash = Digest::of(format!("{owner} {name}").as_bytes());
                     keys.holders.insert(key, (hash, self.onces.0.get(&hash).and_then(|once| once.holder.clone())));
@@ -143,7 +143,7 @@ impl Ledger {
                 Ruling::Write(drafts) => break drafts,
                 Ruling::Claims(completed) => break skip(completed, None, true),
                 Ruling::Used { effect, completed } => {
-                    let refusal = once::refusal(report, &completed.run, Some(entry(&completed.run, effect)));
+                    let refusal = report.once_refusal(&completed.run, Some(entry(&completed.run, effect)));
                     break skip(completed, refusal, false);
                 }
                 Ruling::KeyBusy(_) => return false,

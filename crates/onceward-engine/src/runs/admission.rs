@@ -183,7 +183,7 @@ impl Change<'_> {
     pub(crate) async fn inform(&mut self, breaker: &Breaker, attempt: &Attempt) -> Result<()> {
         let (engine, now) = (self.engine, self.now);
         let circuit = self.circuit(breaker).await?;
-        let event = circuit.state.attempted(breaker, attempt, now);
+        let event = circuit.state.attempted(breaker, attempt.found_dependency_down(), now);
         event.map(|event| circuit.push(engine, event.into(), now)).transpose().map(drop)
     }
 

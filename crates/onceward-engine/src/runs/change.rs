@@ -8,7 +8,7 @@ use onceward_core::access::Right;
 use onceward_core::account::Account;
 use onceward_core::breaker::Circuit;
 use onceward_core::notice::Notice;
-use onceward_core::once::{self, Once};
+use onceward_core::once::Once;
 use onceward_core::run::{Phase, Run};
 use onceward_core::stability::Incident;
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Seq, Timestamp};
@@ -171,10 +171,10 @@ impl<'a> Change<'a> {
             let incident = Incident::of(&self.run.state, &draft);
             let entry = self.run.push(self.engine, draft, self.now)?;
             self.incidents.extend(incident.map(|incident| (entry.seq, entry.time, incident)));
-            if let Some((key, event)) = once::consequence(&self.id, &self.run.state, &entry) {
+            if let Some((key, event)) = self.run.state.once_consequence(&self.id, &entry) {
                 self.push_once(key, event).await?;
             }
-            if let Some(key) = once::undone(&self.run.state, &entry).and_then(|effect| effect.once) {
+            if let Some(key) = self.run.state.undone_by(&entry).and_then(|effect| effect.once) {
                 self.push_once(key, Event::OnceFreed {}).await?;
             }
             let mut notices = Notice::of_run(&self.id, &self.run.state, &entry, None);

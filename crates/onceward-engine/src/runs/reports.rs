@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use onceward_core::once::{self, Holder, Key};
+use onceward_core::once::Holder;
 use onceward_core::run::{
-    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, Origin, ParsedCall, Report, Ruling, Run, Stage,
+    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, OnceKey, Origin, ParsedCall, Report, Ruling, Run, Stage,
 };
 use onceward_core::{Digest, Draft, Entry, Error, Event, Failure, Outcome, Result};
 use onceward_protocol::{Receipt, ReportCalls, Reported};
@@ -116,8 +116,8 @@ impl Engine {
             return match change.run.state.rule(report, &keys, now)? {
                 Ruling::Needs(key) => {
                     let hash = match &key {
-                        Key::Business(key) => self.key.hash_key("once", &[&change.run.state.owner, key]),
-                        Key::Undo(effect) => self.undo_key(effect),
+                        OnceKey::Business(key) => self.key.hash_key("once", &[&change.run.state.owner, key]),
+                        OnceKey::Undo(effect) => self.undo_key(effect),
                     };
                     let mut holder = change.once(hash).await?.state.holder.clone();
                     // An outcome can be read, and so handed on, only once it is stored.
@@ -173,7 +173,7 @@ impl Engine {
                         Err(Error::Erased(_)) => None,
                         opened => Some(opened?),
                     };
-                    let refusal = once::refusal(report, &completed.run, opened.as_ref());
+                    let refusal = report.once_refusal(&completed.run, opened.as_ref());
                     self.skip(change, &report.call, completed, refusal, false).await
                 }
             };
