@@ -15,6 +15,7 @@ pub(crate) enum Problem {
     Refused(Error),
     Io(io::Error),
     /// An agent's model gave a reply that was cut off, refused or broken.
+    #[cfg_attr(not(feature = "agent"), expect(dead_code, reason = "only the agent has it"))]
     IncompleteReply(String),
     /// A check failed, and its report has been printed.
     Reported,
