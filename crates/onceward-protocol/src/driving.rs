@@ -56,6 +56,9 @@ pub struct Lease {
     /// Where its stream stands.
     pub stream: StreamBatch,
     pub workspace: workspace::Standing,
+    /// How many leases in a row have ended with a replay that stood still. Each doubles the grace.
+    #[serde(default)]
+    pub stalls: u32,
 }
 
 /// An agent, and its input.

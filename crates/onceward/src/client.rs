@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use onceward_core::run::{Assignment, Status};
 use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
+use onceward_driver::poll_pause;
 use parking_lot::RwLock;
 use tokio::time::Instant;
 
@@ -233,9 +234,4 @@ fn reply_to<R: Request>(reply: Reply) -> Result<R::Reply> {
 
 fn closed() -> Error {
     Error::Store { fault: StoreFault::Unavailable, message: "the runtime has been closed".to_owned() }
-}
-
-/// How long to pause before looking again at what another process is doing: briefly at first, as most things are quick.
-pub(crate) fn poll_pause(round: u32) -> Duration {
-    Millis(2).backoff(round).min(Millis(100)).into()
 }

@@ -27,7 +27,7 @@ from ._values.errors import lend_tracebacks
 from ._values.secrets import Secrets
 
 T = TypeVar("T")
-_Action: TypeAlias = Op[Execute | Lookup | Warn | Outcome]
+_Action: TypeAlias = Op[Any]
 
 _log = logging.getLogger("onceward")
 _NOTHING = contextlib.nullcontext()
@@ -147,20 +147,19 @@ class Invocation:
         self.binds_defaults = False
 
     async def reach_outcome(self) -> Outcome:
-        if self.call.was_excused():
-            await self.mode.settle()
         if self.definition.catch_up:
             await self.definition.catch_up(self.mode, self.call)
-        action = await self.mode.wait(self.call.start())
-        while not isinstance(action, Outcome):
-            if isinstance(action, Warn):
-                _log.warning("%s", action.message)
-                report = self.call.advance()
-            elif isinstance(action, Execute):
-                report = await self._execute(action.key)
+        asking = self.call.start()
+        while not isinstance(action := await self.mode.wait(asking), Outcome):
+            if isinstance(action, Execute):
+                asking = await self._execute(action.key)
+            elif isinstance(action, Lookup):
+                asking = await self._look_up(action.key)
             else:
-                report = await self._look_up(action.key)
-            action = await self.mode.wait(report)
+                if isinstance(action, Warn):
+                    _log.warning("%s", action.message)
+                await self.mode.settle()
+                asking = self.call.start()
         return action
 
     async def deliver(self, outcome: Outcome) -> Any:

@@ -10,7 +10,6 @@ from typing import Any
 
 from . import _native
 from ._agent import Agent, namesakes_of
-from ._call import Raise
 from ._context import Drive, current, in_agent
 from ._drive import Launch, answer_of_run
 from ._errors import Invalid, LeaseLost, Waiting
@@ -18,32 +17,22 @@ from ._modes import AWAITING, Mode, in_thread
 from ._roster import Family
 from ._worker import Shift
 
+_NOT_DRIVEN: Any = object()
+
 
 async def run(launch: Launch, mode: Mode) -> Any:
     """Returns the result, or an error to `Raise`."""
     if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (launch.store, launch.id):
         raise Invalid(f"run {launch.id} was run from inside itself, and would wait for itself for ever")
-    task, retry, crew = launch.agent._task(launch.store, launch.args, launch.kwargs), True, Crew(launch, mode)
+    crew, answer = Crew(launch, mode), _NOT_DRIVEN
     try:
-        while True:
-            try:
-                opening, retry = launch.store.drive(launch.id, task, retry), False
-                opened = await mode.wait(opening)
-                if isinstance(opened, _native.Outcome):
-                    answer = answer_of_run(launch.id, opened, launch.agent._returns)
-                else:
-                    answer = await crew.drive_root(opened)
-            except LeaseLost:
+        while not isinstance(opened := await mode.wait(crew.runner.next()), _native.Outcome):
+            if opened is None:
+                crew.muster(None)
                 continue
-            except Waiting:
-                if await crew.settle():
-                    continue
-                raise
-            if not isinstance(answer, Raise):
-                # Children that it has not waited for go as far as they can.
-                with contextlib.suppress(Waiting):
-                    await crew.settle()
-            return answer
+            with contextlib.suppress(LeaseLost, Waiting):
+                answer = await crew.drive_root(opened)
+        return answer_of_run(launch.id, opened, launch.agent._returns) if answer is _NOT_DRIVEN else answer
     finally:
         await crew.dismiss()
 
@@ -53,6 +42,7 @@ class Crew:
 
     def __init__(self, launch: Launch, mode: Mode) -> None:
         self._launch, self._mode = launch, mode
+        self.runner = launch.store.runner(launch.id, launch.agent._task(launch.store, launch.args, launch.kwargs))
         self._loop = asyncio.get_running_loop() if mode.ordered else None
         self._agents = Family(launch.id, launch.agent, launch.dependencies())
         self._lock, self._is_dismissed = threading.Lock(), False
@@ -92,7 +82,7 @@ class Crew:
 
     def _start(self) -> None:
         launch = self._launch
-        worker = launch.store.crew(launch.id, self._agents.names())
+        worker = self.runner.descendants(self._agents.names())
         shift = Shift(launch.store, self._agents, launch.dependencies(), launch.probe, self.muster, logs_failures=False)
         # The children are no part of the call that happens to be first.
         outside = contextvars.Context()
@@ -100,13 +90,6 @@ class Crew:
             self._running = worker, outside.run(in_thread, lambda: asyncio.run(shift.serve(worker)))
         else:
             self._running = worker, outside.run(asyncio.run_coroutine_threadsafe, shift.serve(worker), self._loop)
-
-    async def settle(self) -> bool:
-        """Waits until the root can go on, or until nothing can. Raises `Waiting` if something then waits."""
-        # This drive may have begun after the calls that started them.
-        if self._running is None and await self._mode.wait(self._launch.store.has_descendants(self._launch.id)):
-            self.muster(None)
-        return self._running is not None and await self._mode.wait(self._running[0].settle())
 
     async def dismiss(self) -> None:
         with self._lock:

@@ -56,7 +56,7 @@ class Launch:
         return {name: it for name, it in given.items() if name in self.agent._parameters.ignored}
 
     async def replay(self, mode: Mode) -> None:
-        driver = await mode.wait(self.store.rehearse(self.id, self.agent.name))
+        driver = await mode.wait(self.store.check_replay(self.id, self.agent.name))
         # The record of an unfinished run ends in a wait.
         with contextlib.suppress(Waiting):
             await self.drive(mode, Drive(self.store, self.id, driver, None))

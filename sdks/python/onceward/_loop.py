@@ -163,7 +163,7 @@ async def _loop(
     policy = defined_by(Policy.turns(version if upgrade else None), turn, name)
     call = here.open(policy, name, states.write(first), mode.ordered)
     try:
-        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, realism.declared))
+        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, *realism.declared))
         resumed, outside = True, Outside(turn)
         while isinstance(now, Turn):
             checkpoint = now.state

@@ -15,8 +15,8 @@ import select
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterable, Iterator
-from concurrent.futures import FIRST_COMPLETED, Future, as_completed, wait
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar
 
 from . import _greenlets
@@ -97,19 +97,6 @@ def block(op: Op[T]) -> T:
             op.abort()
             raise
     return op.result()
-
-
-def as_they_finish(threads: Iterable[Future[T]]) -> Iterator[Future[T]]:
-    """Waits for the threads of a blocking call."""
-    if (watch := Watch.if_needed()) is None:
-        yield from as_completed(threads)
-        return
-    pending = set(threads)
-    while pending:
-        done, pending = wait(pending, LOOK_SECONDS, FIRST_COMPLETED)
-        yield from done
-        if not done:
-            watch.look()
 
 
 class _Blocking:

@@ -1,6 +1,6 @@
 //! An open call.
 
-use onceward::driver::{self, Action, LoopAt};
+use onceward::driver::{self, LoopStart, Reconciling, Reply, Request};
 use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
@@ -79,32 +79,62 @@ impl Turn {
     }
 }
 
+#[pyclass(frozen)]
+pub(crate) struct Yield;
+
+#[pyclass(frozen)]
+pub(crate) struct Item(u64, driver::Place);
+
+#[pymethods]
+impl Item {
+    #[getter]
+    fn index(&self) -> u64 {
+        self.0
+    }
+
+    #[getter]
+    fn place(&self) -> Place {
+        Place(self.1.clone())
+    }
+}
+
+/// How a map or a race has ended: with the `results` of some of its items, or with those that have `raised`.
+#[pyclass(frozen, get_all)]
+pub(crate) struct Ended {
+    results: Vec<(u64, Value)>,
+    raised: Vec<u64>,
+}
+
 #[derive(IntoPyObject)]
 enum Next {
     Execute(Execute),
     Lookup(Lookup),
     Warn(Warn),
+    Yield(Yield),
     Turn(Turn),
+    Item(Item),
+    Ended(Ended),
     Deliver(Outcome),
+    Answer(Option<bool>),
 }
 
-impl From<Action> for Next {
-    fn from(action: Action) -> Self {
-        match action {
-            Action::Execute(key) => Self::Execute(Execute { key }),
-            Action::Lookup(key) => Self::Lookup(Lookup { key }),
-            Action::Warn(message) => Self::Warn(Warn { message }),
-            Action::Deliver(delivery) => Self::Deliver(delivery.into()),
-        }
-    }
-}
-
-impl From<LoopAt> for Next {
-    fn from(at: LoopAt) -> Self {
-        match at {
-            LoopAt::Turn(turn) => Self::Turn(Turn(turn, false)),
-            LoopAt::Reconcile(turn) => Self::Turn(Turn(turn, true)),
-            LoopAt::Done(delivery) => Self::Deliver(delivery.into()),
+impl From<Reply> for Next {
+    fn from(reply: Reply) -> Self {
+        let returned = |results| Self::Ended(Ended { results, raised: Vec::new() });
+        match reply {
+            Reply::Execute(key) => Self::Execute(Execute { key }),
+            Reply::Lookup(key) => Self::Lookup(Lookup { key }),
+            Reply::Warn(message) => Self::Warn(Warn { message }),
+            Reply::Yield => Self::Yield(Yield),
+            Reply::Deliver(delivery) => Self::Deliver(delivery.into()),
+            Reply::Turn(turn) => Self::Turn(Turn(turn, false)),
+            Reply::Reconcile(turn) => Self::Turn(Turn(turn, true)),
+            Reply::Item(index, place) => Self::Item(Item(index, place)),
+            Reply::Results(results) => returned((0..).zip(results.into_iter().map(Value)).collect()),
+            Reply::Winner(index, result) => returned(vec![(index, Value(result))]),
+            Reply::Raise(raised) => Self::Ended(Ended { results: Vec::new(), raised }),
+            Reply::Answer(answer) => Self::Answer(Some(answer)),
+            Reply::Stalled(_) | Reply::Done => Self::Answer(None),
         }
     }
 }
@@ -133,9 +163,9 @@ impl Execution {
     }
 
     fn enter(&self, name: String, policy: &Policy, args: Option<Value>) -> PyResult<Op> {
-        let (outer, tolls) = (self.0.get().map_err(raise)?.clone(), policy.2.clone());
+        let (outer, options) = (self.0.get().map_err(raise)?.clone(), policy.2.clone());
         let (args, tasks) = (args.map(|it| it.0).unwrap_or_default(), self.1.clone());
-        Ok(Op::new(&self.1, async move { Ok(Self(Owned::new(outer.enter(&name, tolls, &args).await?), tasks)) }))
+        Ok(Op::new(&self.1, async move { Ok(Self(Owned::new(outer.enter(&name, options, args).await?), tasks)) }))
     }
 
     fn leave(&self) {
@@ -147,35 +177,31 @@ impl Execution {
 pub(crate) struct Call(pub(crate) Shared<driver::Call>);
 
 impl Call {
+    fn ask(&self, request: Request) -> PyResult<Op> {
+        self.0.op(|call| async move { call.ask(request).await.map(Next::from) })
+    }
+
     fn attempted(&self, attempt: Attempt) -> PyResult<Op> {
-        self.0.op(|call| async move { call.attempted(attempt).await.map(Next::from) })
+        self.ask(Request::Attempted(attempt))
     }
 
     fn looked_up(&self, finding: Finding) -> PyResult<Op> {
-        self.0.op(|call| async move { call.looked_up(finding).await.map(Next::from) })
+        self.ask(Request::LookedUp(finding))
     }
 }
 
 #[pymethods]
 impl Call {
     fn start(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { call.start().await.map(Next::from) })
-    }
-
-    fn advance(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { call.advance().await.map(Next::from) })
+        self.ask(Request::Next)
     }
 
     fn has_outcome(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { call.has_outcome().await })
+        self.ask(Request::HasOutcome)
     }
 
     fn post(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { Ok(call.post().await?.map(Outcome::from)) })
-    }
-
-    fn was_excused(&self) -> PyResult<bool> {
-        Ok(self.0.get()?.was_excused())
+        self.ask(Request::Post)
     }
 
     fn execution(&self) -> PyResult<Execution> {
@@ -210,44 +236,20 @@ impl Call {
         self.looked_up(Finding::Unknown)
     }
 
-    fn open_map(&self, length: u64, limit: usize) -> PyResult<Op> {
-        self.0.op(|call| async move {
-            Ok(call
-                .open_map(length, limit)
-                .await?
-                .into_iter()
-                .map(|(index, result)| (index, Value(result)))
-                .collect::<Vec<_>>())
-        })
-    }
-
-    fn open_first(&self, length: u64) -> PyResult<Op> {
-        self.0
-            .op(|call| async move { Ok(call.open_first(length).await?.map(|(index, result)| (index, Value(result)))) })
-    }
-
-    fn win(&self, index: u64) -> PyResult<Op> {
-        self.0.op(|call| async move { call.win(index).await })
-    }
-
     fn raising(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { call.raising().await })
+        self.ask(Request::TurnRaised)
     }
 
     fn reject(&self, why: String) -> PyResult<Op> {
-        self.0.op(|call| async move { call.reject(&why).await.map(Next::from) })
+        self.ask(Request::Reject(why))
     }
 
-    fn next_item(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { Ok(call.next_item().await?.map(|(index, place)| (index, Place(place)))) })
+    fn awaits_item(&self, index: u64) -> PyResult<bool> {
+        self.0.get().map(|call| call.awaits_item(index))
     }
 
-    fn end_item(&self, index: u64, result: Option<Value>) -> PyResult<Op> {
-        self.0.op(|call| async move { call.end_item(index, result.map(|result| result.0)).await })
-    }
-
-    fn finish_map(&self) -> PyResult<Op> {
-        self.0.op(|call| async move { call.finish_map().await })
+    fn end_item(&self, index: u64, result: Option<Value>) -> PyResult<()> {
+        self.0.get().map(|call| call.end_item(index, result.map(|result| result.0)))
     }
 
     fn open_loop(
@@ -255,33 +257,32 @@ impl Call {
         version: u32,
         schema: Value,
         can_upgrade: bool,
-        declared: (bool, bool, Option<u64>),
+        reconciles: bool,
+        pauses: bool,
+        max_age_ms: Option<u64>,
     ) -> PyResult<Op> {
-        let mut realism = driver::Realism::default();
-        (realism.reconciles, realism.pauses) = (declared.0, declared.1);
-        realism.max_age = declared.2.map(|ms| Millis(ms).into());
-        self.0.op(|call| async move { call.open_loop(version, schema.0, can_upgrade, realism).await.map(Next::from) })
+        let reconciling = Reconciling { reconciles, pauses, max_age: max_age_ms.map(|ms| Millis(ms).into()) };
+        self.ask(Request::StartLoop(LoopStart { version, schema: schema.0, can_upgrade, reconciling }))
     }
 
     fn observed(&self, believed: Value, observed: Value, version: u32, schema: Value) -> PyResult<Op> {
-        self.0
-            .op(|call| async move { call.observed([believed.0, observed.0], version, schema.0).await.map(Next::from) })
+        self.ask(Request::Observed { believed: believed.0, observed: observed.0, version, schema: schema.0 })
     }
 
     fn unobserved(&self, why: String) -> PyResult<Op> {
-        self.0.op(|call| async move { call.unobserved(&why).await.map(Next::from) })
+        self.ask(Request::Unobserved(why))
     }
 
     fn checkpoint(&self, state: Value, version: u32, schema: Value) -> PyResult<Op> {
-        self.0.op(|call| async move { call.checkpoint(state.0, version, schema.0).await.map(Next::from) })
+        self.ask(Request::Checkpoint { state: state.0, version, schema: schema.0 })
     }
 
     fn finish_loop(&self, result: Value) -> PyResult<Op> {
-        self.0.op(|call| async move { call.finish_loop(result.0).await.map(Next::from) })
+        self.ask(Request::FinishLoop(result.0))
     }
 
     fn diverge(&self, why: String) -> PyResult<Op> {
-        self.0.op(|call| async move { Err::<(), _>(call.diverge(&why).await) })
+        self.ask(Request::Diverge(why))
     }
 
     fn cancel(&self) -> PyResult<()> {

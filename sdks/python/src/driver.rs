@@ -1,6 +1,7 @@
 //! The driver.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use onceward::driver::{self, CallSpec};
 use onceward_core::RunId;
@@ -72,7 +73,7 @@ impl Driver {
                 ordered,
                 pairing: policy.1,
                 policy: policy.0.clone(),
-                tolls: policy.2.clone(),
+                options: policy.2.clone(),
             },
         )
     }
@@ -87,6 +88,27 @@ impl Driver {
 
     fn join(&self, place: &Place, run: &str, ordered: bool) -> PyResult<Call> {
         self.open(place, CallSpec::join(&self.id(run)?, ordered).map_err(raise)?)
+    }
+
+    fn first(&self, place: &Place, branches: u64, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::first(branches, ordered).map_err(raise)?)
+    }
+
+    fn timer(&self, place: &Place, origin: &str, span_ms: u64) -> PyResult<Call> {
+        let call = self.0.get()?.timer(&place.0, origin, Duration::from_millis(span_ms)).map_err(raise)?;
+        Ok(Call(Shared::new(call, self.0.tasks.clone())))
+    }
+
+    fn stalled(&self) -> PyResult<Op> {
+        self.0.op(|driver| async move { driver.stalled().await })
+    }
+
+    fn idle(&self, progress: u64, is_idle: bool) -> PyResult<()> {
+        self.0.get().map(|driver| driver.idle(progress, is_idle))
+    }
+
+    fn sequential(&self, is_sequential: bool) -> PyResult<()> {
+        self.0.get().map(|driver| driver.sequential(is_sequential))
     }
 
     fn workspace(&self, folder: PathBuf, ignore: Vec<String>) -> PyResult<Op> {

@@ -51,7 +51,7 @@ fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Opti
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Execute, Execution, Lookup, Place, Turn, Warn};
+    use super::call::{Call, Ended, Execute, Execution, Item, Lookup, Place, Turn, Warn, Yield};
     #[pymodule_export]
     use super::driver::{Driver, Undo};
     #[cfg(feature = "evm")]
@@ -66,7 +66,7 @@ mod _native {
     #[pymodule_export]
     use super::values::{Failure, Outcome, Task, Value};
     #[pymodule_export]
-    use super::worker::Worker;
+    use super::worker::{Runner, Worker};
     #[pymodule_export]
     use super::{command_line, pick_agent, pick_function, price, set_price};
 

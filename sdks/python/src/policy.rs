@@ -1,8 +1,10 @@
 //! What is declared about calls.
 
-use onceward::Breaker;
-use onceward::driver::{self, Tolls, WaitPolicy};
+use std::sync::Arc;
+
+use onceward::driver::{self, CallOptions, WaitPolicy};
 use onceward::operation::wire;
+use onceward::{Breaker, model};
 use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
 use onceward_core::{Millis, Timestamp};
 use pyo3::prelude::*;
@@ -11,13 +13,13 @@ use crate::values::{Value, raise};
 
 /// What is declared about a call. A setting that is `None` takes the core's default.
 #[pyclass(frozen)]
-pub(crate) struct Policy(pub(crate) driver::Policy, pub(crate) Pairing, pub(crate) Tolls);
+pub(crate) struct Policy(pub(crate) driver::Policy, pub(crate) Pairing, pub(crate) CallOptions);
 
 impl Policy {
-    fn with(&self, change: impl FnOnce(&mut Tolls)) -> Self {
-        let mut tolls = self.2.clone();
-        change(&mut tolls);
-        Self(self.0.clone(), self.1, tolls)
+    fn with(&self, change: impl FnOnce(&mut CallOptions)) -> Self {
+        let mut options = self.2.clone();
+        change(&mut options);
+        Self(self.0.clone(), self.1, options)
     }
 }
 
@@ -29,7 +31,7 @@ impl Policy {
         Self(
             driver::Policy::Step(StepPolicy { retries, backoff }),
             if keep { Pairing::Keep } else { Pairing::Exact },
-            Tolls::default(),
+            CallOptions::default(),
         )
     }
 
@@ -48,35 +50,35 @@ impl Policy {
         policy.terms.timeout_ms = timeout_ms.map_or(policy.terms.timeout_ms, Millis);
         policy.terms.keyed_ms = keyed_ms.map(Millis);
         policy.terms.undoable = undoable;
-        Self(driver::Policy::Effect { policy, once: None, approval: false }, Pairing::Exact, Tolls::default())
+        Self(driver::Policy::Effect { policy, once: None, approval: false }, Pairing::Exact, CallOptions::default())
     }
 
     fn guarded(&self, breaker: Option<(String, u32, u64)>, max_repeats: Option<u32>) -> Self {
         let breaker =
             breaker.map(|(name, failures, cooldown)| Breaker::new(name).opening(failures, Millis(cooldown).into()));
-        self.with(|tolls| (tolls.breaker, tolls.max_repeats) = (breaker, max_repeats))
+        self.with(|options| (options.breaker, options.max_repeats) = (breaker, max_repeats))
     }
 
     fn costing(&self, cost: &str) -> PyResult<Self> {
         let cost = wire::parse(cost).map_err(raise)?;
-        Ok(self.with(|tolls| tolls.cost = Some(cost)))
+        Ok(self.with(|options| options.cost = Some(cost)))
     }
 
     fn asking(&self, request: &str) -> PyResult<Self> {
-        let request = wire::parse(request).map_err(raise)?;
-        Ok(self.with(|tolls| tolls.model = Some(request)))
+        let request = Arc::new(wire::parse::<model::Request>(request).map_err(raise)?);
+        Ok(self.with(|options| options.model = Some(request)))
     }
 
     fn defined_as(&self, qualified: Option<String>, namesakes: Vec<String>) -> Self {
-        self.with(|tolls| (tolls.qualified, tolls.namesakes) = (qualified, namesakes))
+        self.with(|options| (options.qualified, options.namesakes) = (qualified, namesakes))
     }
 
     fn returning(&self, schema: Value) -> Self {
-        self.with(|tolls| tolls.returns = Some(schema.0))
+        self.with(|options| options.returns = Some(schema.0))
     }
 
     fn builtin(&self) -> Self {
-        self.with(|tolls| tolls.is_builtin = true)
+        self.with(|options| options.is_builtin = true)
     }
 
     /// An effect's policy for one call of it.
@@ -99,23 +101,18 @@ impl Policy {
         Self(
             driver::Policy::Wait(WaitPolicy { kind, schema: schema.0, deadline: deadline_ms.map(Timestamp) }),
             Pairing::Exact,
-            Tolls::default(),
+            CallOptions::default(),
         )
     }
 
     #[staticmethod]
-    fn first() -> Self {
-        Self(driver::Policy::First, Pairing::Exact, Tolls::default())
-    }
-
-    #[staticmethod]
-    fn map() -> Self {
-        Self(driver::Policy::Map, Pairing::Exact, Tolls::default())
+    fn map(len: u64, limit: usize) -> Self {
+        Self(driver::Policy::Map { len, limit }, Pairing::Exact, CallOptions::default())
     }
 
     #[staticmethod]
     fn turns(upgrade_to: Option<u32>) -> Self {
-        Self(driver::Policy::Loop, upgrade_to.map_or(Pairing::Exact, Pairing::Upgrade), Tolls::default())
+        Self(driver::Policy::Loop, upgrade_to.map_or(Pairing::Exact, Pairing::Upgrade), CallOptions::default())
     }
 
     #[getter]

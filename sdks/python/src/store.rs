@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use onceward::driver::{self, Opened, WorkerSpec};
+use onceward::driver::{self, WorkerSpec};
 use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
 use onceward_core::run::{Amendment, Assignment, DEFAULT_QUEUE, ForkEffects};
@@ -14,10 +14,10 @@ use tokio::runtime::Handle;
 
 use crate::driver::Driver;
 use crate::json;
-use crate::op::Op;
+use crate::op::{Op, Shared};
 use crate::process::{Opening, Owned};
 use crate::values::{Outcome, Task, Value, raise};
-use crate::worker::Worker;
+use crate::worker::{Runner, Worker};
 
 #[pyclass(frozen)]
 pub(crate) struct Store {
@@ -40,12 +40,6 @@ impl Moment {
     fn time(ms: u64) -> Self {
         Self(onceward::Moment::Time(Timestamp(ms)))
     }
-}
-
-#[derive(IntoPyObject)]
-enum Either {
-    Driving(Driver),
-    Ended(Outcome),
 }
 
 impl Store {
@@ -132,14 +126,10 @@ impl Store {
         onceward::Value::from_plain(json, &self.client()?.options().limits).map(Value).map_err(raise)
     }
 
-    fn drive(&self, run: &str, task: Task, retry: bool) -> PyResult<Op> {
-        let tasks = self.tasks.clone();
-        self.on(run, |client, run| async move {
-            Ok(match driver::Driver::open(&client, &task.start(run), retry).await? {
-                Opened::Driving(driver) => Either::Driving(Driver::new(driver, tasks)),
-                Opened::Ended(outcome) => Either::Ended(outcome.into()),
-            })
-        })
+    fn runner(&self, run: &str, task: Task) -> PyResult<Runner> {
+        let client = self.client()?;
+        let runner = driver::Runner::new(client, task.start(client.run_id(run).map_err(raise)?), true);
+        Ok(Runner(Shared::new(runner, self.tasks.clone())))
     }
 
     fn start(&self, run: &str, task: Task) -> PyResult<Op> {
@@ -160,17 +150,10 @@ impl Store {
         spec.name = name.unwrap_or(spec.name);
         spec.concurrency = concurrency.unwrap_or(spec.concurrency);
         spec.drain = drain_ms.map_or(spec.drain, Duration::from_millis);
-        Ok(Op::new(&self.tasks, async move { Ok(Worker::new(driver::Worker::start(&client, spec).await?, tasks)) }))
-    }
-
-    fn crew(&self, root: &str, agents: Vec<String>) -> PyResult<Worker> {
-        let (client, _inside) = (self.client()?, self.tasks.enter());
-        let takes = agents.into_iter().map(|agent| Assignment { agent, queue: DEFAULT_QUEUE.to_owned() }).collect();
-        Ok(Worker::new(driver::Worker::crew(client, client.run_id(root).map_err(raise)?, takes), self.tasks.clone()))
-    }
-
-    fn has_descendants(&self, root: &str) -> PyResult<Op> {
-        self.on(root, |client, root| async move { client.has_descendants(&root).await })
+        Ok(Op::new(
+            &self.tasks,
+            async move { Ok(Worker::new(driver::Worker::start(&client, spec).await?.into(), tasks)) },
+        ))
     }
 
     fn chunks(&self, run: &str, cursor: u64, follow: bool) -> PyResult<Op> {
@@ -191,10 +174,10 @@ impl Store {
         })
     }
 
-    fn rehearse(&self, run: &str, agent: String) -> PyResult<Op> {
+    fn check_replay(&self, run: &str, agent: String) -> PyResult<Op> {
         let tasks = self.tasks.clone();
         self.on(run, |client, run| async move {
-            Ok(Driver::new(driver::Driver::rehearse(&client, &run, &agent).await?, tasks))
+            Ok(Driver::new(driver::Driver::check_replay(&client, &run, &agent).await?, tasks))
         })
     }
 

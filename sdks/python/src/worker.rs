@@ -1,16 +1,16 @@
-//! A worker that has started.
+//! Workers, and running a run by its id.
 
 use std::sync::Arc;
 
-use onceward::driver::{self, Notice};
+use onceward::driver::{self, Next, Notice};
 use onceward_core::run::{Assignment, DEFAULT_QUEUE};
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
 use crate::driver::Driver;
-use crate::op::Op;
+use crate::op::{Op, Shared};
 use crate::process::Owned;
-use crate::values::raise;
+use crate::values::{Outcome, raise};
 
 #[pyclass(frozen)]
 pub(crate) struct Worker(Owned<Arc<driver::Worker>>, Handle);
@@ -22,8 +22,8 @@ enum News {
 }
 
 impl Worker {
-    pub(crate) fn new(worker: driver::Worker, tasks: Handle) -> Self {
-        Self(Owned::new(Arc::new(worker)), tasks)
+    pub(crate) fn new(worker: Arc<driver::Worker>, tasks: Handle) -> Self {
+        Self(Owned::new(worker), tasks)
     }
 }
 
@@ -46,16 +46,47 @@ impl Worker {
             .map_err(raise)
     }
 
-    fn settle(&self) -> PyResult<Op> {
-        let worker = Arc::clone(self.0.get().map_err(raise)?);
-        Ok(Op::new(&self.1, async move { worker.settle().await }))
-    }
-
     fn desert(&self) -> PyResult<()> {
         self.0.get().map(|worker| worker.desert()).map_err(raise)
     }
 
     fn stop(&self) -> PyResult<()> {
         self.0.get().map(|worker| worker.stop()).map_err(raise)
+    }
+}
+
+#[pyclass(frozen)]
+pub(crate) struct Runner(pub(crate) Shared<driver::Runner>);
+
+#[derive(IntoPyObject)]
+enum Opened {
+    Driving(Driver),
+    Ended(Outcome),
+}
+
+fn opened(next: Next, tasks: Handle) -> Option<Opened> {
+    match next {
+        Next::Drive(driver) => Some(Opened::Driving(Driver::new(driver, tasks))),
+        Next::Ended(outcome) => Some(Opened::Ended(outcome.into())),
+        Next::DriveDescendants => None,
+    }
+}
+
+#[pymethods]
+impl Runner {
+    fn next(&self) -> PyResult<Op> {
+        let tasks = self.0.tasks.clone();
+        self.0.op(|runner| async move { Ok(opened(runner.next().await?, tasks)) })
+    }
+
+    fn open(&self) -> PyResult<Op> {
+        let tasks = self.0.tasks.clone();
+        self.0.op(|runner| async move { Ok(opened(runner.open().await?, tasks)) })
+    }
+
+    fn descendants(&self, agents: Vec<String>) -> PyResult<Worker> {
+        let _inside = self.0.tasks.enter();
+        let takes = agents.into_iter().map(|agent| Assignment { agent, queue: DEFAULT_QUEUE.to_owned() }).collect();
+        Ok(Worker::new(self.0.get()?.descendants(takes), self.0.tasks.clone()))
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use napi::{Env, Result};
 use napi_derive::napi;
-use onceward::driver::{self, Action, LoopAt};
+use onceward::driver::{self, LoopStart, Reconciling, Reply, Request};
 use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
@@ -14,18 +14,21 @@ use crate::driver::{Place, Terms};
 use crate::op::{Op, begin, tasks};
 use crate::values::{Failure, Outcome, raise, text, value};
 
-/// What to do next: deliver the `outcome`, take the `turn`, ask the lookup about the key `lookup`, log a
-/// `warning` and advance, or else execute.
+/// What to do next. `native.ts` describes the fields.
 #[napi(object, object_from_js = false)]
 #[derive(Default)]
 pub struct Next {
     pub outcome: Option<Outcome>,
-    pub turn: Option<Turn>,
+    pub by_hand: Option<bool>,
+    pub key: Option<String>,
     pub lookup: Option<String>,
     pub warning: Option<String>,
-    pub key: Option<String>,
-    /// Whether a person gave the outcome.
-    pub by_hand: Option<bool>,
+    pub yields: Option<bool>,
+    pub turn: Option<Turn>,
+    pub item: Option<Item>,
+    pub results: Option<Vec<String>>,
+    pub winner: Option<i64>,
+    pub raised: Option<Vec<i64>>,
 }
 
 #[napi(object, object_from_js = false)]
@@ -37,40 +40,36 @@ pub struct Turn {
     pub reconciles: bool,
 }
 
-impl From<Action> for Next {
-    fn from(action: Action) -> Self {
-        match action {
-            Action::Execute(key) => Self { key, ..Self::default() },
-            Action::Lookup(key) => Self { lookup: Some(key), ..Self::default() },
-            Action::Warn(warning) => Self { warning: Some(warning), ..Self::default() },
-            Action::Deliver(delivery) => {
-                Self { by_hand: Some(delivery.by_hand), outcome: Some(delivery.into()), ..Self::default() }
-            }
-        }
-    }
-}
-
-impl From<LoopAt> for Next {
-    fn from(at: LoopAt) -> Self {
-        let (driver::Turn { place, state, version, by_hand, .. }, reconciles) = match at {
-            LoopAt::Turn(turn) => (turn, false),
-            LoopAt::Reconcile(turn) => (turn, true),
-            LoopAt::Done(delivery) => return Action::Deliver(delivery).into(),
+impl From<Reply> for Next {
+    fn from(reply: Reply) -> Self {
+        let turn = |driver::Turn { place, state, version, by_hand }, reconciles| {
+            Some(Turn { place: Place(place), state: text(&state), version, by_hand, reconciles })
         };
-        let turn = Turn { place: Place(place), state: text(&state), version, by_hand, reconciles };
-        Self { turn: Some(turn), ..Self::default() }
+        let mut next = Self::default();
+        match reply {
+            Reply::Execute(key) => next.key = key,
+            Reply::Lookup(key) => next.lookup = Some(key),
+            Reply::Warn(warning) => next.warning = Some(warning),
+            Reply::Yield => next.yields = Some(true),
+            Reply::Deliver(delivery) => (next.by_hand, next.outcome) = (Some(delivery.by_hand), Some(delivery.into())),
+            Reply::Turn(it) => next.turn = turn(it, false),
+            Reply::Reconcile(it) => next.turn = turn(it, true),
+            Reply::Item(index, place) => next.item = Some(Item { index: index as i64, place: Place(place) }),
+            Reply::Results(results) => next.results = Some(results.iter().map(text).collect()),
+            Reply::Winner(index, result) => {
+                (next.winner, next.results) = (Some(index as i64), Some(vec![text(&result)]))
+            }
+            Reply::Raise(raised) => next.raised = Some(raised.into_iter().map(|index| index as i64).collect()),
+            Reply::Answer(_) | Reply::Stalled(_) | Reply::Done => {}
+        }
+        next
     }
 }
 
 #[napi(object, object_from_js = false)]
 pub struct Item {
     pub index: i64,
-    pub place: Option<Place>,
-    pub result: Option<String>,
-}
-
-fn finished((index, result): (u64, onceward::Value)) -> Item {
-    Item { index: index as i64, place: None, result: Some(text(&result)) }
+    pub place: Place,
 }
 
 #[napi(object)]
@@ -114,8 +113,9 @@ impl Execution {
         terms: &Terms,
         args: Option<String>,
     ) -> Result<Op<'e, Execution>> {
-        let (outer, tolls, args) = (self.0.clone(), terms.2.clone(), args.map(value).transpose()?.unwrap_or_default());
-        begin(env, async move { outer.enter(&name, tolls, &args).await.map(Self) })
+        let (outer, options, args) =
+            (self.0.clone(), terms.2.clone(), args.map(value).transpose()?.unwrap_or_default());
+        begin(env, async move { outer.enter(&name, options, args).await.map(Self) })
     }
 
     #[napi]
@@ -139,9 +139,13 @@ impl From<driver::Call> for Call {
 }
 
 impl Call {
-    fn attempted<'e>(&self, env: &'e Env, attempt: Attempt) -> Result<Op<'e, Next>> {
+    fn ask<'e>(&self, env: &'e Env, request: Request) -> Result<Op<'e, Next>> {
         let call = Arc::clone(&self.0);
-        begin(env, async move { call.attempted(attempt).await.map(Next::from) })
+        begin(env, async move { call.ask(request).await.map(Next::from) })
+    }
+
+    fn attempted<'e>(&self, env: &'e Env, attempt: Attempt) -> Result<Op<'e, Next>> {
+        self.ask(env, Request::Attempted(attempt))
     }
 }
 
@@ -149,26 +153,18 @@ impl Call {
 impl Call {
     #[napi]
     pub fn start<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.start().await.map(Next::from) })
-    }
-
-    #[napi]
-    pub fn advance<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.advance().await.map(Next::from) })
+        self.ask(env, Request::Next)
     }
 
     #[napi]
     pub fn has_outcome<'e>(&self, env: &'e Env) -> Result<Op<'e, bool>> {
         let call = Arc::clone(&self.0);
-        begin(env, async move { call.has_outcome().await })
+        begin(env, async move { Ok(matches!(call.ask(Request::HasOutcome).await?, Reply::Answer(true))) })
     }
 
     #[napi]
     pub fn post<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { Ok(Next { outcome: call.post().await?.map(Outcome::from), ..Next::default() }) })
+        self.ask(env, Request::Post)
     }
 
     #[napi]
@@ -200,97 +196,55 @@ impl Call {
     #[napi]
     pub fn looked_up<'e>(&self, env: &'e Env, is_sure: bool, result: Option<String>) -> Result<Op<'e, Next>> {
         let otherwise = if is_sure { Finding::NotHappened } else { Finding::Unknown };
-        let (call, finding) =
-            (Arc::clone(&self.0), result.map(value).transpose()?.map_or(otherwise, Finding::Happened));
-        begin(env, async move { call.looked_up(finding).await.map(Next::from) })
+        self.ask(env, Request::LookedUp(result.map(value).transpose()?.map_or(otherwise, Finding::Happened)))
     }
 
     #[napi]
     pub fn reject<'e>(&self, env: &'e Env, why: String) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.reject(&why).await.map(Next::from) })
+        self.ask(env, Request::Reject(why))
     }
 
     #[napi]
-    pub fn open_map<'e>(&self, env: &'e Env, length: u32, limit: u32) -> Result<Op<'e, Vec<Item>>> {
-        let (call, limit) = (Arc::clone(&self.0), limit as usize);
-        begin(env, async move { Ok(call.open_map(length.into(), limit).await?.into_iter().map(finished).collect()) })
+    pub fn end_item(&self, index: u32, result: Option<String>) -> Result<()> {
+        result.map(value).transpose().map(|result| self.0.end_item(index.into(), result))
     }
 
     #[napi]
-    pub fn open_first<'e>(&self, env: &'e Env, length: u32) -> Result<Op<'e, Vec<Item>>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { Ok(call.open_first(length.into()).await?.into_iter().map(finished).collect()) })
-    }
-
-    /// The next item, unless there are no more.
-    #[napi]
-    pub fn next_item<'e>(&self, env: &'e Env) -> Result<Op<'e, Option<Item>>> {
-        let call = Arc::clone(&self.0);
-        let item = |(index, place)| Item { index: index as i64, place: Some(Place(place)), result: None };
-        begin(env, async move { Ok(call.next_item().await?.map(item)) })
-    }
-
-    #[napi]
-    pub fn win<'e>(&self, env: &'e Env, index: u32) -> Result<Op<'e, bool>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.win(index.into()).await })
-    }
-
-    #[napi]
-    pub fn end_item<'e>(&self, env: &'e Env, index: u32, result: Option<String>) -> Result<Op<'e, ()>> {
-        let (call, result) = (Arc::clone(&self.0), result.map(value).transpose()?);
-        begin(env, async move { call.end_item(index.into(), result).await })
-    }
-
-    #[napi]
-    pub fn finish_map<'e>(&self, env: &'e Env) -> Result<Op<'e, ()>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.finish_map().await })
-    }
-
-    #[napi]
-    pub fn raising<'e>(&self, env: &'e Env) -> Result<Op<'e, ()>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.raising().await })
+    pub fn raising<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
+        self.ask(env, Request::TurnRaised)
     }
 
     #[napi]
     pub fn open_loop<'e>(&self, env: &'e Env, it: Loop) -> Result<Op<'e, Next>> {
-        let (call, schema, mut realism) = (Arc::clone(&self.0), value(it.schema)?, driver::Realism::default());
-        (realism.reconciles, realism.pauses) = (it.reconciles, it.pauses);
-        realism.max_age = it.max_age.map(|ms| Millis(ms as u64).into());
-        begin(env, async move { call.open_loop(it.version, schema, it.can_upgrade, realism).await.map(Next::from) })
+        let Loop { version, schema, can_upgrade, reconciles, pauses, max_age } = it;
+        let reconciling = Reconciling { reconciles, pauses, max_age: max_age.map(|ms| Millis(ms as u64).into()) };
+        self.ask(env, Request::StartLoop(LoopStart { version, schema: value(schema)?, can_upgrade, reconciling }))
     }
 
     #[napi]
     pub fn observed<'e>(&self, env: &'e Env, believed: String, observed: String, it: Loop) -> Result<Op<'e, Next>> {
-        let (call, states, schema) = (Arc::clone(&self.0), [value(believed)?, value(observed)?], value(it.schema)?);
-        begin(env, async move { call.observed(states, it.version, schema).await.map(Next::from) })
+        let (believed, observed, schema) = (value(believed)?, value(observed)?, value(it.schema)?);
+        self.ask(env, Request::Observed { believed, observed, version: it.version, schema })
     }
 
     #[napi]
     pub fn unobserved<'e>(&self, env: &'e Env, why: String) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.unobserved(&why).await.map(Next::from) })
+        self.ask(env, Request::Unobserved(why))
     }
 
     #[napi]
     pub fn checkpoint<'e>(&self, env: &'e Env, state: String, it: Loop) -> Result<Op<'e, Next>> {
-        let (call, state, schema) = (Arc::clone(&self.0), value(state)?, value(it.schema)?);
-        begin(env, async move { call.checkpoint(state, it.version, schema).await.map(Next::from) })
+        self.ask(env, Request::Checkpoint { state: value(state)?, version: it.version, schema: value(it.schema)? })
     }
 
     #[napi]
     pub fn finish_loop<'e>(&self, env: &'e Env, result: String) -> Result<Op<'e, Next>> {
-        let (call, result) = (Arc::clone(&self.0), value(result)?);
-        begin(env, async move { call.finish_loop(result).await.map(Next::from) })
+        self.ask(env, Request::FinishLoop(value(result)?))
     }
 
     #[napi]
-    pub fn diverge<'e>(&self, env: &'e Env, why: String) -> Result<Op<'e, ()>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { Err(call.diverge(&why).await) })
+    pub fn diverge<'e>(&self, env: &'e Env, why: String) -> Result<Op<'e, Next>> {
+        self.ask(env, Request::Diverge(why))
     }
 
     #[napi]

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use napi::{Env, Result};
 use napi_derive::napi;
-use onceward::driver::{self, CallSpec, Policy, Tolls, WaitPolicy};
+use onceward::driver::{self, CallOptions, CallSpec, Policy, WaitPolicy};
 use onceward::operation::wire;
-use onceward::{Breaker, Error};
+use onceward::{Breaker, Error, model};
 use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
 use onceward_core::{Millis, RunId, Timestamp};
 
@@ -56,6 +56,8 @@ pub struct Declared {
     pub max_repeats: Option<u32>,
     pub schema: Option<String>,
     pub deadline: Option<i64>,
+    pub length: Option<u32>,
+    pub limit: Option<u32>,
     pub upgrade_to: Option<u32>,
     pub qualified: Option<String>,
     pub namesakes: Option<Vec<String>>,
@@ -65,7 +67,7 @@ pub struct Declared {
 
 /// The same, read once for many calls.
 #[napi]
-pub struct Terms(Policy, Pairing, pub(crate) Tolls);
+pub struct Terms(Policy, Pairing, pub(crate) CallOptions);
 
 #[napi]
 impl Terms {
@@ -92,20 +94,21 @@ impl Terms {
             "question" => wait(CallKind::Question)?,
             "signal" => wait(CallKind::Signal)?,
             "timer" => wait(CallKind::Timer)?,
-            "first" => Policy::First,
-            "map" => Policy::Map,
+            "map" => Policy::Map { len: it.length.unwrap_or(0).into(), limit: it.limit.unwrap_or(0) as usize },
             _ => Policy::Loop,
         };
         let unless_upgraded = if it.keep == Some(true) { Pairing::Keep } else { Pairing::Exact };
-        let mut tolls = Tolls::default();
-        tolls.cost = it.cost.as_deref().map(wire::parse).transpose().map_err(raise)?;
-        tolls.model = it.request.as_deref().map(wire::parse).transpose().map_err(raise)?;
-        tolls.breaker =
+        let mut options = CallOptions::default();
+        options.cost = it.cost.as_deref().map(wire::parse).transpose().map_err(raise)?;
+        if let Some(request) = &it.request {
+            options.model = Some(Arc::new(wire::parse::<model::Request>(request).map_err(raise)?));
+        }
+        options.breaker =
             it.breaker.map(|(name, failures, ms)| Breaker::new(name).opening(failures, Millis(ms as u64).into()));
-        tolls.max_repeats = it.max_repeats.or(tolls.max_repeats).filter(|most| *most > 0);
-        (tolls.qualified, tolls.namesakes) = (it.qualified, it.namesakes.unwrap_or_default());
-        (tolls.returns, tolls.is_builtin) = (it.returns.map(value).transpose()?, it.builtin == Some(true));
-        Ok(Self(policy, it.upgrade_to.map_or(unless_upgraded, Pairing::Upgrade), tolls))
+        options.max_repeats = it.max_repeats.or(options.max_repeats).filter(|most| *most > 0);
+        (options.qualified, options.namesakes) = (it.qualified, it.namesakes.unwrap_or_default());
+        (options.returns, options.is_builtin) = (it.returns.map(value).transpose()?, it.builtin == Some(true));
+        Ok(Self(policy, it.upgrade_to.map_or(unless_upgraded, Pairing::Upgrade), options))
     }
 
     #[napi(getter)]
@@ -192,8 +195,8 @@ impl Driver {
 
     #[napi]
     pub fn call(&self, place: &Place, terms: &Terms, name: String, args: String) -> Result<Call> {
-        let (policy, pairing, tolls) = (terms.0.clone(), terms.1, terms.2.clone());
-        self.open(place, Ok(CallSpec { name, args: value(args)?, ordered: true, pairing, policy, tolls }))
+        let (policy, pairing, options) = (terms.0.clone(), terms.1, terms.2.clone());
+        self.open(place, Ok(CallSpec { name, args: value(args)?, ordered: true, pairing, policy, options }))
     }
 
     #[napi]
@@ -211,6 +214,27 @@ impl Driver {
     #[napi]
     pub fn join(&self, place: &Place, run: String) -> Result<Call> {
         self.open(place, RunId::new(&run, self.0.limits()).and_then(|run| CallSpec::join(&run, true)))
+    }
+
+    #[napi]
+    pub fn first(&self, place: &Place, branches: u32) -> Result<Call> {
+        self.open(place, CallSpec::first(branches.into(), true))
+    }
+
+    #[napi]
+    pub fn timer(&self, place: &Place, origin: String, span: i64) -> Result<Call> {
+        self.0.timer(&place.0, &origin, Millis(span.max(0) as u64).into()).map(Call::from).map_err(raise)
+    }
+
+    #[napi]
+    pub fn stalled<'e>(&self, env: &'e Env) -> Result<Op<'e, i64>> {
+        let driver = Arc::clone(&self.0);
+        begin(env, async move { driver.stalled().await.map(|progress| progress as i64) })
+    }
+
+    #[napi]
+    pub fn idle(&self, progress: i64, is_idle: bool) {
+        self.0.idle(progress as u64, is_idle);
     }
 
     #[napi]

@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use napi::{Env, Result};
 use napi_derive::napi;
-use onceward::driver::{self, Opened, WorkerSpec};
+use onceward::driver::{self, WorkerSpec};
 use onceward::operation::{Diff, Start, wire};
 use onceward::{Client, Error, Options, Value};
 use onceward_core::RunId;
 use serde_json::json;
 
 use crate::driver::Driver;
-use crate::op::{Abort, Op, spawn, tasks};
+use crate::op::{Abort, Op, spawn};
 use crate::values::{Outcome, Task, raise, text, value};
-use crate::worker::{Worker, assignment};
+use crate::worker::{Runner, Worker, assignment};
 
 #[napi(object)]
 pub struct Settings {
@@ -30,12 +30,6 @@ pub struct Shift {
     pub name: Option<String>,
     pub concurrency: Option<u32>,
     pub drain: Option<i64>,
-}
-
-#[napi(object, object_from_js = false)]
-pub struct Opening {
-    pub driver: Option<Driver>,
-    pub outcome: Option<Outcome>,
 }
 
 fn span(ms: i64) -> Duration {
@@ -105,29 +99,15 @@ impl Store {
     }
 
     #[napi]
-    pub fn drive<'e>(
-        &self,
-        env: &'e Env,
-        run: String,
-        task: Task,
-        retry: bool,
-        abort: &Abort,
-    ) -> Result<Op<'e, Opening>> {
-        let ((client, run), task) = (self.about(&run)?, task.read()?);
-        let start = Start::of(run, task);
-        let opening = async move {
-            Ok(match driver::Driver::open(&client, &start, retry).await? {
-                Opened::Driving(driver) => Opening { driver: Some(driver.into()), outcome: None },
-                Opened::Ended(outcome) => Opening { driver: None, outcome: Some(outcome.into()) },
-            })
-        };
-        spawn(env, abort.guard(opening))
+    pub fn runner(&self, run: String, task: Task) -> Result<Runner> {
+        let (client, run) = self.about(&run)?;
+        Ok(driver::Runner::new(&client, Start::of(run, task.read()?), true).into())
     }
 
     #[napi]
-    pub fn rehearse<'e>(&self, env: &'e Env, run: String, agent: String) -> Result<Op<'e, Driver>> {
+    pub fn check_replay<'e>(&self, env: &'e Env, run: String, agent: String) -> Result<Op<'e, Driver>> {
         let (client, run) = self.about(&run)?;
-        spawn(env, async move { driver::Driver::rehearse(&client, &run, &agent).await.map(Driver::from) })
+        spawn(env, async move { driver::Driver::check_replay(&client, &run, &agent).await.map(Driver::from) })
     }
 
     #[napi]
@@ -138,18 +118,6 @@ impl Store {
         spec.concurrency = shift.concurrency.map_or(spec.concurrency, |it| it as usize);
         spec.drain = shift.drain.map_or(spec.drain, span);
         spawn(env, async move { driver::Worker::start(&client, spec).await.map(Worker::from) })
-    }
-
-    #[napi]
-    pub fn crew(&self, root: String, agents: Vec<String>) -> Result<Worker> {
-        let ((client, root), _inside) = (self.about(&root)?, tasks()?.enter());
-        Ok(driver::Worker::crew(&client, root, agents.into_iter().map(|it| assignment(it, None)).collect()).into())
-    }
-
-    #[napi]
-    pub fn has_descendants<'e>(&self, env: &'e Env, root: String) -> Result<Op<'e, bool>> {
-        let (client, root) = self.about(&root)?;
-        spawn(env, async move { client.has_descendants(&root).await })
     }
 
     #[napi]

@@ -17,7 +17,7 @@ import { type Call, type Declared, native, type Next, type Op, type Outcome, typ
 import { callable, count, millis, only, refuse, text } from "./options.js";
 import { type Schema, validate } from "./schema.js";
 import { signatureOf } from "./syntax.js";
-import { comesTrue } from "./tick.js";
+import { afterTick, comesTrue } from "./tick.js";
 import { holdsOpenTransaction } from "./transactions.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
@@ -279,8 +279,9 @@ class Invocation<A extends unknown[]> {
     let next = await call.start();
     while (!next.outcome) {
       if (next.warning) drive.host.log(next.warning);
-      next = await (next.warning
-        ? call.advance()
+      if (next.yields) await afterTick();
+      next = await (next.warning || next.yields
+        ? call.start()
         : next.lookup
           ? this.#lookUp(call, next.lookup)
           : this.#execute(call, next.key));

@@ -2,14 +2,12 @@
 
 import { perform } from "./call.js";
 import { Cancellation, context, type InAgent, inAgent, type UnitCode } from "./context.js";
-import { Invalid, Stopped, Withdrawn } from "./errors.js";
+import { Invalid, Withdrawn } from "./errors.js";
 import { markAdded } from "./fields.js";
 import { changedInPlace, hasChanged } from "./invocation.js";
-import { type Call, native, type Place } from "./native.js";
+import { type Call, native, type Next, type Place } from "./native.js";
 import { callable, count, only, refuse, text } from "./options.js";
 import { read } from "./values.js";
-
-type Ending = { result: string; error?: undefined } | { error: unknown; result?: undefined };
 
 export interface MapOptions {
   /** How many items run at once. Eight by default. */
@@ -20,24 +18,35 @@ export interface MapOptions {
 
 const REMEDY = "make it in there, and return what the agent needs of it";
 
-/** Runs one item or branch at its own place. */
-async function ending(at: InAgent, code: UnitCode, index: number, what: string, body: () => unknown): Promise<Ending> {
-  try {
-    const result = await context.run({ ...at, unit: { outer: at.unit, code, index } }, body);
-    return { result: at.drive.store.encode(result, `the result of ${what}`) };
-  } catch (error) {
-    return { error };
+/**
+ * Starts each item or branch as the driver hands it out, and returns the driver's last word, or throws the error that the
+ * agent is to get. `start` returns an item's encoded result.
+ */
+async function runItems(
+  here: InAgent,
+  call: Call,
+  start: (index: number, place: Place) => Promise<string>,
+): Promise<Next> {
+  const errors = new Map<number, unknown>();
+  let next;
+  while ((next = await call.start()).item) {
+    const { index, place } = next.item;
+    start(index, place).then(
+      (result) => call.endItem(index, result),
+      (error: unknown) => (errors.set(index, error), call.endItem(index, undefined)),
+    );
   }
+  if (!next.raised) return next;
+  const raised = next.raised.map((index) => errors.get(index));
+  // Running again then retries the failed steps of all the items, and not of one at a time.
+  here.drive.causes.mark(raised[0], here.drive.causes.behind(raised));
+  throw raised[0];
 }
 
-/** Starts each item as the driver hands it out. The promises never reject unheard. */
-async function startAll<T>(call: Call, start: (index: number, place: Place) => Promise<T>): Promise<Promise<T>[]> {
-  const started = [];
-  for (let item; (item = await call.nextItem());) {
-    started.push(start(item.index, item.place));
-    started.at(-1)?.catch(() => {});
-  }
-  return started;
+/** Runs one item or branch at its own place, and encodes its result. */
+async function runAt(at: InAgent, code: UnitCode, index: number, what: string, body: () => unknown): Promise<string> {
+  const result = await context.run({ ...at, unit: { outer: at.unit, code, index } }, body);
+  return at.drive.store.encode(result, `the result of ${what}`);
 }
 
 /**
@@ -56,7 +65,7 @@ export async function map<I, T>(
   callable("a map's body", body);
   count("limit", limit, 1);
   if (typeof items?.[Symbol.iterator] !== "function") refuse("a map's items", "an array, or other iterable", items);
-  const [{ store, driver, causes }, all] = [here.drive, [...items]];
+  const [{ store, driver }, all] = [here.drive, [...items]];
   const encoded = store.encode(markAdded(all), `the items of ${text("a map's name", name)}`);
   const resultOf = async (item: I): Promise<unknown> => {
     const before = typeof item === "object" && store.encode(item, "the item");
@@ -64,26 +73,15 @@ export async function map<I, T>(
     if (before && hasChanged(here, () => item, before)) throw new Invalid(changedInPlace(name));
     return result;
   };
-  const open = (): Call => driver.call(here.place, new native.Terms({ kind: "map" }), name, encoded);
+  const terms = new native.Terms({ kind: "map", length: all.length, limit });
+  const open = (): Call => driver.call(here.place, terms, name, encoded);
   return perform(here, open, async (call) => {
     const code = { body, what: `an item of ${name}`, remedy: REMEDY };
-    const endings = new Array<Ending>(all.length);
-    for (const { index, result } of await call.openMap(all.length, limit)) endings[index] = { result };
-    const running = await startAll(call, async (index, place) => {
+    const { results } = await runItems(here, call, (index, place) => {
       const at = { ...here, place, isTied: false, isItem: all.length > 1 };
-      endings[index] = await ending(at, code, index, name, () => resultOf(all[index]!));
-      await call.endItem(index, endings[index].result);
+      return runAt(at, code, index, name, () => resultOf(all[index]!));
     });
-    await Promise.all(running);
-    const errors = endings.filter((it) => it.result === undefined).map((it) => it.error);
-    if (errors.length > 0) {
-      // Running again then retries the failed steps of all the items, and not of one at a time.
-      causes.mark(errors[0], causes.behind(errors));
-      await call.raising();
-      throw errors[0];
-    }
-    await call.finishMap();
-    return endings.map((it) => read(it.result!) as Awaited<T>);
+    return results!.map((it) => read(it) as Awaited<T>);
   });
 }
 
@@ -100,36 +98,20 @@ export type Winner<B extends (() => unknown)[]> = {
  */
 export async function first<B extends (() => unknown)[]>(...branches: B): Promise<Winner<B>> {
   const here = inAgent("first");
-  if (branches.length === 0) throw new Invalid("first needs at least one branch");
   for (const it of branches) if (typeof it !== "function") refuse("a branch", "a function, as in () => ask(…)", it);
-  const terms = new native.Terms({ kind: "first" });
-  const open = (): Call => here.drive.driver.call(here.place, terms, "first", `{"branches":${branches.length}}`);
+  const open = (): Call => here.drive.driver.first(here.place, branches.length);
   return perform(here, open, async (call) => {
-    const [recorded] = await call.openFirst(branches.length);
-    const won: Ending & { index: number } = recorded ?? (await race(here, call, branches));
-    await (won.result === undefined ? call.raising() : call.finishMap());
-    if (won.result === undefined) throw won.error;
-    return { position: won.index, value: read(won.result) } as Winner<B>;
+    const cancellation = new Cancellation();
+    const leave = here.cancellation?.listen(cancellation.cancel);
+    try {
+      const { winner, results } = await runItems(here, call, (index, place) => {
+        const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY };
+        return runAt({ ...here, place, cancellation }, code, index, `branch ${index}`, branches[index]!);
+      });
+      return { position: winner, value: read(results![0]!) } as Winner<B>;
+    } finally {
+      leave?.();
+      cancellation.cancel(new Withdrawn("another branch won"));
+    }
   });
-}
-
-async function race(here: InAgent, call: Call, branches: (() => unknown)[]): Promise<Ending & { index: number }> {
-  const cancellation = new Cancellation();
-  const leave = here.cancellation?.listen(cancellation.cancel);
-  try {
-    const running = await startAll(call, async (index, place) => {
-      const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY };
-      const ended = await ending({ ...here, place, cancellation }, code, index, `branch ${index}`, branches[index]!);
-      if (!(await call.win(index))) return undefined;
-      await call.endItem(index, ended.result);
-      return { ...ended, index };
-    });
-    return await new Promise((resolve, reject) => {
-      for (const branch of running) branch.then((won) => won && resolve(won), reject);
-      if (running.length === 0) reject(new Stopped());
-    });
-  } finally {
-    leave?.();
-    cancellation.cancel(new Withdrawn("another branch won"));
-  }
 }

@@ -27,7 +27,7 @@ export interface Task {
 }
 
 export interface Declared {
-  kind: "step" | "effect" | "question" | "signal" | "timer" | "first" | "map" | "loop";
+  kind: "step" | "effect" | "question" | "signal" | "timer" | "map" | "loop";
   retries?: number;
   backoff?: number;
   timeout?: number;
@@ -45,6 +45,9 @@ export interface Declared {
   maxRepeats?: number;
   schema?: string;
   deadline?: number;
+  /** How many items a map has, and how many of them run at once. */
+  length?: number;
+  limit?: number;
   upgradeTo?: number;
   qualified?: string;
   namesakes?: string[];
@@ -70,15 +73,29 @@ export interface Turn {
   reconciles: boolean;
 }
 
-/** Deliver the `outcome`, take the `turn`, ask the lookup about the key `lookup`, or else execute. */
+/** What to do next about a call. With none of these, its function is to be executed. */
 export interface Next {
+  /** Deliver this. */
   outcome?: Outcome;
-  turn?: Turn;
-  lookup?: string;
-  warning?: string;
-  key?: string;
   /** Whether a person gave the outcome. */
   byHand?: boolean;
+  /** The key to execute an effect with. */
+  key?: string;
+  /** Ask the lookup about this key. */
+  lookup?: string;
+  /** Log this, and ask again. */
+  warning?: string;
+  /** Let the agent's other branches run until they wait, and ask again. */
+  yields?: boolean;
+  /** Take this turn. */
+  turn?: Turn;
+  /** Start this item or branch, and ask again. */
+  item?: { index: number; place: Place };
+  /** Deliver the results of all the items, or that of the `winner`. */
+  results?: string[];
+  winner?: number;
+  /** Throw the error of the first of these items. */
+  raised?: number[];
 }
 
 export interface Loop {
@@ -102,7 +119,6 @@ export interface Execution {
 
 export interface Call {
   start(): Op<Next>;
-  advance(): Op<Next>;
   hasOutcome(): Op<boolean>;
   post(): Op<Next>;
   execution(): Execution;
@@ -112,13 +128,8 @@ export interface Call {
   retry(error: Failure, after: number | undefined): Op<Next>;
   lookedUp(isSure: boolean, result?: string): Op<Next>;
   reject(why: string): Op<Next>;
-  openMap(length: number, limit: number): Op<{ index: number; result: string }[]>;
-  openFirst(length: number): Op<{ index: number; result: string }[]>;
-  nextItem(): Op<{ index: number; place: Place } | null>;
-  win(index: number): Op<boolean>;
-  endItem(index: number, result: string | undefined): Op<void>;
-  finishMap(): Op<void>;
-  raising(): Op<void>;
+  endItem(index: number, result: string | undefined): void;
+  raising(): Op<Next>;
   openLoop(loop: Loop): Op<Next>;
   observed(believed: string, observed: string, loop: Loop): Op<Next>;
   unobserved(why: string): Op<Next>;
@@ -141,6 +152,12 @@ export interface Driver {
   spawn(place: Place, task: Task): Call;
   signal(place: Place, run: string, name: string, value: string): Call;
   join(place: Place, run: string): Call;
+  first(place: Place, branches: number): Call;
+  /** One of JavaScript's own timers, which the function called `origin` has set. */
+  timer(place: Place, origin: string, span: number): Call;
+  /** Resolves when the driver needs to know whether the agent is idle, with a number for the answer. */
+  stalled(): Op<number>;
+  idle(progress: number, isIdle: boolean): void;
   workspace(folder: string, ignore: string[]): Promise<string>;
   handOff(task: Task): Promise<never>;
   drain(): Op<void>;
@@ -160,8 +177,14 @@ export interface Abort {
 export interface Worker {
   next(): Promise<{ driver?: Driver; trouble?: string } | null>;
   takeAlso(agent: string): void;
-  settle(abort: Abort): Promise<boolean>;
   stop(): void;
+}
+
+export interface Runner {
+  /** With neither, the run's descendants are to be driven. */
+  next(abort: Abort): Promise<{ driver?: Driver; outcome?: Outcome }>;
+  open(abort: Abort): Promise<{ driver: Driver } | { outcome: Outcome }>;
+  descendants(agents: string[]): Worker;
 }
 
 export interface Shift {
@@ -180,11 +203,9 @@ export interface Store {
   tagged(json: string): string;
   send(name: string, body: string): Promise<string>;
   sendTagged(name: string, body: string): Promise<string>;
-  drive(run: string, task: Task, retry: boolean, abort: Abort): Promise<{ driver: Driver } | { outcome: Outcome }>;
-  rehearse(run: string, agent: string): Promise<Driver>;
+  runner(run: string, task: Task): Runner;
+  checkReplay(run: string, agent: string): Promise<Driver>;
   worker(shift: Shift): Promise<Worker>;
-  crew(root: string, agents: string[]): Worker;
-  hasDescendants(root: string): Promise<boolean>;
   chunks(run: string, cursor: number, follow: boolean, abort: Abort): Promise<string>;
   events(cursor: number | undefined, abort: Abort): Promise<string>;
   outcome(run: string, abort: Abort): Promise<Outcome>;

@@ -83,7 +83,7 @@ export class Runtime implements AsyncDisposable {
     ...[input, options = {}]: NoInfer<Input<I, [options: RunOptions]>>
   ): Promise<O> {
     const [{ signal }] = [only("run", options, ["signal"]), text("a run's id", id), checked(agent)];
-    return (await new Crew(await this.#store(), this.#log, id, signal).run(agent, input)) as O;
+    return (await new Crew(await this.#store(), this.#log, id, agent, input).run(signal)) as O;
   }
 
   /** Queues the run `id` for a worker. */
@@ -107,7 +107,7 @@ export class Runtime implements AsyncDisposable {
    */
   async replay(id: string, agent: AnyAgent): Promise<void> {
     const host = await this.host();
-    const driver = await host.store.native.rehearse(text("a run's id", id), checked(agent).name);
+    const driver = await host.store.native.checkReplay(text("a run's id", id), checked(agent).name);
     // The record of an unfinished run ends in a wait.
     await drive(host, driver, agent).catch((error: unknown) => error instanceof Waiting || Promise.reject(error));
   }

@@ -268,7 +268,10 @@ impl Run {
             )
         });
         let others = paused.into_iter().chain(self.describe_waits()).chain(self.parked_for().cloned());
-        doubts.chain(others.filter(|_| !self.is_over())).collect()
+        let mut waits: Vec<_> = doubts.chain(others.filter(|_| !self.is_over())).collect();
+        // A timeout comes after what it is the timeout of.
+        waits.sort_by_key(|wait| wait.kind == WaitKind::Timer && wait.name == super::Replay::PLAIN_TIMER);
+        waits
     }
 
     /// The waits that it has parked for, other than those of its open calls.

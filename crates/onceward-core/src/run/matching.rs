@@ -107,38 +107,51 @@ impl Replay {
     /// The name of the step that holds the place, in the order of delivery, of an error out of a map or a loop.
     pub const RAISED: &str = "onceward.raised";
 
+    /// The name under which the language's own timers are recorded.
+    pub const PLAIN_TIMER: &str = "onceward.timer";
+
     /// Starts a replay of these calls, which come oldest first.
     pub fn new(records: impl IntoIterator<Item = CallRecord>, keep_before: Option<Seq>) -> Self {
         let mut replay = Self { keep_before, ..Self::default() };
+        replay.expect(records);
+        replay
+    }
+
+    /// Starts `frame` again, with these calls to replay in it.
+    pub fn expect_again(&mut self, frame: Frame, records: impl IntoIterator<Item = CallRecord>) {
+        self.lanes.remove(&Some(frame));
+        self.expect(records);
+    }
+
+    fn expect(&mut self, records: impl IntoIterator<Item = CallRecord>) {
+        let mut binding = Vec::new();
         for record in records {
             let seq = record.seq;
-            replay.strands.extend(record.key.site.strand.clone().map(|strand| (seq, strand)));
+            self.strands.extend(record.key.site.strand.clone().map(|strand| (seq, strand)));
             if holds_calls(&record) {
-                replay.parents.insert(seq, record.key.site.frame);
+                self.parents.insert(seq, record.key.site.frame);
             }
-            if record.is_binding() {
-                replay.effects.insert(seq);
-            }
+            binding.extend(record.is_binding().then_some(seq));
             if !record.excused {
-                replay.enqueue(&record);
-                let tally = replay.tally(&record.key.site);
+                self.enqueue(&record);
+                let tally = self.tally(&record.key.site);
                 tally.recorded.push(seq);
                 if is_expected(&record) {
                     tally.expected.insert(seq);
                 }
             }
-            replay.tally(&record.key.site).by_count.entry(record.key.count).or_default().insert(seq);
-            replay.recorded_functions.extend(record.key.qualified.clone());
-            replay.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
-            replay.unclaimed.insert(seq, record);
+            self.tally(&record.key.site).by_count.entry(record.key.count).or_default().insert(seq);
+            self.recorded_functions.extend(record.key.qualified.clone());
+            self.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
+            self.unclaimed.insert(seq, record);
         }
-        for seq in replay.effects.clone() {
-            for frame in replay.frames_of(seq).collect::<Vec<_>>() {
-                replay.effects_in.entry(frame).or_default().insert(seq);
-                *replay.effects_under.entry(frame.of).or_default() += 1;
+        for seq in binding {
+            self.effects.insert(seq);
+            for frame in self.frames_of(seq).collect::<Vec<_>>() {
+                self.effects_in.entry(frame).or_default().insert(seq);
+                *self.effects_under.entry(frame.of).or_default() += 1;
             }
         }
-        replay
     }
 
     /// Notes that the agent has made a call, and returns `key` with its count. `namesakes` are the qualified names of
@@ -254,8 +267,25 @@ impl Replay {
 
     /// The first call that a replay is expected to make, and has not.
     pub fn first_unclaimed(&self) -> Option<Seq> {
+        self.first_unclaimed_after(Seq(0))
+    }
+
+    /// The same, among the calls that were opened after entry `after`.
+    pub fn first_unclaimed_after(&self, after: Seq) -> Option<Seq> {
         let due = |record: &&CallRecord| is_expected(record) && !record.excused && record.cancelled.is_none();
-        self.unclaimed.values().filter(due).find(|record| record.key.site.name != Self::RAISED).map(|record| record.seq)
+        let is_the_agents = |record: &&CallRecord| ![Self::RAISED, Self::PLAIN_TIMER].contains(&&*record.key.site.name);
+        self.unclaimed.range(after..).map(|(_, record)| record).filter(due).find(is_the_agents).map(|record| record.seq)
+    }
+
+    /// Whether the order holds an outcome whose call the agent has not made yet.
+    pub fn has_unclaimed_outcomes(&self) -> bool {
+        let is_awaited = |seq: &Seq| self.unclaimed.get(seq).is_some_and(|record| !record.excused);
+        !self.unclaimed.is_empty() && self.lanes.values().flat_map(|lane| lane.order.values()).any(is_awaited)
+    }
+
+    /// Whether a person has said, since entry `seq`, that the code has changed and the run is to go on all the same.
+    pub fn is_kept(&self, seq: Seq) -> bool {
+        self.keep_before.is_some_and(|before| seq < before)
     }
 
     /// The branch of a `first` whose waits had all ended soonest, if the others can be left unplayed.
@@ -375,7 +405,7 @@ impl Replay {
     }
 
     /// The call whose outcome is next in `frame`.
-    pub fn next_due(&self, frame: Option<Frame>) -> Option<Seq> {
+    fn next_due(&self, frame: Option<Frame>) -> Option<Seq> {
         self.lanes.get(&frame)?.order.values().next().copied()
     }
 
@@ -384,12 +414,13 @@ impl Replay {
         self.next_due(frame).filter(|seq| self.unclaimed.contains_key(seq))
     }
 
-    /// Gives up on the unclaimed calls that come before entry `outcome` in `frame`, unless they are effects. Their
-    /// namesakes go too, so that a step which the code has dropped costs one grace and not one for each call of it.
-    pub fn skip(&mut self, frame: Option<Frame>, outcome: Seq) -> bool {
+    /// Gives up on the unclaimed calls that come before entry `outcome` in `frame`, if `has_name` accepts them and they are
+    /// not effects. Their namesakes go too, so that a dropped step costs one grace and not one for each call of it.
+    pub fn skip(&mut self, frame: Option<Frame>, outcome: Seq, has_name: impl Fn(&str) -> bool) -> bool {
         let Some(lane) = self.lanes.get_mut(&frame) else { return false };
         let site = |seq: &Seq| self.unclaimed.get(seq).filter(|_| !self.effects.contains(seq)).map(|it| &it.key.site);
-        let dropped: Vec<_> = lane.order.range(..outcome).map_while(|(_, seq)| site(seq)).collect();
+        let dropped: Vec<_> =
+            lane.order.range(..outcome).map_while(|(_, seq)| site(seq).filter(|it| has_name(&it.name))).collect();
         lane.order.retain(|_, seq| site(seq).is_none_or(|site| !dropped.contains(&site)));
         !dropped.is_empty()
     }
@@ -399,7 +430,7 @@ impl Replay {
         let record = self.unclaimed.get(tally.recorded.get(ordinal).filter(|seq| tally.expected.contains(seq))?)?;
         let allowed = match (pairing, &record.progress) {
             _ if !matches!(key.kind, CallKind::Step | CallKind::Loop) => false,
-            _ if self.keep_before.is_some_and(|before| record.seq < before) => true,
+            _ if self.is_kept(record.seq) => true,
             (Pairing::Keep, _) => true,
             (Pairing::Upgrade(version), Progress::Loop(turns)) => turns.first_version < version,
             _ => false,

@@ -20,6 +20,7 @@ pub enum Cue {
 }
 
 /// What a run did, frame by frame.
+#[derive(Clone)]
 pub struct Script {
     id: RunId,
     /// The run as it stands.

@@ -64,6 +64,12 @@ impl CallRecord {
         }
     }
 
+    /// The entry that gave the call its approval, if it is an effect that has one and has not begun.
+    pub fn approved_at(&self) -> Option<Seq> {
+        let is_approved = matches!(&self.progress, Progress::Wait(pending) if pending.approved);
+        self.entries.last().copied().filter(|_| is_approved && self.cancelled.is_none())
+    }
+
     pub(super) fn wait_kind(&self) -> WaitKind {
         match self.key.kind {
             CallKind::Signal => WaitKind::Signal,
@@ -210,10 +216,17 @@ impl Run {
         self.waiting().filter_map(|(_, pending)| pending.deadline).chain(self.parked_until()).min()
     }
 
-    /// When the first of the breakers or holds that it has parked for is worth another look.
+    /// How many leases in a row have ended with a replay that stood still, though its agent may only have been slow.
+    pub fn stalls(&self) -> u32 {
+        let tries =
+            self.parked_for().filter(|wait| wait.kind == WaitKind::Diverged).map(|it| it.detail["tries"].as_u64());
+        tries.flatten().max().map_or(0, |tries| tries.try_into().unwrap_or(u32::MAX))
+    }
+
+    /// When the first of the waits that it has parked for is worth another look, of those that may pass by themselves.
     pub(super) fn parked_until(&self) -> Option<Timestamp> {
-        let passing = self.parked_for().filter(|wait| matches!(wait.kind, WaitKind::Breaker | WaitKind::Held));
-        passing.filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
+        let may_pass = |wait: &&Wait| matches!(wait.kind, WaitKind::Breaker | WaitKind::Held | WaitKind::Diverged);
+        self.parked_for().filter(may_pass).filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.

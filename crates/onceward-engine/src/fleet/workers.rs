@@ -82,9 +82,10 @@ impl Engine {
                 }
                 Pick::Lease(drafts) => {
                     change.run.state.check_format(&run, format)?;
+                    let stalls = change.run.state.stalls();
                     change.push(drafts).await?;
                     let agent = Calling::from(&change.run.state);
-                    self.grant(change, ttl, Some(agent), Picked::Lease).await?
+                    self.grant(change, ttl, stalls, Some(agent), Picked::Lease).await?
                 }
             };
             if let Some(picked) = picked {

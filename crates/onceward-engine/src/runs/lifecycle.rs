@@ -40,6 +40,7 @@ impl Engine {
             change.follow_up().await?;
             let is_spared = self.is_remote && self.is_newly_reachable();
             let driven = is_spared || change.is_driven().await?;
+            let stalls = change.run.state.stalls();
             match change.run.state.acquire(&run, driven, retry)? {
                 Acquisition::Lease(drafts) => change.push(drafts).await?,
                 Acquisition::Busy => return Ok(Acquired::Busy),
@@ -53,7 +54,7 @@ impl Engine {
             let is_as_asked =
                 (&state.agent, &state.qualified, &state.input) == (&task.agent, &task.qualified, &task.input);
             let recorded = (!is_as_asked).then(|| Calling::from(state));
-            if let Some(lease) = self.grant(change, ttl, recorded, Acquired::Lease).await? {
+            if let Some(lease) = self.grant(change, ttl, stalls, recorded, Acquired::Lease).await? {
                 if retry && has_children {
                     self.requeue_descendants(&run).await?;
                 }
@@ -67,6 +68,7 @@ impl Engine {
         &self,
         mut change: Change<'_>,
         ttl: Millis,
+        stalls: u32,
         agent: Option<Calling>,
         reply: fn(Box<Lease>) -> T,
     ) -> Result<Option<T>> {
@@ -84,6 +86,7 @@ impl Engine {
             metered: !state.budgets.is_empty(),
             stream: StreamBatch::default(),
             workspace: state.workspace,
+            stalls,
         });
         let committed = if self.repeatable.is_some() {
             change.commit(&reply(lease.clone())).await?

@@ -10,13 +10,13 @@ use std::time::Duration;
 
 use onceward_core::run::{Assignment, FORMAT};
 use onceward_core::{Error, Millis, Result, RunId, Seq, StoreFault};
+use onceward_driver::{Input, Parting, RunRequest, WorkerStage as Stage, poll_pause};
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
 use tokio::time::{sleep, timeout};
 
-use super::shift::{Parting, Shift, Stage};
-use super::{Driver, Shared};
+use super::Driver;
+use super::link::{Link, Writer};
 use crate::Client;
-use crate::client::poll_pause;
 use crate::operation::{Calling, FindDue, PickUp, Picked, RenewWorker, StartWorker, StopWorker, Surveyed};
 
 const MAX_CONCURRENCY: usize = 100_000;
@@ -66,7 +66,7 @@ pub struct Worker {
 }
 
 #[derive(Clone)]
-struct Foreman {
+struct Dispatcher {
     client: Client,
     spec: Arc<WorkerSpec>,
     takes: watch::Receiver<Vec<Assignment>>,
@@ -90,16 +90,15 @@ impl Worker {
         Ok(Self::new(client, spec, Some(id), None))
     }
 
-    /// A worker for the descendants of `root` alone, for whoever runs that by its id. It is not listed, and gives its
-    /// steps no time to drain.
-    pub fn crew(client: &Client, root: RunId, takes: Vec<Assignment>) -> Self {
+    /// A worker for the descendants of `root` alone. See [`Runner::descendants`](super::Runner::descendants).
+    pub(super) fn for_descendants(client: &Client, root: RunId, takes: Vec<Assignment>) -> Self {
         Self::new(client, WorkerSpec { takes, drain: Duration::ZERO, ..WorkerSpec::default() }, None, Some(root))
     }
 
     fn new(client: &Client, spec: WorkerSpec, id: Option<Seq>, root: Option<RunId>) -> Self {
         let ((notices, heard), (stop, stopping)) = (mpsc::unbounded_channel(), watch::channel(Stage::Working));
         let (takes, quarantine) = (watch::Sender::new(spec.takes.clone()), Arc::new(Semaphore::new(1)));
-        let foreman = Foreman {
+        let dispatcher = Dispatcher {
             client: client.clone(),
             spec: Arc::new(spec),
             takes: takes.subscribe(),
@@ -108,11 +107,11 @@ impl Worker {
             stop: stopping,
             quarantine,
         };
-        tokio::spawn(foreman.work(id, stop.clone()));
+        tokio::spawn(dispatcher.work(id, stop.clone()));
         Self { notices: Mutex::new(heard), stop, client: client.clone(), takes, root }
     }
 
-    /// Has a crew take these runs too.
+    /// Has a worker for descendants take these runs too.
     pub fn take_also(&self, more: Assignment) {
         self.takes.send_if_modified(|takes| {
             !takes.contains(&more) && {
@@ -122,9 +121,9 @@ impl Worker {
         });
     }
 
-    /// Waits until the crew's root can go on, and returns `true`; or until nothing in its tree can, and returns
+    /// Waits until the root of its descendants can go on, and returns `true`; or until nothing in its tree can, and returns
     /// [`Error::Waiting`] if something there waits, and otherwise `false`.
-    pub async fn settle(&self) -> Result<bool> {
+    pub(super) async fn settle(&self) -> Result<bool> {
         let Some(root) = self.root.as_ref().filter(|_| self.client.options().replay.is_none()) else {
             return Ok(false);
         };
@@ -148,13 +147,18 @@ impl Worker {
 
     /// Asks it to stop.
     pub fn stop(&self) {
-        Stage::Leaving.reach(&self.stop);
+        reach(&self.stop, Stage::Leaving);
     }
 
     /// Says that the process is going down with no time to drain. That counts against its runs, as a death does.
     pub fn desert(&self) {
-        Stage::Dying.reach(&self.stop);
+        reach(&self.stop, Stage::Dying);
     }
+}
+
+/// A worker never goes back to an earlier stage.
+fn reach(worker: &watch::Sender<Stage>, stage: Stage) {
+    worker.send_modify(|reached| *reached = stage.max(*reached));
 }
 
 impl Drop for Worker {
@@ -163,7 +167,7 @@ impl Drop for Worker {
     }
 }
 
-impl Foreman {
+impl Dispatcher {
     async fn work(self, id: Option<Seq>, stop: watch::Sender<Stage>) {
         let slots = Arc::new(Semaphore::new(self.spec.concurrency));
         let stay_listed = async {
@@ -180,7 +184,7 @@ impl Foreman {
             ended = self.take_runs(&slots) => ended,
             never = stay_listed => never,
         };
-        Stage::Leaving.reach(&stop);
+        reach(&stop, Stage::Leaving);
         drop(slots.acquire_many(self.spec.concurrency as u32).await);
         if let Some(worker) = id
             && !matches!(timeout(SILENCE, self.client.execute(StopWorker { worker })).await, Ok(Ok(_)))
@@ -202,14 +206,14 @@ impl Foreman {
     async fn take_runs(&self, slots: &Arc<Semaphore>) -> Result<()> {
         let (mut last_trouble, slot) =
             (None, async || Arc::clone(slots).acquire_owned().await.map_err(|_| Error::Stopped));
-        // A replay check writes nothing, and so has no use for a crew.
+        // A replay check writes nothing, and so drives no descendants.
         if self.root.is_some() && self.client.options().replay.is_some() {
             return Ok(());
         }
         loop {
             drop(slot().await?);
             self.takes.clone().wait_for(|takes| !takes.is_empty()).await.ok();
-            // What a crew takes may change.
+            // What a worker for descendants takes may change.
             let wait = Millis::from(if self.root.is_some() { WAIT / 10 } else { WAIT });
             let request = FindDue {
                 takes: self.takes.borrow().clone(),
@@ -263,20 +267,19 @@ impl Foreman {
             Ok((Picked::Suspect | Picked::Nothing, _)) => return,
             Err(error) => return self.report(format!("run {run} cannot be taken: {error}")),
         };
-        let shared = Arc::clone(&driver.shared);
-        shared.state.lock().shift = Some(Shift::new(self.stop.clone()));
+        let link = Arc::clone(&driver.link);
+        link.worker.get_or_init(|| self.stop.clone());
         self.notices.send(Ok(Notice::Job(driver))).ok();
         let watch = async {
-            tokio::join!(biased; self.drain(&shared), async { sleep(QUARANTINE).await; drop(quarantine) });
+            tokio::join!(biased; self.drain(&link), async { sleep(QUARANTINE).await; drop(quarantine) });
             pending().await
         };
         tokio::select! {
         biased;
-        () = shared.until(|state| state.released.then_some(())) => {}
+        _ = link.ask(|ticket| Input::Run { ticket, request: RunRequest::AwaitRelease }, Writer::Background) => {}
         () = watch => {} }
-        let parting = shared.state.lock().parting();
-        if let Parting::Hold(why) = parting {
-            self.report(format!("run {} is held: {why}", shared.run));
+        if let Parting::Hold(why) = link.with(|machine, _| machine.parting()) {
+            self.report(format!("run {} is held: {why}", link.run));
         }
     }
 
@@ -294,10 +297,10 @@ impl Foreman {
         }
     }
 
-    async fn drain(&self, shared: &Shared) {
+    async fn drain(&self, link: &Arc<Link>) {
         self.stopping().await;
-        shared.state.lock().alarm.notify_one();
+        link.tell(Input::Worker(Stage::Leaving));
         sleep(self.spec.drain).await;
-        shared.state.lock().halt(Error::Stopped);
+        link.tell(Input::Halt(Error::Stopped));
     }
 }

@@ -14,7 +14,8 @@ mod responses;
 mod tests;
 
 use onceward_core::exchange::{Exchange, Message};
-use onceward_core::{Cost, Json, Result, Usage, Value};
+use onceward_core::{Cost, Json, Result, Usage, Usd, Value};
+use onceward_driver::{Estimate, ModelRequest};
 use serde::{Deserialize, Deserializer};
 
 pub use self::ending::{Ending, Reading};
@@ -49,9 +50,28 @@ fn limit<'de, D: Deserializer<'de>>(given: D) -> Result<Option<u64>, D::Error> {
     Ok(Some(content::count(&Json::deserialize(given)?)).filter(|limit| *limit > 0))
 }
 
+impl ModelRequest for Request {
+    fn acts(&self) -> Option<&str> {
+        self.acts.as_deref()
+    }
+
+    fn estimate(&self, args: &Value, declared: Option<Cost>) -> Result<Estimate> {
+        let (ceiling, unpriced) = self.ceiling(args)?;
+        let has_dollars = declared.is_some_and(|cost| cost.usd != Usd::ZERO);
+        let unanswered = Exchange { model: self.model.clone(), provider: self.provider.clone(), ..Exchange::default() };
+        Ok(Estimate {
+            ceiling: declared.or(Some(ceiling)),
+            is_a_guess: declared.is_none() && self.max_output_tokens.is_none(),
+            unpriced: unpriced.filter(|_| !has_dollars && declared != Some(Cost::default())),
+            keeps_dollars: self.makes_images && has_dollars,
+            unanswered: Some(unanswered.shortened()),
+        })
+    }
+}
+
 impl Request {
     /// The most that it may cost to send `args`, and why that has no dollars if it has none.
-    pub(crate) fn ceiling(&self, args: &Value) -> Result<(Cost, Option<String>)> {
+    fn ceiling(&self, args: &Value) -> Result<(Cost, Option<String>)> {
         let sent = most_tokens(&args.plain()?).saturating_add(self.more_bytes);
         let tokens = Tokens::new(sent, self.max_output_tokens.unwrap_or(OUTPUT_TOKENS));
         let usd = price_by_any_name(self.model.as_deref().as_slice(), self.provider.as_deref(), tokens)?;

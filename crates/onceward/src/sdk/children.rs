@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::context::{Pending, check_in_agent};
 use super::{Agent, Context, codec};
-use crate::driver::{Action, CallSpec};
+use crate::driver::{CallSpec, Reply, unexpected};
 
 /// A child whose result is an `O`. It is plain data, so it can be kept in a checkpoint.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
@@ -36,7 +36,7 @@ impl<O: DeserializeOwned> Child<O> {
 
     /// Waits for its result, or its error. A run that has nothing else to do parks meanwhile.
     pub async fn result(&self, cx: &Context) -> Result<O> {
-        cx.crew.iter().for_each(|crew| crew.muster());
+        cx.descendants.iter().for_each(|descendants| descendants.start());
         cx.make(CallSpec::join(&self.id, true)?)?.outcome().await
     }
 }
@@ -51,7 +51,7 @@ impl Context {
     {
         let pending = self.make_with(CallSpec::spawn(self.task(agent, &input)?, Vec::new(), true), &input)?;
         let id = pending.outcome().await?;
-        self.crew.iter().for_each(|crew| crew.muster());
+        self.descendants.iter().for_each(|descendants| descendants.start());
         Ok(Child { id, result: PhantomData })
     }
 
@@ -87,9 +87,9 @@ impl Context {
 impl Pending {
     /// The outcome of a call that has no function to execute.
     async fn outcome<T: DeserializeOwned>(self) -> Result<T> {
-        match self.call.start().await? {
-            Action::Deliver(delivery) => self.deliver(delivery).await,
-            _ => Err(Error::internal("a call that has no function was told to execute one")),
+        match self.call.next().await? {
+            Reply::Deliver(delivery) => self.deliver(delivery).await,
+            other => Err(unexpected(&other)),
         }
     }
 }

@@ -10,10 +10,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
-use super::crew::Crew;
+use super::registry::Descendants;
 use super::undo::Undos;
 use super::{Fault, Probe, codec, defaults};
-use crate::driver::{Call, CallSpec, Delivery, Driver, Execution, Place, Policy, Tolls};
+use crate::driver::unwatched;
+use crate::driver::{
+    Call, CallOptions, CallSpec, Delivery, Driver, Execution, Idleness, Place, Policy, Reply, Request,
+};
 use crate::random;
 
 tokio::task_local! {
@@ -21,7 +24,12 @@ tokio::task_local! {
     static EXECUTING: Option<(Execution, Limits)>;
     /// Set while an agent's function runs.
     pub(super) static IN_AGENT: ();
+    /// The runs that the current code is inside, outermost first.
+    pub(super) static RUNS: Arc<[RunAddress]>;
 }
+
+/// A run's id, with something that tells its runtime from others.
+pub(super) type RunAddress = (usize, onceward_core::RunId);
 
 /// Makes recorded calls. Cloning is cheap, and clones may go to other tasks.
 #[derive(Clone)]
@@ -30,7 +38,8 @@ pub struct Context {
     pub(super) place: Place,
     pub(super) undos: Arc<Undos>,
     pub(super) probe: Option<Arc<Probe>>,
-    pub(super) crew: Option<Arc<Crew>>,
+    pub(super) descendants: Option<Arc<Descendants>>,
+    pub(super) idleness: Arc<Idleness>,
 }
 
 impl Context {
@@ -114,7 +123,7 @@ impl Context {
     }
 
     pub(super) fn open(&self, name: &str, args: &impl Serialize, pairing: Pairing, policy: Policy) -> Result<Pending> {
-        self.open_with(name, args, pairing, policy, Tolls::default())
+        self.open_with(name, args, pairing, policy, CallOptions::default())
     }
 
     pub(super) fn open_with(
@@ -123,10 +132,10 @@ impl Context {
         args: &impl Serialize,
         pairing: Pairing,
         policy: Policy,
-        tolls: Tolls,
+        options: CallOptions,
     ) -> Result<Pending> {
         let spec = CallSpec::new(name, codec::encode(args, self.limits())?, true, policy);
-        self.make_with(CallSpec { pairing, tolls, ..spec }, args)
+        self.make_with(CallSpec { pairing, options, ..spec }, args)
     }
 
     /// Makes a call whose arguments are the encoding of `args`.
@@ -197,14 +206,15 @@ pub fn spend(usage: Usage) -> Result<()> {
 /// Runs the function of a step that is called inside another call, where it is not recorded but its cost counts.
 pub(super) async fn execute_inside<T, F: Future<Output = Result<T, Fault>>>(
     name: &str,
-    tolls: Tolls,
+    options: CallOptions,
     args: onceward_core::Value,
     work: impl FnOnce() -> F,
 ) -> Result<T> {
-    let Some((outer, limits)) = execution(name).ok().filter(|_| tolls.cost.is_some() || tolls.model.is_some()) else {
+    let Some((outer, limits)) = execution(name).ok().filter(|_| options.cost.is_some() || options.model.is_some())
+    else {
         return work().await.map_err(Fault::unrecorded);
     };
-    let inner = outer.enter(name, tolls, &args).await?;
+    let inner = outer.enter(name, options, args).await?;
     execute(Some((inner, limits)), None, work).await.map_err(Fault::unrecorded)
 }
 
@@ -219,6 +229,18 @@ pub(super) async fn execute<T, F: Future<Output = Result<T, Fault>>>(
     match timeout {
         Some(timeout) => tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(Fault::timed_out(timeout))),
         None => work.await,
+    }
+}
+
+/// Makes a request about a step or an effect, and sees to the replies that need no function to be called.
+pub(super) async fn follow(call: &Call, mut request: Request) -> Result<Reply> {
+    loop {
+        match call.ask(request).await? {
+            Reply::Warn(notice) => tracing::warn!("{notice}"),
+            Reply::Yield => tokio::task::yield_now().await,
+            reply => return Ok(reply),
+        }
+        request = Request::Next;
     }
 }
 
@@ -247,15 +269,9 @@ impl Pending {
         Err(self.call.diverge(&why).await)
     }
 
-    /// Hands the agent an error out of a map or a loop.
-    pub(super) async fn fail<T>(self, error: Error) -> Result<T> {
-        self.call.raising().await?;
-        self.answer(Err(error)).await
-    }
-
     pub(super) async fn answer<T>(mut self, outcome: Result<T>) -> Result<T> {
         // Two outcomes must never become ready in one poll, or `select!` could pick either.
-        tokio::task::yield_now().await;
+        unwatched(tokio::task::yield_now()).await;
         self.answered = true;
         outcome
     }

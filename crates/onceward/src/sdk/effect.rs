@@ -9,9 +9,9 @@ use onceward_core::{Cost, Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::{execute, qualified_name};
+use super::context::{RUNS, execute, follow, qualified_name};
 use super::{Context, Fault, codec, result_schema};
-use crate::driver::{Action, Policy, Tolls};
+use crate::driver::{CallOptions, Policy, Reply, Request, unexpected, unwatched};
 
 type Lookup<A, T> = Box<dyn FnMut(String, A) -> BoxFuture<'static, Result<Finding<T>, Fault>> + Send>;
 
@@ -25,7 +25,7 @@ pub struct Effect<'a, A, T> {
     once: Option<String>,
     approval: bool,
     lookup: Option<Lookup<A, T>>,
-    tolls: Tolls,
+    options: CallOptions,
 }
 
 impl Context {
@@ -40,7 +40,7 @@ impl Context {
             once: None,
             approval: false,
             lookup: None,
-            tolls: Tolls::default(),
+            options: CallOptions::default(),
         }
     }
 }
@@ -95,19 +95,19 @@ where
 
     /// The most that one attempt may cost. That is reserved first, at the price of a second sync.
     pub fn cost(mut self, ceiling: Cost) -> Self {
-        self.tolls.cost = Some(ceiling);
+        self.options.cost = Some(ceiling);
         self
     }
 
     /// The dependency that it uses. While that keeps failing, its callers wait.
     pub fn breaker(mut self, breaker: Breaker) -> Self {
-        self.tolls.breaker = Some(breaker);
+        self.options.breaker = Some(breaker);
         self
     }
 
     /// How often it may be made with the same arguments, with no wait between, before the run is held: 100 by default.
     pub fn max_repeats(mut self, most: Option<u32>) -> Self {
-        self.tolls.max_repeats = most;
+        self.options.max_repeats = most;
         self
     }
 
@@ -117,47 +117,39 @@ where
     where
         F: Future<Output = Result<T, Fault>> + Send + 'static,
     {
-        let Self { cx, name, args, mut policy, once, approval, mut lookup, mut tolls } = self;
-        (tolls.qualified, tolls.returns) = (qualified_name(&function), result_schema::of::<T>());
+        let Self { cx, name, args, mut policy, once, approval, mut lookup, mut options } = self;
+        (options.qualified, options.returns) = (qualified_name(&function), result_schema::of::<T>());
         policy.terms.undoable = cx.undos.has(name);
-        let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, tolls)?;
+        let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, options)?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
         let (cx, name) = (cx.clone(), name.to_owned());
-        let shielded = tokio::spawn(async move {
-            let mut action = call.start().await?;
+        let runs = RUNS.try_with(Clone::clone).unwrap_or_default();
+        let shielded = tokio::spawn(RUNS.scope(runs, async move {
+            let mut request = Request::Next;
             loop {
-                action = match (action, &mut lookup) {
-                    (Action::Deliver(delivery), _) => return Ok(delivery),
-                    (Action::Execute(key), _) => {
+                request = match (follow(&call, request).await?, &mut lookup) {
+                    (Reply::Deliver(delivery), _) => return Ok(delivery),
+                    (Reply::Execute(key), _) => {
                         let (shown, given, function) = (cx.shown(&args), args.clone(), &mut function);
-                        let attempt = cx
-                            .attempt(&call, &name, shown, timeout, move || function(key.unwrap_or_default(), given))
-                            .await;
-                        let attempt = attempt.inspect_err(|_| call.close())?;
-                        call.attempted(attempt).await?
+                        let work = move || function(key.unwrap_or_default(), given);
+                        let attempt = cx.attempt(&call, &name, shown, timeout, work).await;
+                        Request::Attempted(attempt.inspect_err(|_| call.close())?)
                     }
-                    (Action::Lookup(key), Some(lookup)) => {
+                    (Reply::Lookup(key), Some(lookup)) => {
                         let given = args.clone();
-                        let finding = match execute(None, timeout, || lookup(key, given)).await {
+                        Request::LookedUp(match execute(None, timeout, || lookup(key, given)).await {
                             Ok(Finding::Happened(result)) => {
                                 codec::encode_result(&result, &limits).map_or(Finding::Unknown, Finding::Happened)
                             }
                             Ok(Finding::NotHappened) => Finding::NotHappened,
                             Ok(Finding::Unknown) | Err(_) => Finding::Unknown,
-                        };
-                        call.looked_up(finding).await?
+                        })
                     }
-                    (Action::Warn(notice), _) => {
-                        tracing::warn!("{notice}");
-                        call.advance().await?
-                    }
-                    (Action::Lookup(_), None) => {
-                        return Err(Error::internal("an effect with no lookup was told to look"));
-                    }
+                    (other, _) => return Err(unexpected(&other)),
                 };
             }
-        });
-        match shielded.await {
+        }));
+        match unwatched(shielded).await {
             Ok(delivery) => pending.deliver(delivery?).await,
             Err(ended) => Err(ended.try_into_panic().map_or(Error::Stopped, |panic| std::panic::resume_unwind(panic))),
         }

@@ -1,15 +1,17 @@
 //! Maps.
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 
+use futures_util::FutureExt;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use onceward_core::run::Pairing;
-use onceward_core::{Error, Result, Value};
+use onceward_core::{Error, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Context, codec};
-use crate::driver::{Call, Policy};
+use crate::driver::{Call, Policy, Reply, unexpected, unwatched};
 
 impl Context {
     /// Calls `function` on each of `items`, `limit` at a time, and returns the results in the items' order.
@@ -28,54 +30,59 @@ impl Context {
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T>>,
     {
-        let pending = self.open(name, &items, Pairing::Exact, Policy::Map)?;
-        let call = &*pending.call;
-        let done = call.open_map(items.len() as u64, limit).await?;
-        let mut items: Vec<_> = items.into_iter().map(Some).collect();
-        let (mut outcomes, mut running) = (BTreeMap::new(), FuturesUnordered::new());
-        let mut more = true;
-        while more || !running.is_empty() {
-            tokio::select! {
-                biased;
-                next = call.next_item(), if more => match next? {
-                    Some((index, place)) => {
-                        let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
-                        running.push(self.run_item(call, index, function(self.at(place), item)));
-                    }
-                    None => more = false,
-                },
-                Some(ended) = running.next() => outcomes.extend([ended?]),
-            }
-        }
-        drop(running);
-        outcomes.extend(done.into_iter().map(|(index, result)| (index, Ok(result))));
-
-        let mut errors = outcomes.values().filter_map(|outcome| outcome.clone().err());
-        if let Some(mut first) = errors.next() {
-            // Running again then retries the failed steps of all the items, and not of one at a time.
-            for other in errors {
-                if let (Error::Failed(first), Error::Failed(other)) = (&mut first, other) {
-                    first.steps.extend(other.steps);
-                }
-            }
-            return pending.fail(first).await;
-        }
-        call.finish_map().await?;
-        let mut results = Vec::with_capacity(outcomes.len());
-        for value in outcomes.into_values().flatten() {
+        let pending = self.open(name, &items, Pairing::Exact, Policy::Map { len: items.len() as u64, limit })?;
+        let values = match self.run_items(&pending.call, items, function).await? {
+            Ok(Reply::Results(values)) => values,
+            Ok(other) => return Err(unexpected(&other)),
+            Err(error) => return pending.answer(Err(error)).await,
+        };
+        let mut results = Vec::with_capacity(values.len());
+        for value in values {
             results.push(pending.decode(&value).await?);
         }
         pending.answer(Ok(results)).await
     }
 
-    async fn run_item<T: Serialize + DeserializeOwned>(
+    /// Runs the items of a map, or the branches of a race, as the driver hands them out. Returns the driver's last
+    /// reply, or else the error that the agent is to get.
+    pub(super) async fn run_items<I, T, F>(
         &self,
         call: &Call,
-        index: u64,
-        work: impl Future<Output = Result<T>>,
-    ) -> Result<(u64, Result<Value>)> {
-        let result = work.await.and_then(|result| codec::encode_result(&result, self.limits()));
-        call.end_item(index, result.as_ref().ok().cloned()).await?;
-        Ok((index, result))
+        items: impl IntoIterator<Item = I>,
+        function: impl Fn(Context, I) -> F,
+    ) -> Result<Result<Reply>>
+    where
+        T: Serialize + DeserializeOwned,
+        F: Future<Output = Result<T>>,
+    {
+        let mut items: Vec<_> = items.into_iter().map(Some).collect();
+        let (mut running, mut errors, mut next) = (FuturesUnordered::new(), BTreeMap::new(), pin!(call.next()));
+        let raised = loop {
+            tokio::select! {
+                biased;
+                reply = &mut next => match reply? {
+                    Reply::Item(index, place) => {
+                        let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
+                        running.push(self.idleness.watch(function(self.at(place), item)).map(move |it| (index, it)));
+                        next.set(call.next());
+                    }
+                    Reply::Raise(raised) => break raised,
+                    reply => return Ok(Ok(reply)),
+                },
+                Some((index, result)) = unwatched(running.next()) => {
+                    let result = result.and_then(|result| codec::encode_result(&result, self.limits()));
+                    call.end_item(index, result.map_err(|error| errors.insert(index, error)).ok());
+                }
+            }
+        };
+        let mut errors = raised.iter().filter_map(|index| errors.remove(index));
+        let mut first = errors.next().ok_or_else(|| Error::internal("no item has raised"))?;
+        // Running again then retries the failed steps of all the items, and not of one at a time.
+        for other in errors {
+            if let (Error::Failed(first), Error::Failed(other)) = (&mut first, other) {
+                first.steps.extend(other.steps);
+            }
+        }
+        Ok(Err(first))
     }
 }

@@ -3,12 +3,12 @@
 mod children;
 mod codec;
 mod context;
-mod crew;
 mod defaults;
 mod effect;
 mod fault;
 mod map;
 mod probe;
+mod registry;
 mod result_schema;
 mod run;
 mod runtime;

@@ -4,15 +4,15 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use onceward_core::run::{Status, Task};
-use onceward_core::{Budget, Error, Outcome, Result, Seq, Value};
+use onceward_core::{Budget, Error, Outcome, Result, RunId, Seq, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::IN_AGENT;
-use super::crew::{Crew, Roster};
+use super::context::{IN_AGENT, RUNS, RunAddress};
+use super::registry::{Descendants, Registry};
 use super::undo::Undos;
 use super::{Context, Probe, Run, Worker, codec, defaults};
-use crate::driver::{Driver, Opened, Place};
+use crate::driver::{Driver, Idleness, Next, Place};
 use crate::operation::{EventView, RunSummary, Start};
 use crate::records::Records;
 use crate::{Client, Options};
@@ -71,7 +71,7 @@ impl<F> Agent<'_, F> {
 pub struct Runtime {
     client: Client,
     probe: Option<Arc<Probe>>,
-    pub(super) roster: Arc<Roster>,
+    pub(super) registry: Arc<Registry>,
 }
 
 impl Runtime {
@@ -88,7 +88,7 @@ impl Runtime {
     /// A runtime on any backend.
     #[doc(hidden)]
     pub fn over(client: Client) -> Self {
-        Self { client, probe: None, roster: Arc::default() }
+        Self { client, probe: None, registry: Arc::default() }
     }
 
     /// Lets [`run`](Self::run) call `agent` by its name: as a child, or after a hand-off.
@@ -99,7 +99,7 @@ impl Runtime {
         F: Fn(Context, I) -> R + Send + Sync + 'static,
         R: Future<Output = Result<O>> + Send + 'static,
     {
-        Arc::make_mut(&mut self.roster).add(agent);
+        Arc::make_mut(&mut self.registry).add(agent);
         self
     }
 
@@ -141,21 +141,30 @@ impl Runtime {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        self.roster.check()?;
+        self.registry.check()?;
         let (id, limits) = (self.client.run_id(id)?, &self.client.options().limits);
         let start = Start::of(id.clone(), agent.task(codec::encode_result(&input, limits)?));
-        let (loosely, crew) = (defaults::marked(&input, limits), Dismissing(Arc::new(Crew::new(self.clone(), id))));
-        let outcome = self.see_through(&start, loosely, agent, &crew.0).await;
-        crew.0.dismiss().await;
+        let inside = RUNS.try_with(|runs| runs.contains(&self.address_of(&id)));
+        if inside.is_ok_and(|is_inside| is_inside) {
+            return Err(Error::Invalid(format!(
+                "run {id} was run from inside itself, and would wait for itself for ever"
+            )));
+        }
+        let first_step = async |start| {
+            let descendants = Stopping(Arc::new(Descendants::new(self.clone(), start)));
+            descendants.0.runner.next().await.map(|next| (next, descendants))
+        };
+        let (next, descendants) = starting(start, defaults::marked(&input, limits), first_step).await?;
+        let outcome = self.see_through(next, agent, &descendants.0).await;
+        descendants.0.dismiss().await;
         codec::unwrap(outcome?)
     }
 
     async fn see_through<I, O, F, R>(
         &self,
-        start: &Start,
-        loosely: Option<Value>,
+        mut next: Next,
         agent: &Agent<'_, F>,
-        crew: &Arc<Crew>,
+        descendants: &Arc<Descendants>,
     ) -> Result<Outcome>
     where
         I: DeserializeOwned,
@@ -163,29 +172,28 @@ impl Runtime {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        let mut retry = true;
         loop {
-            let retry = std::mem::take(&mut retry);
-            let open = |start| async move { Driver::open(&self.client, &start, retry).await };
-            let outcome = match starting(start.clone(), loosely.clone(), open).await {
-                Err(error) => Err(error),
-                Ok(Opened::Ended(outcome)) => Ok(outcome),
-                Ok(Opened::Driving(driver)) if driver.agent() == agent.name => {
-                    self.drive(Arc::new(driver), agent, Some(Arc::clone(crew))).await
+            match next {
+                Next::Ended(outcome) => return Ok(outcome),
+                Next::DriveDescendants => descendants.start(),
+                Next::Drive(driver) => {
+                    let (driver, descendants) = (Arc::new(driver), Some(Arc::clone(descendants)));
+                    let driven = match driver.agent() == agent.name {
+                        true => self.drive(driver, agent, descendants).await,
+                        false => self.registry.drive(self, driver, descendants).await,
+                    };
+                    if !matches!(driven, Ok(_) | Err(Error::LeaseLost(_) | Error::Waiting { .. })) {
+                        return driven;
+                    }
                 }
-                Ok(Opened::Driving(driver)) => self.roster.drive(self, Arc::new(driver), Some(Arc::clone(crew))).await,
-            };
-            match outcome {
-                Err(Error::LeaseLost(_)) => {}
-                Err(Error::Waiting { .. }) if crew.settle().await? => {}
-                // Children that it has not waited for go as far as they can.
-                Ok(Outcome::Result(_)) => {
-                    crew.settle().await.ok();
-                    return outcome;
-                }
-                outcome => return outcome,
             }
+            next = descendants.runner.next().await?;
         }
+    }
+
+    /// Tells a run of this runtime, and of its clones, from all others.
+    fn address_of(&self, id: &RunId) -> RunAddress {
+        (std::ptr::from_ref(self.client.options()).addr(), id.clone())
     }
 
     /// Plays `agent` through the whole record of the run `id`, executing and writing nothing. The first difference is
@@ -197,7 +205,7 @@ impl Runtime {
         F: Fn(Context, I) -> R,
         R: Future<Output = Result<O>>,
     {
-        let driver = Driver::rehearse(&self.client, &self.client.run_id(id)?, agent.name).await?;
+        let driver = Driver::check_replay(&self.client, &self.client.run_id(id)?, agent.name).await?;
         match self.drive(Arc::new(driver), agent, None).await {
             Ok(_) | Err(Error::Waiting { .. }) => Ok(()),
             Err(error) => Err(error),
@@ -208,7 +216,7 @@ impl Runtime {
         &self,
         driver: Arc<Driver>,
         agent: &Agent<'_, F>,
-        crew: Option<Arc<Crew>>,
+        descendants: Option<Arc<Descendants>>,
     ) -> Result<Outcome>
     where
         I: DeserializeOwned,
@@ -217,13 +225,16 @@ impl Runtime {
         R: Future<Output = Result<O>>,
     {
         let undos = Arc::new(agent.undos.clone());
-        let cx = Context { driver, place: Place::default(), undos, probe: self.probe.clone(), crew };
+        let outer = RUNS.try_with(|runs| runs.to_vec()).unwrap_or_default();
+        let runs: Arc<[_]> = outer.into_iter().chain([self.address_of(driver.run())]).collect();
+        let (place, probe, idleness) = (Place::default(), self.probe.clone(), Arc::default());
+        let cx = Context { driver, place, undos, probe, descendants, idleness };
         let work = async {
             cx.undo_all().await?;
             let input = codec::decode(cx.driver.input())?;
             (agent.function)(cx.clone(), input).await
         };
-        drive(&cx.driver, IN_AGENT.scope((), work)).await
+        drive(&cx.driver, &cx.idleness, RUNS.scope(runs, IN_AGENT.scope((), work))).await
     }
 
     /// Queues the run `id` without driving it.
@@ -270,10 +281,10 @@ async fn starting<T, F: Future<Output = Result<T>>>(
     }
 }
 
-/// Stops a crew when it goes out of scope.
-struct Dismissing(Arc<Crew>);
+/// Stops driving descendants when it goes out of scope.
+struct Stopping(Arc<Descendants>);
 
-impl Drop for Dismissing {
+impl Drop for Stopping {
     fn drop(&mut self) {
         self.0.stop();
     }
@@ -290,14 +301,21 @@ impl Drop for Halting<'_> {
 
 async fn drive<O: Serialize + DeserializeOwned>(
     driver: &Driver,
+    idleness: &Idleness,
     agent: impl Future<Output = Result<O>>,
 ) -> Result<Outcome> {
-    let agent = pin!(agent);
+    let agent = pin!(idleness.watch(agent));
+    // It returns only when the driver halts.
+    let answer_when_stalled = async {
+        while let Ok(progress) = driver.stalled().await {
+            driver.idle(progress, idleness.is_idle());
+        }
+    };
     // Dropped before the agent, so that dropping a whole run is not recorded as the agent cancelling its calls.
     let _halting = Halting(driver);
     let result = tokio::select! {
         biased;
-        () = driver.halted() => None,
+        () = answer_when_stalled => None,
         result = agent => Some(result.and_then(|result| codec::encode_result(&result, driver.limits()))),
     };
     let outcome = match result {

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
 use onceward_core::run::{Pairing, StepPolicy};
-use onceward_core::{Cost, Error, Result};
+use onceward_core::{Cost, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::{execute_inside, is_executing, qualified_name};
+use super::context::{execute_inside, follow, is_executing, qualified_name};
 use super::{Context, Fault};
-use crate::driver::{Action, Policy, Tolls};
+use crate::driver::{CallOptions, Policy, Reply, Request, unexpected};
 
 /// A step, being described. See [`Context::step`].
 #[must_use = "a step does nothing until it is run"]
@@ -21,7 +21,7 @@ pub struct Step<'a, A> {
     policy: StepPolicy,
     timeout: Option<Duration>,
     pairing: Pairing,
-    tolls: Tolls,
+    options: CallOptions,
 }
 
 impl Context {
@@ -35,13 +35,13 @@ impl Context {
             policy: StepPolicy::default(),
             timeout: None,
             pairing: Pairing::Exact,
-            tolls: Tolls::default(),
+            options: CallOptions::default(),
         }
     }
 
     /// One of Onceward's own steps.
     pub(super) fn builtin<'a, A>(&'a self, name: &'a str, args: A) -> Step<'a, A> {
-        Step { tolls: Tolls::builtin(), ..self.step(name, args) }
+        Step { options: CallOptions::builtin(), ..self.step(name, args) }
     }
 }
 
@@ -70,26 +70,26 @@ impl<A: Serialize + Clone> Step<'_, A> {
 
     /// The most that one attempt may cost. That is reserved first, at the price of a second sync.
     pub fn cost(mut self, ceiling: Cost) -> Self {
-        self.tolls.cost = Some(ceiling);
+        self.options.cost = Some(ceiling);
         self
     }
 
     /// Says that it makes this `request` of a model, from which its ceiling is worked out.
     #[doc(hidden)]
     pub fn asking(mut self, request: crate::model::Request) -> Self {
-        self.tolls.model = Some(request);
+        self.options.model = Some(std::sync::Arc::new(request));
         self
     }
 
     /// The dependency that it uses. While that keeps failing, its callers wait.
     pub fn breaker(mut self, breaker: Breaker) -> Self {
-        self.tolls.breaker = Some(breaker);
+        self.options.breaker = Some(breaker);
         self
     }
 
     /// How often it may be made with the same arguments, with no wait between, before the run is held: 100 by default.
     pub fn max_repeats(mut self, most: Option<u32>) -> Self {
-        self.tolls.max_repeats = most;
+        self.options.max_repeats = most;
         self
     }
 
@@ -100,32 +100,26 @@ impl<A: Serialize + Clone> Step<'_, A> {
         F: Future<Output = Result<T, Fault>>,
     {
         if is_executing() {
-            let sent = self.tolls.model.as_ref().map(|_| super::codec::encode(&self.args, self.cx.limits()));
-            return execute_inside(self.name, self.tolls, sent.transpose()?.unwrap_or_default(), || {
+            let sent = self.options.model.as_ref().map(|_| super::codec::encode(&self.args, self.cx.limits()));
+            return execute_inside(self.name, self.options, sent.transpose()?.unwrap_or_default(), || {
                 function(self.args)
             })
             .await;
         }
-        self.tolls.qualified = qualified_name(&function).filter(|_| !self.tolls.is_builtin);
-        let pending = self.cx.open_with(self.name, &self.args, self.pairing, Policy::Step(self.policy), self.tolls)?;
-        let mut action = pending.call.start().await?;
+        self.options.qualified = qualified_name(&function).filter(|_| !self.options.is_builtin);
+        let pending =
+            self.cx.open_with(self.name, &self.args, self.pairing, Policy::Step(self.policy), self.options)?;
+        let mut request = Request::Next;
         loop {
-            let attempt = match action {
-                Action::Deliver(delivery) => return pending.deliver(delivery).await,
-                Action::Lookup(_) => return Err(Error::internal("a step was told to look an effect up")),
-                Action::Warn(notice) => {
-                    tracing::warn!("{notice}");
-                    action = pending.call.advance().await?;
-                    continue;
+            match follow(&pending.call, request).await? {
+                Reply::Deliver(delivery) => return pending.deliver(delivery).await,
+                Reply::Execute(_) => {
+                    let (args, shown) = (self.args.clone(), self.cx.shown(&self.args));
+                    let attempt = self.cx.attempt(&pending.call, self.name, shown, self.timeout, || function(args));
+                    request = Request::Attempted(attempt.await?);
                 }
-                Action::Execute(_) => {
-                    let args = self.args.clone();
-                    self.cx
-                        .attempt(&pending.call, self.name, self.cx.shown(&args), self.timeout, || function(args))
-                        .await?
-                }
-            };
-            action = pending.call.attempted(attempt).await?;
+                other => return Err(unexpected(&other)),
+            }
         }
     }
 }

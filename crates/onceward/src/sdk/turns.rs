@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 
 use super::context::execute;
 use super::{Context, Fault, codec};
-use crate::driver::{LoopAt, Policy, Realism};
+use crate::driver::{LoopStart, Policy, Reconciling, Reply, Request, unexpected};
 use crate::schema::Schema;
 
 /// What a turn returns.
@@ -35,14 +35,14 @@ pub struct Loop<'a, S> {
     version: u32,
     upgrade: Option<Upgrade<'a, S>>,
     reconcile: Option<Reconcile<'a, S>>,
-    realism: Realism,
+    reconciling: Reconciling,
 }
 
 impl Context {
     /// Takes turns on a state, which is checkpointed after each. A resumed run starts at the last checkpoint, and
     /// replays only the unfinished turn.
     pub fn loop_<'a, S>(&'a self, name: &'a str, state: S) -> Loop<'a, S> {
-        Loop { cx: self, name, state, version: 1, upgrade: None, reconcile: None, realism: Realism::default() }
+        Loop { cx: self, name, state, version: 1, upgrade: None, reconcile: None, reconciling: Reconciling::default() }
     }
 }
 
@@ -59,19 +59,19 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
     where
         F: Future<Output = Result<S, Fault>> + Send + 'a,
     {
-        self.realism.reconciles = true;
+        self.reconciling.reconciles = true;
         Self { reconcile: Some(Box::new(move |state| Box::pin(read(state)))), ..self }
     }
 
     /// Pauses the run when reality differs, so that a person sees it before the turn starts again.
     pub fn park_on_discrepancy(mut self) -> Self {
-        self.realism.pauses = true;
+        self.reconciling.pauses = true;
         self
     }
 
     /// A new effect that rests on steps of its turn which are older than this is [`Error::Stale`], and does not begin.
     pub fn max_age(mut self, age: Duration) -> Self {
-        self.realism.max_age = Some(age);
+        self.reconciling.max_age = Some(age);
         self
     }
 
@@ -81,7 +81,7 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<Flow<S, T>>>,
     {
-        let Self { cx, name, state, version, upgrade, reconcile, realism } = self;
+        let Self { cx, name, state, version, upgrade, reconcile, reconciling } = self;
         let schema = schemars::schema_for!(S).to_value();
         let (validator, schema) = (Schema::new(&schema)?, Value::from_plain(schema, cx.limits())?);
         let checked = |state: &S| {
@@ -95,12 +95,14 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         checked(&state)?;
         let pairing = if upgrade.is_some() { Pairing::Upgrade(version) } else { Pairing::Exact };
         let pending = cx.open(name, &state, pairing, Policy::Loop)?;
-        let mut at = pending.call.open_loop(version, schema.clone(), upgrade.is_some(), realism).await?;
+        let start = LoopStart { version, schema: schema.clone(), can_upgrade: upgrade.is_some(), reconciling };
+        let mut request = Request::StartLoop(start);
         loop {
-            let (now, read) = match at {
-                LoopAt::Done(delivery) => return pending.deliver(delivery).await,
-                LoopAt::Turn(now) => (now, None),
-                LoopAt::Reconcile(now) => (now, reconcile.as_ref()),
+            let (now, read) = match pending.call.ask(request).await? {
+                Reply::Deliver(delivery) => return pending.deliver(delivery).await,
+                Reply::Turn(now) => (now, None),
+                Reply::Reconcile(now) => (now, reconcile.as_ref()),
+                other => return Err(unexpected(&other)),
             };
             let state = match upgrade.as_ref().filter(|_| now.version < version) {
                 Some(upgrade) => now.state.revealed().and_then(|old| checked(&upgrade(old, now.version)?)),
@@ -110,9 +112,11 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
                 let state = pending.decode(state).await?;
                 let believed = codec::encode_result(&state, cx.limits());
                 let observed = execute(None, None, || read(state)).await.map_err(Fault::unrecorded);
-                at = match believed.and_then(|believed| Ok([believed, checked(&observed?)?])) {
-                    Ok(both) => pending.call.observed(both, version, schema.clone()).await?,
-                    Err(why) => pending.call.unobserved(&why.to_string()).await?,
+                request = match believed.and_then(|believed| Ok((believed, checked(&observed?)?))) {
+                    Ok((believed, observed)) => {
+                        Request::Observed { believed, observed, version, schema: schema.clone() }
+                    }
+                    Err(why) => Request::Unobserved(why.to_string()),
                 };
                 continue;
             }
@@ -124,10 +128,13 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
                 Flow::Continue(state) => checked(&state).map(Flow::Continue),
                 Flow::Done(result) => codec::encode_result(&result, cx.limits()).map(Flow::Done),
             });
-            at = match flow {
-                Ok(Flow::Continue(state)) => pending.call.checkpoint(state, version, schema.clone()).await?,
-                Ok(Flow::Done(result)) => pending.call.finish_loop(result).await?,
-                Err(error) => return pending.fail(error).await,
+            request = match flow {
+                Ok(Flow::Continue(state)) => Request::Checkpoint { state, version, schema: schema.clone() },
+                Ok(Flow::Done(result)) => Request::FinishLoop(result),
+                Err(error) => {
+                    pending.call.ask(Request::TurnRaised).await?;
+                    return pending.answer(Err(error)).await;
+                }
             };
         }
     }

@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use futures_util::stream::{FuturesUnordered, StreamExt};
 use onceward_core::run::{CallKind, Pairing};
-use onceward_core::{Error, Outcome, Result, Value};
+use onceward_core::{Outcome, Result, Value};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::{Context, codec};
-use crate::driver::{Action, Call, Policy, WaitPolicy};
+use crate::driver::{CallSpec, Policy, Reply, Request, WaitPolicy, unexpected};
 
 /// One way for a [`first`](Context::first) to end.
 pub struct Branch<'a, T>(Box<dyn FnOnce(Context) -> BoxFuture<'a, Result<T>> + Send + 'a>);
@@ -51,9 +50,9 @@ impl Context {
         let schema = Value::from_plain(schemars::schema_for!(T).to_value(), self.limits())?;
         let deadline = timeout.map(|timeout| self.driver.now() + timeout.into());
         let pending = self.open(name, &subject, Pairing::Exact, Policy::Wait(WaitPolicy { kind, schema, deadline }))?;
-        let mut action = pending.call.start().await?;
+        let mut reply = pending.call.next().await?;
         let answer = loop {
-            let Action::Deliver(delivery) = action else { return Err(Error::Stopped) };
+            let Reply::Deliver(delivery) = reply else { return Err(unexpected(&reply)) };
             let why = match delivery.outcome {
                 Outcome::Error(failure) => break Outcome::Error(failure),
                 Outcome::Result(value) => match codec::decode::<T>(&value) {
@@ -61,7 +60,7 @@ impl Context {
                     Err(why) => why.to_string(),
                 },
             };
-            action = pending.call.reject(&why).await?;
+            reply = pending.call.ask(Request::Reject(why)).await?;
         };
         pending.answer(Ok(())).await?;
         codec::unwrap(answer)
@@ -70,52 +69,15 @@ impl Context {
     /// Runs the branches until one returns or fails, and gives its position and its result. The winner is recorded, and
     /// the others are withdrawn: their questions close, and a signal that one took can be received again.
     pub async fn first<T: Serialize + DeserializeOwned>(&self, branches: Vec<Branch<'_, T>>) -> Result<(usize, T)> {
-        if branches.is_empty() {
-            return Err(Error::Invalid("first needs at least one branch".to_owned()));
-        }
-        let pending = self.open("first", &json!({"branches": branches.len()}), Pairing::Exact, Policy::First)?;
-        let call = &*pending.call;
-        let mut won = call.open_first(branches.len() as u64).await?.map(|(index, result)| (index, Ok(result)));
-        let mut branches: Vec<_> = branches.into_iter().map(Some).collect();
-        let (mut running, mut more) = (FuturesUnordered::new(), true);
-        let (index, result) = loop {
-            if let Some(won) = won {
-                break won;
+        let pending = self.make(CallSpec::first(branches.len() as u64, true)?)?;
+        let branches = branches.into_iter().map(|Branch(branch)| branch);
+        match self.run_items(&pending.call, branches, |cx, branch| branch(cx)).await? {
+            Ok(Reply::Winner(index, result)) => {
+                let result = pending.decode(&result).await?;
+                pending.answer(Ok((index as usize, result))).await
             }
-            tokio::select! {
-                biased;
-                next = call.next_item(), if more => match next? {
-                    Some((index, place)) => {
-                        let branch = branches.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
-                        running.push(self.run_branch(call, index, branch.0(self.at(place))));
-                    }
-                    None => more = false,
-                },
-                Some(ended) = running.next() => won = ended?,
-                else => return Err(Error::Stopped),
-            }
-        };
-        drop(running);
-        let result = match result {
-            Ok(result) => result,
-            Err(error) => return pending.fail(error).await,
-        };
-        call.finish_map().await?;
-        let result = pending.decode(&result).await?;
-        pending.answer(Ok((index as usize, result))).await
-    }
-
-    async fn run_branch<T: Serialize + DeserializeOwned>(
-        &self,
-        call: &Call,
-        index: u64,
-        work: BoxFuture<'_, Result<T>>,
-    ) -> Result<Option<(u64, Result<Value>)>> {
-        let result = work.await.and_then(|result| codec::encode_result(&result, self.limits()));
-        if result == Err(Error::Stopped) || !call.win(index).await? {
-            return Ok(None);
+            Ok(other) => Err(unexpected(&other)),
+            Err(error) => pending.answer(Err(error)).await,
         }
-        call.end_item(index, result.as_ref().ok().cloned()).await?;
-        Ok(Some((index, result)))
     }
 }

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::crew::Roster;
+use super::registry::Registry;
 use super::{Agent, Context, Runtime};
 use crate::driver::{self, WorkerSpec};
 
@@ -20,7 +20,7 @@ use crate::driver::{self, WorkerSpec};
 pub struct Worker {
     runtime: Runtime,
     spec: WorkerSpec,
-    roster: Roster,
+    registry: Registry,
     log: Box<dyn Fn(&str) + Send + Sync>,
 }
 
@@ -28,7 +28,7 @@ impl Worker {
     pub(super) fn new(runtime: Runtime) -> Self {
         let log =
             |trouble: &str| drop(writeln!(std::io::stderr(), "onceward: {}", trouble.replace(char::is_control, " ")));
-        Self { runtime, spec: WorkerSpec::default(), roster: Roster::default(), log: Box::new(log) }
+        Self { runtime, spec: WorkerSpec::default(), registry: Registry::default(), log: Box::new(log) }
     }
 
     /// Takes the runs of `agent` from its queue. A worker with two functions under one name refuses to run.
@@ -39,8 +39,8 @@ impl Worker {
         F: Fn(Context, I) -> R + Send + Sync + 'static,
         R: Future<Output = Result<O>> + Send + 'static,
     {
-        self.roster.add(agent);
-        self.spec.takes.clone_from(&self.roster.takes);
+        self.registry.add(agent);
+        self.spec.takes.clone_from(&self.registry.takes);
         self
     }
 
@@ -83,14 +83,14 @@ impl Worker {
 
     /// Works until `stop` is ready, and then drains. It installs no signal handlers.
     pub async fn run_until(self, stop: impl Future) -> Result<()> {
-        self.roster.check()?;
+        self.registry.check()?;
         let worker = driver::Worker::start(self.runtime.client(), self.spec).await?;
         let stop = async {
             stop.await;
             worker.stop();
             std::future::pending().await
         };
-        let roster = Arc::new(self.roster);
-        tokio::select! { biased; never = stop => never, ended = roster.serve(&self.runtime, &worker, &*self.log) => ended }
+        let registry = Arc::new(self.registry);
+        tokio::select! { biased; never = stop => never, ended = registry.serve(&self.runtime, &worker, &*self.log) => ended }
     }
 }

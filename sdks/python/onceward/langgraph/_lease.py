@@ -101,12 +101,12 @@ class Invocation:
         if isinstance(self._input, Command) and self._input.resume is not None and not self._has_opened:
             await self._answer(self._input.resume)
         task = Task(AGENT, self._store.value("null"), None, self._saver._budget)
-        opened = await self._mode.wait(self._store.drive(self._id, task, True))
+        opened = await self._mode.wait(self._store.runner(self._id, task).open())
         if isinstance(opened, Outcome):
             raise Conflict(f"thread {self._id} has ended with {unwrap(answer_of_run(self._id, opened, Hints()))!r}")
         self._drive, schema = Drive(self._store, self._id, opened, None), self._store.value("{}")
         self._loop = opened.call(Place(), Policy.turns(None), "inputs", self._store.value("null"), False)
-        turn = cast(Turn, await self._mode.wait(self._loop.open_loop(1, schema, False, (False, False, None))))
+        turn = cast(Turn, await self._mode.wait(self._loop.open_loop(1, schema, False, False, False, None)))
 
         latest, state = decode(turn.state.text, Hints()), await self._state()
         thread = self._saver._thread(self._config)

@@ -30,7 +30,7 @@ export class Lease {
   /** Waits for any other process that has it. `signal` gives it up. */
   static async take(thread: Thread, signal: AbortSignal | undefined): Promise<Lease> {
     const [host, task] = [await thread.runtime.host(), { agent: AGENT, input: "null", budget: thread.budget }];
-    const opened = await abortable(signal, (abort) => host.store.native.drive(thread.id, task, true, abort));
+    const opened = await abortable(signal, (abort) => host.store.native.runner(thread.id, task).open(abort));
     if ("outcome" in opened) throw new Conflict(`thread ${thread.id} has ended for good; use another id`);
     return new Lease(host, opened.driver, signal);
   }

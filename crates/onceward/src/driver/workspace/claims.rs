@@ -10,10 +10,10 @@ use onceward_core::run::Origin;
 use onceward_core::{Entry, Error, Event, Json, Result, RunId, Seq, Wait, WaitKind, brief};
 use serde_json::json;
 
-use crate::driver::Shared;
+use crate::driver::link::Link;
 use crate::operation::{Describe, Entries, Moment};
 
-impl Shared {
+impl Link {
     /// The wait for files that the workspace lacks, if entry `skipped` gave the call `name` the result of an effect
     /// that wrote them.
     pub(in crate::driver) async fn lacking_files(&self, name: &str, skipped: Seq) -> Result<Option<Wait>> {

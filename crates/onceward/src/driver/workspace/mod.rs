@@ -11,12 +11,15 @@ mod scan;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use onceward_core::workspace::{Home, Manifest, Standing};
 use onceward_core::{Digest, Error, Event, Result, Seq};
+use onceward_driver::Input;
 
 use self::scan::{Rules, Scanner};
-use super::{Driver, Shared};
+use super::Driver;
+use super::link::Link;
 use crate::operation::{Entries, StoreFiles};
 
 /// What a driver knows of its run's workspace.
@@ -46,16 +49,17 @@ impl Driver {
         let declared = std::path::absolute(folder).map_err(|error| trouble(folder, &error))?;
         let in_parent = || Some(declared.parent()?.canonicalize().ok()?.join(declared.file_name()?));
         let declared = declared.canonicalize().ok().or_else(in_parent).unwrap_or_else(|| declared.clone());
-        let rules = Rules::new(ignore, self.shared.client.options())?;
-        if self.shared.state.lock().rehearsal.is_some() {
+        let rules = Rules::new(ignore, self.link.client.options())?;
+        if self.link.with(|machine, _| machine.is_checking()) {
             return Ok(declared);
         }
-        let mut workspace = self.shared.workspace.lock().await;
+        self.link.tell(Input::WorkspaceOpened);
+        let mut workspace = self.link.workspace.lock().await;
         let open = match workspace.open.take() {
             Some(open) => open,
-            None => Box::pin(self.shared.open_workspace(declared.clone(), rules, workspace.standing))
+            None => Box::pin(self.link.open_workspace(declared.clone(), rules, workspace.standing))
                 .await
-                .map_err(|error| self.shared.give_up(error))?,
+                .map_err(|error| self.link.give_up(error))?,
         };
         match workspace.open.insert(open) {
             open if open.declared == declared => Ok(open.scanner.root().to_owned()),
@@ -64,7 +68,7 @@ impl Driver {
     }
 }
 
-impl Shared {
+impl Link {
     async fn open_workspace(&self, declared: PathBuf, rules: Rules, standing: Standing) -> Result<Open> {
         let at = |root: &Path, manifest: Option<Manifest>| Open {
             declared: declared.clone(),
@@ -139,8 +143,8 @@ impl Shared {
     }
 
     /// Stops the run for its caller to hear why, as the agent must not go on with files that are not on record.
-    pub(super) fn give_up(&self, error: Error) -> Error {
-        self.state.lock().halt(error);
+    pub(super) fn give_up(self: &Arc<Self>, error: Error) -> Error {
+        self.tell(Input::Halt(error));
         Error::Stopped
     }
 }

@@ -10,7 +10,7 @@ use onceward_core::workspace::{Manifest, Node, PIECE_BYTES};
 use onceward_core::{Digest, Error, Event, Result, Seq};
 
 use super::{aside, trouble};
-use crate::driver::Shared;
+use crate::driver::link::Link;
 use crate::operation::Entries;
 
 /// Pieces that lie together are read this many at a time.
@@ -19,7 +19,7 @@ const PAGE: u64 = 256;
 /// Where a piece goes: its digest, a file, and an offset in that.
 type Use = (Digest, PathBuf, u64);
 
-impl Shared {
+impl Link {
     /// Returns the folder, which lies beside `declared`.
     pub(super) async fn restore(&self, declared: &Path, manifest: &Manifest) -> Result<PathBuf> {
         manifest.check()?;

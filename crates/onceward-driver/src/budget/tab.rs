@@ -1,4 +1,4 @@
-//! What one attempt has run up so far. This is arithmetic only: `execution` talks to the engine about it.
+//! What one attempt has run up so far. This is arithmetic only: `attempt` and `inner` talk to the engine about it.
 
 use onceward_core::exchange::Exchange;
 use onceward_core::run::Bill;
@@ -7,7 +7,7 @@ use onceward_core::{Cost, Millis, Seq, Usage, Usd};
 /// An attempt that asks models in a loop shows only so much of what they said.
 const MAX_EXCHANGE_BYTES: usize = 1 << 20;
 
-#[derive(Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct Tab {
     /// What the call itself declared.
     ceiling: Cost,
@@ -22,12 +22,6 @@ pub(super) struct Tab {
     exchange_bytes: usize,
     /// What it has been charged, once it has ended.
     billed: Option<Cost>,
-    /// Whether a call inside it was not made because the run had stopped. Its outcome is then not the step's.
-    pub(super) is_cut_short: bool,
-    /// How many calls are executing inside it.
-    pub(super) inside: usize,
-    /// Set while a call inside it waits for the budget, to how many of those it is inside.
-    pub(super) stalled_at: Option<usize>,
 }
 
 impl Tab {

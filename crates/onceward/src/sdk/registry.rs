@@ -8,27 +8,29 @@ use std::sync::{Arc, OnceLock};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use onceward_core::run::{Assignment, DEFAULT_QUEUE};
-use onceward_core::{Error, Outcome, Result, RunId};
+use onceward_core::{Error, Outcome, Result};
 use parking_lot::Mutex;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::task::JoinHandle;
 
 use super::{Agent, Context, Runtime};
-use crate::driver::{self, Driver, Notice};
+use crate::driver::{self, Driver, Notice, Runner};
+use crate::operation::Start;
 
-type Drive = Arc<dyn Fn(Runtime, Arc<Driver>, Option<Arc<Crew>>) -> BoxFuture<'static, Result<Outcome>> + Send + Sync>;
+type Drive =
+    Arc<dyn Fn(Runtime, Arc<Driver>, Option<Arc<Descendants>>) -> BoxFuture<'static, Result<Outcome>> + Send + Sync>;
 
 /// Agents, whatever their types.
 #[derive(Clone, Default)]
-pub(super) struct Roster {
+pub(super) struct Registry {
     agents: HashMap<String, (TypeId, Drive)>,
     /// Why it cannot be used: it was given two functions under one name.
     clash: Option<Error>,
     pub(super) takes: Vec<Assignment>,
 }
 
-impl Roster {
+impl Registry {
     pub(super) fn add<I, O, F, R>(&mut self, Agent { name, queue, function, undos, .. }: Agent<'_, F>)
     where
         I: DeserializeOwned + Send + 'static,
@@ -38,9 +40,9 @@ impl Roster {
     {
         self.takes.push(Assignment { agent: name.to_owned(), queue: queue.unwrap_or(DEFAULT_QUEUE).to_owned() });
         let agent = Arc::new(Agent { name: "", queue: None, budget: None, function, undos });
-        let drive = move |runtime: Runtime, driver, crew| {
+        let drive = move |runtime: Runtime, driver, descendants| {
             let agent = Arc::clone(&agent);
-            async move { runtime.drive(driver, &agent, crew).await }.boxed()
+            async move { runtime.drive(driver, &agent, descendants).await }.boxed()
         };
         let earlier = self.agents.insert(name.to_owned(), (TypeId::of::<F>(), Arc::new(drive)));
         if earlier.is_some_and(|(function, _)| function != TypeId::of::<F>()) {
@@ -59,10 +61,10 @@ impl Roster {
         &self,
         runtime: &Runtime,
         driver: Arc<Driver>,
-        crew: Option<Arc<Crew>>,
+        descendants: Option<Arc<Descendants>>,
     ) -> Result<Outcome> {
         if let Some((_, drive)) = self.agents.get(driver.agent()) {
-            return drive(runtime.clone(), driver, crew).await;
+            return drive(runtime.clone(), driver, descendants).await;
         }
         driver.release().await;
         let (run, agent) = (driver.run(), driver.agent());
@@ -98,39 +100,28 @@ impl Roster {
 }
 
 /// Drives the descendants of one run. It does nothing until that has some.
-pub(super) struct Crew {
+pub(super) struct Descendants {
     runtime: Runtime,
-    root: RunId,
+    pub(super) runner: Runner,
     worker: OnceLock<Arc<driver::Worker>>,
     serving: Mutex<Option<JoinHandle<Result<()>>>>,
 }
 
-impl Crew {
-    pub(super) fn new(runtime: Runtime, root: RunId) -> Self {
-        Self { runtime, root, worker: OnceLock::new(), serving: Mutex::default() }
+impl Descendants {
+    pub(super) fn new(runtime: Runtime, root: Start) -> Self {
+        let runner = Runner::new(runtime.client(), root, true);
+        Self { runtime, runner, worker: OnceLock::new(), serving: Mutex::default() }
     }
 
-    pub(super) fn muster(&self) {
+    pub(super) fn start(&self) {
         self.worker.get_or_init(|| {
-            let (runtime, takes) = (self.runtime.clone(), self.runtime.roster.takes.clone());
-            let worker = Arc::new(driver::Worker::crew(runtime.client(), self.root.clone(), takes));
+            let (runtime, worker) =
+                (self.runtime.clone(), self.runner.descendants(self.runtime.registry.takes.clone()));
             let serving = Arc::clone(&worker);
-            let serve = async move { runtime.roster.serve(&runtime, &serving, &|_| ()).await };
+            let serve = async move { runtime.registry.serve(&runtime, &serving, &|_| ()).await };
             *self.serving.lock() = Some(tokio::spawn(serve));
             worker
         });
-    }
-
-    /// See [`driver::Worker::settle`].
-    pub(super) async fn settle(&self) -> Result<bool> {
-        // This drive may have begun after the calls that started them.
-        if self.worker.get().is_none() && self.runtime.client().has_descendants(&self.root).await? {
-            self.muster();
-        }
-        match self.worker.get() {
-            Some(worker) => worker.settle().await,
-            None => Ok(false),
-        }
     }
 
     pub(super) fn stop(&self) {
