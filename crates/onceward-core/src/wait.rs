@@ -146,8 +146,10 @@ impl Wait {
                 vec![format!("to give another result:  {}", command("settle", &[&id], " --happened RESULT_JSON"))]
             }
             WaitKind::Diverged => {
-                let rerun =
-                    "run it with the code that recorded it (if this is that code, it varies, or needs a longer grace)";
+                let rerun = match self.detail["tries"].is_u64() {
+                    true => "run it again, or leave it to a worker; if the code has changed, put back the old code",
+                    false => "run it with the code that recorded it (if this is that code, it varies between runs)",
+                };
                 let keep = format!(
                     "or, to let changed steps keep their results:  {}",
                     command("resume", &[], " --keep-recorded")

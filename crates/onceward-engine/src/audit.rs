@@ -10,7 +10,7 @@ pub use onceward_ledger::bundle::{Trust, Verified};
 pub use onceward_ledger::{PublicKey, SignedSeal};
 use onceward_protocol::{Backend, Export, Request, VerifyIndex};
 
-use crate::util::blocking;
+use crate::blocking;
 
 /// Is told how much has been done, and of how much.
 pub type Progress<'a> = &'a (dyn Fn(u64, u64) + Sync);

@@ -17,27 +17,29 @@
 //! | `access` | API keys and rights |
 //! | `journal` | Loading, caching and appending to journals |
 //! | `notary` | The signing key, seals and the witness |
-//! | `util` | Helpers |
 //!
 //! Programs use this through the crate `onceward`, which exports what is public.
 
 mod access;
 pub mod audit;
+mod blocking;
 mod clock;
 mod dispatch;
 mod engine;
 mod feeds;
 mod fleet;
 pub mod host;
+pub mod http;
 mod journal;
 mod ledger;
 mod notary;
 pub mod options;
 mod queries;
+pub mod random;
 mod records;
 mod runs;
+pub mod schema;
 mod storage;
-pub mod util;
 
 use std::path::PathBuf;
 use std::sync::Arc;

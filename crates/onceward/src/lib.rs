@@ -64,10 +64,10 @@ pub use onceward_core::{
     Usage, Usd, Value, Wait, WaitKind,
 };
 use onceward_engine::options;
-use onceward_engine::util::{random, schema};
 pub use onceward_engine::{Clock, Options, Secret};
 #[doc(hidden)]
-pub use onceward_engine::{host, util::http};
+pub use onceward_engine::{host, http};
+use onceward_engine::{random, schema};
 #[doc(hidden)]
 pub use onceward_protocol as operation;
 pub use onceward_protocol::Moment;

@@ -84,6 +84,9 @@ struct Lane {
     sites: HashMap<Site, Tally>,
     /// The outcomes still to be handed over: the entry of each, and the entry that opened its call.
     order: BTreeMap<Seq, Seq>,
+    /// The unclaimed calls here that are effects or questions, or have some inside. No later outcome is handed over until
+    /// they have been made: it might have the agent give up a task that is only slow to get to them.
+    unmade: BTreeSet<Seq>,
     /// The latest outcome that has been handed over.
     handed: Option<Seq>,
 }
@@ -147,9 +150,14 @@ impl Replay {
         }
         for seq in binding {
             self.effects.insert(seq);
-            for frame in self.frames_of(seq).collect::<Vec<_>>() {
-                self.effects_in.entry(frame).or_default().insert(seq);
+            let frames: Vec<_> = self.frames_of(seq).collect();
+            for frame in &frames {
+                self.effects_in.entry(*frame).or_default().insert(seq);
                 *self.effects_under.entry(frame.of).or_default() += 1;
+            }
+            let calls = frames.iter().map(|frame| frame.of).chain([seq]).filter_map(|seq| self.unclaimed.get(&seq));
+            for call in calls.filter(|call| call.ordered && !call.excused) {
+                self.lanes.entry(call.key.site.frame).or_default().unmade.insert(call.seq);
             }
         }
     }
@@ -267,14 +275,9 @@ impl Replay {
 
     /// The first call that a replay is expected to make, and has not.
     pub fn first_unclaimed(&self) -> Option<Seq> {
-        self.first_unclaimed_after(Seq(0))
-    }
-
-    /// The same, among the calls that were opened after entry `after`.
-    pub fn first_unclaimed_after(&self, after: Seq) -> Option<Seq> {
         let due = |record: &&CallRecord| is_expected(record) && !record.excused && record.cancelled.is_none();
         let is_the_agents = |record: &&CallRecord| ![Self::RAISED, Self::PLAIN_TIMER].contains(&&*record.key.site.name);
-        self.unclaimed.range(after..).map(|(_, record)| record).filter(due).find(is_the_agents).map(|record| record.seq)
+        self.unclaimed.values().filter(due).find(is_the_agents).map(|record| record.seq)
     }
 
     /// Whether the order holds an outcome whose call the agent has not made yet.
@@ -399,19 +402,18 @@ impl Replay {
         }
     }
 
-    /// Whether no outcome in `frame` comes before the one in entry `outcome`.
+    /// Whether nothing in `frame` has to come before the outcome in entry `outcome`.
     pub fn is_due(&self, frame: Option<Frame>, outcome: Seq) -> bool {
-        self.lanes.get(&frame).is_none_or(|lane| lane.order.range(..outcome).next().is_none())
+        let Some(Lane { order, unmade, .. }) = self.lanes.get(&frame) else { return true };
+        order.range(..outcome).next().is_none() && unmade.range(..outcome).next().is_none()
     }
 
-    /// The call whose outcome is next in `frame`.
-    fn next_due(&self, frame: Option<Frame>) -> Option<Seq> {
-        self.lanes.get(&frame)?.order.values().next().copied()
-    }
-
-    /// The call whose outcome is next in `frame`, if the agent has not made it.
+    /// The call that has to come next in `frame`, if the agent has not made it.
     pub fn blocker(&self, frame: Option<Frame>) -> Option<Seq> {
-        self.next_due(frame).filter(|seq| self.unclaimed.contains_key(seq))
+        let Lane { order, unmade, .. } = self.lanes.get(&frame)?;
+        let (outcome, next) = order.first_key_value().unzip();
+        let earlier = unmade.first().filter(|call| outcome.is_none_or(|outcome| *call < outcome));
+        earlier.or(next).copied().filter(|seq| self.unclaimed.contains_key(seq))
     }
 
     /// Gives up on the unclaimed calls that come before entry `outcome` in `frame`, if `has_name` accepts them and they are
@@ -456,6 +458,8 @@ impl Replay {
 
     /// Stops expecting an unclaimed effect.
     fn unbind(&mut self, seq: Seq) {
+        let lane = self.unclaimed.get(&seq).and_then(|record| self.lanes.get_mut(&record.key.site.frame));
+        lane.map(|lane| lane.unmade.remove(&seq));
         if self.effects.remove(&seq) {
             for frame in self.frames_of(seq).collect::<Vec<_>>() {
                 self.effects_in.entry(frame).or_default().remove(&seq);

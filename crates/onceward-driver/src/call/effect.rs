@@ -111,9 +111,9 @@ impl Driver {
         if awaits_approval && call.effect_state()?.has_asked {
             return self.wait_for(id, Obstacle::OnRecord);
         }
-        // A timeout that came before the approval must reach the agent first, so that it can give the effect up.
+        // A timeout that has come by now must reach the agent first, so that it can give the effect up.
         if let Some(approved) = call.record.as_ref().and_then(|it| it.approved_at()).filter(|_| call.call.ordered) {
-            self.wait_for_earlier_outcomes(id, approved)?;
+            self.wait_for_earlier_outcomes(id, approved.max(self.leased_at))?;
         }
         // So that what the agent's own code has written is not taken for this effect's work.
         self.snapshot(Task::Call(id))?;

@@ -167,7 +167,10 @@ impl Driver {
         self.set_activity(id, Activity::Busy);
         self.note_for_plain_timers(id)?;
         self.note_for_restart(id)?;
-        record.into_iter().for_each(|record| self.learn(id, record));
+        if let Some(record) = record {
+            self.learn(id, record);
+            self.wake_next_in_order(place.frame());
+        }
         Ok(id)
     }
 
@@ -285,6 +288,7 @@ impl Driver {
         if self.calls.get(id)?.is_cancelled {
             self.leave_order(id);
         }
+        self.wake_next_in_order(today.key.site.frame);
         self.wake_after_claim();
         match agreement {
             // It would be made with other arguments than those that were approved, or first sent.
@@ -314,17 +318,17 @@ impl Driver {
     }
 
     /// A call that was cancelled on record stays pending, as it did then, for at least as long as it did then and a
-    /// grace. It goes on after that only if nothing on record can have followed from its cancellation.
+    /// grace. It goes on after that only if the replay has nothing left that could lead to its cancellation.
     fn linger(&mut self, id: CallId) -> Flow<MatchStage> {
         let call = self.calls.get(id)?;
         let cancelled = call.record.as_ref().and_then(|record| record.cancelled);
         let lingers = call.call.ordered && !matches!(call.policy, Policy::PlainTimer(_));
-        let Some((at, waited)) = cancelled.filter(|_| lingers && self.check_wanted(id).is_ok()) else {
+        let Some((_, waited)) = cancelled.filter(|_| lingers && self.check_wanted(id).is_ok()) else {
             return Ok(MatchStage::Ready);
         };
         let until = call.opened.saturating_add(waited.into()).saturating_add(self.settings.grace);
         self.pause_until(id, until, self.busy_unless_leaving())?;
-        match self.replay.first_unclaimed_after(at) {
+        match self.replay.first_unclaimed().or(self.replay.blocker(self.calls.get(id)?.frame())) {
             Some(_) => Err(Pause::Until(Activity::Stalled(Stalled::Lingering))),
             None => Ok(MatchStage::Ready),
         }

@@ -212,7 +212,14 @@ impl Driver {
         if had_unmatched && self.calls.unmatched().is_empty() {
             self.tasks.wake_calls(self.calls.containers());
         }
-        self.stall.note_progress(self.now);
+        self.note_progress_of(id);
+    }
+
+    fn note_progress_of(&mut self, id: CallId) {
+        match self.calls.find(id).is_some_and(|call| call.is_live_heartbeat(self.leased_at)) {
+            true => self.stall.review_again(),
+            false => self.stall.note_progress(self.now),
+        }
     }
 
     /// Takes in the latest record of an open call.
@@ -237,7 +244,7 @@ impl Driver {
         }
         self.tasks.wake(Task::Call(id));
         self.wake_closing_frames(id);
-        self.stall.note_progress(self.now);
+        self.note_progress_of(id);
     }
 
     /// Takes in a record that somebody else, or time, has changed.
@@ -293,15 +300,15 @@ impl Driver {
         self.leave_order(id);
         self.leave_queue(id);
         self.wake_closing_frames(id);
-        self.timers.forget(id);
+        self.note_progress_of(id);
         self.snapshotted.remove(&Task::Call(id));
         self.tasks.clear_alarm(Task::Call(id));
         if let Some(call) = self.calls.remove(id) {
             self.replay.close(&call.call.key.site);
             self.frames.note_closed(&call);
+            self.timers.forget(id, call.frame());
             self.keep_for_restart(*call);
         }
-        self.stall.note_progress(self.now);
     }
 }
 
@@ -309,7 +316,8 @@ fn activity_after(reply: &Reply) -> Activity {
     match reply {
         Reply::Execute(_) | Reply::Lookup(_) | Reply::Reconcile(_) => Activity::Busy,
         // The SDK comes straight back.
-        Reply::Warn(_) | Reply::Yield | Reply::Answer(_) => Activity::Busy,
+        Reply::Warn(_) | Reply::Yield => Activity::Busy,
+        Reply::Answer(_) => Activity::Preparing,
         _ => Activity::Idle,
     }
 }

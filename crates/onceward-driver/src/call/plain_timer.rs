@@ -1,23 +1,24 @@
 //! The language's own timers, such as `asyncio.wait_for` and `setTimeout`, when an agent's code sets them.
 //!
 //! Suppose an agent races a slow step against a timeout, and the timeout wins. On a replay the step returns at once, so
-//! it would win, unless the timeout had a place in the order too. So a plain timer becomes a recorded one when that can
-//! matter, and costs nothing otherwise:
+//! it would win, unless the timeout had a place in the order too. So a plain timer becomes a recorded one when that
+//! matters:
 //!
-//! - If it fires with no other call open beside it at any time, or is cleared first, it is not recorded.
-//! - If it fires in a race with other calls, it is recorded then. A replay fires it at once, in its turn.
+//! - If it is cleared before it fires, as most timeouts are, it leaves no trace.
+//! - If it fires, it is recorded then. A replay fires it at once, in its turn.
 //! - If a wait opens while it is pending, it is recorded with its deadline. So it wakes the run if that parks, and an
 //!   answer that comes later comes after it.
 //! - If it has no record, it did not fire the first time. So it does not fire while the replay is catching up.
 //!
-//! A heartbeat (`while True: sleep(1)`) would wake a parked run for ever. So a timer *repeats* if the last one that the
-//! same function set has fired, and no other call has been made since. Such a timer does not outlast a park.
+//! `while True: sleep(1)` beside a question would keep the run from ever resting. So a timer *repeats* if the last one
+//! that the same function set has fired, and no other call has been made since. A short timer that repeats is taken for
+//! a *heartbeat*, and so is any that has repeated very often. A heartbeat neither keeps a run from parking nor wakes it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use onceward_core::run::{Fact, Frame, Site};
-use onceward_core::{Outcome, Result, Value};
+use onceward_core::{Outcome, Result, Seq, Value};
 
 use super::table::KindState;
 use super::wait::SHORT_TIMER;
@@ -34,31 +35,36 @@ pub(crate) struct PlainTimer {
     due: Duration,
     /// How many timers in a row it follows.
     repeats: u32,
-    /// Whether another call has been open in its frame.
-    races: bool,
-    /// Whether a wait has opened while it was pending.
-    must_outlast_a_park: bool,
+    is_short: bool,
+    /// Whether a wait has been open while it was pending.
+    has_met_a_wait: bool,
     /// Whether it is to fire though the replay has not caught up, as nothing else can move.
     is_forced: bool,
 }
 
+impl PlainTimer {
+    fn is_heartbeat(&self) -> bool {
+        self.repeats >= if self.is_short { 1 } else { MAX_RECORDED_REPEATS }
+    }
+}
+
 #[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct PlainTimers {
-    /// Those that would be recorded if a wait opened.
-    unrecorded: BTreeSet<CallId>,
-    /// For each frame, the one that has so far been its only open call.
-    alone: BTreeMap<Option<Frame>, CallId>,
+    /// Those that have not met a wait.
+    before_any_wait: BTreeSet<CallId>,
+    /// Those that repeat, by their frames.
+    repeating: BTreeSet<(Option<Frame>, CallId)>,
     /// For each frame, how many timers of each function have fired since any other call was made there.
     fired: BTreeMap<Option<Frame>, BTreeMap<Vec<String>, u32>>,
 }
 
 impl PlainTimers {
-    pub(super) fn forget(&mut self, id: CallId) {
-        self.unrecorded.remove(&id);
+    pub(super) fn forget(&mut self, id: CallId, frame: Option<Frame>) {
+        self.before_any_wait.remove(&id);
+        self.repeating.remove(&(frame, id));
     }
 
     pub(super) fn end_frame(&mut self, frame: Frame) {
-        self.alone.remove(&Some(frame));
         self.fired.remove(&Some(frame));
     }
 }
@@ -68,54 +74,60 @@ impl OpenCall {
         if let KindState::PlainTimer(timer) = &mut self.state { Ok(timer) } else { Err(bug("a timer that is not one")) }
     }
 
-    /// The uptime at which it fires, if it is a plain timer that has no record and does not repeat.
+    /// The uptime at which it fires, if it is a plain timer that has no record and is no heartbeat.
     pub(crate) fn unrecorded_timer_due(&self) -> Option<Duration> {
         match &self.state {
-            KindState::PlainTimer(timer) if self.record.is_none() && timer.repeats == 0 => Some(timer.due),
+            KindState::PlainTimer(timer) if self.record.is_none() && !timer.is_heartbeat() => Some(timer.due),
             _ => None,
         }
+    }
+
+    /// Whether it is a heartbeat that is not being replayed. Nothing that such a call does is progress.
+    pub(crate) fn is_live_heartbeat(&self, leased_at: Seq) -> bool {
+        matches!(&self.state, KindState::PlainTimer(timer) if timer.is_heartbeat())
+            && self.record.as_ref().is_none_or(|record| record.seq >= leased_at)
     }
 }
 
 impl Driver {
     pub(super) fn new_plain_timer(&self, site: &Site, span: Duration) -> PlainTimer {
         let repeats = self.timers.fired.get(&site.frame).and_then(|fired| fired.get(&site.scope)).copied().unwrap_or(0);
-        PlainTimer {
-            due: self.now.uptime.saturating_add(span),
-            repeats,
-            races: self.calls.count_directly_in(site.frame) > 0,
-            must_outlast_a_park: repeats == 0 && self.calls.waiting > 0,
-            is_forced: false,
-        }
+        let (due, has_met_a_wait) = (self.now.uptime.saturating_add(span), self.calls.waiting > 0);
+        PlainTimer { due, repeats, is_short: span <= SHORT_TIMER, has_met_a_wait, is_forced: false }
     }
 
     /// Notes that a call of any kind has been opened.
     pub(super) fn note_for_plain_timers(&mut self, id: CallId) -> Result<()> {
-        let frame = self.calls.get(id)?.frame();
-        if let Some(other) = self.timers.alone.remove(&frame) {
-            self.calls.find_mut(other).and_then(|it| it.plain_timer().ok()).into_iter().for_each(|it| it.races = true);
-            self.tasks.wake(Task::Call(other));
-        }
-        let KindState::PlainTimer(timer) = self.calls.get(id)?.state else {
-            self.timers.fired.remove(&frame);
+        let call = self.calls.get(id)?;
+        let frame = call.frame();
+        if let KindState::PlainTimer(timer) = call.state {
+            self.timers.repeating.extend((timer.repeats > 0).then_some((frame, id)));
+            self.timers.before_any_wait.extend((!timer.has_met_a_wait).then_some(id));
             return Ok(());
-        };
-        self.timers.alone.extend((!timer.races).then_some((frame, id)));
-        self.timers.unrecorded.extend((timer.repeats == 0).then_some(id));
+        }
+        self.timers.fired.remove(&frame);
+        // A timeout is set just before the call that it is for, so it only looked like a repeat.
+        let repeating: Vec<_> = self.timers.repeating.range((frame, CallId(0))..=(frame, id)).copied().collect();
+        for (frame, timer) in repeating {
+            self.timers.repeating.remove(&(frame, timer));
+            self.change_plain_timer(timer, |timer| timer.repeats = 0);
+        }
         Ok(())
     }
 
     /// Has the pending timers recorded, as the run may be about to park.
     pub(super) fn record_plain_timers(&mut self) {
-        for id in std::mem::take(&mut self.timers.unrecorded) {
-            let timer = self.calls.find_mut(id).and_then(|call| call.plain_timer().ok());
-            timer.into_iter().for_each(|timer| timer.must_outlast_a_park = true);
-            self.tasks.wake(Task::Call(id));
+        for id in std::mem::take(&mut self.timers.before_any_wait) {
+            self.change_plain_timer(id, |timer| timer.has_met_a_wait = true);
         }
     }
 
     pub(crate) fn force_plain_timer(&mut self, id: CallId) {
-        self.calls.find_mut(id).and_then(|it| it.plain_timer().ok()).into_iter().for_each(|it| it.is_forced = true);
+        self.change_plain_timer(id, |timer| timer.is_forced = true);
+    }
+
+    fn change_plain_timer(&mut self, id: CallId, change: impl FnOnce(&mut PlainTimer)) {
+        self.calls.find_mut(id).and_then(|call| call.plain_timer().ok()).map(change);
         self.tasks.wake(Task::Call(id));
     }
 
@@ -143,20 +155,17 @@ impl Driver {
     /// Sees to a timer that has no record, or was cleared on record.
     fn fire_or_record(&mut self, id: CallId) -> Flow<Delivery> {
         let timer = *self.calls.get_mut(id)?.plain_timer()?;
-        let is_ordered = timer.races && timer.repeats < MAX_RECORDED_REPEATS && !timer.is_forced;
-        let has_caught_up = self.has_caught_up(id, self.leased_at)?;
-        let must_be_recorded = timer.must_outlast_a_park || (is_ordered && self.now.uptime >= timer.due);
-        if must_be_recorded && has_caught_up && self.check.is_none() && !timer.is_forced {
+        let is_ordered = timer.repeats < MAX_RECORDED_REPEATS && !timer.is_forced;
+        let must_outlast_a_park = timer.has_met_a_wait && !timer.is_heartbeat();
+        let matters = is_ordered && (must_outlast_a_park || self.now.uptime >= timer.due);
+        let has_caught_up = !matters || self.has_caught_up(id, self.leased_at)?;
+        if matters && has_caught_up && self.check.is_none() {
             let deadline = self.now.time + timer.due.saturating_sub(self.now.uptime).into();
             return self.report(id, Fact::Await { schema: Value::default(), deadline: Some(deadline) });
         }
-        let meanwhile = match timer {
-            PlainTimer { repeats: 1.., .. } => Activity::Sleeping,
-            PlainTimer { races: false, .. } => self.busy_unless_leaving(),
-            PlainTimer { due, .. } => self.activity_until(due),
-        };
+        let meanwhile = if timer.is_heartbeat() { Activity::Sleeping } else { self.activity_until(timer.due) };
         self.pause_until(id, timer.due, meanwhile)?;
-        if is_ordered && !has_caught_up {
+        if !has_caught_up {
             return Err(Pause::Until(Activity::Stalled(Stalled::Deferred)));
         }
         Ok(Delivery { outcome: Outcome::Result(Value::default()), by_hand: false })

@@ -95,6 +95,8 @@ pub(crate) enum Activity {
     Idle,
     /// It is executing, or will go on by itself.
     Busy,
+    /// Its SDK is getting ready to execute it, which may take the rest of the replay. The run must not park meanwhile.
+    Preparing,
     /// It is a plain timer that is no reason to park the run, nor to keep it.
     Sleeping,
     /// The replay has to get further first.
@@ -235,7 +237,7 @@ impl Calls {
             Activity::Busy => Some(&mut self.busy),
             Activity::Stalled(_) => Some(&mut self.stalled),
             Activity::Waiting(_) => Some(&mut self.waiting),
-            Activity::Idle | Activity::Sleeping => None,
+            Activity::Idle | Activity::Preparing | Activity::Sleeping => None,
         }
     }
 

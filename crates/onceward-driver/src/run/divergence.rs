@@ -36,7 +36,7 @@ impl Driver {
                 Stalled::Deferred if call.kind() == CallKind::First => return None,
                 Stalled::Behind(_) | Stalled::Deferred => (self.replay.blocker(call.frame()), Instead::Called),
                 Stalled::Lingering => {
-                    (self.replay.first_unclaimed_after(call.record.as_ref()?.cancelled?.0), Instead::StillAwaits)
+                    (self.replay.first_unclaimed().or(self.replay.blocker(call.frame())), Instead::StillAwaits)
                 }
             };
             Some(Mismatch { recorded: recorded?, instead: instead(Box::new(call.call.clone())), retry: None })

@@ -137,7 +137,9 @@ impl Driver {
 
     /// Parks the run for these `waits`, besides those that the journal shows, unless something moves first.
     pub(super) fn park(&mut self, waits: Vec<Wait>, mismatch: Option<Mismatch>) {
-        self.exits.add(None, Goal::Park { waits, mismatch, progress: self.stall.progress });
+        if !self.calls.iter().any(|(_, call)| call.activity == Activity::Preparing) {
+            self.exits.add(None, Goal::Park { waits, mismatch, progress: self.stall.progress });
+        }
     }
 
     pub(crate) fn wake_exits(&mut self) {

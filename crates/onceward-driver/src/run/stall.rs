@@ -23,6 +23,8 @@ use crate::{CallId, Driver, Now, Reply, Ticket};
 const QUIET: Duration = Duration::from_millis(50);
 /// How long after the grace the SDK has to say whether the agent is idle. Its event loop may be blocked.
 const TIME_TO_ANSWER: Duration = Duration::from_secs(10);
+/// The least grace for a replay in which only plain timers are stalled.
+const GRACE_FOR_TIMERS: Duration = Duration::from_secs(60);
 /// The grace doubles with each try, up to so many times.
 const MAX_DOUBLINGS: u32 = 12;
 const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(3600);
@@ -68,6 +70,13 @@ impl Stall {
 
     pub(super) fn review_soon(&mut self) {
         self.not_before = Duration::ZERO;
+    }
+
+    /// Has the run reviewed again, if no review is planned, without counting that as progress.
+    pub(crate) fn review_again(&mut self) {
+        if self.not_before == Duration::MAX {
+            self.review_soon();
+        }
     }
 
     pub(crate) fn hear(&mut self, progress: u64, is_idle: bool) {
@@ -135,7 +144,12 @@ impl Driver {
     }
 
     fn review_replay(&mut self, mismatch: Option<Mismatch>, deferred: &[CallId]) {
-        let end_of_grace = self.end_of_grace();
+        // A timer that is kept back does no harm while the agent is busy, so that alone is no reason to give up soon.
+        let is_timer = |id: &CallId| self.calls.find(*id).is_some_and(|call| call.kind() == CallKind::Timer);
+        let end_of_grace = match deferred.iter().filter(|id| is_timer(id)).count() == self.calls.stalled {
+            true if !deferred.is_empty() => self.end_of_grace().max(self.stall.moved_at + GRACE_FOR_TIMERS),
+            _ => self.end_of_grace(),
+        };
         let is_overdue = self.now.uptime >= end_of_grace;
         let is_conclusive = mismatch.as_ref().is_some_and(Mismatch::is_conclusive);
         let is_idle = match is_conclusive {
@@ -176,17 +190,18 @@ impl Driver {
     }
 
     /// Lets deferred calls go on: plain timers if the agent `is_idle`, and races also once the grace `is_overdue`, since a
-    /// race that has no winner on record may be lost by being slow. Returns whether any did.
+    /// race that has no winner on record may be lost by being slow. Returns whether that is progress.
     fn undefer(&mut self, deferred: &[CallId], is_idle: bool, is_overdue: bool) -> bool {
         let mut has_any = false;
         for &id in deferred {
+            let is_heartbeat = self.calls.find(id).is_some_and(|call| call.is_live_heartbeat(self.leased_at));
             match self.calls.find(id).map(|call| (call.kind(), call.seq())) {
                 Some((CallKind::First, Ok(seq))) if is_idle || is_overdue => self.end_head_start(seq),
                 // One at a time, since the first may be all that the replay needs.
                 Some((CallKind::Timer, _)) if is_idle && !has_any => self.force_plain_timer(id),
                 _ => continue,
             }
-            has_any = true;
+            has_any |= !is_heartbeat;
         }
         has_any
     }
@@ -211,7 +226,9 @@ impl Driver {
 
     /// Whether an outcome or an item is on its way to the agent, and so will soon lead to more calls.
     fn is_delivering(&self) -> bool {
-        let has_the_move = |call: &OpenCall| call.activity == Activity::Idle && call.request.is_none();
+        let has_the_move = |call: &OpenCall| {
+            call.activity == Activity::Idle && call.request.is_none() && !call.is_live_heartbeat(self.leased_at)
+        };
         self.calls.iter().any(|(_, call)| has_the_move(call) && (call.outcome_at().is_some() || call.batch().is_some()))
     }
 

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::random;
+use crate::random;
 
 const PAGE: usize = 100;
 

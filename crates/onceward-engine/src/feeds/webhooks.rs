@@ -19,7 +19,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::random;
+use crate::random;
 
 const TIMEOUT: Duration = Duration::from_secs(15);
 const MAX_PAUSE: Millis = Millis(3_600_000);
@@ -192,8 +192,7 @@ impl Engine {
             let Some(text) = self.move_mark(name, text.as_deref(), taken).await? else { return Ok(()) };
             let (failures, done) = (mark.failures + 1, mark.past(event.cursor));
             let reply = self.post(&mut http, &url, &self.secret(name, &webhook), event).await;
-            let asked =
-                reply.as_ref().ok().and_then(|it| crate::util::http::retry_after(it.headers(), MAX_RETRY_AFTER));
+            let asked = reply.as_ref().ok().and_then(|it| crate::http::retry_after(it.headers(), MAX_RETRY_AFTER));
             let reply = reply.map(|reply| reply.status());
             let refusals =
                 mark.refusals + u32::from(reply.as_ref().is_ok_and(|it| [400, 413, 422].contains(&it.as_u16())));
@@ -213,10 +212,8 @@ impl Engine {
                 },
                 failed => {
                     let pause = Millis(500 << failures.min(16)).min(MAX_PAUSE).max(asked.unwrap_or_default().into());
-                    let error = failed.map_or_else(
-                        |error| crate::util::http::cause(&error.without_url()),
-                        |status| status.to_string(),
-                    );
+                    let error = failed
+                        .map_or_else(|error| crate::http::cause(&error.without_url()), |status| status.to_string());
                     let error = match asked {
                         Some(asked) => format!("{error}, and it asked for a pause of {} s", asked.as_secs()),
                         None => error,
@@ -239,7 +236,7 @@ impl Engine {
             Some(http) => http,
             None => {
                 let builder = reqwest::Client::builder().redirect(redirect::Policy::none()).timeout(TIMEOUT);
-                http.insert(Url::parse(url).iter().fold(builder, crate::util::http::suited).build()?)
+                http.insert(Url::parse(url).iter().fold(builder, crate::http::suited).build()?)
             }
         };
         let body = serde_json::json!(event.notice).to_string();

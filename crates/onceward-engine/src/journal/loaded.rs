@@ -17,7 +17,7 @@ use super::lineage::Lineage;
 use super::reader::Reader;
 use crate::Engine;
 use crate::notary::Term;
-use crate::util::random;
+use crate::random;
 
 /// A bookmark must spare a load this many entries, and `SPAN_COST` more for each separate read that it asks for.
 const BOOKMARK_COST: usize = 32;

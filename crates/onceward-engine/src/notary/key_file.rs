@@ -11,7 +11,7 @@ use onceward_ledger::{KeyFile, LedgerId, NotaryKey, PublicKey};
 
 use crate::Options;
 use crate::options::variable;
-use crate::util::random;
+use crate::random;
 
 /// Where a ledger's key is looked for.
 pub(crate) enum KeyPlace {

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::history::{History, Node, ROOT, Sample};
 use crate::Engine;
-use crate::util::blocking;
+use crate::blocking;
 
 /// Something of the first run and of the second, either of which may lack it.
 type Pair<T> = [Option<T>; 2];

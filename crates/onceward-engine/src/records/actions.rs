@@ -14,8 +14,8 @@ use tokio::sync::{Mutex, MutexGuard};
 
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::random;
-use crate::util::schema::validate;
+use crate::random;
+use crate::schema::validate;
 
 /// Has this process's writers of one record take turns. Left to race, all but one would load and sign for nothing.
 pub(crate) struct Queues([Mutex<()>; 256], RandomState);

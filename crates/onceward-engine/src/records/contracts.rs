@@ -6,7 +6,7 @@ use onceward_protocol::{ContractPage, ContractView, Fields, ListContracts, Outlo
 
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::schema::validate;
+use crate::schema::validate;
 
 impl Engine {
     pub(crate) async fn publish(&self, Publish { contract }: Publish) -> Result<ContractView> {

@@ -18,7 +18,7 @@ use serde::Serialize;
 use crate::Engine;
 use crate::journal::Journal;
 use crate::journal::cache::CacheGuard;
-use crate::util::schema::validate;
+use crate::schema::validate;
 
 pub(crate) struct Change<'a> {
     pub(crate) engine: &'a Engine,

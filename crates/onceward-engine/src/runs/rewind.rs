@@ -10,7 +10,7 @@ use onceward_protocol::{Amendable, Edit, EffectView, Fields, Fork, Original, Rew
 use super::change::Change;
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::schema::validate;
+use crate::schema::validate;
 
 impl Engine {
     pub(crate) async fn edit(&self, Edit { run, at, amendment }: Edit) -> Result<Rewound> {

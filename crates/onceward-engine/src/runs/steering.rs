@@ -7,7 +7,7 @@ use onceward_protocol::{Answer, Cancel, Cancellation, Fields, Pause, Resume, Set
 
 use super::change::Change;
 use crate::Engine;
-use crate::util::schema::validate;
+use crate::schema::validate;
 
 impl Engine {
     pub(crate) async fn answer(&self, Answer { run, wait, answer, by }: Answer) -> Result<()> {

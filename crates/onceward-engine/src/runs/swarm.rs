@@ -10,7 +10,7 @@ use onceward_protocol::Cancellation;
 use super::change::Change;
 use crate::Engine;
 use crate::journal::Journal;
-use crate::util::schema::validate;
+use crate::schema::validate;
 
 impl Change<'_> {
     /// Starts the run, unless the same one has started.

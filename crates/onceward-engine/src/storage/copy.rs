@@ -17,7 +17,7 @@ use super::transfer::{Transfer, overtaken};
 use crate::notary::key_file::{self, KeyPlace};
 use crate::notary::read_ring;
 use crate::options::Database;
-use crate::util::random;
+use crate::random;
 use crate::{Engine, Options};
 
 /// What came of a copy.

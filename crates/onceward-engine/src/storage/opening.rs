@@ -16,14 +16,14 @@ use onceward_core::{Error, Event, JournalId, Result, StoreFault, shell_word};
 use onceward_ledger::{Chain, LedgerId, Secret, Tip};
 use onceward_store::{Address, Postgres, Purpose, Sqlite, Store};
 
+use crate::blocking;
 use crate::journal::crash::Crash;
 use crate::notary::key_file::KeyPlace;
 use crate::notary::key_file::with_suffix;
 use crate::notary::witness::Witness;
 use crate::notary::{Notary, Term, next_entry, read_ring};
 use crate::options::Database;
-use crate::util::blocking;
-use crate::util::random;
+use crate::random;
 use crate::{Clock, Engine, Options};
 
 /// What to do where there is no ledger.

@@ -101,6 +101,11 @@ impl Driver {
         self.link.client.now()
     }
 
+    /// How long a replay may stand still.
+    pub fn grace(&self) -> Duration {
+        self.link.client.options().grace
+    }
+
     /// The limits on what the run may record.
     pub fn limits(&self) -> &Limits {
         &self.link.client.options().limits

@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use uuid::Uuid;
 
 use super::registry::Descendants;
+use super::tasks::Tasks;
 use super::undo::Undos;
 use super::{Fault, Probe, codec, defaults};
 use crate::driver::unwatched;
@@ -40,6 +41,8 @@ pub struct Context {
     pub(super) probe: Option<Arc<Probe>>,
     pub(super) descendants: Option<Arc<Descendants>>,
     pub(super) idleness: Arc<Idleness>,
+    /// Shared by the contexts of one agent, turn or item.
+    pub(super) tasks: Arc<Tasks>,
 }
 
 impl Context {
@@ -145,7 +148,8 @@ impl Context {
 
     pub(super) fn make(&self, spec: CallSpec) -> Result<Pending> {
         check_in_agent(&spec.name)?;
-        Ok(Pending { call: Arc::new(self.driver.call(&self.place, spec)?), answered: false })
+        let call = Arc::new(self.driver.call(&self.place, spec)?);
+        Ok(Pending { call, answered: false, _open: self.tasks.note_call() })
     }
 }
 
@@ -248,6 +252,7 @@ pub(super) async fn follow(call: &Call, mut request: Request) -> Result<Reply> {
 pub(super) struct Pending {
     pub(super) call: Arc<Call>,
     answered: bool,
+    _open: Arc<()>,
 }
 
 impl Pending {

@@ -1,5 +1,6 @@
 //! Effects.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
@@ -122,7 +123,7 @@ where
         policy.terms.undoable = cx.undos.has(name);
         let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, options)?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
-        let (cx, name) = (cx.clone(), name.to_owned());
+        let (cx, name) = (Context { tasks: Arc::default(), ..cx.clone() }, name.to_owned());
         let runs = RUNS.try_with(Clone::clone).unwrap_or_default();
         let shielded = tokio::spawn(RUNS.scope(runs, async move {
             let mut request = Request::Next;

@@ -59,21 +59,22 @@ impl Context {
         let (mut running, mut errors, mut next) = (FuturesUnordered::new(), BTreeMap::new(), pin!(call.next()));
         let raised = loop {
             tokio::select! {
-                biased;
-                reply = &mut next => match reply? {
-                    Reply::Item(index, place) => {
-                        let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
-                        running.push(self.idleness.watch(function(self.at(place), item)).map(move |it| (index, it)));
-                        next.set(call.next());
-                    }
-                    Reply::Raise(raised) => break raised,
-                    reply => return Ok(Ok(reply)),
-                },
-                Some((index, result)) = unwatched(running.next()) => {
-                    let result = result.and_then(|result| codec::encode_result(&result, self.limits()));
-                    call.end_item(index, result.map_err(|error| errors.insert(index, error)).ok());
-                }
-            }
+                            biased;
+                            reply = &mut next => match reply? {
+                                Reply::Item(index, place) => {
+                                    let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
+                                    let code = self.run_code(place, |cx| function(cx, item));
+            running.push(self.idleness.watch(code).map(move |result| (index, result)));
+                                    next.set(call.next());
+                                }
+                                Reply::Raise(raised) => break raised,
+                                reply => return Ok(Ok(reply)),
+                            },
+                            Some((index, result)) = unwatched(running.next()) => {
+                                let result = result.and_then(|result| codec::encode_result(&result, self.limits()));
+                                call.end_item(index, result.map_err(|error| errors.insert(index, error)).ok());
+                            }
+                        }
         };
         let mut errors = raised.iter().filter_map(|index| errors.remove(index));
         let mut first = errors.next().ok_or_else(|| Error::internal("no item has raised"))?;

@@ -13,6 +13,7 @@ mod result_schema;
 mod run;
 mod runtime;
 mod step;
+mod tasks;
 mod turns;
 mod undo;
 mod waits;

@@ -227,12 +227,12 @@ impl Runtime {
         let undos = Arc::new(agent.undos.clone());
         let outer = RUNS.try_with(|runs| runs.to_vec()).unwrap_or_default();
         let runs: Arc<[_]> = outer.into_iter().chain([self.address_of(driver.run())]).collect();
-        let (place, probe, idleness) = (Place::default(), self.probe.clone(), Arc::default());
-        let cx = Context { driver, place, undos, probe, descendants, idleness };
+        let (place, probe, idleness, tasks) = (Place::default(), self.probe.clone(), Arc::default(), Arc::default());
+        let cx = Context { driver, place, undos, probe, descendants, idleness, tasks };
         let work = async {
             cx.undo_all().await?;
             let input = codec::decode(cx.driver.input())?;
-            (agent.function)(cx.clone(), input).await
+            cx.run_code(Place::default(), |cx| (agent.function)(cx, input)).await
         };
         drive(&cx.driver, &cx.idleness, RUNS.scope(runs, IN_AGENT.scope((), work))).await
     }

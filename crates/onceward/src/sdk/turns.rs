@@ -121,7 +121,10 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
                 continue;
             }
             let flow = match state {
-                Ok(state) => turn(cx.at(now.place), pending.decode(&state).await?).await,
+                Ok(state) => {
+                    let state = pending.decode(&state).await?;
+                    cx.run_code(now.place, |cx| turn(cx, state)).await
+                }
                 Err(error) => Err(error),
             };
             let flow = flow.and_then(|flow| match flow {

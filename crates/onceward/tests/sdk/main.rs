@@ -3,6 +3,8 @@
 mod deploys;
 mod people;
 mod runs;
+mod scenarios;
 mod stores;
 mod swarms;
+mod timing;
 mod workers;
