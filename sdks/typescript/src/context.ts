@@ -2,13 +2,16 @@
 
 import { AsyncLocalStorage } from "node:async_hooks";
 import { recognised, shared } from "./copies.js";
-import { Invalid, TooLate } from "./errors.js";
+import { Invalid, Released, TooLate } from "./errors.js";
 import { Causes } from "./failures.js";
+import type { Unrecorded } from "./idle.js";
 import { checkKeyOwner, REMEDY } from "./limiters.js";
 import type { Call, Driver, Execution, Place } from "./native.js";
 import { callable, refuse, text } from "./options.js";
+import { Entrants } from "./races.js";
 import { Seen } from "./seen.js";
 import type { Store } from "./store.js";
+import type { Open, Work } from "./work.js";
 
 /** Is told of trouble that has nobody to be thrown at. */
 export type Log = (message: string, error?: unknown) => void;
@@ -30,19 +33,38 @@ export interface Host {
 
 /** Gives up some calls, as an `AbortSignal` would, but the newest first: a call goes before the map that it is in. */
 export class Cancellation {
-  given: { reason: unknown } | undefined;
+  #given: { reason: unknown } | undefined;
   readonly #listeners = new Set<(reason: unknown) => void>();
+
+  /** It is also given when `outer` is, or when `signal` aborts. */
+  constructor(
+    readonly outer?: Cancellation,
+    readonly signal?: AbortSignal,
+  ) {}
+
+  get given(): { reason: unknown } | undefined {
+    return this.#given ?? this.outer?.given ?? (this.signal?.aborted ? { reason: this.signal.reason } : undefined);
+  }
 
   /** Returns the way to stop listening. */
   listen(listener: (reason: unknown) => void): () => void {
+    const { given } = this;
+    if (given) return (listener(given.reason), () => {});
     this.#listeners.add(listener);
-    if (this.given) listener(this.given.reason);
-    return () => void this.#listeners.delete(listener);
+    this.signal?.addEventListener("abort", this.#abort);
+    const leave = this.outer?.listen(listener);
+    return () => {
+      leave?.();
+      this.#listeners.delete(listener);
+      if (this.#listeners.size === 0) this.signal?.removeEventListener("abort", this.#abort);
+    };
   }
 
+  readonly #abort = (): void => this.cancel(this.signal?.reason);
+
   readonly cancel = (reason: unknown): void => {
-    if (this.given) return;
-    this.given = { reason };
+    if (this.#given ?? this.outer?.given) return;
+    this.#given = { reason };
     for (const listener of [...this.#listeners].reverse()) listener(reason);
   };
 }
@@ -56,8 +78,16 @@ export class Drive {
   readonly seen = new Seen();
   /** Of the calls that are open, the effects. Each promise resolves when its effect has been closed. */
   readonly openEffects = new Set<Promise<void>>();
-  openCalls = 0;
-  /** How many of those are held back because they may be another run's. */
+  /** The calls and timers that are open. */
+  readonly open = new Set<Open>();
+  /** How often a call has been opened or closed. */
+  moves = 0;
+  readonly entrants = new Entrants();
+  /** What the agent's own code has started, if this drive may be a replay. */
+  unrecorded: Unrecorded | undefined;
+  /** Whether it drives an agent, and not a graph. */
+  isAgent = false;
+  /** How many of the open calls are held back because they may be another run's. */
   heldCalls = 0;
   /** How many calls have been refused because they came after the end. */
   lateCalls = 0;
@@ -84,6 +114,7 @@ export class Drive {
 
   /** Fails the run for a rejection that nothing has handled, or logs that if it is too late. */
   unhandled(error: Error): void {
+    if (error.cause instanceof Released) return;
     if (this.fail && !this.ending.given) return this.fail(error);
     void this.closed.then((hasFinished) => {
       // A run that has only stopped will make that call on its next drive.
@@ -130,6 +161,8 @@ export interface InAgent {
   /** Whether it is in one of several items of a map. */
   readonly isItem?: boolean;
   readonly unit?: Unit;
+  /** The open calls of the innermost agent, turn or item. */
+  readonly work?: Work;
 }
 
 /** Inside one attempt of a step or an effect. Only an effect has a key, and a lookup has no call. */
@@ -173,7 +206,7 @@ export function isInsideCall(name: string): boolean {
   return true;
 }
 
-/** Where `name` is being called from, which must be an agent's own code. */
+/** Where `name` is being called from, which must be an agent's own code. The call can be given up by itself. */
 export function inAgent(name: string): InAgent {
   const where = context.getStore();
   if (where === undefined) {
@@ -185,7 +218,7 @@ export function inAgent(name: string): InAgent {
     refuseIfOver(where, name);
     throw new Invalid(`${name} was called inside ${where.name}, where it cannot be recorded; call it from the agent`);
   }
-  return where;
+  return { ...where, cancellation: new Cancellation(where.cancellation) };
 }
 
 /** Stops the run if `action`, which is not recorded, is being called from an agent's own code. */
@@ -237,17 +270,9 @@ export function bind<A extends unknown[], R>(body: (...args: A) => R): (...args:
  */
 export async function withSignal<T>(signal: AbortSignal, body: () => T): Promise<Awaited<T>> {
   if (!(signal instanceof AbortSignal)) refuse("signal", "an AbortSignal", signal);
-  const [here, cancellation] = [inAgent("withSignal"), new Cancellation()];
+  const here = inAgent("withSignal");
   signal.throwIfAborted();
-  const abort = (): void => cancellation.cancel(signal.reason);
-  const leave = here.cancellation?.listen(cancellation.cancel);
-  signal.addEventListener("abort", abort);
-  try {
-    return await context.run({ ...here, cancellation }, body);
-  } finally {
-    signal.removeEventListener("abort", abort);
-    leave?.();
-  }
+  return await context.run({ ...here, cancellation: new Cancellation(here.cancellation, signal) }, body);
 }
 
 /** The current effect's random key, which is the same on every attempt. Send it as the idempotency key. */

@@ -1,15 +1,23 @@
 /** Driving one run: calling its agent under a lease, and recording how that ended. */
 
 import type { AnyAgent } from "./agent.js";
-import { context, Drive, type Host } from "./context.js";
+import { Drive, type Host } from "./context.js";
 import { undoAll } from "./effect.js";
 import { Stopped } from "./errors.js";
 import { encodeError } from "./failures.js";
+import { answerStalls } from "./idle.js";
 import { noteDrive } from "./limiters.js";
 import { type Driver, native, type Outcome } from "./native.js";
+import { watchRaces } from "./races.js";
+import { watchProgress } from "./stuck.js";
 import { afterTick } from "./tick.js";
+import { wrapTimers } from "./timers.js";
 import { catchUnhandled } from "./unhandled.js";
 import { read } from "./values.js";
+import { finishing } from "./work.js";
+
+// Already now, as a module that is loaded later may keep its own reference to `setTimeout`.
+wrapTimers();
 
 /** How a run ended, and the agent's own error if it threw one just now. */
 export interface Ending {
@@ -28,6 +36,11 @@ export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?
   };
   signal?.addEventListener("abort", stop);
   catchUnhandled();
+  wrapTimers();
+  watchRaces();
+  held.isAgent = true;
+  watchProgress(held);
+  void answerStalls(held);
   try {
     const unhandled = new Promise<Ending>((resolve) => {
       held.fail = (error) => {
@@ -65,7 +78,9 @@ async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefi
     const input = read(drive.driver.input()) as never;
     drive.seen.given(input);
     const noteReturn = noteDrive(drive);
-    const result = await context.run({ drive, place: new native.Place() }, agent.body, input);
+    const result = await finishing({ drive, place: new native.Place() }, `the agent ${agent.name}`, () =>
+      agent.body.call(undefined, input),
+    );
     noteReturn();
     const outcome = { result: drive.store.encode(result, `the result of ${agent.name}`) };
     return (await hearStragglers(drive)) ? { outcome } : undefined;
@@ -75,7 +90,7 @@ async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefi
 }
 
 /**
- * Waits for the effects that the agent has not awaited, and lets Node report any rejection that nothing has handled.
+ * Waits for the effects that the agent has given up, and lets Node report any rejection that nothing has handled.
  * Returns false if the driver halts first.
  */
 async function hearStragglers(drive: Drive): Promise<boolean> {

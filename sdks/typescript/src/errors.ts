@@ -146,6 +146,9 @@ export class LeaseLost extends Error {}
 /** A call has been made in the context of a run that this process no longer drives. Users see an `Invalid`. */
 export class TooLate extends Invalid {}
 
+/** A call that was never going to settle has been rejected, as another run may need a slot that it holds. */
+export class Released extends TooLate {}
+
 /** The classes that a recorded error can have without being listed. */
 export const OWN = {
   OncewardError,
@@ -167,7 +170,8 @@ export const OWN = {
   Waiting,
 };
 
-for (const [name, type] of Object.entries({ ...OWN, Retry, Stopped, LeaseLost, TooLate })) recognised(type, name);
+for (const [name, type] of Object.entries({ ...OWN, Retry, Stopped, LeaseLost, TooLate, Released }))
+  recognised(type, name);
 
 const ownNames = shared("names of errors", () => new WeakMap<object, keyof typeof OWN>());
 for (const [name, type] of Object.entries(OWN)) ownNames.set(type, name as keyof typeof OWN);

@@ -6,11 +6,12 @@ import { Carrier } from "./changes/carried.js";
 import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
 import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
-import { IncompleteReply, Invalid, Retry, Stopped } from "./errors.js";
+import { Expired, IncompleteReply, Invalid, Retry, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
 import { markAdded } from "./fields.js";
 import { dataOfThis, watch } from "./ignored.js";
 import { Inner } from "./inner.js";
+import { isApprovedTooLate } from "./late-approvals.js";
 import { classes, distinct, type ErrorClass, type ErrorClasses, isErrorClass, Unidentified } from "./lineage.js";
 import { hasRival, tick } from "./namesakes.js";
 import { type Call, type Declared, native, type Next, type Op, type Outcome, type Terms } from "./native.js";
@@ -19,6 +20,7 @@ import { type Schema, validate } from "./schema.js";
 import { signatureOf } from "./syntax.js";
 import { afterTick, comesTrue } from "./tick.js";
 import { holdsOpenTransaction } from "./transactions.js";
+import type { Open } from "./work.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
 export interface Breaker {
@@ -144,8 +146,9 @@ export class Definition<A extends unknown[]> {
     const terms = this.#termsOf(receiver, args, more);
     const invocation = new Invocation(this, here, receiver, args);
     const open = (): Call => here.drive.driver.call(here.place, terms, this.name, invocation.encoded);
-    const subject = { name: this.name, args: invocation.compared };
-    return perform(here, open, (call) => invocation.run(call), this.isEffect, subject);
+    const kind = more?.approval ? "approval" : this.isEffect ? "effect" : "step";
+    const about = { kind, name: this.name, args: invocation.compared } as const;
+    return perform(here, open, (call, opened) => invocation.run(call, opened), about);
   }
 
   /** Reserves the cost of a call that is made inside another. */
@@ -265,7 +268,7 @@ class Invocation<A extends unknown[]> {
     return args;
   }
 
-  async run(call: Call): Promise<unknown> {
+  async run(call: Call, opened: Open): Promise<unknown> {
     const [{ drive }, { name, errors, guards }] = [this.here, this.definition];
     const fault = this.#fault();
     if (fault) await refuseUnlessRecorded(drive, call, fault);
@@ -284,7 +287,7 @@ class Invocation<A extends unknown[]> {
         ? call.start()
         : next.lookup
           ? this.#lookUp(call, next.lookup)
-          : this.#execute(call, next.key));
+          : this.#execute(call, next.key, opened));
     }
     const result = answerOrDiverge(call, next.outcome, errors, drive, this.#original);
     if (!next.byHand || !guards.returns || next.outcome.error) return result;
@@ -343,8 +346,13 @@ class Invocation<A extends unknown[]> {
     }
   }
 
-  async #execute(call: Call, key: string | undefined): Promise<Next> {
+  async #execute(call: Call, key: string | undefined, opened: Open): Promise<Next> {
     const [{ drive }, { name, body }] = [this.here, this.definition];
+    if (opened.kind === "approval" && (await isApprovedTooLate(this.here, opened))) {
+      const late = new Expired(`${name} was approved after the agent had stopped waiting for it, so it was not made`);
+      this.#original = undefined;
+      return call.raised(encodeError(drive.store, late), true);
+    }
     let [result, threw]: [unknown, boolean] = [undefined, false];
     this.#original = undefined;
     if (key !== undefined && this.#hasChanged()) {

@@ -14,7 +14,7 @@ import { shared } from "./copies.js";
 import { Invalid } from "./errors.js";
 import { frames, scriptOf } from "./frames.js";
 import { partsOf, type Seen } from "./seen.js";
-import { comesTrue } from "./tick.js";
+import { afterMicrotasks, comesTrue } from "./tick.js";
 
 /** A call, as far as it can show whose it is. */
 export interface Subject {
@@ -77,7 +77,7 @@ export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): 
   const isItemsEffect = isEffect && here.isItem;
   const owners = isTied ? [] : likelierOwners(drive, args);
   const queue = !isTied && (isItemsEffect || owners.length > 0) && callingQueue();
-  if (!queue) return void drive.seen.used(args);
+  if (!queue) return (drive.seen.used(args), isTied ? undefined : lateCheck(here, name));
   return async () => {
     if (isItemsEffect) {
       const risk = "which may have put it on another item's record, so it was not made";
@@ -89,6 +89,27 @@ export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): 
     throw new Invalid(
       `${name} has the data of run ${owner.run}, but ${queue} started it in the context of run ` +
         `${drive.driver.run}, so it was not made; ${REMEDY}`,
+    );
+  };
+}
+
+/**
+ * An agent that has returned finishes the calls that its context still makes, and any queue may start another run's job
+ * there. So such a call is held back while another run stands still, and refused if that run does not go on.
+ */
+function lateCheck({ drive, work }: InAgent, name: string): (() => Promise<void>) | undefined {
+  const still = [...driven.keys()]
+    .filter((it) => it !== drive && it.open.size === 0)
+    .map((it) => [it, it.moves] as const);
+  if (!work || still.length === 0) return undefined;
+  const waiting = (): Drive | undefined =>
+    still.find(([it, moves]) => driven.has(it) && it.moves === moves && it.open.size === 0)?.[0];
+  return async () => {
+    await afterMicrotasks();
+    if (!work.hasEnded || (await comesTrue(() => !waiting(), HELD_MS))) return;
+    throw new Invalid(
+      `${name} was started after ${work.what} in run ${drive.driver.run} has ended, and may be a job of run ` +
+        `${waiting()?.driver.run}, so it was not made; await it or, if a queue that runs share started it, ${REMEDY}`,
     );
   };
 }
@@ -122,5 +143,9 @@ async function waitingOwner(drive: Drive, owners: Owner[]): Promise<Owner | unde
   drive.heldCalls++;
   await comesTrue(isClear, HELD_MS);
   drive.heldCalls--;
-  return owners.find((it) => it.hasStrayed || (it.drive && it.drive.openCalls === it.drive.heldCalls));
+  return owners.find((it) => it.hasStrayed || (it.drive && openCalls(it.drive) === it.drive.heldCalls));
+}
+
+function openCalls(drive: Drive): number {
+  return [...drive.open].filter((it) => it.kind !== "timer").length;
 }

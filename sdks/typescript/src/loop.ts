@@ -9,6 +9,7 @@ import { type Call, type Loop, native, type Next, type Turn } from "./native.js"
 import { callable, choice, count, millis, only, text } from "./options.js";
 import { completed, jsonSchema, parseAtOnce, type Schema } from "./schema.js";
 import { read } from "./values.js";
+import { finishing } from "./work.js";
 
 /** What a turn returns to end its loop. */
 export class Done<T> {
@@ -66,14 +67,15 @@ export async function loop<S, R extends S | Done<unknown>>(
   const checked = options.schema?.["~standard"].validate(read(first));
   if (checked instanceof Promise ? (await checked).issues : checked?.issues) await turns.write(state);
   const open = (): Call => here.drive.driver.call(here.place, terms, turns.name, first);
-  return perform(here, open, async (call) => {
+  const take = async (call: Call): Promise<ResultOf<R>> => {
     try {
       return (await turns.take(call)) as ResultOf<R>;
     } catch (error) {
       if (!(error instanceof Stopped)) await call.raising();
       throw error;
     }
-  });
+  };
+  return perform(here, open, take, { kind: "loop", name: turns.name });
 }
 
 class Turns<S> {
@@ -139,7 +141,7 @@ class Turns<S> {
       isTrusted = true;
       this.here.drive.seen.given(state);
       const inTurn = { ...this.here, place: next.turn.place, unit: { outer: this.here.unit, code } };
-      const flow = await context.run(inTurn, this.turn, state);
+      const flow = await finishing(inTurn, code.what, () => this.turn.call(undefined, state));
       if (flow === undefined && state !== undefined) {
         throw new Invalid(`a turn of ${this.name} returned nothing; return the next state, or done(result)`);
       }

@@ -1,13 +1,14 @@
 /** Maps, and races among waits. */
 
 import { perform } from "./call.js";
-import { Cancellation, context, type InAgent, inAgent, type UnitCode } from "./context.js";
+import { Cancellation, type InAgent, inAgent, type UnitCode } from "./context.js";
 import { Invalid, Withdrawn } from "./errors.js";
 import { markAdded } from "./fields.js";
 import { changedInPlace, hasChanged } from "./invocation.js";
 import { type Call, native, type Next, type Place } from "./native.js";
 import { callable, count, only, refuse, text } from "./options.js";
 import { read } from "./values.js";
+import { finishing } from "./work.js";
 
 export interface MapOptions {
   /** How many items run at once. Eight by default. */
@@ -45,7 +46,7 @@ async function runItems(
 
 /** Runs one item or branch at its own place, and encodes its result. */
 async function runAt(at: InAgent, code: UnitCode, index: number, what: string, body: () => unknown): Promise<string> {
-  const result = await context.run({ ...at, unit: { outer: at.unit, code, index } }, body);
+  const result = await finishing({ ...at, unit: { outer: at.unit, code, index } }, code.what, body);
   return at.drive.store.encode(result, `the result of ${what}`);
 }
 

@@ -7,6 +7,13 @@ export function afterTick(): Promise<void> {
   return scheduler.yield();
 }
 
+const { nextTick } = process as { nextTick: (callback: () => void) => void };
+
+/** The same, but sooner: no outcome is delivered and no timer fires in between. */
+export function afterMicrotasks(): Promise<void> {
+  return new Promise((resolve) => void Promise.resolve().then(() => nextTick(resolve)));
+}
+
 const POLL_MS = 10;
 
 /** Waits for up to `ms` until `condition` holds, and returns whether it does. */

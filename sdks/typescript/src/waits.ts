@@ -3,7 +3,7 @@
 import { answer, perform } from "./call.js";
 import { inAgent } from "./context.js";
 import { refusal } from "./failures.js";
-import { native } from "./native.js";
+import { type Call, native } from "./native.js";
 import { millis, only, refuse, text } from "./options.js";
 import { jsonSchema, type Schema, validate } from "./schema.js";
 
@@ -48,7 +48,7 @@ async function wait<T>(
   const deadline = timeout === undefined ? undefined : driver.now() + millis("timeout", timeout)!;
   const terms = new native.Terms({ kind, schema: jsonSchema(store, schema, what), deadline });
   const open = () => driver.call(here.place, terms, name, store.encode(subject, `the ${kind} ${name}`));
-  return perform(here, open, async (call) => {
+  const take = async (call: Call): Promise<T> => {
     for (let next = await call.start(); ;) {
       const given = answer(next.outcome!);
       try {
@@ -60,5 +60,11 @@ async function wait<T>(
         next = await call.reject(refusal(error));
       }
     }
+  };
+  const isSleep = kind === "timer";
+  return perform(here, open, take, {
+    kind: "wait",
+    name: isSleep ? "a sleep" : `the ${kind} ${name}`,
+    span: isSleep ? timeout : undefined,
   });
 }

@@ -1,0 +1,224 @@
+// Node's own timers in an agent's code, and replays that are slower than the first execution.
+
+import { execFile } from "node:child_process";
+import { pbkdf2, randomBytes } from "node:crypto";
+import { once } from "node:events";
+import { readFile } from "node:fs/promises";
+import { createServer } from "node:http";
+import { connect, createServer as createTcpServer } from "node:net";
+import { join } from "node:path";
+import { setTimeout as importedTimeout } from "node:timers";
+import { setTimeout as nap, scheduler } from "node:timers/promises";
+import { promisify } from "node:util";
+import * as ow from "onceward";
+import pTimeout from "p-timeout";
+import { describe, expect } from "vitest";
+import { eventually, PACKAGE, replayed, test, waitsOf } from "./stage.ts";
+
+const agentOf = <T>(body: () => T) => ow.agent("agent", body);
+
+/** Each resolves after `ms`. */
+const TIMERS: Record<string, (ms: number) => Promise<unknown>> = {
+  setTimeout: (ms) => new Promise((resolve) => setTimeout(resolve, ms)),
+  "node:timers": (ms) => new Promise((resolve) => importedTimeout(() => resolve(0), ms)),
+  "node:timers/promises": (ms) => nap(ms),
+  promisify: (ms) => promisify(setTimeout)(ms),
+  "scheduler.wait": (ms) => scheduler.wait(ms),
+  "AbortSignal.timeout": (ms) => once(AbortSignal.timeout(ms), "abort"),
+  "p-timeout": (ms) => pTimeout(new Promise(() => {}), ms, () => {}),
+};
+
+test.for(Object.keys(TIMERS))("a race that %s has won comes out the same on a replay", async (name, { rt }) => {
+  const winners = [];
+  const slow = ow.step("slow", () => eventually(() => winners.length > 0).then(() => "primary"));
+  await replayed(rt, async (interrupt) => {
+    const primary = slow();
+    winners.push(await Promise.race([primary, TIMERS[name](30).then(() => "fallback")]));
+    await primary;
+    await interrupt();
+  });
+  expect(winners).toEqual(["fallback", "fallback"]);
+});
+
+test("a timer that lost does not win a slow replay", async ({ rt }) => {
+  const [winners, quick] = [[], ow.step("quick", () => "primary")];
+  await replayed(rt, async (interrupt) => {
+    const isReplay = winners.length > 0;
+    const primary = promisify(execFile)("sleep", [isReplay ? "0.2" : "0"]).then(() => quick());
+    winners.push(await Promise.race([primary, nap(isReplay ? 1 : 30_000, "fallback", { ref: false })]));
+    await interrupt();
+  });
+  expect(winners).toEqual(["primary", "primary"]);
+});
+
+test("a timer that races nothing, and one in a step, are not recorded", async ({ rt }) => {
+  const think = ow.step("think", () => Promise.race([nap(1), nap(5)]));
+  await rt.run(
+    "with",
+    agentOf(async () => (await nap(5), think())),
+  );
+  await rt.run("without", agentOf(ow.step("think", () => {})));
+  expect((await rt.get("with").entries()).length).toBe((await rt.get("without").entries()).length);
+});
+
+test("a timer's handle works as Node's does", async ({ rt }) => {
+  const script = async () => {
+    const fired = [];
+    const set = (name: string, ms = 20) => setTimeout((it) => fired.push(it), ms, name);
+    clearTimeout(set("cleared"));
+    clearTimeout(+set("cleared by its number"));
+    set("closed").close().refresh();
+    set("disposed of")[Symbol.dispose]();
+    const [loose, again] = [set("loose", 1).unref(), set("again", 1)];
+    await eventually(() => fired.length === 2);
+    again.refresh();
+    await eventually(() => fired.length === 3);
+    clearTimeout(again.refresh());
+    const self = await new Promise((resolve) => {
+      const handle = setTimeout(function () {
+        resolve(this === handle);
+      }, 40);
+    });
+    const stopping = new AbortController();
+    const napping = nap(60_000, 0, { signal: stopping.signal }).catch((it) => [it.name, it.code, it.cause]);
+    stopping.abort("enough");
+    const refused = [
+      await nap("1" as never).catch((it) => it.code),
+      await nap(1, 0, { signal: 1 as never }).catch((it) => it.code),
+    ];
+    const signal = AbortSignal.timeout(1);
+    await eventually(() => signal.aborted);
+    return [fired.sort(), loose.hasRef(), again.constructor.name, self, await napping, refused, String(signal.reason)];
+  };
+  expect(await rt.run("r", agentOf(script))).toEqual(await script());
+});
+
+test("a timer still fires after its run has parked", async ({ rt }) => {
+  let hasFired = false;
+  const agent = agentOf(() => (setTimeout(() => (hasFired = true), 3000), ow.ask("go")));
+  await waitsOf(rt.run("r", agent));
+  await expect.poll(() => hasFired).toBe(true);
+});
+
+test.concurrent("timers are wrapped once, also if they were imported first", async ({ stage }) => {
+  stage.write(
+    "program.mjs",
+    `import { setTimeout as nap } from "node:timers/promises";
+    const before = nap;
+    await import("onceward");
+    const once = [nap, setTimeout, AbortSignal.timeout];
+    await import(${JSON.stringify(join(PACKAGE, "dist/timers.js?again"))}).then((it) => it.wrapTimers());
+    const same = [nap, setTimeout, AbortSignal.timeout].map((it, at) => it === once[at]);
+    console.log(JSON.stringify([nap !== before, ...same, setTimeout.name]));`,
+  );
+  expect(await stage.run()).toEqual([true, true, true, true, "setTimeout"]);
+});
+
+const TIMEOUTS = {
+  "AbortSignal.timeout": `ow.withSignal(AbortSignal.timeout(MS), refund).catch((it) => it.name === "TimeoutError" && "late")`,
+  "Promise.race": `Promise.race([refund(), new Promise((resolve) => setTimeout(resolve, MS, "late"))])`,
+  "a promise of one's own": `new Promise((yes, no) => (setTimeout(() => yes("late"), MS), refund().then(yes, no)))`,
+};
+
+describe.concurrent.for(Object.keys(TIMEOUTS))("a timeout by %s round an approval", (name) => {
+  const program = `
+    const MS = Number(ARGS[0]);
+    const refund = ow.effect("refund", () => (did("paid"), "paid"), { approval: true });
+    await drive(() => ${TIMEOUTS[name]});
+    if (ARGS[1]) process.exit();`;
+
+  test("comes though no process is alive, and a late approval does not pay", async ({ stage }) => {
+    stage.program(program);
+    expect(await stage.run("3000", "exit")).toMatchObject({ waits: expect.arrayContaining(["question"]) });
+    const question = (await stage.handle().waits()).find((it) => it.kind === "question");
+    await nap(3000);
+    await stage.handle().answer(question.id, true);
+    expect([await stage.run("3000", "exit"), stage.seen("paid")]).toEqual([{ result: "late" }, []]);
+  });
+
+  test("lets the process exit, and an approval in time pays", async ({ stage }) => {
+    stage.program(program);
+    await stage.run("3600000");
+    const question = (await stage.handle().waits()).find((it) => it.kind === "question");
+    await stage.handle().answer(question.id, true);
+    expect([await stage.run("3600000", "exit"), stage.seen("paid")]).toEqual([{ result: "paid" }, ["x"]]);
+  });
+});
+
+describe("a replay that stands still", () => {
+  const SLOW_MS = 300;
+
+  /** Each makes a way to wait for something that is not recorded. What it opens first is shared, as a pool is. */
+  const DELAYS: Record<
+    string,
+    (folder: string, later: (close: () => unknown) => void) => Promise<() => Promise<unknown>>
+  > = {
+    "an interval": async () => () =>
+      new Promise((resolve) => {
+        const interval = setInterval(() => resolve(clearInterval(interval)), SLOW_MS);
+      }),
+    "a subprocess": async () => () => promisify(execFile)("sleep", [String(SLOW_MS / 1000)]),
+    "a hash": async () => () => promisify(pbkdf2)("a", "b", 1_000_000, 32, "sha512"),
+    async "a file"(folder) {
+      await promisify(execFile)("mkfifo", [join(folder, "pipe")]);
+      const write = () => execFile("sh", ["-c", `sleep ${SLOW_MS / 1000}; echo > pipe`], { cwd: folder });
+      const outside = (await import("node:async_hooks")).AsyncResource.bind(write);
+      return () => (outside(), readFile(join(folder, "pipe")));
+    },
+    async fetch(_, later) {
+      const server = createServer((_, response) => (response.write("a"), setTimeout(() => response.end(), SLOW_MS)));
+      await once(server.listen(0, "127.0.0.1"), "listening");
+      later(() => server.close().closeAllConnections());
+      const get = async () => (await fetch(`http://127.0.0.1:${server.address().port}`)).text();
+      await get();
+      return get;
+    },
+    async "a query"(_, later) {
+      const server = createTcpServer((it) => it.on("data", () => setTimeout(() => it.write("a"), SLOW_MS)));
+      await once(server.listen(0, "127.0.0.1"), "listening");
+      const socket = connect(server.address().port, "127.0.0.1");
+      later(() => (socket.end(), server.close()));
+      await once(socket, "connect");
+      return () => (socket.write("?"), once(socket, "data"));
+    },
+  };
+
+  async function untilOver(run: () => Promise<unknown>) {
+    for (;;) {
+      const ended = await run().then(
+        (result) => ({ result }),
+        (error) => ({ error }),
+      );
+      if (!ended.error?.waits?.[0].detail.deadline) return ended;
+    }
+  }
+
+  test.for(Object.keys(DELAYS))("for %s is not reordered", async (name, { stage, onTestFinished }) => {
+    await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { grace: 60 });
+    const [delay, orders] = [await DELAYS[name](stage.folder, onTestFinished), []];
+    const agent = agentOf(async () => {
+      const order = [];
+      const [early, late] = [ow.step("early", () => {}), ow.step("late", () => eventually(() => order.length > 0))];
+      const slowly = async () => (orders.length > 0 && (await delay()), await early(), order.push("early"));
+      await Promise.all([slowly(), late().then(() => order.push("late"))]);
+      orders.push(order);
+      await ow.ask("go");
+      return order;
+    });
+    await rt.get("r").answer((await waitsOf(rt.run("r", agent)))[0].id, true);
+    expect(await untilOver(() => rt.run("r", agent))).toEqual({ result: ["early", "late"] });
+  });
+
+  test("because a step has been dropped goes on, whatever its code has finished", async ({ rt }) => {
+    const [dropped, kept] = [ow.step("dropped", () => 1), ow.step("kept", () => 2)];
+    const before = agentOf(async () => (await dropped(), await kept(), ow.ask("go")));
+    await rt.get("r").answer((await waitsOf(rt.run("r", before)))[0].id, true);
+    const after = agentOf(async () => {
+      await Promise.all([readFile(import.meta.filename), promisify(execFile)("true"), randomBytes(4)]);
+      setInterval(() => {}, 60_000).unref();
+      const timeout = setTimeout(() => {}, 60_000);
+      return [await kept(), await ow.ask("go"), clearTimeout(timeout)];
+    });
+    expect(await rt.run("r", after)).toEqual([2, true, undefined]);
+  });
+});
