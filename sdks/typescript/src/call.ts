@@ -51,7 +51,7 @@ export function perform<T>(
   const giveUp = (): void => cancellation?.cancel(new Withdrawn("nothing waits for it any more"));
   const opened = { kind, name, span: about.span, awaited, giveUp };
   const checked = async (): Promise<T> => {
-    if (!(await call.hasOutcome())) await check?.();
+    if (!(await call.hasOutcome())) await check?.(awaited);
     return work(call, opened);
   };
   const fail = (error: unknown): void => {

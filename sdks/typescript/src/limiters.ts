@@ -9,6 +9,7 @@
  * the job. No run is stopped on suspicion.
  */
 
+import { reachesBody, type Traceable } from "./awaiters.js";
 import type { Drive, InAgent } from "./context.js";
 import { shared } from "./copies.js";
 import { Invalid } from "./errors.js";
@@ -71,13 +72,16 @@ function callingQueue(): string | undefined {
   return undefined;
 }
 
-/** Returns nothing if the call may be made at once. Otherwise it returns a check, which rejects if it may not be. */
-export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): (() => Promise<void>) | undefined {
+/** Rejects if the call, whose promise it is given, may not be made. */
+type Check = (awaited: Traceable<unknown>) => Promise<void>;
+
+/** Returns nothing if the call may be made at once. */
+export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): Check | undefined {
   const [{ drive, isTied }, { name, args }] = [here, subject];
   const isItemsEffect = isEffect && here.isItem;
   const owners = isTied ? [] : likelierOwners(drive, args);
   const queue = !isTied && (isItemsEffect || owners.length > 0) && callingQueue();
-  if (!queue) return (drive.seen.used(args), isTied ? undefined : lateCheck(here, name));
+  if (!queue) return (drive.seen.used(args), isTied ? undefined : lateCheck(here, name, owners.length > 0));
   return async () => {
     if (isItemsEffect) {
       const risk = "which may have put it on another item's record, so it was not made";
@@ -95,20 +99,21 @@ export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): 
 
 /**
  * An agent that has returned finishes the calls that its context still makes, and any queue may start another run's job
- * there. So such a call is held back while another run stands still, and refused if that run does not go on.
+ * there. So if anything suggests that, the call is held back while another run stands still, and refused if that run
+ * does not go on. `isForeign` says that its arguments do.
  */
-function lateCheck({ drive, work }: InAgent, name: string): (() => Promise<void>) | undefined {
-  const still = [...driven.keys()]
-    .filter((it) => it !== drive && it.open.size === 0)
-    .map((it) => [it, it.moves] as const);
-  if (!work || still.length === 0) return undefined;
-  const waiting = (): Drive | undefined =>
-    still.find(([it, moves]) => driven.has(it) && it.moves === moves && it.open.size === 0)?.[0];
-  return async () => {
+function lateCheck({ drive, work }: InAgent, name: string, isForeign: boolean): Check | undefined {
+  const isStill = (it: Drive): boolean => it !== drive && driven.has(it) && it.open.size === 0;
+  const still = new Map([...driven.keys()].filter(isStill).map((it) => [it, it.moves]));
+  if (!work || still.size === 0) return undefined;
+  const waiting = (): Drive | undefined => [...still.keys()].find((it) => isStill(it) && it.moves === still.get(it));
+  const isSuspect = isForeign || callingQueue() !== undefined;
+  return async (awaited) => {
     await afterMicrotasks();
-    if (!work.hasEnded || (await comesTrue(() => !waiting(), HELD_MS))) return;
+    if (!work.hasEnded || !(isSuspect || reachesBody(await awaited.trace()))) return;
+    if (await comesTrue(() => !waiting(), HELD_MS)) return;
     throw new Invalid(
-      `${name} was started after ${work.what} in run ${drive.driver.run} has ended, and may be a job of run ` +
+      `${name} was started where ${work.what} of run ${drive.driver.run} has ended, and may be a job of run ` +
         `${waiting()?.driver.run}, so it was not made; await it or, if a queue that runs share started it, ${REMEDY}`,
     );
   };

@@ -174,7 +174,7 @@ class Timer {
 }
 
 /** Node's own functions, once they have been wrapped. */
-const originals = shared("timers", () => ({}) as { setTimeout?: SetTimeout; clearTimeout?: typeof clearTimeout });
+const originals = shared<{ setTimeout?: SetTimeout; clearTimeout?: typeof clearTimeout }>("timers", () => ({}));
 
 /** `wrapper`, with the name and the properties of `original`, such as the one that `util.promisify` reads. */
 function like<F extends object>(original: F, wrapper: object): F {
@@ -188,7 +188,7 @@ function wrapCallbacks(): void {
     const by = typeof all[0] === "function" && setter();
     return by ? new Timer(by, all[0], all[1], all.slice(2), true).handle : original(...all);
   });
-  if (globalThis.setTimeout === original) globalThis.setTimeout = timers.setTimeout as typeof setTimeout;
+  if (globalThis.setTimeout === original) globalThis.setTimeout = timers.setTimeout;
 }
 
 function wrapPromises(): void {

@@ -176,6 +176,14 @@ test("p-limit, which keeps each job's context, can be shared as it is", async ({
   expect(await together(rt, (who, pay) => limit(() => pay(who)))).toEqual(BOTH_PAID);
 });
 
+test("the jobs that an agent has not awaited are made, while another run waits for their slot", async ({ rt }) => {
+  const limit = pLimit(1);
+  const outcome = await together(rt, (who, pay) =>
+    who === "ann" ? [1, 2].forEach(() => limit(() => pay(who))) : limit(() => pay(who)),
+  );
+  expect(outcome).toEqual({ endings: [undefined, "receipt for bob"], paid: ["ann", "ann", "bob"] });
+});
+
 test("a call is not taken for another run's because a constant in it is that one's input", async ({ rt }) => {
   let isOver = false;
   const notify = ow.effect("notify", (plan: string) => plan);
