@@ -261,7 +261,7 @@ function translating(holder: object, names: string[]): void {
 function load(): Native {
   const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
   translating(loaded, ["open", "price", "setPrice", "revealed"]);
-  for (const name of ["Call", "Driver", "Execution", "Store", "Worker"]) {
+  for (const name of ["Call", "Driver", "Execution", "Runner", "Store", "Worker"]) {
     const { prototype } = loaded[name]!;
     translating(prototype, Object.getOwnPropertyNames(prototype));
   }

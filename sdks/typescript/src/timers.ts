@@ -43,7 +43,8 @@ function setter(): Setter | undefined {
   if (!here || here instanceof InCall || !here.work) return undefined;
   if (!here.drive.isAgent || here.drive.ending.given) return undefined;
   const stack = frames(12).filter((it) => !it.isAsync() && scriptOf(it) !== "" && !THIN.test(scriptOf(it)));
-  const outside = stack.slice(stack.findIndex((it) => scriptOf(it) !== scriptOf(stack[0]!)));
+  // The first frame is that of `frames`, and the next ones are in this file.
+  const outside = stack.slice(1).filter((it) => scriptOf(it) !== scriptOf(stack[1]!));
   const end = outside.findIndex((it) => isOurs(scriptOf(it)) || LIBRARY.test(scriptOf(it)));
   const own = end < 0 ? outside : outside.slice(0, end);
   if (own.length === 0) return undefined;
