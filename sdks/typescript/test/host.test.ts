@@ -21,7 +21,9 @@ function launch(stage: Stage, ...args: string[]) {
 describe("a rejection that nothing handles", () => {
   test.concurrent("fails its own run, and the worker drives the others", async ({ stage }) => {
     stage.program(`
+      import { EventEmitter, once } from "node:events";
       import { onExit } from ${SIGNAL_EXIT};
+      const bell = new EventEmitter();
       process.on("unhandledRejection", () => process.exit(1));
       const charge = ow.effect("charge", () => Promise.reject(new RangeError("declined")), { fails: [RangeError] });
       const think = ow.step("think", () => "thought");
@@ -34,7 +36,7 @@ describe("a rejection that nothing handles", () => {
         stuck: () => new Promise((resolve) => charge().then(resolve)),
         last: () => (charge(), "fine"),
         refused: () => (ship(() => {}), "fine"),
-        turn: () => ow.loop(async (n) => (n ? linger() : (nap(20).then(think), 1)), 0),
+        turn: () => ow.loop(async (n) => (n ? (bell.emit("ring"), linger()) : (once(bell, "ring").then(think), 1)), 0),
         // This library replaces process.emit, and leaves out whatever has wrapped that since it was imported.
         library: async () => (await ow.step("use", () => void onExit(() => {}))(), charge(), "fine"),
         none: () => think(),

@@ -100,8 +100,15 @@ export class Stage {
   }
 }
 
+/** A pause that is not recorded, even in an agent's own code. */
+function pause(ms: number) {
+  return new Promise((resolve) => {
+    const interval = setInterval(() => resolve(clearInterval(interval)), ms);
+  });
+}
+
 export async function eventually(condition: () => unknown) {
-  for (const deadline = Date.now() + 40_000; !(await condition()); await new Promise((it) => setTimeout(it, 5))) {
+  for (const deadline = Date.now() + 40_000; !(await condition()); await pause(5)) {
     if (Date.now() > deadline) throw new Error(`it never held that ${condition}`);
   }
 }

@@ -195,6 +195,16 @@ describe("an approval that has lost a race", () => {
 });
 
 describe.concurrent("what never ends", () => {
+  test("is explained in the log if the agent waits for it with no call open", async ({ stage }) => {
+    const said = [];
+    await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { log: (it) => said.push(it) });
+    await rt.run(
+      "r",
+      agentOf(() => eventually(() => said.length > 0)),
+    );
+    expect(said).toEqual([expect.stringMatching(/run r has made no call for 10 s.*slot of a limiter/)]);
+  });
+
   test("is named if it keeps making calls", async ({ rt }) => {
     const poll = async () => {
       for (let n = 0; ; n++) await ow.sleep(1600).then(() => look(n));
