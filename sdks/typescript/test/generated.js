@@ -205,11 +205,10 @@ export async function play(seed, folder, interrupt) {
 
 /** Ends one wait, so that the run parks again for the others. */
 async function attend(handle, error) {
-  const isKnown = (it) =>
-    ["question", "signal", "timer"].includes(it.kind) || (it.kind === "diverged" && it.detail.deadline);
-  if (!error.waits.every(isKnown)) throw error;
-  const wait = error.waits.find((it) => it.kind === "question" || it.kind === "signal");
-  if (!wait || error.waits.some((it) => it.kind === "diverged")) return nap(20);
+  // A slow replay is tried again. It has not come to its other waits yet.
+  if (error.waits.some((it) => it.kind === "diverged" && it.detail.deadline)) return nap(20);
+  if (!error.waits.every((it) => ["question", "signal", "timer"].includes(it.kind))) throw error;
+  const wait = error.waits.find((it) => it.kind !== "timer");
   if (wait.name.startsWith("late")) await nap(DEADLINE_MS + 20);
   await (wait.kind === "signal" ? handle.signal(wait.name, true) : handle.answer(wait.id, true));
 }

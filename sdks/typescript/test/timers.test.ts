@@ -51,6 +51,12 @@ test("a timer that lost does not win a slow replay", async ({ rt }) => {
   expect(winners).toEqual(["primary", "primary"]);
 });
 
+test("a timeout that follows a pause of the same function outlasts a park", async ({ rt }) => {
+  const refund = ow.effect("refund", () => {}, { approval: true });
+  const agent = agentOf(async () => (await nap(1), ow.withSignal(AbortSignal.timeout(3_600_000), refund)));
+  expect((await waitsOf(rt.run("r", agent))).map((it) => it.kind).sort()).toEqual(["question", "timer"]);
+});
+
 test("a timer that races nothing, and one in a step, are not recorded", async ({ rt }) => {
   const think = ow.step("think", () => Promise.race([nap(1), nap(5)]));
   await rt.run(
