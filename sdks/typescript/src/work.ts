@@ -5,6 +5,7 @@
  * the ending waits for the calls that are open, and for those that they lead to. The exceptions:
  *
  * - The loser of a race is given up at its next step or wait. If it has made an effect, its steps are finished first.
+ * - If a step's error fails the run and nothing is half done, the rest is left to the retry.
  * - A timer that looks like a timeout which was never cleared is not waited for.
  * - What shows no sign of ending, or may have lost a race that cannot be traced, is an error that names it.
  *
@@ -83,6 +84,8 @@ export class Work {
   readonly #counts: Counts = { races: 0, calls: 0, effects: 0 };
   /** Whether a race or a timeout has been decided while a call was open. */
   #hasRaced = false;
+  /** Whether an effect has been made since the last time that only one call was open. */
+  #hasActedInParallel = false;
   /** Outcomes are delivered one at a time, so the latest is what has led to any new call. */
   #latest: [Open, Chain] | undefined;
   readonly #unjudged = new Set<Open>();
@@ -123,6 +126,7 @@ export class Work {
     if (hasOutcome && open.kind !== "timer") this.#counts.calls++;
     if (hasOutcome && this.hasEnded) this.#latest = [open, notes.chain];
     for (const all of [this.#open, this.#unjudged, this.#awaited]) all.delete(open);
+    this.#hasActedInParallel &&= this.#open.size > 0;
     this.#wake?.();
   }
 
@@ -130,6 +134,7 @@ export class Work {
   noteEffect(trace: Trace): void {
     for (const entrant of this.at.drive.entrants.in(trace)) entrant.hasActed = true;
     this.#counts.effects++;
+    this.#hasActedInParallel ||= this.#open.size > 0;
     this.at.work?.noteEffect([]);
   }
 
@@ -171,6 +176,19 @@ export class Work {
     const loser = this.at.drive.entrants.in(trace).findLast((it) => it.races === 0);
     const { lost } = this.#open.get(open)!;
     return loser ?? (lost?.frames === trace.length ? lost : undefined);
+  }
+
+  /**
+   * Whether `error` fails the run for a step, with nothing half done. Running it again then retries the step and does the
+   * rest, which an effect that began after the failure would rule out.
+   */
+  isLeftToRetry(error: unknown): boolean {
+    const hasActed = this.#hasActedInParallel || this.at.drive.openEffects.size > this.#count("approval");
+    return !this.at.unit && !hasActed && this.at.drive.causes.behind([error]).length > 0;
+  }
+
+  #count(kind: Kind): number {
+    return [...this.#open.keys()].filter((it) => it.kind === kind).length;
   }
 
   /** Waits until nothing is left to be finished. Rejects with `Invalid` if something cannot be. */
@@ -261,8 +279,8 @@ export async function finishing<T>(at: InAgent, what: string, body: () => T): Pr
     try {
       result = await context.run({ ...at, work }, callBody<T>, body);
     } catch (error) {
-      // Its own error says more.
-      await work.finish().catch(() => {});
+      // Its own error says more than any that finishing could end in.
+      if (!work.isLeftToRetry(error)) await work.finish().catch(() => {});
       throw error;
     }
     await work.finish();

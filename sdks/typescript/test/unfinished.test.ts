@@ -85,6 +85,21 @@ describe.for(Object.keys(UNITS))("when %s ends", (unit) => {
   });
 });
 
+test("a run that fails for a step before its other chains have acted can be retried", async ({ rt }) => {
+  const { done, send } = world();
+  let isDown = true;
+  const check = ow.step("check", () => (isDown ? Promise.reject(new Error("outage")) : "fine"));
+  const draft = ow.step("draft", () => eventually(() => !isDown || ow.abortSignal().aborted));
+  const agent = agentOf(async () => {
+    await Promise.all([send(1), send(2)]);
+    await Promise.all([check(), draft().then(() => send(3))]);
+  });
+  await expect(rt.run("r", agent)).rejects.toThrow("outage");
+  isDown = false;
+  await rt.run("r", agent);
+  expect(done.sort()).toEqual([1, 2, 3]);
+});
+
 test("a race that nobody awaits is no loser", async ({ rt }) => {
   const { done, send } = world();
   const agent = agentOf(async () => {

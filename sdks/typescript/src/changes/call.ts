@@ -8,6 +8,7 @@
 import { randomUUID } from "node:crypto";
 import { scheduler } from "node:timers/promises";
 import { context, type Drive, type InAgent, InCall, type Unit } from "../context.js";
+import { detached } from "../detached.js";
 import { Invalid } from "../errors.js";
 import type { Finding } from "../invocation.js";
 import type { Call } from "../native.js";
@@ -86,7 +87,8 @@ export class Changes extends Carrier {
             "from before them",
         );
       }
-      await scheduler.wait(POLL_MS);
+      // Outside the agent's context, as to wait for another call is to be idle.
+      await detached(() => scheduler.wait(POLL_MS));
     }
   }
 
