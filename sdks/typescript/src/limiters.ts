@@ -9,12 +9,13 @@
  * the job. No run is stopped on suspicion.
  */
 
+import { reachesBody, type Traceable } from "./awaiters.js";
 import type { Drive, InAgent } from "./context.js";
 import { shared } from "./copies.js";
 import { Invalid } from "./errors.js";
 import { frames, scriptOf } from "./frames.js";
 import { partsOf, type Seen } from "./seen.js";
-import { comesTrue } from "./tick.js";
+import { afterMicrotasks, comesTrue } from "./tick.js";
 
 /** A call, as far as it can show whose it is. */
 export interface Subject {
@@ -71,13 +72,16 @@ function callingQueue(): string | undefined {
   return undefined;
 }
 
-/** Returns nothing if the call may be made at once. Otherwise it returns a check, which rejects if it may not be. */
-export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): (() => Promise<void>) | undefined {
+/** Rejects if the call, whose promise it is given, may not be made. */
+type Check = (awaited: Traceable<unknown>) => Promise<void>;
+
+/** Returns nothing if the call may be made at once. */
+export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): Check | undefined {
   const [{ drive, isTied }, { name, args }] = [here, subject];
   const isItemsEffect = isEffect && here.isItem;
   const owners = isTied ? [] : likelierOwners(drive, args);
   const queue = !isTied && (isItemsEffect || owners.length > 0) && callingQueue();
-  if (!queue) return void drive.seen.used(args);
+  if (!queue) return (drive.seen.used(args), isTied ? undefined : lateCheck(here, name, owners.length > 0));
   return async () => {
     if (isItemsEffect) {
       const risk = "which may have put it on another item's record, so it was not made";
@@ -89,6 +93,28 @@ export function ownerCheck(here: InAgent, subject: Subject, isEffect: boolean): 
     throw new Invalid(
       `${name} has the data of run ${owner.run}, but ${queue} started it in the context of run ` +
         `${drive.driver.run}, so it was not made; ${REMEDY}`,
+    );
+  };
+}
+
+/**
+ * An agent that has returned finishes the calls that its context still makes, and any queue may start another run's job
+ * there. So if anything suggests that, the call is held back while another run stands still, and refused if that run
+ * does not go on. `isForeign` says that its arguments do.
+ */
+function lateCheck({ drive, work }: InAgent, name: string, isForeign: boolean): Check | undefined {
+  const isStill = (it: Drive): boolean => it !== drive && driven.has(it) && it.open.size === 0;
+  const still = new Map([...driven.keys()].filter(isStill).map((it) => [it, it.moves]));
+  if (!work || still.size === 0) return undefined;
+  const waiting = (): Drive | undefined => [...still.keys()].find((it) => isStill(it) && it.moves === still.get(it));
+  const isSuspect = isForeign || callingQueue() !== undefined;
+  return async (awaited) => {
+    await afterMicrotasks();
+    if (!work.hasEnded || !(isSuspect || reachesBody(await awaited.trace()))) return;
+    if (await comesTrue(() => !waiting(), HELD_MS)) return;
+    throw new Invalid(
+      `${name} was started where ${work.what} of run ${drive.driver.run} has ended, and may be a job of run ` +
+        `${waiting()?.driver.run}, so it was not made; await it or, if a queue that runs share started it, ${REMEDY}`,
     );
   };
 }
@@ -122,5 +148,9 @@ async function waitingOwner(drive: Drive, owners: Owner[]): Promise<Owner | unde
   drive.heldCalls++;
   await comesTrue(isClear, HELD_MS);
   drive.heldCalls--;
-  return owners.find((it) => it.hasStrayed || (it.drive && it.drive.openCalls === it.drive.heldCalls));
+  return owners.find((it) => it.hasStrayed || (it.drive && openCalls(it.drive) === it.drive.heldCalls));
+}
+
+function openCalls(drive: Drive): number {
+  return [...drive.open].filter((it) => it.kind !== "timer").length;
 }
