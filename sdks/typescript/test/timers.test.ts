@@ -57,11 +57,11 @@ test("a timeout that follows a pause of the same function outlasts a park", asyn
   expect((await waitsOf(rt.run("r", agent))).map((it) => it.kind).sort()).toEqual(["question", "timer"]);
 });
 
-test("a timer that races nothing, and one in a step, are not recorded", async ({ rt }) => {
+test("a timer that is cleared, and one in a step, are not recorded", async ({ rt }) => {
   const think = ow.step("think", () => Promise.race([nap(1), nap(5)]));
   await rt.run(
     "with",
-    agentOf(async () => (await nap(5), think())),
+    agentOf(async () => (clearTimeout(globalThis.setTimeout(() => {}, 5000)), think())),
   );
   await rt.run("without", agentOf(ow.step("think", () => {})));
   expect((await rt.get("with").entries()).length).toBe((await rt.get("without").entries()).length);
