@@ -25,7 +25,7 @@ pub struct Settings {
 }
 
 #[napi(object)]
-pub struct Shift {
+pub struct WorkerSettings {
     pub takes: Vec<(String, Option<String>)>,
     pub name: Option<String>,
     pub concurrency: Option<u32>,
@@ -111,12 +111,12 @@ impl Store {
     }
 
     #[napi]
-    pub fn worker<'e>(&self, env: &'e Env, shift: Shift) -> Result<Op<'e, Worker>> {
+    pub fn worker<'e>(&self, env: &'e Env, settings: WorkerSettings) -> Result<Op<'e, Worker>> {
         let (client, mut spec) = (self.0.clone(), WorkerSpec::default());
-        spec.takes = shift.takes.into_iter().map(|(agent, queue)| assignment(agent, queue)).collect();
-        spec.name = shift.name.unwrap_or(spec.name);
-        spec.concurrency = shift.concurrency.map_or(spec.concurrency, |it| it as usize);
-        spec.drain = shift.drain.map_or(spec.drain, span);
+        spec.takes = settings.takes.into_iter().map(|(agent, queue)| assignment(agent, queue)).collect();
+        spec.name = settings.name.unwrap_or(spec.name);
+        spec.concurrency = settings.concurrency.map_or(spec.concurrency, |it| it as usize);
+        spec.drain = settings.drain.map_or(spec.drain, span);
         spawn(env, async move { driver::Worker::start(&client, spec).await.map(Worker::from) })
     }
 

@@ -9,7 +9,7 @@ import { classes, distinct, type ErrorClass, type ErrorClasses } from "./lineage
 import type { Task } from "./native.js";
 import { callable, only, refuse, text } from "./options.js";
 import { noteDefinition } from "./reloads.js";
-import { Roster } from "./roster.js";
+import { Registry } from "./registry.js";
 import type { Store } from "./store.js";
 
 export interface AgentOptions {
@@ -29,16 +29,16 @@ export type Input<I, Rest extends unknown[] = []> = undefined extends I
   ? [input?: I, ...Partial<Rest>]
   : [input: I, ...Partial<Rest>];
 
-const roster = shared("roster", () => new Roster<AnyAgent>());
+const registry = shared("agents", () => new Registry<AnyAgent>());
 
 /**
  * The agent of each name, by which `run` finds children and the targets of hand-offs. A name that two have is left out.
  */
-export const known: ReadonlyMap<string, AnyAgent> = roster.unrivalled;
+export const known: ReadonlyMap<string, AnyAgent> = registry.unrivalled;
 
 /** The classes that the agents called `name` list for their errors. */
 export function errorsOf(name: string): readonly ErrorClass[] {
-  return roster.named(name).flatMap((it) => it.settings.errors);
+  return registry.named(name).flatMap((it) => it.settings.errors);
 }
 
 /** A function that a `Runtime` can run. */
@@ -77,7 +77,7 @@ export function agent<I = void, O = void>(
   options: AgentOptions = {},
 ): Agent<I, O> {
   const made = new Agent(text("an agent's name", name), callable(`the body of ${name}`, body), options);
-  roster.define(made);
+  registry.define(made);
   noteDefinition(made);
   return made;
 }
@@ -89,7 +89,7 @@ export function checked(given: AnyAgent): AnyAgent {
 /** What a run of `agent` is asked for with. Its input has the defaults that the agent will take. */
 export function task(store: Store, agent: AnyAgent, input: unknown): Task {
   const { queue, budget } = checked(agent).settings;
-  roster.noteStore(agent, store);
+  registry.noteStore(agent, store);
   const encoded = store.encode(markInput(agent.body, markAdded(input)).args[0], `the input of ${agent.name}`);
   return { agent: agent.name, input: encoded, queue, budget: budget && budgetText(budget) };
 }
@@ -98,7 +98,7 @@ export function task(store: Store, agent: AnyAgent, input: unknown): Task {
 export function riskOfQueueing(store: Store, agent: AnyAgent, input: unknown, isChild = false): string | undefined {
   const { unknown } = markInput(agent.body, input);
   return (
-    roster.clash(store, agent, isChild) ?? (unknown && unknownDefault(agent.name, unknown, "while the run is queued"))
+    registry.clash(store, agent, isChild) ?? (unknown && unknownDefault(agent.name, unknown, "while the run is queued"))
   );
 }
 
@@ -111,6 +111,6 @@ export function queuedTask(store: Store, agent: AnyAgent, input: unknown): Task 
 
 /** Refuses to let a worker take runs for `agent` if they may be meant for another agent of its name. */
 export function refuseNamesakes(store: Store, agent: AnyAgent): void {
-  const clash = roster.clash(store, checked(agent), false);
+  const clash = registry.clash(store, checked(agent), false);
   if (clash) throw new Invalid(clash);
 }

@@ -29,11 +29,11 @@ export async function spawn<I, O>(agent: Agent<I, O>, ...[input]: NoInfer<Input<
   const here = inAgent("spawn");
   const { drive, place } = here;
   const [asked, risk] = [task(drive.store, agent, input), riskOfQueueing(drive.store, agent, input, true)];
-  if (!risk) drive.host.muster?.(agent);
+  if (!risk) drive.host.driveDescendants?.(agent);
   const start = async (call: Call): Promise<unknown> => {
     if (risk) {
       await refuseUnlessRecorded(drive, call, risk);
-      drive.host.muster?.(known.has(agent.name) ? agent : undefined);
+      drive.host.driveDescendants?.(known.has(agent.name) ? agent : undefined);
     }
     return answerOrDiverge(call, (await call.start()).outcome!, [], drive);
   };
@@ -48,7 +48,7 @@ export async function spawn<I, O>(agent: Agent<I, O>, ...[input]: NoInfer<Input<
 /** Waits for a child's result, or throws its error. A run that has nothing else to do parks meanwhile. */
 export async function join<T>(child: Child<T>): Promise<T> {
   const [here, id] = [inAgent("join"), text("a child's id", child?.id)];
-  here.drive.host.muster?.();
+  here.drive.host.driveDescendants?.();
   const about = { kind: "wait", name: `the wait for run ${id}` } as const;
   return (await outcome(here, () => here.drive.driver.join(here.place, id), about, errorsOf(child.agent))) as T;
 }

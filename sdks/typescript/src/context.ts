@@ -26,7 +26,7 @@ export interface Host {
   readonly store: Store;
   readonly log: Log;
   /** Has the run's descendants driven too, among them those of `agent`. */
-  muster?(agent?: Named): void;
+  driveDescendants?(agent?: Named): void;
   /** Notes the agent that the run is being handed to. */
   introduce?(agent: Named): void;
 }

@@ -27,47 +27,47 @@ export interface Ending {
 
 /** Throws if the run has not ended: `Waiting`, `LeaseLost`, or whatever else halted its driver. */
 export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?: AbortSignal): Promise<Ending> {
-  const held = new Drive(host, driver);
+  const run = new Drive(host, driver);
   // At once, as a step that listens to the same signal is about to throw.
   const stop = (): void => {
     driver.stop();
-    held.ending.cancel(new DOMException("the run has stopped here", "AbortError"));
-    held.close();
+    run.ending.cancel(new DOMException("the run has stopped here", "AbortError"));
+    run.close();
   };
   signal?.addEventListener("abort", stop);
   catchUnhandled();
   wrapTimers();
   watchRaces();
-  held.isAgent = true;
-  watchProgress(held);
-  void answerStalls(held);
+  run.isAgent = true;
+  watchProgress(run);
+  void answerStalls(run);
   try {
     const unhandled = new Promise<Ending>((resolve) => {
-      held.fail = (error) => {
+      run.fail = (error) => {
         // The agent is still running, and must begin nothing more.
         void drain(driver);
-        resolve(failure(held, agent, error));
+        resolve(failure(run, agent, error));
       };
     });
     const ending = signal?.aborted
       ? undefined
-      : await Promise.race([callAgent(held, agent), unhandled, driver.halted()]);
-    held.fail = undefined;
+      : await Promise.race([callAgent(run, agent), unhandled, driver.halted()]);
+    run.fail = undefined;
     if (ending) {
       await driver.finish(ending.outcome);
-      held.close(true);
+      run.close(true);
       return ending;
     }
-    if (held.fatal) driver.blame(String(held.fatal));
+    if (run.fatal) driver.blame(String(run.fatal));
     stop();
     return await driver.release();
   } catch (reason) {
-    throw held.fatal ?? (reason instanceof Stopped && signal?.aborted ? signal.reason : reason);
+    throw run.fatal ?? (reason instanceof Stopped && signal?.aborted ? signal.reason : reason);
   } finally {
     signal?.removeEventListener("abort", stop);
     driver.stop();
-    held.ending.cancel(new DOMException("the run has ended", "AbortError"));
-    held.close();
+    run.ending.cancel(new DOMException("the run has ended", "AbortError"));
+    run.close();
   }
 }
 

@@ -187,7 +187,7 @@ export interface Runner {
   descendants(agents: string[]): Worker;
 }
 
-export interface Shift {
+export interface WorkerSettings {
   takes: [agent: string, queue: string | undefined][];
   name?: string;
   concurrency?: number;
@@ -205,7 +205,7 @@ export interface Store {
   sendTagged(name: string, body: string): Promise<string>;
   runner(run: string, task: Task): Runner;
   checkReplay(run: string, agent: string): Promise<Driver>;
-  worker(shift: Shift): Promise<Worker>;
+  worker(settings: WorkerSettings): Promise<Worker>;
   chunks(run: string, cursor: number, follow: boolean, abort: Abort): Promise<string>;
   events(cursor: number | undefined, abort: Abort): Promise<string>;
   outcome(run: string, abort: Abort): Promise<Outcome>;

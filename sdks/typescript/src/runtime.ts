@@ -2,7 +2,7 @@
 
 import { type Agent, type AnyAgent, checked, type Input, queuedTask } from "./agent.js";
 import type { Host, Log } from "./context.js";
-import { Crew } from "./crew.js";
+import { Launch } from "./launch.js";
 import { drive } from "./drive.js";
 import { Invalid, StoreError, Waiting } from "./errors.js";
 import { abortable, type Settings } from "./native.js";
@@ -83,7 +83,7 @@ export class Runtime implements AsyncDisposable {
     ...[input, options = {}]: NoInfer<Input<I, [options: RunOptions]>>
   ): Promise<O> {
     const [{ signal }] = [only("run", options, ["signal"]), text("a run's id", id), checked(agent)];
-    return (await new Crew(await this.#store(), this.#log, id, agent, input).run(signal)) as O;
+    return (await new Launch(await this.#store(), this.#log, id, agent, input).run(signal)) as O;
   }
 
   /** Queues the run `id` for a worker. */

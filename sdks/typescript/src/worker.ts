@@ -5,7 +5,7 @@ import type { Host } from "./context.js";
 import { detached } from "./detached.js";
 import { drive } from "./drive.js";
 import { Cancelled, Invalid, LeaseLost, Stopped, Waiting } from "./errors.js";
-import type { Driver, Shift, Worker } from "./native.js";
+import type { Driver, WorkerSettings, Worker } from "./native.js";
 import { count, millis, only, optionalSignal, text } from "./options.js";
 import { noteUse, successorOf } from "./reloads.js";
 import { shutdown } from "./shutdown.js";
@@ -34,7 +34,7 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
   for (const agent of byName.values()) refuseNamesakes(host.store, agent);
   for (const agent of byName.values()) noteUse(host.store, agent);
   const named = queues && [queues].flat().map((it) => text("a queue's name", it));
-  const shift: Shift = {
+  const settings: WorkerSettings = {
     takes: [agents]
       .flat()
       .flatMap((it) => (named ?? [it.settings.queue]).map((queue) => [it.name, queue] as [string, string | undefined])),
@@ -43,7 +43,7 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
     drain: millis("drain", options.drain),
   };
   const workUntil = async (signal: AbortSignal): Promise<void> => {
-    const starting = host.store.native.worker(shift);
+    const starting = host.store.native.worker(settings);
     const stop = (): void => void starting.then((worker) => worker.stop()).catch(() => {});
     signal.addEventListener("abort", stop);
     try {

@@ -1,13 +1,15 @@
 //! Matching the calls of a resumed agent against those on record.
 //!
-//! A call is found by what it is, not by when it comes, so concurrent tasks may replay in any order. The price is that
-//! a call with no match is ambiguous: it may be new, or it may be a recorded call whose arguments have changed. So it
-//! is held until the recorded calls that it could be mistaken for have been claimed by somebody else. For a step those
-//! are the calls of its name in its scope. For an effect or a question they are all effects and questions. If they
-//! never are, the run has diverged.
+//! A call is found by what it is, not by when it comes, so concurrent tasks may replay in any order. A recorded call that
+//! the agent has made again is *claimed*.
+//!
+//! Suppose the journal has `search("a")`, and today's code calls `search("b")`. That may be a new call, or the recorded
+//! one with changed arguments. So it *stalls* until `search("a")` has been claimed, and if that never happens, the run
+//! has diverged. A step stalls behind the recorded calls of its name in its scope. An effect or a question stalls behind
+//! all recorded effects and questions.
 //!
 //! A deploy can also change a call's identity and leave its meaning: a class gains a field with a default, or a
-//! function moves. So before a call is held, the driver compares its arguments with those of its
+//! function moves. So before a call stalls, the driver compares its arguments with those of its
 //! [candidates](Replay::candidates), and it may [adopt](Replay::adopt) one.
 //!
 //! Outcomes are handed over in journal order within each frame, so a race has the same winner on every replay. Frames
@@ -107,7 +109,7 @@ struct Tally {
 }
 
 impl Replay {
-    /// The name of the step that holds the place, in the order of delivery, of an error out of a map or a loop.
+    /// The name of the step that stands, in the order of delivery, for an error out of a map or a loop.
     pub const RAISED: &str = "onceward.raised";
 
     /// The name under which the language's own timers are recorded.
@@ -131,7 +133,7 @@ impl Replay {
         for record in records {
             let seq = record.seq;
             self.strands.extend(record.key.site.strand.clone().map(|strand| (seq, strand)));
-            if holds_calls(&record) {
+            if has_frames(&record) {
                 self.parents.insert(seq, record.key.site.frame);
             }
             binding.extend(record.is_binding().then_some(seq));
@@ -255,13 +257,13 @@ impl Replay {
         let namesake = self.tally_of(&key.site).and_then(|tally| tally.expected.iter().find(may_be_it));
         let binding = matches!(key.kind, CallKind::Effect | CallKind::Question) && key.site.undoes.is_none();
         let own: Vec<_> = std::iter::successors(key.site.frame, |frame| *self.parents.get(&frame.of)?).collect();
-        // An item that has matched effects of its own is not held by its siblings', which may be waiting for it to go
-        // on.
+        // Map items replay in any order. So an item that has effects on record does not wait for the other items' effects
+        // to be replayed: if they share a lock, that would deadlock.
         let is_sibling =
             |frame: Frame| own.iter().any(|it| it.of == frame.of && *it != frame && self.effects_in.contains_key(it));
-        let holds =
+        let obstructs =
             |seq: &&Seq| self.strands.get(seq) == key.site.strand.as_ref() && !self.frames_of(**seq).any(is_sibling);
-        let effect = || self.effects.iter().take_while(|_| binding).find(holds);
+        let effect = || self.effects.iter().take_while(|_| binding).find(obstructs);
         namesake.or_else(effect).copied()
     }
 
@@ -280,7 +282,7 @@ impl Replay {
         self.unclaimed.values().filter(due).find(is_the_agents).map(|record| record.seq)
     }
 
-    /// Whether the order holds an outcome whose call the agent has not made yet.
+    /// Whether the order has an outcome whose call the agent has not made yet.
     pub fn has_unclaimed_outcomes(&self) -> bool {
         let is_awaited = |seq: &Seq| self.unclaimed.get(seq).is_some_and(|record| !record.excused);
         !self.unclaimed.is_empty() && self.lanes.values().flat_map(|lane| lane.order.values()).any(is_awaited)
@@ -317,14 +319,14 @@ impl Replay {
         self.excuse(|record, frame| frame == branch && record.last_effect().is_none());
     }
 
-    /// Whether claiming `key` may have released calls that were held.
+    /// Whether claiming `key` may have let stalled calls go on.
     pub fn cleared_by(&self, key: &CallKey) -> bool {
         key.kind != CallKind::Step
             || self.defined.get(&key.site.name).is_some_and(|defined| defined.len() > 1)
             || self.tally_of(&key.site).is_none_or(|tally| tally.expected.is_empty())
     }
 
-    /// Whether `item` would only be held if it began now, by the recorded effects of other items of its map.
+    /// Whether `item` would only stall if it began now, behind the recorded effects of other items of its map.
     pub fn is_early(&self, item: Frame) -> bool {
         !self.effects_in.contains_key(&item) && self.effects_under.get(&item.of).is_some_and(|count| *count > 0)
     }
@@ -482,11 +484,11 @@ impl Replay {
     }
 }
 
-fn holds_calls(record: &CallRecord) -> bool {
+fn has_frames(record: &CallRecord) -> bool {
     matches!(record.progress, Progress::Map(_) | Progress::Loop(_))
 }
 
 /// Whether a call has left something that a replay should come back for. A step between attempts has not.
 fn is_expected(record: &CallRecord) -> bool {
-    holds_calls(record) || record.ended.is_some() || record.is_binding()
+    has_frames(record) || record.ended.is_some() || record.is_binding()
 }

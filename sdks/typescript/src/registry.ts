@@ -14,7 +14,7 @@ interface Listed {
   readonly settings: { readonly queue?: string | undefined };
 }
 
-export class Roster<A extends Listed> {
+export class Registry<A extends Listed> {
   /** The agents that have their names to themselves. */
   readonly unrivalled = new Map<string, A>();
   readonly #current = new Map<string, { agent: A; origin: Origin }[]>();

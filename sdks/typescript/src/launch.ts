@@ -14,7 +14,7 @@ import { serve } from "./worker.js";
 const NEWEST_AGENTS = 500;
 
 /** Drives one run, and its descendants once it has some. */
-export class Crew implements Host {
+export class Launch implements Host {
   readonly #agents = new Map<string, AnyAgent>();
   #running: { worker: Worker; serving: Promise<void> } | undefined;
   #isDismissed = false;
@@ -39,7 +39,7 @@ export class Crew implements Host {
       for (;;) {
         const { driver, outcome } = await abortable(signal, (abort) => this.#runner.next(abort));
         if (outcome) return answer(outcome, this.agent.settings.errors);
-        const ending = driver ? await this.#driveRoot(driver, signal).catch(unlessParked) : this.muster();
+        const ending = driver ? await this.#driveRoot(driver, signal).catch(unlessParked) : this.driveDescendants();
         if (ending?.thrown) throw ending.thrown.error;
       }
     } finally {
@@ -61,13 +61,13 @@ export class Crew implements Host {
     this.#agents.set(agent.name, agent);
   }
 
-  muster(agent?: AnyAgent): undefined {
+  driveDescendants(agent?: AnyAgent): undefined {
     if (this.#isDismissed) return;
     if (!this.#running) {
       for (const [name, it] of [...known].slice(-NEWEST_AGENTS)) if (!this.#agents.has(name)) this.introduce(it);
       const worker = this.#runner.descendants([...this.#agents.keys()]);
-      const muster = (agent?: Named): void => this.muster(agent as AnyAgent | undefined);
-      const host = { store: this.store, log: this.log, muster, introduce: muster };
+      const driveDescendants = (agent?: Named): void => this.driveDescendants(agent as AnyAgent | undefined);
+      const host = { store: this.store, log: this.log, driveDescendants, introduce: driveDescendants };
       // The children are no part of the call that happens to be first.
       const serving = detached(() => serve(host, worker, (driver) => this.#agents.get(driver.agent)!, false));
       this.#running = { worker, serving };
