@@ -77,9 +77,11 @@ impl Run {
     pub fn follow_up(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
         match (&self.cancelled, &self.phase) {
             (None, Phase::Ended(_)) | (Some(_), Phase::Leased) => None,
-            (None, _) => self
-                .next_wait_to_end(now, validate)
-                .or_else(|| self.parked_until().filter(|due| *due <= now).map(|_| Event::RunReleased {}.into())),
+            (None, _) => self.next_wait_to_end(now, validate).or_else(|| {
+                // A replay that stood still stays parked until it is taken, so that the lease can count its tries.
+                let is_due = self.parked_until().is_some_and(|due| due <= now) && self.stalls() == 0;
+                is_due.then(|| Event::RunReleased {}.into())
+            }),
             (Some(_), _) => self.abandon_cleared("its run was cancelled", |_| true).next(),
         }
     }

@@ -111,9 +111,10 @@ impl Driver {
         if awaits_approval && call.effect_state()?.has_asked {
             return self.wait_for(id, Obstacle::OnRecord);
         }
-        // A timeout that has come by now must reach the agent first, so that it can give the effect up.
-        if let Some(approved) = call.record.as_ref().and_then(|it| it.approved_at()).filter(|_| call.call.ordered) {
-            self.wait_for_earlier_outcomes(id, approved.max(self.leased_at))?;
+        // A recorded outcome, such as a timeout, may be about to have the agent give the effect up. So those come first.
+        let approved = call.record.as_ref().and_then(|record| record.approved_at());
+        if call.call.ordered && !awaits_approval {
+            self.wait_for_earlier_outcomes(id, self.leased_at.max(approved.unwrap_or_default()))?;
         }
         // So that what the agent's own code has written is not taken for this effect's work.
         self.snapshot(Task::Call(id))?;

@@ -115,6 +115,7 @@ impl Driver {
         let losers = self.losers(winner);
         if !is_reported {
             if losers.iter().any(|loser| self.replay.unclaimed_effect(Some(*loser)).is_some()) {
+                self.order.awaiting_claims.insert(id);
                 return Err(Pause::Until(Activity::Idle));
             }
             let inside = losers.iter().flat_map(|loser| self.calls.inside(Some(*loser)));

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use onceward_core::run::{CallKind, Frame};
 use onceward_core::{Error, Result, Seq};
 
-use super::OpenCall;
+use super::{LOST, OpenCall};
 use crate::tasks::Task;
 use crate::{CallId, Driver, Place};
 
@@ -91,7 +91,8 @@ impl Driver {
     /// that shows that the agent cannot move.
     pub(crate) fn has_a_call_in_every_frame(&self) -> bool {
         let running = self.frames.open.iter().filter(|frame| self.is_running(**frame)).map(|frame| Some(*frame));
-        let is_blocked = |frame| self.frames.closing.contains_key(&frame) || self.calls.count_directly_in(frame) > 0;
+        let has_ended = |frame| self.frames.closing.get(&frame).is_some_and(|how| how != LOST);
+        let is_blocked = |frame| has_ended(frame) || self.calls.count_directly_in(frame) > 0;
         running.chain([None]).all(is_blocked)
     }
 

@@ -30,8 +30,8 @@ pub(crate) struct Batch {
     pub(super) items: BTreeMap<u64, Item>,
     /// Those of them that count towards the limit.
     pub(super) placed: BTreeSet<u64>,
-    /// The calls whose items want their places back.
-    rejoining: VecDeque<CallId>,
+    /// Those that have asked for their places back. Some may no longer want them.
+    rejoining: VecDeque<u64>,
     pub(super) results: BTreeMap<u64, Value>,
     pub(super) raised: BTreeSet<u64>,
     /// How many items cannot go on without somebody outside the run, and have no open call to say so.
@@ -135,6 +135,7 @@ impl Driver {
         // A fresh item's calls would only stall, behind those that do or behind the other items' recorded effects.
         let would_stall = !self.calls.unmatched().is_empty() && !batch.recorded.contains(&index);
         if would_stall || (batch.race.is_none() && !batch.placed.is_empty() && self.replay.is_early(item)) {
+            self.order.awaiting_claims.insert(id);
             return Ok(None);
         }
         let batch = self.batch_mut(seq)?;
@@ -253,13 +254,15 @@ impl Driver {
         self.offer_place(item.of);
     }
 
-    /// Wakes the first call that wants a place in a map, or else the map, so that it hands out another item.
+    /// Gives a free place to the first item that wants its own back. Failing that, the map hands out another item.
     fn offer_place(&mut self, map: Seq) {
-        while let Some(id) = self.find_batch(map).and_then(|batch| batch.rejoining.pop_front()) {
-            if self.calls.find(id).is_some_and(|call| call.must_rejoin && call.request.is_some() && !call.is_cancelled)
-            {
-                self.tasks.wake(Task::Call(id));
-                break;
+        let has_room = |batch: &&mut Batch| batch.placed.len() < batch.limit;
+        while let Some(index) = self.find_batch(map).filter(has_room).and_then(|batch| batch.rejoining.pop_front()) {
+            let wants_it =
+                |call: &OpenCall| call.must_rejoin && call.request.is_some() && call.activity == Activity::Idle;
+            let item = Frame { of: map, index };
+            if self.calls.inside(Some(item)).any(|id| self.calls.find(id).is_some_and(wants_it)) {
+                self.take_place(item);
             }
         }
         self.tasks.wake_calls(self.calls.opened_by(map));
@@ -274,34 +277,31 @@ impl Driver {
     pub(super) fn rejoin(&mut self, id: CallId) -> Flow {
         let call = self.calls.get(id)?;
         let Some(frames) = call.must_rejoin.then(|| call.place.frames.clone()) else { return Ok(()) };
-        let mut has_room = true;
         for item in frames.iter() {
-            let Some(batch) = self.find_batch(item.of).filter(|it| has_room && !it.has_room_for(item.index)) else {
-                continue;
-            };
-            batch.rejoining.push_back(id);
-            has_room = false;
-        }
-        if has_room {
-            self.take_places(id);
-            self.calls.get_mut(id)?.must_rejoin = false;
-        }
-        // The call may have been offered a place that it has not used.
-        for item in frames.iter() {
-            if self.find_batch(item.of).is_some_and(|it| it.placed.len() < it.limit && !it.rejoining.is_empty()) {
-                self.offer_place(item.of);
+            if let Some(batch) = self.find_batch(item.of).filter(|batch| !batch.has_room_for(item.index)) {
+                batch.rejoining.push_back(item.index);
+                return Err(Pause::Until(Activity::Idle));
             }
         }
-        if has_room { Ok(()) } else { Err(Pause::Until(Activity::Idle)) }
+        self.take_places(id);
+        self.calls.get_mut(id)?.must_rejoin = false;
+        Ok(())
     }
 
     /// Counts the items round a call as running, whether or not their maps have room.
     pub(crate) fn take_places(&mut self, id: CallId) {
         let frames = self.calls.find(id).map(|call| call.place.frames.clone()).unwrap_or_default();
-        for item in frames.iter() {
-            let is_unfinished =
-                |it: &&mut Batch| matches!(it.items.get(&item.index), Some(Item::Running | Item::Returned(_)));
-            self.find_batch(item.of).filter(is_unfinished).map(|batch| batch.placed.insert(item.index));
+        frames.iter().for_each(|item| self.take_place(*item));
+    }
+
+    fn take_place(&mut self, item: Frame) {
+        let Some(batch) = self.find_batch(item.of) else { return };
+        let is_unfinished = matches!(batch.items.get(&item.index), Some(Item::Running | Item::Returned(_)));
+        if is_unfinished && batch.placed.insert(item.index) {
+            // Any number of its calls may have been waiting for that.
+            let wants_it =
+                |id: &CallId| self.calls.find(*id).is_some_and(|it| it.must_rejoin && it.activity == Activity::Idle);
+            self.tasks.wake_calls(self.calls.inside(Some(item)).filter(wants_it));
         }
     }
 }

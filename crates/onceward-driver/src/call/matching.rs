@@ -226,7 +226,8 @@ impl Driver {
 
     /// Wakes whatever may have been waiting for a recorded call to be made, or to be no longer expected.
     pub(super) fn wake_after_claim(&mut self) {
-        self.tasks.wake_calls(self.calls.unmatched().iter().copied().chain(self.calls.containers()));
+        self.tasks
+            .wake_calls(self.calls.unmatched().iter().copied().chain(std::mem::take(&mut self.order.awaiting_claims)));
         self.frames.closing_items().for_each(|item| self.tasks.wake(Task::Item(item)));
     }
 

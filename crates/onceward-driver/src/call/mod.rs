@@ -210,7 +210,7 @@ impl Driver {
             self.set_aside_if_crowded(id);
         }
         if had_unmatched && self.calls.unmatched().is_empty() {
-            self.tasks.wake_calls(self.calls.containers());
+            self.tasks.wake_calls(std::mem::take(&mut self.order.awaiting_claims));
         }
         self.note_progress_of(id);
     }

@@ -17,6 +17,8 @@ use crate::{CallId, CallOptions, CallSpec, Delivery, Driver, Policy};
 pub(crate) struct Order {
     /// The calls that wait until the outcomes before some entry of their frame have been delivered.
     behind: BTreeSet<(Option<Frame>, Seq, CallId)>,
+    /// The maps, races and loops that wait until some recorded call has been made, or is no longer expected.
+    pub(super) awaiting_claims: BTreeSet<CallId>,
 }
 
 impl Driver {

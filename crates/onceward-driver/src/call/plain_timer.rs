@@ -40,6 +40,8 @@ pub(crate) struct PlainTimer {
     has_met_a_wait: bool,
     /// Whether it is to fire though the replay has not caught up, as nothing else can move.
     is_forced: bool,
+    /// Whether it is to be recorded though the replay has not caught up, as the run is about to park.
+    is_parking: bool,
 }
 
 impl PlainTimer {
@@ -93,7 +95,7 @@ impl Driver {
     pub(super) fn new_plain_timer(&self, site: &Site, span: Duration) -> PlainTimer {
         let repeats = self.timers.fired.get(&site.frame).and_then(|fired| fired.get(&site.scope)).copied().unwrap_or(0);
         let (due, has_met_a_wait) = (self.now.uptime.saturating_add(span), self.calls.waiting > 0);
-        PlainTimer { due, repeats, is_short: span <= SHORT_TIMER, has_met_a_wait, is_forced: false }
+        PlainTimer { due, repeats, is_short: span <= SHORT_TIMER, has_met_a_wait, is_forced: false, is_parking: false }
     }
 
     /// Notes that a call of any kind has been opened.
@@ -122,6 +124,17 @@ impl Driver {
         }
     }
 
+    /// Has the timers recorded that are still waiting for the replay to catch up. Returns whether there are any.
+    pub(crate) fn record_plain_timers_before_parking(&mut self) -> bool {
+        let is_owed = |call: &OpenCall| matches!(call.state, KindState::PlainTimer(timer) if !timer.is_parking);
+        let pending = self.calls.iter().filter(|(_, call)| call.unrecorded_timer_due().is_some() && is_owed(call));
+        let ids: Vec<_> = pending.map(|(id, _)| id).collect();
+        ids.iter().for_each(|id| {
+            self.change_plain_timer(*id, |timer| (timer.has_met_a_wait, timer.is_parking) = (true, true))
+        });
+        !ids.is_empty()
+    }
+
     pub(crate) fn force_plain_timer(&mut self, id: CallId) {
         self.change_plain_timer(id, |timer| timer.is_forced = true);
     }
@@ -132,7 +145,10 @@ impl Driver {
     }
 
     pub(super) fn advance_plain_timer(&mut self, id: CallId) -> Flow<Reply> {
-        self.check_wanted(id)?;
+        // A branch that has lost its race still needs the timers that led to its effects.
+        if self.calls.get(id)?.outcome_at().is_none() {
+            self.check_wanted(id)?;
+        }
         let record = self.calls.get(id)?.record.as_ref().filter(|record| record.cancelled.is_none());
         let delivery = match record.map(|it| (it.ended.is_some(), it.open_wait().and_then(|wait| wait.deadline))) {
             Some((true, _)) => self.deliver(id)?,
@@ -158,7 +174,7 @@ impl Driver {
         let is_ordered = timer.repeats < MAX_RECORDED_REPEATS && !timer.is_forced;
         let must_outlast_a_park = timer.has_met_a_wait && !timer.is_heartbeat();
         let matters = is_ordered && (must_outlast_a_park || self.now.uptime >= timer.due);
-        let has_caught_up = !matters || self.has_caught_up(id, self.leased_at)?;
+        let has_caught_up = !matters || timer.is_parking || self.has_caught_up(id, self.leased_at)?;
         if matters && has_caught_up && self.check.is_none() {
             let deadline = self.now.time + timer.due.saturating_sub(self.now.uptime).into();
             return self.report(id, Fact::Await { schema: Value::default(), deadline: Some(deadline) });

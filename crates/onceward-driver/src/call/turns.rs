@@ -166,6 +166,7 @@ impl Driver {
 
     fn close_turn<T>(&mut self, id: CallId, turn: Frame, fact: Fact) -> Flow<T> {
         if !self.is_drained(Some(turn)) {
+            self.order.awaiting_claims.insert(id);
             return Err(Pause::Until(Activity::Idle));
         }
         self.snapshot(Task::Call(id))?;

@@ -114,6 +114,9 @@ impl Driver {
         let (mismatch, deferred) = (self.find_mismatch(), self.stalled_as(Stalled::Deferred));
         if mismatch.is_some() || !deferred.is_empty() {
             self.review_replay(mismatch, &deferred);
+        } else if let lingering @ [_, ..] = &*self.stalled_as(Stalled::Lingering) {
+            // The replay has caught up since they last looked.
+            self.tasks.wake_calls(lingering.iter().copied());
         } else if self.calls.waiting > 0 {
             self.review_waits();
         }
@@ -139,6 +142,9 @@ impl Driver {
             if self.replay.has_unclaimed_outcomes() && self.ask_if_idle(end_of_grace) != Some(true) {
                 return;
             }
+        }
+        if self.record_plain_timers_before_parking() {
+            return self.stall.review_soon();
         }
         self.park(self.own_waits(), None);
     }

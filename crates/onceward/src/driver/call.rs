@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use onceward_core::{Error, Result, Value};
 use onceward_driver::{CallId, CallSpec, Input, Place, Reply, Request};
+use tokio::time::Instant;
 
 use super::Execution;
 use super::link::{Link, Writer};
@@ -36,7 +37,13 @@ impl Call {
 
     /// Makes a request, and waits for the reply.
     pub async fn ask(&self, request: Request) -> Result<Reply> {
-        self.link.ask(|ticket| Input::Call { ticket, call: self.id, request }, self.writer).await
+        let asked = Instant::now();
+        let reply = self.link.ask(|ticket| Input::Call { ticket, call: self.id, request }, self.writer).await?;
+        // The driver made sure of the lease before it replied, but this task may have stood still for long since then.
+        if matches!(reply, Reply::Execute(Some(_))) && asked.elapsed() > self.link.client.options().lease / 3 {
+            self.link.confirm_lease().await?;
+        }
+        Ok(reply)
     }
 
     /// The next thing to do about the call.

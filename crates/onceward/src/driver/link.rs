@@ -266,6 +266,12 @@ impl Link {
         }
     }
 
+    /// Halts unless the lease is still ours.
+    pub(super) async fn confirm_lease(self: &Arc<Self>) -> Result<()> {
+        let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl: self.client.options().lease.into() };
+        self.write(request).await.map_err(|error| self.give_up(error))
+    }
+
     async fn renew(self: Arc<Self>) {
         let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl: self.client.options().lease.into() };
         // After any other error the lease may still be ours. If it is not, the next write is refused.

@@ -58,23 +58,26 @@ impl Context {
         let mut items: Vec<_> = items.into_iter().map(Some).collect();
         let (mut running, mut errors, mut next) = (FuturesUnordered::new(), BTreeMap::new(), pin!(call.next()));
         let raised = loop {
-            tokio::select! {
-                            biased;
-                            reply = &mut next => match reply? {
-                                Reply::Item(index, place) => {
-                                    let item = items.get_mut(index as usize).and_then(Option::take).ok_or(Error::Stopped)?;
-                                    let code = self.run_code(place, |cx| function(cx, item));
+            let reply = tokio::select! {
+                biased;
+                reply = &mut next => reply?,
+                Some((index, result)) = unwatched(running.next()) => {
+                    let result: Result<T> = result;
+                    let result = result.and_then(|result| codec::encode_result(&result, self.limits()));
+                    call.end_item(index, result.map_err(|error| errors.insert(index, error)).ok());
+                    continue;
+                }
+            };
+            let (index, place) = match reply {
+                Reply::Item(index, place) => (index, place),
+                Reply::Raise(raised) => break raised,
+                reply => return Ok(Ok(reply)),
+            };
+            let item = items.get_mut(index as usize).and_then(Option::take);
+            let item = item.ok_or_else(|| Error::internal("an item was handed out twice"))?;
+            let code = self.run_code(place, |cx| function(cx, item));
             running.push(self.idleness.watch(code).map(move |result| (index, result)));
-                                    next.set(call.next());
-                                }
-                                Reply::Raise(raised) => break raised,
-                                reply => return Ok(Ok(reply)),
-                            },
-                            Some((index, result)) = unwatched(running.next()) => {
-                                let result = result.and_then(|result| codec::encode_result(&result, self.limits()));
-                                call.end_item(index, result.map_err(|error| errors.insert(index, error)).ok());
-                            }
-                        }
+            next.set(call.next());
         };
         let mut errors = raised.iter().filter_map(|index| errors.remove(index));
         let mut first = errors.next().ok_or_else(|| Error::internal("no item has raised"))?;
