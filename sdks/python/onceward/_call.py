@@ -137,7 +137,7 @@ class Invocation:
         policy: Policy,
     ) -> None:
         self.definition, self.mode, self.drive, self.args, self.kwargs = definition, mode, here.drive, args, kwargs
-        self.name, self.store = definition.parameters.name, here.drive.store
+        self.name, self.store, self.here = definition.parameters.name, here.drive.store, here
         self.recorded = definition.parameters.recorded(self.store, args, kwargs)
         self.encoded = definition.parameters.encode(self.store, self.recorded)
         self.call = here.open(definition.costed(policy, args, kwargs), self.name, self.encoded, mode.ordered)

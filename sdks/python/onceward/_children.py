@@ -1,19 +1,19 @@
 """Starting, awaiting and signalling other runs, and handing this one on."""
 
-import asyncio
 from collections.abc import Coroutine
 from dataclasses import dataclass
 from typing import Any, Generic, NoReturn, ParamSpec, TypeVar, cast, overload
 
 from ._agent import Agent, as_agent, namesakes_of
 from ._call import answer_of, read, unwrap
-from ._context import InAgent, in_agent
+from ._context import InAgent, in_agent, making
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Call, Outcome, Task
 from ._options import text
 from ._roster import check_distinct
 from ._schema import Shape
+from ._tasks import finish
 from ._values import Default, Hints, encode
 
 P = ParamSpec("P")
@@ -105,6 +105,7 @@ def _task(
 async def _spawn(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     here = in_agent("spawn")
     agent, _, task = _task(here, agent, args, kwargs)
+    here.check(agent.name)
     here.drive.muster(agent)
     return await _outcome(mode, here, here.drive.driver.spawn(here.place, task, mode.ordered), Hints())
 
@@ -114,12 +115,14 @@ async def _join(mode: Mode, id: str, agent: str) -> Any:
     here.drive.muster(None)
     spawned = here.drive.met.get(agent)
     hints = Hints.any_of([it._returns for it in spawned or namesakes_of(agent)[::-1]])
-    return await _outcome(mode, here, here.drive.driver.join(here.place, text("a run's id", id), mode.ordered), hints)
+    call = here.drive.driver.join(here.place, text("a run's id", id), mode.ordered)
+    return await _outcome(mode, here, call, hints, "child")
 
 
 async def _signal(mode: Mode, run: Child[Any] | AsyncChild[Any] | str, name: str, value: object) -> Any:
     here, id = in_agent("signal"), text("a run's id", run.id if isinstance(run, Child | AsyncChild) else run)
     sent = encode(here.drive.store, value, "the signal")
+    here.check("signal")
     call = here.drive.driver.signal(here.place, id, text("a signal's name", name), sent, mode.ordered)
     return await _outcome(mode, here, call, Hints())
 
@@ -135,19 +138,18 @@ async def _hand_off(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], k
         if annotation is not Any and kind not in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD):
             Shape(annotation, f"the {name} for {agent.name}").check(value)
     here.drive.introduce(agent)
+    await finish(mode, here.drive, here.drive.group, "the agent")
     await mode.wait(here.drive.driver.hand_off(task))
 
 
-async def _outcome(mode: Mode, here: InAgent, call: Call, hints: Hints) -> Any:
+async def _outcome(mode: Mode, here: InAgent, call: Call, hints: Hints, kind: str = "work") -> Any:
     """Makes a call that has no function to execute."""
     try:
-        outcome = await mode.wait(call.start())
-        assert isinstance(outcome, Outcome)
-        answer = await read(mode, call, lambda: answer_of(outcome, hints, here.drive))
-        await mode.settle()
-        return answer
-    except asyncio.CancelledError:
-        here.drive.cancel(call)
-        raise
+        with making(here, call, kind):
+            outcome = await mode.wait(call.start())
+            assert isinstance(outcome, Outcome)
+            answer = await read(mode, call, lambda: answer_of(outcome, hints, here.drive))
+            await mode.settle()
+            return answer
     finally:
         call.close()

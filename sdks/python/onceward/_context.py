@@ -1,5 +1,6 @@
 """Where in a run the current thread or task is."""
 
+import asyncio
 import contextlib
 import contextvars
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -7,9 +8,10 @@ from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._errors import Invalid, Stopped
+from ._groups import Everything, Group, runner
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
-from ._outside import Unit
+from ._outside import Outside, Unit
 
 T = TypeVar("T")
 
@@ -27,6 +29,13 @@ class Probe(Protocol):
 
     def crash(self, name: str, recorded: bool) -> BaseException | None:
         """The error with which the run dies now that `name` has executed, if it does."""
+
+
+class Answering(Protocol):
+    """An event loop that tells the driver whether the agent is idle."""
+
+    loop: asyncio.AbstractEventLoop
+    stop: Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -77,6 +86,19 @@ class Drive:
     task: Callable[[], str] = lambda: ""
     # Each may stop the run, before the agent's next call or its end.
     checks: list[Callable[[], None]] = field(default_factory=list)
+    group: Everything = field(default_factory=Everything)
+    # What the agent can reach that others may reach too, once somebody has asked.
+    outside: Outside | None = None
+    answering: Answering | None = None
+    # Whether the driver has been told that the agent runs on one thread.
+    is_sequential: bool = False
+    # Set if the agent was stopped half way, as it is when the run parks.
+    was_unwound: bool = False
+
+    def note_concurrency(self) -> None:
+        if self.is_sequential:
+            self.is_sequential = False
+            self.driver.sequential(False)
 
     def check(self) -> None:
         for check in self.checks:
@@ -104,10 +126,44 @@ class InAgent:
     drive: Drive
     place: Place
     unit: Unit | None = None
+    unit_group: Group | None = None
+
+    @property
+    def group(self) -> Group:
+        return self.unit_group or self.drive.group
 
     def open(self, policy: Policy, name: str, args: Value, ordered: bool) -> Call:
-        self.drive.check()
+        self.check(name)
         return self.drive.driver.call(self.place, policy, name, args, ordered)
+
+    def check(self, name: str) -> None:
+        """May stop the run before a call."""
+        self.drive.check()
+        if self.unit_group and self.unit_group.has_returned:
+            # An error for the caller alone could be lost, as nobody may be waiting for that task.
+            refuse(f"{name} outlived the turn or item that called it; await or cancel it before that returns")
+
+
+class making:
+    """Notes that the current task or thread is in `call`, and records it if the agent cancels that."""
+
+    def __init__(self, here: InAgent, call: Call, kind: str = "work") -> None:
+        self._here, self._call, self._kind = here, call, kind
+
+    def __enter__(self) -> None:
+        drive, group, who = self._here.drive, self._here.group, runner()
+        self._runner, self._leave = who, None
+        drive.group.note_call(group, who, self._kind)
+        if who != group.runner and who not in group.tasks:
+            drive.note_concurrency()
+            self._leave = group.add_guest(who)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._here.drive.group.calls.pop(self._runner, None)
+        if self._leave:
+            self._leave()
+        if kind is not None and issubclass(kind, asyncio.CancelledError):
+            self._here.drive.cancel(self._call)
 
 
 @dataclass(slots=True)
@@ -215,7 +271,7 @@ def scope(name: str) -> Iterator[None]:
     where = current.get()
     if not isinstance(where, InCall):
         here = in_agent("scope")
-        where = InAgent(here.drive, here.place.scope(text("a scope's name", name)), here.unit)
+        where = InAgent(here.drive, here.place.scope(text("a scope's name", name)), here.unit, here.unit_group)
     with at(where):
         yield
 

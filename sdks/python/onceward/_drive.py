@@ -6,13 +6,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from . import _causes
+from . import _causes, _tasks
 from ._agent import Agent, as_agent
 from ._call import Raise, answer_of
-from ._context import Drive, Given, InAgent, Probe, at
+from ._context import Drive, Given, InAgent, Probe
 from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
+from ._groups import Member
 from ._holding import hold
-from ._modes import AWAITING, Mode, in_thread
+from ._modes import AWAITING, BLOCKING, Mode, in_thread
 from ._native import Failure, Outcome, Place, Store, Value, pick_agent
 from ._options import text
 from ._restoring import restore
@@ -62,6 +63,7 @@ class Launch:
             await self.drive(mode, Drive(self.store, self.id, driver, None))
 
     async def drive(self, mode: Mode, drive: Drive) -> Any:
+        _tasks.follow()
         try:
             answer, ending = await self._call_agent(mode, drive)
             await mode.wait(drive.driver.finish(ending))
@@ -73,6 +75,7 @@ class Launch:
             unwound = not isinstance(interruption, KeyboardInterrupt | SystemExit) and not drive.abandoned()
             if unwound:
                 drive.driver.blame(Secrets(drive.given).hide(ascii(drive.fatal or interruption)))
+            _tasks.unwind(drive)
             try:
                 await mode.wait(drive.driver.release())
             except (OncewardError, LeaseLost, Stopped) as reason:
@@ -81,6 +84,7 @@ class Launch:
             raise
         finally:
             drive.is_over = True
+            _tasks.let_go(drive)
 
     async def _call_agent(self, mode: Mode, drive: Drive) -> tuple[Any, Value | Failure]:
         with writing_afresh():
@@ -90,8 +94,7 @@ class Launch:
                 await hold(mode, InAgent(drive, Place()), self.agent.name, str(misfit))
             try:
                 await undo_all(mode, drive)
-                with at(InAgent(drive, Place())):
-                    result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else body()
+                result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else _block(drive, body)
                 drive.check()
                 encoded = encode(self.store, result, f"the result of {self.agent.name}")
                 return decode(encoded.text, self.agent._returns), encoded
@@ -122,9 +125,27 @@ class Launch:
         return functools.partial(agent._function, *bound.args, **bound.kwargs)
 
 
+def _block(drive: Drive, body: Callable[[], Any]) -> Any:
+    drive.is_sequential = True
+    drive.driver.sequential(True)
+    with _tasks.inside(BLOCKING, InAgent(drive, Place()), Place()):
+        return body()
+
+
+async def _await(drive: Drive, body: Callable[[], Any]) -> Any:
+    with _tasks.watch(drive):
+        async with _tasks.inside(AWAITING, InAgent(drive, Place()), Place()):
+            return await body()
+
+
 async def _supervise(drive: Drive, body: Callable[[], Any], is_async: bool) -> Any:
     """Runs the agent beside this task, and unwinds it if the driver halts or this task is cancelled."""
-    agent = asyncio.ensure_future(body()) if is_async else asyncio.wrap_future(in_thread(body))
+    agent: asyncio.Future[Any]
+    if is_async:
+        agent = asyncio.create_task(_await(drive, body))
+        drive.group.add_task(agent, Member())
+    else:
+        agent = asyncio.wrap_future(in_thread(lambda: _block(drive, body)))
     halted = asyncio.ensure_future(AWAITING.wait(drive.driver.halted()))
     either = asyncio.get_running_loop().create_future()
     for future in (agent, halted):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar, cast, overload
 from . import _undo
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
-from ._context import in_agent
+from ._context import in_agent, making
 from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._findings import Happened, NotHappened, Unknown
@@ -138,7 +138,8 @@ def effect(
         def blocking(*args: Any, **kwargs: Any) -> Any:
             invocation = invoke(BLOCKING, args, kwargs)
             try:
-                return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
+                with making(invocation.here, invocation.call):
+                    return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
             finally:
                 invocation.call.close()
                 wind_up(invocation)
@@ -171,10 +172,8 @@ async def _shield(invocation: Invocation) -> Any:
     task = Shielded(invocation.reach_outcome())
     _shielded.add(task)
     try:
-        return await invocation.deliver(await asyncio.shield(task))
-    except asyncio.CancelledError:
-        invocation.drive.cancel(invocation.call)
-        raise
+        with making(invocation.here, invocation.call):
+            return await invocation.deliver(await asyncio.shield(task))
     finally:
         if task.done():
             forget(task)

@@ -5,12 +5,13 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from ._call import read
-from ._context import InAgent, at, in_agent
+from ._context import in_agent
 from ._errors import Invalid
 from ._items import Items
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._native import Item, Value
 from ._outside import Outside, Unit
+from ._tasks import inside
 from ._values import Hints, decode, encode
 
 
@@ -52,7 +53,7 @@ async def _first(mode: Mode, branches: Sequence[Any]) -> Winner:
         if not callable(branch):
             remedy += ". A coroutine's arguments are made outside, so give the branch as a lambda"
         unit = Unit("a branch of first", remedy, Outside(branch), here.unit, next.index)
-        with at(InAgent(here.drive, next.place, unit)):
+        async with inside(mode, here, next.place, unit):
             result = branch() if callable(branch) else branch
             result = await result if mode.ordered and inspect.isawaitable(result) else result
         here.drive.check()

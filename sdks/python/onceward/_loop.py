@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from ._call import answer_of, off_the_loop, read, unwrap
-from ._context import Drive, InAgent, InCall, at, in_agent
+from ._context import Drive, InCall, at, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._names import defined_by
@@ -17,6 +17,7 @@ from ._native import Policy, Store, Turn, Value
 from ._options import Duration, count, millis, name_of
 from ._outside import Outside, Unit
 from ._schema import Shape
+from ._tasks import inside
 from ._values import Hints, Misfit, decode, encode, encode_error, encode_plain
 
 S = TypeVar("S")
@@ -185,7 +186,7 @@ async def _loop(
             unit = Unit(
                 f"a turn of {name}", "keep it in the loop's state, or make it inside the turn", outside, here.unit
             )
-            with at(InAgent(here.drive, now.place, unit)):
+            async with inside(mode, here, now.place, unit):
                 flow = turn(state)
                 flow = await flow if mode.ordered and inspect.isawaitable(flow) else flow
             here.drive.check()

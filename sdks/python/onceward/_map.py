@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from . import _native
 from ._arguments import can_change, changed_in_place, has_changed
 from ._call import read
-from ._context import InAgent, at, in_agent
+from ._context import in_agent
 from ._errors import Invalid
 from ._items import Items
 from ._modes import AWAITING, BLOCKING, Mode, complete, in_thread, is_async
@@ -17,6 +17,7 @@ from ._names import defined_by
 from ._native import Policy, Value
 from ._options import count, name_of
 from ._outside import Outside, Unit
+from ._tasks import inside
 from ._values import Hints, decode, encode
 
 Item = TypeVar("Item")
@@ -52,7 +53,8 @@ async def _map(
     async def run(next: _native.Item) -> Value:
         item, remedy = items[next.index], "make it inside the item, and return what the agent needs of it"
         before = encode(store, item, "the item") if can_change([item]) else None
-        with at(InAgent(here.drive, next.place, Unit(f"an item of {name}", remedy, outside, here.unit, next.index))):
+        unit = Unit(f"an item of {name}", remedy, outside, here.unit, next.index)
+        async with inside(mode, here, next.place, unit):
             if mode.ordered and not is_async(function):
                 # A plain function would block the loop. It may also be a lambda that only makes a coroutine.
                 result = await asyncio.wrap_future(in_thread(functools.partial(function, item)))

@@ -172,6 +172,13 @@ def _is_quiet(loop: asyncio.AbstractEventLoop) -> bool:
     return not getattr(loop, "_ready", True)
 
 
+def _when_done(future: asyncio.Future[None], callback: Callable[[], object]) -> Callable[[], object]:
+    """Returns a function that withdraws `callback`, even if the loop is about to call it."""
+    wanted = [callback]
+    future.add_done_callback(lambda _: wanted and wanted.pop()(), context=contextvars.Context())
+    return wanted.clear
+
+
 class _Awaiting:
     ordered = True
 
@@ -195,6 +202,33 @@ class _Awaiting:
             finally:
                 del listener.waiters[token]
         return op.result()
+
+    def then(
+        self, loop: asyncio.AbstractEventLoop, op: Op[T], callback: Callable[[Callable[[], T]], object]
+    ) -> Callable[[], object]:
+        """Like `wait`, with no task. `callback` is given `op.result`. Returns a function that withdraws it."""
+        listener = self._listener(loop)
+        token, waiter = next(listener.tokens), loop.create_future()
+        if op.start(listener.bell, token):
+            waiter.set_result(None)
+        else:
+            listener.waiters[token] = waiter
+
+        def done() -> None:
+            listener.waiters.pop(token, None)
+            callback(op.result)
+
+        def withdraw() -> None:
+            forget()
+            listener.waiters.pop(token, None)
+            op.abort()
+
+        forget = _when_done(waiter, done)
+        return withdraw
+
+    def when_settled(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], object]) -> Callable[[], object]:
+        """Like `settle`, with no task. Returns a function that withdraws `callback`."""
+        return _when_done(self._listener(loop).settled(loop), callback)
 
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
         # Before Python 3.11, only a task of its own shows whether a `CancelledError` came from inside the function.
@@ -221,4 +255,4 @@ class _Awaiting:
 
 
 BLOCKING: Mode = _Blocking()
-AWAITING: Mode = _Awaiting()
+AWAITING = _Awaiting()

@@ -11,7 +11,7 @@ import functools
 import gc
 import inspect
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,16 +19,19 @@ from ._values.insides import COLLECTIONS, attributes, is_library, members
 
 _ATOMS = frozenset[type]([str, int, float, bool, bytes, type(None)])
 _CACHED = type(functools.cache(int))
-_WRAPPERS = (functools.partial, types.MethodType, types.CellType, staticmethod, classmethod, property, _CACHED)
+WRAPPERS = (functools.partial, types.MethodType, types.CellType, staticmethod, classmethod, property, _CACHED)
 
 
 class Outside:
     """What the function `body` can reach without making it. Nothing is searched until somebody asks."""
 
-    def __init__(self, body: object) -> None:
-        self._package = _package(getattr(body, "__module__", None))
+    def __init__(self, body: object, given: Mapping[str, object] | None = None) -> None:
+        self._package = package_of(getattr(body, "__module__", None))
         # A coroutine's variables are read now, as it will go on to make its own.
-        self._roots = [*(_arguments(body) if inspect.iscoroutine(body) else [("", body)])]
+        self._roots: list[tuple[str, Any]] = [
+            *(_arguments(body) if inspect.iscoroutine(body) else [("", body)]),
+            *(given or {}).items(),
+        ]
         self._context = contextvars.copy_context()
 
     def variable_of(self, value: object) -> str | None:
@@ -43,9 +46,9 @@ class Outside:
         while queue:
             name, value, follows_code = queue.popleft()
             cls = type(value)
-            if cls in _ATOMS or id(value) in found or _package(cls.__module__) == "onceward":
+            if cls in _ATOMS or id(value) in found or package_of(cls.__module__) == "onceward":
                 continue
-            is_code = issubclass(cls, (types.FunctionType, type, types.ModuleType, *_WRAPPERS))
+            is_code = issubclass(cls, (types.FunctionType, type, types.ModuleType, *WRAPPERS))
             if is_code and not follows_code:
                 continue
             found[id(value)] = name, value
@@ -75,7 +78,7 @@ class Outside:
 
     def _is_own(self, module: object) -> bool:
         """The program may itself have been installed."""
-        return _package(module) != "onceward" and (not is_library(module) or _package(module) == self._package)
+        return package_of(module) != "onceward" and (not is_library(module) or package_of(module) == self._package)
 
 
 @dataclass(frozen=True, eq=False)
@@ -93,7 +96,7 @@ class Unit:
         return other is not None and (other is self or self.contains(other.outer))
 
 
-def _package(module: object) -> str:
+def package_of(module: object) -> str:
     return str(module).partition(".")[0]
 
 
@@ -107,7 +110,7 @@ def _arguments(coroutine: Any) -> Iterator[tuple[str, object]]:
 
 def _globals(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """The global variables that `code` names, among them those of other modules, as in `settings.deps`."""
-    names, spaces = _names(code), [namespace]
+    names, spaces = names_in(code), [namespace]
     for space in spaces:
         for name in names:
             if not isinstance(value := space.get(name), types.ModuleType):
@@ -116,5 +119,5 @@ def _globals(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[tuple[
                 spaces.append(vars(value))
 
 
-def _names(code: types.CodeType) -> list[str]:
-    return [*code.co_names, *(name for it in code.co_consts if isinstance(it, types.CodeType) for name in _names(it))]
+def names_in(code: types.CodeType) -> list[str]:
+    return [*code.co_names, *(name for it in code.co_consts if isinstance(it, types.CodeType) for name in names_in(it))]

@@ -1,13 +1,12 @@
 """Steps."""
 
-import asyncio
 import contextlib
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, TypeVar, cast, overload
 
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
-from ._context import in_agent, is_in_call
+from ._context import in_agent, is_in_call, making
 from ._costs import Breaker, Ceiling, guarded
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
@@ -109,9 +108,7 @@ def step(
 
 async def _call(invocation: Invocation) -> Any:
     try:
-        return await invocation.deliver(await invocation.reach_outcome())
-    except asyncio.CancelledError:
-        invocation.drive.cancel(invocation.call)
-        raise
+        with making(invocation.here, invocation.call):
+            return await invocation.deliver(await invocation.reach_outcome())
     finally:
         invocation.call.close()

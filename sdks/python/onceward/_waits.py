@@ -1,13 +1,12 @@
 """Waiting for people and for time."""
 
-import asyncio
 import functools
 import json
 from datetime import datetime, timezone
 from typing import Any, TypeVar, overload
 
 from ._call import Raise, unwrap
-from ._context import in_agent
+from ._context import in_agent, making
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Failure, Outcome, Policy, Value
@@ -107,21 +106,19 @@ async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: A
     policy = Policy.wait(kind, store.plain_value(shape.schema if shape else "{}"), deadline_ms)
     call = here.open(policy, name, encode(store, subject, f"the {kind} {name}"), mode.ordered)
     try:
-        outcome = await mode.wait(call.start())
-        while isinstance(outcome, Outcome) and not isinstance(outcome.ending, Failure):
-            try:
-                value = _read(outcome.ending, shape, hints)
-            except (Invalid, Misfit) as refusal:
-                why = str(refusal)
-            else:
-                await mode.settle()
-                return value
-            outcome = await mode.wait(call.reject(why))
-        assert isinstance(outcome, Outcome) and isinstance(outcome.ending, Failure)
-        await mode.settle()
-        return Raise(decode_error(outcome.ending))
-    except asyncio.CancelledError:
-        here.drive.cancel(call)
-        raise
+        with making(here, call, kind):
+            outcome = await mode.wait(call.start())
+            while isinstance(outcome, Outcome) and not isinstance(outcome.ending, Failure):
+                try:
+                    value = _read(outcome.ending, shape, hints)
+                except (Invalid, Misfit) as refusal:
+                    why = str(refusal)
+                else:
+                    await mode.settle()
+                    return value
+                outcome = await mode.wait(call.reject(why))
+            assert isinstance(outcome, Outcome) and isinstance(outcome.ending, Failure)
+            await mode.settle()
+            return Raise(decode_error(outcome.ending))
     finally:
         call.close()

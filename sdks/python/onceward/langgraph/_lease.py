@@ -17,11 +17,12 @@ from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.types import Command, Interrupt, StateSnapshot
 
-from .. import _causes
+from .. import _causes, _tasks
 from .._call import unwrap
 from .._context import Drive, at, current, setting
 from .._drive import answer_of_run
 from .._errors import Conflict, Invalid, LeaseLost, NotFound, OncewardError, Stopped
+from .._groups import Member, runner
 from .._modes import Mode
 from .._native import Call, Outcome, Place, Policy, Task, Turn, Value
 from .._run import AsyncRun, Run
@@ -53,6 +54,7 @@ class Invocation:
         self._input, self._config, self._context = input, config or {}, context
         self._drive: Drive | None = None
         self._has_opened = False
+        _tasks.follow()
 
     async def next(self) -> tuple[Any, RunnableConfig] | None:
         while True:
@@ -66,6 +68,10 @@ class Invocation:
 
     @contextlib.contextmanager
     def inside(self) -> Iterator[None]:
+        group = self._where.group
+        # Whoever calls the graph runs some of its nodes, so the graph is idle only if that task is.
+        if not isinstance(caller := runner(), int) and caller not in group.tasks:
+            group.tasks[caller] = Member()
         with at(self._where), listening(self._guard), setting(contexts, self._contexts):
             yield
 
@@ -73,7 +79,7 @@ class Invocation:
         """Raises what the caller is to see, unless the graph is to be called again."""
         if (drive := self._drive) is None:
             raise error
-        self._drive = None
+        self._let_go()
         if isinstance(error, Exception) and not drive.fatal:
             try:
                 failure = encode_error(self._store, error, _causes.failed_steps([error], drive))
@@ -90,12 +96,17 @@ class Invocation:
                 raise error from None
 
     async def abandon(self) -> None:
-        drive, self._drive = self._drive, None
         try:
-            if drive:
+            if drive := self._let_go():
                 await self._mode.wait(drive.driver.release())
         except (LeaseLost, OncewardError, Stopped):
             return
+
+    def _let_go(self) -> Drive | None:
+        drive, self._drive = self._drive, None
+        if drive:
+            _tasks.let_go(drive)
+        return drive
 
     async def _open(self) -> tuple[Any, RunnableConfig]:
         if isinstance(self._input, Command) and self._input.resume is not None and not self._has_opened:
@@ -138,10 +149,11 @@ class Invocation:
 
     async def _carry_on(self) -> tuple[Any, RunnableConfig] | None:
         assert self._drive
+        await _tasks.finish(self._mode, self._drive, self._drive.group, "the graph")
         state = await self._state()
         while not await self._answers(state):
             if await self._mode.wait(self._drive.driver.rest(is_idle=not state.interrupts)):
-                self._drive = None
+                self._let_go()
                 return None
         # A task that ran twice under one lease would make its calls anew. Under the next it replays them.
         await self.abandon()

@@ -1,0 +1,126 @@
+"""What an agent has started besides its own line of code: tasks, threads and timers.
+
+This is only the bookkeeping. `_tasks` fills it in, and draws the conclusions.
+"""
+
+import asyncio
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+Runner: TypeAlias = "asyncio.Task[Any] | int"
+"""Whatever runs code: a task, or else a thread by its number."""
+
+
+def runner() -> Runner:
+    loop = asyncio._get_running_loop()
+    return (loop and asyncio.current_task(loop)) or threading.get_ident()
+
+
+@dataclass(eq=False)
+class Member:
+    """What is known of one task."""
+
+    # The function of the agent's own code that started it, or `None` if a library did.
+    origin: str | None = None
+    parent: "Member | None" = None
+    # Where it was started, and what tells it from the other tasks there in every execution, however they are timed.
+    group: "Group | None" = None
+    path: str = ""
+    started: dict[str, int] = field(default_factory=dict)
+    # Whether `asyncio.wait` has returned without it.
+    has_lost: bool = False
+    # How often it has slept since the code that started it ended.
+    pauses: int = 0
+
+    def is_loser(self) -> bool:
+        member: Member | None = self
+        while member and not member.has_lost:
+            member = member.parent
+        return member is not None
+
+
+class Group:
+    """What was started inside an agent, a turn, an item or a branch. A group includes those inside it."""
+
+    def __init__(self, outer: "Group | None" = None) -> None:
+        self.outer, self.runner = outer, runner()
+        self.tasks: dict[asyncio.Task[Any], Member] = {}
+        # How many tasks of each kind its own code has started.
+        self.started: dict[str, int] = {}
+        self.timers: set[asyncio.TimerHandle] = set()
+        # Other threads and tasks that are in one of its calls or bound functions, once for each.
+        self.guests: list[Runner] = []
+        # The functions from `bind` that something still holds, each with whether it has been called.
+        self.bound: dict[weakref.ref[Any], list[bool]] = {}
+        # The calls that have been made since its own code ended, or `None` until that has.
+        self.late_calls: int | None = None
+        self.has_returned = False
+
+    def and_outer(self) -> Iterator["Group"]:
+        group: Group | None = self
+        while group is not None:
+            yield group
+            group = group.outer
+
+    def add_task(self, task: "asyncio.Task[Any]", member: Member) -> None:
+        for group in self.and_outer():
+            group.tasks[task] = member
+            task.add_done_callback(group.tasks.pop)
+
+    def add_bound(self, function: object, is_called: list[bool]) -> None:
+        for group in self.and_outer():
+            group.bound[weakref.ref(function, group.bound.pop)] = is_called
+
+    def add_guest(self, guest: Runner) -> Callable[[], None]:
+        """Returns the function that takes it out again."""
+        lists = [group.guests for group in self.and_outer()]
+        for guests in lists:
+            guests.append(guest)
+
+        def leave() -> None:
+            for guests in lists:
+                if guest in guests:
+                    guests.remove(guest)
+
+        return leave
+
+    def detach(self) -> None:
+        """Its code was cancelled, so the groups round it no longer wait for its threads."""
+        for group in list(self.and_outer())[1:]:
+            for guest in list(self.guests):
+                if guest in group.guests:
+                    group.guests.remove(guest)
+        self.outer = None
+
+
+class Everything(Group):
+    """The group of the agent itself, with what is known only of the run as a whole."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        # Who is in a call, and its kind: "question", "signal", "timer", "child", or "work" for all that do something.
+        self.calls: dict[Runner, str] = {}
+        self.calls_made = 0
+        # The threads of its items and branches.
+        self.threads: set[Runner] = set()
+        # The threads that run its functions for an event loop, each with the future that the loop has for it.
+        self.jobs: dict[Runner, list[asyncio.Future[Any]]] = {}
+        # What is pending and will not be recorded: libraries' timers with their times, and those futures.
+        self.plain_timers = weakref.WeakKeyDictionary[asyncio.Handle, float]()
+        self.futures: set[asyncio.Future[Any]] = set()
+
+    def note_call(self, group: Group, who: Runner, kind: str) -> None:
+        self.calls[who] = kind
+        self.calls_made += 1
+        for it in group.and_outer():
+            if it.late_calls is not None:
+                it.late_calls += 1
+        if kind == "timer":
+            self.note_pause(group, who)
+
+    def note_pause(self, group: Group, who: Runner) -> None:
+        if isinstance(who, asyncio.Task) and any(it.late_calls is not None for it in group.and_outer()):
+            self.tasks.get(who, Member()).pauses += 1

@@ -1,0 +1,109 @@
+"""Telling the driver whether an agent can still move by itself.
+
+When a replay stands still, the code may have changed, or it may only be slow. The driver gives up on a recorded call
+only if the agent is idle, so in doubt the answer is no.
+"""
+
+import asyncio
+import contextlib
+import contextvars
+import logging
+from collections.abc import Callable, Iterator
+
+from .._context import Drive
+from .._errors import OncewardError, Stopped
+from .._modes import AWAITING
+from .code import frames_of, is_own, module_of
+from .timers import Timer
+from .waiting import For, waits_for
+
+_log = logging.getLogger("onceward")
+_SILENCE_SECONDS = 60.0
+_STILL = (For.DRIVER, For.TIMER, For.SIBLING)
+
+
+def is_idle(drive: Drive, loop: asyncio.AbstractEventLoop) -> bool:
+    group, now = drive.group, loop.time()
+    tasks = [task for task in list(group.tasks) if not task.done() and task.get_loop().is_running()]
+    return not (
+        group.futures
+        or any(it not in group.calls for it in [*group.guests, *group.threads])
+        or [False] in list(group.bound.values())
+        or any(when > now and not timer.cancelled() for timer, when in list(group.plain_timers.items()))
+        or any(task.get_loop() is not loop or waits_for(drive, task) not in _STILL for task in tasks)
+    )
+
+
+def answer_from(drive: Drive, loop: asyncio.AbstractEventLoop) -> None:
+    """Has `loop` answer the driver's questions, in place of any other loop that a blocking agent has used."""
+    if drive.answering is None or (drive.answering.loop is not loop and not drive.answering.loop.is_running()):
+        let_go(drive)
+        drive.note_concurrency()
+        drive.answering = contextvars.Context().run(_Answering, drive, loop)
+
+
+def let_go(drive: Drive) -> None:
+    """Ends what the run has pending on this event loop, and on any that has stopped."""
+    answering, drive.answering, loop = drive.answering, None, asyncio._get_running_loop()
+    if answering is not None:
+        answering.stop()
+    for timer in list(drive.group.timers):
+        if isinstance(timer, Timer) and (not timer.loop.is_running() or (drive.is_over and timer.loop is loop)):
+            timer.become_plain()
+
+
+class _Answering:
+    def __init__(self, drive: Drive, loop: asyncio.AbstractEventLoop) -> None:
+        self._drive, self.loop = drive, loop
+        self.stop: Callable[[], object] = lambda: None
+        self._listen()
+
+    def _listen(self) -> None:
+        self.stop = AWAITING.then(self.loop, self._drive.driver.stalled(), self._asked)
+
+    def _asked(self, result: Callable[[], int]) -> None:
+        with contextlib.suppress(OncewardError, Stopped):
+            token = result()
+            self.stop = AWAITING.when_settled(self.loop, lambda: self._answer(token))
+
+    def _answer(self, token: int) -> None:
+        answer = False
+        try:
+            answer = is_idle(self._drive, self.loop)
+        finally:
+            self._drive.driver.idle(token, answer)
+            self._listen()
+
+
+@contextlib.contextmanager
+def watch(drive: Drive) -> Iterator[None]:
+    """Answers for an async agent, and logs where it is if it makes no call for long.
+
+    It may be waiting for something that will never come, such as a shared queue whose task has died.
+    """
+    loop, group = asyncio.get_running_loop(), drive.group
+    timer: asyncio.TimerHandle
+
+    def look(made: int) -> None:
+        nonlocal timer
+        if group.calls or group.timers or group.calls_made != made:
+            timer = loop.call_later(_SILENCE_SECONDS, look, group.calls_made)
+        else:
+            places = ", ".join(sorted({place_of(drive, task) for task in list(group.tasks)}))
+            _log.warning("run %s has made no call for %g s; it waits in %s", drive.id, _SILENCE_SECONDS, places)
+
+    answer_from(drive, loop)
+    timer = contextvars.Context().run(loop.call_later, _SILENCE_SECONDS, look, 0)
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+def place_of(drive: Drive, task: "asyncio.Task[object]") -> str:
+    """Where a task is, for a message."""
+    frames = frames_of(task.get_coro())
+    own = [frame for frame in frames if is_own(drive, module_of(frame))]
+    if not own:
+        return str(getattr(task.get_coro(), "__name__", task.get_name()))
+    return f"{own[-1].f_code.co_name} ({own[-1].f_code.co_filename}:{own[-1].f_lineno})"

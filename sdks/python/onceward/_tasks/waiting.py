@@ -1,0 +1,82 @@
+"""Telling what a suspended task waits for."""
+
+import asyncio
+import enum
+import gc
+import types
+from typing import Any
+
+from .._context import Drive
+from .._outside import Outside
+from .code import frames_of, module_of
+from .locks import holders
+from .timers import Timer
+
+# These wait on the store or on other runs, and nothing of that is recorded.
+_UNRECORDED = frozenset(f"onceward.{name}" for name in ("_crew", "_feeds", "_records", "_run", "_runtime"))
+_TASK_GROUPS = frozenset(["asyncio.taskgroups", "anyio._backends._asyncio"])
+
+
+class For(enum.Enum):
+    NOTHING = "it is ready to go on"
+    DRIVER = "a call, or the driver's word about a map or a loop"
+    TIMER = "a timer that the driver has"
+    SIBLING = "another task of the run"
+    SHARED = "a queue or an event that code outside the run can reach"
+    OUTSIDE = "something that is not recorded, or that there is no telling"
+
+
+def waits_for(drive: Drive, task: "asyncio.Task[Any]") -> For:
+    if task in drive.group.calls:
+        return For.DRIVER
+    future, frames = getattr(task, "_fut_waiter", None), frames_of(task.get_coro())
+    if future is None or future.done():
+        return For.NOTHING
+    if not frames:
+        return For.OUTSIDE
+    modules = [module_of(frame) for frame in frames]
+    module, function, variables = modules[-1], frames[-1].f_code.co_name, frames[-1].f_locals
+    if module == "onceward._modes" and function in ("wait", "settle"):
+        return For.NOTHING if function == "settle" else For.DRIVER if _UNRECORDED.isdisjoint(modules) else For.OUTSIDE
+    if timer := timer_of(frames):
+        return For.TIMER if timer.is_handed_over else For.OUTSIDE
+    if module in ("asyncio.locks", "asyncio.queues"):
+        is_own = _is_own_primitive(drive, variables["self"])
+        if not is_own and function != "acquire":
+            return For.SHARED
+    elif module == "asyncio.tasks" and function in ("_wait", "wait_for", "_cancel_and_wait"):
+        is_own = all(_is_own_future(drive, it) for it in variables.get("fs") or [variables["fut"]])
+    else:
+        is_own = (
+            module == "onceward._tasks.ending"
+            or (module in _TASK_GROUPS and function == "__aexit__")
+            or _is_own_future(drive, future)
+        )
+    return For.SIBLING if is_own else For.OUTSIDE
+
+
+def timer_of(frames: list[types.FrameType]) -> Timer | None:
+    """The agent's timer that these frames sleep on."""
+    if not frames or frames[-1].f_code is not asyncio.sleep.__code__:
+        return None
+    return next((it for it in frames[-1].f_locals.values() if isinstance(it, Timer)), None)
+
+
+def _is_own_future(drive: Drive, future: Any) -> bool:
+    if future.done() or future in drive.group.tasks:
+        return True
+    parts = getattr(future, "_children", None)
+    # The future of `asyncio.shield` shows the one that it stands for only in its callback.
+    for callback, _ in getattr(future, "_callbacks", None) or ():
+        if getattr(callback, "__qualname__", "").startswith("shield.<locals>._outer"):
+            parts = [it for it in gc.get_referents(*callback.__closure__) if asyncio.isfuture(it)]
+    return bool(parts) and all(_is_own_future(drive, it) for it in parts or ())
+
+
+def _is_own_primitive(drive: Drive, primitive: object) -> bool:
+    """Whether only the run itself could free this lock, set this event or fill this queue."""
+    if isinstance(primitive, asyncio.Lock | asyncio.Semaphore) and (held := holders(primitive)):
+        return all(it is drive for it in held)
+    if drive.outside is None:
+        drive.outside = Outside(drive.agent, drive.given.ignored)
+    return drive.outside.variable_of(primitive) is None

@@ -1,0 +1,441 @@
+"""An agent's own timers, and agents that are slow: neither may change what a replay does."""
+
+import asyncio
+import contextlib
+import sys
+import threading
+import time
+
+import anyio
+import async_timeout
+import pytest
+import uvloop
+
+import onceward as ow
+from stage import PATIENCE, Fuse, eventually, interrupted, kinds, waits_of
+
+GRACE = 0.05
+version = ow.agent(name="agent")
+
+
+@pytest.fixture
+def rt(stage):
+    with ow.Runtime(stage.store, grace=GRACE) as runtime:
+        yield runtime
+
+
+@ow.step
+async def nap(seconds, label=None):
+    await asyncio.sleep(seconds)
+    return label
+
+
+def resumed(rt, agent, run=asyncio.run):
+    """Says yes to the agent's one question, and runs it again."""
+    with pytest.raises(ow.Waiting) as waiting:
+        run(rt.aio.run("r", agent))
+    (wait,) = waiting.value.waits
+    rt.get("r").answer(wait.id, True)
+    return run(rt.aio.run("r", agent))
+
+
+async def with_wait_for(work, seconds):
+    return await asyncio.wait_for(work, seconds)
+
+
+async def with_a_task_of_wait_for(work, seconds):
+    return await asyncio.ensure_future(asyncio.wait_for(work, seconds))
+
+
+async def with_timeout(work, seconds):
+    async with (asyncio.timeout if sys.version_info >= (3, 11) else async_timeout.timeout)(seconds):
+        return await work
+
+
+async def with_async_timeout(work, seconds):
+    async with async_timeout.timeout(seconds):
+        return await work
+
+
+async def with_anyio(work, seconds):
+    with anyio.fail_after(seconds):
+        return await work
+
+
+async def with_wait(work, seconds):
+    _, pending = await asyncio.wait([task := asyncio.ensure_future(work)], timeout=seconds)
+    if pending and task.cancel():
+        raise TimeoutError
+    return task.result()
+
+
+async def with_sleep(work, seconds):
+    task, timer = map(asyncio.ensure_future, [work, asyncio.sleep(seconds)])
+    await asyncio.wait([task, timer], return_when=asyncio.FIRST_COMPLETED)
+    timer.cancel()
+    if task.cancel():
+        raise TimeoutError
+    return task.result()
+
+
+async def with_call_later(work, seconds):
+    task = asyncio.ensure_future(work)
+    timer = asyncio.get_running_loop().call_later(seconds, task.cancel)
+    await asyncio.wait([task])
+    timer.cancel()
+    if task.cancelled():
+        raise TimeoutError
+    return task.result()
+
+
+BOUNDS = [with_wait_for, with_a_task_of_wait_for, with_timeout, with_async_timeout, with_anyio, with_wait]
+BOUNDS += [with_sleep, with_call_later]
+TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_a_timeout_round_several_steps_fires_at_the_same_step_on_a_replay(rt, bound, run):
+    seen = []
+
+    async def converse(turns):
+        while True:
+            turns.append(await nap(0.03, len(turns)))
+
+    @ow.agent
+    async def agent():
+        with contextlib.suppress(*TIMEOUTS):
+            await bound(converse(turns := []), 0.2)
+        seen.append(turns)
+        return await ow.aio.ask("go on")
+
+    assert resumed(rt, agent, run)
+    assert seen[0] == seen[1]
+
+
+def test_a_step_that_lost_to_a_sleep_and_then_ended_loses_again(rt):
+    @ow.agent
+    async def agent():
+        tasks = [asyncio.ensure_future(it) for it in (nap(0.2, "primary"), asyncio.sleep(0.02, "fallback"))]
+        (winner,), _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.gather(*tasks)
+        await ow.aio.ask("go on")
+        return winner.result()
+
+    assert resumed(rt, agent) == "fallback"
+
+
+def test_a_timeout_that_did_not_fire_does_not_fire_on_a_slower_replay(rt):
+    delays = [0, 0.7]
+
+    async def work():
+        await asyncio.to_thread(time.sleep, delays.pop(0))
+        return await nap(0, "in time")
+
+    @ow.agent
+    async def agent():
+        return [await asyncio.wait_for(work(), 0.5), await ow.aio.ask("go on")]
+
+    assert resumed(rt, agent) == ["in time", True]
+
+
+@pytest.mark.parametrize("start", ["gather", "as_completed"])
+def test_each_task_finds_its_own_timer_in_whatever_order_they_are_set(rt, start):
+    order = list(range(4))
+
+    async def fetch(n):
+        await asyncio.to_thread(time.sleep, order[n] / 50)
+        with contextlib.suppress(*TIMEOUTS):
+            return await asyncio.wait_for(nap(3600 if n == 0 else 0, n), 3600 if n else 0.02)
+        return -1
+
+    @ow.agent
+    async def agent():
+        fetches = [fetch(n) for n in range(4)]
+        if start == "gather":
+            found = await asyncio.gather(*fetches)
+        else:
+            found = [await it for it in asyncio.as_completed(fetches)]
+        order.reverse()
+        await ow.aio.ask("go on")
+        return sorted(found)
+
+    assert resumed(rt, agent) == [-1, 1, 2, 3]
+
+
+REFUND = """
+    import asyncio
+
+    @ow.effect(approval=True)
+    async def refund():
+        world.note("paid")
+
+    @ow.agent
+    async def support():
+        try:
+            return await asyncio.wait_for(refund(), 1)
+        except asyncio.TimeoutError:
+            return "escalated"
+
+    world.tell(ow.Runtime().run, "r", support)
+"""
+
+
+@pytest.mark.parametrize("is_approved_late", [False, True])
+def test_a_timeout_round_an_approval_passes_with_no_process_alive_and_nothing_is_paid(stage, rt, is_approved_late):
+    assert "question" in stage.run(REFUND)["waits"]
+    over = time.time() + 1
+    (wait,) = [wait for wait in rt.get("r").waits if wait.kind == "question"]
+    eventually(lambda: time.time() > over)
+    if is_approved_late:
+        with contextlib.suppress(ow.Conflict, ow.NotFound):
+            rt.get("r").answer(wait.id, True)
+    assert (stage.run(REFUND), stage.notes("paid")) == ({"result": "escalated"}, [])
+
+
+@pytest.mark.parametrize("bound", BOUNDS)
+def test_an_approval_within_its_timeout_pays(rt, bound):
+    @ow.effect(approval=True)
+    async def refund():
+        return "paid"
+
+    async def agent():
+        return await bound(refund(), 3600)
+
+    (wait,) = [wait for wait in waits_of(rt, "r", version(agent)) if wait.kind == "question"]
+    rt.get("r").answer(wait.id, True)
+    assert rt.run("r", version(agent)) == "paid"
+
+
+def test_a_blocking_agents_own_event_loop_has_its_timers_recorded(rt):
+    async def converse(turns):
+        while True:
+            turns.append(await nap(0.03, len(turns)))
+
+    seen = []
+
+    @ow.agent
+    def agent():
+        with contextlib.suppress(*TIMEOUTS):
+            asyncio.run(asyncio.wait_for(converse(turns := []), 0.2))
+        seen.append(turns)
+        return ow.ask("go on")
+
+    assert resumed(rt, agent)
+    assert seen[0] == seen[1]
+
+
+def test_a_sleep_that_races_nothing_and_the_timers_of_steps_are_not_recorded(rt):
+    @ow.step
+    async def bounded():
+        await asyncio.wait_for(asyncio.sleep(0.001), 5)
+
+    @ow.agent
+    async def agent(seconds):
+        await bounded()
+        began = time.monotonic()
+        await asyncio.sleep(seconds)
+        assert time.monotonic() - began >= seconds - 0.002
+
+    rt.run("sleeps", agent, 0.05), rt.run("r", agent, 0)
+    assert kinds(rt, "sleeps") == kinds(rt)
+
+
+def test_a_heartbeat_does_not_keep_its_run_from_parking_and_beats_on_as_a_plain_timer(rt):
+    beats, tasks = asyncio.Queue(), []
+
+    async def beat():
+        while True:
+            await asyncio.sleep(0.01)
+            beats.put_nowait(None)
+
+    @ow.agent
+    async def agent():
+        tasks.append(asyncio.ensure_future(beat()))
+        return await ow.aio.ask("go on")
+
+    async def main():
+        with pytest.raises(ow.Waiting) as waiting:
+            await rt.aio.run("r", agent)
+        for _ in range(beats.qsize() + 2):
+            await beats.get()
+        return waiting.value.waits
+
+    (wait,) = [it for it in asyncio.run(asyncio.wait_for(main(), PATIENCE / 6)) if it.kind == "question"]
+    rt.get("r").answer(wait.id, True)
+    assert rt.run("r", agent)
+
+
+SLOWLY = GRACE * 6
+SHARED = {}
+
+
+async def in_a_thread():
+    await asyncio.to_thread(time.sleep, SLOWLY)
+
+
+async def in_a_subprocess():
+    await (await asyncio.create_subprocess_exec("sleep", str(SLOWLY))).wait()
+
+
+async def on_a_future_in_a_gather():
+    loop = asyncio.get_running_loop()
+    threading.Timer(SLOWLY, loop.call_soon_threadsafe, [(future := loop.create_future()).set_result, None]).start()
+    await asyncio.gather(future)
+
+
+async def on_a_queue_that_an_executor_fills():
+    loop, results = asyncio.get_running_loop(), asyncio.Queue()
+    loop.run_in_executor(None, time.sleep, SLOWLY).add_done_callback(results.put_nowait)
+    await results.get()
+
+
+async def on_a_shared_event():
+    event = SHARED["event"] = asyncio.Event()
+    threading.Timer(SLOWLY, asyncio.get_running_loop().call_soon_threadsafe, [event.set]).start()
+    await event.wait()
+
+
+async def on_a_lock_that_is_held_outside():
+    async with SHARED["lock"]:
+        pass
+
+
+async def holding_the_loop():
+    time.sleep(SLOWLY)
+
+
+DELAYS = [in_a_thread, in_a_subprocess, on_a_future_in_a_gather, on_a_queue_that_an_executor_fills]
+DELAYS += [on_a_shared_event, on_a_lock_that_is_held_outside, holding_the_loop]
+
+
+@pytest.mark.parametrize("delay", DELAYS)
+def test_a_replay_that_is_slower_than_the_grace_is_never_reordered(rt, delay):
+    orders, fuse = [], Fuse()
+
+    async def task(label, seconds):
+        if fuse.blown and label == "first":
+            await delay()
+        orders[-1].append(await nap(seconds, label))
+
+    @ow.agent
+    async def agent():
+        orders.append([])
+        await asyncio.gather(task("first", 0), task("second", 0.05))
+        fuse()
+
+    async def main():
+        lock = SHARED["lock"] = asyncio.Lock()
+        await lock.acquire()
+        asyncio.get_running_loop().call_later(SLOWLY, lock.release)
+        for _ in range(10):
+            try:
+                return await rt.aio.run("r", agent)
+            except ow.Waiting as waiting:
+                assert all(wait.detail["deadline"] for wait in waiting.waits)
+        pytest.fail("it is never given the time")
+
+    interrupted(rt, "r", agent)
+    asyncio.run(main())
+    assert orders[0] == orders[-1] == ["first", "second"]
+
+
+async def in_sequence(*work):
+    for it in work:
+        await it
+
+
+async def in_a_wait(*work):
+    await asyncio.wait(list(map(asyncio.ensure_future, work)), timeout=3600)
+
+
+async def as_completed(*work):
+    for it in asyncio.as_completed(work):
+        await it
+
+
+async def in_a_task_group(*work):
+    async with anyio.create_task_group() as group:
+        for it in work:
+            group.start_soon(in_sequence, it)
+
+
+async def shielded_and_bounded(*work):
+    await asyncio.wait_for(asyncio.shield(asyncio.gather(*work)), 3600)
+
+
+async def under_a_shared_lock(*work):
+    async def locked(it):
+        async with SHARED["lock"]:
+            await it
+
+    SHARED["lock"] = asyncio.Lock()
+    await asyncio.gather(*map(locked, work))
+
+
+async def through_a_queue(*work):
+    results = asyncio.Queue()
+    SHARED["task"] = asyncio.ensure_future(in_sequence(*work, results.put(None)))
+    await results.get()
+
+
+JOINS = [in_sequence, asyncio.gather, in_a_wait, as_completed, in_a_task_group, shielded_and_bounded]
+JOINS += [under_a_shared_lock, through_a_queue]
+
+
+@pytest.mark.parametrize("join", JOINS)
+def test_a_step_that_the_code_has_dropped_is_skipped_however_the_rest_are_awaited(rt, join):
+    dropped = ow.step(name="dropped")(nap.__wrapped__)
+
+    async def old():
+        await dropped(0), await nap(0, "a"), await nap(0, "b")
+        Fuse()()
+
+    async def new():
+        await join(nap(0, "a"), nap(0, "b"))
+        return "done"
+
+    interrupted(rt, "r", version(old))
+    assert rt.run("r", version(new)) == "done"
+
+
+class TestBlockingAgents:
+    pay = staticmethod(ow.effect(name="pay")(lambda cents: cents))
+
+    def test_changed_code_on_one_thread_has_diverged_for_good(self, rt):
+        interrupted(rt, "r", version(lambda: [self.pay(5), Fuse()()]))
+        (wait,) = waits_of(rt, "r", version(lambda: self.pay(7)))
+        assert (wait.kind, wait.detail.get("deadline")) == ("diverged", None)
+
+    def test_changed_code_on_its_own_event_loop_has_diverged_for_good(self, rt):
+        @ow.effect
+        async def pay(cents):
+            return cents
+
+        interrupted(rt, "r", version(lambda: [asyncio.run(pay(5)), Fuse()()]))
+        (wait,) = waits_of(rt, "r", version(lambda: asyncio.run(pay(7))))
+        assert (wait.kind, wait.detail.get("deadline")) == ("diverged", None)
+
+    def test_a_slow_thread_is_given_another_try(self, rt):
+        fuse, go = Fuse(), threading.Event()
+
+        @ow.agent
+        def agent():
+            thread = threading.Thread(target=ow.bind(pay_when_let))
+            thread.start()
+            if not fuse.blown:
+                thread.join()
+                go.clear()
+                fuse()
+            return self.pay(7)
+
+        def pay_when_let():
+            with contextlib.suppress(ow.Invalid):
+                go.wait(PATIENCE) and self.pay(5)
+
+        go.set()
+        interrupted(rt, "r", agent)
+        (wait,) = waits_of(rt, "r", agent)
+        go.set()
+        assert wait.kind == "diverged" and wait.detail["deadline"]
+        assert rt.run("r", agent) == 7
