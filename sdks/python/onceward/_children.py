@@ -138,7 +138,9 @@ async def _hand_off(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], k
         if annotation is not Any and kind not in (kind.VAR_POSITIONAL, kind.VAR_KEYWORD):
             Shape(annotation, f"the {name} for {agent.name}").check(value)
     here.drive.introduce(agent)
-    await finish(mode, here.drive, here.drive.group, "the agent")
+    # An item or a branch does not wait for its siblings, which it is meant to cut short.
+    ours = [group for group in here.group.and_outer() if group.runner == here.group.runner]
+    await finish(mode, here.drive, ours[-1], "the agent")
     await mode.wait(here.drive.driver.hand_off(task))
 
 

@@ -57,7 +57,7 @@ class Given:
         )
 
 
-@dataclass
+@dataclass(eq=False)
 class Drive:
     """One process's hold on one run."""
 

@@ -35,11 +35,14 @@ class Member:
     # How often it has slept since the code that started it ended.
     pauses: int = 0
 
-    def is_loser(self) -> bool:
+    def and_parents(self) -> Iterator["Member"]:
         member: Member | None = self
-        while member and not member.has_lost:
+        while member is not None:
+            yield member
             member = member.parent
-        return member is not None
+
+    def is_loser(self) -> bool:
+        return any(member.has_lost for member in self.and_parents())
 
 
 class Group:

@@ -241,6 +241,7 @@ LOSERS = {
     "sleep": lambda: ow.aio.sleep(3600),
     "plain sleep": lambda: asyncio.sleep(3600),
     "a function that only waits": deadline,
+    "a race of waits": lambda: ow.aio.first(ow.aio.ask("ok"), deadline()),
 }
 
 
@@ -298,6 +299,11 @@ async def escalate():
     await do("escalate")
 
 
+async def pay_if_both_agree():
+    await asyncio.gather(ow.aio.ask("one"), ow.aio.ask("other"))
+    await do("pay")
+
+
 async def remind():
     await asyncio.sleep(3600)
     await do("remind")
@@ -307,7 +313,7 @@ async def listen():
     await do(await asyncio.get_running_loop().create_future())
 
 
-@pytest.mark.parametrize("work", [poll, poll_while_wanted, spin, escalate, remind, listen])
+@pytest.mark.parametrize("work", [poll, poll_while_wanted, spin, escalate, pay_if_both_agree, remind, listen])
 def test_work_with_no_end_in_sight_stops_the_run_by_name_until_the_code_cancels_it(rt, work, monkeypatch):
     monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(ending, "_MOST_CALLS", 60)

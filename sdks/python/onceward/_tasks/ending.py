@@ -76,7 +76,7 @@ async def finish(mode: Mode, drive: Drive, group: Group, what: str, *, is_failin
         if ending.tasks():
             await mode.settle()
         try:
-            if not ending.has_work() and not ending.withdraw():
+            if not ending.has_work():
                 return
         except _Endless as endless:
             if is_failing:
@@ -127,6 +127,16 @@ class _Left:
     is_endless: bool
     leads_to_work: bool
 
+    @property
+    def is_between_units(self) -> bool:
+        """Whether it runs a map, a race or a loop, and waits for the driver to say what comes next."""
+        return self.waits_for is For.DRIVER and self.call is None
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether another task could be waiting for it to end."""
+        return self.member.origin is not None and not self.is_endless
+
 
 class _Ending:
     def __init__(self, drive: Drive, group: Group, is_failing: bool) -> None:
@@ -149,9 +159,15 @@ class _Ending:
             self._last_call = time.monotonic()
             return True
         left = [self._look_at(task) for task in tasks]
-        # A task that waits for another may go on to a call, so then the other's sleep is part of the work.
-        is_awaited = any(it.waits_for is For.SIBLING and it.leads_to_work for it in left)
-        working = [it for it in left if self._is_work(it, is_awaited)]
+        # A task that waits for others may go on to a call, so then what they wait for is part of the work.
+        awaiting = {
+            it.member for it in left if it.leads_to_work and (it.waits_for is For.SIBLING or it.is_between_units)
+        }
+        for it in left:
+            it.leads_to_work |= it.is_helper and not awaiting.isdisjoint(it.member.and_parents())
+        working = [it for it in left if self._is_work(it, bool(awaiting))]
+        if all(it.is_between_units for it in working) and self._withdraw():
+            return True
         silence = time.monotonic() - self._last_call
         if any(it.waits_for in (For.DRIVER, For.TIMER) for it in working) or self._has_timer():
             self._last_call = time.monotonic()
@@ -160,11 +176,11 @@ class _Ending:
             stuck = [self._name(it.task) for it in working if it.leads_to_work] + ["a function from bind"] * len(guests)
             if stuck:
                 raise _Endless(f"{stuck[0]}, which may yet make a call but has made none for {_PATIENCE_SECONDS:g} s")
-            return False
+            return self._withdraw()
         held = [is_called for [is_called] in list(self._group.bound.values())]
         return bool(working or guests) or any(silence < _TO_BEGIN_SECONDS[is_called] for is_called in held)
 
-    def withdraw(self) -> bool:
+    def _withdraw(self) -> bool:
         """Cancels the waits that lead to nothing, and returns whether there were any."""
         waiting = [it for it in self.tasks() if it in self._drive.group.calls and it not in self._withdrawn]
         self._withdrawn.update(waiting)
@@ -185,7 +201,7 @@ class _Ending:
     def _is_work(self, it: _Left, is_awaited: bool) -> bool:
         if it.waits_for is For.SIBLING or (it.waits_for is For.SHARED and it.is_endless):
             return False
-        if it.waits_for is For.DRIVER and it.call is None:
+        if it.is_between_units:
             return True
         if it.leads_to_work:
             if why := self._why_endless(it):
@@ -195,7 +211,7 @@ class _Ending:
             return True
         if it.waits_for is For.NOTHING and it.task in self._withdrawn:
             return True
-        return is_awaited and it.member.origin is not None and not self._why_endless(it)
+        return is_awaited and it.is_helper and not self._why_endless(it)
 
     def _why_endless(self, it: _Left) -> str | None:
         if it.is_endless and (it.call or it.timer):
@@ -216,4 +232,8 @@ class _Ending:
         return False
 
     def _name(self, task: "asyncio.Task[Any]") -> str:
-        return f"a task in {place_of(self._drive, task)}"
+        """A task that is only `ask(…)`, say, is named for the one that started it."""
+        tasks = {member: it for it, member in list(self._group.tasks.items())}
+        family = [tasks[it] for it in self._group.tasks.get(task, Member()).and_parents() if it in tasks]
+        places = (place_of(self._drive, it) for it in family if it is not self._group.runner)
+        return f"a task in {next(filter(None, places), getattr(task.get_coro(), '__name__', task.get_name()))}"

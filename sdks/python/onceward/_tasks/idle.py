@@ -89,7 +89,7 @@ def watch(drive: Drive) -> Iterator[None]:
         if group.calls or group.timers or group.calls_made != made:
             timer = loop.call_later(_SILENCE_SECONDS, look, group.calls_made)
         else:
-            places = ", ".join(sorted({place_of(drive, task) for task in list(group.tasks)}))
+            places = ", ".join(sorted({place_of(drive, task) for task in list(group.tasks)} - {""}))
             _log.warning("run %s has made no call for %g s; it waits in %s", drive.id, _SILENCE_SECONDS, places)
 
     answer_from(drive, loop)
@@ -101,9 +101,9 @@ def watch(drive: Drive) -> Iterator[None]:
 
 
 def place_of(drive: Drive, task: "asyncio.Task[object]") -> str:
-    """Where a task is, for a message."""
+    """Where in the agent's own code a task is, if it is in any."""
     frames = frames_of(task.get_coro())
     own = [frame for frame in frames if is_own(drive, module_of(frame))]
     if not own:
-        return str(getattr(task.get_coro(), "__name__", task.get_name()))
+        return ""
     return f"{own[-1].f_code.co_name} ({own[-1].f_code.co_filename}:{own[-1].f_lineno})"

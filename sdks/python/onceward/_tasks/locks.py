@@ -45,7 +45,7 @@ def follow_locks(cls: Any) -> None:
         plain_release(lock)
         if held := holders(lock):
             drive = _current_drive()
-            del held[next((at for at, it in enumerate(held) if it is drive), 0)]
+            held.remove(drive if drive in held else held[0])
 
     cls.acquire, cls.release = acquire, release
 
