@@ -139,6 +139,41 @@ class TestWrapper:
             graph.invoke(None, THREAD)
         assert paid == [1]
 
+    def test_an_async_task_with_other_arguments_is_not_taken_for_a_slow_one(self, rt):
+        amounts, fuse = iter([1, 2]), Fuse()
+
+        @ow.effect
+        async def pay(cents):
+            pass
+
+        async def payer(_):
+            await pay(next(amounts))
+            fuse()
+
+        graph = durable(graph_of(rt, payer))
+        with pytest.raises(Interrupt):
+            asyncio.run(graph.ainvoke({}, THREAD))
+        with pytest.raises(ow.Waiting) as waiting:
+            asyncio.run(graph.ainvoke(None, THREAD))
+        assert [(wait.kind, wait.detail.get("deadline")) for wait in waiting.value.waits] == [("diverged", None)]
+
+    def test_work_that_a_node_did_not_await_is_done_before_the_graph_returns(self, rt):
+        sent, tasks = [], []
+
+        @ow.effect
+        async def mail():
+            sent.append(1)
+
+        async def later():
+            await asyncio.sleep(0.2)
+            await mail()
+
+        async def node(_):
+            tasks.append(asyncio.ensure_future(later()))
+
+        asyncio.run(durable(graph_of(rt, node)).ainvoke({}, THREAD))
+        assert sent == [1]
+
     def test_a_failed_step_is_tried_again_though_a_sibling_has_paid_since(self, rt, call):
         outcomes, paid = iter([ValueError("down"), "up"]), []
         pay = ow.effect(name="pay")(lambda: paid.append(1))

@@ -86,6 +86,16 @@ def test_an_agent_as_a_tool_records_its_own_calls_and_can_wait(rt, pay, paid):
     assert replayed(rt, agent) == ["Desk", "Done."] and paid == [5]
 
 
+def test_a_changed_tool_is_known_to_have_diverged_and_not_taken_for_a_slow_one(rt, pay):
+    def agent(name):
+        clerk = Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[function_tool(pay)])
+        return running(durable(clerk, tools={"pay": ow.effect(name=name)}))
+
+    interrupted(rt, "r", agent("pay"))
+    (wait,) = waits_of(rt, "r", agent("send"))
+    assert (wait.kind, wait.detail.get("deadline")) == ("diverged", None)
+
+
 def test_a_session_gets_each_item_once(rt, pay):
     session = agents.SQLiteSession("chat")
     runner = durable(Agent("Clerk", model=scripted(("pay", {"cents": 5}), "Paid."), tools=[function_tool(pay)]))

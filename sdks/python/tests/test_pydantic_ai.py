@@ -496,8 +496,19 @@ def test_a_changed_prompt_diverges_unless_the_model_is_declared_to_keep_its_repl
 
     (wait,) = waits_of(rt, "r", agent("Be brief"), "go")
     rt.get("r").answer(wait.id, True)
-    assert [wait.kind for wait in waits_of(rt, "r", agent("Be kind"), "go")] == ["diverged"]
+    (wait,) = waits_of(rt, "r", agent("Be kind"), "go")
+    assert (wait.kind, wait.detail.get("deadline")) == ("diverged", None)
     assert results(rt, agent("Be kind", model=ow.step(on_change="keep"))) == ["paid 5"]
+
+
+def test_a_changed_tool_is_known_to_have_diverged_and_not_taken_for_a_slow_one(rt):
+    def agent(name):
+        durability = OncewardDurability(tools={"pay": ow.effect(name=name, approval=True)})
+        return durably(Agent(scripted(PAY), tools=[pay], capabilities=[durability]))
+
+    waits_of(rt, "r", agent("pay"), "go")
+    (wait,) = [wait for wait in waits_of(rt, "r", agent("send"), "go") if wait.kind == "diverged"]
+    assert not wait.detail.get("deadline")
 
 
 def test_a_replay_matches_though_capabilities_and_rejected_outputs_are_given_random_ids(rt):
