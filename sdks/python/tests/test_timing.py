@@ -183,14 +183,31 @@ REFUND = """
 
 @pytest.mark.parametrize("is_approved_late", [False, True])
 def test_a_timeout_round_an_approval_passes_with_no_process_alive_and_nothing_is_paid(stage, rt, is_approved_late):
-    assert "question" in stage.run(REFUND)["waits"]
+    first = stage.start(REFUND)
+    eventually(lambda: rt.list() and {"question.asked", "timer.started"} <= set(kinds(rt)))
+    first.kill()
     over = time.time() + 1
-    (wait,) = [wait for wait in rt.get("r").waits if wait.kind == "question"]
     eventually(lambda: time.time() > over)
     if is_approved_late:
         with contextlib.suppress(ow.Conflict, ow.NotFound):
-            rt.get("r").answer(wait.id, True)
+            rt.get("r").answer(f"question-{kinds(rt).index('question.asked')}", True)
     assert (stage.run(REFUND), stage.notes("paid")) == ({"result": "escalated"}, [])
+
+
+@pytest.mark.parametrize("before", ["a sleep", "the same timeout"])
+def test_a_timeout_that_follows_another_timer_outlasts_a_park_too(rt, before):
+    @ow.effect(approval=True)
+    async def refund():
+        return "paid"
+
+    @ow.agent
+    async def agent():
+        for work, seconds in [(lambda: nap(3600), 0.01), (refund, 3600)]:
+            with contextlib.suppress(*TIMEOUTS):
+                is_sleep = before == "a sleep" and work is not refund
+                await (asyncio.sleep(seconds) if is_sleep else asyncio.wait_for(work(), seconds))
+
+    assert sorted(wait.kind for wait in waits_of(rt, "r", agent)) == ["question", "timer"]
 
 
 @pytest.mark.parametrize("bound", BOUNDS)

@@ -19,7 +19,7 @@ from .code import is_own, module_of
 _THIN_MODULES = frozenset(["asyncio.runners", "asyncio.taskgroups", "asyncio.tasks", "asyncio.timeouts", "contextlib"])
 _THIN_PACKAGES = frozenset(["anyio", "async_timeout", "uvloop"])
 # These await what the agent gave them, as in `first(asyncio.sleep(1), …)`.
-_AWAITING_FOR_THE_AGENT = frozenset(["onceward._first", "onceward._map", "onceward._threads"])
+_AWAITING_FOR_THE_AGENT = frozenset(["onceward._first", "onceward._items", "onceward._map", "onceward._threads"])
 
 _starting = threading.local()
 
