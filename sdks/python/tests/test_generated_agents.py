@@ -13,9 +13,15 @@ import pytest
 
 import onceward as ow
 from programs import generated
-from stage import PATIENCE
+from stage import PATIENCE, PROGRAMS
 
 SEEDS = range(*map(int, os.environ.get("GENERATED_SEEDS", "0..12").split("..")))
+KILLED = """
+    import sys
+    sys.path.append(sys.argv[1])
+    from programs import generated
+    generated.execute_until_killed(*map(int, sys.argv[2:]))
+"""
 
 
 def execute(rt, stage, seed, execution, stop_at):
@@ -41,7 +47,7 @@ def test_a_generated_agent_keeps_its_decisions_its_result_and_each_effect_once(s
             stop_at = rng.randrange(4 + 6 * execution) if execution < 4 else -1
             try:
                 if seed % 4 == 0 and execution < 2:
-                    stage.run("generated.py", seed, execution, stop_at)
+                    stage.run(KILLED, PROGRAMS.parent, seed, execution, stop_at)
                 elif (result := execute(rt, stage, seed, execution, stop_at)) is not None:
                     break
             except ow.Waiting as waiting:

@@ -357,6 +357,55 @@ def test_a_replay_that_is_slower_than_the_grace_is_never_reordered(rt, delay):
     assert orders[0] == orders[-1] == ["first", "second"]
 
 
+def patiently(rt, agent):
+    """Runs the agent until it has been given the time that it needs."""
+    for _ in range(10):
+        try:
+            return rt.run("r", agent)
+        except ow.Waiting as waiting:
+            assert all(wait.detail.get("deadline") for wait in waiting.waits), waiting
+    pytest.fail("it is never given the time")
+
+
+@pytest.mark.parametrize("slow", ["winner", "loser", "loser in a loop"])
+def test_an_effect_that_lost_a_race_loses_again_whichever_side_is_slow(rt, slow):
+    winners, fuse, begun, decided = [], Fuse(), threading.Event(), threading.Event()
+
+    @ow.effect
+    async def pay():
+        begun.set()
+        await asyncio.to_thread(decided.wait, PATIENCE)
+        return "loser"
+
+    @ow.step
+    async def read():
+        await asyncio.to_thread(begun.wait, PATIENCE)
+        return "winner"
+
+    async def side(name, call):
+        if fuse.blown and slow.startswith(name):
+            await in_a_thread()
+        return await call()
+
+    async def turn(_):
+        return ow.Done(await side("loser", pay))
+
+    @ow.agent
+    async def agent():
+        loser = ow.aio.loop(turn, 0) if "loop" in slow else side("loser", pay)
+        tasks = [asyncio.ensure_future(it) for it in (side("winner", read), loser)]
+        (winner,), (other,) = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        other.cancel()
+        await asyncio.wait([other])
+        decided.set()
+        winners.append(winner.result())
+        fuse()
+
+    interrupted(rt, "r", agent)
+    patiently(rt, agent)
+    assert set(winners) == {"winner"}
+
+
 async def in_sequence(*work):
     for it in work:
         await it

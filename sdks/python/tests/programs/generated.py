@@ -1,7 +1,5 @@
 """Async agents that are made from a seed, and what each must return however it is parked, killed or slowed.
 
-    python generated.py SEED EXECUTION [KILL_AT]    plays one execution, on the store in $ONCEWARD_STORE
-
 A program is a tree of nodes. Each execution notes in the world what every node came to, and every effect that it sent.
 """
 
@@ -12,7 +10,6 @@ import json
 import os
 import random
 import signal
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -242,13 +239,9 @@ def check(seed: int, world: World, result: Any) -> None:
     assert program.sure_effects() <= keys.keys()
 
 
-def main(seed: int, execution: int, kill_at: int = -1) -> None:
+def execute_until_killed(seed: int, execution: int, kill_at: int) -> None:
     facts = itertools.count()
     world = World(Path(), lambda: next(facts) == kill_at and os.kill(os.getpid(), signal.SIGKILL))
     with contextlib.suppress(ow.Waiting):
         ow.Runtime(grace=GRACE).run("r", agent_of(seed, execution, world))
     print("null")
-
-
-if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
