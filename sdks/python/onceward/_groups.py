@@ -30,6 +30,8 @@ class Member:
     group: "Group | None" = None
     path: str = ""
     started: dict[str, int] = field(default_factory=dict)
+    # The group of the item or branch that it runs, if it runs one.
+    unit: "Group | None" = None
     # Whether `asyncio.wait` has returned without it.
     has_lost: bool = False
     # How often it has slept since the code that started it ended.

@@ -404,6 +404,8 @@ def test_an_effect_that_lost_a_race_loses_again_whichever_side_is_slow(rt, slow)
     interrupted(rt, "r", agent)
     patiently(rt, agent)
     assert set(winners) == {"winner"}
+    if "loop" in slow:
+        rt.replay("r", agent)
 
 
 async def in_sequence(*work):
@@ -467,6 +469,21 @@ def test_a_step_that_the_code_has_dropped_is_skipped_however_the_rest_are_awaite
 
 class TestBlockingAgents:
     pay = staticmethod(ow.effect(name="pay")(lambda cents: cents))
+
+    @pytest.mark.parametrize("is_async", [False, True])
+    def test_changed_code_in_the_thread_of_an_item_has_diverged_for_good(self, rt, is_async):
+        def paying(cents):
+            def item(_):
+                return [self.pay(cents), ow.ask("go on")]
+
+            async def agent():
+                return await ow.aio.map(item, [0])
+
+            return version(agent if is_async else lambda: ow.map(item, [0]))
+
+        waits_of(rt, "r", paying(5))
+        (wait,) = [wait for wait in waits_of(rt, "r", paying(7)) if wait.kind == "diverged"]
+        assert not wait.detail.get("deadline")
 
     def test_changed_code_on_one_thread_has_diverged_for_good(self, rt):
         interrupted(rt, "r", version(lambda: [self.pay(5), Fuse()()]))

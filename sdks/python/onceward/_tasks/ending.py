@@ -41,6 +41,8 @@ class inside:
         self._at = at(InAgent(outer.drive, place, unit, self._group))
         self._is_new_thread = isinstance(who := runner(), int) and unit is not None and who != outer.group.runner
         self._group.runner = who
+        if unit and unit.index is not None and not isinstance(who, int) and who in outer.group.tasks:
+            outer.group.tasks[who].unit = self._group
 
     def __enter__(self) -> None:
         self._at.__enter__()

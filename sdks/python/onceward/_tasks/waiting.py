@@ -7,6 +7,7 @@ import types
 from typing import Any
 
 from .._context import Drive
+from .._groups import Member
 from .._outside import Outside
 from .code import frames_of, module_of
 from .locks import holders
@@ -38,6 +39,9 @@ def waits_for(drive: Drive, task: "asyncio.Task[Any]") -> For:
     module, function, variables = modules[-1], frames[-1].f_code.co_name, frames[-1].f_locals
     if module == "onceward._modes" and function in ("wait", "settle"):
         return For.NOTHING if function == "settle" else For.DRIVER if _UNRECORDED.isdisjoint(modules) else For.OUTSIDE
+    if module == "onceward._map" and (item := drive.group.tasks.get(task, Member()).unit) and not item.bound:
+        # The item is a plain function, and its thread is the item's guest for the length of each call.
+        return For.DRIVER if item.guests else For.OUTSIDE
     if timer := timer_of(frames):
         return For.TIMER if timer.is_handed_over else For.OUTSIDE
     if module in ("asyncio.locks", "asyncio.queues"):
