@@ -318,12 +318,18 @@ async def on_a_lock_that_is_held_outside():
         pass
 
 
+async def on_a_librarys_task():
+    reader = asyncio.StreamReader()
+    threading.Timer(SLOWLY, asyncio.get_running_loop().call_soon_threadsafe, [reader.feed_eof]).start()
+    await asyncio.gather(reader.read())
+
+
 async def holding_the_loop():
     time.sleep(SLOWLY)
 
 
 DELAYS = [in_a_thread, in_a_subprocess, on_a_future_in_a_gather, on_a_queue_that_an_executor_fills]
-DELAYS += [on_a_shared_event, on_a_lock_that_is_held_outside, holding_the_loop]
+DELAYS += [on_a_shared_event, on_a_lock_that_is_held_outside, on_a_librarys_task, holding_the_loop]
 
 
 @pytest.mark.parametrize("delay", DELAYS)
@@ -465,6 +471,26 @@ def test_a_step_that_the_code_has_dropped_is_skipped_however_the_rest_are_awaite
 
     interrupted(rt, "r", version(old))
     assert rt.run("r", version(new)) == "done"
+
+
+def test_a_keep_alive_does_not_make_its_agent_look_slow(rt):
+    async def keep_alive():
+        while True:
+            await asyncio.get_running_loop().create_future()
+
+    def calling(*steps):
+        async def agent():
+            reader = asyncio.StreamReader()
+            SHARED["tasks"] = [asyncio.ensure_future(it) for it in (keep_alive(), reader.read())]
+            await asyncio.sleep(0.01)
+            await asyncio.gather(*(step(0) for step in steps))
+            return fuse() or "done"
+
+        return version(agent)
+
+    fuse, dropped = Fuse(), ow.step(name="dropped")(nap.__wrapped__)
+    interrupted(rt, "r", calling(dropped, nap))
+    assert rt.run("r", calling(nap)) == "done"
 
 
 class TestBlockingAgents:

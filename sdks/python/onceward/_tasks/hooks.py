@@ -15,7 +15,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from .._context import InAgent, current
-from .._groups import Member
+from .._groups import Member, runner
+from .._modes import Shielded
 from .idle import answer_from
 from .locks import follow_locks
 from .origins import new_member, origin_of_timer, starting
@@ -69,7 +70,9 @@ def _set_timer(loop: Any, here: InAgent, span: float, action: Any, context: Any,
     if is_wanted and (origin := origin_of_timer(here, sys._getframe(2))):
         return Timer(loop, here, origin, span, action, context)
     handle = as_usual()
-    drive.group.plain_timers[handle] = loop.time() + span
+    # One that is set for a call, as when a tool polls for its sibling, can only move that call.
+    if (who := runner()) not in drive.group.calls and not isinstance(who, Shielded):
+        drive.group.plain_timers[handle] = loop.time() + span
     return handle
 
 

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from .._context import Drive
 from .._errors import OncewardError, Stopped
 from .._modes import AWAITING
-from .code import frames_of, is_own, module_of
+from .._outside import package_of
+from .code import frames_of, is_endless, is_own, leads_to_work, module_of
 from .timers import Timer
 from .waiting import For, waits_for
 
@@ -25,13 +26,30 @@ _STILL = (For.DRIVER, For.TIMER, For.SIBLING)
 def is_idle(drive: Drive, loop: asyncio.AbstractEventLoop) -> bool:
     group, now = drive.group, loop.time()
     tasks = [task for task in list(group.tasks) if not task.done() and task.get_loop().is_running()]
-    return not (
+    if (
         group.futures
         or any(it not in group.calls for it in [*group.guests, *group.threads])
         or [False] in list(group.bound.values())
-        or any(when > now and not timer.cancelled() for timer, when in list(group.plain_timers.items()))
-        or any(task.get_loop() is not loop or waits_for(drive, task) not in _STILL for task in tasks)
-    )
+        or any(task.get_loop() is not loop for task in tasks)
+    ):
+        return False
+    has_timers = any(when > now and not timer.cancelled() for timer, when in list(group.plain_timers.items()))
+    if not has_timers and all(waits_for(drive, task) in _STILL for task in tasks):
+        return True
+    # A client's keep-alive is never still. That does not matter if the agent waits for nothing that it could give.
+    bystanders = {task for task in tasks if _is_bystander(drive, task)}
+    return all(waits_for(drive, task, bystanders) in _STILL for task in tasks if task not in bystanders)
+
+
+def _is_bystander(drive: Drive, task: "asyncio.Task[object]") -> bool:
+    if task is drive.group.runner or task in drive.group.calls or not drive.agent:
+        return False
+    frames = frames_of(task.get_coro())
+    if any(is_own(drive, module_of(frame)) for frame in frames):
+        return is_endless(frames) and not leads_to_work(drive, frames)
+    if any(package_of(module_of(frame)) == "onceward" for frame in frames):
+        return False
+    return waits_for(drive, task) is For.SIBLING or not leads_to_work(drive, frames)
 
 
 def answer_from(drive: Drive, loop: asyncio.AbstractEventLoop) -> None:

@@ -4,12 +4,13 @@ import asyncio
 import enum
 import gc
 import types
+from collections.abc import Collection
 from typing import Any
 
 from .._context import Drive
 from .._groups import Member
-from .._outside import Outside
-from .code import frames_of, module_of
+from .._outside import Outside, package_of
+from .code import frames_of, is_own, module_of
 from .locks import holders
 from .timers import Timer
 
@@ -27,7 +28,8 @@ class For(enum.Enum):
     OUTSIDE = "something that is not recorded, or that there is no telling"
 
 
-def waits_for(drive: Drive, task: "asyncio.Task[Any]") -> For:
+def waits_for(drive: Drive, task: "asyncio.Task[Any]", bystanders: Collection[object] | None = None) -> For:
+    """With `bystanders`, those tasks and libraries' timers count as outside, and so does whatever they could end."""
     if task in drive.group.calls:
         return For.DRIVER
     future, frames = getattr(task, "_fut_waiter", None), frames_of(task.get_coro())
@@ -44,19 +46,22 @@ def waits_for(drive: Drive, task: "asyncio.Task[Any]") -> For:
         return For.DRIVER if item.guests else For.OUTSIDE
     if timer := timer_of(frames):
         return For.TIMER if timer.is_handed_over else For.OUTSIDE
+    caller = next((it for it in reversed(modules) if package_of(it) not in ("asyncio", "contextlib")), "onceward")
+    if bystanders is not None and not (is_own(drive, caller) or package_of(caller) == "onceward"):
+        return For.OUTSIDE
     if module in ("asyncio.locks", "asyncio.queues"):
-        is_own = _is_own_primitive(drive, variables["self"])
-        if not is_own and function != "acquire":
+        is_sibling = _is_own_primitive(drive, variables["self"]) and (bystanders is None or function == "acquire")
+        if not is_sibling and function != "acquire":
             return For.SHARED
     elif module == "asyncio.tasks" and function in ("_wait", "wait_for", "_cancel_and_wait"):
-        is_own = all(_is_own_future(drive, it) for it in variables.get("fs") or [variables["fut"]])
+        is_sibling = all(_is_own_future(drive, it, bystanders) for it in variables.get("fs") or [variables["fut"]])
     else:
-        is_own = (
+        is_sibling = (
             module == "onceward._tasks.ending"
-            or (module in _TASK_GROUPS and function == "__aexit__")
-            or _is_own_future(drive, future)
+            or (module in _TASK_GROUPS and function == "__aexit__" and not bystanders)
+            or _is_own_future(drive, future, bystanders)
         )
-    return For.SIBLING if is_own else For.OUTSIDE
+    return For.SIBLING if is_sibling else For.OUTSIDE
 
 
 def timer_of(frames: list[types.FrameType]) -> Timer | None:
@@ -66,15 +71,15 @@ def timer_of(frames: list[types.FrameType]) -> Timer | None:
     return next((it for it in frames[-1].f_locals.values() if isinstance(it, Timer)), None)
 
 
-def _is_own_future(drive: Drive, future: Any) -> bool:
+def _is_own_future(drive: Drive, future: Any, bystanders: Collection[object] | None) -> bool:
     if future.done() or future in drive.group.tasks:
-        return True
+        return future not in (bystanders or ())
     parts = getattr(future, "_children", None)
     # The future of `asyncio.shield` shows the one that it stands for only in its callback.
     for callback, _ in getattr(future, "_callbacks", None) or ():
         if getattr(callback, "__qualname__", "").startswith("shield.<locals>._outer"):
             parts = [it for it in gc.get_referents(*callback.__closure__) if asyncio.isfuture(it)]
-    return bool(parts) and all(_is_own_future(drive, it) for it in parts or ())
+    return bool(parts) and all(_is_own_future(drive, it, bystanders) for it in parts or ())
 
 
 def _is_own_primitive(drive: Drive, primitive: object) -> bool:
