@@ -93,7 +93,18 @@ BOUNDS += [with_sleep, with_call_later]
 TIMEOUTS = (TimeoutError, asyncio.TimeoutError)
 
 
-@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+def run_eagerly(work):
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        return await work
+
+    return asyncio.run(main())
+
+
+LOOPS = {"asyncio": asyncio.run, "uvloop": uvloop.run} | ({"eager": run_eagerly} if sys.version_info >= (3, 12) else {})
+
+
+@pytest.mark.parametrize("run", LOOPS.values(), ids=LOOPS)
 @pytest.mark.parametrize("bound", BOUNDS)
 def test_a_timeout_round_several_steps_fires_at_the_same_step_on_a_replay(rt, bound, run):
     seen = []
@@ -111,6 +122,18 @@ def test_a_timeout_round_several_steps_fires_at_the_same_step_on_a_replay(rt, bo
 
     assert resumed(rt, agent, run)
     assert seen[0] == seen[1]
+
+
+def test_a_timeout_that_has_fired_keeps_its_outcome_when_a_deploy_makes_it_longer(rt):
+    spans = [0.01, 3600]
+
+    @ow.agent
+    async def agent():
+        with contextlib.suppress(*TIMEOUTS):
+            return await asyncio.wait_for(nap(3600), spans.pop(0))
+        return await ow.aio.ask("go on")
+
+    assert resumed(rt, agent) is True
 
 
 def test_a_step_that_lost_to_a_sleep_and_then_ended_loses_again(rt):

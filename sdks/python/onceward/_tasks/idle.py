@@ -42,14 +42,14 @@ def is_idle(drive: Drive, loop: asyncio.AbstractEventLoop) -> bool:
 
 
 def _is_bystander(drive: Drive, task: "asyncio.Task[object]") -> bool:
-    if task is drive.group.runner or task in drive.group.calls or not drive.agent:
+    if task is drive.group.runner or not drive.agent or (awaited := waits_for(drive, task)) in (For.DRIVER, For.TIMER):
         return False
     frames = frames_of(task.get_coro())
     if any(is_own(drive, module_of(frame)) for frame in frames):
         return is_endless(frames) and not leads_to_work(drive, frames)
     if any(package_of(module_of(frame)) == "onceward" for frame in frames):
         return False
-    return waits_for(drive, task) is For.SIBLING or not leads_to_work(drive, frames)
+    return awaited is For.SIBLING or not leads_to_work(drive, frames)
 
 
 def answer_from(drive: Drive, loop: asyncio.AbstractEventLoop) -> None:
