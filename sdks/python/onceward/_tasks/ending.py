@@ -79,7 +79,12 @@ async def finish(mode: Mode, drive: Drive, group: Group, what: str, *, is_failin
             await mode.settle()
         try:
             if not ending.has_work():
-                return
+                if not ending.tasks():
+                    return
+                # A task may have ended a moment ago, and the one that waits for it not have heard yet.
+                await mode.settle()
+                if not ending.has_work():
+                    return
         except _Endless as endless:
             if is_failing:
                 return

@@ -81,16 +81,20 @@ class _Answering:
 
     def _asked(self, result: Callable[[], int]) -> None:
         with contextlib.suppress(OncewardError, Stopped):
-            token = result()
-            self.stop = AWAITING.when_settled(self.loop, lambda: self._answer(token))
+            self._look_when_settled(result(), 2)
 
-    def _answer(self, token: int) -> None:
-        answer = False
-        try:
+    def _look_when_settled(self, token: int, times: int) -> None:
+        """Once is not enough: a task may have ended a moment ago, and the one that waits for it not have heard yet."""
+
+        def look() -> None:
             answer = is_idle(self._drive, self.loop)
-        finally:
-            self._drive.driver.idle(token, answer)
-            self._listen()
+            if answer and times > 1:
+                self._look_when_settled(token, times - 1)
+            else:
+                self._drive.driver.idle(token, answer)
+                self._listen()
+
+        self.stop = AWAITING.when_settled(self.loop, look)
 
 
 @contextlib.contextmanager
