@@ -32,7 +32,7 @@ class Member:
     started: dict[str, int] = field(default_factory=dict)
     # The group of the item or branch that it runs, if it runs one.
     unit: "Group | None" = None
-    # Whether `asyncio.wait` has returned without it.
+    # Whether `asyncio.wait` has returned without it, and it has not ended since.
     has_lost: bool = False
     # How often it has slept since the code that started it ended.
     pauses: int = 0

@@ -194,6 +194,21 @@ def test_a_run_parks_for_an_approval_or_a_question_that_nobody_awaited(rt, askin
     assert (rt.run("r", agent), done) == ("asked", ["refund"] * (asking is refund))
 
 
+def test_a_question_that_is_shielded_from_a_timeout_is_still_waited_for(rt):
+    async def ask_and_pay():
+        await do(await ow.aio.ask("what"))
+
+    @ow.agent
+    async def agent():
+        with contextlib.suppress(asyncio.TimeoutError):
+            await asyncio.wait_for(asyncio.shield(leave(ask_and_pay())), 0.01)
+
+    (wait,) = waits_of(rt, "r", agent)
+    rt.get("r").answer(wait.id, "pay")
+    rt.run("r", agent)
+    assert done == ["pay"]
+
+
 def test_what_the_agent_has_cancelled_is_not_waited_for_but_its_cleanup_is(rt):
     async def work():
         try:

@@ -203,7 +203,9 @@ class _Ending:
         # Inside a bound function it works for whichever run bound that, and is that run's guest.
         waiting = waits_for(drive, task) if len(own) == len(frames) else For.SIBLING
         member, call = self._group.tasks.get(task, Member()), drive.group.calls.get(task)
-        return _Left(task, member, waiting, call, timer_of(frames), is_endless(own), leads_to_work(drive, own))
+        # One that has been cancelled is out of its loop, and is cleaning up.
+        endless = is_endless(own) and not getattr(task, "cancelling", int)()
+        return _Left(task, member, waiting, call, timer_of(frames), endless, leads_to_work(drive, own))
 
     def _is_work(self, it: _Left, is_awaited: bool) -> bool:
         if it.waits_for is For.SIBLING or (it.waits_for is For.SHARED and it.is_endless):

@@ -96,7 +96,9 @@ def _creating_tasks(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 def _note_loss(reference: Callable[[], Any], member: Member, callback: object) -> Any:
     task = reference()
-    member.has_lost |= not task.done()
+    if getattr(callback, "__name__", "") == "_on_completion" and not (task.done() or member.has_lost):
+        member.has_lost = True
+        task.add_done_callback(lambda _: setattr(member, "has_lost", False))
     return type(task).remove_done_callback(task, callback)
 
 
