@@ -137,6 +137,7 @@ def effect(
 
         def blocking(*args: Any, **kwargs: Any) -> Any:
             invocation = invoke(BLOCKING, args, kwargs)
+            invocation.drive.group.note_effect()
             try:
                 with making(invocation.here, invocation.call):
                     return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
@@ -146,9 +147,13 @@ def effect(
 
         async def awaiting(*args: Any, **kwargs: Any) -> Any:
             invocation = invoke(AWAITING, args, kwargs)
+            if not invocation.binds_defaults:
+                invocation.drive.group.note_effect()
             try:
                 return unwrap(await _shield(invocation))
             finally:
+                # One that needs approval counts only from here, as it may never get that.
+                invocation.drive.group.note_effect()
                 wind_up(invocation)
 
         wrapper = definition.wrap(awaiting if awaited else blocking)

@@ -34,6 +34,8 @@ class Member:
     unit: "Group | None" = None
     # Whether `asyncio.wait` has returned without it, and it has not ended since.
     has_lost: bool = False
+    # Whether it, or a task that it started, has made an effect.
+    has_acted: bool = False
     # How often it has slept since the code that started it ended.
     pauses: int = 0
 
@@ -125,6 +127,11 @@ class Everything(Group):
                 it.late_calls += 1
         if kind == "timer":
             self.note_pause(group, who)
+
+    def note_effect(self) -> None:
+        if isinstance(who := runner(), asyncio.Task):
+            for member in self.tasks.get(who, Member()).and_parents():
+                member.has_acted = True
 
     def note_pause(self, group: Group, who: Runner) -> None:
         if isinstance(who, asyncio.Task) and any(it.late_calls is not None for it in group.and_outer()):

@@ -168,8 +168,8 @@ def test_the_siblings_of_a_failure_in_a_gather_finish_their_transfer(rt, is_caug
         await look("rate")
         await do("credit")
 
+    @ow.step
     async def failing():
-        await ow.aio.now()
         raise LookupError
 
     @ow.agent
@@ -180,6 +180,39 @@ def test_the_siblings_of_a_failure_in_a_gather_finish_their_transfer(rt, is_caug
     with contextlib.nullcontext() if is_caught else pytest.raises(LookupError):
         rt.run("r", agent)
     assert done == ["debit", "credit"]
+
+
+def test_work_that_has_made_no_effect_when_a_step_fails_the_run_is_left_to_its_retry(rt):
+    outage = [ConnectionError()]
+
+    @ow.step
+    async def fetch():
+        if outage:
+            raise outage.pop()
+
+    async def mail():
+        await ow.aio.sleep(0.3)
+        await do("mail")
+
+    @ow.agent
+    async def agent():
+        await asyncio.gather(fetch(), mail())
+
+    with pytest.raises(ConnectionError):
+        rt.run("r", agent)
+    rt.run("r", agent)
+    assert done == ["mail"]
+
+
+def test_work_that_nobody_awaited_is_done_before_the_agents_own_error_is_recorded(rt):
+    @ow.agent
+    async def agent():
+        leave(after_a_step())
+        raise LookupError
+
+    with pytest.raises(LookupError):
+        rt.run("r", agent)
+    assert done == ["mail"]
 
 
 @pytest.mark.parametrize("asking", [refund, lambda: ow.aio.ask("ok", answer=bool)], ids=["approval", "question"])

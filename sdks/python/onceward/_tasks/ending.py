@@ -11,6 +11,7 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
+from .. import _causes
 from .._context import Drive, InAgent, at
 from .._errors import Invalid, Stopped
 from .._groups import Group, Member, runner
@@ -52,22 +53,30 @@ class inside:
     async def __aenter__(self) -> None:
         self.__enter__()
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        complete(self.__aexit__(kind))
+    def __exit__(self, kind: object, error: BaseException | None, *_: object) -> None:
+        complete(self.__aexit__(kind, error))
 
-    async def __aexit__(self, kind: type[BaseException] | None, *_: object) -> None:
+    async def __aexit__(self, kind: object, error: BaseException | None, *_: object) -> None:
         group, unit = self._group, self._unit
         self._at.__exit__()
         try:
-            if kind is not None and not issubclass(kind, Exception):
+            if error is not None and not isinstance(error, Exception):
                 group.detach()
-            elif group.tasks or group.guests or group.timers or group.bound:
+            elif (group.tasks or group.guests or group.timers or group.bound) and not self._is_left_to_a_retry(error):
                 what = unit.what if unit else "the agent"
                 await finish(self._mode, self._drive, group, what, is_failing=kind is not None and unit is None)
             group.has_returned = kind is None and unit is not None
         finally:
             if self._is_new_thread:
                 self._drive.group.threads.discard(group.runner)
+
+    def _is_left_to_a_retry(self, error: Exception | None) -> bool:
+        """A run that fails because a step did can be run again, unless an effect begins after that failure. So its
+        tasks are finished first only if one of them is half way through its effects."""
+        group = self._group
+        if error is None or self._unit or group.guests or not _causes.failed_steps([error], self._drive):
+            return False
+        return not any(it.has_acted for task, it in group.tasks.items() if task is not group.runner and not task.done())
 
 
 async def finish(mode: Mode, drive: Drive, group: Group, what: str, *, is_failing: bool = False) -> None:
