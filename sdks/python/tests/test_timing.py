@@ -107,33 +107,22 @@ LOOPS = {"asyncio": asyncio.run, "uvloop": uvloop.run} | ({"eager": run_eagerly}
 @pytest.mark.parametrize("run", LOOPS.values(), ids=LOOPS)
 @pytest.mark.parametrize("bound", BOUNDS)
 def test_a_timeout_round_several_steps_fires_at_the_same_step_on_a_replay(rt, bound, run):
-    seen = []
+    # On the replay only the record can make it fire.
+    seen, spans = [], [0.15, 3600]
 
     async def converse(turns):
-        while True:
+        for _ in range(20):
             turns.append(await nap(0.03, len(turns)))
 
     @ow.agent
     async def agent():
         with contextlib.suppress(*TIMEOUTS):
-            await bound(converse(turns := []), 0.2)
+            await bound(converse(turns := []), spans.pop(0))
         seen.append(turns)
         return await ow.aio.ask("go on")
 
     assert resumed(rt, agent, run)
     assert seen[0] == seen[1]
-
-
-def test_a_timeout_that_has_fired_keeps_its_outcome_when_a_deploy_makes_it_longer(rt):
-    spans = [0.01, 3600]
-
-    @ow.agent
-    async def agent():
-        with contextlib.suppress(*TIMEOUTS):
-            return await asyncio.wait_for(nap(3600), spans.pop(0))
-        return await ow.aio.ask("go on")
-
-    assert resumed(rt, agent) is True
 
 
 def test_a_step_that_lost_to_a_sleep_and_then_ended_loses_again(rt):
