@@ -254,20 +254,27 @@ def test_a_blocking_agents_own_event_loop_has_its_timers_recorded(rt):
     assert seen[0] == seen[1]
 
 
-def test_a_sleep_that_races_nothing_and_the_timers_of_steps_are_not_recorded(rt):
-    @ow.step
-    async def bounded():
-        await asyncio.wait_for(asyncio.sleep(0.001), 5)
+def test_a_timeout_that_does_not_fire_and_the_timers_of_steps_leave_no_entry(rt):
+    @ow.agent
+    async def agent():
+        await asyncio.wait_for(nap(0.001), 3600)
+
+    rt.run("r", agent)
+    assert kinds(rt) == ["run.started", "run.leased", "step.completed", "run.completed"]
+
+
+def test_a_plain_sleep_takes_its_time_once(rt):
+    spans, took = [0.05, 3600], []
 
     @ow.agent
-    async def agent(seconds):
-        await bounded()
+    async def agent():
         began = time.monotonic()
-        await asyncio.sleep(seconds)
-        assert time.monotonic() - began >= seconds - 0.002
+        await asyncio.sleep(spans.pop(0))
+        took.append(time.monotonic() - began)
+        return await ow.aio.ask("go on")
 
-    rt.run("sleeps", agent, 0.05), rt.run("r", agent, 0)
-    assert kinds(rt, "sleeps") == kinds(rt)
+    assert resumed(rt, agent)
+    assert took[0] >= 0.048
 
 
 def test_a_heartbeat_does_not_keep_its_run_from_parking_and_beats_on_as_a_plain_timer(rt):
@@ -424,6 +431,35 @@ def test_an_effect_that_lost_a_race_loses_again_whichever_side_is_slow(rt, slow)
     assert set(winners) == {"winner"}
     if "loop" in slow:
         rt.replay("r", agent)
+
+
+def test_an_effect_that_was_cancelled_before_it_was_made_is_not_made_while_a_replay_catches_up(rt):
+    paid, fuse = [], Fuse()
+
+    @ow.effect
+    async def pay():
+        paid.append(1)
+
+    async def winner():
+        if fuse.blown:
+            await asyncio.to_thread(time.sleep, GRACE / 2)
+        await nap(0)
+
+    async def loser():
+        if not fuse.blown:
+            await asyncio.get_running_loop().create_future()
+        await pay()
+
+    @ow.agent
+    async def agent():
+        other = asyncio.ensure_future(loser())
+        await winner()
+        other.cancel()
+        fuse()
+
+    interrupted(rt, "r", agent)
+    patiently(rt, agent)
+    assert not paid
 
 
 async def in_sequence(*work):

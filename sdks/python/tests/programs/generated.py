@@ -131,9 +131,7 @@ def agent_of(seed: int, execution: int, world: World) -> ow.Agent[[], Any]:
             await asyncio.to_thread(time.sleep, rng.choice([0.002, 0.01, GRACE * 2.5 if execution else 0]))
 
     async def play(node: Node) -> Any:
-        # A plain sleep is recorded only if it races, so a delay before it could decide a race off the record.
-        if node.kind != "plain sleep":
-            await dawdle(node.path)
+        await dawdle(node.path)
         value = await (race(node) if node.kind in RACES else join(node) if node.parts else leaf(node))
         world.note("value", node.path, value)
         return value
@@ -219,8 +217,10 @@ def agent_of(seed: int, execution: int, world: World) -> ow.Agent[[], Any]:
 
 def answer(rt: ow.Runtime, waits: list[ow.Wait], rng: random.Random) -> None:
     """Ends one of the waits that need somebody, or else gives the timers a moment."""
+    # A replay that was too slow is tried again. It may not have got to an effect that a kill has left in doubt.
+    is_slow = any(wait.kind == "diverged" and wait.detail.get("deadline") for wait in waits)
     for wait in waits:
-        assert wait.kind in ("question", "signal", "timer") or wait.detail.get("deadline"), wait
+        assert wait.kind in ("question", "signal", "timer") or (is_slow and wait.kind in ("diverged", "doubt")), wait
     open_waits = [it for it in waits if it.kind in ("question", "signal") and it.name != "never"]
     if not open_waits:
         time.sleep(0.02)
