@@ -217,10 +217,10 @@ def agent_of(seed: int, execution: int, world: World) -> ow.Agent[[], Any]:
 
 def answer(rt: ow.Runtime, waits: list[ow.Wait], rng: random.Random) -> None:
     """Ends one of the waits that need somebody, or else gives the timers a moment."""
-    # A replay that was too slow is tried again. It may not have got to an effect that a kill has left in doubt.
-    is_slow = any(wait.kind == "diverged" and wait.detail.get("deadline") for wait in waits)
-    for wait in waits:
-        assert wait.kind in ("question", "signal", "timer") or (is_slow and wait.kind in ("diverged", "doubt")), wait
+    # A slow replay may park for something else before it has got to an effect that a kill has left in doubt.
+    for wait in [it for it in waits if it.kind != "doubt"] or waits:
+        is_slow = wait.kind == "diverged" and wait.detail.get("deadline")
+        assert wait.kind in ("question", "signal", "timer") or is_slow, wait
     open_waits = [it for it in waits if it.kind in ("question", "signal") and it.name != "never"]
     if not open_waits:
         time.sleep(0.02)
