@@ -112,6 +112,10 @@ pub struct Call {
     /// Whether another call was open at its site at the same time, so that their order means nothing.
     #[serde(default, skip_serializing_if = "is_default")]
     pub overlapped: bool,
+    /// The entry of the latest outcome that the agent had been given in its frame when it made the call, or 0. It is
+    /// noted only if other calls were open there, whose outcomes may be recorded before this call is.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub made_after: Option<Seq>,
     /// Its arguments.
     pub args: Value,
 }
@@ -161,6 +165,9 @@ pub struct CallRecord {
     pub ordered: bool,
     /// See [`Call::overlapped`].
     pub overlapped: bool,
+    /// See [`Call::made_after`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub made_after: Option<Seq>,
     /// Whether it followed from a failure that has since been retried, so that a replay may never make it.
     pub excused: bool,
     /// The entry at which it was last made again, having been excused.
@@ -218,6 +225,7 @@ impl CallRecord {
             aliases: Vec::new(),
             ordered: call.ordered,
             overlapped: call.overlapped,
+            made_after: call.made_after,
             excused: false,
             reclaimed: None,
             cancelled: None,

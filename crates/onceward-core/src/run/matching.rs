@@ -87,8 +87,11 @@ struct Lane {
     /// The outcomes still to be handed over: the entry of each, and the entry that opened its call.
     order: BTreeMap<Seq, Seq>,
     /// The unclaimed calls here that are effects or questions, or have some inside. No later outcome is handed over until
-    /// they have been made: it might have the agent give up a task that is only slow to get to them.
-    unmade: BTreeSet<Seq>,
+    /// they have been made: it might have the agent give up a task that is only slow to get to them. Each has the
+    /// entry after which it was made, and the entry that opened it.
+    unmade: BTreeSet<(Seq, Seq)>,
+    /// The latest outcome whose call has been closed.
+    closed: Seq,
     /// The latest outcome that has been handed over.
     handed: Option<Seq>,
 }
@@ -159,7 +162,7 @@ impl Replay {
             }
             let calls = frames.iter().map(|frame| frame.of).chain([seq]).filter_map(|seq| self.unclaimed.get(&seq));
             for call in calls.filter(|call| call.ordered && !call.excused) {
-                self.lanes.entry(call.key.site.frame).or_default().unmade.insert(call.seq);
+                self.lanes.entry(call.key.site.frame).or_default().unmade.insert(place_of(call));
             }
         }
     }
@@ -401,21 +404,27 @@ impl Replay {
     pub fn dequeue(&mut self, frame: Option<Frame>, outcome: Seq) {
         if let Some(lane) = self.lanes.get_mut(&frame) {
             lane.order.remove(&outcome);
+            lane.closed = lane.closed.max(outcome);
         }
+    }
+
+    /// The latest outcome in `frame` that the agent has had, or no longer wants.
+    pub fn latest_closed(&self, frame: Option<Frame>) -> Seq {
+        self.lanes.get(&frame).map(|lane| lane.closed).unwrap_or_default()
     }
 
     /// Whether nothing in `frame` has to come before the outcome in entry `outcome`.
     pub fn is_due(&self, frame: Option<Frame>, outcome: Seq) -> bool {
         let Some(Lane { order, unmade, .. }) = self.lanes.get(&frame) else { return true };
-        order.range(..outcome).next().is_none() && unmade.range(..outcome).next().is_none()
+        order.range(..outcome).next().is_none() && unmade.first().is_none_or(|(after, _)| *after >= outcome)
     }
 
     /// The call that has to come next in `frame`, if the agent has not made it.
     pub fn blocker(&self, frame: Option<Frame>) -> Option<Seq> {
         let Lane { order, unmade, .. } = self.lanes.get(&frame)?;
         let (outcome, next) = order.first_key_value().unzip();
-        let earlier = unmade.first().filter(|call| outcome.is_none_or(|outcome| *call < outcome));
-        earlier.or(next).copied().filter(|seq| self.unclaimed.contains_key(seq))
+        let earlier = unmade.first().filter(|(after, _)| outcome.is_none_or(|outcome| after < outcome));
+        earlier.map(|(_, call)| call).or(next).copied().filter(|seq| self.unclaimed.contains_key(seq))
     }
 
     /// Gives up on the unclaimed calls that come before entry `outcome` in `frame`, if `has_name` accepts them and they are
@@ -427,6 +436,16 @@ impl Replay {
             lane.order.range(..outcome).map_while(|(_, seq)| site(seq).filter(|it| has_name(&it.name))).collect();
         lane.order.retain(|_, seq| site(seq).is_none_or(|site| !dropped.contains(&site)));
         !dropped.is_empty()
+    }
+
+    /// Lets the outcome in entry `outcome` go ahead of the effects and questions that were made before it, if only those
+    /// are in its way. An answer that was corrected, for one, is recorded after the calls that follow from it.
+    pub fn let_overtake(&mut self, frame: Option<Frame>, outcome: Seq) -> bool {
+        let is_next = |lane: &&mut Lane| lane.order.range(..outcome).next().is_none();
+        let Some(Lane { unmade, .. }) = self.lanes.get_mut(&frame).filter(is_next) else { return false };
+        let before = unmade.len();
+        unmade.retain(|(after, _)| *after >= outcome);
+        unmade.len() < before
     }
 
     fn partner(&self, key: &CallKey, ordinal: usize, pairing: Pairing) -> Option<Seq> {
@@ -460,8 +479,9 @@ impl Replay {
 
     /// Stops expecting an unclaimed effect.
     fn unbind(&mut self, seq: Seq) {
-        let lane = self.unclaimed.get(&seq).and_then(|record| self.lanes.get_mut(&record.key.site.frame));
-        lane.map(|lane| lane.unmade.remove(&seq));
+        if let Some(record) = self.unclaimed.get(&seq) {
+            self.lanes.get_mut(&record.key.site.frame).map(|lane| lane.unmade.remove(&place_of(record)));
+        }
         if self.effects.remove(&seq) {
             for frame in self.frames_of(seq).collect::<Vec<_>>() {
                 self.effects_in.entry(frame).or_default().remove(&seq);
@@ -482,6 +502,11 @@ impl Replay {
     fn tally(&mut self, site: &Site) -> &mut Tally {
         self.lanes.entry(site.frame).or_default().sites.entry(site.clone()).or_default()
     }
+}
+
+/// Where a call stands in [`Lane::unmade`].
+fn place_of(record: &CallRecord) -> (Seq, Seq) {
+    (record.made_after.unwrap_or(record.seq), record.seq)
 }
 
 fn has_frames(record: &CallRecord) -> bool {

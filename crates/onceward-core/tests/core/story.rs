@@ -18,7 +18,7 @@ pub(crate) fn call(kind: CallKind, frame: Option<Frame>, count: u64) -> Call {
     let (site, args) =
         (Site { name: kind.to_string(), frame, scope: Vec::new(), undoes: None, strand: None }, value("{}"));
     let key = CallKey { count, ..CallKey::first(kind, site, &args).expect("it has a digest") };
-    Call { key, ordered: true, overlapped: false, args }
+    Call { key, ordered: true, overlapped: false, made_after: None, args }
 }
 
 #[derive(Default)]

@@ -69,7 +69,7 @@ fn task(agent: &str) -> Task {
 fn call(kind: CallKind, args: Value) -> Call {
     let site = Site { name: format!("{kind:?}"), frame: None, scope: Vec::new(), undoes: None, strand: None };
     let key = CallKey::first(kind, site, &args).expect("it has a digest");
-    Call { key, ordered: false, overlapped: false, args }
+    Call { key, ordered: false, overlapped: false, made_after: None, args }
 }
 
 fn outcome(run: &Run, call: &Call) -> Option<Value> {

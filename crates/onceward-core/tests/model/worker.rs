@@ -386,7 +386,7 @@ impl Worker {
                 (Doing::Nothing, None)
             }
         };
-        let call = Call { key, ordered: true, overlapped: false, args };
+        let call = Call { key, ordered: true, overlapped: false, made_after: None, args };
         let journal = &system.ledger.journals[self.run];
         if kind == CallKind::Step && record.is_none() && self.diverged.is_none() {
             let recorded = |event: &Event| matches!(event, Event::StepCompleted { call: Some(it), .. } if *it == call);

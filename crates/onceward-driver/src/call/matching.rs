@@ -140,8 +140,11 @@ impl Driver {
             _ => KindState::None,
         };
         let ordered = ordered && place.undoes.is_none() && place.strand.is_none();
+        let may_bind = !matches!(kind, CallKind::Step | CallKind::Signal | CallKind::Timer | CallKind::Child);
+        let is_overtakable = may_bind && ordered && self.calls.count_directly_in(place.frame()) > 0;
+        let made_after = is_overtakable.then(|| self.replay.latest_closed(place.frame()));
         let id = self.calls.insert(OpenCall {
-            call: run::Call { key, ordered, overlapped: false, args },
+            call: run::Call { key, ordered, overlapped: false, made_after, args },
             policy,
             place: place.clone(),
             opened: self.now.uptime,

@@ -12,8 +12,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use onceward_core::run::{CallKind, Replay};
-use onceward_core::{Error, Wait};
+use onceward_core::run::{CallKind, Frame, Replay};
+use onceward_core::{Error, Seq, Wait};
 
 use super::divergence::Mismatch;
 use crate::call::{Activity, Obstacle, OpenCall, Stalled};
@@ -168,8 +168,9 @@ impl Driver {
         let has_changed = (is_idle && is_overdue) || is_overruled;
 
         if self.undefer(deferred, is_idle || is_overruled, is_overdue)
-            || (is_idle && self.skip_recorded(|name| name == Replay::PLAIN_TIMER))
-            || (has_changed && self.skip_recorded(|_| true))
+            || (is_idle && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |it| it == Replay::PLAIN_TIMER)))
+            || (has_changed && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |_| true)))
+|| (has_changed && self.skip_recorded(Replay::let_overtake))
         {
             return self.stall.note_progress(self.now);
         }
@@ -213,14 +214,14 @@ impl Driver {
     }
 
     /// Stops waiting for recorded calls that the code no longer makes, where they only hold up the order of delivery.
-    fn skip_recorded(&mut self, has_name: impl Fn(&str) -> bool) -> bool {
+    fn skip_recorded(&mut self, skip: impl Fn(&mut Replay, Option<Frame>, Seq) -> bool) -> bool {
         let behind = |(_, call): (_, &OpenCall)| match call.activity {
             Activity::Stalled(Stalled::Behind(at)) => Some((call.frame(), at)),
             _ => None,
         };
         let mut has_skipped = false;
         for (frame, at) in self.calls.iter().filter_map(behind).collect::<Vec<_>>() {
-            has_skipped |= self.replay.skip(frame, at, &has_name);
+            has_skipped |= skip(&mut self.replay, frame, at);
             self.wake_next_in_order(frame);
         }
         has_skipped
