@@ -11,6 +11,7 @@ mod crashtest;
 mod demo;
 mod diff;
 mod erase;
+mod executing;
 mod feeds;
 mod keys;
 mod log;

@@ -4,6 +4,7 @@ use onceward::operation::{List, RunSummary};
 use onceward::{Client, Status};
 use serde_json::json;
 
+use crate::executing;
 use crate::output::{Done, Output, time};
 
 #[derive(clap::Args)]
@@ -32,12 +33,17 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if out.json {
         let runs: Vec<_> = runs
             .iter()
-            .map(|RunSummary { id, agent, queue, status, unattended, waits, spent, entries, updated, .. }| {
-                json!({
-                    "id": id, "agent": agent, "queue": queue, "status": status, "unattended": unattended,
-                    "waits": waits, "spent": spent, "entries": entries, "updated": time(*updated),
-                })
-            })
+            .map(
+                |RunSummary {
+                     id, agent, queue, status, unattended, waits, spent, entries, updated, executing, ..
+                 }| {
+                    json!({
+                        "id": id, "agent": agent, "queue": queue, "status": status, "unattended": unattended,
+                        "waits": waits, "spent": spent, "entries": entries, "updated": time(*updated),
+                        "executing": executing::plain(executing, client.now()),
+                    })
+                },
+            )
             .collect();
         return out.object(&json!({"runs": runs, "more": more}));
     }
@@ -49,7 +55,8 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         ));
     }
     let row = |run: &RunSummary| {
-        let waits: Vec<_> = run.waits.iter().map(ToString::to_string).collect();
+        let oldest = run.executing.first().map(|call| executing::words(call, client.now()));
+        let waits: Vec<_> = run.waits.iter().map(ToString::to_string).chain(oldest).collect();
         [
             run.id.to_string(),
             run.agent.clone(),

@@ -5,7 +5,7 @@ use onceward::{Client, Cost, Json, Moment, Outcome, Result, Wait};
 use onceward_core::{RunId, Timestamp};
 
 use crate::output::{Done, Output, clipped, time};
-use crate::{budget, words};
+use crate::{budget, executing, words};
 
 /// Longer values are cut short for people. `--json` has them whole.
 const WIDTH: usize = 400;
@@ -34,6 +34,7 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if out.json {
         let mut plain = run.plain()?;
         (plain["started"], plain["updated"]) = (time(run.started).into(), time(run.updated).into());
+        plain["executing"] = executing::plain(&run.executing, client.now());
         return out.object(&plain);
     }
     let mut facts = vec![
@@ -42,6 +43,7 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         ("queue", run.queue.clone()),
         ("status", run.status.to_string()),
     ];
+    facts.extend(run.executing.iter().map(|call| ("executing", executing::words(call, client.now()))));
     facts.extend(lineage(&run, client).await?.map(|lineage| ("fork of", lineage)));
     facts.extend([
         ("started", time(run.started)),

@@ -9,7 +9,7 @@ use onceward_protocol::Lease;
 
 use crate::budget::Budgets;
 use crate::call::{Calls, Frames, Inherited, Matcher, Order, PlainTimers};
-use crate::run::{Exits, Lifecycle, Outbox, ReplayCheck, Stall, Stream};
+use crate::run::{Exits, Lifecycle, Neighbours, Outbox, ReplayCheck, Stall, Stream};
 use crate::tasks::{Flow, Task, Tasks};
 use crate::{Action, Input, Job, Now, Reply, Ticket};
 
@@ -60,6 +60,7 @@ pub struct Driver {
     pub(crate) stream: Stream,
     pub(crate) stall: Stall,
     pub(crate) exits: Exits,
+    pub(crate) neighbours: Neighbours,
     /// Set if this is a replay check, and not a lease.
     pub(crate) check: Option<Box<ReplayCheck>>,
 }
@@ -112,6 +113,7 @@ impl Driver {
             stream: Stream::default(),
             stall: Stall::new(0, now),
             exits: Exits::default(),
+            neighbours: Neighbours::default(),
             check: None,
         }
     }
@@ -153,6 +155,8 @@ impl Driver {
             Input::Halt(reason) => self.halt(reason),
             Input::Blame(why) => self.exits.blame(&why),
             Input::Worker(stage) => self.worker_reached(stage),
+            Input::HoldEffects(is_held) => self.hold_effects(is_held),
+            Input::BlocksEventLoop => self.note_blocked_event_loop(),
         }
         self.run_tasks();
     }

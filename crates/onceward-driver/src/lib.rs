@@ -28,6 +28,7 @@
 mod acquire;
 mod budget;
 mod call;
+mod countdown;
 mod driver;
 mod messages;
 mod place;
@@ -37,6 +38,7 @@ mod tasks;
 
 pub use acquire::{Acquisition, AcquisitionStep};
 pub use budget::{AttemptId, AttemptStatus, Estimate, ModelRequest};
+pub use countdown::Countdown;
 pub use driver::{Driver, Settings};
 pub use messages::{
     Action, CallId, Delivery, Input, Job, LoopStart, Now, Reply, Request, RunRequest, Ticket, Turn, WorkerStage, Write,

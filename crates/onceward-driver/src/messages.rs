@@ -100,6 +100,10 @@ pub enum Input {
     Blame(String),
     /// A worker took the run, and has reached this stage.
     Worker(WorkerStage),
+    /// Whether to begin no effects for now, because the process is driving another run that may kill it.
+    HoldEffects(bool),
+    /// The agent makes its blocking calls on an event loop that other runs need.
+    BlocksEventLoop,
 }
 
 /// What an SDK can ask about a call. Unless it says otherwise, the reply is the next thing to do about the call.

@@ -59,6 +59,9 @@ pub struct Lease {
     /// How many leases in a row have ended with a replay that stood still. Each doubles the grace.
     #[serde(default)]
     pub stalls: u32,
+    /// Whether the run will be held if this lease lapses with nothing achieved.
+    #[serde(default)]
+    pub is_last_chance: bool,
 }
 
 /// An agent, and its input.

@@ -51,7 +51,7 @@ impl RunView {
             "spent": self.spent, "budgets": self.budgets,
             "started": self.started, "updated": self.updated, "entries": self.entries, "input": self.input.plain()?,
             "state": self.state.as_ref().map(Value::plain).transpose()?, "waits": self.waits,
-            "unread_signals": self.unread_signals,
+            "unread_signals": self.unread_signals, "executing": self.executing,
             "calls": self.calls.iter().map(call).collect::<Result<Json>>()?, "files": self.files,
         });
         with_outcome(run, self.outcome.as_ref())

@@ -6,7 +6,9 @@
 
 use onceward_core::access::{Right, Role};
 use onceward_core::record::{Action, Contract, Declaration};
-use onceward_core::run::{Amendment, Assignment, Attachment, Ending, Finding, ForkEffects, Report, Status, Task};
+use onceward_core::run::{
+    Amendment, Assignment, Attachment, Ending, Executing, Finding, ForkEffects, Report, Status, Task,
+};
 use onceward_core::stability::Stability;
 use onceward_core::workspace::{Manifest, Piece};
 use onceward_core::{
@@ -44,10 +46,10 @@ operations! {
             run: new_run, agent: any, qualified: each(lookup), input: payload, queue: any, budget: any, ttl: lease,
             retry: any, format: any
         };
-    /// Makes a lease last for `ttl` from now.
-    "renew" writes Drive: Renew { run: RunId, epoch: Epoch, ttl: Millis } -> (),
+    /// Makes a lease last for `ttl` from now, and keeps the oldest calls that are `executing` beside it.
+    "renew" writes Drive: Renew { run: RunId, epoch: Epoch, ttl: Millis, executing: Option<Vec<Executing>> } -> (),
         safe_to_repeat: always,
-        validate: { run: existing_run, epoch: any, ttl: lease };
+        validate: { run: existing_run, epoch: any, ttl: lease, executing: each(slow_calls) };
     /// Records what the holder of a lease reports, with one sync, and tells it what is new since entry `seen`.
     "report_calls" writes Drive: ReportCalls {
         run: RunId, epoch: Epoch, seen: Seq, reports: Vec<Report>, stream: Option<StreamBatch>

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use onceward_core::run::{Amendment, CallKey, Ending, Fact, Finding, LedgerEffect, Report, Task};
+use onceward_core::run::{Amendment, CallKey, Ending, Executing, Fact, Finding, LedgerEffect, Report, Task};
 use onceward_core::workspace::{PIECE_BYTES, Piece};
 use onceward_core::{
     Agreement, Error, JournalId, Limits, Millis, Outcome, RecordId, Result, RunId, Value, Wait, WaitKind,
@@ -79,6 +79,13 @@ pub(crate) fn payload(value: &Value, limits: &Limits) -> Result<()> {
 
 pub(crate) fn lease(ttl: &Millis, _: &Limits) -> Result<()> {
     check_span("lease", (*ttl).into())
+}
+
+pub(crate) fn slow_calls(calls: &impl AsRef<[Executing]>, _: &Limits) -> Result<()> {
+    if calls.as_ref().len() > Executing::MOST {
+        return Err(Error::field("/executing", format!("it may name at most {} calls", Executing::MOST)));
+    }
+    calls.as_ref().iter().try_for_each(|call| Limits::CEILING.check_name("call's name", &call.name))
 }
 
 pub(crate) fn settlement(finding: &Finding, limits: &Limits) -> Result<()> {

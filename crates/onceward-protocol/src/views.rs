@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use onceward_core::access::{Caller, Role};
-use onceward_core::run::{Assignment, CallKind, Origin, Status, UnreadSignal};
+use onceward_core::run::{Assignment, CallKind, Executing, Origin, Status, UnreadSignal};
 use onceward_core::{Budget, Cost, Limits, Outcome, RunId, Seq, Time, Timestamp, Value, Wait, WaitKind};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -20,6 +20,9 @@ extensible! {
         pub status: Status,
         /// Whether it is queued, and no worker that is present would take it.
         pub unattended: bool,
+        /// Its oldest calls, of those that have been executing for ten seconds or more.
+        #[serde(default)]
+        pub executing: Vec<Executing>,
         pub input: Value,
         pub waits: Vec<Wait>,
         /// The signals that it has been sent and has not received. Once it has ended, it never will.
@@ -147,6 +150,9 @@ extensible! {
         pub status: Status,
         /// Whether it is queued, and no worker that is present would take it.
         pub unattended: bool,
+        /// Its oldest calls, of those that have been executing for ten seconds or more.
+        #[serde(default)]
+        pub executing: Vec<Executing>,
         pub waits: Vec<WaitKind>,
         pub spent: Cost,
         pub entries: u64,
@@ -167,6 +173,8 @@ pub struct TallyView {
     pub entries: u64,
     pub tokens: u64,
     pub usd: f64,
+    /// When the oldest of the calls that they are known to be executing began.
+    pub executing_since: Option<Timestamp>,
 }
 
 /// A worker that is present. Its `id` is the entry of its start, in the journal `system`.

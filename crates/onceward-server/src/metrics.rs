@@ -63,6 +63,8 @@ async fn scrape(shared: &Shared, headers: &HeaderMap) -> Result<String, Box<Prob
         };
         *webhooks.entry(state.to_owned()).or_default() += 1.0;
     }
+    let oldest_call = tally.iter().filter_map(|row| row.executing_since).min();
+    let oldest_call_ms = oldest_call.map_or(0, |since| since.until(shared.host.now()).0);
     let mut registry = Registry::with_prefix("onceward");
     for (name, help, label, values) in [
         ("runs", "Runs, by status", "status", runs),
@@ -79,6 +81,7 @@ async fn scrape(shared: &Shared, headers: &HeaderMap) -> Result<String, Box<Prob
         ("run_entries", "Entries in runs", tally.iter().map(|row| row.entries as f64).sum()),
         ("spent_usd", "What runs have spent", tally.iter().map(|row| row.usd).sum()),
         ("spent_tokens", "The tokens that runs have used", tally.iter().map(|row| row.tokens as f64).sum()),
+        ("oldest_call_seconds", "How long the oldest call has been executing", oldest_call_ms as f64 / 1000.0),
         ("workers", "Workers that are present", workers as f64),
         ("sealed_leaves", "The size of the latest seal", leaves as f64),
     ] {

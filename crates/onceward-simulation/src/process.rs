@@ -8,6 +8,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::FutureExt;
 use onceward::{Client, Options, Runtime, Status};
+use onceward_core::run::Executing;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
 use onceward_store::{
     Attendance, Chunks, Claim, Head, IdempotencyRecord, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
@@ -140,7 +141,7 @@ impl Store for Process {
             .await
     }
 
-    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration, _: &[Executing]) -> Result<bool> {
         self.round_trip(|| self.world.disk.lock().renew(run, epoch, ttl.into(), self.world.clock.now())).await
     }
 

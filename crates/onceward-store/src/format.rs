@@ -34,3 +34,8 @@ pub(crate) fn mismatch(store: impl Display, found: usize) -> Error {
         format!("the store {store} is in format {found}, and can only be read until `onceward migrate` is run");
     Error::Store { fault: StoreFault::ReadOnly, message }
 }
+
+/// The SQL for the column `executing` of `runs`, which format 1 lacks.
+pub(crate) fn executing_column(is_current: bool) -> &'static str {
+    if is_current { "executing" } else { "CAST(NULL AS text)" }
+}

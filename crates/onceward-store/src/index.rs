@@ -1,7 +1,7 @@
 //! What lists are answered from. It follows from the journals, and is not signed.
 
 use onceward_core::record::{self, RecordStatus};
-use onceward_core::run::{Assignment, Origin, Phase, Run, Standing, Status};
+use onceward_core::run::{Assignment, Executing, Origin, Phase, Run, Standing, Status};
 use onceward_core::{Cost, JournalId, RecordId, RunId, Seq, Timestamp, WaitKind};
 use serde::{Deserialize, Serialize};
 
@@ -163,6 +163,8 @@ pub struct TallyRow {
     pub entries: u64,
     pub tokens: u64,
     pub usd: f64,
+    /// When the oldest call began, of those that were named in renewing their leases.
+    pub executing_since: Option<Timestamp>,
 }
 
 /// A run in a list.
@@ -186,6 +188,8 @@ pub struct RunRow {
     pub standing: Standing,
     /// See [`Store::is_driven`](crate::Store::is_driven).
     pub driven: bool,
+    /// The calls that were named in renewing its lease, if it is driven.
+    pub executing: Vec<Executing>,
     /// When a worker is to look at it.
     pub due: Option<Timestamp>,
     /// What its own calls have cost.
@@ -197,6 +201,16 @@ pub struct RunRow {
 }
 
 impl RunRow {
+    /// What the column `executing` holds for these calls.
+    pub(crate) fn write_executing(calls: &[Executing]) -> Option<String> {
+        (!calls.is_empty()).then(|| serde_json::json!(calls).to_string())
+    }
+
+    /// The reverse. A lease that has lapsed leaves its calls behind until the run is next taken.
+    pub(crate) fn read_executing(cell: Option<String>, driven: bool) -> Vec<Executing> {
+        cell.filter(|_| driven).and_then(|text| serde_json::from_str(&text).ok()).unwrap_or_default()
+    }
+
     /// Where a fork begins, from its parent's journal and the first entry that it stores itself.
     pub(crate) fn origin(parent: Option<String>, first: u64) -> Option<Origin> {
         Some(Origin { run: JournalId(parent?).run()?, seq: Seq(first.checked_sub(1)?) })

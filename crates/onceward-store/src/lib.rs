@@ -17,6 +17,7 @@ use std::ops::Range;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use onceward_core::run::Executing;
 use onceward_core::stability::Incident;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 
@@ -68,8 +69,9 @@ pub trait Store: Archive {
     /// Whether a process that is still alive holds an unexpired lease on the run.
     async fn is_driven(&self, run: &RunId) -> Result<bool>;
 
-    /// Makes a lease last for `ttl` from now. Returns `false` if it is no longer the run's lease.
-    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool>;
+    /// Makes a lease last for `ttl` from now, and keeps the calls that are `executing` beside it, oldest first. Returns
+    /// `false` if it is no longer the run's lease.
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration, executing: &[Executing]) -> Result<bool>;
 
     /// Up to `limit` runs from the index, newest first.
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>>;

@@ -10,6 +10,7 @@ use parking_lot::RwLock;
 use tokio::time::Instant;
 
 use crate::Options;
+use crate::driver::Neighbourhood;
 use crate::operation::{
     Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
     Surveyed,
@@ -21,22 +22,27 @@ use crate::remote::Remote;
 pub struct Client {
     backend: Arc<RwLock<Option<Arc<dyn Backend>>>>,
     options: Arc<Options>,
+    pub(crate) neighbourhood: Arc<Neighbourhood>,
 }
 
 impl Client {
     /// Opens the store that `options` names.
     pub async fn open(mut options: Options) -> Result<Self> {
         options.check()?;
-        if options.is_remote() {
-            let remote = Remote::connect(&mut options).await?;
-            return Ok(Self::over(Arc::new(remote), options));
-        }
-        Ok(Self::over(onceward_engine::open(&mut options).await?, options))
+        let backend: Arc<dyn Backend> = match options.is_remote() {
+            true => Arc::new(Remote::connect(&mut options).await?),
+            false => onceward_engine::open(&mut options).await?,
+        };
+        Ok(Self { neighbourhood: Neighbourhood::of_this_process(), ..Self::over(backend, options) })
     }
 
-    /// A client of any backend.
+    /// A client of any backend. It counts as a process of its own, as in a simulation.
     pub fn over(backend: Arc<dyn Backend>, options: Options) -> Self {
-        Self { backend: Arc::new(RwLock::new(Some(backend))), options: Arc::new(options) }
+        Self {
+            backend: Arc::new(RwLock::new(Some(backend))),
+            options: Arc::new(options),
+            neighbourhood: Arc::default(),
+        }
     }
 
     /// Closes the store, for all clones of this client. Dropping the last clone does the same.
@@ -216,7 +222,8 @@ impl Client {
         Ok(runs)
     }
 
-    pub(crate) fn now(&self) -> Timestamp {
+    /// The time by the store's clock.
+    pub fn now(&self) -> Timestamp {
         self.options.clock.now()
     }
 }

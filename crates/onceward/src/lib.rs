@@ -45,7 +45,7 @@ pub mod testing;
 
 /// What can be seen of runs.
 pub mod views {
-    pub use onceward_core::run::{CallKind, Origin, UnreadSignal};
+    pub use onceward_core::run::{CallKind, Executing, Origin, UnreadSignal};
 
     pub use crate::operation::{
         Balance, CallView, Cancellation, Chunk, Difference, EffectView, EventView, Rewound, RunSummary, RunView,

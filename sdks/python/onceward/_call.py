@@ -183,6 +183,8 @@ class Invocation:
             refused = Invalid(f"an argument of {self.name} changed after the call, so it was not made; give it a copy")
             self.drive.abort(refused)
             return self.call.retry(encode_error(self.store, refused), 0)
+        if key is not None and self.call.is_too_late_to_send():
+            return self.call.retry(encode_error(self.store, TimeoutError("it was too late to send it")), 0)
         probe = self.drive.probe
         stub = probe and probe.executing(self.name, decode(self.encoded.text, Hints()), self.definition.is_builtin)
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
@@ -193,7 +195,7 @@ class Invocation:
         try:
             with at(inside), writes or _NOTHING:
                 if (self.mode.ordered and (not stub or is_async(stub))) or (self.definition.timeout_ms and not stub):
-                    result = await self.mode.call(function, self.definition.timeout_ms)
+                    result = await self.mode.call(function, self.definition.timeout_ms, self.call)
                 else:
                     result = function()
             if inspect.iscoroutine(result):
@@ -294,7 +296,7 @@ class Invocation:
         cancellations = _strays.cancellations() if self.mode.ordered else None
         try:
             with at(inside):
-                finding = await self.mode.call(ask, self.definition.timeout_ms)
+                finding = await self.mode.call(ask, self.definition.timeout_ms, self.call)
             if isinstance(finding, Happened):
                 return self.call.happened(encode(self.store, finding.result, "its result"))
             if isinstance(finding, NotHappened):

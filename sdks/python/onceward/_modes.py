@@ -20,8 +20,9 @@ from concurrent.futures import Future, wait
 from typing import Any, Protocol, TypeVar
 
 from . import _greenlets
+from ._countdown import ends_in_time
 from ._errors import Invalid
-from ._native import Bell, Op
+from ._native import Bell, Call, Op
 from ._stalls import LOOK_SECONDS, Watch
 
 T = TypeVar("T")
@@ -35,8 +36,8 @@ class Mode(Protocol):
 
     async def wait(self, op: Op[T]) -> T: ...
 
-    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
-        """Calls a user's function."""
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None, call: Call | None = None) -> Any:
+        """Calls a user's function. A timeout comes with the `call` that it is for."""
 
     async def settle(self) -> None:
         """Lets the agent's other tasks run until they wait."""
@@ -105,7 +106,7 @@ class _Blocking:
     async def wait(self, op: Op[T]) -> T:
         return block(op)
 
-    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None, call: Call | None = None) -> Any:
         if timeout_ms is None:
             return function()
         # A thread cannot be stopped, so one that runs late is left behind.
@@ -230,13 +231,13 @@ class _Awaiting:
         """Like `settle`, with no task. Returns a function that withdraws `callback`."""
         return _when_done(self._listener(loop).settled(loop), callback)
 
-    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None) -> Any:
+    async def call(self, function: Callable[[], Any], timeout_ms: int | None = None, call: Call | None = None) -> Any:
         # Before Python 3.11, only a task of its own shows whether a `CancelledError` came from inside the function.
         if timeout_ms is None and sys.version_info >= (3, 11):
             return await function()
         task: _Attempt[Any] = _Attempt(function())
         try:
-            done, _ = await asyncio.wait([task], timeout=timeout_ms and timeout_ms / 1000)
+            done = await ends_in_time(task, call, timeout_ms)
         finally:
             if task.cancel():
                 await asyncio.wait([task])

@@ -67,6 +67,7 @@ class Watch:
 
     def look(self) -> None:
         """Call this every `LOOK_SECONDS`. Once the run is stopped, whatever the call is waiting for returns."""
+        self._drive.driver.blocks_event_loop()
         try:
             waits = json.loads(self._drive.store.describe(self._drive.id, None, 0).wait())["waits"]
         except OncewardError:

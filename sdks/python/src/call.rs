@@ -196,6 +196,19 @@ impl Call {
         self.ask(Request::Next)
     }
 
+    fn is_too_late_to_send(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_too_late_to_send())
+    }
+
+    fn start_countdown(&self, timeout_ms: u64) -> PyResult<f64> {
+        Ok(self.0.get()?.start_countdown(Millis(timeout_ms).into()).as_secs_f64())
+    }
+
+    fn tick(&self) -> PyResult<(f64, Option<String>)> {
+        let (slice, warning) = self.0.get()?.tick();
+        Ok((slice.as_secs_f64(), warning))
+    }
+
     fn has_outcome(&self) -> PyResult<Op> {
         self.ask(Request::HasOutcome)
     }

@@ -107,6 +107,10 @@ impl Driver {
         self.0.get().map(|driver| driver.idle(progress, is_idle))
     }
 
+    fn blocks_event_loop(&self) -> PyResult<()> {
+        self.0.get().map(|driver| driver.blocks_event_loop())
+    }
+
     fn sequential(&self, is_sequential: bool) -> PyResult<()> {
         self.0.get().map(|driver| driver.sequential(is_sequential))
     }

@@ -72,6 +72,12 @@ pub struct Item {
     pub place: Place,
 }
 
+#[napi(object, object_from_js = false)]
+pub struct Tick {
+    pub slice: f64,
+    pub warning: Option<String>,
+}
+
 #[napi(object)]
 pub struct Loop {
     pub version: u32,
@@ -154,6 +160,22 @@ impl Call {
     #[napi]
     pub fn start<'e>(&self, env: &'e Env) -> Result<Op<'e, Next>> {
         self.ask(env, Request::Next)
+    }
+
+    #[napi]
+    pub fn is_too_late_to_send(&self) -> bool {
+        self.0.is_too_late_to_send()
+    }
+
+    #[napi]
+    pub fn start_countdown(&self, timeout: f64) -> f64 {
+        Millis::from(self.0.start_countdown(Millis(timeout as u64).into())).0 as f64
+    }
+
+    #[napi]
+    pub fn tick(&self) -> Tick {
+        let (slice, warning) = self.0.tick();
+        Tick { slice: Millis::from(slice).0 as f64, warning }
     }
 
     #[napi]

@@ -5,6 +5,7 @@ import { answer, perform } from "./call.js";
 import { Carrier } from "./changes/carried.js";
 import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
+import { countDown } from "./countdown.js";
 import { markDefaults, unknownDefault, withDefaults } from "./defaults.js";
 import { Expired, IncompleteReply, Invalid, Retry, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
@@ -219,9 +220,6 @@ export function answerOrDiverge(
   }
 }
 
-/** Longer timers fire at once. */
-const LONGEST_TIMER = 2 ** 31 - 1;
-
 const QUOTED_CHARACTERS = 1000;
 
 /** How long an open transaction is waited for, as it may be that of another effect on the same connection. */
@@ -319,7 +317,7 @@ class Invocation<A extends unknown[]> {
   }
 
   /** Calls `body` inside `where`. Unless it `mustEnd`, it is left behind when its signal aborts. */
-  async #attempt(where: InCall, body: () => unknown, mustEnd: boolean): Promise<unknown> {
+  async #attempt(call: Call, where: InCall, body: () => unknown, mustEnd: boolean): Promise<unknown> {
     const { timeout } = this.definition;
     const undo: ((() => void) | undefined)[] = [];
     try {
@@ -330,8 +328,7 @@ class Invocation<A extends unknown[]> {
         };
         if (timeout !== undefined) {
           const late = (): void => abort(new DOMException(`there was no outcome within ${timeout} ms`, "TimeoutError"));
-          const timer = setTimeout(late, Math.min(timeout, LONGEST_TIMER));
-          undo.push(() => clearTimeout(timer));
+          undo.push(countDown(call, timeout, where.drive.host.log, late));
         }
         const cancellation = where.key === undefined ? this.here.cancellation : undefined;
         if (!mustEnd) {
@@ -363,10 +360,13 @@ class Invocation<A extends unknown[]> {
       drive.abort(refused);
       return call.retry(encodeError(drive.store, refused), 0);
     }
+    if (key !== undefined && call.isTooLateToSend()) {
+      return call.retry(encodeError(drive.store, new Error("it was too late to send it")), 0);
+    }
     const hasIgnoredChanged = watch(() => [...this.#ignored, ...dataOfThis(this.#owner, body)]);
     try {
       const where = new InCall(drive, name, key, call);
-      result = await this.#attempt(where, () => body.apply(this.receiver, this.args), key !== undefined);
+      result = await this.#attempt(call, where, () => body.apply(this.receiver, this.args), key !== undefined);
     } catch (error) {
       [this.#original, threw] = [error, true];
     }
@@ -441,6 +441,7 @@ class Invocation<A extends unknown[]> {
     let [isSure, result]: [boolean, string | undefined] = [false, undefined];
     try {
       const found = (await this.#attempt(
+        call,
         new InCall(drive, name, key),
         () => guards.lookup?.call(this.receiver, key, ...withDefaults(body, this.args)),
         false,

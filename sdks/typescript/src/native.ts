@@ -122,6 +122,9 @@ export interface Call {
   hasOutcome(): Op<boolean>;
   post(): Op<Next>;
   execution(): Execution;
+  isTooLateToSend(): boolean;
+  startCountdown(timeout: number): number;
+  tick(): { slice: number; warning?: string };
   returned(result: string): Op<Next>;
   unrecordable(why: string): Op<Next>;
   raised(error: Failure, declared: boolean): Op<Next>;

@@ -231,6 +231,12 @@ impl Effect {
         }
     }
 
+    /// Whether the attempt in flight, if it were sent at `now`, could arrive after the target has forgotten its key, and
+    /// so repeat an earlier attempt.
+    pub fn has_outlived_key(&self, now: Timestamp) -> bool {
+        self.stage == Stage::InFlight { doubted: true } && !self.key_holds(self.terms, now)
+    }
+
     fn key_holds(&self, terms: EffectTerms, at: Timestamp) -> bool {
         terms.keyed_ms.is_some_and(|window| at + terms.timeout_ms <= self.begun + window)
     }
@@ -244,7 +250,7 @@ impl Effect {
         let attempts_left = tries.attempts <= policy.retries;
         match self.stage {
             Stage::Settled => Move::Deliver,
-            Stage::InFlight { doubted: true } if !self.key_holds(self.terms, now) => Move::Withhold,
+            Stage::InFlight { .. } if self.has_outlived_key(now) => Move::Withhold,
             Stage::InFlight { .. } => Move::Execute,
             Stage::Cleared { since, retry_at } if attempts_left => Move::Attempt(due(since, retry_at)),
             Stage::Cleared { .. } => Move::GiveUp,

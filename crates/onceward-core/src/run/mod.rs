@@ -15,6 +15,7 @@ mod call;
 mod child;
 mod control;
 mod effect;
+mod executing;
 mod frame;
 mod give_back;
 mod keys;
@@ -44,6 +45,7 @@ pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, ParsedCall, Pr
 pub use child::{Descent, LedgerEffect, Task};
 pub use control::Order;
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
+pub use executing::Executing;
 pub use frame::{Loop, Map};
 pub use give_back::ForgottenSignals;
 pub use keys::{Keys, LeftoverCalls};

@@ -4,14 +4,15 @@
 //! only says where to look: [`Run::pick_up`] decides from the journal.
 //!
 //! A run whose lease keeps lapsing with nothing achieved may be what kills its workers, or may only have been beside
-//! the one that does. So it is first a *suspect*, of which a worker drives one at a time, and only then held.
+//! the one that does. So it is first a *suspect*, which a worker keeps apart from other suspects and from other runs'
+//! effects, and only then held.
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{Acquisition, CallRecord, Origin, Phase, Progress, Run};
-use crate::{Draft, Event, Outcome, Result, RunId, Timestamp, Wait, WaitKind};
+use crate::{Draft, Event, Outcome, Result, RunId, Seq, Timestamp, Wait, WaitKind};
 
 /// The queue of a run that names none.
 pub const DEFAULT_QUEUE: &str = "default";
@@ -39,6 +40,18 @@ pub enum Pick {
     Suspect,
     /// It is not due.
     Nothing,
+}
+
+impl CallRecord {
+    /// The latest entry in which it, or one of its items or turns, ended.
+    pub fn advanced_at(&self) -> Option<Seq> {
+        let last = match &self.progress {
+            Progress::Map(map) => map.items.values().map(|(seq, _)| *seq).max(),
+            Progress::Loop(turns) => Some(turns.state_at),
+            _ => None,
+        };
+        last.max(self.ended.as_ref().map(|ended| ended.seq))
+    }
 }
 
 impl Run {
@@ -96,6 +109,11 @@ impl Run {
         })
     }
 
+    /// Whether it will be held if its latest lease lapses with nothing achieved.
+    pub fn is_on_last_chance(&self) -> bool {
+        self.lapses.saturating_add(1) >= HOLD_AFTER
+    }
+
     /// The entry that keeps workers away from the run until a person has seen to it.
     pub(super) fn hold(&self, why: &str) -> Event {
         Event::RunParked { waits: vec![Wait::new(WaitKind::Held, &self.agent, self.leased_at, json!({"reason": why}))] }
@@ -103,14 +121,7 @@ impl Run {
 
     /// How many leases in a row have lapsed with nothing achieved, given that nobody drives the run.
     pub(super) fn lapses_by_now(&self) -> u32 {
-        let achieved = |record: &CallRecord| {
-            let last = match &record.progress {
-                Progress::Map(map) => map.items.values().map(|(seq, _)| *seq).max(),
-                Progress::Loop(turns) => Some(turns.state_at),
-                _ => None,
-            };
-            last.max(record.ended.as_ref().map(|ended| ended.seq)) > Some(self.leased_at)
-        };
+        let achieved = |record: &CallRecord| record.advanced_at() > Some(self.leased_at);
         match self.phase {
             Phase::Leased if self.calls().any(achieved) => 0,
             Phase::Leased => self.lapses.saturating_add(1),

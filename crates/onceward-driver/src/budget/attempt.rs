@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use onceward_core::exchange::Exchange;
-use onceward_core::run::{self, Bill, Fact, ReportDetails, Stage};
+use onceward_core::run::{self, Bill, Executing, Fact, ReportDetails, Stage};
 use onceward_core::{Cost, Error, Result, Usage, Usd, Value};
 
 use super::Estimate;
@@ -103,6 +103,26 @@ impl Driver {
     /// The call of an attempt, if that is still executing.
     pub(crate) fn executing(&self, attempt: AttemptId) -> Option<&OpenCall> {
         self.calls.find(self.budgets.attempts.get(&attempt).filter(|it| !it.tab.has_ended())?.call_id)
+    }
+
+    /// How long a call's function has been executing, if it is.
+    pub(crate) fn attempt_age(&self, call: &OpenCall, now: Now) -> Option<Duration> {
+        Some(now.uptime.saturating_sub(self.budgets.attempts.get(&call.metering.attempt?)?.began))
+    }
+
+    /// The calls that are executing, oldest first, each with its age.
+    pub fn executing_calls(&self, now: Now) -> impl Iterator<Item = (Duration, Executing)> {
+        self.budgets.attempts.keys().filter_map(move |attempt| {
+            let call = self.executing(*attempt)?;
+            Some((self.attempt_age(call, now)?, Executing::new(call.kind(), call.name(), call.called)))
+        })
+    }
+
+    /// The age of the oldest call that is executing, with that call. If there is none, how long nothing has moved, as
+    /// when the agent's own code or a lookup hangs.
+    pub fn stuck_for(&self, now: Now) -> (Duration, Option<Executing>) {
+        let still_for = now.uptime.saturating_sub(self.stall.moved_at);
+        self.executing_calls(now).next().map_or((still_for, None), |(age, call)| (age, Some(call)))
     }
 
     pub(crate) fn is_cut_short(&self, id: CallId) -> bool {

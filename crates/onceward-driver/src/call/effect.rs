@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
-use onceward_core::{Failure, Millis, Result, Seq, Timestamp, Value, Wait, WaitKind};
+use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Value, Wait, WaitKind};
 use serde_json::json;
 
 use super::table::KindState;
 use super::{Obstacle, OpenCall};
 use crate::tasks::{Flow, Pause, Task, bug};
-use crate::{Action, CallId, Driver, Job, Policy, Reply};
+use crate::{Action, CallId, Driver, Job, Now, Policy, Reply};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct EffectState {
@@ -52,6 +52,11 @@ impl OpenCall {
         }
     }
 
+    /// Whether it has asked for an attempt that has not been given to the SDK.
+    pub(crate) fn is_announced(&self) -> bool {
+        matches!(&self.state, KindState::Effect(state) if state.announced.is_some())
+    }
+
     /// The entry that began its latest attempt.
     fn latest_attempt(&self) -> Result<Seq> {
         self.effect().map(|effect| effect.attempt).ok_or_else(|| bug("an attempt at an effect that has not begun"))
@@ -86,6 +91,7 @@ impl Driver {
             Move::Withhold => self.withhold(id, "its key ran out before it could be sent"),
             Move::Attempt(due) => {
                 self.wait_for_move(id, due)?;
+                self.wait_for_neighbours(id)?;
                 self.calls.get_mut(id)?.effect_state()?.announced = Some(Announced::At(self.now.uptime));
                 self.report(id, Fact::Again { after: attempt })
             }
@@ -122,6 +128,7 @@ impl Driver {
         if let Some(notice) = self.wait_to_ask_again(id)? {
             return Ok(Reply::Warn(notice));
         }
+        self.wait_for_neighbours(id)?;
         if approval && self.calls.get(id)?.record.is_none() {
             self.record_plain_timers();
         }
@@ -192,6 +199,14 @@ impl Driver {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Whether a call's function could make an effect happen twice by sending its request now, as its key has run out
+    /// or another process has the run. That can come about while an SDK's event loop is blocked.
+    pub fn is_too_late_to_send(&self, id: CallId, now: Now) -> bool {
+        let effect = self.calls.find(id).filter(|call| call.is_in_flight()).and_then(OpenCall::effect);
+        let is_lost = self.is_released() || matches!(self.halted_for(), Some(Error::LeaseLost(_)));
+        effect.is_some_and(|effect| is_lost || effect.has_outlived_key(now.time))
     }
 
     /// After a halt, withholds an attempt that is on record and was never given to the SDK.

@@ -225,6 +225,7 @@ impl Driver {
     /// Takes in the latest record of an open call.
     pub(crate) fn learn(&mut self, id: CallId, record: CallRecord) {
         self.note_settled(&record);
+        self.note_advance(&record);
         let Some(call) = self.calls.find(id).filter(|call| call.record.as_ref() != Some(&record)) else { return };
         if !call.is_cancelled {
             self.replay.enqueue(&record);

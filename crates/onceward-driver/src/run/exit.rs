@@ -238,7 +238,7 @@ impl Driver {
             Parting::Hold(why) => Ok(Stage::Ready(Ending::Hold(why))),
             Parting::Lapse { now: true } if !self.outbox.is_free() => Err(LATER),
             Parting::Lapse { now: true } => {
-                let renew = Renew { run: self.run.clone(), epoch: self.epoch, ttl: Millis(10) };
+                let renew = Renew { run: self.run.clone(), epoch: self.epoch, ttl: Millis(10), executing: None };
                 self.outbox.end_with(number, Write::Expire(renew));
                 Err(self.tasks.begin_io(Task::Exit(number)))
             }

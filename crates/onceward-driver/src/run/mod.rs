@@ -3,6 +3,7 @@
 pub(crate) mod divergence;
 mod exit;
 mod lifecycle;
+mod neighbours;
 mod outbox;
 mod replay_check;
 mod stall;
@@ -11,6 +12,7 @@ mod stream;
 pub(crate) use self::exit::Exits;
 pub(crate) use self::lifecycle::Lifecycle;
 pub use self::lifecycle::Parting;
+pub(crate) use self::neighbours::Neighbours;
 pub(crate) use self::outbox::{Outbox, Purpose};
 pub(crate) use self::replay_check::ReplayCheck;
 pub(crate) use self::stall::Stall;

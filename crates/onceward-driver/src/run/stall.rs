@@ -33,7 +33,7 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(3600);
 pub(crate) struct Stall {
     /// How many times something has moved, and the uptime at which it last did.
     pub(super) progress: u64,
-    moved_at: Duration,
+    pub(crate) moved_at: Duration,
     /// The uptime before which another review would come to the same.
     not_before: Duration,
     /// How many leases in a row have ended with a replay that stood still.

@@ -38,6 +38,7 @@ impl Engine {
                     runs.push(
                         Fields::<RunSummary> {
                             unattended: is_unattended(&workers, now, &row.agent, &row.queue, &row.starter),
+                            executing: row.executing,
                             id: row.id,
                             agent: row.agent,
                             queue: row.queue,
@@ -61,9 +62,9 @@ impl Engine {
     }
 
     pub(crate) async fn tally(&self, Tally { since, period }: Tally) -> Result<Vec<TallyView>> {
-        let view = |TallyRow { since, standing, driven, runs, entries, tokens, usd }| {
+        let view = |TallyRow { since, standing, driven, runs, entries, tokens, usd, executing_since }| {
             let Standing { status, waits } = standing.given(driven);
-            TallyView { since, status, waits, runs, entries, tokens, usd }
+            TallyView { since, status, waits, runs, entries, tokens, usd, executing_since }
         };
         // No finer than a minute, so that the reply stays far smaller than the index.
         let period = period.map_or(u64::MAX, |period| period.0.max(60_000));

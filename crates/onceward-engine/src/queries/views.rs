@@ -53,6 +53,10 @@ impl Engine {
         let unattended = at.is_none()
             && status == Status::Queued
             && is_unattended(&self.store.workers().await?, status, &run.agent, run.queue(), &run.starter);
+        let row = match driven && at.is_none() {
+            true => self.store.runs(RunFilter { id: Some(id.clone()), ..RunFilter::default() }, 1).await?.pop(),
+            false => None,
+        };
         Ok(Box::new(
             Fields::<RunView> {
                 id: id.clone(),
@@ -60,6 +64,7 @@ impl Engine {
                 queue: run.queue().to_owned(),
                 status,
                 unattended,
+                executing: row.map(|row| row.executing).unwrap_or_default(),
                 input: run.input.clone(),
                 waits: run.waits(driven),
                 unread_signals: run.unread_signals(),

@@ -87,6 +87,7 @@ impl Engine {
             stream: StreamBatch::default(),
             workspace: state.workspace,
             stalls,
+            is_last_chance: state.is_on_last_chance(),
         });
         let committed = if self.repeatable.is_some() {
             change.commit(&reply(lease.clone())).await?
@@ -107,9 +108,12 @@ impl Engine {
         })
     }
 
-    pub(crate) async fn renew(&self, Renew { run, epoch, ttl }: Renew) -> Result<()> {
+    pub(crate) async fn renew(&self, Renew { run, epoch, ttl, executing }: Renew) -> Result<()> {
         self.check_visible(&run).await?;
-        if self.store.renew(&run, epoch, ttl.into()).await? {
+        let (mut executing, now) = (executing.unwrap_or_default(), self.clock.now());
+        executing.iter_mut().for_each(|call| call.since = call.since.min(now));
+        executing.sort_by_key(|call| call.since);
+        if self.store.renew(&run, epoch, ttl.into(), &executing).await? {
             return Ok(());
         }
 

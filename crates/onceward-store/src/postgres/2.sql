@@ -75,7 +75,7 @@ BEGIN
 END
 $$;
 
-ALTER TABLE @.runs ADD since_ms bigint;
+ALTER TABLE @.runs ADD since_ms bigint, ADD executing text;
 
 UPDATE @.runs SET since_ms = updated_ms FROM @.journals
 WHERE id = journal AND (expires_ms IS NOT NULL OR due_ms <= updated_ms);
@@ -220,6 +220,7 @@ BEGIN
                 ON CONFLICT (journal) DO UPDATE SET agent = excluded.agent, queue = excluded.queue,
                     status = excluded.status, waits = excluded.waits, spent = excluded.spent,
                     expires_ms = CASE WHEN (it -> 'leased')::boolean THEN old.expires_ms END,
+                    executing = CASE WHEN (it -> 'leased')::boolean THEN old.executing END,
                     due_ms = CASE WHEN (it -> 'leased')::boolean AND excluded.due_ms IS NOT NULL
                         THEN coalesce(old.expires_ms, excluded.due_ms) ELSE excluded.due_ms END,
                     since_ms = CASE WHEN (it -> 'leased')::boolean AND old.expires_ms IS NOT NULL
@@ -228,7 +229,7 @@ BEGIN
             it := w -> 'lease';
             IF it IS NOT NULL THEN
                 at := @.now_ms() + (it -> 'ttl_ms')::bigint;
-                UPDATE @.runs SET epoch = (it -> 'epoch')::bigint, expires_ms = at,
+                UPDATE @.runs SET epoch = (it -> 'epoch')::bigint, expires_ms = at, executing = NULL,
                     due_ms = CASE WHEN due_ms IS NOT NULL THEN at END, since_ms = at - (it -> 'ttl_ms')::bigint
                 WHERE journal = this;
             END IF;

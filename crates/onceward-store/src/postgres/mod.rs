@@ -21,7 +21,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::run::Standing;
+use onceward_core::run::{Executing, Standing};
 use onceward_core::{Digest, Epoch, JournalId, Millis, RecordId, Result, RunId, Seq, Timestamp};
 use tokio_postgres::types::{FromSql, Type};
 
@@ -224,18 +224,20 @@ impl Store for Postgres {
         Ok(unexpired.is_some_and(|unexpired| unexpired || self.pool.has_just_recovered()))
     }
 
-    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
-        let sql = "UPDATE @.runs SET since_ms = now_ms, expires_ms = now_ms + $3,
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration, executing: &[Executing]) -> Result<bool> {
+        let sql = "UPDATE @.runs SET since_ms = now_ms, expires_ms = now_ms + $3, executing = $4,
                        due_ms = CASE WHEN due_ms IS NOT NULL THEN now_ms + $3 END
                    FROM @.now_ms()
                    WHERE journal = (SELECT id FROM @.journals WHERE name = $1) AND epoch = $2 AND expires_ms IS NOT NULL
                    RETURNING epoch";
         let (journal, epoch, ttl) = (name(&run.journal().0), bounded(epoch.0), millis(ttl));
-        Ok(!self.pool.query(sql, &[text(&journal), int(&epoch), int(&ttl)]).await?.is_empty())
+        let executing = RunRow::write_executing(executing);
+        Ok(!self.pool.query(sql, &[text(&journal), int(&epoch), int(&ttl), (&executing, Type::TEXT)]).await?.is_empty())
     }
 
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
         let (conditions, texts) = filter.conditions(3);
+        let executing = format::executing_column(self.format == FORMAT);
         let walk = |walk| {
             format!(
                 "(SELECT * FROM @.runs WHERE {walk} AND {conditions} AND journal < $1 ORDER BY journal DESC LIMIT $2)"
@@ -243,7 +245,7 @@ impl Store for Postgres {
         };
         let sql = format!(
             "SELECT journal, name, agent, queue, starter, status, waits, coalesce(expires_ms > @.now_ms(), false), len,
-                    updated_ms, due_ms, spent, parent, root, first
+                    updated_ms, due_ms, spent, parent, root, first, {executing}
              FROM (SELECT * FROM ({}) AS walks ORDER BY journal DESC LIMIT $2) AS page,
                   LATERAL (SELECT * FROM @.journals WHERE id = journal OFFSET 0) AS own
              ORDER BY journal DESC",
@@ -260,6 +262,7 @@ impl Store for Postgres {
                 root: row.get::<&str>(13).and_then(|root| JournalId(format!("run/{root}")).run()),
                 standing: standing(&row, 5)?,
                 driven: row.get(7)?,
+                executing: RunRow::read_executing(row.get(15), row.get(7)?),
                 entries: row.number(8)?,
                 updated: Timestamp(row.number(9)?),
                 due: row.number(10).map(Timestamp),
@@ -272,16 +275,20 @@ impl Store for Postgres {
     }
 
     async fn tally(&self, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
-        let sql = "SELECT updated_ms - (updated_ms - $1) % $2, status, waits, coalesce(expires_ms > @.now_ms(), false),
+        let executing = format::executing_column(self.format == FORMAT);
+        let sql = format!(
+            "SELECT updated_ms - (updated_ms - $1) % $2, status, waits, coalesce(expires_ms > @.now_ms(), false),
                 count(*), sum(len - first)::bigint, coalesce(sum((spent::jsonb ->> 'tokens')::float8), 0),
-                coalesce(sum((spent::jsonb ->> 'usd')::float8), 0)
-            FROM @.runs JOIN @.journals ON id = journal WHERE updated_ms >= $1 GROUP BY 1, 2, 3, 4 ORDER BY 1";
+                coalesce(sum((spent::jsonb ->> 'usd')::float8), 0), min(({executing}::jsonb -> 0 ->> 'since')::bigint)
+            FROM @.runs JOIN @.journals ON id = journal WHERE updated_ms >= $1 GROUP BY 1, 2, 3, 4 ORDER BY 1"
+        );
         let read = |row: Cells| {
             let (since, standing, driven) = (Timestamp(row.number(0)?), standing(&row, 1)?, row.get(3)?);
             let (runs, entries, tokens) = (row.number(4)?, row.number(5)?, row.get::<f64>(6)? as u64);
-            Some(TallyRow { since, standing, driven, runs, entries, tokens, usd: row.get(7)? })
+            let executing_since = row.number(8).map(Timestamp).filter(|_| driven);
+            Some(TallyRow { since, standing, driven, runs, entries, tokens, usd: row.get(7)?, executing_since })
         };
-        self.select(sql, &[int(&bounded(since.0)), int(&bounded(period_ms))], read).await
+        self.select(&sql, &[int(&bounded(since.0)), int(&bounded(period_ms))], read).await
     }
 
     async fn claim(&self, Claim { takes, starter, root, limit, now, until }: &Claim) -> Result<Vec<RunId>> {

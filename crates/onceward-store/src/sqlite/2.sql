@@ -18,3 +18,6 @@ ALTER TABLE runs ADD since_ms INTEGER;
 UPDATE runs SET since_ms = updated_ms FROM journals WHERE id = journal AND (holder IS NOT NULL OR due_ms <= updated_ms);
 
 CREATE INDEX runs_by_since ON runs (since_ms) WHERE since_ms IS NOT NULL;
+
+-- The oldest calls that the holder of the lease was executing when it last renewed that, as JSON.
+ALTER TABLE runs ADD executing TEXT;

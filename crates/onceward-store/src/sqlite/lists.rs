@@ -24,7 +24,7 @@ pub(super) fn update(db: &Connection, id: i64, Write { journal, time, .. }: &Wri
                 "INSERT INTO runs (journal, agent, queue, starter, status, waits, due_ms, root, spent, since_ms)
                  VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?9, ?10, ?11)
                  ON CONFLICT DO UPDATE SET agent = ?2, queue = ?3, status = ?5, waits = ?6, spent = ?10,
-                     holder = iif(?8, holder, NULL),
+                     holder = iif(?8, holder, NULL), executing = iif(?8, executing, NULL),
                      due_ms = iif(?8 AND holder IS NOT NULL AND ?7 IS NOT NULL, expires_ms, ?7),
                      since_ms = iif(?8 AND holder IS NOT NULL, since_ms, ?11)",
             )?
@@ -75,11 +75,13 @@ pub(super) fn runs(
     db: &Connection,
     filter: &RunFilter,
     limit: usize,
+    executing: &str,
     is_alive: impl Fn(&str) -> bool,
 ) -> Result<Vec<RunRow>> {
     let (conditions, values) = filter.conditions(3);
     let conditions = conditions.replace("@.", "").replace('$', "?");
     let run = |row: &rusqlite::Row<'_>| {
+        let driven = row.get::<_, Option<String>>(5)?.is_some_and(|holder| is_alive(&holder));
         Ok(RunRow {
             number: row.get(0)?,
             id: JournalId(row.get(1)?).run().ok_or_else(|| unreadable(1))?,
@@ -91,7 +93,8 @@ pub(super) fn runs(
             due: row.get::<_, Option<u64>>(10)?.map(Timestamp),
             spent: serde_json::from_str(&row.get::<_, String>(11)?).map_err(|_| unreadable(11))?,
             standing: standing(row, 3)?,
-            driven: row.get::<_, Option<String>>(5)?.is_some_and(|holder| is_alive(&holder)),
+            driven,
+            executing: RunRow::read_executing(row.get(15)?, driven),
             entries: row.get(6)?,
             updated: Timestamp(row.get(7)?),
         })
@@ -102,7 +105,7 @@ pub(super) fn runs(
     for walk in filter.walks() {
         let mut select = db.prepare_cached(&format!(
             "SELECT journal, name, agent, status, waits, iif(expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                    len, updated_ms, queue, starter, due_ms, spent, parent, root, first
+                    len, updated_ms, queue, starter, due_ms, spent, parent, root, first, {executing}
              FROM runs CROSS JOIN journals ON id = journal
              WHERE {walk} AND {conditions} AND journal < ?1 ORDER BY journal DESC LIMIT ?2"
         ))?;
@@ -115,18 +118,21 @@ pub(super) fn runs(
     Ok(found)
 }
 
-pub(super) fn tally(db: &Connection, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
+pub(super) fn tally(db: &Connection, since: Timestamp, period_ms: u64, executing: &str) -> Result<Vec<TallyRow>> {
     let read = |row: &rusqlite::Row<'_>| {
         let (since, standing, driven) = (Timestamp(row.get(0)?), standing(row, 1)?, row.get(3)?);
         let tokens = row.get::<_, f64>(6)? as u64;
-        Ok(TallyRow { since, standing, driven, runs: row.get(4)?, entries: row.get(5)?, tokens, usd: row.get(7)? })
+        let executing_since = row.get::<_, Option<u64>>(8)?.map(Timestamp).filter(|_| driven);
+        let (runs, entries, usd) = (row.get(4)?, row.get(5)?, row.get(7)?);
+        Ok(TallyRow { since, standing, driven, runs, entries, tokens, usd, executing_since })
     };
-    db.prepare_cached(
+    db.prepare_cached(&format!(
         "SELECT updated_ms - (updated_ms - ?1) % ?2, status, waits,
                 holder IS NOT NULL AND expires_ms > unixepoch('subsec') * 1000,
-                count(*), sum(len - first), total(spent ->> 'tokens'), total(spent ->> 'usd')
-         FROM runs JOIN journals ON id = journal WHERE updated_ms >= ?1 GROUP BY 1, 2, 3, 4 ORDER BY 1",
-    )?
+                count(*), sum(len - first), total(spent ->> 'tokens'), total(spent ->> 'usd'),
+                min({executing} ->> '$[0].since')
+         FROM runs JOIN journals ON id = journal WHERE updated_ms >= ?1 GROUP BY 1, 2, 3, 4 ORDER BY 1"
+    ))?
     .query_map([since.0, period_ms].map(bounded), read)?
     .collect()
 }

@@ -22,6 +22,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use onceward_core::run::Executing;
 use onceward_core::{Digest, Epoch, JournalId, RecordId, Result, RunId, Seq, Timestamp};
 use parking_lot::Mutex;
 use rusqlite::Connection;
@@ -30,7 +31,7 @@ use self::holders::Holders;
 pub use self::retire::Retirement;
 use self::writer::Writer;
 pub use self::writer::{lend_thread, while_blocked};
-use crate::format::FORMAT;
+use crate::format::{FORMAT, executing_column};
 use crate::records::Query;
 use crate::{
     Attendance, Chunks, Claim, Head, IdempotencyRecord, Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Store,
@@ -151,18 +152,19 @@ impl Store for Sqlite {
         self.query(move |db| Ok(queries::holder(db, &journal)?.is_some_and(|holder| holders.is_alive(&holder)))).await
     }
 
-    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration) -> Result<bool> {
-        let journal = run.journal();
-        self.writer.submit(move |db| queries::renew(db, &journal, epoch, ttl)).await
+    async fn renew(&self, run: &RunId, epoch: Epoch, ttl: Duration, executing: &[Executing]) -> Result<bool> {
+        let (journal, executing) = (run.journal(), RunRow::write_executing(executing));
+        self.writer.submit(move |db| queries::renew(db, &journal, epoch, ttl, executing.as_deref())).await
     }
 
     async fn runs(&self, filter: RunFilter, limit: usize) -> Result<Vec<RunRow>> {
-        let holders = Arc::clone(&self.holders);
-        self.query(move |db| lists::runs(db, &filter, limit, |holder| holders.is_alive(holder))).await
+        let (holders, executing) = (Arc::clone(&self.holders), executing_column(self.is_current));
+        self.query(move |db| lists::runs(db, &filter, limit, executing, |holder| holders.is_alive(holder))).await
     }
 
     async fn tally(&self, since: Timestamp, period_ms: u64) -> Result<Vec<TallyRow>> {
-        self.query(move |db| lists::tally(db, since, period_ms)).await
+        let executing = executing_column(self.is_current);
+        self.query(move |db| lists::tally(db, since, period_ms, executing)).await
     }
 
     async fn claim(&self, claim: &Claim) -> Result<Vec<RunId>> {

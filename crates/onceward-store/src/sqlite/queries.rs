@@ -106,7 +106,7 @@ fn grant(db: &Connection, id: i64, write: &Write, lease: &Lease, holder: Option<
         holder,
         id
     ])?;
-    renew(db, &write.journal, lease.epoch, lease.ttl).map(drop)
+    renew(db, &write.journal, lease.epoch, lease.ttl, None).map(drop)
 }
 
 /// Returns `false` if the key is taken. Each new record clears away a few old ones.
@@ -131,13 +131,19 @@ pub(super) fn idempotency_record(db: &Connection, key: Digest) -> Result<Option<
     db.prepare_cached("SELECT seal, reply, about FROM memos WHERE key = ?")?.query_row([key.0], idempotency).optional()
 }
 
-pub(super) fn renew(db: &Connection, journal: &JournalId, epoch: Epoch, ttl: Duration) -> Result<bool> {
+pub(super) fn renew(
+    db: &Connection,
+    journal: &JournalId,
+    epoch: Epoch,
+    ttl: Duration,
+    executing: Option<&str>,
+) -> Result<bool> {
     let mut renew = db.prepare_cached(
         "UPDATE runs SET since_ms = unixepoch('subsec') * 1000, expires_ms = unixepoch('subsec') * 1000 + ?1,
-             due_ms = iif(due_ms IS NULL, NULL, unixepoch('subsec') * 1000 + ?1)
+             due_ms = iif(due_ms IS NULL, NULL, unixepoch('subsec') * 1000 + ?1), executing = ?4
          WHERE journal = (SELECT id FROM journals WHERE name = ?2) AND epoch = ?3 AND holder IS NOT NULL",
     )?;
-    Ok(renew.execute(params![ttl.as_secs_f64() * 1000.0, journal.0, epoch.0])? == 1)
+    Ok(renew.execute(params![ttl.as_secs_f64() * 1000.0, journal.0, epoch.0, executing])? == 1)
 }
 
 /// The holder of a run's lease, if that has not expired.

@@ -59,7 +59,8 @@ pub(super) fn dead_holders(db: &Connection, is_alive: impl Fn(&str) -> bool) -> 
 /// Makes the runs of a dead holder due now, and not only when its leases run out.
 pub(super) fn evict(db: &Connection, holder: &str) -> Result<()> {
     let mut evict = db.prepare_cached(
-        "UPDATE runs SET holder = NULL, due_ms = min(due_ms, updated_ms), since_ms = min(due_ms, updated_ms)
+        "UPDATE runs SET holder = NULL, executing = NULL, due_ms = min(due_ms, updated_ms),
+             since_ms = min(due_ms, updated_ms)
          FROM journals WHERE id = journal AND holder = ?",
     )?;
     evict.execute([holder]).map(drop)

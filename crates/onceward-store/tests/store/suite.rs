@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::record::{self, RecordStatus};
-use onceward_core::run::{Assignment, Standing, Status};
+use onceward_core::run::{Assignment, CallKind, Executing, Standing, Status};
 use onceward_core::{Digest, Epoch, JournalId, Limits, RecordId, RunId, Seq, Timestamp};
 use onceward_store::{
     Chunks, Claim, IdempotencyRecord, Lease, Listing, RecordFilter, RunFilter, RunListing, Turn, WorkerRow, Write,
@@ -74,15 +74,34 @@ async fn a_lease_lasts_until_it_expires_or_is_replaced(place: Place) {
     let (first, second) = (place.open().await, place.open().await);
     first.append(leased(1, Duration::ZERO), None).await.unwrap();
     assert_eq!(second.is_driven(&id).await, Ok(false));
-    assert_eq!(first.renew(&id, Epoch(1), HOUR).await, Ok(true));
+    assert_eq!(first.renew(&id, Epoch(1), HOUR, &[]).await, Ok(true));
     assert_eq!(second.is_driven(&id).await, Ok(true));
 
     second.append(leased(2, HOUR), None).await.unwrap();
-    assert_eq!(first.renew(&id, Epoch(1), HOUR).await, Ok(false));
+    assert_eq!(first.renew(&id, Epoch(1), HOUR, &[]).await, Ok(false));
 
     first.append(leased(3, HOUR), None).await.unwrap();
     first.append(vec![with_status(Status::Queued, write("a", 3, b""))], None).await.unwrap();
-    assert_eq!((first.is_driven(&id).await, first.renew(&id, Epoch(3), HOUR).await), (Ok(false), Ok(false)));
+    assert_eq!((first.is_driven(&id).await, first.renew(&id, Epoch(3), HOUR, &[]).await), (Ok(false), Ok(false)));
+}
+
+async fn the_calls_beside_a_lease_go_when_it_lapses_is_replaced_or_ends(place: Place) {
+    let (store, id) = (place.open().await, run("a"));
+    let calls = [7, 9].map(|since| Executing::new(CallKind::Step, "search", Timestamp(since)));
+    let shown = async || {
+        let since = store.tally(Timestamp(0), u64::MAX).await.unwrap()[0].executing_since;
+        (store.runs(RunFilter::default(), 1).await.unwrap().remove(0).executing, since)
+    };
+    store.append(leased(1, HOUR), None).await.unwrap();
+    store.renew(&id, Epoch(1), HOUR, &calls).await.unwrap();
+    assert_eq!(shown().await, (calls.to_vec(), Some(Timestamp(7))));
+    store.renew(&id, Epoch(1), Duration::ZERO, &calls).await.unwrap();
+    assert_eq!(shown().await, (vec![], None));
+    store.append(leased(2, HOUR), None).await.unwrap();
+    assert_eq!(shown().await, (vec![], None));
+    store.renew(&id, Epoch(2), HOUR, &calls).await.unwrap();
+    store.append(vec![with_status(Status::Queued, write("a", 2, b""))], None).await.unwrap();
+    assert_eq!(shown().await, (vec![], None));
 }
 
 async fn runs_are_paged_newest_first_across_statuses(place: Place) {
@@ -172,7 +191,7 @@ async fn a_leased_run_is_due_when_its_lease_ends(place: Place) {
     store.append(leased(1, 2 * HOUR), None).await.unwrap();
     store.append(vec![with_status(Status::Running, write("a", 1, b""))], None).await.unwrap();
     assert!(!due_in(1).await);
-    store.renew(&run("a"), Epoch(1), 4 * HOUR).await.unwrap();
+    store.renew(&run("a"), Epoch(1), 4 * HOUR, &[]).await.unwrap();
     assert!(!due_in(3).await && due_in(5).await);
 }
 
@@ -334,6 +353,7 @@ on_both! {
     an_append_to_several_journals_is_whole_or_nothing,
     of_many_appends_at_one_place_exactly_one_is_made,
     a_lease_lasts_until_it_expires_or_is_replaced,
+    the_calls_beside_a_lease_go_when_it_lapses_is_replaced_or_ends,
     runs_are_paged_newest_first_across_statuses,
     a_memo_is_stored_with_its_writes_or_not_at_all,
     a_lease_taken_through_a_server_outlives_the_server,

@@ -3,9 +3,11 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
 use onceward_core::{Error, Result, Value};
-use onceward_driver::{CallId, CallSpec, Input, Place, Reply, Request};
+use onceward_driver::{CallId, CallSpec, Countdown, Input, Place, Reply, Request};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Execution;
@@ -17,6 +19,7 @@ pub struct Call {
     id: CallId,
     writer: Writer,
     is_closed: AtomicBool,
+    countdown: Mutex<Countdown>,
 }
 
 impl Call {
@@ -32,7 +35,7 @@ impl Call {
             }
             Ok::<_, Error>(id)
         })?;
-        Ok(Self { link: Arc::clone(link), id, writer, is_closed: false.into() })
+        Ok(Self { link: Arc::clone(link), id, writer, is_closed: false.into(), countdown: Mutex::default() })
     }
 
     /// Makes a request, and waits for the reply.
@@ -68,6 +71,33 @@ impl Call {
     /// The attempt that is executing.
     pub fn execution(&self) -> Result<Execution> {
         self.link.with(|machine, _| machine.watch_attempt(self.id)).map(|attempt| Execution::new(&self.link, attempt))
+    }
+
+    /// Whether an effect's function must not be called after all. The SDK then asks for a retry, as nothing was sent.
+    pub fn is_too_late_to_send(&self) -> bool {
+        self.link.with(|machine, now| machine.is_too_late_to_send(self.id, now))
+    }
+
+    /// Starts the [`Countdown`] for its function or its lookup. Returns how long to wait before the first tick.
+    pub fn start_countdown(&self, timeout: Duration) -> Duration {
+        let mut countdown = self.countdown.lock();
+        *countdown = Countdown::new(timeout, self.link.uptime());
+        countdown.slice()
+    }
+
+    /// Returns how long to wait before the next tick, which is zero once the time is up, and anything to log.
+    pub fn tick(&self) -> (Duration, Option<String>) {
+        let mut countdown = self.countdown.lock();
+        let may_begin_afresh = || self.link.is_lease_certain() && !self.is_too_late_to_send();
+        let warning = countdown.tick(self.link.uptime(), may_begin_afresh).map(|blocked| {
+            format!(
+                "the event loop was blocked for {:.1} s, so a call in run {} has that much longer before it times \
+                 out; move blocking work off the loop",
+                blocked.as_secs_f64(),
+                self.link.run
+            )
+        });
+        (countdown.slice(), warning)
     }
 
     /// Whether a map or a race still waits for this item of it.

@@ -9,7 +9,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use onceward_core::run::{self, Script};
+use onceward_core::run::{self, Executing, Script};
 use onceward_core::{Epoch, Error, Outcome, Result, RunId, Seq};
 use onceward_driver::{Action, Driver as Machine, Input, Now, Reply, Settings, Ticket, WorkerStage, Write, Written};
 use parking_lot::Mutex;
@@ -27,6 +27,8 @@ use crate::options::ReplayRequest;
 /// How often to look for answers, signals and pauses: while a call is blocked, and otherwise.
 const LOOK_WHILE_BLOCKED: Duration = Duration::from_millis(100);
 const LOOK_WHILE_WORKING: Duration = Duration::from_secs(1);
+/// How long a call executes before it is named beside the lease, unless the lease is renewed more often than that.
+const WORTH_NAMING: Duration = Duration::from_secs(10);
 /// The least time that a write is given once the caller has been interrupted.
 const TIME_TO_LEAVE: Duration = Duration::from_secs(2);
 
@@ -57,6 +59,8 @@ struct State {
     /// The uptimes at which news was last looked for, and at which the task that keeps time will wake.
     looked_at: Duration,
     wakes_at: Duration,
+    /// The uptime at which the latest renewal that succeeded was sent.
+    renewed_at: Duration,
 }
 
 /// Who makes the write that a request leads to.
@@ -92,13 +96,14 @@ impl Link {
     }
 
     fn new(client: Client, run: RunId, epoch: Epoch, workspace: Workspace, machine: Machine) -> Arc<Self> {
-        let (replies, has_writer, looked_at, wakes_at) = Default::default();
+        let (replies, has_writer, looked_at, wakes_at, renewed_at) = Default::default();
         let (worker, outcome, tickets, sooner, gave_up) = Default::default();
-        let state = Mutex::new(State { machine, replies, has_writer, looked_at, wakes_at });
+        let state = Mutex::new(State { machine, replies, has_writer, looked_at, wakes_at, renewed_at });
         let (workspace, created, tasks) = (workspace.into(), Instant::now(), Handle::current());
         let link =
             Self { client, run, epoch, workspace, worker, outcome, state, created, tickets, sooner, gave_up, tasks };
         let link = Arc::new(link);
+        link.client.neighbourhood.join(&link);
         link.tasks.spawn(Arc::clone(&link).keep_time());
         link
     }
@@ -134,7 +139,7 @@ impl Link {
     /// Also returns whether the caller has undertaken to make a write, which it only does if it is the `writer`.
     fn update<T>(self: &Arc<Self>, writer: Writer, act: impl FnOnce(&mut State, Now) -> T) -> (T, bool) {
         let state = &mut *self.state.lock();
-        let now = Now { time: self.client.now(), uptime: self.created.elapsed() };
+        let now = Now { time: self.client.now(), uptime: self.uptime() };
         if let Some(stage) = self.worker.get().map(|stage| *stage.borrow()) {
             state.machine.handle(Input::Worker(stage), now);
         }
@@ -242,42 +247,66 @@ impl Link {
     async fn keep_time(self: Arc<Self>) {
         let renew_every = self.client.options().lease / 3;
         let (mut renew_at, mut renewal) = (renew_every, None::<JoinHandle<()>>);
+        let mut named = Vec::new();
         loop {
             let (wakes_at, _) = self.update(Writer::Background, |state, now| {
                 if state.machine.poll_timeout().is_some_and(|at| at <= now.uptime) {
                     state.machine.handle(Input::Timeout, now);
                 }
-                if state.next_look() <= now.uptime {
+                let is_looking = state.next_look() <= now.uptime;
+                if is_looking {
                     state.looked_at = now.uptime;
                     state.machine.handle(Input::LookForNews, now);
                 }
-                if renew_at <= now.uptime {
+                let slow_calls = || -> Vec<_> {
+                    let calls = state.machine.executing_calls(now).take(Executing::MOST);
+                    calls.take_while(|(age, _)| *age >= WORTH_NAMING.min(renew_every)).map(|(_, call)| call).collect()
+                };
+                // It renews early when the slow calls change, so that one which has ended is not shown for long.
+                if renew_at <= now.uptime || (is_looking && slow_calls() != named) {
                     renew_at = now.uptime + renew_every;
                     let is_free = renewal.as_ref().is_none_or(JoinHandle::is_finished);
                     if is_free && !state.machine.is_checking() && !state.machine.is_released() {
-                        renewal = Some(self.tasks.spawn(Arc::clone(&self).renew()));
+                        named = slow_calls();
+                        renewal = Some(self.tasks.spawn(Arc::clone(&self).renew(named.clone())));
                     }
                 }
                 state.wakes_at = state.next_wake().min(renew_at);
                 (!state.machine.is_released()).then_some(state.wakes_at)
             });
-            let Some(wakes_at) = wakes_at else { return renewal.iter().for_each(JoinHandle::abort) };
+            let Some(wakes_at) = wakes_at else {
+                self.client.neighbourhood.leave(&self);
+                return renewal.iter().for_each(JoinHandle::abort);
+            };
             tokio::time::timeout_at(self.created + wakes_at, self.sooner.notified()).await.ok();
         }
     }
 
     /// Halts unless the lease is still ours.
     pub(super) async fn confirm_lease(self: &Arc<Self>) -> Result<()> {
-        let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl: self.client.options().lease.into() };
+        let ttl = self.client.options().lease.into();
+        let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl, executing: None };
         self.write(request).await.map_err(|error| self.give_up(error))
     }
 
-    async fn renew(self: Arc<Self>) {
-        let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl: self.client.options().lease.into() };
-        // After any other error the lease may still be ours. If it is not, the next write is refused.
-        if let Err(lost @ Error::LeaseLost(_)) = self.client.execute(request).await {
-            self.tell(Input::Halt(lost));
+    async fn renew(self: Arc<Self>, executing: Vec<Executing>) {
+        let (ttl, sent_at) = (self.client.options().lease.into(), self.uptime());
+        let request = Renew { run: self.run.clone(), epoch: self.epoch, ttl, executing: Some(executing) };
+        match self.client.execute(request).await {
+            Ok(()) => self.state.lock().renewed_at = sent_at,
+            Err(lost @ Error::LeaseLost(_)) => self.tell(Input::Halt(lost)),
+            // The lease may still be ours. If it is not, the next write is refused.
+            Err(_) => {}
         }
+    }
+
+    pub(super) fn uptime(&self) -> Duration {
+        self.created.elapsed()
+    }
+
+    /// Whether the lease was renewed so lately that nobody else can have taken the run, with a margin for clocks.
+    pub(super) fn is_lease_certain(&self) -> bool {
+        self.uptime() < self.state.lock().renewed_at + self.client.options().lease * 3 / 4
     }
 }
 

@@ -1,13 +1,15 @@
 //! Connects the [driver](onceward_driver) of one run to tokio and a store. Every SDK is a thin layer over this.
 //!
-//! The driver is a state machine, and makes every decision. Nothing here decides anything: `link` feeds it inputs and
-//! the time, and does the I/O that it asks for, and the handles in the other files turn its requests into async
-//! functions.
+//! The driver is a state machine, and makes every decision about its run. `link` feeds it inputs and the time, and does
+//! the I/O that it asks for, and the handles in the other files turn its requests into async functions. What concerns
+//! several runs is decided here: `worker` takes them, `places` says how many, and `quarantine` keeps suspects apart.
 
 mod call;
 mod execution;
 mod idle;
 mod link;
+mod places;
+mod quarantine;
 mod runner;
 mod worker;
 mod workspace;
@@ -27,6 +29,7 @@ pub use self::call::Call;
 pub use self::execution::Execution;
 pub(crate) use self::idle::{Idleness, unwatched};
 use self::link::{Link, Writer};
+pub(crate) use self::quarantine::Neighbourhood;
 pub use self::runner::{Next, Runner};
 pub use self::worker::{Notice, Worker, WorkerSpec};
 use crate::client::Client;
@@ -160,6 +163,11 @@ impl Driver {
     /// See [`Input::Sequential`].
     pub fn sequential(&self, is_sequential: bool) {
         self.link.tell(Input::Sequential(is_sequential));
+    }
+
+    /// See [`Input::BlocksEventLoop`].
+    pub fn blocks_event_loop(&self) {
+        self.link.tell(Input::BlocksEventLoop);
     }
 
     /// See [`Input::Blame`].

@@ -11,11 +11,13 @@ use std::time::Duration;
 use onceward_core::run::{Assignment, FORMAT};
 use onceward_core::{Error, Millis, Result, RunId, Seq, StoreFault};
 use onceward_driver::{Input, Parting, RunRequest, WorkerStage as Stage, poll_pause};
-use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore, mpsc, watch};
+use tokio::sync::{Mutex, mpsc, watch};
 use tokio::time::{sleep, timeout};
 
 use super::Driver;
 use super::link::{Link, Writer};
+use super::places::{Place, Places};
+use super::quarantine::Quarantine;
 use crate::Client;
 use crate::operation::{Calling, FindDue, PickUp, Picked, RenewWorker, StartWorker, StopWorker, Surveyed};
 
@@ -24,8 +26,8 @@ const MAX_CONCURRENCY: usize = 100_000;
 const WAIT: Duration = Duration::from_secs(1);
 /// How long the store may be silent before that is reported, or before a worker that is leaving does without it.
 const SILENCE: Duration = Duration::from_secs(5);
-/// How long a suspect keeps other suspects out. One that has lasted so long is unlikely to be the culprit.
-const QUARANTINE: Duration = Duration::from_secs(60);
+/// How often it looks for runs that are stuck.
+const REVIEW_EVERY: Duration = Duration::from_secs(1);
 
 /// What a worker takes, and how.
 #[derive(Clone, Debug)]
@@ -35,7 +37,7 @@ pub struct WorkerSpec {
     pub name: String,
     /// Its agents, and their queues.
     pub takes: Vec<Assignment>,
-    /// How many runs it drives at once.
+    /// How many runs it drives at once, not counting some that are stuck.
     pub concurrency: usize,
     /// How long the steps that are executing get to finish, once it is asked to stop. Effects are always waited for.
     pub drain: Duration,
@@ -74,7 +76,6 @@ struct Dispatcher {
     root: Option<RunId>,
     notices: mpsc::UnboundedSender<Result<Notice>>,
     stop: watch::Receiver<Stage>,
-    quarantine: Arc<Semaphore>,
 }
 
 impl Worker {
@@ -97,7 +98,7 @@ impl Worker {
 
     fn new(client: &Client, spec: WorkerSpec, id: Option<Seq>, root: Option<RunId>) -> Self {
         let ((notices, heard), (stop, stopping)) = (mpsc::unbounded_channel(), watch::channel(Stage::Working));
-        let (takes, quarantine) = (watch::Sender::new(spec.takes.clone()), Arc::new(Semaphore::new(1)));
+        let takes = watch::Sender::new(spec.takes.clone());
         let dispatcher = Dispatcher {
             client: client.clone(),
             spec: Arc::new(spec),
@@ -105,7 +106,6 @@ impl Worker {
             root: root.clone(),
             notices,
             stop: stopping,
-            quarantine,
         };
         tokio::spawn(dispatcher.work(id, stop.clone()));
         Self { notices: Mutex::new(heard), stop, client: client.clone(), takes, root }
@@ -169,7 +169,13 @@ impl Drop for Worker {
 
 impl Dispatcher {
     async fn work(self, id: Option<Seq>, stop: watch::Sender<Stage>) {
-        let slots = Arc::new(Semaphore::new(self.spec.concurrency));
+        let places = Places::new(self.spec.concurrency);
+        let review = async {
+            loop {
+                sleep(REVIEW_EVERY).await;
+                places.review().into_iter().for_each(|line| self.report(line));
+            }
+        };
         let stay_listed = async {
             let Some(worker) = id else { return pending().await };
             loop {
@@ -181,11 +187,12 @@ impl Dispatcher {
         let ended = tokio::select! {
             biased;
             () = self.stopping() => Ok(()),
-            ended = self.take_runs(&slots) => ended,
+            ended = self.take_runs(&places) => ended,
+            never = review => never,
             never = stay_listed => never,
         };
         reach(&stop, Stage::Leaving);
-        drop(slots.acquire_many(self.spec.concurrency as u32).await);
+        places.emptied().await;
         if let Some(worker) = id
             && !matches!(timeout(SILENCE, self.client.execute(StopWorker { worker })).await, Ok(Ok(_)))
         {
@@ -203,24 +210,18 @@ impl Dispatcher {
     }
 
     /// Returns only with an error that waiting would not mend.
-    async fn take_runs(&self, slots: &Arc<Semaphore>) -> Result<()> {
-        let (mut last_trouble, slot) =
-            (None, async || Arc::clone(slots).acquire_owned().await.map_err(|_| Error::Stopped));
+    async fn take_runs(&self, places: &Places) -> Result<()> {
+        let mut last_trouble = None;
         // A replay check writes nothing, and so drives no descendants.
         if self.root.is_some() && self.client.options().replay.is_some() {
             return Ok(());
         }
         loop {
-            drop(slot().await?);
             self.takes.clone().wait_for(|takes| !takes.is_empty()).await.ok();
+            let limit = places.free().await;
             // What a worker for descendants takes may change.
             let wait = Millis::from(if self.root.is_some() { WAIT / 10 } else { WAIT });
-            let request = FindDue {
-                takes: self.takes.borrow().clone(),
-                root: self.root.clone(),
-                limit: slots.available_permits(),
-                wait,
-            };
+            let request = FindDue { takes: self.takes.borrow().clone(), root: self.root.clone(), limit, wait };
             let mut search = pin!(self.client.execute(request));
             let found = match timeout(SILENCE, &mut search).await {
                 Ok(found) => found,
@@ -235,7 +236,7 @@ impl Dispatcher {
             match found {
                 Ok(runs) => {
                     for run in runs {
-                        tokio::spawn(self.clone().take(run, slot().await?));
+                        tokio::spawn(self.clone().take(run, places.take().await));
                     }
                 }
                 Err(error @ Error::Store { fault: StoreFault::Unavailable | StoreFault::Full, .. })
@@ -252,8 +253,8 @@ impl Dispatcher {
         }
     }
 
-    /// Takes one run, and keeps its slot until its lease has ended.
-    async fn take(self, run: RunId, _slot: OwnedSemaphorePermit) {
+    /// Takes one run, and keeps its place until its lease has ended.
+    async fn take(self, run: RunId, place: Place) {
         let picked = tokio::select! {
             biased;
             picked = self.pick_up(&run) => picked,
@@ -261,6 +262,7 @@ impl Dispatcher {
         };
         let (driver, quarantine) = match picked {
             Ok((Picked::Lease(lease), quarantine)) => {
+                let quarantine = quarantine.map(|it| (it, lease.is_last_chance));
                 (Driver::leased(self.client.clone(), run.clone(), *lease, Calling::default()), quarantine)
             }
             Ok((Picked::Held, _)) => return self.report(format!("run {run} is held: its workers keep dying")),
@@ -269,9 +271,15 @@ impl Dispatcher {
         };
         let link = Arc::clone(&driver.link);
         link.worker.get_or_init(|| self.stop.clone());
+        place.watch(&link);
         self.notices.send(Ok(Notice::Job(driver))).ok();
+        let keep_apart = async {
+            if let Some((quarantine, is_last_chance)) = quarantine {
+                quarantine.keep(&link, is_last_chance).await;
+            }
+        };
         let watch = async {
-            tokio::join!(biased; self.drain(&link), async { sleep(QUARANTINE).await; drop(quarantine) });
+            tokio::join!(biased; self.drain(&link), keep_apart);
             pending().await
         };
         tokio::select! {
@@ -283,16 +291,20 @@ impl Dispatcher {
         }
     }
 
-    async fn pick_up(&self, run: &RunId) -> Result<(Picked, Option<OwnedSemaphorePermit>)> {
+    async fn pick_up(&self, run: &RunId) -> Result<(Picked, Option<Quarantine>)> {
         let ask = |suspects| {
             let ttl = self.client.options().lease.into();
             self.client.execute(PickUp { run: run.clone(), ttl, suspects, format: Some(FORMAT) })
         };
         match ask(false).await? {
-            Picked::Suspect => match Arc::clone(&self.quarantine).try_acquire_owned() {
-                Ok(quarantine) => Ok((ask(true).await?, Some(quarantine))),
-                Err(_) => Ok((Picked::Suspect, None)),
-            },
+            Picked::Suspect => {
+                let quarantine = tokio::select! {
+                    biased;
+                    () = self.stopping() => None,
+                    quarantine = self.client.neighbourhood.quarantine() => quarantine,
+                };
+                Ok((if quarantine.is_some() { ask(true).await? } else { Picked::Suspect }, quarantine))
+            }
             picked => Ok((picked, None)),
         }
     }
