@@ -76,3 +76,17 @@ fn readable(message: &Json, depth: u32) -> Json {
     let kept = fields.iter().filter(|(field, _)| !OPAQUE.contains(&field.as_str()));
     Json::Object(kept.map(|(field, value)| (field.clone(), inner(value))).collect())
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_history_is_read_without_its_signatures_but_with_all_of_a_calls_arguments() {
+        let call = json!({"type": "tool_use", "input": {"data": "x", "signature": "Ada"}});
+        let message = json!({"content": [{"thinking": "hm", "signature": "AAAA"}, call], "reasoning_details": []});
+        assert_eq!(readable(&message, 2), json!({"content": [{"thinking": "hm"}, call]}));
+    }
+}

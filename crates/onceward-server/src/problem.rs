@@ -111,3 +111,39 @@ impl IntoResponse for Problem {
 pub(crate) fn log(error: &Error) {
     tracing::error!(code = error.code(), "{}", inert(&error.to_string()));
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn of_store(fault: StoreFault) -> Response {
+        Problem::from(Error::Store { fault, message: String::new() }).into_response()
+    }
+
+    #[test]
+    fn a_caller_is_told_to_try_again_only_if_the_trouble_may_pass() {
+        let advice = |response: Response| (response.status().as_u16(), response.headers().contains_key(RETRY_AFTER));
+        assert_eq!(advice(of_store(StoreFault::Unavailable)), (503, true));
+        assert_eq!(advice(of_store(StoreFault::Full)), (507, false));
+        assert_eq!(advice(of_store(StoreFault::ReadOnly)), (500, false));
+        assert_eq!(advice(Problem::from(Error::Conflict(String::new())).into_response()), (409, false));
+    }
+
+    #[test]
+    fn a_caller_with_no_key_is_told_how_to_send_one() {
+        let response = Problem::from(Error::Unauthorized(String::new())).into_response();
+        assert_eq!(response.status(), StatusCode::UNAUTHORIZED);
+        assert_eq!(response.headers()[WWW_AUTHENTICATE], "Bearer");
+        assert_eq!(response.headers()[CONTENT_TYPE], "application/problem+json");
+    }
+
+    #[test]
+    fn everybody_is_told_the_field_at_fault_and_only_sdks_get_the_error_itself() {
+        let error = Error::field("/ttl", "it is too long");
+        let for_sdks = serde_json::json!(Problem::from(error.clone()));
+        let for_people = serde_json::json!(Problem::from(error.clone()).guided(None));
+        assert_eq!([&for_sdks["field"], &for_people["field"]], ["/ttl", "/ttl"]);
+        assert_eq!(serde_json::from_value::<Error>(for_sdks["error"].clone()).unwrap(), error);
+        assert_eq!(for_people.get("error"), None);
+    }
+}

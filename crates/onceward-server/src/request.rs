@@ -178,3 +178,33 @@ async fn read(headers: &HeaderMap, body: Body, limit: usize) -> Result<String, B
         Some(_) => Err(invalid("a JSON object")),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    async fn read_up_to_16(headers: &HeaderMap, bytes: &'static [u8]) -> Result<String, u16> {
+        read(headers, Body::from(bytes), 16).await.map_err(|problem| problem.status().as_u16())
+    }
+
+    #[tokio::test]
+    async fn no_body_is_an_empty_object_and_a_byte_order_mark_is_not_minded() {
+        assert_eq!(read_up_to_16(&HeaderMap::new(), b" \n").await.as_deref(), Ok("{}"));
+        assert_eq!(read_up_to_16(&HeaderMap::new(), b"\xef\xbb\xbf {\"a\":1}\n").await.as_deref(), Ok(r#"{"a":1}"#));
+    }
+
+    #[tokio::test]
+    async fn a_body_that_is_not_an_object_in_utf8_is_refused() {
+        for body in [b"[1]".as_slice(), b"a=1", b"{\"a\":\"\xff\"}"] {
+            assert_eq!(read_up_to_16(&HeaderMap::new(), body).await, Err(422));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_body_is_too_large_whether_it_says_so_or_only_turns_out_to_be() {
+        let stated = HeaderMap::from_iter([(CONTENT_LENGTH, HeaderValue::from(17))]);
+        assert_eq!(read_up_to_16(&stated, b"{}").await, Err(413));
+        assert_eq!(read_up_to_16(&HeaderMap::new(), br#"{"a":"123456789"}"#).await, Err(413));
+        assert!(read_up_to_16(&HeaderMap::new(), br#"{"a":"12345678"}"#).await.is_ok());
+    }
+}

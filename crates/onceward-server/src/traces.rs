@@ -235,3 +235,40 @@ impl Trace {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn span(ledger: &str, run: &str, error: Option<&str>) -> Json {
+        let id = |id| RunId::new(id, &onceward::Limits::CEILING).unwrap();
+        let trace = Trace::new(ledger.to_owned(), id("root"), id(run), false);
+        trace.span("execute_tool pay", Timestamp(1), Timestamp(2), error, Vec::new())
+    }
+
+    #[test]
+    fn a_swarm_is_one_trace_and_the_same_id_in_another_ledger_is_not_part_of_it() {
+        let [root, child, other] = [("a", "root"), ("a", "child"), ("b", "root")].map(|(it, run)| span(it, run, None));
+        assert_eq!(root["traceId"].as_str().map(str::len), Some(32));
+        assert_eq!(root["traceId"], child["traceId"]);
+        assert_ne!(root["traceId"], other["traceId"]);
+    }
+
+    #[test]
+    fn a_span_has_its_times_in_nanoseconds_and_an_error_status_only_if_it_failed() {
+        let (good, bad) = (span("a", "root", None), span("a", "root", Some("in_doubt")));
+        assert_eq!([&good["startTimeUnixNano"], &good["endTimeUnixNano"]], ["1000000", "2000000"]);
+        assert_eq!([&good["status"]["code"], &bad["status"]["code"]], [0, 2]);
+    }
+
+    #[test]
+    fn attributes_have_the_types_that_otlp_asks_for_and_unknown_ones_are_left_out() {
+        let given = [("count", json!(3)), ("usd", json!(0.5)), ("model", Json::Null), ("reasons", json!(["stop"]))];
+        let expected = json!([
+            {"key": "count", "value": {"intValue": "3"}},
+            {"key": "usd", "value": {"doubleValue": 0.5}},
+            {"key": "reasons", "value": {"arrayValue": {"values": [{"stringValue": "stop"}]}}},
+        ]);
+        assert_eq!(attributes(given), expected);
+    }
+}

@@ -189,6 +189,50 @@ impl Source {
 mod tests {
     use super::*;
 
+    /// Reads a file whose first three lines give a model, and whose fourth is the first of `rest`.
+    fn read(rest: &str) -> Result<AgentFile> {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("agent.toml");
+        std::fs::write(&path, format!("[model]\nname = 'm'\nurl = 'http://127.0.0.1/v1'\n{rest}")).unwrap();
+        AgentFile::read(&path)
+    }
+
+    #[test]
+    fn a_mistake_is_named_with_its_line() {
+        for (rest, expected) in [
+            ("temprature = 1", "line 4: unknown field `temprature`"),
+            ("context = 100\nmax_tokens = 26", "line 5: max_tokens may be at most a quarter"),
+            ("key = '${A_VARIABLE_THAT_NOBODY_SETS}'", "line 4: the environment variable A_VARIABLE_THAT_NOBODY_SETS"),
+            ("[servers.files]\ncommand = ['serve', '${workspace}']", "line 5: ${workspace} needs a [workspace]"),
+            ("[servers.files]", "line 4: a server has either a command"),
+            ("[agents.helper]\ndescription = ''\nservers = ['files']", "line 6: there is no [servers.files]"),
+            ("[budget]\nusd = 1", "line 1: the budget is in dollars, and m has no known price"),
+        ] {
+            let said = read(rest).err().map(|error| error.to_string()).unwrap_or_default();
+            assert!(said.contains(expected), "{rest}: {said}");
+        }
+    }
+
+    #[test]
+    fn an_error_does_not_quote_a_line_that_may_hold_a_key() {
+        let said = read("key = 'hunter2").err().unwrap().to_string();
+        assert!(said.contains("line 4") && !said.contains("hunter2"), "{said}");
+    }
+
+    #[test]
+    fn another_server_gets_no_key_but_the_one_that_the_file_gives() {
+        assert_eq!(read("").unwrap().main.model.key, None);
+        assert_eq!(read("key = '$${k}'").unwrap().main.model.key.as_ref().unwrap(), "Bearer ${k}");
+    }
+
+    #[test]
+    fn a_sub_agent_has_only_the_servers_that_it_names() {
+        let servers = "[servers.files]\ncommand = ['a']\n[servers.mail]\ncommand = ['b']";
+        let file = read(&format!("{servers}\n[agents.reader]\ndescription = ''\nservers = ['files']")).unwrap();
+        assert_eq!(file.main.servers, ["files", "mail"]);
+        assert_eq!(file.sub_agents["reader"].servers, ["files"]);
+    }
+
     /// The other tests all give a `url`, and so never meet the default for OpenAI's own address.
     #[test]
     fn only_at_openais_own_address_do_new_runs_use_responses_and_old_runs_keep_their_api() {

@@ -92,3 +92,43 @@ impl Parts {
         Reply { message, text, calls, container: self.container, ..Reply::default() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn start(index: u64, block: Json) -> Json {
+        json!({"type": "content_block_start", "index": index, "content_block": block})
+    }
+
+    fn delta(index: u64, delta: Json) -> Json {
+        json!({"type": "content_block_delta", "index": index, "delta": delta})
+    }
+
+    fn events() -> Vec<Json> {
+        vec![
+            start(0, json!({"type": "thinking", "thinking": "h"})),
+            delta(0, json!({"thinking": "m"})),
+            delta(0, json!({"signature": "signed"})),
+            start(1, json!({"type": "text", "text": ""})),
+            start(2, json!({"type": "tool_use", "id": "a", "name": "pay", "input": {}})),
+            delta(2, json!({"partial_json": "{\"cents\":"})),
+            delta(2, json!({"partial_json": "5}"})),
+        ]
+    }
+
+    #[test]
+    fn signed_reasoning_and_calls_are_put_together_and_empty_text_is_left_out() {
+        let reply = reply(&events(), false);
+        let thinking = json!({"type": "thinking", "thinking": "hm", "signature": "signed"});
+        let call = json!({"type": "tool_use", "id": "a", "name": "pay", "input": {"cents": 5}});
+        assert_eq!(reply.message["content"], json!([thinking, call]));
+        assert_eq!(reply.calls[0].arguments, Some(json!({"cents": 5})));
+    }
+
+    #[test]
+    fn a_call_that_was_cut_off_has_no_arguments_and_a_paused_reply_has_no_calls() {
+        assert_eq!(reply(&events()[..6], false).calls[0].arguments, None);
+        assert!(reply(&events(), true).calls.is_empty());
+    }
+}

@@ -152,3 +152,42 @@ impl Parts {
         Reply { message, text, calls, ..Reply::default() }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reply_of(deltas: &[Json]) -> Reply {
+        reply(&deltas.iter().map(|delta| json!({"choices": [{"delta": delta}]})).collect::<Vec<_>>())
+    }
+
+    fn part(index: u64, id: &str, arguments: &str) -> Json {
+        json!({"tool_calls": [{"index": index, "id": id, "function": {"name": "pay", "arguments": arguments}}]})
+    }
+
+    #[test]
+    fn calls_are_told_apart_by_index_or_by_id_and_each_gets_an_id_of_its_own() {
+        let interleaved = [part(0, "", r#"{"n":"#), part(1, "", r#"{"n":2}"#), part(0, "", "1}")];
+        let at_one_index = [part(0, "a", r#"{"n":"#), part(0, "", "1}"), part(0, "b", r#"{"n":2}"#)];
+        for parts in [interleaved, at_one_index] {
+            let calls = reply_of(&parts).calls;
+            assert_eq!(calls.iter().map(|call| json!(call.arguments)).collect::<Json>(), json!([{"n": 1}, {"n": 2}]));
+            assert_ne!(calls[0].id, calls[1].id);
+        }
+    }
+
+    #[test]
+    fn broken_arguments_are_neither_used_nor_sent_back() {
+        let reply = reply_of(&[part(0, "a", r#"{"cents":5"#)]);
+        assert_eq!(reply.calls[0].arguments, None);
+        assert_eq!(reply.message["tool_calls"][0]["function"]["arguments"], "{}");
+    }
+
+    #[test]
+    fn reasoning_is_sent_back_whole_and_a_providers_other_fields_are_not() {
+        let detail = |text| json!({"reasoning_details": [{"type": "reasoning.text", "index": 0, "text": text}]});
+        let reply = reply_of(&[detail("h"), detail("m"), json!({"content": "Yes", "channel": "final"})]);
+        let whole = &detail("hm")["reasoning_details"];
+        assert_eq!(accepted(reply.message), json!({"role": "assistant", "content": "Yes", "reasoning_details": whole}));
+    }
+}

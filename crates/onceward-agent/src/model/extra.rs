@@ -60,3 +60,29 @@ impl Extra {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn extra(fields: &Json) -> Result<Extra, String> {
+        Extra::new(fields.as_object().cloned().unwrap())
+    }
+
+    #[test]
+    fn what_would_act_on_the_world_again_after_a_crash_is_refused() {
+        for fields in [json!({"tools": [{"type": "mcp"}]}), json!({"mcp_servers": [{}]}), json!({"background": true})] {
+            assert!(extra(&fields).is_err_and(|why| why.contains("twice")), "{fields}");
+        }
+        assert!(extra(&json!({"background": false, "mcp_servers": []})).is_ok());
+    }
+
+    #[test]
+    fn its_tools_follow_the_agents_own_and_its_other_fields_replace() {
+        let mut body = json!({"tools": ["own"], "max_tokens": 1});
+        extra(&json!({"tools": [{"type": "web_search"}], "max_tokens": 2})).unwrap().add_to(&mut body);
+        assert_eq!(body, json!({"tools": ["own", {"type": "web_search"}], "max_tokens": 2}));
+    }
+}

@@ -69,3 +69,37 @@ fn drop_stored_reasoning(items: &mut Vec<Json>) {
         ours.filter_map(Json::as_object_mut).for_each(|item| drop(item.shift_remove("id")));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn reply_of(items: &[&Json]) -> Reply {
+        reply(&items.iter().map(|item| json!({"type": "response.output_item.done", "item": item})).collect::<Vec<_>>())
+    }
+
+    fn message(phase: &str, text: &str) -> Json {
+        json!({"type": "message", "id": "m", "phase": phase, "content": [{"text": text}]})
+    }
+
+    #[test]
+    fn the_answer_leaves_out_what_was_said_on_the_way() {
+        assert_eq!(reply_of(&[&message("commentary", "Looking."), &message("final_answer", "42")]).text, "42");
+    }
+
+    #[test]
+    fn only_reasoning_that_can_be_sent_back_is_kept() {
+        let (stored, said) = (json!({"type": "reasoning", "id": "r"}), message("final_answer", "42"));
+        let encrypted = json!({"type": "reasoning", "encrypted_content": "AAAA"});
+        assert_eq!(reply_of(&[&encrypted, &said, &encrypted]).message, json!([encrypted, said]));
+        let without_id = json!({"type": "message", "phase": "final_answer", "content": [{"text": "42"}]});
+        assert_eq!(reply_of(&[&stored, &said]).message, json!([without_id]));
+    }
+
+    #[test]
+    fn items_that_come_only_at_the_end_are_found() {
+        let call = json!({"type": "function_call", "call_id": "a", "name": "ping", "arguments": ""});
+        let reply = reply(&[json!({"type": "response.completed", "response": {"output": [call]}})]);
+        assert_eq!((reply.calls[0].id.as_str(), &reply.calls[0].arguments), ("a", &Some(json!({}))));
+    }
+}

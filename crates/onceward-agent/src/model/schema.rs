@@ -143,3 +143,34 @@ fn each_schema(schema: &mut Json, visit: &mut impl FnMut(&mut Map<String, Json>)
         _ => {}
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn alternatives_become_one_object_that_requires_only_what_all_of_them_do() {
+        let by = |field: &str, kind: &str| json!({"properties": {"to": {"type": kind}, field: {}}, "required": ["to", field]});
+        let flat = flattened(&json!({"oneOf": [by("iban", "string"), by("card", "integer")]}));
+        let to = json!({"anyOf": [{"type": "string"}, {"type": "integer"}]});
+        assert_eq!(flat["properties"], json!({"to": to, "iban": {}, "card": {}}));
+        assert_eq!((&flat["required"], flat.get("oneOf")), (&json!(["to"]), None));
+        assert!(flat["description"].as_str().unwrap().contains("oneOf"));
+    }
+
+    #[test]
+    fn a_reference_into_what_was_moved_still_leads_there_and_a_circle_ends() {
+        let properties = json!({"from": {"type": "string"}, "to": {"$ref": "#/anyOf/0/properties/from"}});
+        let flat = flattened(&json!({"anyOf": [{"properties": properties}, {"$ref": "#"}]}));
+        let place = flat["properties"]["to"]["$ref"].as_str().unwrap();
+        assert_eq!(flat.pointer(&place[1..]), Some(&json!({"type": "string"})));
+    }
+
+    #[test]
+    fn openai_gets_items_in_every_array_and_a_default_is_left_alone() {
+        let (list, other) = (json!({"type": ["array", "null"]}), json!({"default": {"type": "array"}}));
+        let schema = for_openai(&json!({"properties": {"list": list, "other": other}}));
+        assert_eq!(schema["properties"], json!({"list": {"type": ["array", "null"], "items": {}}, "other": other}));
+        assert_eq!(for_openai(&json!({})), json!({"type": "object", "properties": {}}));
+    }
+}

@@ -182,3 +182,62 @@ fn form(to: &str, complaint: Option<&str>) -> Response {
     let status = if complaint.is_some() { StatusCode::FORBIDDEN } else { StatusCode::OK };
     (status, layout::shell(None, None, &Page::new("", "Sign in", body))).into_response()
 }
+
+#[cfg(test)]
+mod tests {
+    use axum::http::header::LOCATION;
+
+    use super::*;
+
+    fn head(headers: &[(&str, &str)]) -> Parts {
+        let request = headers.iter().fold(Request::builder(), |request, (name, value)| request.header(*name, *value));
+        request.body(()).unwrap().into_parts().0
+    }
+
+    /// Returns the head of that browser's next request.
+    fn sign_in_with(sessions: &Sessions, key: &str) -> Parts {
+        let response = sessions.start(&head(&[]), Some(key.to_owned()), "").unwrap();
+        let (cookie, _) = response.headers()[SET_COOKIE].to_str().unwrap().split_once(';').unwrap();
+        assert!(!cookie.contains(key), "a key must not reach the browser's disk");
+        head(&[("cookie", &format!("onceward-1=other; {cookie}"))])
+    }
+
+    fn key_of(sessions: &Sessions, head: &Parts) -> Option<String> {
+        sessions.with_session(head, |session| session.key.clone())?
+    }
+
+    #[test]
+    fn a_request_from_another_site_or_port_is_refused() {
+        let is_taken = |header| check_origin(&head(&[("host", "localhost:80"), header])).is_ok();
+        assert!(is_taken(("origin", "http://localhost:80")) && is_taken(("sec-fetch-site", "same-origin")));
+        for header in [("origin", "http://localhost:81"), ("origin", "null"), ("sec-fetch-site", "same-site")] {
+            assert!(!is_taken(header), "{header:?}");
+        }
+    }
+
+    #[test]
+    fn signing_out_ends_only_that_browsers_session() {
+        let sessions = Sessions::new(80, false);
+        let browsers = [sign_in_with(&sessions, "my key"), sign_in_with(&sessions, "my key")];
+        sessions.sign_out(&browsers[0]);
+        assert_eq!(browsers.map(|head| key_of(&sessions, &head)), [None, Some("my key".to_owned())]);
+    }
+
+    #[test]
+    fn a_key_that_keeps_signing_in_ends_its_own_sessions_and_nobody_elses() {
+        let sessions = Sessions::new(80, false);
+        let other = sign_in_with(&sessions, "other key");
+        let own: Vec<_> = (0..=SESSIONS_FOR_A_KEY).map(|_| sign_in_with(&sessions, "my key")).collect();
+        assert_eq!(own.iter().filter_map(|head| key_of(&sessions, head)).count(), SESSIONS_FOR_A_KEY);
+        assert!(key_of(&sessions, &other).is_some());
+    }
+
+    #[test]
+    fn the_cookie_is_secure_behind_a_tls_proxy_and_signing_in_never_leaves_the_console() {
+        let start =
+            |origin| Sessions::new(80, false).start(&head(&[("origin", origin)]), None, "//example.com").unwrap();
+        let is_secure = |origin| start(origin).headers()[SET_COOKIE].to_str().unwrap().ends_with("; Secure");
+        assert_eq!(["https://localhost", "http://localhost"].map(is_secure), [true, false]);
+        assert_eq!(start("http://localhost").headers()[LOCATION], "/ui");
+    }
+}

@@ -127,3 +127,53 @@ fn control(given: &Json, root: &Json, key: Option<&str>, label: &str, is_require
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    async fn value(sent: &'static str) -> Result<Json> {
+        Form::read(Body::from(sent), 200).await?.value()
+    }
+
+    #[tokio::test]
+    async fn a_blank_is_left_out_or_null_or_empty_as_its_control_says() {
+        let sent = "token=x&text?.a=&json!.b=+&text.c=&json.d=7&text.e=7&text.f.g=one%0D%0Atwo";
+        assert_eq!(value(sent).await, Ok(json!({"b": null, "c": "", "d": 7, "e": "7", "f.g": "one\ntwo"})));
+        assert_eq!(value("token=x&json=true").await, Ok(json!(true)));
+    }
+
+    #[tokio::test]
+    async fn what_is_not_json_is_refused_by_its_name_and_no_whole_number_is_rounded() {
+        assert!(value("json.amount=ten").await.unwrap_err().to_string().contains("amount must be JSON"));
+        assert!(value("json.id=123456789012345678901234567890").await.is_err());
+    }
+
+    #[test]
+    fn each_property_gets_the_control_that_reads_back_as_its_type() {
+        let schema = json!({
+            "$defs": {"Size": {"enum": ["S", "M"]}},
+            "required": ["size", "count", "note"],
+            "properties": {
+                "size": {"$ref": "#/$defs/Size"},
+                "count": {"type": "integer"},
+                "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+                "tags": {"type": "array", "description": "<b>any</b>"},
+            },
+        });
+        let page = fields(&schema, "answer").into_string();
+        let controls = [r#"<select name="json.size" required"#, r#"<input name="json.count""#, r#"name="text!.note""#];
+        for part in controls.into_iter().chain([r#"name="json?.tags""#, "&lt;b&gt;any"]) {
+            assert!(page.contains(part), "{part} is not in {page}");
+        }
+    }
+
+    #[test]
+    fn json_to_edit_reads_back_the_same_and_cannot_reorder_its_line() {
+        let json = json!({"to": "a\u{202e}b\nc"});
+        assert!(!editable(&json).contains('\u{202e}'));
+        assert_eq!(parse(&editable(&json), "it"), Ok(json));
+    }
+}
