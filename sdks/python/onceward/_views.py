@@ -27,8 +27,8 @@ class Entry:
 class RunSummary:
     """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal.
 
-    It is `unattended` if it is queued, and no worker that is present would take it. `forked_from` is as in
-    `Snapshot`, and `root` is the run at the top of its tree.
+    It is `unattended` if it is queued, and no worker that is present would take it. `forked_from` and `executing` are as
+    in `Snapshot`, and `root` is the run at the top of its tree.
     """
 
     id: str
@@ -36,6 +36,7 @@ class RunSummary:
     queue: str
     status: str
     unattended: bool
+    executing: list[dict[str, Any]]
     waits: list[str]
     spent: Cost
     entries: int
@@ -74,7 +75,8 @@ class Snapshot:
     and items that had ended are not among them. `forked_from` has the `run` and `seq` of a fork's starting point.
     `spent` is what its own calls have cost, and `budgets` are those over it now, outermost first. `files` has an
     outline of each file in its workspace. `unread_signals` has the `seq` and `name` of each signal that it has been
-    sent and has not received.
+    sent and has not received. `executing` has the `kind`, `name` and `since` of its oldest calls, of those that have
+    been executing for ten seconds or more.
     """
 
     id: str
@@ -82,6 +84,7 @@ class Snapshot:
     queue: str
     status: str
     unattended: bool
+    executing: list[dict[str, Any]]
     started: datetime
     updated: datetime
     entries: int
@@ -143,15 +146,20 @@ def read_tree(text: str) -> list[TreeNode]:
     return [TreeNode(**_costed(branch)) for branch in json.loads(text)]
 
 
+def _timed(run: dict[str, Any]) -> Any:
+    executing = [call | {"since": moment(call["since"])} for call in run["executing"]]
+    return _costed(run) | {"updated": moment(run["updated"]), "executing": executing}
+
+
 def read_summaries(text: str) -> list[RunSummary]:
-    return [RunSummary(**_costed(run) | {"updated": moment(run["updated"])}) for run in json.loads(text)]
+    return [RunSummary(**_timed(run)) for run in json.loads(text)]
 
 
 def read_snapshot(text: str) -> Snapshot:
     run = json.loads(text)
-    times = {"started": moment(run["started"]), "updated": moment(run["updated"])}
+    run["started"] = moment(run["started"])
     run["budgets"] = list(map(read_balance, run["budgets"]))
-    return Snapshot(**_costed(run) | times | {"waits": [Wait(**wait) for wait in run["waits"]]})
+    return Snapshot(**_timed(run) | {"waits": [Wait(**wait) for wait in run["waits"]]})
 
 
 def read_effects(text: str) -> list[Effect]:

@@ -13,7 +13,7 @@ from prometheus_client.openmetrics.parser import text_string_to_metric_families
 
 import onceward as ow
 from serving import Caller, Server
-from stage import beside_a_worker, eventually, kinds, result
+from stage import beside_a_worker, eventually, kinds, only_wait, result
 
 
 def named(name):
@@ -31,7 +31,7 @@ def test_a_call_that_hangs_is_shown_with_its_age_until_it_ends(anywhere, stage):
 
     def oldest():
         families = text_string_to_metric_families(scraper.send("GET", "/metrics").text)
-        return next(it.samples[0].value for it in families if it.name == "onceward_oldest_call_seconds")
+        return {it.name: it.samples for it in families}["onceward_oldest_call_seconds"][0].value
 
     def test():
         try:
@@ -42,6 +42,7 @@ def test_a_call_that_hangs_is_shown_with_its_age_until_it_ends(anywhere, stage):
             assert (listed["kind"], listed["name"], listed["since"]) == ("step", "search", shown["since"])
             assert listed["seconds"] <= shown["seconds"] <= time.monotonic() - began
             assert "step search for " in stage.cli("ls") and "step search for " in stage.cli("show", "r")
+            assert run.snapshot().executing[0]["since"] == rt.list()[0].executing[0]["since"] >= run.snapshot().started
             gates["search"].set()
             eventually(lambda: oldest() == 0)
             assert run.status == "running" and "search" not in stage.cli("ls")
@@ -60,7 +61,7 @@ def test_a_renewal_may_name_no_calls_as_an_old_sdks_does_and_cannot_break_the_me
     lease = {"run": "r", "ttl": 60_000, "agent": "a", "input": None, "retry": False}
     server.operator.post("/v1/operations/acquire", lease)
     call = {"kind": "step", "name": "search", "since": 2**64 - 1}
-    assert [renew(executing=it).status for it in ([call] * 5, [call | {"name": "\0"}], [call])] == [400, 400, 200]
+    assert [renew(executing=it).status for it in ([call] * 5, [call | {"name": "\0"}], [call])] == [422, 422, 200]
     assert server.operator.send("GET", "/metrics").status == 200 and "search" in server.stage.cli("ls")
     assert renew().status == 200 and "search" not in server.stage.cli("ls")
 
@@ -75,8 +76,8 @@ def test_once_a_run_is_suspected_its_crashes_put_no_other_effect_in_doubt(rt, st
     assert all(victims[:2]) and victims[2:] == [0, 0, 0]
     stage.start("neighbours.py")
     assert [result(run) for run in payers] == [None] * 5
-    assert sum(kinds(rt, run.id).count("effect.doubted") for run in payers) <= sum(victims) + 2
-    assert [wait.kind for wait in killer.waits] == ["held"]
+    assert sum(kinds(rt, run.id).count("effect.doubted") for run in payers) <= 1 + 2, "the payers at the first two"
+    only_wait(killer, "held")
 
 
 def test_an_effect_that_blocks_the_event_loop_does_not_wait_for_a_suspect_that_needs_the_loop(rt, stage):

@@ -34,6 +34,8 @@ interface Standing extends Outline {
   readonly queue: string;
   /** Whether it is queued, and no worker that is present would take it. */
   readonly unattended: boolean;
+  /** Its oldest calls, of those that have been executing for ten seconds or more. */
+  readonly executing: { readonly kind: string; readonly name: string; readonly since: Date }[];
   /** The length of its journal. */
   readonly entries: number;
   readonly updated: Date;
@@ -124,7 +126,7 @@ export interface Event {
   readonly data: Record<string, unknown>;
 }
 
-const TIMES = ["time", "started", "updated", "timestamp"];
+const TIMES = ["time", "started", "updated", "timestamp", "since"];
 
 /** The engine's JSON with its own fields in this language's idiom. What users wrote lies deeper, and is left alone. */
 export function view<T>(json: unknown): T {
@@ -133,7 +135,7 @@ export function view<T>(json: unknown): T {
     if (name === "spent") return [name, { ...NOTHING, ...(value as Cost) }];
     return [
       name.replace(/_(.)/g, (_, letter: string) => letter.toUpperCase()),
-      name === "budgets" ? view(value) : value,
+      name === "budgets" || name === "executing" ? view(value) : value,
     ];
   };
   return (Array.isArray(json) ? json.map(view) : Object.fromEntries(Object.entries(json as object).map(field))) as T;

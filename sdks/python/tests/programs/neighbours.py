@@ -11,8 +11,8 @@ import onceward as ow
 
 @ow.step
 async def crash():
-    # It waits a while for a victim.
-    for _ in range(30):
+    # It waits for a victim, but not for long once it is a suspect and should get none.
+    for _ in range(3000 if len(world.notes("victims")) < 2 else 30):
         if len(world.notes("sent")) > len(world.notes("confirmed")) + sum(world.notes("victims")):
             break
         await asyncio.sleep(0.01)
