@@ -27,8 +27,8 @@ class Entry:
 class RunSummary:
     """A run in a list. `waits` has the kinds of its waits, and `entries` is the length of its journal.
 
-    It is `unattended` if it is queued, and no worker that is present would take it. `forked_from` and `executing` are as
-    in `Snapshot`, and `root` is the run at the top of its tree.
+    It is `unattended` if it is queued, and no worker that is present would take it. `forked_from` and `executing` are
+    as in `Snapshot`, and `root` is the run at the top of its tree.
     """
 
     id: str
