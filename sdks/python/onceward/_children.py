@@ -11,7 +11,7 @@ from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Call, Outcome, Task
 from ._options import text
-from ._roster import check_distinct
+from ._registry import check_distinct
 from ._schema import Shape
 from ._tasks import finish
 from ._values import Default, Hints, encode
@@ -106,13 +106,13 @@ async def _spawn(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], kwar
     here = in_agent("spawn")
     agent, _, task = _task(here, agent, args, kwargs)
     here.check(agent.name)
-    here.drive.muster(agent)
+    here.drive.drive_descendants(agent)
     return await _outcome(mode, here, here.drive.driver.spawn(here.place, task, mode.ordered), Hints())
 
 
 async def _join(mode: Mode, id: str, agent: str) -> Any:
     here = in_agent("a child's result")
-    here.drive.muster(None)
+    here.drive.drive_descendants(None)
     spawned = here.drive.met.get(agent)
     hints = Hints.any_of([it._returns for it in spawned or namesakes_of(agent)[::-1]])
     call = here.drive.driver.join(here.place, text("a run's id", id), mode.ordered)

@@ -59,14 +59,14 @@ class Given:
 
 @dataclass(eq=False)
 class Drive:
-    """One process's hold on one run."""
+    """One process's lease on one run."""
 
     store: Store
     id: str
     driver: Driver
     probe: Probe | None
     # Has whoever runs this by its id drive its children too, among them those of the agent that is given.
-    muster: Callable[[Any], None] = lambda agent: None
+    drive_descendants: Callable[[Any], None] = lambda agent: None
     introduce: Callable[[Any], None] = lambda agent: None
     abandoned: Callable[[], bool] = lambda: False
     fatal: BaseException | None = None

@@ -10,14 +10,14 @@ from . import _causes, _tasks
 from ._agent import Agent, as_agent
 from ._call import Raise, answer_of
 from ._context import Drive, Given, InAgent, Probe
+from ._diverging import diverge
 from ._errors import Failed, Invalid, LeaseLost, OncewardError, Stopped, Waiting
 from ._groups import Member
-from ._holding import hold
 from ._modes import AWAITING, BLOCKING, Mode, in_thread
 from ._native import Failure, Outcome, Place, Store, Value, pick_agent
 from ._options import text
+from ._registry import check_distinct
 from ._restoring import restore
-from ._roster import check_distinct
 from ._undo import undo_all
 from ._values import Hints, Misfit, decode, encode, encode_error
 from ._values.classes import writing_afresh
@@ -91,7 +91,7 @@ class Launch:
             try:
                 body = self._body(drive)
             except Misfit as misfit:
-                await hold(mode, InAgent(drive, Place()), self.agent.name, str(misfit))
+                await diverge(mode, InAgent(drive, Place()), self.agent.name, str(misfit))
             try:
                 await undo_all(mode, drive)
                 result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else _block(drive, body)

@@ -57,8 +57,8 @@ def loop(
         max_age: A new effect that rests on steps of its turn which are older than this raises `Stale`.
         name: What the loop is recorded as. By default, the name of `turn`.
     """
-    realism = _Realism(reconcile, on_discrepancy, max_age)
-    return cast(T, unwrap(complete(_loop(BLOCKING, turn, state, version, upgrade, realism, name_of(turn, name)))))
+    reconciling = _Reconciling(reconcile, on_discrepancy, max_age)
+    return cast(T, unwrap(complete(_loop(BLOCKING, turn, state, version, upgrade, reconciling, name_of(turn, name)))))
 
 
 async def loop_async(
@@ -73,8 +73,8 @@ async def loop_async(
     name: str | None = None,
 ) -> T:
     """The twin of `onceward.loop`, for a turn that is async."""
-    realism = _Realism(reconcile, on_discrepancy, max_age)
-    return cast(T, unwrap(await _loop(AWAITING, turn, state, version, upgrade, realism, name_of(turn, name))))
+    reconciling = _Reconciling(reconcile, on_discrepancy, max_age)
+    return cast(T, unwrap(await _loop(AWAITING, turn, state, version, upgrade, reconciling, name_of(turn, name))))
 
 
 class _States:
@@ -120,7 +120,7 @@ class _States:
             raise Misfit(f"{misfit}; {advice}") from None
 
 
-class _Realism:
+class _Reconciling:
     """What a loop declares about the world outside."""
 
     def __init__(self, reconcile: Callable[[Any], Any] | None, on_discrepancy: str, max_age: Duration | None) -> None:
@@ -153,18 +153,18 @@ async def _loop(
     first: object,
     version: int,
     upgrade: Callable[[Any, int], Any] | None,
-    realism: _Realism,
+    reconciling: _Reconciling,
     name: str,
 ) -> Any:
     here = in_agent("loop")
-    if (is_async(turn) or is_async(realism.read)) and not mode.ordered:
+    if (is_async(turn) or is_async(reconciling.read)) and not mode.ordered:
         raise Invalid(f"{name if is_async(turn) else 'reconcile'} is async; await onceward.aio.loop instead")
     count("version", version, least=1)
     states = _States(here.drive.store, turn, first, name)
     policy = defined_by(Policy.turns(version if upgrade else None), turn, name)
     call = here.open(policy, name, states.write(first), mode.ordered)
     try:
-        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, *realism.declared))
+        now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, *reconciling.declared))
         resumed, outside = True, Outside(turn)
         while isinstance(now, Turn):
             checkpoint = now.state
@@ -176,7 +176,7 @@ async def _loop(
                 functools.partial(states.read, checkpoint, trusted=not (resumed or now.by_hand), by_hand=now.by_hand),
             )
             if now.reconciles:
-                found = await realism.observe(mode, here.drive, states, state)
+                found = await reconciling.observe(mode, here.drive, states, state)
                 told = (
                     call.unobserved(found) if isinstance(found, str) else call.observed(*found, version, states.schema)
                 )

@@ -22,7 +22,7 @@ from typing import Any, Protocol, TypeVar
 from . import _greenlets
 from ._countdown import ends_in_time
 from ._errors import Invalid
-from ._native import Bell, Call, Op
+from ._native import Call, Notifier, Op
 from ._stalls import LOOK_SECONDS, Watch
 
 T = TypeVar("T")
@@ -85,11 +85,11 @@ def block(op: Op[T]) -> T:
     watch, is_green = Watch.if_needed(), _greenlets.is_green()
     if watch is None and not is_green:
         return op.wait()
-    bell = Bell()
-    if not op.start(bell, 0):
+    notifier = Notifier()
+    if not op.start(notifier, 0):
         # `op.wait` would hold the whole thread, and with it all the other greenlets.
         poll = (importlib.import_module("gevent.select") if is_green else select).poll()
-        poll.register(bell.fileno(), select.POLLIN)
+        poll.register(notifier.fileno(), select.POLLIN)
         try:
             while not poll.poll(LOOK_SECONDS * 1000):
                 if watch is not None:
@@ -138,16 +138,16 @@ class _Listener:
     """Wakes the tasks of one event loop as their operations finish."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = Bell()
+        self.notifier = Notifier()
         self.tokens = itertools.count()
         self.waiters: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self.wake)
+        loop.add_reader(self.notifier.fileno(), self.wake)
         # The tasks that wait for the loop to settle, each with the round at which it stops waiting.
         self.settling: collections.deque[tuple[int, asyncio.Future[None]]] = collections.deque()
         self.round = 0
 
     def wake(self) -> None:
-        for token in self.bell.drain():
+        for token in self.notifier.drain():
             if (waiter := self.waiters.get(token)) and not waiter.done():
                 waiter.set_result(None)
 
@@ -193,7 +193,7 @@ class _Awaiting:
         loop = asyncio.get_running_loop()
         listener = self._listener(loop)
         token = next(listener.tokens)
-        if not op.start(listener.bell, token):
+        if not op.start(listener.notifier, token):
             listener.waiters[token] = loop.create_future()
             try:
                 await listener.waiters[token]
@@ -210,7 +210,7 @@ class _Awaiting:
         """Like `wait`, with no task. `callback` is given `op.result`. Returns a function that withdraws it."""
         listener = self._listener(loop)
         token, waiter = next(listener.tokens), loop.create_future()
-        if op.start(listener.bell, token):
+        if op.start(listener.notifier, token):
             waiter.set_result(None)
         else:
             listener.waiters[token] = waiter

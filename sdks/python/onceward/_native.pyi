@@ -37,7 +37,7 @@ class Execution:
         """Begins a step inside this attempt, once its cost has been reserved."""
     def leave(self) -> None: ...
 
-class Bell:
+class Notifier:
     def fileno(self) -> int: ...
     def drain(self) -> list[int]: ...
 
@@ -45,8 +45,8 @@ class Op(Generic[_T]):
     """Work that has not started. Either `wait` for it, or `start` it and ask for its `result` once it has finished."""
 
     def wait(self) -> _T: ...
-    def start(self, bell: Bell, token: int) -> bool:
-        """Returns whether it has finished already. If not, `bell` gives `token` when it has."""
+    def start(self, notifier: Notifier, token: int) -> bool:
+        """Returns whether it has finished already. If not, `notifier` gives `token` when it has."""
     def result(self) -> _T: ...
     def abort(self) -> None:
         """Stops waiting. A commit that has been submitted goes on."""

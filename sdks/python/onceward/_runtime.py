@@ -11,7 +11,6 @@ from . import _greenlets, _stalls
 from ._agent import Agent
 from ._call import unwrap
 from ._context import Probe
-from ._crew import run
 from ._drive import Launch
 from ._errors import Invalid
 from ._feeds import Event, follow, follow_async, latest_event, next_events
@@ -20,6 +19,7 @@ from ._native import Store
 from ._options import Duration, count, millis, text
 from ._records import AwaitedRecords, BlockingRecords
 from ._run import AsyncRun, Run
+from ._running import run
 from ._views import RunSummary, read_summaries
 from ._worker import Worker, work
 

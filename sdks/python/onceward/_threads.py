@@ -11,7 +11,7 @@ from . import _strays
 from ._context import Drive, InAgent, at, current, in_agent
 from ._groups import runner
 from ._modes import is_async
-from ._native import Bell
+from ._native import Notifier
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -59,6 +59,6 @@ def _cancellations() -> int:
 def _has_halted(drive: Drive) -> bool:
     halted = drive.driver.halted()
     try:
-        return halted.start(Bell(), 0)
+        return halted.start(Notifier(), 0)
     finally:
         halted.abort()

@@ -11,7 +11,7 @@ from typing import Any
 
 from ._arguments import Parameters
 from ._context import Drive, InAgent, at
-from ._holding import hold
+from ._diverging import diverge
 from ._modes import Mode, in_thread, is_async
 from ._names import are_alike, class_of, defining_class, descendants, qualified_name, underlying
 from ._native import Undo, pick_function
@@ -66,7 +66,7 @@ async def undo_all(mode: Mode, drive: Drive) -> None:
         try:
             undo, call = _prepare(drive, owed)
         except Misfit as misfit:
-            await hold(mode, here, owed.name, f"the effect {owed.name} cannot be undone: {misfit}")
+            await diverge(mode, here, owed.name, f"the effect {owed.name} cannot be undone: {misfit}")
         with at(here):
             if is_async(undo):
                 await call() if mode.ordered else asyncio.run(call())

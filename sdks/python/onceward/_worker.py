@@ -18,7 +18,7 @@ from ._drive import Launch
 from ._errors import Cancelled, Invalid, LeaseLost, Stopped, Waiting
 from ._modes import AWAITING
 from ._options import Duration, count, millis, text
-from ._roster import Roster
+from ._registry import Registry
 
 _log = logging.getLogger("onceward")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
@@ -41,7 +41,7 @@ class Worker:
         name: str | None,
     ) -> None:
         given = dict(dependencies or {})
-        self._store, self._shift = store, Shift(store, Roster(agents, given), given)
+        self._store, self._dispatcher = store, Dispatcher(store, Registry(agents, given), given)
         named = [text("a queue's name", it) for it in ([queues] if isinstance(queues, str) else queues or ())]
         takes = [(agent.name, queue) for agent in agents for queue in ([agent._queue] if queues is None else named)]
         limit = None if concurrency is None else count("concurrency", concurrency)
@@ -53,7 +53,7 @@ class Worker:
         if self._running is not None:
             raise Invalid("this worker is already at work")
         started = await AWAITING.wait(self._store.worker(*self._settings))
-        self._running = started, asyncio.create_task(self._shift.serve(started))
+        self._running = started, asyncio.create_task(self._dispatcher.serve(started))
         self._presence.enter_context(_stalls.driving(None))
         return self
 
@@ -82,14 +82,14 @@ class Worker:
 
 
 @dataclass
-class Shift:
+class Dispatcher:
     """Drives the runs that a worker takes."""
 
     store: _native.Store
-    agents: Roster
+    agents: Registry
     dependencies: Mapping[str, Any]
     probe: Probe | None = None
-    muster: Callable[[Any], None] = lambda agent: None
+    drive_descendants: Callable[[Any], None] = lambda agent: None
     logs_failures: bool = True
 
     async def serve(self, started: _native.Worker) -> None:
@@ -116,7 +116,9 @@ class Shift:
         id = driver.run
         launch = Launch.of(self.store, self.probe, id, _contained(await self.agents.pick(driver)), self.dependencies)
         try:
-            answer = await launch.drive(AWAITING, Drive(self.store, id, driver, self.probe, self.muster, self.muster))
+            answer = await launch.drive(
+                AWAITING, Drive(self.store, id, driver, self.probe, self.drive_descendants, self.drive_descendants)
+            )
         except (Waiting, Cancelled, LeaseLost, Stopped, asyncio.CancelledError):
             return
         except BaseException as error:

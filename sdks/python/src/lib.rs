@@ -58,7 +58,7 @@ mod _native {
     #[pymodule_export]
     use super::evm::{Account, Node, Sending, checksummed};
     #[pymodule_export]
-    use super::op::{Bell, Op};
+    use super::op::{Notifier, Op};
     #[pymodule_export]
     use super::policy::Policy;
     #[pymodule_export]

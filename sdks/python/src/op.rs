@@ -115,7 +115,7 @@ impl Op {
         }
     }
 
-    fn start(&self, bell: &Bell, token: u64) -> PyResult<bool> {
+    fn start(&self, notifier: &Notifier, token: u64) -> PyResult<bool> {
         let Stage::New(mut work) = self.take()? else { return Ok(true) };
         let shared = self.stage.get().map_err(raise)?;
         let mut stage = shared.lock();
@@ -124,11 +124,11 @@ impl Op {
             *stage = Stage::Done(answer);
             return Ok(true);
         }
-        let (shared, bell) = (Arc::clone(shared), Arc::clone(&bell.0));
+        let (shared, notifier) = (Arc::clone(shared), Arc::clone(&notifier.0));
         let task = self.tasks.spawn(async move {
             let answer = work.await;
             *shared.lock() = Stage::Done(answer);
-            bell.ring(token);
+            notifier.notify(token);
         });
         *stage = Stage::Running(task.abort_handle());
         Ok(false)
@@ -148,7 +148,7 @@ impl Op {
 
 /// Tells one event loop which of its operations have finished.
 #[pyclass(frozen)]
-pub(crate) struct Bell(Arc<Wire>);
+pub(crate) struct Notifier(Arc<Wire>);
 
 struct Wire {
     reading: UnixStream,
@@ -158,7 +158,7 @@ struct Wire {
 
 impl Wire {
     /// One byte is in the socket exactly while `finished` is not empty, so neither end ever blocks.
-    fn ring(&self, token: u64) {
+    fn notify(&self, token: u64) {
         let mut finished = self.finished.lock();
         if finished.is_empty() {
             (&self.writing).write_all(&[0]).ok();
@@ -168,7 +168,7 @@ impl Wire {
 }
 
 #[pymethods]
-impl Bell {
+impl Notifier {
     #[new]
     fn new() -> PyResult<Self> {
         let (reading, writing) = UnixStream::pair()?;

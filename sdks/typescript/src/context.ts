@@ -69,7 +69,7 @@ export class Cancellation {
   };
 }
 
-/** One process's hold on one run. */
+/** One process's lease on one run. */
 export class Drive {
   readonly store: Store;
   readonly causes = new Causes();

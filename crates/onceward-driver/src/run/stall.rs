@@ -168,9 +168,10 @@ impl Driver {
         let has_changed = (is_idle && is_overdue) || is_overruled;
 
         if self.undefer(deferred, is_idle || is_overruled, is_overdue)
-            || (is_idle && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |it| it == Replay::PLAIN_TIMER)))
+            || (is_idle
+                && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |it| it == Replay::PLAIN_TIMER)))
             || (has_changed && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |_| true)))
-|| (has_changed && self.skip_recorded(Replay::let_overtake))
+            || (has_changed && self.skip_recorded(Replay::let_overtake))
         {
             return self.stall.note_progress(self.now);
         }

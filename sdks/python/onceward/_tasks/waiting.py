@@ -15,7 +15,7 @@ from .locks import holders
 from .timers import Timer
 
 # These wait on the store or on other runs, and nothing of that is recorded.
-_UNRECORDED = frozenset(f"onceward.{name}" for name in ("_crew", "_feeds", "_records", "_run", "_runtime"))
+_UNRECORDED = frozenset(f"onceward.{name}" for name in ("_running", "_feeds", "_records", "_run", "_runtime"))
 _TASK_GROUPS = frozenset(["asyncio.taskgroups", "anyio._backends._asyncio"])
 
 

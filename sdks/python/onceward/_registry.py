@@ -20,7 +20,7 @@ _ByQualified: TypeAlias = dict[str | None, _Agent]
 _MOST_NAMES = 500
 
 
-class Roster:
+class Registry:
     """The agents that a worker has been given."""
 
     def __init__(self, agents: Sequence[_Agent], dependencies: Mapping[str, Any]) -> None:
@@ -46,7 +46,7 @@ class Roster:
         return _choose(driver.qualified, self._agents.get(driver.agent, {})) or nobody(driver.agent, _lacking(driver))
 
 
-class Family(Roster):
+class Family(Registry):
     """The agents for the descendants and the hand-offs of a run that is being run by its id.
 
     They are those that its code has named, and failing that those that are defined in this process.

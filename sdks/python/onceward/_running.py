@@ -14,8 +14,8 @@ from ._context import Drive, current, in_agent
 from ._drive import Launch, answer_of_run
 from ._errors import Invalid, LeaseLost, Waiting
 from ._modes import AWAITING, Mode, in_thread
-from ._roster import Family
-from ._worker import Shift
+from ._registry import Family
+from ._worker import Dispatcher
 
 _NOT_DRIVEN: Any = object()
 
@@ -24,20 +24,20 @@ async def run(launch: Launch, mode: Mode) -> Any:
     """Returns the result, or an error to `Raise`."""
     if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (launch.store, launch.id):
         raise Invalid(f"run {launch.id} was run from inside itself, and would wait for itself for ever")
-    crew, answer = Crew(launch, mode), _NOT_DRIVEN
+    tree, answer = RunTree(launch, mode), _NOT_DRIVEN
     try:
-        while not isinstance(opened := await mode.wait(crew.runner.next()), _native.Outcome):
+        while not isinstance(opened := await mode.wait(tree.runner.next()), _native.Outcome):
             if opened is None:
-                crew.muster(None)
+                tree.drive_descendants(None)
                 continue
             with contextlib.suppress(LeaseLost, Waiting):
-                answer = await crew.drive_root(opened)
+                answer = await tree.drive_root(opened)
         return answer_of_run(launch.id, opened, launch.agent._returns) if answer is _NOT_DRIVEN else answer
     finally:
-        await crew.dismiss()
+        await tree.dismiss()
 
 
-class Crew:
+class RunTree:
     """Drives the descendants of one run. It does nothing until that has some."""
 
     def __init__(self, launch: Launch, mode: Mode) -> None:
@@ -57,7 +57,14 @@ class Crew:
             raise Invalid(agent if namesakes_of(driver.agent) else handed)
         if agent is not launch.agent:
             launch = Launch.of(launch.store, launch.probe, launch.id, agent, launch.dependencies())
-        drive = Drive(launch.store, launch.id, driver, launch.probe, muster=self.muster, introduce=self.introduce)
+        drive = Drive(
+            launch.store,
+            launch.id,
+            driver,
+            launch.probe,
+            drive_descendants=self.drive_descendants,
+            introduce=self.introduce,
+        )
         self._agents.root_is_driven(True)
         try:
             if launch.agent._is_async and not self._mode.ordered:
@@ -70,7 +77,7 @@ class Crew:
         """Notes an agent that the current run spawns or is handed to, as another may be known by the same name."""
         self._agents.introduce(in_agent(agent.name).drive.id, agent)
 
-    def muster(self, agent: Agent[..., Any] | None) -> None:
+    def drive_descendants(self, agent: Agent[..., Any] | None) -> None:
         """Any thread of the run or of a descendant may call this."""
         if agent is not None:
             self.introduce(agent)
@@ -83,13 +90,15 @@ class Crew:
     def _start(self) -> None:
         launch = self._launch
         worker = self.runner.descendants(self._agents.names())
-        shift = Shift(launch.store, self._agents, launch.dependencies(), launch.probe, self.muster, logs_failures=False)
+        dispatcher = Dispatcher(
+            launch.store, self._agents, launch.dependencies(), launch.probe, self.drive_descendants, logs_failures=False
+        )
         # The children are no part of the call that happens to be first.
         outside = contextvars.Context()
         if self._loop is None:
-            self._running = worker, outside.run(in_thread, lambda: asyncio.run(shift.serve(worker)))
+            self._running = worker, outside.run(in_thread, lambda: asyncio.run(dispatcher.serve(worker)))
         else:
-            self._running = worker, outside.run(asyncio.run_coroutine_threadsafe, shift.serve(worker), self._loop)
+            self._running = worker, outside.run(asyncio.run_coroutine_threadsafe, dispatcher.serve(worker), self._loop)
 
     async def dismiss(self) -> None:
         with self._lock:

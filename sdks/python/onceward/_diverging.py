@@ -8,7 +8,7 @@ from ._native import Policy
 from ._values import encode
 
 
-async def hold(mode: Mode, here: InAgent, name: str, why: str) -> NoReturn:
+async def diverge(mode: Mode, here: InAgent, name: str, why: str) -> NoReturn:
     """Nothing is recorded but the wait, so other code can still finish the run."""
     policy = Policy.effect(None, None, None, None, False, False)
     stand_in = here.open(policy, name, encode(here.drive.store, {}, ""), False)
