@@ -192,6 +192,18 @@ impl Replay {
         (key, position)
     }
 
+    /// Expects `record` again, if the call that has just claimed it cannot be the one that made it: the record was still
+    /// open when an effect or a question was made, and the code has yet to get there. Returns whether it does.
+    pub fn give_back(&mut self, record: &CallRecord) -> bool {
+        let CallKey { kind, digest, fingerprint, qualified, count, site } = record.key.clone();
+        let Some(Lane { sites, unmade, .. }) = self.lanes.get_mut(&site.frame) else { return false };
+        let made = sites.get_mut(&site).and_then(|it| it.identical.get_mut(&(kind, digest, fingerprint, qualified)));
+        let Some(made) = made.filter(|made| **made == count + 1 && !unmade.is_empty()) else { return false };
+        *made = count;
+        self.expect([record.clone()]);
+        true
+    }
+
     /// Notes that the agent no longer waits for a call.
     pub fn close(&mut self, site: &Site) {
         if let Some(tally) = self.lanes.get_mut(&site.frame).and_then(|lane| lane.sites.get_mut(site)) {
@@ -296,14 +308,18 @@ impl Replay {
         self.keep_before.is_some_and(|before| seq < before)
     }
 
-    /// The branch of a `first` whose waits had all ended soonest, if the others can be left unplayed.
-    pub fn favourite(&self, first: Seq) -> Option<u64> {
+    /// Whether any branch of a `first` has an effect that has begun, and is unclaimed.
+    pub fn has_begun_effects(&self, first: Seq) -> bool {
+        let has_begun = |seq: &Seq| self.unclaimed.get(seq).is_some_and(|record| record.last_effect().is_some());
+        let branches = self.effects_in.iter().filter(|(branch, _)| branch.of == first);
+        branches.flat_map(|(_, effects)| effects).any(has_begun)
+    }
+
+    /// The branches of a `first` whose waits have all ended, with those that were ready soonest first.
+    pub fn ready_branches(&self, first: Seq) -> Vec<u64> {
         let mut ready = BTreeMap::<u64, Option<Seq>>::new();
         for record in self.unclaimed.values() {
             let Some(branch) = self.frames_of(record.seq).find(|frame| frame.of == first) else { continue };
-            if record.last_effect().is_some() {
-                return None;
-            }
             if matches!(record.progress, Progress::Wait(_)) {
                 let ended = record.ended.as_ref().map(|it| it.seq).or(record
                     .entries
@@ -314,7 +330,8 @@ impl Replay {
                 *so_far = so_far.zip(ended).map(|(a, b)| a.max(b));
             }
         }
-        ready.into_iter().filter_map(|(index, ended)| Some((ended?, index))).min().map(|(_, index)| index)
+        let by_time: BTreeSet<_> = ready.into_iter().filter_map(|(index, ended)| Some((ended?, index))).collect();
+        by_time.into_iter().map(|(_, index)| index).collect()
     }
 
     /// Stops expecting the calls in a branch that has lost, other than its effects.

@@ -4,8 +4,10 @@
 //! the winner and stands for the cancellation of all their calls.
 //!
 //! Suppose a run has parked in `first(ask, sleep)`, and by the time it is resumed both waits have ended. The branch whose
-//! wait ended first must win, however slow its code is to replay. So that branch gets a *head start*: the others begin
-//! only when it has to wait or to execute something.
+//! wait ended first must win, however slow its code is to replay. So the branches get a *head start*, one by one, in the
+//! order in which their waits ended. The next begins only when the last has to wait, or to execute something.
+
+use std::collections::VecDeque;
 
 use onceward_core::run::{Fact, Frame};
 use onceward_core::{Seq, Value};
@@ -19,10 +21,9 @@ pub(crate) const LOST: &str = "another branch won";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Race {
-    /// Only this branch runs.
-    HeadStart(u64),
-    /// No branch has ended. Unless all `must_play`, none of them has an effect on record.
-    Open { must_play: bool },
+    /// No branch has ended. The first of `head_starts` is the last that may begin for now. Unless all `must_play`, none
+    /// of them has an effect on record.
+    Open { head_starts: VecDeque<u64>, must_play: bool },
     /// This branch has ended first, with this result. The others are closing.
     Won { winner: u64, result: Option<Value>, is_reported: bool },
     /// The winner is on record.
@@ -36,14 +37,16 @@ impl Driver {
             Some(race) => race,
             None => self.start_race(id, seq, len)?,
         };
-        if matches!(race, Race::HeadStart(_)) && !self.batch_mut(seq)?.items.is_empty() {
+        let leader = if let Race::Open { head_starts, .. } = &race { head_starts.front() } else { None };
+        let batch = self.batch_mut(seq)?;
+        if !batch.pending.is_empty() && leader.is_some_and(|leader| batch.items.contains_key(leader)) {
             return Err(Pause::Until(Activity::Stalled(Stalled::Deferred)));
         }
         if let Some(branch) = self.next_item(id, seq)? {
             return Ok(branch);
         }
         let winner = match race {
-            Race::HeadStart(_) | Race::Open { .. } => return self.wait_for_items(id, seq),
+            Race::Open { .. } => return self.wait_for_items(id, seq),
             Race::Won { winner, result, is_reported } => {
                 self.decide(id, Frame { of: seq, index: winner }, is_reported)?;
                 self.close_item(Frame { of: seq, index: winner }, result);
@@ -62,27 +65,31 @@ impl Driver {
     fn start_race(&mut self, id: CallId, seq: Seq, len: u64) -> Flow<Race> {
         let record = self.calls.get(id)?.record.as_ref();
         let winner = (0..len).find(|index| record.is_some_and(|it| it.has_won(*index)));
-        let race = match (winner, self.replay.favourite(seq)) {
-            (Some(winner), _) => Race::Decided(winner),
-            (None, Some(favourite)) => Race::HeadStart(favourite),
-            (None, None) => Race::Open { must_play: true },
-        };
+        let ready = if winner.is_none() { self.replay.ready_branches(seq) } else { Vec::new() };
+        let must_play = winner.is_none() && (ready.is_empty() || self.replay.has_begun_effects(seq));
         let batch = self.batch_mut(seq)?;
         batch.recorded.extend(0..len);
         batch.pending.retain(|index| winner.is_none_or(|winner| winner == *index));
-        batch.pending.make_contiguous().sort_by_key(|index| race != Race::HeadStart(*index));
+        batch
+            .pending
+            .make_contiguous()
+            .sort_by_key(|index| ready.iter().position(|it| it == index).unwrap_or(usize::MAX));
+        let race = winner.map_or(Race::Open { head_starts: ready.into(), must_play }, Race::Decided);
         Ok(batch.race.insert(race).clone())
     }
 
-    /// Lets the other branches of the races round a call begin, as that call is new or has to wait.
+    /// Ends the head starts of the branches round a call, as that call is new or has to wait.
     pub(super) fn end_head_starts(&mut self, id: CallId) {
         let frames = self.calls.find(id).map(|call| call.place.frames.clone()).unwrap_or_default();
-        frames.iter().for_each(|branch| self.end_head_start(branch.of));
+        frames.iter().for_each(|branch| self.end_head_start(branch.of, Some(branch.index)));
     }
 
-    pub(crate) fn end_head_start(&mut self, first: Seq) {
-        if let Some(race @ Race::HeadStart(_)) = self.find_batch(first).and_then(|batch| batch.race.as_mut()) {
-            *race = Race::Open { must_play: false };
+    /// Lets the next branch of a race begin, if `branch` has the head start. With none, whichever has it.
+    pub(crate) fn end_head_start(&mut self, first: Seq, branch: Option<u64>) {
+        if let Some(Race::Open { head_starts, .. }) = self.find_batch(first).and_then(|batch| batch.race.as_mut())
+            && head_starts.front().is_some_and(|leader| branch.is_none_or(|branch| branch == *leader))
+        {
+            head_starts.pop_front();
             self.tasks.wake_calls(self.calls.opened_by(first));
         }
     }
@@ -92,8 +99,8 @@ impl Driver {
         match batch.race {
             Some(Race::Decided(winner)) if winner == branch.index => return self.close_item(branch, result),
             // Those that have not begun still have to, so as to make the effects that they have on record.
-            Some(Race::Open { must_play: true }) => {}
-            Some(Race::HeadStart(_) | Race::Open { .. }) => batch.pending.clear(),
+            Some(Race::Open { must_play: true, .. }) => {}
+            Some(Race::Open { .. }) => batch.pending.clear(),
             _ => return drop(batch.items.remove(&branch.index)),
         }
         batch.race = Some(Race::Won { winner: branch.index, result, is_reported: false });

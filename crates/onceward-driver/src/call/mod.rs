@@ -203,10 +203,10 @@ impl Driver {
         }
         if matches!(activity, Activity::Waiting(_) | Activity::Stalled(Stalled::Unmatched)) {
             self.give_up_places(id);
+            self.end_head_starts(id);
         }
         if matches!(activity, Activity::Waiting(_)) {
             self.record_plain_timers();
-            self.end_head_starts(id);
             self.set_aside_if_crowded(id);
         }
         if had_unmatched && self.calls.unmatched().is_empty() {
@@ -259,6 +259,11 @@ impl Driver {
     }
 
     pub(crate) fn cancel(&mut self, id: CallId) {
+        // An item that is unwound so as to be set aside still wants its calls.
+        let place = self.calls.find(id).map(|call| call.place.clone());
+        if place.is_none_or(|place| self.is_being_set_aside(&place)) || self.give_back_plain_timer(id) {
+            return;
+        }
         let Some(call) = self.calls.find(id).filter(|call| !call.is_cancelled) else { return };
         let (seq, is_on_record) = (call.seq().ok(), call.record.as_ref().is_some_and(|it| it.cancelled.is_some()));
         let has_frames = matches!(call.kind(), CallKind::Map | CallKind::First | CallKind::Loop);

@@ -34,7 +34,7 @@ impl Driver {
         let (frame, at) = (call.frame(), ended.seq);
         if call.call.ordered && record.ordered && record.cancelled.is_none() && !self.replay.is_due(frame, at) {
             self.order.behind.insert((frame, at, id));
-            return Err(Pause::Until(Activity::Stalled(Stalled::Behind(at))));
+            return Err(Pause::Until(Activity::Stalled(Stalled::Behind(frame, at))));
         }
         let mut delivery = Delivery { outcome: ended.outcome.clone(), by_hand: ended.by_hand };
         if let (Outcome::Error(error), CallKind::Step | CallKind::Child) = (&mut delivery.outcome, record.key.kind) {
@@ -44,23 +44,29 @@ impl Driver {
         Ok(delivery)
     }
 
-    /// Whether the outcomes before entry `at` in the call's frame have been delivered. If not, the call is woken when
+    /// The first frame round a call, from the top of the run inwards, that has yet to deliver an outcome from before entry
+    /// `at`. If there is one, the call is woken when it has.
+    fn frame_to_catch_up(&mut self, id: CallId, at: Seq) -> Flow<Option<Option<Frame>>> {
+        let mut frames = [None].into_iter().chain(self.calls.get(id)?.place.frames.iter().copied().map(Some));
+        let behind = frames.find(|frame| !self.replay.is_due(*frame, at));
+        self.order.behind.extend(behind.map(|frame| (frame, at, id)));
+        Ok(behind)
+    }
+
+    /// Whether the outcomes before entry `at` in the call's own frame have been delivered. If not, the call is woken when
     /// they have.
     pub(super) fn has_caught_up(&mut self, id: CallId, at: Seq) -> Flow<bool> {
         let frame = self.calls.get(id)?.frame();
         let is_due = self.replay.is_due(frame, at);
-        if !is_due {
-            self.order.behind.insert((frame, at, id));
-        }
+        self.order.behind.extend((!is_due).then_some((frame, at, id)));
         Ok(is_due)
     }
 
-    /// Waits until the agent has had the outcomes before entry `at`, and has been able to react to the last of them.
+    /// Waits until the agent has had the outcomes before entry `at`, and has been able to react to the last of them. Those
+    /// of the frames further out count too: a timeout round a map gives up all its items.
     pub(super) fn wait_for_earlier_outcomes(&mut self, id: CallId, at: Seq) -> Flow {
-        if self.has_caught_up(id, at)? {
-            return Ok(());
-        }
-        Err(Pause::Until(Activity::Stalled(Stalled::Behind(at))))
+        let behind = self.frame_to_catch_up(id, at)?;
+        behind.map_or(Ok(()), |frame| Err(Pause::Until(Activity::Stalled(Stalled::Behind(frame, at)))))
     }
 
     /// Takes a call's outcome out of the order.

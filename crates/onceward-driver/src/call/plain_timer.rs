@@ -135,6 +135,20 @@ impl Driver {
         !ids.is_empty()
     }
 
+    /// Suppose a deploy adds a timeout before the one that is on record, in the same function. The new one then takes that
+    /// record, and clearing it would cancel the deadline of a later wait. So it hands the record on to the next timer.
+    /// Returns whether it did.
+    pub(super) fn give_back_plain_timer(&mut self, id: CallId) -> bool {
+        let timer = self.calls.find(id).filter(|it| matches!(it.state, KindState::PlainTimer(_)) && !it.is_cancelled);
+        let record = timer.and_then(|call| call.record.as_ref()).filter(|record| record.cancelled.is_none());
+        let is_given_back = self.seen == self.leased_at && record.is_some_and(|record| self.replay.give_back(record));
+        if is_given_back {
+            self.calls.forget_record(id);
+            self.withdraw(id);
+        }
+        is_given_back
+    }
+
     pub(crate) fn force_plain_timer(&mut self, id: CallId) {
         self.change_plain_timer(id, |timer| timer.is_forced = true);
     }

@@ -110,8 +110,8 @@ pub(crate) enum Activity {
 pub(crate) enum Stalled {
     /// It may be a recorded call whose arguments have changed. That call must be made, to show that it is not.
     Unmatched,
-    /// The outcomes before this entry must be delivered.
-    Behind(Seq),
+    /// The outcomes in this frame, before this entry, must be delivered.
+    Behind(Option<Frame>, Seq),
     /// It was cancelled on record, and must be cancelled again.
     Lingering,
     /// It is a plain timer that did not fire the first time, or a race that lets one branch go first. It goes on
@@ -246,6 +246,10 @@ impl Calls {
             self.by_record.insert(record.seq, id);
             (call.record, call.changes) = (Some(record), call.changes + 1);
         }
+    }
+
+    pub(super) fn forget_record(&mut self, id: CallId) {
+        self.find_mut(id).and_then(|call| call.record.take()).map(|record| self.by_record.remove(&record.seq));
     }
 
     pub(crate) fn stick(&mut self, id: CallId, obstacle: Obstacle) {

@@ -34,7 +34,8 @@ impl Driver {
             let (recorded, instead): (_, fn(_) -> _) = match how {
                 Stalled::Unmatched => (self.replay.obstacle(&call.call.key), Instead::Called),
                 Stalled::Deferred if call.kind() == CallKind::First => return None,
-                Stalled::Behind(_) | Stalled::Deferred => (self.replay.blocker(call.frame()), Instead::Called),
+                Stalled::Behind(frame, _) => (self.replay.blocker(frame), Instead::Called),
+                Stalled::Deferred => (self.replay.blocker(call.frame()), Instead::Called),
                 Stalled::Lingering => {
                     (self.replay.first_unclaimed().or(self.replay.blocker(call.frame())), Instead::StillAwaits)
                 }
@@ -57,7 +58,7 @@ impl Mismatch {
         matches!(&self.instead, Instead::Ended(how) if how != LOST)
     }
 
-    pub(super) fn to_be_retried(self, tries: u32, due: Timestamp) -> Self {
+    pub(super) fn retried(self, tries: u32, due: Timestamp) -> Self {
         Self { retry: Some((tries, due)), ..self }
     }
 

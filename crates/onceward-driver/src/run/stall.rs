@@ -189,7 +189,7 @@ impl Driver {
             Some(mismatch) if is_conclusive || (is_idle && !has_timers) => self.park(self.own_waits(), Some(mismatch)),
             Some(mismatch) => {
                 let pause = self.grace().saturating_mul(2).min(LONGEST_RETRY_PAUSE);
-                let mismatch = mismatch.to_be_retried(self.stall.tries.saturating_add(1), self.now.time + pause.into());
+                let mismatch = mismatch.retried(self.stall.tries.saturating_add(1), self.now.time + pause.into());
                 self.park(self.own_waits(), Some(mismatch));
             }
             None if self.calls.waiting > 0 => self.park(self.own_waits(), None),
@@ -204,7 +204,7 @@ impl Driver {
         for &id in deferred {
             let is_heartbeat = self.calls.find(id).is_some_and(|call| call.is_live_heartbeat(self.leased_at));
             match self.calls.find(id).map(|call| (call.kind(), call.seq())) {
-                Some((CallKind::First, Ok(seq))) if is_idle || is_overdue => self.end_head_start(seq),
+                Some((CallKind::First, Ok(seq))) if is_idle || is_overdue => self.end_head_start(seq, None),
                 // One at a time, since the first may be all that the replay needs.
                 Some((CallKind::Timer, _)) if is_idle && !has_any => self.force_plain_timer(id),
                 _ => continue,
@@ -217,7 +217,7 @@ impl Driver {
     /// Stops waiting for recorded calls that the code no longer makes, where they only hold up the order of delivery.
     fn skip_recorded(&mut self, skip: impl Fn(&mut Replay, Option<Frame>, Seq) -> bool) -> bool {
         let behind = |(_, call): (_, &OpenCall)| match call.activity {
-            Activity::Stalled(Stalled::Behind(at)) => Some((call.frame(), at)),
+            Activity::Stalled(Stalled::Behind(frame, at)) => Some((frame, at)),
             _ => None,
         };
         let mut has_skipped = false;

@@ -163,7 +163,9 @@ impl Link {
     fn carry_out(self: &Arc<Self>, state: &mut State, action: Action) {
         match action {
             Action::Reply(ticket, reply) => {
-                state.replies.remove(&ticket).map(|sender| sender.send(reply.map_err(|error| self.explained(error))));
+                if let Some(sender) = state.replies.remove(&ticket) {
+                    sender.send(reply.map_err(|error| self.explained(error))).ok();
+                }
             }
             Action::ReadCall { job, entry } => {
                 self.spawn(async move |link| Input::CallRead {
@@ -186,7 +188,11 @@ impl Link {
                 self.tasks.spawn(async move { client.persist(bills).await });
             }
             Action::SkipTo(time) => self.client.options().clock.skip_to(time),
-            Action::Verdict(verdict) => self.client.options().replay.iter().for_each(|it| conclude(it, &verdict)),
+            Action::Verdict(verdict) => {
+                if let Some(request) = &self.client.options().replay {
+                    conclude(request, &verdict);
+                }
+            }
         }
     }
 
