@@ -95,6 +95,10 @@ pub enum Fact {
         namesakes: Vec<String>,
         #[serde(default)]
         loosely: Option<Value>,
+        /// Whether it has yet to hear of its approval. It then does not begin, even if that has been given meanwhile,
+        /// because a timeout may have come first.
+        #[serde(default)]
+        awaits_approval: bool,
     },
     /// An effect wants another attempt after the one that entry `after` began.
     Again { after: Seq },
@@ -246,14 +250,14 @@ impl Run {
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
             Fact::Billed | Fact::Reserving => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
-            Fact::Begin { key, terms, approval, max_ages, returns, .. } if is(CallKind::Effect) => {
+            Fact::Begin { key, terms, approval, max_ages, returns, awaits_approval, .. } if is(CallKind::Effect) => {
                 // A child is gated itself.
                 let is_exempt =
                     call.key.site.undoes.is_some() || matches!(report.ledger_effect(), Some(LedgerEffect::Spawn(_)));
                 let gated = *approval || (self.is_gated() && !is_exempt);
                 let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
-                    (Progress::Wait(pending), _) if !pending.approved => None,
+                    (Progress::Wait(pending), _) if !pending.approved || *awaits_approval => None,
                     (Progress::None | Progress::Wait(_), Some((step, age_ms))) => {
                         Some(Event::EffectStale { step, age_ms, call: opening })
                     }

@@ -177,6 +177,7 @@ impl Swarm {
                 returns: None,
                 namesakes: Vec::new(),
                 loosely: None,
+                awaits_approval: false,
                 max_ages: Vec::new(),
                 key: "key".to_owned(),
                 terms,

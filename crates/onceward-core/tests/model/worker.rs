@@ -146,6 +146,7 @@ impl Worker {
                 returns: None,
                 namesakes: Vec::new(),
                 loosely: None,
+                awaits_approval: false,
                 max_ages: Vec::from_iter(self.turn.zip(max_age).map(|(turn, ms)| MaxAge { turn, ms })),
                 key: format!("{} {} {} {now:?} {:?}", self.run, self.epoch, self.line, self.turn),
                 terms: scenario.policy().terms,

@@ -144,6 +144,7 @@ impl Driver {
             returns: call.options.returns.clone(),
             namesakes: call.options.namesakes.clone(),
             loosely: call.matching.loosely.clone(),
+            awaits_approval,
         };
         self.report(id, fact)
     }
