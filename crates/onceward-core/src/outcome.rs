@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Seq, Value, hide_passwords, is_default};
 
 /// A result or an error, as recorded.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Outcome {
     /// It returned this.
@@ -18,7 +18,7 @@ pub enum Outcome {
 }
 
 /// An error in users' code, in a form that outlives its process.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Failure {
     /// The name of its type.

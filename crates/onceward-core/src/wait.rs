@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use crate::{Json, RunId, Seq};
 
 /// The kinds of wait. Later releases add more.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum WaitKind {
@@ -47,7 +47,7 @@ impl WaitKind {
 crate::as_word!(WaitKind, to_lowercase);
 
 /// One reason why a run is not moving.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
 pub struct Wait {
     /// What to name in order to end it.

@@ -190,7 +190,7 @@ impl Driver {
                     Task::Stream => self.stream.is_due = self.stream.has_chunks(),
                 }
             }
-            if !self.check_next_write() && !(has_run_any_but_exits && self.exits.has_any()) {
+            if !(self.check_next_write() || (has_run_any_but_exits && self.exits.has_any())) {
                 break;
             }
         }

@@ -30,6 +30,7 @@ mod budget;
 mod call;
 mod countdown;
 mod driver;
+mod fingerprint;
 mod messages;
 mod place;
 mod run;

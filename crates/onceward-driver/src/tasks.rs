@@ -57,12 +57,12 @@ pub fn poll_pause(round: u32) -> Duration {
 
 #[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct Tasks {
-    ready: VecDeque<Task>,
+    pub(crate) ready: VecDeque<Task>,
     is_ready: BTreeSet<Task>,
-    awaiting_io: BTreeSet<Task>,
+    pub(crate) awaiting_io: BTreeSet<Task>,
     /// The uptime at which each task is to be woken, and the same by time.
     alarm_of: BTreeMap<Task, Duration>,
-    alarms: BTreeSet<(Duration, Task)>,
+    pub(crate) alarms: BTreeSet<(Duration, Task)>,
 }
 
 impl Tasks {

@@ -101,7 +101,7 @@ impl CallKey {
 }
 
 /// A call as the agent made it.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Call {
     /// Its identity.
     #[serde(flatten)]
@@ -151,7 +151,7 @@ impl ParsedCall {
 }
 
 /// What a journal's entries say about one call.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct CallRecord {
     /// The entry that opened it.
     pub seq: Seq,
@@ -183,7 +183,7 @@ pub struct CallRecord {
 }
 
 /// How far a call has come.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Progress {
     /// There is nothing to carry on from.
@@ -206,7 +206,7 @@ pub enum Progress {
 }
 
 /// A call's recorded outcome.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Ended {
     /// The entry that gives it its place in the order. That holds it, unless it was reclaimed late.
     pub seq: Seq,

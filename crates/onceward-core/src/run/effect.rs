@@ -30,7 +30,7 @@ use crate::{
 };
 
 /// What was promised about the target when the effect began. A later deploy cannot loosen it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct EffectTerms {
     /// How long a request may be on its way.
     pub timeout_ms: Millis,
@@ -86,7 +86,7 @@ pub enum Witness {
 }
 
 /// What a lookup or a person found out about an effect in doubt.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Finding<T = Value> {
     /// It happened, with this result.
@@ -98,7 +98,7 @@ pub enum Finding<T = Value> {
 }
 
 /// An effect that has begun.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Effect {
     /// The random key that every attempt carries.
     pub key: String,
@@ -122,7 +122,7 @@ pub struct Effect {
 }
 
 /// Where an effect stands.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     /// An attempt is under way.
@@ -180,7 +180,7 @@ impl Tries {
 }
 
 /// What to do next about an effect.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Move {
     /// Call the function: the attempt is on record.
     Execute,

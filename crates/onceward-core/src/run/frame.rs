@@ -14,7 +14,7 @@ use super::{CallRecord, Frame, Progress, Run};
 use crate::{Entry, Event, Outcome, Seq, Timestamp, Value};
 
 /// A map that has begun.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Map {
     /// The items that have returned, each with its entry.
     pub items: BTreeMap<u64, (Seq, Value)>,
@@ -25,7 +25,7 @@ pub struct Map {
 }
 
 /// A loop that has begun.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Loop {
     /// The number of the turn that starts from `state`.
     pub turn: u64,

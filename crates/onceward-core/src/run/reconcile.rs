@@ -11,7 +11,7 @@ use super::{CallKind, CallRecord, Frame, Loop, Progress, Ruling, Run};
 use crate::{Event, Millis, Outcome, Result, Seq, Timestamp, Value};
 
 /// What a loop's `reconcile` found.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Observation {
     /// The entry that holds the checkpoint which it is about.
     pub of: Seq,
@@ -28,7 +28,7 @@ pub struct Observation {
 }
 
 /// How old the steps of a turn may be when an effect in it begins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct MaxAge {
     /// The turn.
     pub turn: Frame,

@@ -4,7 +4,7 @@ use super::{Attempt, Call, CallRecord, Ended, Progress};
 use crate::{Entry, Event, Failure, Millis, Outcome, Timestamp};
 
 /// How a step is retried.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
 pub struct StepPolicy {
     /// Attempts after the first. Failures are counted in the journal, so a restart does not reset them.
     pub retries: u32,

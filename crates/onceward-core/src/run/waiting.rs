@@ -16,7 +16,7 @@ use crate::{Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, S
 pub type Validate = fn(schema: &Value, value: &Value) -> Result<Vec<(String, String)>>;
 
 /// A wait that has been opened.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     /// The question, or the arguments that are to be approved.
     pub subject: Value,

@@ -148,6 +148,12 @@ impl PartialEq for Value {
     }
 }
 
+impl std::hash::Hash for Value {
+    fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
+        self.text().hash(hasher);
+    }
+}
+
 fn malformed(error: serde_json::Error) -> Error {
     Error::Invalid(format!("the value is not valid JSON: {error}"))
 }

@@ -32,19 +32,19 @@ const MAX_REMEMBERED: usize = 10_000;
 pub(crate) struct Metering {
     pub(super) estimate: Estimate,
     /// Whether the checks before its first attempt have been made.
-    is_prepared: bool,
+    pub(crate) is_prepared: bool,
     /// Set while the engine puts it off: the uptime at which to ask again, and its wait if it has one.
-    ask_again: Option<(Duration, Option<Box<Wait>>)>,
+    pub(crate) ask_again: Option<(Duration, Option<Box<Wait>>)>,
     /// How many times in a row it has been put off.
     round: u32,
     /// Something to tell the user about the delay.
-    notice: Option<String>,
+    pub(crate) notice: Option<String>,
     /// Whether the engine has let an attempt begin, which is yet to be given to the SDK.
     pub(crate) is_admitted: bool,
     /// What has been reserved for that attempt.
     pub(super) reservation: Option<Seq>,
     /// The attempt that is executing.
-    pub(super) attempt: Option<AttemptId>,
+    pub(crate) attempt: Option<AttemptId>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -55,7 +55,7 @@ pub(super) struct Queue {
 }
 
 /// A call's name and arguments, and the items of maps that it is in.
-pub(super) type Repeat = (String, Digest, Vec<Frame>);
+pub(crate) type Repeat = (String, Digest, Vec<Frame>);
 
 impl Metering {
     pub(crate) fn new(options: &CallOptions) -> Self {

@@ -19,7 +19,7 @@ use crate::tasks::{Flow, Pause, Task};
 use crate::{CallId, CallOptions, Driver, Reply, Ticket};
 
 #[derive(Clone, Debug)]
-pub(super) struct Inner {
+pub(crate) struct Inner {
     attempt: AttemptId,
     /// How many other calls it is inside, not counting the attempt.
     depth: usize,
@@ -149,7 +149,9 @@ impl Driver {
             }
             _ => InnerStage::Refused(None),
         };
-        self.budgets.inners.get_mut(&inner).filter(|it| it.stage != InnerStage::Left).map(|it| it.stage = stage);
+        if let Some(inner) = self.budgets.inners.get_mut(&inner).filter(|it| it.stage != InnerStage::Left) {
+            inner.stage = stage;
+        }
     }
 
     /// Waits a while before asking again. With a `wait`, the run may park meanwhile.

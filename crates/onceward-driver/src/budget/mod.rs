@@ -19,16 +19,16 @@ use crate::Ticket;
 #[derive(Clone, Default)]
 pub(crate) struct Budgets {
     /// Whether there is a budget over the run.
-    is_metered: bool,
+    pub(crate) is_metered: bool,
     /// The attempts that are executing, and those that have ended while their functions can still spend.
     attempts: BTreeMap<AttemptId, Attempt>,
     next_attempt: u64,
     /// The calls inside those.
-    inners: BTreeMap<Ticket, Inner>,
+    pub(crate) inners: BTreeMap<Ticket, Inner>,
     /// The calls that a budget delays, by their names.
     queues: BTreeMap<String, Queue>,
     /// How often each call has been made since a wait last ended.
-    repeats: HashMap<Repeat, u32>,
+    pub(crate) repeats: HashMap<Repeat, u32>,
 }
 
 impl Budgets {

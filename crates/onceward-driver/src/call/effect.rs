@@ -14,23 +14,23 @@ use crate::{Action, CallId, Driver, Job, Now, Policy, Reply};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct EffectState {
     /// The idempotency key that it gets if it begins.
-    pub(super) key: String,
-    pub(super) tries: Tries,
+    pub(crate) key: String,
+    pub(crate) tries: Tries,
     /// Whether it has asked to begin. Even one that awaits approval asks once, as one left behind may stand for it.
-    pub(super) has_asked: bool,
+    pub(crate) has_asked: bool,
     /// The attempt that has been asked for, and not yet given to the SDK.
-    pub(super) announced: Option<Announced>,
+    pub(crate) announced: Option<Announced>,
     /// The move that it sleeps for, and how often its record had changed when that was chosen.
-    pub(super) planned: Option<(Move, u64)>,
+    pub(crate) planned: Option<(Move, u64)>,
     /// Set while it waits for a person, to how often its record had changed.
-    pub(super) stopped_at: Option<u64>,
+    pub(crate) stopped_at: Option<u64>,
     /// Why its function last asked to be tried again.
-    pub(super) last_error: Option<String>,
-    pub(super) has_checked_files: bool,
+    pub(crate) last_error: Option<String>,
+    pub(crate) has_checked_files: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Announced {
+pub(crate) enum Announced {
     /// At this uptime.
     At(Duration),
     /// The lease has been confirmed since.

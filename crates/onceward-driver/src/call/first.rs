@@ -17,7 +17,7 @@ use crate::{CallId, Driver, Reply};
 /// How a branch has ended whose code may still be running.
 pub(crate) const LOST: &str = "another branch won";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) enum Race {
     /// Only this branch runs.
     HeadStart(u64),

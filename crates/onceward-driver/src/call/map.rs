@@ -19,7 +19,7 @@ use crate::tasks::{Flow, Pause, Task, bug};
 use crate::{CallId, Driver, Reply};
 
 /// The items of a map, or the branches of a race.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct Batch {
     limit: usize,
     /// Those that are yet to be handed out, in the order in which they will be.
@@ -41,7 +41,7 @@ pub(crate) struct Batch {
     pub(super) race: Option<Race>,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) enum Item {
     Running,
     /// It has returned this, and its frame is closing.

@@ -34,12 +34,12 @@ const BEFORE_GUESSING: Duration = Duration::from_millis(50);
 #[derive(Clone, Default)]
 pub(crate) struct Matcher {
     /// The unclaimed calls that have been read for comparing, by the entry that opened each.
-    candidates: BTreeMap<Seq, Arc<Candidate>>,
+    pub(crate) candidates: BTreeMap<Seq, Arc<Candidate>>,
     /// Whether a call has been adopted by a guess.
-    has_guessed: bool,
+    pub(crate) has_guessed: bool,
 }
 
-struct Candidate {
+pub(crate) struct Candidate {
     call: run::Call,
     args: Comparable,
 }
@@ -49,7 +49,7 @@ struct Candidate {
 pub(crate) struct Matching {
     pub(crate) stage: MatchStage,
     /// See [`Driver::compare_loosely`].
-    pub(super) loosely: Option<Value>,
+    pub(crate) loosely: Option<Value>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -1,17 +1,17 @@
 //! What all calls have in common: taking a request, finding its reply, and being cancelled and closed.
 
-mod effect;
+pub(crate) mod effect;
 mod first;
 mod frames;
 mod gates;
 mod map;
-mod matching;
+pub(crate) mod matching;
 mod order;
-mod plain_timer;
+pub(crate) mod plain_timer;
 mod set_aside;
 mod step;
-mod table;
-mod turns;
+pub(crate) mod table;
+pub(crate) mod turns;
 mod wait;
 
 use onceward_core::run::{Attempt, CallKind, CallRecord, Fact, Report};

@@ -32,16 +32,16 @@ const MAX_RECORDED_REPEATS: u32 = 100;
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) struct PlainTimer {
     /// The uptime at which it fires.
-    due: Duration,
+    pub(crate) due: Duration,
     /// How many timers in a row it follows.
-    repeats: u32,
-    is_short: bool,
+    pub(crate) repeats: u32,
+    pub(crate) is_short: bool,
     /// Whether a wait has been open while it was pending.
-    has_met_a_wait: bool,
+    pub(crate) has_met_a_wait: bool,
     /// Whether it is to fire though the replay has not caught up, as nothing else can move.
-    is_forced: bool,
+    pub(crate) is_forced: bool,
     /// Whether it is to be recorded though the replay has not caught up, as the run is about to park.
-    is_parking: bool,
+    pub(crate) is_parking: bool,
 }
 
 impl PlainTimer {

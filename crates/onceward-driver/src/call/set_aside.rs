@@ -17,7 +17,7 @@ use crate::{CallId, Driver, Place};
 const MAX_WAITING_THREADS: usize = 64;
 
 /// What it takes to start an item again.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Hash)]
 pub(super) struct Restart {
     /// The records of its calls, by the entry that opened each.
     records: BTreeMap<Seq, CallRecord>,

@@ -89,7 +89,7 @@ pub(crate) enum Goal {
 }
 
 /// What a call is doing, as far as that bears on whether the run can move.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(crate) enum Activity {
     /// The next move is the agent's.
     Idle,
@@ -120,7 +120,7 @@ pub(crate) enum Stalled {
 }
 
 /// What a call waits for.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(crate) enum Obstacle {
     /// Something that the journal shows.
     OnRecord,

@@ -23,11 +23,11 @@ const READ_AGAIN_AFTER: Millis = Millis(30_000);
 #[derive(Clone, Debug)]
 pub(crate) struct LoopState {
     start: LoopStart,
-    pub(super) stage: LoopStage,
+    pub(crate) stage: LoopStage,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum LoopStage {
+pub(crate) enum LoopStage {
     /// It has yet to be put on record, or checked against its record.
     Starting,
     /// The next turn can be handed out, or has been.

@@ -9,7 +9,7 @@ use crate::call::{Activity, LOST, OpenCall, Stalled};
 
 /// A recorded call that the agent has not made, and what it did instead.
 #[derive(Clone, Debug)]
-pub(super) struct Mismatch {
+pub(crate) struct Mismatch {
     /// The entry that opened the recorded call.
     pub(super) recorded: Seq,
     instead: Instead,
@@ -57,7 +57,7 @@ impl Mismatch {
         matches!(&self.instead, Instead::Ended(how) if how != LOST)
     }
 
-    pub(super) fn to_be_retried(self, tries: u32, due: Timestamp) -> Self {
+    pub(super) fn with_retry(self, tries: u32, due: Timestamp) -> Self {
         Self { retry: Some((tries, due)), ..self }
     }
 

@@ -21,26 +21,26 @@ const LATER: Pause = Pause::Until(Activity::Idle);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Exits {
-    wanted: BTreeMap<u64, Exit>,
-    next: u64,
-    pub(super) awaiting_halt: Vec<Ticket>,
-    pub(super) awaiting_release: Vec<Ticket>,
+    pub(crate) wanted: BTreeMap<u64, Exit>,
+    pub(crate) next: u64,
+    pub(crate) awaiting_halt: Vec<Ticket>,
+    pub(crate) awaiting_release: Vec<Ticket>,
     /// Set if a worker took the run.
-    pub(super) worker: Option<WorkerStage>,
+    pub(crate) worker: Option<WorkerStage>,
     /// Why the agent stopped with no outcome, if its SDK has said.
-    pub(super) blame: Option<String>,
+    pub(crate) blame: Option<String>,
 }
 
 #[derive(Clone, Debug)]
-struct Exit {
+pub(crate) struct Exit {
     /// A park that the driver decides on has none.
-    ticket: Option<Ticket>,
-    goal: Goal,
-    stage: Stage,
+    pub(crate) ticket: Option<Ticket>,
+    pub(crate) goal: Goal,
+    pub(crate) stage: Stage,
 }
 
 #[derive(Clone, Debug)]
-enum Goal {
+pub(crate) enum Goal {
     Drain,
     /// The agent has finished, or hands the run off.
     End(Ending),
@@ -59,7 +59,7 @@ enum Goal {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-enum Stage {
+pub(crate) enum Stage {
     Preparing,
     /// It is to write this, once all that was reported has been written.
     Ready(Ending),

@@ -1,12 +1,12 @@
 //! What concerns the run as a whole: its writes, its stream, noticing that it cannot move, and ending its lease.
 
 pub(crate) mod divergence;
-mod exit;
+pub(crate) mod exit;
 mod lifecycle;
 mod neighbours;
-mod outbox;
+pub(crate) mod outbox;
 mod replay_check;
-mod stall;
+pub(crate) mod stall;
 mod stream;
 
 pub(crate) use self::exit::Exits;

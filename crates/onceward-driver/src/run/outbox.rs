@@ -19,15 +19,15 @@ const MAX_RUNS: usize = 64;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outbox {
-    queue: VecDeque<(CallId, Report, Purpose)>,
+    pub(crate) queue: VecDeque<(CallId, Report, Purpose)>,
     /// Whether to ask for news even with nothing to report, and the tasks that wait for it.
     pub(crate) wants_news: bool,
-    awaiting_news: Vec<Task>,
-    writing: Writing,
+    pub(crate) awaiting_news: Vec<Task>,
+    pub(crate) writing: Writing,
 }
 
 /// What a report is for, and so what is done with its receipt.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Hash)]
 pub(crate) enum Purpose {
     /// Its call waits for the receipt.
     Call,
@@ -42,7 +42,7 @@ pub(crate) enum Purpose {
 }
 
 #[derive(Clone, Debug, Default)]
-enum Writing {
+pub(crate) enum Writing {
     #[default]
     Nothing,
     Reports(Box<Sent>),
@@ -52,19 +52,19 @@ enum Writing {
 
 /// What is kept of reports until their receipts come.
 #[derive(Clone, Debug)]
-struct Sent {
-    reports: Vec<SentReport>,
-    stream: Option<StreamBatch>,
-    awaiting_news: Vec<Task>,
-    ends_an_attempt: bool,
+pub(crate) struct Sent {
+    pub(crate) reports: Vec<SentReport>,
+    pub(crate) stream: Option<StreamBatch>,
+    pub(crate) awaiting_news: Vec<Task>,
+    pub(crate) ends_an_attempt: bool,
 }
 
 #[derive(Clone, Debug)]
-struct SentReport {
-    from: CallId,
-    purpose: Purpose,
+pub(crate) struct SentReport {
+    pub(crate) from: CallId,
+    pub(crate) purpose: Purpose,
     /// The call, if the report may make a reservation that has to be given back in its name.
-    call: Option<run::Call>,
+    pub(crate) call: Option<run::Call>,
 }
 
 impl Purpose {

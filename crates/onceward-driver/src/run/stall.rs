@@ -32,23 +32,23 @@ const LONGEST_RETRY_PAUSE: Duration = Duration::from_secs(3600);
 #[derive(Clone, Debug)]
 pub(crate) struct Stall {
     /// How many times something has moved, and the uptime at which it last did.
-    pub(super) progress: u64,
+    pub(crate) progress: u64,
     pub(crate) moved_at: Duration,
     /// The uptime before which another review would come to the same.
-    not_before: Duration,
+    pub(crate) not_before: Duration,
     /// How many leases in a row have ended with a replay that stood still.
-    tries: u32,
-    idleness: Idleness,
+    pub(crate) tries: u32,
+    pub(crate) idleness: Idleness,
     /// The SDK's request to be told of a stall, and whether it has ever made one.
-    pub(super) watcher: Option<Ticket>,
-    is_watched: bool,
+    pub(crate) watcher: Option<Ticket>,
+    pub(crate) is_watched: bool,
     /// See [`Input::Sequential`](crate::Input::Sequential).
     pub(crate) is_sequential: bool,
 }
 
 /// What the SDK has said about the agent, since anything last moved.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Idleness {
+pub(crate) enum Idleness {
     Unknown,
     /// It is to be asked, as soon as it listens.
     Wanted,
@@ -127,6 +127,11 @@ impl Driver {
         self.settings.grace.saturating_mul(1 << self.stall.tries.min(MAX_DOUBLINGS))
     }
 
+    /// Once a run has stood still for so long, a review comes to the same whenever it is made.
+    pub(crate) fn longest_review(&self) -> Duration {
+        self.grace().max(GRACE_FOR_TIMERS) + TIME_TO_ANSWER
+    }
+
     fn end_of_grace(&self) -> Duration {
         self.stall.moved_at + self.grace()
     }
@@ -189,7 +194,7 @@ impl Driver {
             Some(mismatch) if is_conclusive || (is_idle && !has_timers) => self.park(self.own_waits(), Some(mismatch)),
             Some(mismatch) => {
                 let pause = self.grace().saturating_mul(2).min(LONGEST_RETRY_PAUSE);
-                let mismatch = mismatch.to_be_retried(self.stall.tries.saturating_add(1), self.now.time + pause.into());
+                let mismatch = mismatch.with_retry(self.stall.tries.saturating_add(1), self.now.time + pause.into());
                 self.park(self.own_waits(), Some(mismatch));
             }
             None if self.calls.waiting > 0 => self.park(self.own_waits(), None),

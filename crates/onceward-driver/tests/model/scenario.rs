@@ -11,14 +11,30 @@ pub(crate) const TIMEOUT: Millis = Millis(2);
 pub(crate) enum Line {
     /// A step with this name and prompt. Like a model, it returns something else each time that it executes.
     Step(&'static str, &'static str),
-    /// Two steps at once. The next call depends on which ended first.
-    Race,
     /// A question, with a yes or a no for an answer.
     Ask,
     /// The effect.
     Pay,
     /// The lines after this one are the turn of a loop, which takes two turns on a number.
     Loop,
+    /// A wait for a signal.
+    Receive,
+    /// A durable sleep.
+    Sleep(Millis),
+    /// One of the language's own timers.
+    Timer(Millis),
+    /// A map, with the lines of each item.
+    Map { limit: usize, items: &'static [&'static [Line]] },
+    /// A `first`, with the lines of each branch.
+    First(&'static [&'static [Line]]),
+    /// Two tasks at once. The next call depends on which ended last.
+    Both(&'static [Line], &'static [Line]),
+    /// Two tasks at once. When one ends, the other is cancelled.
+    Either(&'static [Line], &'static [Line]),
+    /// Work of the agent's own, which is not recorded and may take any time.
+    Dawdle,
+    /// An error in the agent's own code.
+    Raise,
 }
 
 /// How many more times each thing may happen.
@@ -27,9 +43,16 @@ pub(crate) struct Allowance {
     pub(crate) crashes: u8,
     /// Leases that run out while their holders live on.
     pub(crate) freezes: u8,
+    /// Receipts that are slow to arrive, so that anything can happen after their writes have been applied.
+    pub(crate) delays: u8,
+    /// Leases that the driver ends while the agent dawdles. With none left, no timeout comes while it does.
+    pub(crate) overruns: u8,
+    /// Attempts at steps that raise.
+    pub(crate) failures: u8,
+    pub(crate) signals: u8,
     /// Requests that raise, are declined or are told to come back.
     pub(crate) errors: u8,
-    /// Ticks, beyond those that a worker sleeps for.
+    /// Ticks, beyond the time that something waits for.
     pub(crate) ticks: u8,
     /// Runs that are run again while they wait.
     pub(crate) reruns: u8,
@@ -66,6 +89,19 @@ pub(crate) enum Flaw {
     SkipsReconciling,
     RestartsTurnsThatActed,
     IgnoresAge,
+    OverlooksItsOwnFreeze,
+    AnswersOnlyTheFirstReport,
+    WithholdsNews,
+    OverfillsMaps,
+    MixesUpItems,
+    FavoursTheLaterWait,
+    CutsSleepsShort,
+    ForgetsFailures,
+    ForgetsTimers,
+    NeverCancels,
+    IgnoresYield,
+    ClaimsToBeIdle,
+    NeverLengthensTheGrace,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -83,7 +119,7 @@ pub(crate) struct Scenario {
     pub(crate) approval: bool,
     pub(crate) reconciles: bool,
     pub(crate) max_age: Option<Millis>,
-    /// Whether a worker that has lost its lease can still get a request through, however long ago it announced it.
+    /// Whether a worker can still get a request through, however long ago its function was called.
     pub(crate) overdue: bool,
     pub(crate) allowance: Allowance,
     /// Kinds of entry that some execution must write, or the scenario is not checking what it is meant to.

@@ -8,12 +8,24 @@ use std::sync::Arc;
 
 use onceward_core::once::Once;
 use onceward_core::run::{Keys, OnceKey, Origin, Report, Ruling, Run};
-use onceward_core::{Digest, Draft, Entry, Event, Fold, Json, Limits, Outcome, RunId, Seq, Timestamp, Value};
+use onceward_core::{Digest, Draft, Entry, Epoch, Event, Fold, Json, Limits, Outcome, RunId, Seq, Timestamp, Value};
+use onceward_protocol::Receipt;
 
 use crate::scenario::{Flaw, Scenario};
 
 pub(crate) fn value(json: impl Into<Json>) -> Value {
     Value::from_plain(json.into(), &Limits::default()).expect("the value is small")
+}
+
+/// A string without its quotes, or the JSON of anything else.
+pub(crate) fn text(value: &Value) -> String {
+    value.text().trim_matches('"').to_owned()
+}
+
+pub(crate) fn hash_of(thing: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    thing.hash(&mut hasher);
+    hasher.finish()
 }
 
 /// Part of a state that follows from the rest, and so does not tell states apart.
@@ -30,13 +42,15 @@ impl<T> PartialEq for Derived<T> {
     }
 }
 
+/// Each entry, with the run as it stood after it.
+type History = Vec<Arc<(Entry, Run)>>;
+
 #[derive(Clone, Hash, PartialEq)]
 pub(crate) struct Journal {
     pub(crate) id: RunId,
     /// A hash of all the entries.
     chain: u64,
-    /// Each entry, with the run as it stood after it.
-    pub(crate) history: Derived<Vec<Arc<(Entry, Run)>>>,
+    history: Derived<Arc<History>>,
 }
 
 impl Journal {
@@ -66,9 +80,18 @@ impl Journal {
         })
     }
 
-    /// Tells timelines apart: it is the latest edit, fork or discrepancy.
+    /// Whether the latest entry about a lease is the one that granted `epoch`.
+    pub(crate) fn is_held_by(&self, epoch: Epoch) -> bool {
+        let endings = ["run.released", "run.parked", "run.completed", "run.failed", "run.edited", "run.forked"];
+        let latest = self.entries().rfind(|it| it.event.kind() == "run.leased" || endings.contains(&it.event.kind()));
+        latest.is_some_and(|entry| entry.event.kind() == "run.leased" && entry.epoch == Some(epoch))
+    }
+
+    /// Tells timelines apart: it is the latest edit, fork, discrepancy or retry of the run.
     pub(crate) fn rewound_at(&self) -> Option<Seq> {
-        let goes_back = |event: &Event| event.rewind().is_some() || matches!(event, Event::LoopDiscrepancy { .. });
+        let goes_back = |it: &Event| {
+            it.rewind().is_some() || matches!(it, Event::LoopDiscrepancy { .. } | Event::RunRetried { .. })
+        };
         self.entries().rfind(|entry| goes_back(&entry.event)).map(|entry| entry.seq)
     }
 
@@ -92,19 +115,31 @@ impl Ledger {
     pub(crate) fn add(&mut self, shared: Seq) -> usize {
         let id = RunId::new(&format!("r{}", self.journals.len()), &Limits::default()).expect("the id is valid");
         let history = self.journals.first().map_or(&[][..], |it| &it.history.0[..shared.0 as usize]).to_vec();
-        self.journals.push(Journal { id, chain: shared.0, history: Derived(history) });
+        self.journals.push(Journal { id, chain: shared.0, history: Derived(Arc::new(history)) });
         self.journals.len() - 1
     }
 
     /// Appends to a run, and to the business keys of its effects. Then appends what follows from that.
     pub(crate) fn append(&mut self, run: usize, drafts: impl IntoIterator<Item = Draft>) {
         drafts.into_iter().for_each(|draft| self.push(run, draft));
+        self.follow_up(run);
+    }
+
+    /// Whether time has ended a wait, and the journal does not show it yet.
+    pub(crate) fn is_behind(&self, run: usize) -> bool {
+        self.journals[run].run().follow_up(self.now, validate).is_some()
+    }
+
+    /// Appends what follows from a run's entries and the time. Returns whether there was anything.
+    pub(crate) fn follow_up(&mut self, run: usize) -> bool {
+        let before = self.journals[run].len();
         while let Some(draft) = self.journals[run].run().follow_up(self.now, validate) {
             self.push(run, draft);
         }
+        self.journals[run].len() != before
     }
 
-    fn push(&mut self, run: usize, draft: Draft) {
+    pub(crate) fn push(&mut self, run: usize, draft: Draft) {
         let journal = &mut self.journals[run];
         let entry = draft.stamp(journal.len(), self.now, "actor", "principal");
         let before = entry.event.rewind().map(|rewind| rewind.at.0).or(entry.seq.0.checked_sub(1));
@@ -114,15 +149,13 @@ impl Ledger {
             let entry = Draft::from(event).stamp(Seq(0), self.now, "actor", "principal");
             self.onces.0.entry(key).or_default().apply(&entry).expect("the key agrees with its effect");
         }
-        let mut hasher = DefaultHasher::new();
-        (journal.chain, entry.time, entry.epoch, entry.settles, entry.event.kind()).hash(&mut hasher);
-        entry.event.payload().expect("the event can be written").hash(&mut hasher);
-        journal.chain = hasher.finish();
-        journal.history.0.push(Arc::new((entry, state)));
+        let payload = entry.event.payload().expect("the event can be written");
+        journal.chain = hash_of((journal.chain, entry.time, entry.epoch, entry.settles, entry.event.kind(), payload));
+        Arc::make_mut(&mut journal.history.0).push(Arc::new((entry, state)));
     }
 
-    /// Records a report. Returns `false` if another effect holds this one back.
-    pub(crate) fn record(&mut self, scenario: &Scenario, run: usize, report: &Report) -> bool {
+    /// Records a report. Returns a receipt only if there is more to say than how the call now stands.
+    pub(crate) fn record(&mut self, scenario: &Scenario, run: usize, report: &Report) -> Option<Receipt> {
         let (state, mut keys) = (self.journals[run].run(), Keys::default());
         let entry = |run: &RunId, seq| &self.journals.iter().find(|it| it.id == *run).expect("it exists").at(seq).0;
         let skip = |completed: Origin, refusal: Option<_>, claims| {
@@ -146,12 +179,18 @@ impl Ledger {
                     let refusal = report.once_refusal(&completed.run, Some(entry(&completed.run, effect)));
                     break skip(completed, refusal, false);
                 }
-                Ruling::KeyBusy(_) => return false,
-                Ruling::Proceed | Ruling::Unchanged | Ruling::TooLate | Ruling::Unsettled => return true,
+                Ruling::KeyBusy(it) => {
+                    return Some(Receipt::OnceHeld { run: it.run, effect: it.effect, in_flight: false });
+                }
+                Ruling::TooLate => return Some(Receipt::TooLate),
+                Ruling::Unsettled => return Some(Receipt::Unsettled),
+                Ruling::Proceed => panic!("no step here has a cost"),
+                Ruling::Unchanged => return None,
             }
         };
-        self.append(run, drafts);
-        true
+        let begins = drafts.iter().any(|it| matches!(it.event, Event::EffectBegun { .. } | Event::EffectRetried {}));
+        drafts.into_iter().for_each(|draft| self.push(run, draft));
+        begins.then_some(Receipt::Begun { record: None, reservation: None })
     }
 }
 

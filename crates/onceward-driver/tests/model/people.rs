@@ -15,6 +15,8 @@ pub(crate) enum Intervention {
     Look(Seq),
     /// Says what they saw, which may no longer be so.
     Settle,
+    /// Sends the next signal. They are numbered from 1.
+    Signal,
     Pause,
     Resume,
     KeepRecorded,
@@ -52,6 +54,7 @@ pub(crate) type Sighting = (usize, String, Option<String>);
 pub(crate) fn interventions(system: &System, run: usize) -> Vec<Intervention> {
     let mut interventions = vec![
         Intervention::Settle,
+        Intervention::Signal,
         Intervention::Pause,
         Intervention::Resume,
         Intervention::KeepRecorded,
@@ -80,6 +83,7 @@ pub(crate) fn interventions(system: &System, run: usize) -> Vec<Intervention> {
     interventions.retain(|intervention| match intervention {
         Intervention::Settle => system.sighting.as_ref().is_some_and(|it| it.0 == run),
         Intervention::Pause | Intervention::KeepRecorded | Intervention::Cancel => system.left.orders > 0,
+        Intervention::Signal => system.left.signals > 0,
         Intervention::Resume => system.ledger.journals[run].run().paused.is_some(),
         _ => true,
     });
@@ -95,6 +99,7 @@ impl System {
         intervention: Intervention,
         driven: bool,
     ) -> Option<()> {
+        self.ledger.follow_up(run);
         let journal = self.ledger.journals[run].clone();
         let (state, id) = (journal.run(), &journal.id);
         if matches!(intervention, Intervention::Pause | Intervention::KeepRecorded | Intervention::Cancel) {
@@ -124,6 +129,11 @@ impl System {
                 let (_, wait, found) = self.sighting.take()?;
                 let finding = found.map_or(Finding::NotHappened, |result| Finding::Happened(value(result)));
                 state.settle(id, &wait, &finding, driven, crate::ledger::validate).unwrap_or_default()
+            }
+            Intervention::Signal => {
+                spend(&mut self.left.signals)?;
+                let number = value(scenario.allowance.signals - self.left.signals);
+                vec![state.signal(id, "go", &number, 0, validate).ok()?]
             }
             Intervention::Pause => vec![state.pause(id, None).ok()??],
             Intervention::Resume => Some(state.resume(id, false).ok()?).filter(|it| !it.is_empty())?,

@@ -2,12 +2,23 @@
 
 use onceward_core::{Epoch, Millis, Timestamp};
 
+use crate::agent::Path;
+
+/// What the sender of a request hears.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Response {
+    Paid,
+    Declined,
+    ComeBack,
+    Silence,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Request {
     pub(crate) run: usize,
     pub(crate) epoch: Epoch,
     /// The turn and the line that it is made from.
-    pub(crate) place: (u64, usize),
+    pub(crate) place: (u64, Path),
     pub(crate) key: String,
     pub(crate) args: String,
     /// If it has not arrived before this, it never will.

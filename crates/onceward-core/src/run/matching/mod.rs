@@ -15,6 +15,8 @@
 //! Outcomes are handed over in journal order within each frame, so a race has the same winner on every replay. Frames
 //! have no order among them: a replay skips those that have ended, so nothing may depend on it.
 
+mod fingerprint;
+
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use super::{CallKey, CallKind, CallRecord, Frame, Progress, Site, pick_function};
