@@ -36,6 +36,8 @@ mod place;
 mod run;
 mod spec;
 mod tasks;
+#[cfg(test)]
+mod tests;
 
 pub use acquire::{Acquisition, AcquisitionStep};
 pub use budget::{AttemptId, AttemptStatus, Estimate, ModelRequest};

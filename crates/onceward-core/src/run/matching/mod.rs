@@ -16,6 +16,8 @@
 //! have no order among them: a replay skips those that have ended, so nothing may depend on it.
 
 mod fingerprint;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
