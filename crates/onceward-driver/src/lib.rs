@@ -30,11 +30,14 @@ mod budget;
 mod call;
 mod countdown;
 mod driver;
+mod fingerprint;
 mod messages;
 mod place;
 mod run;
 mod spec;
 mod tasks;
+#[cfg(test)]
+mod tests;
 
 pub use acquire::{Acquisition, AcquisitionStep};
 pub use budget::{AttemptId, AttemptStatus, Estimate, ModelRequest};

@@ -19,7 +19,7 @@ use crate::tasks::{Flow, Pause, Task};
 use crate::{CallId, CallOptions, Driver, Reply, Ticket};
 
 #[derive(Clone, Debug)]
-pub(super) struct Inner {
+pub(crate) struct Inner {
     attempt: AttemptId,
     /// How many other calls it is inside, not counting the attempt.
     depth: usize,

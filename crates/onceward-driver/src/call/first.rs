@@ -19,7 +19,7 @@ use crate::{CallId, Driver, Reply};
 /// How a branch has ended whose code may still be running.
 pub(crate) const LOST: &str = "another branch won";
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Hash)]
 pub(super) enum Race {
     /// No branch has ended. The first of `head_starts` is the last that may begin for now. Unless all `must_play`, none
     /// of them has an effect on record.
