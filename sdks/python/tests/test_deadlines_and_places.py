@@ -122,7 +122,7 @@ def test_an_item_with_two_waits_goes_on_once_it_has_its_place_back(rt):
     @ow.step
     async def work():
         for name in ("a", "b"):
-            await rt.aio.get("r").signal(name, name)
+            await (await rt.aio.get("r")).signal(name, name)
         await asyncio.sleep(0.5)
 
     async def item(waits):
