@@ -168,6 +168,7 @@ impl Run {
             self.qualified.is_some()
                 || ["default", "secret"].into_iter().any(has_new_tag)
                 || self.calls().flat_map(CallRecord::keys).any(super::CallKey::is_refined)
+                || self.calls().any(|record| record.key.site.name == super::Replay::PLAIN_TIMER)
         };
         match format < Some(FORMAT) && is_newer() {
             true => Err(Error::newer_format(format_args!("run {id} was written by a newer SDK"))),

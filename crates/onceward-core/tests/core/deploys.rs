@@ -1,9 +1,9 @@
 //! What stays the same call, value or agent when the code changes.
 
 use onceward_core::Agreement::{self, Different, Drifted, Same};
-use onceward_core::run::{pick_agent, pick_function};
+use onceward_core::run::{CallKind, FORMAT, Fact, Replay, pick_agent, pick_function};
 
-use crate::story::value;
+use crate::story::{Story, call, id, value};
 
 fn compare(recorded: &str, today: &str) -> Agreement {
     value(recorded).compare(&value(today)).expect("both can be read")
@@ -100,4 +100,14 @@ fn an_agent_of_another_module_never_gets_the_run() {
         assert_eq!((pick_agent(invoices, &[same]), pick_agent(same, &[invoices])), (Some(0), Some(0)), "{same:?}");
     }
     assert_eq!(pick_agent(None, &[invoices, parcels]), None);
+}
+
+#[test]
+fn an_sdk_that_would_ignore_a_recorded_timeout_is_refused() {
+    let (mut story, mut timer) = (Story::begin(), call(CallKind::Timer, None, 0));
+    assert_eq!(story.run.check_format(&id(), None), Ok(()));
+    Replay::PLAIN_TIMER.clone_into(&mut timer.key.site.name);
+    story.report(&timer, Fact::Await { schema: value("{}"), deadline: Some(story.now) });
+    assert_eq!(story.run.check_format(&id(), None).map_err(|error| error.code()), Err("newer_format"));
+    assert_eq!(story.run.check_format(&id(), Some(FORMAT)), Ok(()));
 }
