@@ -190,9 +190,10 @@ impl Store for Process {
     }
 
     /// Swarms are left to workers, so a run that is run by its id has no descendants. A release finds no run
-    /// either, and leaves it to people to resume them.
+    /// either, and leaves it to people to resume them. A run's view shows no calls as executing.
     async fn runs(&self, filter: RunFilter, _: usize) -> Result<Vec<RunRow>> {
-        (filter.root.is_some() || filter.statuses == [Status::Waiting]).then(Vec::new).ok_or_else(unsimulated)
+        let is_expected = filter.root.is_some() || filter.id.is_some() || filter.statuses == [Status::Waiting];
+        is_expected.then(Vec::new).ok_or_else(unsimulated)
     }
 
     async fn records(&self, _: RecordFilter, _: usize) -> Result<Vec<(u64, RecordId)>> {
