@@ -68,7 +68,8 @@ pub(crate) struct Tasks {
 impl Tasks {
     /// Has `task` called again. That is always harmless.
     pub(crate) fn wake(&mut self, task: Task) {
-        if self.is_ready.insert(task) {
+        // Mostly one task is ready at a time, and the set is then not needed.
+        if self.ready.front().is_none_or(|first| *first != task && self.is_ready.insert(task)) {
             self.ready.push_back(task);
         }
     }

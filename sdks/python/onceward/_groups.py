@@ -122,9 +122,10 @@ class Everything(Group):
     def note_call(self, group: Group, who: Runner, kind: str) -> None:
         self.calls[who] = kind
         self.calls_made += 1
-        for it in group.and_outer():
-            if it.late_calls is not None:
-                it.late_calls += 1
+        if group.outer is not None or group.late_calls is not None:
+            for it in group.and_outer():
+                if it.late_calls is not None:
+                    it.late_calls += 1
         if kind == "timer":
             self.note_pause(group, who)
 

@@ -243,7 +243,9 @@ impl Driver {
         if has_once && !is_in_flight {
             self.ask_again_for_keys();
         }
-        self.tasks.wake(Task::Call(id));
+        if self.calls.find(id).is_some_and(|call| call.request.is_some()) {
+            self.tasks.wake(Task::Call(id));
+        }
         self.wake_closing_frames(id);
         self.note_progress_of(id);
     }
@@ -313,7 +315,7 @@ impl Driver {
             self.replay.close(&call.call.key.site);
             self.frames.note_closed(&call);
             self.timers.forget(id, call.frame());
-            self.keep_for_restart(*call);
+            self.keep_for_restart(&call);
         }
     }
 }

@@ -48,9 +48,9 @@ impl Driver {
         Ok(())
     }
 
-    pub(super) fn keep_for_restart(&mut self, call: OpenCall) {
-        if let Some((restart, record)) = call.frame().and_then(|item| self.restart_of(item)).zip(call.record) {
-            restart.records.insert(record.seq, record);
+    pub(super) fn keep_for_restart(&mut self, call: &OpenCall) {
+        if let Some((restart, record)) = call.frame().and_then(|item| self.restart_of(item)).zip(call.record.as_ref()) {
+            restart.records.insert(record.seq, record.clone());
         }
     }
 

@@ -44,7 +44,7 @@ impl Call {
         let reply = self.link.ask(|ticket| Input::Call { ticket, call: self.id, request }, self.writer).await?;
         // The driver made sure of the lease before it replied, but this task may have stood still for long since then.
         if matches!(reply, Reply::Execute(Some(_))) && asked.elapsed() > self.link.client.options().lease / 3 {
-            self.link.confirm_lease().await?;
+            Box::pin(self.link.confirm_lease()).await?;
         }
         Ok(reply)
     }

@@ -71,6 +71,11 @@ pub(super) enum Writer {
     Caller,
 }
 
+enum Answer {
+    Now(Result<Reply>),
+    Later(oneshot::Receiver<Result<Reply>>),
+}
+
 impl State {
     fn next_look(&self) -> Duration {
         self.looked_at + if self.machine.is_blocked() { LOOK_WHILE_BLOCKED } else { LOOK_WHILE_WORKING }
@@ -119,16 +124,28 @@ impl Link {
 
     /// Makes a request, and waits for its reply. A caller that stops waiting does not stop the request.
     pub(super) async fn ask(self: &Arc<Self>, input: impl FnOnce(Ticket) -> Input, writer: Writer) -> Result<Reply> {
-        let (ticket, (sender, reply)) = (self.ticket(), oneshot::channel());
-        let ((), must_write) = self.update(writer, |state, now| {
-            state.replies.insert(ticket, sender);
+        let ticket = self.ticket();
+        let (reply, must_write) = self.update(writer, |state, now| {
             state.machine.handle(input(ticket), now);
+            // Many requests, and nearly all those of a replay, are answered at once.
+            while let Some(action) = state.machine.poll_action() {
+                match action {
+                    Action::Reply(answered, reply) if answered == ticket => return Answer::Now(reply),
+                    action => self.carry_out(state, action),
+                }
+            }
+            let (sender, reply) = oneshot::channel();
+            state.replies.insert(ticket, sender);
+            Answer::Later(reply)
         });
         if must_write {
             let work = Some(Box::pin(Arc::clone(self).write_next(Writer::Caller)) as Work);
             unwatched(Unstoppable { work, tasks: self.tasks.clone() }).await;
         }
-        unwatched(reply).await.unwrap_or(Err(Error::Stopped))
+        match reply {
+            Answer::Now(reply) => reply.map_err(|error| self.explained(error)),
+            Answer::Later(reply) => unwatched(reply).await.unwrap_or(Err(Error::Stopped)),
+        }
     }
 
     /// Lets `act` use the machine, and then does what that has led to.
