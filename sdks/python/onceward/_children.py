@@ -141,6 +141,7 @@ async def _hand_off(mode: Mode, agent: Agent[Any, Any], args: tuple[Any, ...], k
     # An item or a branch does not wait for its siblings, which it is meant to cut short.
     ours = [group for group in here.group.and_outer() if group.runner == here.group.runner]
     await finish(mode, here.drive, ours[-1], "the agent")
+    here.drive.check()
     await mode.wait(here.drive.driver.hand_off(task))
 
 

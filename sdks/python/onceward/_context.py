@@ -32,10 +32,12 @@ class Probe(Protocol):
 
 
 class Answering(Protocol):
-    """An event loop that tells the driver whether the agent is idle."""
+    """An event loop, or else a thread, that tells the driver whether the agent is idle."""
 
-    loop: asyncio.AbstractEventLoop
     stop: Callable[[], object]
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop | None: ...
 
 
 @dataclass(frozen=True)
@@ -110,7 +112,7 @@ class Drive:
         self.driver.stop()
 
     def too_late(self, message: str) -> BaseException:
-        """The error for a call from a thread or a task that has outlived its place in the run."""
+        """The error for a call from a thread or a task that has outlived its place in the run, or the run's failure."""
         self.late_calls += 1
         return Invalid(message) if self.late_calls <= _MOST_LATE_CALLS else Stopped()
 
@@ -147,19 +149,22 @@ class InAgent:
 class making:
     """Notes that the current task or thread is in `call`, and records it if the agent cancels that."""
 
-    def __init__(self, here: InAgent, call: Call, kind: str = "work") -> None:
-        self._here, self._call, self._kind = here, call, kind
+    def __init__(self, here: InAgent, call: Call, kind: str = "work", *, needs_approval: bool = False) -> None:
+        self._here, self._call, self._kind, self._asks = here, call, kind, needs_approval or kind == "question"
 
     def __enter__(self) -> None:
         drive, group, who = self._here.drive, self._here.group, runner()
         self._runner, self._leave = who, None
         drive.group.note_call(group, who, self._kind)
+        if self._asks:
+            drive.group.questions[who] = self._call
         if who != group.runner and who not in group.tasks:
             drive.note_concurrency()
             self._leave = group.add_guest(who)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._here.drive.group.calls.pop(self._runner, None)
+        self._here.drive.group.questions.pop(self._runner, None)
         if self._leave:
             self._leave()
         if kind is not None and issubclass(kind, asyncio.CancelledError):

@@ -139,7 +139,7 @@ def effect(
             invocation = invoke(BLOCKING, args, kwargs)
             invocation.drive.group.note_effect()
             try:
-                with making(invocation.here, invocation.call):
+                with making(invocation.here, invocation.call, needs_approval=invocation.binds_defaults):
                     return unwrap(complete(invocation.deliver(complete(invocation.reach_outcome()))))
             finally:
                 invocation.call.close()
@@ -177,7 +177,7 @@ async def _shield(invocation: Invocation) -> Any:
     task = Shielded(invocation.reach_outcome())
     _shielded.add(task)
     try:
-        with making(invocation.here, invocation.call):
+        with making(invocation.here, invocation.call, needs_approval=invocation.binds_defaults):
             return await invocation.deliver(await asyncio.shield(task))
     finally:
         if task.done():

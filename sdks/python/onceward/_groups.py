@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
+from ._native import Call
+
 Runner: TypeAlias = "asyncio.Task[Any] | int"
 """Whatever runs code: a task, or else a thread by its number."""
 
@@ -34,10 +36,14 @@ class Member:
     unit: "Group | None" = None
     # Whether `asyncio.wait` has returned without it, and it has not ended since.
     has_lost: bool = False
+    # Whether something like `asyncio.wait` has awaited it, which does not take its error.
+    is_awaited: bool = False
     # Whether it, or a task that it started, has made an effect.
     has_acted: bool = False
     # How often it has slept since the code that started it ended.
     pauses: int = 0
+    # Whether it has called a step or an effect since then.
+    has_called: bool = False
 
     def and_parents(self) -> Iterator["Member"]:
         member: Member | None = self
@@ -58,6 +64,8 @@ class Group:
         # How many tasks of each kind its own code has started.
         self.started: dict[str, int] = {}
         self.timers: set[asyncio.TimerHandle] = set()
+        # The tasks and gathers that its own code has started, for as long as something holds them.
+        self.watched: dict[weakref.ref[Any], Member] = {}
         # Other threads and tasks that are in one of its calls or bound functions, once for each.
         self.guests: list[Runner] = []
         # The functions from `bind` that something still holds, each with whether it has been called.
@@ -111,6 +119,10 @@ class Everything(Group):
         # Who is in a call, and its kind: "question", "signal", "timer", "child", or "work" for all that do something.
         self.calls: dict[Runner, str] = {}
         self.calls_made = 0
+        # Those of the calls that are questions or need approval.
+        self.questions: dict[Runner, Call] = {}
+        # For each origin of timers, `calls_made` when one last fired, and how many have fired with no call between.
+        self.fired: dict[str, tuple[int, int]] = {}
         # The threads of its items and branches.
         self.threads: set[Runner] = set()
         # The threads that run its functions for an event loop, each with the future that the loop has for it.
@@ -126,8 +138,14 @@ class Everything(Group):
             for it in group.and_outer():
                 if it.late_calls is not None:
                     it.late_calls += 1
+                    if kind == "work" and isinstance(who, asyncio.Task):
+                        self.tasks.get(who, Member()).has_called = True
         if kind == "timer":
             self.note_pause(group, who)
+
+    def repeats(self, origin: str) -> int:
+        calls_made, count = self.fired.get(origin, (0, 0))
+        return count if calls_made == self.calls_made else 0
 
     def note_effect(self) -> None:
         if isinstance(who := runner(), asyncio.Task):

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, ParamSpec, TypeVar, cast
 
-from . import _strays
+from . import _strays, _tasks
 from ._context import Drive, InAgent, at, current, in_agent
 from ._groups import runner
 from ._modes import is_async
@@ -47,7 +47,7 @@ def bind(function: Callable[P, T]) -> Callable[P, T]:
 
     wrapper = functools.wraps(function)(bound_async if is_async(function) else bound)
     if isinstance(where, InAgent):
-        where.drive.note_concurrency()
+        _tasks.answer_for_threads(where.drive)
         where.group.add_bound(wrapper, is_called)
     return cast(Callable[P, T], wrapper)
 

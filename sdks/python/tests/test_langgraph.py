@@ -327,3 +327,17 @@ class TestMiddleware:
             durable(agent(lambda: 1 / 0, pya=ow.step)).invoke(self.ASK, THREAD)
         with pytest.raises(ow.Invalid, match="outside a run"):
             agent(lambda: 1 / 0).invoke(self.ASK, {"configurable": {"thread_id": "u"}})
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_node_whose_code_has_changed_has_diverged_for_good(stage, call, nodes):
+    pay = ow.effect(name="pay")(lambda cents: cents)
+
+    def diverged(cents):
+        graph = graph_of(rt, *[lambda _: {"said": [pay(cents), ow.ask("go on")]}] * nodes, parallel=True)
+        with pytest.raises(ow.Waiting) as waiting:
+            call(graph, {"said": []})
+        return [wait.detail.get("deadline") for wait in waiting.value.waits if wait.kind == "diverged"]
+
+    with ow.Runtime(stage.store, grace=0.05) as rt:
+        assert (diverged(5), diverged(7)) == ([], [None])

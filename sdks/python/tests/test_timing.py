@@ -5,6 +5,7 @@ import contextlib
 import sys
 import threading
 import time
+from concurrent import futures
 
 import anyio
 import async_timeout
@@ -234,6 +235,65 @@ def test_an_approval_within_its_timeout_pays(rt, bound):
     (wait,) = [wait for wait in waits_of(rt, "r", version(agent)) if wait.kind == "question"]
     rt.get("r").answer(wait.id, True)
     assert rt.run("r", version(agent)) == "paid"
+
+
+async def count_down(task=None):
+    for _ in range(200):
+        if task is None or not task.done():
+            await asyncio.sleep(0.05)
+    return task and task.cancel()
+
+
+async def by_polling(work):
+    await count_down(asyncio.ensure_future(work))
+
+
+async def by_a_watchdog(work):
+    await asyncio.gather(task := asyncio.ensure_future(work), count_down(task))
+
+
+async def by_a_race(work):
+    await asyncio.wait(list(map(asyncio.ensure_future, [work, count_down()])), return_when="FIRST_COMPLETED")
+
+
+async def by_first(work):
+    await ow.aio.first(work, count_down())
+
+
+@pytest.mark.parametrize("bound", [by_polling, by_a_watchdog, by_a_race, by_first])
+def test_a_loop_of_sleeps_round_an_approval_is_refused_and_a_late_approval_pays_nothing(rt, bound):
+    paid = []
+
+    @ow.effect(approval=True)
+    async def refund():
+        paid.append(1)
+
+    @ow.agent
+    async def agent():
+        await bound(refund())
+
+    for _ in range(2):
+        with pytest.raises(ow.Invalid, match=r"count_down sleeps in a loop .*asyncio\.wait_for"):
+            rt.run("r", agent)
+        with pytest.raises((ow.Conflict, ow.NotFound)):
+            rt.get("r").answer(f"question-{kinds(rt).index('question.asked')}", True)
+    assert paid == []
+
+
+def test_sleeps_that_have_nothing_to_do_with_a_question_are_not_refused(rt):
+    async def pace():
+        for _ in range(3):
+            await asyncio.sleep(0.001)
+
+    @ow.agent
+    async def agent():
+        asking = asyncio.ensure_future(ow.aio.ask("go on"))
+        for n in range(3):
+            await asyncio.sleep(0.001)
+            await asyncio.wait_for(nap(0, n), 2)
+        return (await asyncio.gather(asking, pace()))[0]
+
+    assert resumed(rt, agent)
 
 
 def test_a_blocking_agents_own_event_loop_has_its_timers_recorded(rt):
@@ -541,6 +601,29 @@ def test_a_keep_alive_does_not_make_its_agent_look_slow(rt):
     assert rt.run("r", calling(nap)) == "done"
 
 
+def on_a_thread(work):
+    (thread := threading.Thread(target=ow.bind(work))).start()
+    thread.join()
+
+
+def in_a_pool(collect):
+    def run(work):
+        with futures.ThreadPoolExecutor(2) as pool:
+            collect([pool.submit(ow.bind(work))])
+
+    return run
+
+
+THREADS = {
+    "join": on_a_thread,
+    "result": in_a_pool(lambda jobs: jobs[0].result()),
+    "wait": in_a_pool(futures.wait),
+    "as_completed": in_a_pool(lambda jobs: list(futures.as_completed(jobs))),
+    "shutdown": in_a_pool(len),
+    "an item": lambda work: ow.map(lambda _: on_a_thread(work), [0], name="items"),
+}
+
+
 class TestBlockingAgents:
     pay = staticmethod(ow.effect(name="pay")(lambda cents: cents))
 
@@ -572,6 +655,34 @@ class TestBlockingAgents:
         interrupted(rt, "r", version(lambda: [asyncio.run(pay(5)), Fuse()()]))
         (wait,) = waits_of(rt, "r", version(lambda: asyncio.run(pay(7))))
         assert (wait.kind, wait.detail.get("deadline")) == ("diverged", None)
+
+    @pytest.mark.parametrize("way", THREADS)
+    def test_changed_code_in_a_bound_function_has_diverged_for_good(self, rt, way):
+        def paying(cents):
+            def work():
+                with contextlib.suppress(ow.Invalid):
+                    self.pay(cents), ow.ask("go on")
+
+            return version(lambda: THREADS[way](work))
+
+        waits_of(rt, "r", paying(5))
+        (wait,) = [wait for wait in waits_of(rt, "r", paying(7)) if wait.kind == "diverged"]
+        assert not wait.detail.get("deadline")
+
+    def test_an_agent_that_waits_for_a_slow_job_beside_a_bound_function_is_given_another_try(self, rt):
+        is_replay = False
+
+        @ow.agent
+        def agent():
+            with futures.ThreadPoolExecutor(1) as pool, futures.ThreadPoolExecutor(1) as other:
+                pool.submit(ow.bind(lambda: is_replay and self.pay(7)))
+                other.submit(time.sleep, SLOWLY * 3 * is_replay).result()
+                self.pay(5), ow.ask("go on")
+
+        waits_of(rt, "r", agent)
+        is_replay = True
+        (wait,) = [wait for wait in waits_of(rt, "r", agent) if wait.kind == "diverged"]
+        assert wait.detail["deadline"]
 
     def test_a_slow_thread_is_given_another_try(self, rt):
         fuse, go = Fuse(), threading.Event()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import queue
 import threading
 import time
@@ -16,6 +17,7 @@ from stage import PATIENCE, waits_of
 done = []
 # An event loop holds its tasks weakly.
 tasks = []
+handlers = queue.SimpleQueue()
 
 
 @pytest.fixture(autouse=True)
@@ -82,9 +84,25 @@ class Mailer:
         await asyncio.sleep(0.03)
         await self.send()
 
+    async def dispatch(self, name, pause):
+        await asyncio.sleep(pause)
+        await getattr(self, name)()
+
     async def beat(self):
         while self:
             await asyncio.sleep(3600)
+
+
+async def through_a_library(pause, times=1):
+    """Nothing in its code leads to the effect, which it is handed later."""
+    for _ in range(times):
+        await pause()
+    await handlers.get()()
+
+
+def handing_over(work):
+    handlers.put(Mailer().send)
+    leave(work)
 
 
 def on_a_thread():
@@ -100,6 +118,11 @@ MAILINGS = {
     "after a thread": lambda: leave(after_a_thread()),
     "after other tasks": lambda: leave(after_other_tasks()),
     "a method": lambda: leave(Mailer().send_later()),
+    "getattr": lambda: leave(Mailer().dispatch("send", 0.03)),
+    "a handler after a sleep": lambda: handing_over(through_a_library(lambda: asyncio.sleep(0.03))),
+    "a handler after polling": lambda: handing_over(through_a_library(lambda: asyncio.sleep(0.002), 30)),
+    "a handler after a thread": lambda: handing_over(through_a_library(lambda: asyncio.to_thread(time.sleep, 0.03))),
+    "a callback": lambda: leave(asyncio.sleep(0.03)).add_done_callback(lambda _: leave(do("mail"))),
     "a map": lambda: leave(ow.aio.map(do, ["mail"])),
     "to_thread": lambda: leave(asyncio.to_thread(on_a_thread)),
     "a bound thread": lambda: threading.Thread(target=ow.bind(on_a_thread)).start(),
@@ -325,6 +348,21 @@ def test_tasks_that_make_no_calls_neither_keep_the_run_nor_are_cancelled(rt):
     assert done == ["a", "b"]
 
 
+def test_a_heartbeat_that_could_end_is_left_once_it_has_gone_round_without_a_call(rt, monkeypatch):
+    monkeypatch.setattr(ending, "_HEARTBEAT_SECONDS", 0.05)
+
+    async def beat(pause):
+        while tasks:
+            await pause()
+
+    @ow.agent
+    async def agent():
+        leave(beat(lambda: asyncio.sleep(0.01))), leave(beat(lambda: asyncio.to_thread(time.sleep, 0.01)))
+        return "over"
+
+    assert rt.run("r", agent) == "over"
+
+
 async def poll():
     while True:
         await look("news")
@@ -361,7 +399,15 @@ async def listen():
     await do(await asyncio.get_running_loop().create_future())
 
 
-@pytest.mark.parametrize("work", [poll, poll_while_wanted, spin, escalate, pay_if_both_agree, remind, listen])
+async def dispatch():
+    await asyncio.sleep(3600)
+    await getattr(Mailer(), "SEND".lower())()
+
+
+ENDLESS = [poll, poll_while_wanted, spin, escalate, pay_if_both_agree, remind, listen, dispatch]
+
+
+@pytest.mark.parametrize("work", ENDLESS)
 def test_work_with_no_end_in_sight_stops_the_run_by_name_until_the_code_cancels_it(rt, work, monkeypatch):
     monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 0.2)
     monkeypatch.setattr(ending, "_MOST_CALLS", 60)
@@ -377,6 +423,17 @@ def test_work_with_no_end_in_sight_stops_the_run_by_name_until_the_code_cancels_
         with pytest.raises(ow.Invalid, match=rf"the agent ended, and left behind a task in {work.__name__} \(.*cancel"):
             rt.run("r", agent, False)
     assert (rt.run("r", agent, True), done) == ("over", [])
+
+
+def test_a_task_that_names_no_call_and_hangs_stops_the_run_by_name(rt, monkeypatch):
+    monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 0.1)
+
+    @ow.agent
+    async def agent():
+        leave(through_a_library(asyncio.get_running_loop().create_future))
+
+    with pytest.raises(ow.Invalid, match="left behind a task in through_a_library"):
+        rt.run("r", agent)
 
 
 def test_an_endless_task_does_not_hide_the_error_of_its_agent(rt):
@@ -408,6 +465,75 @@ def test_a_call_after_its_turn_has_ended_stops_the_run_though_nobody_awaits_it(r
 
     with pytest.raises(ow.Invalid, match="do outlived the turn"):
         rt.run("r", agent)
+
+
+async def decline():
+    await look("card")
+    raise LookupError("declined")
+
+
+class TestErrorsThatNothingAwaits:
+    @pytest.mark.parametrize("start", [leave, lambda it: tasks.append(asyncio.gather(it))], ids=["task", "gather"])
+    @pytest.mark.parametrize("ending", ["return", "turn", "hand-off"])
+    def test_they_fail_the_run(self, rt, start, ending):
+        @ow.agent
+        async def successor():
+            await do("next")
+
+        async def turn(_):
+            start(decline())
+            return ow.Done(None)
+
+        @ow.agent
+        async def agent():
+            await (ow.aio.loop(turn, 0) if ending == "turn" else turn(0))
+            if ending != "return":
+                await ow.aio.handoff(successor)
+
+        with pytest.raises(ow.Invalid, match="raised LookupError while nothing awaited it") as raised:
+            rt.run("r", agent)
+        assert (rt.get("r").status, done, str(raised.value.__cause__)) == ("failed", [], "declined")
+
+    def test_no_call_begins_once_nothing_can_await_the_task(self, rt):
+        @ow.agent
+        async def agent():
+            leave(decline()).add_done_callback(tasks.remove)
+            while tasks:
+                await look("pack")
+            await do("ship")
+
+        with pytest.raises(ow.Invalid, match="nothing awaited it"):
+            rt.run("r", agent)
+        assert done == []
+
+    @pytest.mark.parametrize("how", ["later", "wait", "as_completed", "gather"])
+    def test_those_of_a_task_that_is_awaited_in_any_way_do_not(self, rt, how):
+        @ow.agent
+        async def agent():
+            both = [leave(ow.aio.uuid()), leave(decline())]
+            with contextlib.suppress(LookupError):
+                if how == "later":
+                    while not both[1].done():
+                        await look("other")
+                    await both[1]
+                elif how == "wait":
+                    await asyncio.wait(both, return_when="FIRST_COMPLETED")
+                else:
+                    await (asyncio.gather(decline(), *both) if how == "gather" else next(asyncio.as_completed(both)))
+            return "fine"
+
+        assert rt.run("r", agent) == "fine"
+
+    def test_a_run_that_parks_in_a_gather_logs_none(self, rt, caplog):
+        @ow.agent
+        async def agent():
+            await asyncio.shield(asyncio.gather(ow.aio.ask("one"), ow.aio.ask("other")))
+
+        gc.collect()
+        caplog.clear()
+        waits_of(rt, "r", agent)
+        gc.collect()
+        assert caplog.text == ""
 
 
 class TestWhatRunsShare:

@@ -49,7 +49,7 @@ export function perform<T>(
   }
   const [awaited, owner] = [new Traceable<T>(), here.work?.heir];
   const giveUp = (): void => cancellation?.cancel(new Withdrawn("nothing waits for it any more"));
-  const opened = { kind, name, span: about.span, awaited, giveUp };
+  const opened = { kind, name, span: about.span, isQuestion: about.isQuestion, awaited, giveUp };
   const checked = async (): Promise<T> => {
     if (!(await call.hasOutcome())) await check?.(awaited);
     return work(call, opened);

@@ -4,13 +4,13 @@ import { AsyncLocalStorage } from "node:async_hooks";
 import { recognised, shared } from "./copies.js";
 import { Invalid, Released, TooLate } from "./errors.js";
 import { Causes } from "./failures.js";
-import type { Unrecorded } from "./idle.js";
 import { checkKeyOwner, REMEDY } from "./limiters.js";
 import type { Call, Driver, Execution, Place } from "./native.js";
 import { callable, refuse, text } from "./options.js";
 import { Entrants } from "./races.js";
 import { Seen } from "./seen.js";
 import type { Store } from "./store.js";
+import { Unrecorded } from "./unrecorded.js";
 import type { Open, Work } from "./work.js";
 
 /** Is told of trouble that has nobody to be thrown at. */
@@ -83,8 +83,8 @@ export class Drive {
   /** How often a call has been opened or closed. */
   moves = 0;
   readonly entrants = new Entrants();
-  /** What the agent's own code has started, if this drive may be a replay. */
-  unrecorded: Unrecorded | undefined;
+  /** What the agent's own code has started besides its calls. */
+  readonly unrecorded = new Unrecorded();
   /** Whether it drives an agent, and not a graph. */
   isAgent = false;
   /** How many of the open calls are held back because they may be another run's. */
@@ -150,6 +150,8 @@ export interface UnitCode {
   readonly what: string;
   /** What to do with a context that tools change in it. */
   readonly remedy: string;
+  /** Whether it is a branch of a `first`. */
+  readonly isRace?: boolean;
 }
 
 export interface InAgent {

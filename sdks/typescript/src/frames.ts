@@ -2,6 +2,9 @@
 
 const OUR_FOLDER = new URL(".", import.meta.url).href;
 
+/** Matches the scripts that are not the program's own. */
+export const LIBRARY = /^node:|[\\/]node_modules[\\/]/;
+
 /** The innermost frames. After them come the async functions that await the current one, as far as V8 can tell. */
 export function frames(limit = 30): NodeJS.CallSite[] {
   // eslint-disable-next-line @typescript-eslint/unbound-method -- It is only put back.

@@ -8,9 +8,8 @@
 
 import { scheduler } from "node:timers/promises";
 import { context, type InAgent } from "./context.js";
+import { POLL_MS } from "./tick.js";
 import { type Open, PATIENCE_MS } from "./work.js";
-
-const POLL_MS = 10;
 
 /** An agent that has made no call for this long, and has none executing, is waiting. */
 const QUIET_MS = 250;
@@ -18,7 +17,7 @@ const QUIET_MS = 250;
 export async function isApprovedTooLate({ drive, work, cancellation }: InAgent, effect: Open): Promise<boolean> {
   for (let waited = 0, quiet = 0, seen = drive.moves; await work?.heir.hasLost(effect); waited += POLL_MS) {
     const isExecuting = [...drive.open].some((it) => it.kind === "step" || it.kind === "effect");
-    const isMoving = isExecuting || drive.moves !== seen || drive.unrecorded?.isPending;
+    const isMoving = isExecuting || drive.moves !== seen || drive.unrecorded.isPending;
     [seen, quiet] = [drive.moves, isMoving ? 0 : quiet + POLL_MS];
     if (quiet > QUIET_MS || waited > PATIENCE_MS || drive.ending.given) return true;
     await context.run(undefined, () => scheduler.wait(POLL_MS));

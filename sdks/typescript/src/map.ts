@@ -106,7 +106,7 @@ export async function first<B extends (() => unknown)[]>(...branches: B): Promis
     const leave = here.cancellation?.listen(cancellation.cancel);
     try {
       const { winner, results } = await runItems(here, call, (index, place) => {
-        const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY };
+        const code = { body: branches[index]!, what: "a branch of first", remedy: REMEDY, isRace: true };
         return runAt({ ...here, place, cancellation }, code, index, `branch ${index}`, branches[index]!);
       });
       return { position: winner, value: read(results![0]!) } as Winner<B>;

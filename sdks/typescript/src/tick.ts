@@ -14,7 +14,7 @@ export function afterMicrotasks(): Promise<void> {
   return new Promise((resolve) => void Promise.resolve().then(() => nextTick(resolve)));
 }
 
-const POLL_MS = 10;
+export const POLL_MS = 10;
 
 /** Waits for up to `ms` until `condition` holds, and returns whether it does. */
 export async function comesTrue(condition: () => boolean, ms: number): Promise<boolean> {

@@ -12,14 +12,14 @@ import promises from "node:timers/promises";
 import { Traceable } from "./awaiters.js";
 import { context, type InAgent, InCall } from "./context.js";
 import { shared } from "./copies.js";
-import { frames, isOurs, scriptOf } from "./frames.js";
+import { frames, isOurs, LIBRARY, scriptOf } from "./frames.js";
 import type { Call } from "./native.js";
+import { noteFired, refuseIfPolling } from "./polling.js";
 import { afterTick } from "./tick.js";
 import type { Open, Work } from "./work.js";
 
 /** These packages only set a timeout for their caller. */
 const THIN = /[\\/]node_modules[\\/](p-timeout|delay)[\\/]/;
-const LIBRARY = /^node:|[\\/]node_modules[\\/]/;
 
 /** Once its run has parked, a timer with more than this to go no longer keeps the process alive. */
 const LINGER_MS = 5000;
@@ -136,8 +136,9 @@ class Timer {
     const open = { kind: "timer", name: `a timer that ${origin} set`, span, awaited, hasRef } as const;
     [this.#held, this.#dueAt, this.#isOverdue] = [{ call, open }, performance.now() + span, false];
     here.drive.open.add(open);
-    here.drive.unrecorded?.ignore(this.handle);
+    here.drive.unrecorded.ignore(this.handle);
     work.add(open);
+    void refuseIfPolling(here, open);
     void this.#wait(call);
   }
 
@@ -151,6 +152,7 @@ class Timer {
     await afterTick();
     const fire = (): void => {
       if (this.#held?.call !== call) return;
+      noteFired(this.setter.here.drive, this.#held.open);
       this.#letGo(true);
       originals.clearTimeout!(this.handle);
       this.#isCleared = false;

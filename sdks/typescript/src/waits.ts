@@ -65,6 +65,7 @@ async function wait<T>(
   return perform(here, open, take, {
     kind: "wait",
     name: isSleep ? "a sleep" : `the ${kind} ${name}`,
+    isQuestion: kind === "question",
     span: isSleep ? timeout : undefined,
   });
 }

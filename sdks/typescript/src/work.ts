@@ -7,18 +7,21 @@
  * - The loser of a race is given up at its next step or wait. If it has made an effect, its steps are finished first.
  * - If a step's error fails the run and nothing is half done, the rest is left to the retry.
  * - A timer that looks like a timeout which was never cleared is not waited for.
+ * - The code's own `fetch`, interval or the like may lead to a call too, and is waited for as long as `unrecorded.ts` says.
  * - What shows no sign of ending, or may have lost a race that cannot be traced, is an error that names it.
  *
  * Each decision is made between two outcomes, from what the agent has been given so far, so a replay makes the same
- * one. Only the limit on a step that may be hung goes by the clock, and all that it can cause is an error.
+ * one. Only the limits on a step that may be hung, and on what is not recorded, go by the clock.
  */
 
 import { setInterval } from "node:timers";
+import { scheduler } from "node:timers/promises";
 import { callBody, reachesBody, type Trace, type Traceable } from "./awaiters.js";
 import { context, type InAgent } from "./context.js";
 import { Invalid } from "./errors.js";
 import { isOurs, scriptOf } from "./frames.js";
-import { afterMicrotasks } from "./tick.js";
+import { afterMicrotasks, afterTick, POLL_MS } from "./tick.js";
+import { REQUEST_MS, type Started } from "./unrecorded.js";
 
 /** What a call is, as far as its ending cares. A `timer` is one of Node's, and a `message` goes to another run. */
 export type Kind = "step" | "effect" | "approval" | "message" | "wait" | "timer" | "map" | "loop";
@@ -28,6 +31,7 @@ export interface About {
   readonly name: string;
   /** For how many milliseconds it pauses, if it is a timer or a sleep. */
   readonly span?: number;
+  readonly isQuestion?: boolean;
 }
 
 /** A call or a timer that has no outcome yet. */
@@ -195,6 +199,43 @@ export class Work {
   async finish(): Promise<void> {
     this.hasEnded = true;
     await afterMicrotasks();
+    const began = performance.now();
+    do await this.#finishCalls();
+    while (await context.run(undefined, () => this.#waitForUnrecorded(began)));
+  }
+
+  /** Waits for what the code has started besides its calls. Returns whether that has led to a call or a timer. */
+  async #waitForUnrecorded(endedAt: number): Promise<boolean> {
+    const [{ drive, cancellation }, began] = [this.at, performance.now()];
+    const pending = (): Started[] => drive.unrecorded.pending().filter((it) => it.work === this && it.patienceMs > 0);
+    let all = pending();
+    const atFirst = new Set(all);
+    while (all.length > 0 && !drive.ending.given && !cancellation?.given) {
+      const [waited, interval] = [performance.now() - began, all.find((it) => it.name === "an interval")];
+      // What an interval goes on to start is one of its beats, and gets no time of its own.
+      const awaited = interval ? all.filter((it) => it === interval || atFirst.has(it)) : all;
+      if (awaited.every((it) => waited > it.patienceMs)) {
+        const hung = awaited.find((it) => it.patienceMs === REQUEST_MS);
+        return hung ? this.#failUnrecorded(hung, `which may lead to a call, and has taken ${REQUEST_MS} ms`) : false;
+      }
+      await scheduler.wait(POLL_MS);
+      await afterTick();
+      if (this.#unjudged.size > 0) {
+        const isEndless = interval?.isPending() && performance.now() - endedAt > REQUEST_MS;
+        if (isEndless) this.#failUnrecorded(interval!, "in code that keeps making calls in the background");
+        return true;
+      }
+      all = pending();
+    }
+    return false;
+  }
+
+  #failUnrecorded({ name }: Started, why: string): never {
+    for (const open of [...this.#open.keys()].reverse()) open.giveUp?.();
+    throw new Invalid(`${this.what} ended while ${name} of its own was still open, ${why}; await it, or end it first`);
+  }
+
+  async #finishCalls(): Promise<void> {
     if (this.#open.size === 0) return;
     const [{ drive, cancellation }, began] = [this.at, performance.now()];
     const wake = (): void => this.#wake?.();

@@ -363,3 +363,17 @@ describe.for(["sqlite", "server"])("processes on %s", (store) => {
     expect(JSON.stringify(await stage.handle().entries())).not.toContain("frozen");
   });
 });
+
+test.for([false, true])(
+  "a node that differs from its record is tried again if it is slow: %s",
+  async (isSlow, { stage }) => {
+    await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { grace: 50 });
+    const { pay } = payments();
+    const paying = (node) => waitsOf(durable(graphOf(rt, [says(node)])).invoke({ said: [] }, THREAD));
+    await paying(async () => (await pay(5), ow.ask("go")));
+    let timer;
+    const waits = await paying(() => ((timer = isSlow && setTimeout(() => {}, 60_000)), pay(7)));
+    clearTimeout(timer);
+    expect(waits.filter((it) => it.kind === "diverged").map((it) => "deadline" in it.detail)).toEqual([isSlow]);
+  },
+);

@@ -151,6 +151,45 @@ describe.concurrent.for(Object.keys(TIMEOUTS))("a timeout by %s round an approva
   });
 });
 
+describe("a loop of pauses", () => {
+  const countDown = async (isDone = () => false, times = 200) => {
+    for (let n = 0; n < times && !isDone(); n++) await nap(50);
+  };
+  const BOUNDS: Record<string, (work: () => Promise<unknown>) => Promise<unknown>> = {
+    async polling(work) {
+      const stopping = new AbortController();
+      let isDone = false;
+      ow.withSignal(stopping.signal, work).then(() => (isDone = true), String);
+      await countDown(() => isDone);
+      stopping.abort();
+    },
+    "a race": (work) => Promise.race([work(), countDown()]),
+    first: (work) => ow.first(work, () => countDown()),
+  };
+
+  test.for(Object.keys(BOUNDS))(
+    "that bounds an approval by %s is refused, and nothing is paid",
+    async (name, { rt }) => {
+      const paid = [];
+      const refund = ow.effect("refund", () => void paid.push(1), { approval: true });
+      const agent = agentOf(() => BOUNDS[name](() => refund()));
+      for (let n = 0; n < 2; n++) {
+        await expect(rt.run("r", agent)).rejects.toThrow(/is in a loop while refund waits.*AbortSignal\.timeout/);
+        const asked = (await rt.get("r").entries()).findIndex((it) => it.kind === "question.asked");
+        expect(asked).toBeGreaterThan(0);
+        await expect(rt.get("r").answer(`question-${asked}`, true)).rejects.toThrow();
+      }
+      expect(paid).toEqual([]);
+    },
+  );
+
+  test("that has nothing to do with a question is not refused", async ({ rt }) => {
+    const agent = agentOf(async () => (await Promise.all([ow.ask("go"), countDown(undefined, 3)]))[0]);
+    await rt.get("r").answer((await waitsOf(rt.run("r", agent)))[0].id, true);
+    expect(await rt.run("r", agent)).toBe(true);
+  });
+});
+
 describe("a replay that stands still", () => {
   const SLOW_MS = 300;
 

@@ -1,6 +1,11 @@
 // What becomes of the calls that are still open when an agent, a turn or an item ends, or when its run parks.
 
-import { setTimeout as nap } from "node:timers/promises";
+import { execFile } from "node:child_process";
+import { once } from "node:events";
+import { readFile } from "node:fs/promises";
+import { createServer, get } from "node:http";
+import { setImmediate, setTimeout as nap } from "node:timers/promises";
+import { promisify } from "node:util";
 import * as ow from "onceward";
 import pLimit from "p-limit";
 import { describe, expect } from "vitest";
@@ -23,6 +28,28 @@ async function approve(rt: ow.Runtime, name = "refund") {
   await rt.get("r").answer(wait.id, true);
 }
 
+/** Serves a reply that takes a while, or at `/hung` none. */
+async function slowServer(later: (close: () => unknown) => void) {
+  const server = createServer(({ url }, response) => url === "/hung" || setTimeout(() => response.end("a"), 60));
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  later(() => server.close().closeAllConnections());
+  return `http://127.0.0.1:${server.address().port}`;
+}
+
+/** Each waits for something that is not recorded. */
+const UNRECORDED: Record<string, (url: string) => Promise<unknown>> = {
+  fetch: async (url) => (await (await fetch(url)).text(), (await fetch(url)).text()),
+  "node:http": (url) => new Promise((resolve) => get(url, (it) => it.resume().on("end", resolve))),
+  "a file": () => readFile(import.meta.filename),
+  "a subprocess": () => promisify(execFile)("sleep", ["0.05"]),
+  setImmediate: async () => (await setImmediate(), await setImmediate(), setImmediate()),
+  setInterval: () =>
+    new Promise((resolve) => {
+      let ticks = 0;
+      const interval = setInterval(() => ++ticks === 3 && resolve(clearInterval(interval)), 20);
+    }),
+};
+
 /** Each calls `body` as that kind of unit, and returns its result. */
 const UNITS: Record<string, (body: () => unknown) => unknown> = {
   "an agent": (body) => body(),
@@ -42,6 +69,18 @@ describe.for(Object.keys(UNITS))("when %s ends", (unit) => {
     });
     await rt.run("r", agent);
     expect(done.sort()).toEqual([1, 2, 3, 4, 5]);
+  });
+
+  test.for(Object.keys(UNRECORDED))("a chain that is in %s is finished", async (name, { rt, onTestFinished }) => {
+    const [{ done, send }, url] = [world(), await slowServer(onTestFinished)];
+    const chain = async () => {
+      for (const n of [1, 2]) await UNRECORDED[name](url).then(() => send(n));
+    };
+    await rt.run(
+      "r",
+      within(() => void chain()),
+    );
+    expect(done).toEqual([1, 2]);
   });
 
   test("an approval that it has not awaited parks the run", async ({ rt }) => {
@@ -226,6 +265,26 @@ describe.concurrent("what never ends", () => {
     };
     const agent = agentOf(() => void poll());
     await expect(rt.run("r", agent)).rejects.toThrow(/a sleep was still open.*keeps making calls/);
+  });
+
+  test("is named if it is a fetch", async ({ rt, onTestFinished }) => {
+    const url = await slowServer(onTestFinished);
+    const agent = agentOf(() => void fetch(`${url}/hung`).catch(() => {}));
+    await expect(rt.run("r", agent)).rejects.toThrow(/a fetch of its own was still open.*await it/);
+  });
+
+  test("is named if it is an interval that keeps making calls", async ({ rt, onTestFinished }) => {
+    let [interval, n] = [undefined, 0];
+    onTestFinished(() => clearInterval(interval));
+    const agent = agentOf(() => void (interval = setInterval(() => look(n++).catch(() => {}), 500)));
+    await expect(rt.run("r", agent)).rejects.toThrow(/an interval of its own was still open.*keeps making calls/);
+  });
+
+  test("is left behind if it is an interval that makes no calls", async ({ rt, onTestFinished }) => {
+    const url = await slowServer(onTestFinished);
+    let interval;
+    const agent = agentOf(() => ((interval = setInterval(() => fetch(url).catch(() => {}), 40)), "done"));
+    expect(await rt.run("r", agent).finally(() => clearInterval(interval))).toBe("done");
   });
 
   test("is left behind if it only keeps time", async ({ rt }) => {

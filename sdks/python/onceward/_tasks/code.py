@@ -9,6 +9,7 @@ import functools
 import gc
 import inspect
 import itertools
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +26,8 @@ _ACTING = frozenset(["onceward._children", "onceward._executing"])
 # A function from `bind` belongs to the run that bound it, whichever task has it now.
 _BINDING = "onceward._threads"
 _MOST_MEMBERS = 100
+# Code that names one of these may reach any attribute.
+_REFLECTING = frozenset(["getattr", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"])
 
 _is_library = functools.lru_cache(maxsize=4096)(is_library)
 
@@ -96,6 +99,8 @@ def leads_to_work(drive: Drive, roots: Iterable[object]) -> bool:
                 todo.append(vars(value).get("_origin"))
             elif _has_own_attributes(drive, value):
                 owners.append(value)
+        if not _REFLECTING.isdisjoint(names):
+            names.update(name for it in owners for name in dir(it) if not name.startswith("__"))
         found = (inspect.getattr_static(it, name, None) for it in owners for name in [*names, "__call__"])
         todo += (it for it in found if id(it) not in seen)
     return False
@@ -126,7 +131,10 @@ def _variables(drive: Drive, code: Any, names: set[str]) -> Iterator[object]:
         values = [*gc.get_referents(*code.__closure__ or ()), code.__defaults__, code.__kwdefaults__]
     if is_own(drive, space.get("__name__")):
         names.update(named := names_in(compiled))
-        yield from [*values, *map(space.get, named)]
+        # A name may also be that of a module which the function imports.
+        yield from [*values, *map(space.get, named), *map(sys.modules.get, named)]
+        if "globals" in named:
+            yield from list(space.values())
     elif space.get("__name__") != _BINDING:
         # A library, such as one that retries, can reach the program only through code that it was given.
         yield from (it for it in values if type(it) in (types.FunctionType, types.CoroutineType, *WRAPPERS))

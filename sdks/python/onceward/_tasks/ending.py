@@ -3,11 +3,15 @@
 After `create_task(mail())` and `return`, the mail is still to be sent. So the ending waits for each task that is in a
 call or may yet make one. It does not wait for one that cannot, such as a heartbeat. If a task may make calls and there
 is no end to it in sight, the run is stopped with an error that names the task.
+
+Code does not always show its calls: it may be handed a function later. So a task in the agent's own code is also waited
+for if it names none, unless it cannot end, has lost a race, sleeps for long, or is seen to go round without a call.
 """
 
 import asyncio
 import contextvars
 import time
+import types
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,7 +22,8 @@ from .._groups import Group, Member, runner
 from .._modes import BLOCKING, Mode, complete
 from .._native import Place
 from .._outside import Unit
-from .code import frames_of, is_endless, leads_to_work, outside_bind
+from .code import frames_of, is_endless, is_own, leads_to_work, module_of, outside_bind
+from .failures import note_failures
 from .idle import place_of
 from .timers import Timer
 from .waiting import For, timer_of, waits_for
@@ -28,6 +33,8 @@ _MOST_CALLS = 1000
 _MOST_PAUSES = 25
 # The longest plain sleep, and the longest time without a call, that an ending waits through.
 _PATIENCE_SECONDS = 10.0
+# How long a task that names no call may go round its loop before it is taken for a heartbeat.
+_HEARTBEAT_SECONDS = 1.0
 # How long a function from `bind` that something still holds gets to begin: for the first time, and again.
 _TO_BEGIN_SECONDS = {False: 1.0, True: 0.05}
 _LONGEST_POLL_SECONDS = 0.05
@@ -65,6 +72,8 @@ class inside:
             elif (group.tasks or group.guests or group.timers or group.bound) and not self._is_left_to_a_retry(error):
                 what = unit.what if unit else "the agent"
                 await finish(self._mode, self._drive, group, what, is_failing=kind is not None and unit is None)
+            else:
+                note_failures(self._drive, group)
             group.has_returned = kind is None and unit is not None
         finally:
             if self._is_new_thread:
@@ -81,6 +90,13 @@ class inside:
 
 async def finish(mode: Mode, drive: Drive, group: Group, what: str, *, is_failing: bool = False) -> None:
     """`is_failing` is whether the run is about to fail. Its own error then says more than one about an endless task."""
+    await _wait_for_work(mode, drive, group, what, is_failing)
+    if group.watched:
+        await mode.settle()
+        note_failures(drive, group)
+
+
+async def _wait_for_work(mode: Mode, drive: Drive, group: Group, what: str, is_failing: bool) -> None:
     ending, poll = _Ending(drive, group, is_failing), 0.001
     group.late_calls = 0
     while True:
@@ -142,6 +158,8 @@ class _Left:
     timer: Timer | None
     is_endless: bool
     leads_to_work: bool
+    # Whether it is waited for though its code may name no call.
+    may_end: bool
 
     @property
     def is_between_units(self) -> bool:
@@ -160,6 +178,9 @@ class _Ending:
         self._runner, self._loop = runner(), asyncio._get_running_loop()
         self._began = self._last_call = time.monotonic()
         self._withdrawn: set[asyncio.Task[Any]] = set()
+        # What each task was first seen to await at each place in its code, and those that have come back to a place.
+        self._awaited: dict[object, object] = {}
+        self._looping: set[asyncio.Task[Any]] = set()
 
     def tasks(self) -> list["asyncio.Task[Any]"]:
         ours = (self._runner, self._group.runner)
@@ -189,7 +210,8 @@ class _Ending:
             self._last_call = time.monotonic()
             return True
         if silence > _PATIENCE_SECONDS:
-            stuck = [self._name(it.task) for it in working if it.leads_to_work] + ["a function from bind"] * len(guests)
+            stuck = [self._name(it.task) for it in working if it.leads_to_work or it.may_end]
+            stuck += ["a function from bind"] * len(guests)
             if stuck:
                 raise _Endless(f"{stuck[0]}, which may yet make a call but has made none for {_PATIENCE_SECONDS:g} s")
             return self._withdraw()
@@ -214,7 +236,18 @@ class _Ending:
         member, call = self._group.tasks.get(task, Member()), drive.group.calls.get(task)
         # One that has been cancelled is out of its loop, and is cleaning up.
         endless = is_endless(own) and not getattr(task, "cancelling", int)()
-        return _Left(task, member, waiting, call, timer_of(frames), endless, leads_to_work(drive, own))
+        callbacks = [it for it, _ in getattr(task, "_callbacks", None) or ()] if member.origin else []
+        leads = member.has_called or leads_to_work(drive, [*own, *callbacks])
+        may_end = not (endless or call or self._is_failing or member.is_loser()) and self._is_on_its_way(task, own)
+        return _Left(task, member, waiting, call, timer_of(frames), endless, leads, may_end)
+
+    def _is_on_its_way(self, task: "asyncio.Task[Any]", frames: list[types.FrameType]) -> bool:
+        """Whether it is in the agent's own code, and has not shown itself to be a heartbeat."""
+        depth = max((n + 1 for n, it in enumerate(frames) if is_own(self._drive, module_of(it))), default=0)
+        place, awaited = (task, *((it.f_code, it.f_lasti) for it in frames[:depth])), frames[depth : depth + 1]
+        if self._awaited.setdefault(place, awaited) != awaited:
+            self._looping.add(task)
+        return depth > 0 and not (task in self._looping and time.monotonic() - self._began > _HEARTBEAT_SECONDS)
 
     def _is_work(self, it: _Left, is_awaited: bool) -> bool:
         if it.waits_for is For.SIBLING or (it.waits_for is For.SHARED and it.is_endless):
@@ -228,6 +261,8 @@ class _Ending:
         if it.call == "question" and not (it.member.is_loser() or self._is_failing):
             return True
         if it.waits_for is For.NOTHING and it.task in self._withdrawn:
+            return True
+        if it.may_end and not (it.timer and it.timer.span > _PATIENCE_SECONDS):
             return True
         return is_awaited and it.is_helper and not self._why_endless(it)
 

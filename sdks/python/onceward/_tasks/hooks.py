@@ -17,9 +17,10 @@ from typing import Any
 from .._context import InAgent, current
 from .._groups import Member, runner
 from .._modes import Shielded
+from .failures import reporting_errors, watch_outcome
 from .idle import answer_from
 from .locks import follow_locks
-from .origins import new_member, origin_of_timer, starting
+from .origins import new_member, origin_of, origin_of_timer, starting
 from .timers import Timer
 
 # A timer of a century is a way to wait for ever.
@@ -36,11 +37,23 @@ def follow() -> None:
         if not _followed:
             follow_locks(asyncio.Lock)
             follow_locks(asyncio.Semaphore)
+            _follow_gathers(vars(asyncio.tasks)["_GatheringFuture"])
         for cls in filter(None, [asyncio.BaseEventLoop, getattr(uvloop, "Loop", None), type(loop) if loop else None]):
             if _followed.isdisjoint(cls.__mro__):
                 _followed.add(cls)
                 for name, wrap in _WRAPPERS.items():
                     setattr(cls, name, functools.wraps(plain := getattr(cls, name))(wrap(plain)))
+
+
+def _follow_gathers(cls: Any) -> None:
+    plain = cls.__init__
+
+    def __init__(future: Any, *args: Any, **options: Any) -> None:
+        plain(future, *args, **options)
+        if isinstance(here := current.get(), InAgent):
+            watch_outcome(here.drive, future, Member(origin_of(here, sys._getframe(1)), group=here.group))
+
+    cls.__init__ = __init__
 
 
 def _calling_at(plain: Callable[..., Any]) -> Callable[..., Any]:
@@ -87,6 +100,7 @@ def _creating_tasks(plain: Callable[..., Any]) -> Callable[..., Any]:
         with starting(member):
             task = plain(loop, coro, **options)
         here.group.add_task(task, member)
+        watch_outcome(here.drive, task, member)
         # `asyncio.wait` takes its callback off the tasks that it returns without, and leaves no other trace.
         task.remove_done_callback = functools.partial(_note_loss, weakref.ref(task), member)
         return task
@@ -126,6 +140,7 @@ def _running_in_executors(plain: Callable[..., Any]) -> Callable[..., Any]:
 
 _WRAPPERS: dict[str, Callable[[Callable[..., Any]], Callable[..., Any]]] = {
     "call_at": _calling_at,
+    "call_exception_handler": reporting_errors,
     "call_later": _calling_later,
     "create_task": _creating_tasks,
     "run_in_executor": _running_in_executors,

@@ -8,13 +8,15 @@ import asyncio
 import contextlib
 import contextvars
 import logging
+import threading
 from collections.abc import Callable, Iterator
 
 from .._context import Drive
-from .._errors import OncewardError, Stopped
-from .._modes import AWAITING
+from .._errors import LeaseLost, OncewardError, Stopped
+from .._modes import AWAITING, block
 from .._outside import package_of
 from .code import frames_of, is_endless, is_own, leads_to_work, module_of
+from .threads import are_still
 from .timers import Timer
 from .waiting import For, waits_for
 
@@ -54,10 +56,21 @@ def _is_bystander(drive: Drive, task: "asyncio.Task[object]") -> bool:
 
 def answer_from(drive: Drive, loop: asyncio.AbstractEventLoop) -> None:
     """Has `loop` answer the driver's questions, in place of any other loop that a blocking agent has used."""
-    if drive.answering is None or (drive.answering.loop is not loop and not drive.answering.loop.is_running()):
+    current = drive.answering and drive.answering.loop
+    if current is None or (current is not loop and not current.is_running()):
         let_go(drive)
         drive.note_concurrency()
         drive.answering = contextvars.Context().run(_Answering, drive, loop)
+
+
+def answer_for_threads(drive: Drive) -> None:
+    """Has a thread answer the driver's questions about code that has several, unless an event loop is doing so."""
+    drive.note_concurrency()
+    current = drive.answering
+    # Under a run's first lease there is nothing to replay.
+    if drive.driver.epoch != 1 and (current is None or (current.loop and not current.loop.is_running())):
+        let_go(drive)
+        drive.answering = _AnsweringThread(drive)
 
 
 def let_go(drive: Drive) -> None:
@@ -68,6 +81,25 @@ def let_go(drive: Drive) -> None:
     for timer in list(drive.group.timers):
         if isinstance(timer, Timer) and (not timer.loop.is_running() or (drive.is_over and timer.loop is loop)):
             timer.become_plain()
+
+
+class _AnsweringThread:
+    """It ends when the driver halts, or when another takes its place."""
+
+    loop: asyncio.AbstractEventLoop | None = None
+
+    def __init__(self, drive: Drive) -> None:
+        self._drive, self._stopped = drive, threading.Event()
+        self.stop: Callable[[], object] = self._stopped.set
+        threading.Thread(target=contextvars.Context().run, args=(self._answer,), daemon=True).start()
+
+    def _answer(self) -> None:
+        driver, group = self._drive.driver, self._drive.group
+        with contextlib.suppress(OncewardError, LeaseLost, Stopped):
+            while not self._stopped.is_set():
+                token = block(driver.stalled())
+                has_others = [False] in list(group.bound.values()) or not all(it.done() for it in list(group.tasks))
+                driver.idle(token, not has_others and are_still(self._drive))
 
 
 class _Answering:

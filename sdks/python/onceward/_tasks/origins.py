@@ -34,9 +34,12 @@ def starting(member: Member) -> Iterator[None]:
         _starting.member = before
 
 
+def origin_of(here: InAgent, caller: types.FrameType) -> str | None:
+    return _origin(here, _current_member(here), _frames_in_task(caller))
+
+
 def origin_of_timer(here: InAgent, caller: types.FrameType) -> str | None:
-    member = _current_member(here)
-    origin = _origin(here, member, _frames_in_task(caller))
+    member, origin = _current_member(here), origin_of(here, caller)
     if origin and member and member.group is here.group and member.path:
         return f"{origin} {zlib.crc32(member.path.encode()):08x}"
     return origin
@@ -44,7 +47,7 @@ def origin_of_timer(here: InAgent, caller: types.FrameType) -> str | None:
 
 def new_member(here: InAgent, coroutine: object, caller: types.FrameType) -> Member:
     parent = _current_member(here)
-    member = Member(_origin(here, parent, _frames_in_task(caller)), parent, here.group)
+    member = Member(origin_of(here, caller), parent, here.group)
     # A resume skips turns and items, so each of those counts its tasks afresh.
     started = here.group.started
     if parent and parent.group is here.group:

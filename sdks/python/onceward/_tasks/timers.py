@@ -12,6 +12,11 @@ from .._errors import OncewardError, Stopped
 from .._groups import runner
 from .._modes import AWAITING
 from .._native import Call
+from .polling import refuse_if_polling
+
+# The driver takes a timer for a heartbeat if it is this short and repeats, or if it has repeated this often.
+_SHORT_SECONDS = 2.0
+_MOST_REPEATS = 100
 
 
 class Timer(asyncio.TimerHandle):
@@ -39,6 +44,9 @@ class Timer(asyncio.TimerHandle):
             self._withdraw = AWAITING.then(loop, self._call.start(), self._due)
         except (OncewardError, Stopped):
             self.become_plain()
+        if self._is_heartbeat() and not isinstance(sleeper := runner(), int):
+            # Not at once, as a timeout is set just before the call that it is for.
+            AWAITING.when_settled(loop, functools.partial(self._look_for_polling, sleeper))
 
     # The base class compares times, and two timers may have the same.
     __eq__, __hash__ = object.__eq__, object.__hash__
@@ -52,6 +60,13 @@ class Timer(asyncio.TimerHandle):
             self._drive.cancel(self._call)
         self._end()
         asyncio.Handle.cancel(self)
+
+    def _is_heartbeat(self) -> bool:
+        return self._drive.group.repeats(self.origin) >= (1 if self.span <= _SHORT_SECONDS else _MOST_REPEATS)
+
+    def _look_for_polling(self, sleeper: "asyncio.Task[Any]") -> None:
+        if self.is_handed_over and self._is_heartbeat():
+            refuse_if_polling(self._drive, sleeper, self.origin.split()[0])
 
     def _due(self, result: Callable[[], object]) -> None:
         try:
@@ -68,6 +83,8 @@ class Timer(asyncio.TimerHandle):
             self._withdraw = contextvars.Context().run(self.loop.call_at, self.when(), self._fire).cancel
 
     def _fire(self) -> None:
+        group = self._drive.group
+        group.fired[self.origin] = group.calls_made, group.repeats(self.origin) + 1
         self._end()
         self._run()
 

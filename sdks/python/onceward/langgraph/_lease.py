@@ -72,6 +72,9 @@ class Invocation:
         # Whoever calls the graph runs some of its nodes, so the graph is idle only if that task is.
         if not isinstance(caller := runner(), int) and caller not in group.tasks:
             group.tasks[caller] = Member()
+        if not self._mode.ordered:
+            group.runner = caller
+            _tasks.answer_for_threads(self._where.drive)
         with at(self._where), listening(self._guard), setting(contexts, self._contexts):
             yield
 
@@ -150,6 +153,7 @@ class Invocation:
     async def _carry_on(self) -> tuple[Any, RunnableConfig] | None:
         assert self._drive
         await _tasks.finish(self._mode, self._drive, self._drive.group, "the graph")
+        self._drive.check()
         state = await self._state()
         while not await self._answers(state):
             if await self._mode.wait(self._drive.driver.rest(is_idle=not state.interrupts)):

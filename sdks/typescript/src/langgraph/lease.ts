@@ -3,6 +3,7 @@
 import { Cancellation, context, Drive, type Host } from "../context.js";
 import { Conflict, LeaseLost, Stopped } from "../errors.js";
 import { encodeError } from "../failures.js";
+import { answerStalls } from "../idle.js";
 import { abortable, type Driver } from "../native.js";
 import { Tasks } from "./tasks.js";
 import { AGENT, type Thread } from "./thread.js";
@@ -48,6 +49,7 @@ export class Lease {
     this.drive.task = () => this.tasks.strand();
     leases.set(this.drive, this);
     this.#released = this.#releaseAtHalt(signal);
+    void answerStalls(this.drive);
   }
 
   /** For the graph. It aborts only when the effects that had begun have their outcomes, or they would be in doubt. */
