@@ -44,6 +44,8 @@ class Member:
     pauses: int = 0
     # Whether it has called a step or an effect since then.
     has_called: bool = False
+    # Whether it was left running when the run parked or stopped.
+    has_outlived_run: bool = False
 
     def and_parents(self) -> Iterator["Member"]:
         member: Member | None = self

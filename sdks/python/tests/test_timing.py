@@ -684,6 +684,28 @@ class TestBlockingAgents:
         (wait,) = [wait for wait in waits_of(rt, "r", agent) if wait.kind == "diverged"]
         assert wait.detail["deadline"]
 
+    def test_a_thread_that_is_slow_between_two_bound_calls_is_given_another_try(self, rt):
+        go = threading.Event()
+
+        def pay_twice(pay):
+            with contextlib.suppress(BaseException):
+                pay(1), go.wait(PATIENCE), pay(2)
+
+        @ow.agent
+        def agent():
+            (thread := threading.Thread(target=pay_twice, args=[ow.bind(self.pay)])).start()
+            if go.is_set():
+                thread.join()
+                ow.ask("go on")
+            self.pay(3)
+
+        go.set()
+        waits_of(rt, "r", agent)
+        go.clear()
+        (wait,) = [wait for wait in waits_of(rt, "r", agent) if wait.kind == "diverged"]
+        go.set()
+        assert wait.detail["deadline"]
+
     def test_a_slow_thread_is_given_another_try(self, rt):
         fuse, go = Fuse(), threading.Event()
 

@@ -131,7 +131,9 @@ MAILINGS = {
 
 
 @pytest.mark.parametrize("mailing", MAILINGS)
-def test_work_that_nobody_awaited_is_done_before_the_run_completes(rt, mailing):
+def test_work_that_nobody_awaited_is_done_before_the_run_completes(rt, mailing, monkeypatch):
+    monkeypatch.setattr(ending, "_HEARTBEAT_SECONDS", PATIENCE)
+
     @ow.agent
     async def agent():
         MAILINGS[mailing]()
@@ -425,15 +427,43 @@ def test_work_with_no_end_in_sight_stops_the_run_by_name_until_the_code_cancels_
     assert (rt.run("r", agent, True), done) == ("over", [])
 
 
-def test_a_task_that_names_no_call_and_hangs_stops_the_run_by_name(rt, monkeypatch):
+def test_a_listener_or_a_relay_that_names_no_call_is_left_after_a_while(rt, monkeypatch):
     monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 0.1)
+
+    async def listen_to_a_socket():
+        await asyncio.get_running_loop().create_future()
+
+    async def relay():
+        await asyncio.sleep(0.01)
+        leave(relay())
 
     @ow.agent
     async def agent():
-        leave(through_a_library(asyncio.get_running_loop().create_future))
+        leave(listen_to_a_socket()), leave(relay())
+        return "over"
 
-    with pytest.raises(ow.Invalid, match="left behind a task in through_a_library"):
-        rt.run("r", agent)
+    assert rt.run("r", agent) == "over"
+
+
+def test_neither_a_consumer_nor_a_heartbeat_that_uses_getattr_keeps_the_run(rt, monkeypatch):
+    monkeypatch.setattr(ending, "_PATIENCE_SECONDS", 3600)
+    lines = asyncio.Queue()
+
+    async def consume():
+        while line := await lines.get():
+            print(line)
+
+    async def beat(mailer):
+        while True:
+            print(getattr(mailer, "state", None), vars(mailer))
+            await asyncio.sleep(5)
+
+    @ow.agent
+    async def agent():
+        leave(consume()), leave(beat(Mailer()))
+        return "over"
+
+    assert asyncio.run(asyncio.wait_for(rt.aio.run("r", agent), PATIENCE)) == "over"
 
 
 def test_an_endless_task_does_not_hide_the_error_of_its_agent(rt):
@@ -534,6 +564,28 @@ class TestErrorsThatNothingAwaits:
         waits_of(rt, "r", agent)
         gc.collect()
         assert caplog.text == ""
+
+    def test_one_in_a_task_that_outlives_its_parked_run_is_still_logged(self, rt, caplog):
+        closing = asyncio.Event()
+
+        async def serve():
+            await closing.wait()
+            raise LookupError("connection lost")
+
+        @ow.agent
+        async def agent():
+            leave(serve())
+            await ow.aio.ask("go on")
+
+        async def main():
+            with pytest.raises(ow.Waiting):
+                await rt.aio.run("r", agent)
+            closing.set()
+            await asyncio.wait([tasks.pop()])
+
+        asyncio.run(main())
+        gc.collect()
+        assert "connection lost" in caplog.text
 
 
 class TestWhatRunsShare:

@@ -83,6 +83,13 @@ describe.for(Object.keys(UNITS))("when %s ends", (unit) => {
     expect(done).toEqual([1, 2]);
   });
 
+  test("an error in a chain that was in a fetch fails the run", async ({ rt, onTestFinished }) => {
+    const url = await slowServer(onTestFinished);
+    const agent = within(() => void fetch(url).then(() => Promise.reject(new Error("declined"))));
+    await expect(rt.run("r", agent)).rejects.toThrow(/nothing awaited it \(Error: declined\)/);
+    expect(await rt.get("r").status()).toBe("failed");
+  });
+
   test("an approval that it has not awaited parks the run", async ({ rt }) => {
     const { done, refund } = world();
     const agent = within(() => (void refund(), "fine"));

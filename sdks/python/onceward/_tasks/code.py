@@ -9,6 +9,7 @@ import functools
 import gc
 import inspect
 import itertools
+import re
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -26,8 +27,10 @@ _ACTING = frozenset(["onceward._children", "onceward._executing"])
 # A function from `bind` belongs to the run that bound it, whichever task has it now.
 _BINDING = "onceward._threads"
 _MOST_MEMBERS = 100
-# Code that names one of these may reach any attribute.
-_REFLECTING = frozenset(["getattr", "vars", "__dict__", "attrgetter", "methodcaller", "getmembers"])
+# Among the names that code uses, this stands for every attribute.
+_ANY = "*"
+# The instructions that follow `getattr` if it is given a fixed name, as in `getattr(self.job, "state", None)`.
+_FIXED_NAME = re.compile(r"LOAD_\w+ (?:LOAD_ATTR )*LOAD_CONST:(\w+) (?:LOAD_\S+ )?(?:PRE)?CALL")
 
 _is_library = functools.lru_cache(maxsize=4096)(is_library)
 
@@ -99,11 +102,23 @@ def leads_to_work(drive: Drive, roots: Iterable[object]) -> bool:
                 todo.append(vars(value).get("_origin"))
             elif _has_own_attributes(drive, value):
                 owners.append(value)
-        if not _REFLECTING.isdisjoint(names):
+        if _ANY in names:
             names.update(name for it in owners for name in dir(it) if not name.startswith("__"))
         found = (inspect.getattr_static(it, name, None) for it in owners for name in [*names, "__call__"])
         todo += (it for it in found if id(it) not in seen)
     return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_for_getattr(code: types.CodeType) -> frozenset[str]:
+    steps = [it for it in dis.get_instructions(code) if it.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    words = [
+        it.opname + (f":{it.argval}" if it.opname == "LOAD_CONST" and str(it.argval).isidentifier() else "")
+        for it in steps
+    ]
+    uses = [_FIXED_NAME.match(" ".join(words[n + 1 : n + 12])) for n, it in enumerate(steps) if it.argval == "getattr"]
+    inner = [_names_for_getattr(it) for it in code.co_consts if isinstance(it, types.CodeType)]
+    return frozenset(it[1] if it else _ANY for it in uses).union(*inner)
 
 
 def _is_work(drive: Drive, value: Any) -> bool:
@@ -130,7 +145,7 @@ def _variables(drive: Drive, code: Any, names: set[str]) -> Iterator[object]:
         compiled, space = code.__code__, code.__globals__
         values = [*gc.get_referents(*code.__closure__ or ()), code.__defaults__, code.__kwdefaults__]
     if is_own(drive, space.get("__name__")):
-        names.update(named := names_in(compiled))
+        names.update(named := names_in(compiled), _names_for_getattr(compiled) if "getattr" in named else ())
         # A name may also be that of a module which the function imports.
         yield from [*values, *map(space.get, named), *map(sys.modules.get, named)]
         if "globals" in named:

@@ -4,8 +4,8 @@ After `create_task(mail())` and `return`, the mail is still to be sent. So the e
 call or may yet make one. It does not wait for one that cannot, such as a heartbeat. If a task may make calls and there
 is no end to it in sight, the run is stopped with an error that names the task.
 
-Code does not always show its calls: it may be handed a function later. So a task in the agent's own code is also waited
-for if it names none, unless it cannot end, has lost a race, sleeps for long, or is seen to go round without a call.
+Code does not always show its calls: it may be handed a function later. So a task in the agent's own code gets some time
+to end even if it names none. It is then left alone, as it is far more likely to be a listener or a heartbeat.
 """
 
 import asyncio
@@ -141,6 +141,8 @@ def unwind(drive: Drive) -> None:
         frames = outside_bind(frames_of(task.get_coro()))
         if task not in drive.group.calls and not is_endless(frames) and leads_to_work(drive, frames):
             task.cancel()
+        elif task not in drive.group.calls:
+            drive.group.tasks[task].has_outlived_run = True
 
 
 class _Endless(Exception):
@@ -210,7 +212,7 @@ class _Ending:
             self._last_call = time.monotonic()
             return True
         if silence > _PATIENCE_SECONDS:
-            stuck = [self._name(it.task) for it in working if it.leads_to_work or it.may_end]
+            stuck = [self._name(it.task) for it in working if it.leads_to_work]
             stuck += ["a function from bind"] * len(guests)
             if stuck:
                 raise _Endless(f"{stuck[0]}, which may yet make a call but has made none for {_PATIENCE_SECONDS:g} s")
@@ -238,16 +240,18 @@ class _Ending:
         endless = is_endless(own) and not getattr(task, "cancelling", int)()
         callbacks = [it for it, _ in getattr(task, "_callbacks", None) or ()] if member.origin else []
         leads = member.has_called or leads_to_work(drive, [*own, *callbacks])
-        may_end = not (endless or call or self._is_failing or member.is_loser()) and self._is_on_its_way(task, own)
+        is_unwanted = endless or call or waiting is For.SHARED or self._is_failing or member.is_loser()
+        may_end = not is_unwanted and self._is_on_its_way(task, own)
         return _Left(task, member, waiting, call, timer_of(frames), endless, leads, may_end)
 
     def _is_on_its_way(self, task: "asyncio.Task[Any]", frames: list[types.FrameType]) -> bool:
-        """Whether it is in the agent's own code, and has not shown itself to be a heartbeat."""
+        """Whether it is in the agent's own code, and has not used up the time that it gets to end."""
         depth = max((n + 1 for n, it in enumerate(frames) if is_own(self._drive, module_of(it))), default=0)
         place, awaited = (task, *((it.f_code, it.f_lasti) for it in frames[:depth])), frames[depth : depth + 1]
         if self._awaited.setdefault(place, awaited) != awaited:
             self._looping.add(task)
-        return depth > 0 and not (task in self._looping and time.monotonic() - self._began > _HEARTBEAT_SECONDS)
+        seconds = _HEARTBEAT_SECONDS if task in self._looping else _PATIENCE_SECONDS
+        return depth > 0 and time.monotonic() - self._began < seconds
 
     def _is_work(self, it: _Left, is_awaited: bool) -> bool:
         if it.waits_for is For.SIBLING or (it.waits_for is For.SHARED and it.is_endless):

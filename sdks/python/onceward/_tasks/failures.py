@@ -39,7 +39,7 @@ def reporting_errors(plain: Callable[..., None]) -> Callable[..., None]:
         drive, member = getattr(context.get("future"), _OWNER, (None, None))
         if drive and member and (error := context.get("exception")):
             # An agent that goes to wait is unwound before it has awaited everything. Its replay will get there.
-            if drive.was_unwound or isinstance(error, asyncio.CancelledError):
+            if (drive.was_unwound and not member.has_outlived_run) or isinstance(error, asyncio.CancelledError):
                 return
             _fail(drive, member, error)
         plain(loop, context)

@@ -98,8 +98,7 @@ class _AnsweringThread:
         with contextlib.suppress(OncewardError, LeaseLost, Stopped):
             while not self._stopped.is_set():
                 token = block(driver.stalled())
-                has_others = [False] in list(group.bound.values()) or not all(it.done() for it in list(group.tasks))
-                driver.idle(token, not has_others and are_still(self._drive))
+                driver.idle(token, all(it.done() for it in list(group.tasks)) and are_still(self._drive))
 
 
 class _Answering:

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from .._context import Drive
-from .._groups import Runner
 from .code import module_of
 
 _POOL = "concurrent.futures.thread"
@@ -27,16 +26,18 @@ def are_still(drive: Drive) -> bool:
     pools = [workers[thread]["work_queue"] for thread in ours if thread in workers]
     ours |= {thread for thread in jobs.values() if workers[thread]["work_queue"] in pools}
 
-    def is_still(thread: Runner | None, waiters: tuple[object, ...] = ()) -> bool:
+    def is_still(thread: object, waiters: tuple[object, ...] = ()) -> bool:
         if thread in group.calls:
             return True
         if not isinstance(thread, int) or thread not in stacks or thread in waiters:
             return False
-        if thread in workers and thread not in jobs.values():
-            return bool(waiters)
         awaited = _awaited(stacks[thread], jobs)
         return awaited is not None and all(is_still(it, (*waiters, thread)) for it in awaited)
 
+    # Any thread may be about to call a function from `bind` that something holds, unless that is running already.
+    bound = [_variables(stacks.get(thread, []), "onceward._threads", "bound") for thread in ours]
+    if len({it["in_the_run"] for it in bound if it}) < len(group.bound):
+        return False
     return all(map(is_still, {group.runner, *ours}))
 
 
@@ -47,7 +48,7 @@ def _awaited(frames: list[types.FrameType], jobs: dict[Any, int]) -> list[int | 
         return []
     depth = next((n for n, it in enumerate(frames) if module_of(it) != "threading" or it.f_code.co_name == "join"), 0)
     place, variables = (module_of(frames[depth]), frames[depth].f_code.co_name), frames[depth].f_locals
-    if variables.get("timeout") is not None:
+    if variables.get("timeout") is not None or (place[0] == _FUTURES and _is_woken(variables.get("waiter"))):
         return None
     if place == ("threading", "join"):
         return [variables["self"].ident]
@@ -56,6 +57,10 @@ def _awaited(frames: list[types.FrameType], jobs: dict[Any, int]) -> list[int | 
     if place in [(_FUTURES, "wait"), (_FUTURES, "as_completed")]:
         return [jobs.get(it) for it in list(variables["fs"]) if not it.done()] or None
     return None
+
+
+def _is_woken(waiter: Any) -> bool:
+    return waiter is not None and waiter.event.is_set()
 
 
 def _outwards(frame: types.FrameType | None) -> Iterator[types.FrameType]:
