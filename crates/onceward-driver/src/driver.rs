@@ -214,9 +214,14 @@ impl Driver {
 
     /// Waits until the workspace has been recorded for `task`. That stands until it is taken out of `snapshotted`.
     pub(crate) fn snapshot(&mut self, task: Task) -> Flow {
-        if !self.has_workspace || self.is_released() || !self.snapshotted.insert(task) {
+        if !self.has_workspace || self.is_released() || self.snapshotted.contains(&task) {
             return Ok(());
         }
+        // A fork from a checkpoint must not get the files of the turn after it.
+        if self.outbox.has_checkpoint() {
+            return self.look_for_news(task);
+        }
+        self.snapshotted.insert(task);
         self.actions.push_back(Action::Snapshot(Job(task)));
         Err(self.tasks.begin_io(task))
     }

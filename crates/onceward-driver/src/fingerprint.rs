@@ -151,7 +151,7 @@ impl Print<'_> {
             KindState::Effect(effect) => self.effect(effect, *changes),
             KindState::Batch(batch) => self.add(batch),
             KindState::Loop(turns) => {
-                self.add(discriminant(&turns.stage));
+                self.add((discriminant(&turns.stage), &turns.put_off));
                 match &turns.stage {
                     LoopStage::Starting | LoopStage::Turning => {}
                     LoopStage::Closing(turn, fact) => self.add((turn, fact)),
@@ -180,8 +180,8 @@ impl Print<'_> {
         }));
     }
 
-    fn outbox(&mut self, Outbox { queue, wants_news, awaiting_news, writing }: &Outbox) {
-        self.add((queue.len(), wants_news, awaiting_news, discriminant(writing)));
+    fn outbox(&mut self, Outbox { queue, is_due, wants_news, awaiting_news, writing }: &Outbox) {
+        self.add((queue.len(), is_due, wants_news, awaiting_news, discriminant(writing)));
         for (from, Report { call, fact, details }, purpose) in queue {
             self.add((from, call, fact, details.as_ref().map(described), purpose));
         }

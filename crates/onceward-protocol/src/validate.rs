@@ -173,8 +173,8 @@ pub(crate) fn report(report: &Report, limits: &Limits) -> Result<()> {
         Limits::CEILING.check_name("effect's key", key)?;
         namesakes.iter().try_for_each(|name| check_lookup(name))?;
     }
-    // An approval shows the arguments, and binds their digest. A report about money alone records neither.
-    if !matches!(report.fact, Fact::Billed | Fact::Reserving) && report.call.args.digest()? != key.digest {
+    // An approval shows the arguments, and binds their digest.
+    if report.needs_arguments() && report.call.args.digest()? != key.digest {
         return Err(Error::Invalid(format!("the digest of {} is not that of its arguments", key.site.name)));
     }
     report.ledger_effect().map_or(Ok(()), |ledger_effect| check_ledger_effect(ledger_effect, report))

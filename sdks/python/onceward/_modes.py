@@ -104,7 +104,7 @@ class _Blocking:
     ordered = False
 
     async def wait(self, op: Op[T]) -> T:
-        return block(op)
+        return op.result() if op.is_immediate else block(op)
 
     async def call(self, function: Callable[[], Any], timeout_ms: int | None = None, call: Call | None = None) -> Any:
         if timeout_ms is None:
@@ -190,6 +190,8 @@ class _Awaiting:
         return self._listeners.get(loop) or self._listeners.setdefault(loop, _Listener(loop))
 
     async def wait(self, op: Op[T]) -> T:
+        if op.is_immediate:
+            return op.result()
         loop = asyncio.get_running_loop()
         listener = self._listener(loop)
         token = next(listener.tokens)

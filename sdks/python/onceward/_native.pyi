@@ -42,8 +42,11 @@ class Notifier:
     def drain(self) -> list[int]: ...
 
 class Op(Generic[_T]):
-    """Work that has not started. Either `wait` for it, or `start` it and ask for its `result` once it has finished."""
+    """Work to wait for. Either `wait` for it, or `start` it and ask for its `result` once it has finished."""
 
+    @property
+    def is_immediate(self) -> bool:
+        """Whether it has its `result` already, as most requests of a replay do."""
     def wait(self) -> _T: ...
     def start(self, notifier: Notifier, token: int) -> bool:
         """Returns whether it has finished already. If not, `notifier` gives `token` when it has."""

@@ -1,6 +1,6 @@
 //! An open call.
 
-use onceward::driver::{self, LoopStart, Reconciling, Reply, Request};
+use onceward::driver::{self, Answer, LoopStart, Reconciling, Reply, Request};
 use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
@@ -178,7 +178,10 @@ pub(crate) struct Call(pub(crate) Shared<driver::Call>);
 
 impl Call {
     fn ask(&self, request: Request) -> PyResult<Op> {
-        self.0.op(|call| async move { call.ask(request).await.map(Next::from) })
+        Ok(match self.0.get()?.request(request) {
+            Answer::Now(reply) => Op::done(&self.0.tasks, reply.map(Next::from)),
+            Answer::Later(reply) => Op::begun(&self.0.tasks, async move { reply.await.map(Next::from) }),
+        })
     }
 
     fn attempted(&self, attempt: Attempt) -> PyResult<Op> {

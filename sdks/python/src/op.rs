@@ -26,16 +26,21 @@ const SLICE: Duration = Duration::from_millis(50);
 type Answer = Box<dyn FnOnce(Python<'_>) -> PyResult<Py<PyAny>> + Send>;
 type Work = Pin<Box<dyn Future<Output = Answer> + Send>>;
 
-/// Work that has not started.
+/// Work that Python has yet to wait for.
 #[pyclass(frozen, generic)]
 pub(crate) struct Op {
     tasks: Handle,
     stage: Owned<Arc<Mutex<Stage>>>,
+    /// Whether it had its result as soon as it was made.
+    #[pyo3(get)]
+    is_immediate: bool,
 }
 
 #[derive(Default)]
 enum Stage {
     New(Work),
+    /// It is known to take a while, so there is no point in trying it on the interpreter's thread.
+    Begun(Work),
     Running(AbortHandle),
     Done(Answer),
     #[default]
@@ -47,16 +52,35 @@ impl Op {
     where
         T: for<'py> IntoPyObject<'py> + Send + 'static,
     {
-        let work = async move {
-            let result = work.await;
-            Box::new(move |py: Python<'_>| result.map_err(raise)?.into_py_any(py)) as Answer
-        };
-        Self { tasks: tasks.clone(), stage: Owned::new(Arc::new(Mutex::new(Stage::New(Box::pin(work))))) }
+        Self::at(tasks, Stage::New(Box::pin(async move { answer(work.await) })))
+    }
+
+    pub(crate) fn begun<T>(tasks: &Handle, work: impl Future<Output = onceward::Result<T>> + Send + 'static) -> Self
+    where
+        T: for<'py> IntoPyObject<'py> + Send + 'static,
+    {
+        Self::at(tasks, Stage::Begun(Box::pin(async move { answer(work.await) })))
+    }
+
+    pub(crate) fn done<T: for<'py> IntoPyObject<'py> + Send + 'static>(
+        tasks: &Handle,
+        it: onceward::Result<T>,
+    ) -> Self {
+        Self::at(tasks, Stage::Done(answer(it)))
+    }
+
+    fn at(tasks: &Handle, stage: Stage) -> Self {
+        let is_immediate = matches!(stage, Stage::Done(_));
+        Self { tasks: tasks.clone(), stage: Owned::new(Arc::new(Mutex::new(stage))), is_immediate }
     }
 
     fn take(&self) -> PyResult<Stage> {
         Ok(std::mem::take(&mut *self.stage.get().map_err(raise)?.lock()))
     }
+}
+
+fn answer<T: for<'py> IntoPyObject<'py> + Send + 'static>(result: onceward::Result<T>) -> Answer {
+    Box::new(move |py| result.map_err(raise)?.into_py_any(py))
 }
 
 /// Something of the driver's, and the threads that its work runs on.
@@ -94,7 +118,11 @@ impl Wake for Unpark {
 #[pymethods]
 impl Op {
     fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let Stage::New(mut work) = self.take()? else { return Err(raise(Error::Stopped)) };
+        let mut work = match self.take()? {
+            Stage::New(work) | Stage::Begun(work) => work,
+            Stage::Done(answer) => return answer(py),
+            Stage::Running(_) | Stage::Spent => return Err(raise(Error::Stopped)),
+        };
         let waker = Waker::from(Arc::new(Unpark(thread::current())));
         let poll = |work: &mut Work| {
             let _inside = self.tasks.enter();
@@ -116,14 +144,21 @@ impl Op {
     }
 
     fn start(&self, notifier: &Notifier, token: u64) -> PyResult<bool> {
-        let Stage::New(mut work) = self.take()? else { return Ok(true) };
         let shared = self.stage.get().map_err(raise)?;
         let mut stage = shared.lock();
-        let _inside = self.tasks.enter();
-        if let Poll::Ready(answer) = work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
-            *stage = Stage::Done(answer);
-            return Ok(true);
+        if let Stage::New(work) = &mut *stage {
+            let _inside = self.tasks.enter();
+            if let Poll::Ready(answer) = work.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+                *stage = Stage::Done(answer);
+            }
         }
+        let work = match std::mem::take(&mut *stage) {
+            Stage::New(work) | Stage::Begun(work) => work,
+            ended => {
+                *stage = ended;
+                return Ok(true);
+            }
+        };
         let (shared, notifier) = (Arc::clone(shared), Arc::clone(&notifier.0));
         let task = self.tasks.spawn(async move {
             let answer = work.await;

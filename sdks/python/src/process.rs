@@ -29,8 +29,12 @@ impl Opening {
             Some((pid, handle, open)) if *pid == std::process::id() => (handle.clone(), *open),
             Some((_, _, 1..)) => return Err(forked()),
             _ => {
-                let runtime =
-                    Builder::new_multi_thread().worker_threads(2).thread_name("onceward").enable_all().build();
+                let runtime = Builder::new_multi_thread()
+                    .worker_threads(2)
+                    .thread_name("onceward")
+                    .on_thread_start(onceward::driver::lend_thread)
+                    .enable_all()
+                    .build();
                 let runtime = runtime.map_err(|error| Error::Invalid(format!("threads cannot be started: {error}")))?;
                 (Box::leak(Box::new(runtime)).handle().clone(), 0)
             }
@@ -51,23 +55,28 @@ impl Drop for Opening {
 
 /// A thing that only the process that made it may use or drop.
 pub(crate) struct Owned<T> {
-    pid: u32,
+    made_in: forkguard::Guard,
     thing: Option<T>,
 }
 
 impl<T> Owned<T> {
     pub(crate) fn new(thing: T) -> Self {
-        Self { pid: std::process::id(), thing: Some(thing) }
+        Self { made_in: forkguard::new(), thing: Some(thing) }
     }
 
     pub(crate) fn get(&self) -> Result<&T> {
-        self.thing.as_ref().filter(|_| self.pid == std::process::id()).ok_or_else(forked)
+        self.thing.as_ref().filter(|_| !self.is_inherited()).ok_or_else(forked)
+    }
+
+    /// This is asked many times for each call, and so must not ask the kernel for the process's id.
+    fn is_inherited(&self) -> bool {
+        self.made_in.clone().detected_fork()
     }
 }
 
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
-        if self.pid != std::process::id() {
+        if self.is_inherited() {
             std::mem::forget(self.thing.take());
         }
     }

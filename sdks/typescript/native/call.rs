@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use napi::{Env, Result};
 use napi_derive::napi;
-use onceward::driver::{self, LoopStart, Reconciling, Reply, Request};
+use onceward::driver::{self, Answer, LoopStart, Reconciling, Reply, Request};
 use onceward::operation::wire;
 use onceward::{Finding, Usage};
 use onceward_core::Millis;
 use onceward_core::run::Attempt;
 
 use crate::driver::{Place, Terms};
-use crate::op::{Op, begin, tasks};
+use crate::op::{Op, begin, spawn, tasks};
 use crate::values::{Failure, Outcome, raise, text, value};
 
 /// What to do next. `native.ts` describes the fields.
@@ -146,8 +146,10 @@ impl From<driver::Call> for Call {
 
 impl Call {
     fn ask<'e>(&self, env: &'e Env, request: Request) -> Result<Op<'e, Next>> {
-        let call = Arc::clone(&self.0);
-        begin(env, async move { call.ask(request).await.map(Next::from) })
+        match self.0.request(request) {
+            Answer::Now(reply) => reply.map(|reply| Op::A(reply.into())).map_err(raise),
+            Answer::Later(reply) => spawn(env, async move { reply.await.map(Next::from) }),
+        }
     }
 
     fn attempted<'e>(&self, env: &'e Env, attempt: Attempt) -> Result<Op<'e, Next>> {

@@ -1,5 +1,7 @@
 //! Calls: what identifies one, and what a journal knows about it.
 
+use std::ops::RangeInclusive;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -44,6 +46,13 @@ pub struct Frame {
     pub of: Seq,
     /// The number of the item or turn, from 0.
     pub index: u64,
+}
+
+impl Frame {
+    /// All the frames of the map or loop that entry `of` opened, as a range in their order.
+    pub fn all_of(of: Seq) -> RangeInclusive<Self> {
+        Self { of, index: 0 }..=Self { of, index: u64::MAX }
+    }
 }
 
 /// Where a call is made, and under what name.
@@ -233,6 +242,11 @@ impl CallRecord {
             ended: None,
             entries: Vec::new(),
         }
+    }
+
+    /// Its latest entry, and the one that opened it.
+    pub(super) fn latest_change(&self) -> Option<(Seq, Seq)> {
+        self.entries.last().map(|latest| (*latest, self.seq))
     }
 
     /// Every identity under which a call finds this record.

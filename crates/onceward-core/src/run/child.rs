@@ -11,7 +11,9 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CallKind, Gate, Origin, Phase, Progress, Run, Witness};
-use crate::{Budget, Draft, Error, Event, Failure, Outcome, Result, RunId, Seq, Value, check_slug, is_default};
+use crate::{
+    Budget, Draft, Error, Event, Failure, Outcome, Result, RunId, Seq, Value, WaitKind, check_slug, is_default,
+};
 
 /// What a run is asked for with.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -129,7 +131,8 @@ impl Run {
 
     /// The runs that it waits for, each with the entry that opened the wait.
     pub fn awaited(&self) -> impl Iterator<Item = Origin> {
-        self.waiting().filter_map(|(record, pending)| Some(Origin { run: pending.child.clone()?, seq: record.seq }))
+        let waits = self.waiting_for(WaitKind::Child);
+        waits.filter_map(|(record, pending)| Some(Origin { run: pending.child.clone()?, seq: record.seq }))
     }
 
     /// The entries by which it learns that `child` has ended so. Its `own` child's end is noted even if it does not
@@ -142,7 +145,7 @@ impl Run {
             let outcome = settles.map(|_| outcome.clone());
             Draft { epoch: None, settles, event: Event::ChildEnded { run: child.clone(), outcome } }
         };
-        let drafts: Vec<_> = self.awaited().filter(|it| it.run == *child).map(|it| ended(Some(it.seq))).collect();
+        let drafts: Vec<_> = self.open_waits.for_child(child).map(|wait| ended(Some(wait))).collect();
         if drafts.is_empty() && own { vec![ended(None)] } else { drafts }
     }
 

@@ -5,7 +5,7 @@
 //! the frame's calls that still matters afterwards: code that no longer makes this map or loop has dropped an effect.
 
 use std::collections::BTreeMap;
-use std::collections::hash_map::Entry::Occupied;
+use std::collections::btree_map::Entry::Occupied;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -172,7 +172,7 @@ impl Run {
                 match &record.progress {
                     _ if record.ended.is_some() => {}
                     Progress::Loop(turns) => frames.push(Frame { of: record.seq, index: turns.turn }),
-                    Progress::Map(_) => frames.extend(self.by_frame.keys().filter(|inner| inner.of == record.seq)),
+                    Progress::Map(_) => frames.extend(self.frames_with_calls(record.seq)),
                     _ => {}
                 }
                 found.push(record);
@@ -183,10 +183,11 @@ impl Run {
 
     /// The branches of a `first` that have calls, apart from `winner`.
     pub(super) fn losers(&self, first: Seq, winner: u64) -> Vec<Frame> {
-        let mut losers: Vec<_> =
-            self.by_frame.keys().filter(|it| it.of == first && it.index != winner).copied().collect();
-        losers.sort_unstable_by_key(|frame| frame.index);
-        losers
+        self.frames_with_calls(first).filter(|branch| branch.index != winner).collect()
+    }
+
+    fn frames_with_calls(&self, map: Seq) -> impl Iterator<Item = Frame> {
+        self.by_frame.range(Frame::all_of(map)).map(|(frame, _)| *frame)
     }
 
     /// Drops the calls of a frame that has ended.
@@ -200,7 +201,8 @@ impl Run {
                 self.by_key.remove(key);
             }
             self.unsettled.remove(&record.seq);
-            self.open_waits.remove(&record.seq);
+            self.open_waits.remove(record.seq);
+            record.latest_change().map(|change| self.by_change.remove(&change));
             if let Some(Occupied(mut siblings)) = record.key.site.frame.map(|frame| self.by_frame.entry(frame)) {
                 siblings.get_mut().remove(&record.seq);
                 if siblings.get().is_empty() {

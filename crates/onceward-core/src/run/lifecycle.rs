@@ -142,7 +142,7 @@ impl Run {
     /// Decides on a request for the lease. A failed run is taken up again only if `retry` is set.
     pub fn acquire(&self, id: &RunId, driven: bool, retry: bool) -> Result<Acquisition> {
         self.cancellation(id).map_or(Ok(()), Err)?;
-        let as_parked = matches!(self.phase, Phase::Parked(_)) && self.changed_since(self.phase_at).next().is_none();
+        let as_parked = matches!(self.phase, Phase::Parked(_)) && !self.has_news();
         if let Some(due) = self.asleep_until().filter(|_| as_parked) {
             return Ok(Acquisition::Asleep(due));
         }
@@ -284,7 +284,7 @@ impl Run {
     /// What lists show of the run.
     pub fn standing(&self) -> Standing {
         let paused = self.paused.as_ref().map(|_| WaitKind::Paused);
-        let kinds = self.parked_for().map(|wait| wait.kind).chain(paused).chain(self.open_wait_kinds());
+        let kinds = self.parked_for().map(|wait| wait.kind).chain(paused).chain(self.open_waits.kinds());
         let mut waits: Vec<_> = kinds.filter(|_| !self.is_over()).collect();
         if self.unsettled_effects().any(|(_, effect)| !effect.is_cleared()) {
             waits.push(WaitKind::Doubt);

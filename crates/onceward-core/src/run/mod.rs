@@ -27,6 +27,7 @@ mod meter;
 mod namesakes;
 mod notes;
 mod once;
+mod open_waits;
 mod queue;
 mod reconcile;
 mod report;
@@ -34,9 +35,10 @@ mod retry;
 mod rewind;
 mod script;
 mod step;
+mod unread;
 mod waiting;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -66,6 +68,10 @@ pub use waiting::{Pending, UnreadSignal, Validate, late_answer};
 
 use crate::entry::Erasure;
 use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, workspace};
+
+/// Each call is looked up several times, by a long key, so these have a faster hash than the standard one.
+type HashMap<K, V> = std::collections::HashMap<K, V, foldhash::fast::RandomState>;
+type HashSet<T> = std::collections::HashSet<T, foldhash::fast::RandomState>;
 
 /// What a run's journal adds up to.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -120,14 +126,15 @@ pub struct Run {
     leftovers: Vec<Leftover>,
     /// The latest edit or fork, and the claims since.
     rewound_at: Vec<Seq>,
-    /// Signals that have not been received, by the entry that sent each.
-    signals: BTreeMap<Seq, waiting::Buffered>,
-    open_waits: BTreeSet<Seq>,
+    signals: unread::Unread,
+    open_waits: open_waits::OpenWaits,
     phase_at: Seq,
     leased_at: Seq,
     calls: BTreeMap<Seq, CallRecord>,
     by_key: HashMap<CallKey, Seq>,
-    by_frame: HashMap<Frame, BTreeSet<Seq>>,
+    by_frame: BTreeMap<Frame, BTreeSet<Seq>>,
+    /// For each call, its latest entry and the one that opened it.
+    by_change: BTreeSet<(Seq, Seq)>,
     /// Effects that have begun and have no outcome.
     unsettled: BTreeSet<Seq>,
 }
@@ -175,9 +182,15 @@ impl Run {
         self.calls.values()
     }
 
-    /// The calls that have an entry at `seq` or after it.
+    /// The calls that have an entry at `seq` or after it, oldest first.
     pub fn changed_since(&self, seq: Seq) -> impl Iterator<Item = &CallRecord> {
-        self.calls().filter(move |record| record.entries.last().is_some_and(|last| *last >= seq))
+        let changed: BTreeSet<_> = self.by_change.range((seq, Seq(0))..).map(|(_, call)| *call).collect();
+        changed.into_iter().filter_map(|call| self.call(call))
+    }
+
+    /// Whether any call has changed since the run entered its present phase.
+    fn has_news(&self) -> bool {
+        self.by_change.last().is_some_and(|(latest, _)| *latest >= self.phase_at)
     }
 
     fn apply_to_call(&mut self, entry: &Entry) -> Result<(), &'static str> {
@@ -192,6 +205,7 @@ impl Run {
             }
         }
         let record = self.calls.get_mut(&seq).ok_or("it belongs to no open call")?;
+        record.latest_change().map(|change| self.by_change.remove(&change));
         let is_of_a_turn = matches!(
             entry.event,
             Event::LoopCheckpoint { .. } | Event::LoopConfirmed {} | Event::LoopDiscrepancy { .. }
@@ -224,32 +238,28 @@ impl Run {
         self.reindex(seq);
         match entry.event {
             Event::FirstDecided { index, .. } => ended = self.losers(seq, index),
-            Event::SignalReceived { sent, .. } => drop(self.signals.remove(&sent)),
+            Event::SignalReceived { sent, .. } => self.signals.remove(sent),
             _ => {}
         }
         ended.into_iter().for_each(|frame| self.forget(frame));
         Ok(())
     }
 
+    /// Brings the indexes up to date with a call that has changed. It must have been taken out of `by_change` first.
     fn reindex(&mut self, seq: Seq) {
         let Some(record) = self.calls.get(&seq) else { return };
-        let unsettled = record.effect().is_some() && record.ended.is_none();
-        for (index, belongs) in [(&mut self.unsettled, unsettled), (&mut self.open_waits, record.open_wait().is_some())]
-        {
-            match belongs {
-                true => index.insert(seq),
-                false => index.remove(&seq),
-            };
-        }
+        match record.effect().is_some() && record.ended.is_none() {
+            true => self.unsettled.insert(seq),
+            false => self.unsettled.remove(&seq),
+        };
+        self.open_waits.update(record);
+        self.by_change.extend(record.latest_change());
     }
 
     /// Folds in an entry that leaves the phase as it is.
     fn apply_within_phase(&mut self, entry: &Entry) -> Result<(), &'static str> {
-        let buffered = |name: &String, value: &Value| waiting::Buffered {
-            name: name.clone(),
-            value: value.clone(),
-            at: entry.seq,
-        };
+        let buffered =
+            |name: &String, value: &Value| unread::Buffered { name: name.clone(), value: value.clone(), at: entry.seq };
         match &entry.event {
             Event::RunRetried { steps, excused } => self.apply_retry(entry.seq, steps, excused),
             Event::CallsExcused { calls } => self.apply_retry(entry.seq, &[], calls),
@@ -273,8 +283,8 @@ impl Run {
                 reservation.map(|seq| self.reserved.remove(&seq));
                 (self.spent, self.spent_at) = (*spent, entry.seq);
             }
-            Event::SignalSent { name, value, .. } => drop(self.signals.insert(entry.seq, buffered(name, value))),
-            Event::SignalReturned { sent, name, value } => drop(self.signals.insert(*sent, buffered(name, value))),
+            Event::SignalSent { name, value, .. } => self.signals.insert(entry.seq, buffered(name, value)),
+            Event::SignalReturned { sent, name, value } => self.signals.insert(*sent, buffered(name, value)),
             Event::WorkspaceSnapshot { .. } => {
                 self.workspace = workspace::Standing { latest: Some(entry.seq), rewound: false }
             }
@@ -349,7 +359,7 @@ impl Fold for Run {
             self.reserved.keys().chain(self.watchers.values()).chain(&self.handed_at).chain(&self.workspace.latest),
         );
         needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
-        needed.extend(self.rewound_at.iter().copied().chain(self.signals.values().map(|signal| signal.at)));
+        needed.extend(self.rewound_at.iter().copied().chain(self.signals.iter().map(|(_, signal)| signal.at)));
         needed.extend(self.attached.iter().map(|(_, seq)| seq));
         for record in self.calls() {
             needed.extend(&record.entries);

@@ -74,9 +74,7 @@ impl Run {
         match self.phase {
             _ if self.cancelled.is_some() || self.paused.is_some() => None,
             Phase::Absent | Phase::Ended(_) => None,
-            Phase::Parked(_) if !unblocked && self.changed_since(self.phase_at).next().is_none() => {
-                self.next_deadline()
-            }
+            Phase::Parked(_) if !unblocked && !self.has_news() => self.next_deadline(),
             Phase::Queued | Phase::Leased | Phase::Parked(_) => Some(Timestamp::default()),
         }
     }

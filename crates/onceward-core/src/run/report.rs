@@ -51,7 +51,7 @@ impl Attempt {
 /// A fact about a call.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
-    /// The call.
+    /// The call. Its arguments are null unless the report [needs them](Self::needs_arguments).
     pub call: Call,
     /// The fact.
     pub fact: Fact,
@@ -129,6 +129,21 @@ pub enum Fact {
 }
 
 impl Report {
+    /// Whether it must have its call's arguments. A report that cannot put its call on record names it by its key alone.
+    /// A map's arguments, for one, are all its items, which must not be sent again with each result.
+    pub fn needs_arguments(&self) -> bool {
+        use Fact::*;
+        match self.fact {
+            Cancelled { .. } | Kept { .. } | Stepped { .. } | Begin { .. } | Await { .. } => true,
+            MapStarted | LoopStarted { .. } => true,
+            Again { .. } | Stepping => self.ledger_effect().is_some(),
+            Reclaimed { .. } | Billed | Reserving | Rejected { .. } | Attempted { .. } | LookedUp { .. } => false,
+            Decided { .. } | Item { .. } | MapCompleted | Observed(_) | Checkpoint { .. } | LoopCompleted { .. } => {
+                false
+            }
+        }
+    }
+
     /// The values that it carries.
     pub fn values(&self) -> impl Iterator<Item = &Value> {
         let own = match &self.fact {

@@ -82,6 +82,7 @@ impl Run {
         let calls = steps.iter().map(|seq| (seq, true)).chain(excused.iter().map(|seq| (seq, false)));
         for (seq, again) in calls {
             let Some(record) = self.calls.get_mut(seq) else { continue };
+            record.latest_change().map(|change| self.by_change.remove(&change));
             record.entries.push(at);
             record.cancelled = None;
             match again {

@@ -34,15 +34,6 @@ pub struct Pending {
     pub child: Option<RunId>,
 }
 
-/// A signal that no `receive` has taken.
-#[derive(Clone, Debug, PartialEq)]
-pub(super) struct Buffered {
-    pub(super) name: String,
-    pub(super) value: Value,
-    /// The entry that put it in the buffer.
-    pub(super) at: Seq,
-}
-
 /// A signal that was sent to a run, and that its agent has not received.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[non_exhaustive]
@@ -178,31 +169,31 @@ pub(super) fn check(
 }
 
 impl Run {
-    pub(super) fn waiting(&self) -> impl Iterator<Item = (&CallRecord, &Pending)> {
-        self.open_waits
-            .iter()
-            .filter_map(|seq| self.call(*seq))
-            .filter_map(|record| Some((record, record.open_wait()?)))
+    /// The open waits of one kind, oldest first.
+    pub(super) fn waiting_for(&self, kind: WaitKind) -> impl Iterator<Item = (&CallRecord, &Pending)> {
+        self.open_waits.of_kind(kind).filter_map(|seq| self.call(seq)).filter_map(|it| Some((it, it.open_wait()?)))
     }
 
-    pub(super) fn open_wait_kinds(&self) -> impl Iterator<Item = WaitKind> {
-        self.waiting().map(|(record, _)| record.wait_kind())
+    /// The question that has the id `wait`, if it is open.
+    fn open_question(&self, wait: &str) -> Option<(&CallRecord, &Pending)> {
+        let record = self.call(Wait::seq_in(wait, WaitKind::Question)?)?;
+        Some((record, record.open_wait().filter(|_| record.wait_kind() == WaitKind::Question)?))
+    }
+
+    /// Whether `wait` is the id of a question that can be answered.
+    pub fn is_asking(&self, wait: &str) -> bool {
+        !self.is_over() && self.open_question(wait).is_some()
     }
 
     /// The next entry by which time or a buffered signal ends a wait.
     pub(super) fn next_wait_to_end(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
-        let received =
-            self.waiting().filter(|(record, _)| record.key.kind == CallKind::Signal).find_map(|(record, pending)| {
-                let fits = |signal: &Buffered| {
-                    signal.name == record.key.site.name
-                        && check(validate, "", &pending.schema, &signal.value, None).is_ok()
-                };
-                let (sent, signal) = self.signals.iter().find(|(_, signal)| fits(signal))?;
-                Some((record.seq, Event::SignalReceived { sent: *sent, value: signal.value.clone() }))
-            });
-        let due = || {
-            self.waiting().filter_map(|(record, it)| Some((it.deadline.filter(|due| *due <= now)?, record.seq))).min()
-        };
+        let mut receives = self.waiting_for(WaitKind::Signal).take_while(|_| !self.signals.is_empty());
+        let received = receives.find_map(|(record, pending)| {
+            let fits = |value| check(validate, "", &pending.schema, value, None).is_ok();
+            let (sent, signal) = self.signals.named(&record.key.site.name).find(|(_, signal)| fits(&signal.value))?;
+            Some((record.seq, Event::SignalReceived { sent, value: signal.value.clone() }))
+        });
+        let due = || self.open_waits.first_due().filter(|(due, _)| *due <= now);
         let (seq, event) = received.or_else(|| Some((due()?.1, Event::WaitExpired {})))?;
         Some(Draft { epoch: None, settles: Some(seq), event })
     }
@@ -213,7 +204,7 @@ impl Run {
     }
 
     pub(super) fn next_deadline(&self) -> Option<Timestamp> {
-        self.waiting().filter_map(|(_, pending)| pending.deadline).chain(self.parked_until()).min()
+        self.open_waits.first_due().map(|(due, _)| due).into_iter().chain(self.parked_until()).min()
     }
 
     /// How many leases in a row have ended with a replay that stood still, though its agent may only have been slow.
@@ -231,10 +222,7 @@ impl Run {
 
     /// The entry that answers the open question `wait`, if there is such a question.
     pub fn answer(&self, wait: &str, answer: &Value, by: Option<&str>, validate: Validate) -> Result<Option<Draft>> {
-        let named = |(record, _): &(&CallRecord, _)| {
-            record.wait_kind() == WaitKind::Question && Wait::seq_in(wait, WaitKind::Question) == Some(record.seq)
-        };
-        let Some((record, pending)) = self.waiting().find(named) else { return Ok(None) };
+        let Some((record, pending)) = self.open_question(wait) else { return Ok(None) };
         check(validate, &format!("the answer to {}", record.key.site.name), &pending.schema, answer, None)?;
         let event = Event::QuestionAnswered { answer: answer.clone(), by: by.map(str::to_owned) };
         Ok(Some(Draft { epoch: None, settles: Some(record.seq), event }))
@@ -243,22 +231,24 @@ impl Run {
     /// The entry that sends a signal. If a `receive` is open for it, it must be of the type that this wants.
     pub fn signal(&self, id: &RunId, name: &str, value: &Value, cursor: u64, validate: Validate) -> Result<Draft> {
         self.check_unfinished(id)?;
-        let receives =
-            |(record, _): &(&CallRecord, _)| record.key.kind == CallKind::Signal && record.key.site.name == name;
-        let what = format!("the signal {name}");
-        let verdicts =
-            self.waiting().filter(receives).map(|(_, pending)| check(validate, &what, &pending.schema, value, None));
-        verdicts.reduce(Result::or).transpose()?;
+        let mut verdict = Ok(());
+        for (_, pending) in self.waiting_for(WaitKind::Signal).filter(|(record, _)| record.key.site.name == name) {
+            verdict = check(validate, &format!("the signal {name}"), &pending.schema, value, None);
+            if verdict.is_ok() {
+                break;
+            }
+        }
+        verdict?;
         Ok(Event::SignalSent { name: name.to_owned(), value: value.clone(), cursor }.into())
     }
 
     /// The signals that no `receive` has taken, oldest first.
     pub fn unread_signals(&self) -> Vec<UnreadSignal> {
-        self.signals.iter().map(|(seq, signal)| UnreadSignal { seq: *seq, name: signal.name.clone() }).collect()
+        self.signals.iter().map(|(seq, signal)| UnreadSignal { seq, name: signal.name.clone() }).collect()
     }
 
     pub(super) fn describe_waits(&self) -> impl Iterator<Item = Wait> {
-        self.open_waits.iter().filter_map(|seq| self.wait_at(*seq))
+        self.open_waits.iter().filter_map(|seq| self.wait_at(seq))
     }
 
     /// The open wait of the call that entry `seq` opened.
@@ -278,8 +268,7 @@ impl Run {
                 }
                 _ => json!({"reason": format!("{name} needs an answer"), "question": pending.subject.plain().ok(), "schema": schema}),
             };
-            let unfit =
-                self.signals.values().filter(|it| record.key.kind == CallKind::Signal && it.name == *name).count();
+            let unfit = if record.key.kind == CallKind::Signal { self.signals.named(name).count() } else { 0 };
             let extra: [(_, Option<Json>); 3] = [
                 ("deadline", pending.deadline.map(|due| due.0.into())),
                 ("rejected", pending.rejected.clone().map(Into::into)),

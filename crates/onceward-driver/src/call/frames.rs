@@ -20,6 +20,8 @@ pub(crate) struct Frames {
     pub(crate) closing: BTreeMap<Option<Frame>, String>,
     /// For each item that has been set aside, the entry that opened the call which it waits for.
     pub(super) set_aside: BTreeMap<Seq, Frame>,
+    /// Whether an effect has been given up with no outcome. The engine may then refuse to end the frame round it.
+    pub(super) has_abandoned_effect: bool,
 }
 
 impl Frames {
@@ -31,8 +33,9 @@ impl Frames {
         self.closing.keys().flatten().copied()
     }
 
-    /// Forgets that the frames of a map or a loop were closing, once that has been given up.
+    /// Notes that a call has been closed. The frames of a map or a loop are then no longer closing.
     pub(super) fn note_closed(&mut self, call: &OpenCall) {
+        self.has_abandoned_effect |= call.kind() == CallKind::Effect && call.outcome_at().is_none();
         if let (Some(record), CallKind::Map | CallKind::First | CallKind::Loop) = (&call.record, call.kind()) {
             let own: Vec<_> = self.closing_items().filter(|frame| frame.of == record.seq).collect();
             for frame in own {

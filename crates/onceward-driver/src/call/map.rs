@@ -149,6 +149,10 @@ impl Driver {
     }
 
     pub(super) fn wait_for_items<T>(&mut self, id: CallId, seq: Seq) -> Flow<T> {
+        // With no item running, no report will come to take along the results that were put off.
+        if self.batch_mut(seq)?.placed.is_empty() {
+            self.flush();
+        }
         let batch = self.batch_mut(seq)?;
         if batch.dormant > 0 && batch.placed.is_empty() {
             return self.wait_for(id, Obstacle::OnRecord);
@@ -217,8 +221,10 @@ impl Driver {
         if self.snapshot(Task::Item(item)).is_ok() {
             self.snapshotted.remove(&Task::Item(item));
             let report = self.report_of(id, Fact::Item { index: item.index, result });
-            if report.and_then(|report| self.post(id, report, Purpose::Item(item))).is_ok() {
+            if report.and_then(|report| self.put_off(id, report, Purpose::Item(item))).is_ok() {
                 self.tasks.begin_io(Task::Item(item));
+                let has_successor = self.find_batch(item.of).is_some_and(|batch| !batch.pending.is_empty());
+                if has_successor && self.may_put_off_end(item) { self.vacate(item) } else { self.flush() }
             }
         }
     }

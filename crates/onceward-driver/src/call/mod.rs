@@ -14,7 +14,7 @@ pub(crate) mod table;
 pub(crate) mod turns;
 mod wait;
 
-use onceward_core::run::{Attempt, CallKind, CallRecord, Fact, Report};
+use onceward_core::run::{Attempt, Call, CallKind, CallRecord, Fact, Report};
 use onceward_core::{Error, Outcome, Result};
 use onceward_protocol::Receipt;
 
@@ -165,7 +165,7 @@ impl Driver {
         let details = self.details_of(id, &fact)?;
         let call = &self.calls.get(id)?.call;
         let overlapped = self.replay.overlapped(&call.key.site);
-        Ok(Report { call: onceward_core::run::Call { overlapped, ..call.clone() }, fact, details })
+        Ok(Report { call: Call { overlapped, ..call.clone() }, fact, details })
     }
 
     /// Takes in the receipt of a report for which the call has paused.

@@ -13,7 +13,7 @@ use serde_json::json;
 
 use super::table::KindState;
 use super::{Activity, Obstacle, OpenCall};
-use crate::run::divergence;
+use crate::run::{Purpose, divergence};
 use crate::tasks::{Flow, Pause, Task, bug};
 use crate::{CallId, Driver, LoopStart, Reply, Turn};
 
@@ -24,6 +24,17 @@ const READ_AGAIN_AFTER: Millis = Millis(30_000);
 pub(crate) struct LoopState {
     start: LoopStart,
     pub(crate) stage: LoopStage,
+    /// The latest checkpoint that was put off. Until its receipt comes, the loop is a turn ahead of its record.
+    pub(crate) put_off: Option<Checkpoint>,
+}
+
+/// What a turn starts from.
+#[derive(Clone, Debug, Hash)]
+pub(crate) struct Checkpoint {
+    turn: u64,
+    state: Value,
+    version: u32,
+    by_hand: bool,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -81,14 +92,22 @@ impl OpenCall {
         }
     }
 
+    fn checkpoint(&self) -> Result<Checkpoint> {
+        let Loop { turn, state, version, by_hand, .. } = self.turns()?;
+        let put_off = if let KindState::Loop(it) = &self.state { it.put_off.clone() } else { None };
+        let recorded = || Checkpoint { turn: *turn, state: state.clone(), version: *version, by_hand: *by_hand };
+        Ok(put_off.filter(|it| it.turn > *turn).unwrap_or_else(recorded))
+    }
+
     fn turn(&self) -> Result<Frame> {
-        Ok(Frame { of: self.seq()?, index: self.turns()?.turn })
+        Ok(Frame { of: self.seq()?, index: self.checkpoint()?.turn })
     }
 }
 
 impl Driver {
     pub(super) fn start_loop(&mut self, id: CallId, start: LoopStart) -> Result<()> {
-        self.calls.get_mut(id)?.state = KindState::Loop(Box::new(LoopState { start, stage: LoopStage::Starting }));
+        let state = LoopState { start, stage: LoopStage::Starting, put_off: None };
+        self.calls.get_mut(id)?.state = KindState::Loop(Box::new(state));
         Ok(())
     }
 
@@ -96,7 +115,7 @@ impl Driver {
         match self.calls.get_mut(id)?.loop_state()?.stage.clone() {
             LoopStage::Starting => self.check_loop(id)?,
             LoopStage::Turning => {}
-            LoopStage::Closing(turn, fact) => return self.close_turn(id, turn, *fact),
+            LoopStage::Closing(turn, fact) => self.close_turn(id, turn, *fact)?,
             LoopStage::Closed(turn) => self.end_frame(turn),
             LoopStage::Observed(turn, checkpoint) => {
                 self.inherited.loops.remove(&turn.of);
@@ -138,9 +157,8 @@ impl Driver {
         self.check_wanted(id)?;
         let call = self.calls.get_mut(id)?;
         let (frame, reconciling) = (call.turn()?, call.loop_state()?.start.reconciling);
-        let Loop { state, version, by_hand, .. } = call.turns()?;
-        let mut turn =
-            Turn { place: call.place.enter(frame), state: state.clone(), version: *version, by_hand: *by_hand };
+        let Checkpoint { state, version, by_hand, .. } = call.checkpoint()?;
+        let mut turn = Turn { place: call.place.enter(frame), state, version, by_hand };
         let is_owed = self.inherited.loops.get(&frame.of).is_some_and(|acted| *acted != Some(frame.index));
         if is_owed && reconciling.reconciles {
             // Any effect that is in doubt may yet change reality.
@@ -164,7 +182,8 @@ impl Driver {
         Ok(())
     }
 
-    fn close_turn<T>(&mut self, id: CallId, turn: Frame, fact: Fact) -> Flow<T> {
+    /// Reports the end of a turn. It returns only if the next turn need not wait for the receipt.
+    fn close_turn(&mut self, id: CallId, turn: Frame, fact: Fact) -> Flow {
         if !self.is_drained(Some(turn)) {
             self.order.awaiting_claims.insert(id);
             return Err(Pause::Until(Activity::Idle));
@@ -172,7 +191,24 @@ impl Driver {
         self.snapshot(Task::Call(id))?;
         self.snapshotted.remove(&Task::Call(id));
         self.calls.get_mut(id)?.loop_state()?.stage = LoopStage::Closed(turn);
-        self.report(id, fact)
+        let (Fact::Checkpoint { state, version, .. }, true) = (&fact, self.may_put_off_checkpoint(id, turn)?) else {
+            return self.report(id, fact);
+        };
+        let next = Checkpoint { turn: turn.index + 1, state: state.clone(), version: *version, by_hand: false };
+        self.calls.get_mut(id)?.loop_state()?.put_off = Some(next);
+        let report = self.report_of(id, fact)?;
+        self.put_off(id, report, Purpose::Checkpoint)?;
+        self.end_frame(turn);
+        Ok(())
+    }
+
+    fn may_put_off_checkpoint(&mut self, id: CallId, turn: Frame) -> Result<bool> {
+        let is_sure_to_be_taken = !self.frames.has_abandoned_effect && self.inherited.effects.is_empty();
+        let call = self.calls.get_mut(id)?;
+        let (is_on_record, reconciling) = (call.turns()?.turn == turn.index, call.loop_state()?.start.reconciling);
+        // Both of these go by the checkpoint's entry.
+        let needs_entry = reconciling.reconciles || reconciling.max_age.is_some();
+        Ok(is_sure_to_be_taken && is_on_record && !needs_entry && self.may_put_off_end(turn))
     }
 
     pub(super) fn observed(

@@ -2,11 +2,15 @@
 //!
 //! Reports that come while one write is under way share the next, and its sync. Receipts are taken in journal order,
 //! which is what lets outcomes be delivered in that order.
+//!
+//! The end of a turn or an item is often *put off*: it waits in the queue for the next report, so that the two cost one
+//! sync. Nothing else can be recorded without it, as the queue keeps its order. If the process dies first, the turn or
+//! item is replayed from the calls that it has on record. The look for news, at least once a second, takes it along too.
 
 use std::collections::VecDeque;
 
 use onceward_core::run::{self, CallKind, Fact, Frame, Report, ReportDetails};
-use onceward_core::{Cost, Error, Result, Usage};
+use onceward_core::{Cost, Error, Result, Usage, Value};
 use onceward_protocol::{Receipt, ReportCalls, Reported, StreamBatch};
 
 use crate::tasks::{Flow, Task, bug};
@@ -20,6 +24,8 @@ const MAX_RUNS: usize = 64;
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outbox {
     pub(crate) queue: VecDeque<(CallId, Report, Purpose)>,
+    /// Whether the queue has a report that is not put off.
+    pub(crate) is_due: bool,
     /// Whether to ask for news even with nothing to report, and the tasks that wait for it.
     pub(crate) wants_news: bool,
     pub(crate) awaiting_news: Vec<Task>,
@@ -35,6 +41,8 @@ pub(crate) enum Purpose {
     Attempt { is_retry: bool },
     /// It has the result of this item.
     Item(Frame),
+    /// It has a checkpoint from which the loop has already gone on.
+    Checkpoint,
     /// It asks to reserve `more` for a call inside an attempt.
     Reserve { attempt: AttemptId, inner: Ticket, more: Cost },
     /// Nothing waits for it.
@@ -74,7 +82,7 @@ impl Purpose {
             Self::Call | Self::Attempt { .. } => Some(Task::Call(from)),
             Self::Item(item) => Some(Task::Item(item)),
             Self::Reserve { inner, .. } => Some(Task::Inner(inner)),
-            Self::Note => None,
+            Self::Checkpoint | Self::Note => None,
         }
     }
 }
@@ -83,6 +91,13 @@ impl Outbox {
     /// Whether any report has no receipt yet.
     pub(super) fn has_reports(&self) -> bool {
         !self.queue.is_empty() || matches!(&self.writing, Writing::Reports(sent) if !sent.reports.is_empty())
+    }
+
+    /// Whether a checkpoint that was put off has no receipt yet.
+    pub(crate) fn has_checkpoint(&self) -> bool {
+        let sent = if let Writing::Reports(sent) = &self.writing { sent.reports.as_slice() } else { &[] };
+        let mut purposes = self.queue.iter().map(|(_, _, purpose)| *purpose).chain(sent.iter().map(|it| it.purpose));
+        purposes.any(|purpose| purpose == Purpose::Checkpoint)
     }
 
     /// Whether nothing is being written, and no report is queued.
@@ -115,12 +130,30 @@ impl Outbox {
 impl Driver {
     /// Queues a report. Once the lease is over, only its bill can still be sent.
     pub(crate) fn post(&mut self, from: CallId, report: Report, purpose: Purpose) -> Result<()> {
+        self.put_off(from, report, purpose).map(|()| self.flush())
+    }
+
+    /// Queues a report that is to share the next write.
+    pub(crate) fn put_off(&mut self, from: CallId, mut report: Report, purpose: Purpose) -> Result<()> {
+        if !report.needs_arguments() {
+            report.call.args = Value::default();
+        }
         if self.is_released() {
             self.bill_afterwards([report]);
             return Err(Error::Stopped);
         }
         self.outbox.queue.push_back((from, report, purpose));
         Ok(())
+    }
+
+    /// Has the reports written that were put off.
+    pub(crate) fn flush(&mut self) {
+        self.outbox.is_due = !self.outbox.queue.is_empty();
+    }
+
+    /// Whether the end of `frame` may be put off. One that has made no call could only be done again, not replayed.
+    pub(crate) fn may_put_off_end(&self, frame: Frame) -> bool {
+        self.replay.has_calls_in(frame) && self.check.is_none()
     }
 
     /// Pauses `task` until the driver has heard what others have written to the run, and what time has ended.
@@ -135,9 +168,13 @@ impl Driver {
 
     /// Whether [`poll_write`](Self::poll_write) has something. The later that is called, the more reports share a sync.
     pub fn wants_to_write(&self) -> bool {
-        let Outbox { queue, wants_news, writing, .. } = &self.outbox;
+        let Outbox { queue, is_due, wants_news, writing, .. } = &self.outbox;
+        // A run that is stopping or waiting may make no other report for a long time.
+        let is_winding_down =
+            || self.is_halted() || self.exits.has_any() || self.exits.is_leaving() || self.is_blocked();
+        let has_reports = !queue.is_empty() && (*is_due || is_winding_down());
         match writing {
-            Writing::Nothing => !self.is_released() && (!queue.is_empty() || *wants_news || self.stream.is_due),
+            Writing::Nothing => !self.is_released() && (has_reports || *wants_news || self.stream.is_due),
             Writing::Reports(_) => false,
             Writing::End(_, write) => write.is_some(),
         }
@@ -162,6 +199,7 @@ impl Driver {
         let ends_an_attempt = reports.iter().any(|it| it.details.as_ref().is_some_and(|it| it.bill.is_some()));
         let awaiting_news = std::mem::take(&mut self.outbox.awaiting_news);
         self.outbox.wants_news = false;
+        self.flush();
         self.outbox.writing =
             Writing::Reports(Box::new(Sent { reports: sent, stream: stream.clone(), awaiting_news, ends_an_attempt }));
         Some(Write::Report(ReportCalls { run: self.run.clone(), epoch: self.epoch, seen: self.seen, reports, stream }))
@@ -196,6 +234,10 @@ impl Driver {
                 (Purpose::Attempt { is_retry }, Some(call)) => self.take_admission(from, call, is_retry, &receipt),
                 (Purpose::Reserve { .. }, Some(call)) => self.take_reservation(from, call, purpose, &receipt),
                 (Purpose::Item(item), _) => self.take_item_receipt(from, item, &receipt),
+                // The loop has gone on in a turn that the journal does not have. A replay from the journal mends that.
+                (Purpose::Checkpoint, _) if matches!(receipt, Receipt::Unsettled) => {
+                    self.halt(Error::LeaseLost(self.run.clone()));
+                }
                 _ => {}
             }
             match receipt {

@@ -166,8 +166,16 @@ impl Engine {
 
     /// Loads a run that must exist.
     pub(crate) async fn existing(&self, id: &RunId) -> Result<Change<'_>> {
-        let change = Change::load(self, id).await?;
-        if change.run.state.phase == Phase::Absent { Err(self.no_such_run(id).await) } else { Ok(change) }
+        self.unless_absent(Change::load(self, id).await?).await
+    }
+
+    /// The same by way of the cache, for an operation that may come many times, and that borrows no other run.
+    pub(crate) async fn existing_in_cache(&self, id: &RunId) -> Result<Change<'_>> {
+        self.unless_absent(Change::cached(self, id).await?.unless_hidden().await?).await
+    }
+
+    async fn unless_absent<'a>(&self, change: Change<'a>) -> Result<Change<'a>> {
+        if change.run.state.phase == Phase::Absent { Err(self.no_such_run(&change.id).await) } else { Ok(change) }
     }
 
     /// Hides a run that is not the caller's to read, without loading it.

@@ -14,15 +14,15 @@ impl Engine {
         let (run, wait) = Wait::locate(run, &wait);
         by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
         loop {
-            let mut change = self.existing(&run).await?;
-            let was_open = change.run.state.waits(true).iter().any(|open| open.id == wait);
+            let mut change = self.existing_in_cache(&run).await?;
+            let was_open = change.run.state.is_asking(&wait);
             change.follow_up().await?;
             let state = &change.run.state;
             let open = state.check_unfinished(&run).is_ok();
             match open.then(|| state.answer(&wait, &answer, by.as_deref(), validate)).transpose()?.flatten() {
                 Some(answered) => change.push([answered]).await?,
                 // Its deadline has only now been noticed. Once that is on record, the answer is late like any other.
-                None if was_open && Wait::seq_in(&wait, WaitKind::Question).is_some() => {
+                None if was_open => {
                     change.commit_aside().await?;
                     continue;
                 }
@@ -65,7 +65,7 @@ impl Engine {
         self.limits.check_name("signal's name", &name)?;
         let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
         loop {
-            let mut change = self.existing(&run).await?;
+            let mut change = self.existing_in_cache(&run).await?;
             self.check_may_interrupt(&change)?;
             // A fork shares the signals that its ancestors had been sent.
             let owners = if key.is_some() { self.reader(&run).await?.lineage.runs() } else { Vec::new() };

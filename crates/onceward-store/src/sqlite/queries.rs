@@ -15,25 +15,31 @@ pub(super) fn append(
     idempotency: Option<&IdempotencyRecord>,
     holder: Option<&str>,
 ) -> Result<bool> {
-    let mut ids = Vec::with_capacity(writes.len());
+    let mut rows = Vec::with_capacity(writes.len());
     for write in writes {
-        let mut find = db.prepare_cached("SELECT id, len FROM journals WHERE name = ?")?;
-        let found: Option<(i64, u64)> = find.query_row([&write.journal.0], |row| row.try_into()).optional()?;
-        if found.map(|(_, len)| len) != (write.at > Seq(0) && write.parent.is_none()).then_some(write.at.0) {
+        let mut find = db.prepare_cached(
+            "SELECT id, len, unsealed IS NOT NULL, coalesce((SELECT len FROM journals WHERE name = 'ledger'), 0)
+             FROM (SELECT ? AS wanted) LEFT JOIN journals ON name = wanted",
+        )?;
+        let (id, len, is_unsealed, term): (Option<i64>, Option<u64>, bool, u64) =
+            find.query_row([&write.journal.0], |row| row.try_into())?;
+        let expected = (write.at > Seq(0) && write.parent.is_none()).then_some(write.at.0);
+        if len != expected || !is_timely(db, write, Seq(term))? {
             return Ok(false);
         }
-        if !is_timely(db, write)? {
-            return Ok(false);
-        }
-        ids.push(found.map(|(id, _)| id));
+        rows.push((id, is_unsealed));
     }
     if let Some(idempotency) = idempotency
         && !remember(db, idempotency)?
     {
         return Ok(false);
     }
-    for (write, id) in writes.iter().zip(ids) {
+    for (write, (id, is_unsealed)) in writes.iter().zip(rows) {
         let id = grow(db, write, id)?;
+        // By itself, so that the index is written once for each seal and not for each entry.
+        if !is_unsealed && !write.entries.is_empty() {
+            db.prepare_cached("UPDATE journals SET unsealed = ? WHERE id = ?")?.execute(params![write.at.0, id])?;
+        }
         write.listing.iter().try_for_each(|listing| lists::update(db, id, write, listing))?;
         write.lease.iter().try_for_each(|lease| grant(db, id, write, lease, holder))?;
         feeds::add(db, id, write)?;
@@ -53,11 +59,10 @@ pub(super) fn append(
 }
 
 /// See [`Write::term`].
-fn is_timely(db: &Connection, Write { term, journal, parent, erases, .. }: &Write) -> Result<bool> {
+fn is_timely(db: &Connection, Write { term, journal, parent, erases, .. }: &Write, present: Seq) -> Result<bool> {
     let Some(term) = term else { return Ok(true) };
-    let mut select = db.prepare_cached("SELECT coalesce(max(len), 0) FROM journals WHERE name = 'ledger'")?;
     let is_erased = |journal| Ok::<_, rusqlite::Error>(head(db, journal)?.is_some_and(|head| head.erased));
-    Ok(select.query_row([], |row| row.get::<_, u64>(0))? == term.0
+    Ok(*term == present
         && !parent.as_ref().map_or(Ok(false), is_erased)?
         && (!erases || archive::forks(db, journal)?.is_empty()))
 }
@@ -94,9 +99,6 @@ fn grow(db: &Connection, write: &Write, id: Option<i64>) -> Result<i64> {
         "UPDATE journals SET len = len + ?, bookmark = coalesce(?, bookmark), updated_ms = ? WHERE id = ?",
     )?
     .execute(params![write.entries.len(), write.bookmark.map(|seq| seq.0), write.time.0, id])?;
-    // By itself, so that the index is written once for each seal and not for each entry.
-    db.prepare_cached("UPDATE journals SET unsealed = ?1 WHERE id = ?2 AND unsealed IS NULL AND len > ?1")?
-        .execute(params![write.at.0, id])?;
     Ok(id)
 }
 

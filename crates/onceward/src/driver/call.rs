@@ -11,21 +11,18 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::Execution;
-use super::link::{Link, Writer};
+use super::link::{Answer, Link, Writer};
 
 /// An open call. It keeps its place in the order of delivery until it is closed or dropped.
 pub struct Call {
     link: Arc<Link>,
     id: CallId,
-    writer: Writer,
     is_closed: AtomicBool,
     countdown: Mutex<Countdown>,
 }
 
 impl Call {
     pub(super) fn open(link: &Arc<Link>, place: &Place, spec: CallSpec, effect_key: String) -> Result<Self> {
-        // A call that blocks its thread has nothing else to do meanwhile.
-        let writer = if spec.ordered { Writer::Background } else { Writer::Caller };
         let id = link.with(|machine, now| {
             let id = machine.open(place, spec, effect_key, now)?;
             if machine.is_checking() {
@@ -35,13 +32,30 @@ impl Call {
             }
             Ok::<_, Error>(id)
         })?;
-        Ok(Self { link: Arc::clone(link), id, writer, is_closed: false.into(), countdown: Mutex::default() })
+        Ok(Self { link: Arc::clone(link), id, is_closed: false.into(), countdown: Mutex::default() })
     }
 
     /// Makes a request, and waits for the reply.
     pub async fn ask(&self, request: Request) -> Result<Reply> {
         let asked = Instant::now();
-        let reply = self.link.ask(|ticket| Input::Call { ticket, call: self.id, request }, self.writer).await?;
+        let reply = self.link.ask(|ticket| Input::Call { ticket, call: self.id, request }, Writer::Background).await?;
+        self.unless_stale(reply, asked).await
+    }
+
+    /// Makes a request now, for a binding. A future that this returns also makes the write which the request leads to,
+    /// and the run's other writes wait for that. So block on it, give it a task of its own, or drop it.
+    pub fn request(self: &Arc<Self>, request: Request) -> Answer<impl Future<Output = Result<Reply>> + Send + use<>> {
+        let (asked, ticket) = (Instant::now(), self.link.ticket());
+        match self.link.request(ticket, Input::Call { ticket, call: self.id, request }, Writer::Caller) {
+            Answer::Now(reply) => Answer::Now(reply),
+            Answer::Later(reply) => {
+                let call = Arc::clone(self);
+                Answer::Later(async move { call.unless_stale(reply.await?, asked).await })
+            }
+        }
+    }
+
+    async fn unless_stale(&self, reply: Reply, asked: Instant) -> Result<Reply> {
         // The driver made sure of the lease before it replied, but this task may have stood still for long since then.
         if matches!(reply, Reply::Execute(Some(_))) && asked.elapsed() > self.link.client.options().lease / 3 {
             Box::pin(self.link.confirm_lease()).await?;

@@ -67,13 +67,16 @@ struct State {
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Writer {
     Background,
-    /// That saves two thread switches, and suits only a caller that does nothing else meanwhile.
+    /// That saves a task and a thread switch, and suits only a caller that does nothing else meanwhile.
     Caller,
 }
 
-enum Answer {
+/// The reply to a request, if there is one at once, and otherwise a future for it.
+pub enum Answer<F> {
+    /// Most requests of a replay are answered so.
     Now(Result<Reply>),
-    Later(oneshot::Receiver<Result<Reply>>),
+    /// The reply has to be waited for.
+    Later(F),
 }
 
 impl State {
@@ -125,9 +128,21 @@ impl Link {
     /// Makes a request, and waits for its reply. A caller that stops waiting does not stop the request.
     pub(super) async fn ask(self: &Arc<Self>, input: impl FnOnce(Ticket) -> Input, writer: Writer) -> Result<Reply> {
         let ticket = self.ticket();
-        let (reply, must_write) = self.update(writer, |state, now| {
-            state.machine.handle(input(ticket), now);
-            // Many requests, and nearly all those of a replay, are answered at once.
+        match self.request(ticket, input(ticket), writer) {
+            Answer::Now(reply) => reply,
+            Answer::Later(reply) => reply.await,
+        }
+    }
+
+    /// Makes a request now.
+    pub(super) fn request(
+        self: &Arc<Self>,
+        ticket: Ticket,
+        input: Input,
+        writer: Writer,
+    ) -> Answer<impl Future<Output = Result<Reply>> + Send + use<>> {
+        let (answer, must_write) = self.update(writer, |state, now| {
+            state.machine.handle(input, now);
             while let Some(action) = state.machine.poll_action() {
                 match action {
                     Action::Reply(answered, reply) if answered == ticket => return Answer::Now(reply),
@@ -138,13 +153,16 @@ impl Link {
             state.replies.insert(ticket, sender);
             Answer::Later(reply)
         });
-        if must_write {
-            let work = Some(Box::pin(Arc::clone(self).write_next(Writer::Caller)) as Work);
-            unwatched(Unstoppable { work, tasks: self.tasks.clone() }).await;
-        }
-        match reply {
-            Answer::Now(reply) => reply.map_err(|error| self.explained(error)),
-            Answer::Later(reply) => unwatched(reply).await.unwrap_or(Err(Error::Stopped)),
+        let work = must_write.then(|| Box::pin(Arc::clone(self).write_next(Writer::Caller)) as Work);
+        let write = work.map(|work| Unstoppable { work: Some(work), tasks: self.tasks.clone() });
+        match answer {
+            Answer::Now(reply) => Answer::Now(reply.map_err(|error| self.explained(error))),
+            Answer::Later(reply) => Answer::Later(unwatched(async move {
+                if let Some(write) = write {
+                    write.await;
+                }
+                reply.await.unwrap_or(Err(Error::Stopped))
+            })),
         }
     }
 

@@ -28,6 +28,7 @@ pub use onceward_store::{lend_thread, while_blocked};
 pub use self::call::Call;
 pub use self::execution::Execution;
 pub(crate) use self::idle::{Idleness, unwatched};
+pub use self::link::Answer;
 use self::link::{Link, Writer};
 pub(crate) use self::quarantine::Neighbourhood;
 pub use self::runner::{Next, Runner};

@@ -28,6 +28,7 @@ impl Hash for Replay {
             lanes,
             by_key: _,
             recorded_functions: _,
+            inside: _,
             effects_in: _,
             effects_under: _,
             parents: _,

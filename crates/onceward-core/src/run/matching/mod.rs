@@ -19,9 +19,10 @@ mod fingerprint;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 
-use super::{CallKey, CallKind, CallRecord, Frame, Progress, Site, pick_function};
+use super::{CallKey, CallKind, CallRecord, Frame, HashMap, HashSet, Progress, Site, pick_function};
 use crate::{Digest, Seq};
 
 /// Which recorded call may stand for a call whose arguments match none.
@@ -60,7 +61,7 @@ pub struct Position {
 /// The progress of one process through a run's record.
 #[derive(Clone, Debug, Default)]
 pub struct Replay {
-    unclaimed: BTreeMap<Seq, CallRecord>,
+    unclaimed: BTreeMap<Seq, Box<CallRecord>>,
     by_key: HashMap<CallKey, Seq>,
     /// The identities of calls that have been claimed under another one. No later call may take them.
     spent: HashSet<CallKey>,
@@ -70,8 +71,10 @@ pub struct Replay {
     defined: HashMap<String, BTreeSet<String>>,
     /// The qualified names that are on record.
     recorded_functions: HashSet<String>,
+    /// For each frame, the recorded calls that are in it at any depth. Some may have been claimed.
+    inside: BTreeMap<Frame, BTreeSet<Seq>>,
     /// For each frame that has recorded effects or questions at any depth, those of them that are unclaimed.
-    effects_in: HashMap<Frame, BTreeSet<Seq>>,
+    effects_in: BTreeMap<Frame, BTreeSet<Seq>>,
     /// How many of them each map or loop has.
     effects_under: HashMap<Seq, usize>,
     /// The unclaimed calls that stand for an effect or a question.
@@ -82,7 +85,7 @@ pub struct Replay {
     parents: HashMap<Seq, Option<Frame>>,
     /// The strand of each recorded call that is in one.
     strands: HashMap<Seq, String>,
-    lanes: HashMap<Option<Frame>, Lane>,
+    lanes: BTreeMap<Option<Frame>, Lane>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -144,18 +147,23 @@ impl Replay {
                 self.parents.insert(seq, record.key.site.frame);
             }
             binding.extend(record.is_binding().then_some(seq));
+            self.enqueue(&record);
+            let tally = self.tally(&record.key.site);
             if !record.excused {
-                self.enqueue(&record);
-                let tally = self.tally(&record.key.site);
                 tally.recorded.push(seq);
                 if is_expected(&record) {
                     tally.expected.insert(seq);
                 }
             }
-            self.tally(&record.key.site).by_count.entry(record.key.count).or_default().insert(seq);
-            self.recorded_functions.extend(record.key.qualified.clone());
+            tally.by_count.entry(record.key.count).or_default().insert(seq);
+            if let Some(function) = record.key.qualified.as_ref().filter(|it| !self.recorded_functions.contains(*it)) {
+                self.recorded_functions.insert(function.clone());
+            }
             self.by_key.extend(record.keys().map(|key| (key.clone(), seq)));
-            self.unclaimed.insert(seq, record);
+            for frame in std::iter::successors(record.key.site.frame, |frame| *self.parents.get(&frame.of)?) {
+                self.inside.entry(frame).or_default().insert(seq);
+            }
+            self.unclaimed.insert(seq, Box::new(record));
         }
         for seq in binding {
             self.effects.insert(seq);
@@ -230,10 +238,10 @@ impl Replay {
         let unrefined = || CallKey { fingerprint: None, qualified: None, count: position.of_digest, ..key.clone() };
         let found = self.by_key.get(key).or_else(|| self.by_key.get(&key.is_refined().then(unrefined)?)).copied();
         if let Some(record) = found.and_then(|seq| self.take(seq, key)) {
-            return Match::Recorded(Box::new(record));
+            return Match::Recorded(record);
         }
         let partner = self.partner(key, position.of_all, pairing).and_then(|seq| self.take(seq, key));
-        partner.map_or(Match::Unmatched, |record| Match::Kept(Box::new(record)))
+        partner.map_or(Match::Unmatched, Match::Kept)
     }
 
     /// The unclaimed calls that a call with no match could be, should their arguments agree with its own. They come
@@ -243,7 +251,7 @@ impl Replay {
         let records = counted_alike
             .into_iter()
             .flat_map(move |it| it.range(after.next()..))
-            .filter_map(|seq| self.unclaimed.get(seq));
+            .filter_map(|seq| self.unclaimed.get(seq).map(Box::as_ref));
         records.filter(|record| record.key.kind == key.kind && self.is_of_same_function(record, key) == Some(true))
     }
 
@@ -252,7 +260,7 @@ impl Replay {
     pub fn adopt(&mut self, seq: Seq, key: &CallKey, is_a_guess: bool) -> Option<CallRecord> {
         let record = self.take(seq, key)?;
         self.guessed.extend(is_a_guess.then(|| (record.key.clone(), seq)));
-        Some(record)
+        Some(*record)
     }
 
     /// Whether the function that made `record` is the one that makes the call `key`, if that can be told.
@@ -290,7 +298,7 @@ impl Replay {
     pub fn update(&mut self, record: CallRecord) {
         if self.unclaimed.contains_key(&record.seq) {
             self.enqueue(&record);
-            self.unclaimed.insert(record.seq, record);
+            self.unclaimed.insert(record.seq, Box::new(record));
         }
     }
 
@@ -298,7 +306,7 @@ impl Replay {
     pub fn first_unclaimed(&self) -> Option<Seq> {
         let due = |record: &&CallRecord| is_expected(record) && !record.excused && record.cancelled.is_none();
         let is_the_agents = |record: &&CallRecord| ![Self::RAISED, Self::PLAIN_TIMER].contains(&&*record.key.site.name);
-        self.unclaimed.values().filter(due).find(is_the_agents).map(|record| record.seq)
+        self.unclaimed.values().map(Box::as_ref).filter(due).find(is_the_agents).map(|record| record.seq)
     }
 
     /// Whether the order has an outcome whose call the agent has not made yet.
@@ -315,15 +323,13 @@ impl Replay {
     /// Whether any branch of a `first` has an effect that has begun, and is unclaimed.
     pub fn has_begun_effects(&self, first: Seq) -> bool {
         let has_begun = |seq: &Seq| self.unclaimed.get(seq).is_some_and(|record| record.last_effect().is_some());
-        let branches = self.effects_in.iter().filter(|(branch, _)| branch.of == first);
-        branches.flat_map(|(_, effects)| effects).any(has_begun)
+        self.effects_in.range(Frame::all_of(first)).flat_map(|(_, effects)| effects).any(has_begun)
     }
 
     /// The branches of a `first` whose waits have all ended, with those that were ready soonest first.
     pub fn ready_branches(&self, first: Seq) -> Vec<u64> {
         let mut ready = BTreeMap::<u64, Option<Seq>>::new();
-        for record in self.unclaimed.values() {
-            let Some(branch) = self.frames_of(record.seq).find(|frame| frame.of == first) else { continue };
+        for (branch, record) in self.unclaimed_in(Frame::all_of(first)) {
             if matches!(record.progress, Progress::Wait(_)) {
                 let ended = record.ended.as_ref().map(|it| it.seq).or(record
                     .entries
@@ -340,7 +346,7 @@ impl Replay {
 
     /// Stops expecting the calls in a branch that has lost, other than its effects.
     pub fn withdraw(&mut self, branch: Frame) {
-        self.excuse(|record, frame| frame == branch && record.last_effect().is_none());
+        self.excuse(branch..=branch, |record| record.last_effect().is_none());
     }
 
     /// Whether claiming `key` may have let stalled calls go on.
@@ -364,19 +370,26 @@ impl Replay {
 
     /// The items of a map that have recorded calls and have not ended. Those with effects come first.
     pub fn unfinished_items(&self, map: Seq) -> Vec<u64> {
-        let mut items: Vec<_> = self.lanes.keys().flatten().filter(|frame| frame.of == map).collect();
+        let (first, last) = Frame::all_of(map).into_inner();
+        let mut items: Vec<_> = self.lanes.range(Some(first)..=Some(last)).flat_map(|(item, _)| item).collect();
         items.sort_unstable_by_key(|item| (!self.effects_in.contains_key(item), item.index));
         items.into_iter().map(|item| item.index).collect()
     }
 
     /// Stops expecting the calls inside a map or loop that has been cancelled again.
     pub fn excuse_inside(&mut self, call: Seq) {
-        self.excuse(|_, frame| frame.of == call);
+        self.excuse(Frame::all_of(call), |_| true);
     }
 
-    fn excuse(&mut self, which: impl Fn(&CallRecord, Frame) -> bool) {
-        let chosen = |record: &&CallRecord| self.frames_of(record.seq).any(|frame| which(record, frame));
-        for seq in self.unclaimed.values().filter(chosen).map(|record| record.seq).collect::<Vec<_>>() {
+    /// The unclaimed calls that are in `frames` at any depth, each with its one of those frames.
+    fn unclaimed_in(&self, frames: RangeInclusive<Frame>) -> impl Iterator<Item = (Frame, &CallRecord)> {
+        let calls = self.inside.range(frames).flat_map(|(frame, calls)| calls.iter().map(|seq| (*frame, seq)));
+        calls.filter_map(|(frame, seq)| Some((frame, self.unclaimed.get(seq)?.as_ref())))
+    }
+
+    fn excuse(&mut self, frames: RangeInclusive<Frame>, which: impl Fn(&CallRecord) -> bool) {
+        let chosen = self.unclaimed_in(frames).filter(|(_, record)| which(record));
+        for seq in chosen.map(|(_, record)| record.seq).collect::<Vec<_>>() {
             self.unbind(seq);
             self.unclaimed.entry(seq).and_modify(|record| record.excused = true);
         }
@@ -384,8 +397,7 @@ impl Replay {
 
     /// Forgets the calls on record in a turn that is to start again.
     pub fn restart(&mut self, turn: Frame) {
-        let inside = |seq: &&Seq| self.frames_of(**seq).any(|frame| frame == turn);
-        let dropped: Vec<_> = self.unclaimed.keys().filter(inside).copied().collect();
+        let dropped: Vec<_> = self.unclaimed_in(turn..=turn).map(|(_, record)| record.seq).collect();
         dropped.iter().for_each(|seq| self.unbind(*seq));
         for record in dropped.iter().filter_map(|seq| self.unclaimed.remove(seq)) {
             for key in record.keys() {
@@ -398,9 +410,15 @@ impl Replay {
     /// Forgets a frame that has ended, and the effects of its strands, which it did not wait for.
     pub fn end_frame(&mut self, frame: Frame) {
         if self.effects_in.get(&frame).is_some_and(|effects| !effects.is_empty()) {
-            self.excuse(|_, other| other == frame);
+            self.excuse(frame..=frame, |_| true);
         }
         self.lanes.remove(&Some(frame));
+        self.inside.remove(&frame);
+    }
+
+    /// Whether a call has been made in `frame`, or is on record there.
+    pub fn has_calls_in(&self, frame: Frame) -> bool {
+        self.lanes.contains_key(&Some(frame))
     }
 
     /// Gives a call's outcome its place in the order, if it has an outcome that the agent will see.
@@ -483,7 +501,7 @@ impl Replay {
         (allowed && is_alike && !record.overlapped).then_some(record.seq)
     }
 
-    fn take(&mut self, seq: Seq, under: &CallKey) -> Option<CallRecord> {
+    fn take(&mut self, seq: Seq, under: &CallKey) -> Option<Box<CallRecord>> {
         self.unbind(seq);
         let record = self.unclaimed.remove(&seq)?;
         for key in record.keys() {
@@ -521,7 +539,11 @@ impl Replay {
     }
 
     fn tally(&mut self, site: &Site) -> &mut Tally {
-        self.lanes.entry(site.frame).or_default().sites.entry(site.clone()).or_default()
+        let sites = &mut self.lanes.entry(site.frame).or_default().sites;
+        if !sites.contains_key(site) {
+            sites.insert(site.clone(), Tally::default());
+        }
+        sites.get_mut(site).expect("it has just been put there")
     }
 }
 
