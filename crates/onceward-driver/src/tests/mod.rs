@@ -5,5 +5,6 @@ mod adopting;
 mod heartbeats;
 mod lingering;
 mod setting_aside;
+mod sharing_writes;
 mod stalling;
 mod story;

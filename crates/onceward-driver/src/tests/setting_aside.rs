@@ -3,21 +3,13 @@
 use onceward_core::Error;
 
 use super::story::{Story, question, step, value};
-use crate::{CallId, CallSpec, Input, Place, Policy, Reply, Request};
-
-fn next_item(story: &mut Story, map: CallId, expected: u64) -> Place {
-    let reply = story.reply(map);
-    let Some(Ok(Reply::Item(index, place))) = reply else { panic!("the map got {reply:?}") };
-    assert_eq!(index, expected);
-    story.ask(map, Request::Next);
-    place
-}
+use crate::{CallId, CallSpec, Input, Policy};
 
 /// Each of 65 items makes a step, and then asks a question. Returns the map, and the questions.
 fn crowd(story: &mut Story, ordered: bool) -> (CallId, Vec<CallId>) {
     let map = story.call(CallSpec::new("each", value("[]"), ordered, Policy::Map { len: 65, limit: 1 }));
     let run_item = |index| {
-        let place = next_item(story, map, index);
+        let place = story.next_item(map, index);
         let draft = story.call_at(&place, CallSpec { ordered, ..step("draft") });
         story.executes(draft, "1");
         story.call_at(&place, CallSpec { ordered, ..question() })
@@ -34,7 +26,7 @@ fn unwind(story: &mut Story, map: CallId, question: CallId) {
 
 /// The last item is handed out again, and executes nothing.
 fn replay(story: &mut Story, map: CallId) {
-    let place = next_item(story, map, 64);
+    let place = story.next_item(map, 64);
     for (spec, result) in [(step("draft"), "1"), (question(), "true")] {
         let call = story.call_at(&place, CallSpec { ordered: false, ..spec });
         story.delivers(call, result);

@@ -54,6 +54,8 @@ fn accept_anything(_: &Value, _: &Value) -> Result<Vec<(String, String)>> {
 struct Journal {
     run: Run,
     entries: Vec<Entry>,
+    /// The reports of each write.
+    writes: Vec<Vec<Report>>,
 }
 
 impl Journal {
@@ -103,6 +105,7 @@ impl Journal {
             Write::Report(request) => {
                 let receipts = request.reports.iter().map(|report| self.record(report, now)).collect();
                 self.append([], now);
+                self.writes.push(request.reports);
                 let news = self.run.changed_since(request.seen).cloned().collect();
                 Written::Reported(Reported { receipts, news, len: self.len(), paused: false, cancelled: None })
             }
@@ -188,8 +191,12 @@ impl Story {
         self.call_at(&Place::default(), spec)
     }
 
+    pub(super) fn open(&mut self, place: &Place, spec: CallSpec) -> CallId {
+        self.driver.open(place, spec, format!("key {}", self.journal.len()), self.now).unwrap()
+    }
+
     pub(super) fn call_at(&mut self, place: &Place, spec: CallSpec) -> CallId {
-        let call = self.driver.open(place, spec, format!("key {}", self.journal.len()), self.now).unwrap();
+        let call = self.open(place, spec);
         self.ask(call, Request::Next);
         call
     }
@@ -233,6 +240,16 @@ impl Story {
         self.executes(call, result);
     }
 
+    /// The map hands out item `expected`, and is asked for the next.
+    #[track_caller]
+    pub(super) fn next_item(&mut self, map: CallId, expected: u64) -> Place {
+        let reply = self.reply(map);
+        let Some(Ok(Reply::Item(index, place))) = reply else { panic!("the map got {reply:?}") };
+        assert_eq!(index, expected);
+        self.ask(map, Request::Next);
+        place
+    }
+
     pub(super) fn give_up(&mut self, call: CallId) {
         self.tell(Input::Cancel(call));
         self.tell(Input::Close(call));
@@ -244,6 +261,11 @@ impl Story {
         let answered = self.journal.run.answer(&wait.id, &value(answer), None, accept_anything).unwrap();
         self.journal.append(answered, self.now.time);
         self.tell(Input::LookForNews);
+    }
+
+    /// The reports of each write so far.
+    pub(super) fn writes(&self) -> &[Vec<Report>] {
+        &self.journal.writes
     }
 
     pub(super) fn count(&self, kind: &str) -> usize {

@@ -27,7 +27,7 @@ pub use onceward_store::{lend_thread, while_blocked};
 
 pub use self::call::Call;
 pub use self::execution::Execution;
-pub(crate) use self::idle::{Idleness, unwatched};
+pub(crate) use self::idle::{Idleness, has_other_futures, unwatched};
 pub use self::link::Answer;
 use self::link::{Link, Writer};
 pub(crate) use self::quarantine::Neighbourhood;
@@ -179,6 +179,11 @@ impl Driver {
     /// Halts the driver. From now on no call begins, and no cancellation is recorded.
     pub fn stop(&self) {
         self.link.tell(Input::Halt(Error::Stopped));
+    }
+
+    /// Halts the driver with an error for the run's caller, which the agent cannot catch.
+    pub(crate) fn refuse(&self, error: Error) {
+        self.link.tell(Input::Halt(error));
     }
 
     /// Waits until the driver halts.

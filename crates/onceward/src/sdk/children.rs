@@ -37,6 +37,7 @@ impl<O: DeserializeOwned> Child<O> {
     /// Waits for its result, or its error. A run that has nothing else to do parks meanwhile.
     pub async fn result(&self, cx: &Context) -> Result<O> {
         cx.descendants.iter().for_each(|descendants| descendants.start());
+        cx.outlast_other_futures("Child::result").await?;
         cx.make(CallSpec::join(&self.id, true)?)?.outcome().await
     }
 }

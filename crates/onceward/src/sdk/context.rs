@@ -230,10 +230,12 @@ pub(super) async fn execute<T, F: Future<Output = Result<T, Fault>>>(
 ) -> Result<T, Fault> {
     let work = EXECUTING.sync_scope(execution.clone(), work);
     let work = EXECUTING.scope(execution, work);
-    match timeout {
-        Some(timeout) => tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(Fault::timed_out(timeout))),
-        None => work.await,
-    }
+    // What a call's function awaits is that call's business, and not its agent's.
+    unwatched(async {
+        let Some(timeout) = timeout else { return work.await };
+        tokio::time::timeout(timeout, work).await.unwrap_or_else(|_| Err(Fault::timed_out(timeout)))
+    })
+    .await
 }
 
 /// Makes a request about a step or an effect, and sees to the replies that need no function to be called.

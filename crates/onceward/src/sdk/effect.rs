@@ -121,6 +121,9 @@ where
         let Self { cx, name, args, mut policy, once, approval, mut lookup, mut options } = self;
         (options.qualified, options.returns) = (qualified_name(&function), result_schema::of::<T>());
         policy.terms.undoable = cx.undos.has(name);
+        if approval {
+            cx.outlast_other_futures(name).await?;
+        }
         let pending = cx.open_with(name, &args, Pairing::Exact, Policy::Effect { policy, once, approval }, options)?;
         let (call, limits, timeout) = (pending.call.clone(), *cx.limits(), Some(policy.terms.timeout_ms.into()));
         let (cx, name) = (Context { tasks: Arc::default(), ..cx.clone() }, name.to_owned());

@@ -16,6 +16,7 @@ mod step;
 mod tasks;
 mod turns;
 mod undo;
+mod unrecorded;
 mod waits;
 mod worker;
 

@@ -14,9 +14,9 @@ use super::Context;
 use crate::driver::Place;
 
 /// How often to look whether the tasks have ended. Most code leaves none, and never waits.
-const LOOK_EVERY: Duration = Duration::from_millis(5);
+pub(super) const LOOK_EVERY: Duration = Duration::from_millis(5);
 /// How long a context may be kept with no call open, if the grace is not longer.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// How many calls such tasks may make, before they are taken to go on for ever.
 const MAX_LATE_CALLS: u64 = 1000;
 
@@ -42,7 +42,7 @@ impl Context {
         place: Place,
         code: C,
     ) -> impl Future<Output = Result<T>> + use<T, F, C> {
-        let (tasks, patience) = (Arc::<Tasks>::default(), self.driver.grace().max(PATIENCE));
+        let (tasks, patience) = (Arc::<Tasks>::default(), self.patience());
         let code = code(Self { tasks: Arc::clone(&tasks), ..self.at(place) });
         async move {
             let result = code.await;

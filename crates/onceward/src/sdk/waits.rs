@@ -47,6 +47,7 @@ impl Context {
     where
         T: DeserializeOwned + JsonSchema,
     {
+        self.outlast_other_futures(name).await?;
         let schema = Value::from_plain(schemars::schema_for!(T).to_value(), self.limits())?;
         let deadline = timeout.map(|timeout| self.driver.now() + timeout.into());
         let pending = self.open(name, &subject, Pairing::Exact, Policy::Wait(WaitPolicy { kind, schema, deadline }))?;

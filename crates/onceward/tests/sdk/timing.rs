@@ -68,6 +68,47 @@ async fn the_calls_of_a_task_that_nobody_awaits_are_all_made() {
     assert_eq!((runtime.run("r", &agent, ()).await, sent.load(Ordering::SeqCst)), (Ok(()), 1));
 }
 
+/// Waits for approval, and then counts a payment.
+async fn pay(cx: &Context, paid: &Arc<AtomicU64>) -> Result<u64> {
+    let paid = Arc::clone(paid);
+    cx.effect("pay", ())
+        .approval(true)
+        .run(move |_, ()| std::future::ready(Ok(paid.fetch_add(1, Ordering::SeqCst))))
+        .await
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_tokio_timeout_round_a_wait_is_refused_before_anybody_is_asked() {
+    let ((runtime, _folder), paid) = (runtime().await, Arc::default());
+    let agent = Agent::new("payer", async |cx: Context, what: String| {
+        let waiting = async {
+            match what.as_str() {
+                "approval" => pay(&cx, &paid).await,
+                "question" => cx.ask("how much", (), None).await,
+                _ => cx.map("each", vec![()], 1, async |cx, ()| pay(&cx, &paid).await).await.map(|all| all[0]),
+            }
+        };
+        tokio::time::timeout(Duration::from_secs(1), waiting).await.unwrap_or(Ok(0))
+    });
+    let refuses = async |what: &str| {
+        let error = runtime.run(what, &agent, what.to_owned()).await.unwrap_err();
+        assert!(matches!(&error, Error::Invalid(why) if why.contains("cx.first")), "{what}: {error}");
+    };
+    tokio::join!(refuses("approval"), refuses("question"), refuses("item"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wait_may_be_joined_with_steps_and_with_other_work_that_ends() {
+    let ((runtime, _folder), paid) = (runtime().await, Arc::default());
+    let agent = Agent::new("payer", async |cx: Context, ()| {
+        let (paid, napped, ()) = tokio::join!(pay(&cx, &paid), nap(&cx, "look", 50), sleep(Duration::from_millis(30)));
+        Ok((paid?, napped?))
+    });
+    let Err(Error::Waiting { waits, .. }) = runtime.run("r", &agent, ()).await else { panic!("it should wait") };
+    runtime.get("r").await.unwrap().answer(&waits[0].id, true).await.unwrap();
+    assert_eq!((runtime.run("r", &agent, ()).await, paid.load(Ordering::SeqCst)), (Ok((0, "look".to_owned())), 1));
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_run_that_runs_itself_is_refused() {
     let (runtime, _folder) = runtime().await;
