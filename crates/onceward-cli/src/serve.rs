@@ -8,6 +8,7 @@ use std::path::PathBuf;
 use onceward::Options;
 use onceward::host::Host;
 use onceward_server::{Collector, Server, Settings};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tracing::Level;
 use tracing_subscriber::Layer;
@@ -31,6 +32,12 @@ pub(crate) struct Args {
     /// How many requests each key may make in a second
     #[arg(long, value_name = "N", default_value_t = Settings::default().rate)]
     rate: NonZeroU32,
+    /// How many readers of streams, events and results may wait at once. They get at most 3/4 of the limit on open files
+    #[arg(long, value_name = "N", default_value_t = Settings::default().readers)]
+    readers: NonZeroU32,
+    /// How many bytes of large requests are handled at once. Others wait their turn
+    #[arg(long, value_name = "N", default_value_t = Settings::default().body_bytes)]
+    body_bytes: NonZeroU32,
     /// Log every request, and not only errors. With --json, each line is JSON
     #[arg(long)]
     log_requests: bool,
@@ -50,11 +57,24 @@ pub(crate) fn start_logging(requests: bool, out: Output) {
     tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(own)).ok();
 }
 
+/// Raises the limit on open files as far as is allowed, since it is often only 1,024. Readers must leave some of them,
+/// or the server could neither take another request nor connect to its database.
+fn room_for_readers() -> NonZeroU32 {
+    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
+    // macOS has no hard limit to show, and may refuse more than 10,240.
+    let raise = |files: &u64| setrlimit(Resource::Nofile, Rlimit { current: Some(*files), maximum }).is_ok();
+    let is_more = |files: &u64| current.is_some_and(|current| *files > current);
+    let files = maximum.into_iter().chain([10_240]).filter(is_more).find(raise).or(current);
+    let room = files.map_or(u32::MAX, |files| u32::try_from(files - files / 4).unwrap_or(u32::MAX));
+    NonZeroU32::new(room).unwrap_or(NonZeroU32::MIN)
+}
+
 pub(crate) async fn run(args: Args, options: &Options, out: Output) -> Done {
-    let Args { listen, tls_cert, tls_key, rate, log_requests, otlp, otlp_payloads } = args;
+    let Args { listen, tls_cert, tls_key, rate, readers, body_bytes, log_requests, otlp, otlp_payloads } = args;
     start_logging(log_requests, out);
     let (stop, mut settings) = (signals::stop_requested()?, Settings::default());
     (settings.listen, settings.tls, settings.rate) = (listen, tls_cert.zip(tls_key), rate);
+    (settings.readers, settings.body_bytes) = (readers.min(room_for_readers()), body_bytes);
     let headers = std::env::var("OTEL_EXPORTER_OTLP_HEADERS").unwrap_or_default();
     settings.collector = otlp.map(|url| Collector::new(&url, &headers, otlp_payloads)).transpose()?;
     if settings.tls.is_none() && !listen.ip().is_loopback() {

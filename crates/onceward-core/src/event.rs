@@ -355,7 +355,7 @@ impl Event {
     /// The event's fields, as one JSON object.
     pub fn payload(&self) -> Result<String> {
         // Serde wraps the fields as `{"kind":…}`, and the kind is stored in the envelope.
-        let mut text = serde_json::to_string(self).map_err(Error::internal)?;
+        let mut text = crate::json::write(self)?;
         text.pop();
         text.drain(..self.kind().len() + r#"{"":"#.len());
         Ok(text)
@@ -366,12 +366,8 @@ impl Event {
         if !Self::KINDS.contains(&kind) {
             return Err(Error::newer_format(format_args!("the store has an entry of kind {kind:?}")));
         }
-        let wrapped = format!(r#"{{"{kind}":{payload}}}"#);
-        let mut reader = serde_json::Deserializer::from_str(&wrapped);
-        // A wait's detail holds a value of full depth, a few levels down. Payloads are read only once they are
-        // believed.
-        reader.disable_recursion_limit();
-        Self::deserialize(&mut reader)
+        // Its depth is not bounded here: payloads are read only once they are believed.
+        Self::deserialize(crate::json::variant(kind, payload))
             .map_err(|error| Error::newer_format(format_args!("the store has a {kind} entry with {error}")))
     }
 }

@@ -17,6 +17,7 @@ mod error;
 mod event;
 pub mod exchange;
 mod id;
+pub mod json;
 mod limits;
 pub mod nonce;
 pub mod notice;

@@ -41,6 +41,7 @@ impl Backend for Engine {
             Tree => tree,
             Survey => survey,
             ReadStream => read_stream,
+            AwaitOutcome => await_outcome,
             Events => events,
             AddWebhook => add_webhook,
             RemoveWebhook => remove_webhook,

@@ -7,11 +7,12 @@ use onceward_core::access::Caller;
 use onceward_core::account::Account;
 use onceward_core::nonce::Nonces;
 use onceward_core::run::Run;
-use onceward_core::{Limits, Result};
+use onceward_core::{Limits, Result, Seq};
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::Store;
 
 use crate::access::api_keys::Known;
+use crate::feeds::watcher::Watcher;
 use crate::journal::cache::Cache;
 use crate::journal::crash::Crash;
 use crate::journal::idempotency::Repeatable;
@@ -31,6 +32,8 @@ pub(crate) struct Engine {
     pub(crate) caller: Caller,
     /// Whether the caller is in another process, so that nothing it sends has been checked.
     pub(crate) is_remote: bool,
+    /// For the bearer of an API key, the length that the key's journal had when it was admitted.
+    pub(crate) bearer: Option<Seq>,
     /// Set while a request with an idempotency key is carried out.
     pub(crate) repeatable: Option<Repeatable>,
     /// Set while a request is carried out whose commit must be waited for without limit.
@@ -41,6 +44,8 @@ pub(crate) struct Engine {
     pub(crate) crash: Crash,
     /// When it was opened, if its store may have been out of reach until then.
     pub(crate) opened: Option<Instant>,
+    pub(crate) watcher: Arc<Watcher>,
+    pub(crate) cache_bytes: usize,
     pub(crate) runs: Arc<Cache<Run>>,
     pub(crate) accounts: Arc<Cache<Account>>,
     pub(crate) nonces: Arc<Cache<Nonces>>,
@@ -48,16 +53,23 @@ pub(crate) struct Engine {
     pub(crate) known_keys: Arc<Known>,
 }
 
+/// Budgets and nonces are small beside runs.
+fn caches(bytes: usize) -> (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>) {
+    (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4))
+}
+
 impl Engine {
     pub(crate) fn new(notary: Arc<Notary>, crash: Crash, options: &Options) -> Self {
-        let term = notary.term();
+        let (term, (runs, accounts, nonces)) = (notary.term(), caches(options.cache_bytes));
         Self {
             store: Arc::clone(&notary.store),
+            watcher: Watcher::new(Arc::clone(&notary.store)),
             notary,
             key: Arc::new(term.key.clone()),
             ledger: term.ring.ledger(),
             caller: Caller::local(&options.actor),
             is_remote: false,
+            bearer: None,
             repeatable: None,
             is_patient: false,
             witness: None,
@@ -65,9 +77,10 @@ impl Engine {
             clock: options.clock.clone(),
             crash,
             opened: None,
-            runs: Arc::default(),
-            accounts: Arc::default(),
-            nonces: Arc::default(),
+            cache_bytes: options.cache_bytes,
+            runs,
+            accounts,
+            nonces,
             queues: Arc::default(),
             known_keys: Arc::default(),
         }
@@ -76,8 +89,8 @@ impl Engine {
     /// The same engine on another store of its ledger, which is in `term` or is to be.
     pub(crate) fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
         let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
-        let (runs, accounts, nonces) = Default::default();
-        Self { store, notary, witness: None, runs, accounts, nonces, ..self.clone() }
+        let (watcher, (runs, accounts, nonces)) = (Watcher::new(Arc::clone(&store)), caches(self.cache_bytes));
+        Self { store, notary, witness: None, watcher, runs, accounts, nonces, ..self.clone() }
     }
 
     /// The notes that processes keep for each other are in this.

@@ -23,6 +23,9 @@ pub struct Host(Engine);
 #[derive(Clone)]
 pub struct Session(Engine);
 
+/// The same for one who only [waits for news](onceward_protocol::Row::is_for_readers). Its key is checked while it waits.
+pub struct Reader(Engine);
+
 impl Host {
     /// Opens the store that `options` names.
     pub async fn open(options: &Options) -> Result<Self> {
@@ -35,6 +38,14 @@ impl Host {
     /// Admits the bearer of `api_key`. A session is for one request: it does not notice a revocation.
     pub async fn authenticate(&self, api_key: &str) -> Result<Session> {
         self.0.authenticate(api_key).await.map(Session)
+    }
+
+    /// Admits the bearer of `api_key` as a reader. If the key has been seen before, this asks nothing of the store.
+    pub async fn reader(&self, api_key: &str) -> Result<Reader> {
+        match self.0.recognize(api_key) {
+            Some(engine) => Ok(Reader(engine)),
+            None => self.0.authenticate(api_key).await.map(Reader),
+        }
     }
 
     /// Admits whoever opened the store, who is an operator.
@@ -140,6 +151,21 @@ struct AbortOnDrop(tokio::task::AbortHandle);
 impl Drop for AbortOnDrop {
     fn drop(&mut self) {
         self.0.abort();
+    }
+}
+
+impl Reader {
+    /// Whose it is.
+    pub fn caller(&self) -> &Caller {
+        &self.0.caller
+    }
+
+    /// Carries out one of the readers' operations.
+    pub async fn execute(&self, operation: Operation) -> Result<Reply> {
+        match operation.row().is_for_readers() {
+            true => self.0.execute(operation).await,
+            false => Err(Error::internal("a reader was given another's operation")),
+        }
     }
 }
 

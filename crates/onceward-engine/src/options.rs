@@ -72,6 +72,8 @@ pub struct Options {
     pub grace: Duration,
     /// The largest input that is accepted.
     pub limits: Limits,
+    /// About how much memory is used for caching runs, besides those that this process is driving.
+    pub cache_bytes: usize,
     /// Where entries get their time.
     pub clock: Clock,
     /// Set in a process that `onceward replay` has started.
@@ -89,7 +91,8 @@ impl Options {
         read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
         read_limit("ONCEWARD_MAX_DEPTH", &mut limits.depth, ceiling.depth)?;
         read_limit("ONCEWARD_MAX_NAME_BYTES", &mut limits.name_bytes, ceiling.name_bytes)?;
-        let mut patience = 0;
+        let (mut patience, mut cache_bytes) = (0, 256 << 20);
+        read_limit("ONCEWARD_CACHE_BYTES", &mut cache_bytes, isize::MAX as usize)?;
         read_limit("ONCEWARD_PATIENCE_SECONDS", &mut patience, 86_400)?;
         let replay = variable("ONCEWARD_REPLAY").zip(variable("ONCEWARD_REPLAY_VERDICT"));
         let replay = replay.map(|(run, file)| ReplayRequest { run, verdict_file: file.into() });
@@ -112,6 +115,7 @@ impl Options {
             lease: Duration::from_secs(30),
             grace: Duration::from_secs(2),
             limits,
+            cache_bytes,
         })
     }
 

@@ -1,8 +1,8 @@
-//! Streams, lifecycle events and webhooks.
+//! Streams, awaited outcomes, lifecycle events and webhooks.
 
-use onceward_core::Value;
 use onceward_core::notice::Notice;
 use onceward_core::run::CallKey;
+use onceward_core::{Outcome, Value, Wait};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -42,6 +42,20 @@ pub struct StreamPage {
     pub resting: bool,
     /// Whether the run is over.
     pub ended: bool,
+}
+
+/// What came of waiting for a run.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Awaited {
+    /// It has completed or failed.
+    Ended(Outcome),
+    /// It has been cancelled.
+    Cancelled,
+    /// It cannot go on until somebody ends one of these waits.
+    Waiting(Vec<Wait>),
+    /// The time is up, and it is still under way.
+    Pending,
 }
 
 extensible! {

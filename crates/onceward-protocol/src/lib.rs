@@ -26,7 +26,7 @@ use schemars::{Schema, SchemaGenerator};
 pub use self::difference::{Difference, differences, find_differences, pointer};
 pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::extensible::{Extensible, Fields};
-pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
+pub use self::feeds::{Awaited, Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,

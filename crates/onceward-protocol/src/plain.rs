@@ -1,6 +1,6 @@
 //! The engine's views as plain JSON, which is how the command line and other languages show them.
 
-use onceward_core::{Entry, Json, Outcome, Result, Value};
+use onceward_core::{Entry, Json, Outcome, Result, Value, hide_passwords, json};
 use serde_json::json;
 
 use crate::{CallView, Cancellation, Chunk, Difference, EffectView, Reply, Rewound, RunView, differences, wire};
@@ -82,6 +82,18 @@ impl Chunk {
     pub fn plain(&self) -> Result<Json> {
         let Self { cursor, call, name, value, superseded } = self;
         Ok(json!({"cursor": cursor, "call": call, "name": name, "value": value.plain()?, "superseded": superseded}))
+    }
+
+    /// The same as one line of text. A value that is plain already is not parsed, which takes many times its size.
+    pub fn plain_line(&self) -> Result<String> {
+        let Self { cursor, call, name, value, superseded } = self;
+        let text = value.text();
+        // An escape could spell a tag or a password.
+        if value.may_have_tags() || text.contains(['\\', '\n', '\r']) || hide_passwords(text) != text {
+            return json::write(&self.plain()?);
+        }
+        let (call, name) = (json!(call), json!(name));
+        Ok(format!(r#"{{"cursor":{cursor},"call":{call},"name":{name},"value":{text},"superseded":{superseded}}}"#))
     }
 }
 

@@ -21,7 +21,7 @@ use serde::{Deserialize, Serialize};
 use crate::macros::operations;
 use crate::validate::*;
 use crate::{
-    Acquired, Balance, Cancellation, Consistency, ContractPage, ContractView, Difference, Erasures, EventPage,
+    Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, Difference, Erasures, EventPage,
     ExportPage, Inclusion, KeyPage, KeyView, NonceView, NotePage, Original, Picked, Pruned, RecordPage, RecordQuery,
     RecordView, Reported, Request, Rewound, Row, RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch,
     StreamPage, Surveyed, TallyView, TreeNode, Verified, WebhookView, Welcome, WorkerView,
@@ -173,11 +173,15 @@ operations! {
     "top_up" writes Operate: TopUp { run: RunId, more: Budget } -> Balance,
         safe_to_repeat: never,
         validate: { run: existing_run, more: any };
-    /// Reads a run's stream from `cursor`, waiting up to two seconds for a chunk.
-    "read_stream" reads ReadRuns: ReadStream { run: RunId, cursor: u64, wait: Millis } -> StreamPage,
+    /// Reads a run's stream from `cursor`, waiting up to 30 s for a chunk. With `follow` it waits while the run rests too.
+    "read_stream" reads ReadRuns: ReadStream { run: RunId, cursor: u64, wait: Millis, follow: Option<bool> } -> StreamPage,
         safe_to_repeat: always,
-        validate: { run: existing_run, cursor: any, wait: any };
-    /// Reads the lifecycle events after `cursor`, waiting up to two seconds for one. With no cursor, gives the latest.
+        validate: { run: existing_run, cursor: any, wait: any, follow: any };
+    /// Waits up to 30 s for a run to end, or to need somebody.
+    "await_outcome" reads ReadRuns: AwaitOutcome { run: RunId, wait: Millis } -> Awaited,
+        safe_to_repeat: always,
+        validate: { run: existing_run, wait: any };
+    /// Reads the lifecycle events after `cursor`, waiting up to 30 s for one. With no cursor, gives the latest.
     "events" reads Audit: Events { cursor: Option<u64>, wait: Millis } -> EventPage,
         safe_to_repeat: always,
         validate: { cursor: any, wait: any };
@@ -321,6 +325,28 @@ fn never<R>(_: &R) -> bool {
 /// Repeating a report that is counted would, say, charge a bill twice.
 fn unless_counted(request: &ReportCalls) -> bool {
     !request.reports.iter().any(Report::is_counted)
+}
+
+/// The longest that a reader's request waits. Proxies commonly cut a connection that is silent for a minute.
+pub const LONGEST_WAIT: Millis = Millis(30_000);
+
+impl Row {
+    /// Whether it is one with which a reader waits for news.
+    pub fn is_for_readers(&self) -> bool {
+        [ReadStream::ROW.name, AwaitOutcome::ROW.name, Events::ROW.name].contains(&self.name)
+    }
+}
+
+impl Operation {
+    /// How long it may wait for news. That is no time at all unless it is a reader's.
+    pub fn wait(&self) -> Millis {
+        match self {
+            Self::ReadStream(ReadStream { wait, .. })
+            | Self::AwaitOutcome(AwaitOutcome { wait, .. })
+            | Self::Events(Events { wait, .. }) => LONGEST_WAIT.min(*wait),
+            _ => Millis(0),
+        }
+    }
 }
 
 impl Start {

@@ -1,6 +1,6 @@
 //! Operations and replies as JSON text. Their names travel apart from their bodies: in a URL, say.
 
-use onceward_core::{Error, Limits, Result};
+use onceward_core::{Error, Limits, Result, json};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::value::RawValue;
@@ -11,7 +11,7 @@ pub const TIME_HEADER: &str = "x-onceward-time";
 
 /// The content of an enum's variant, such as an [`Operation`](crate::Operation), without its name.
 pub fn body(variant: &impl Serialize) -> Result<String> {
-    let mut text = serde_json::to_string(variant).map_err(Error::internal)?;
+    let mut text = json::write(variant)?;
     text.pop();
     text.drain(..text.find(':').map_or(0, |colon| colon + 1));
     Ok(text)
@@ -20,13 +20,15 @@ pub fn body(variant: &impl Serialize) -> Result<String> {
 /// The reverse of [`body`].
 pub fn named<T: DeserializeOwned>(name: &str, body: &str) -> Result<T> {
     check(body)?;
-    read(&format!(r#"{{"{name}":{body}}}"#), 1)
+    serde_path_to_error::deserialize(json::variant(name, body)).map_err(|error| at_field(&error, 1))
 }
 
 /// Reads JSON, and names the field at fault if it does not fit.
 pub fn parse<T: DeserializeOwned>(text: &str) -> Result<T> {
     check(text)?;
-    read(text, 0)
+    let mut reader = serde_json::Deserializer::from_str(text);
+    reader.disable_recursion_limit();
+    serde_path_to_error::deserialize(&mut reader).map_err(|error| at_field(&error, 0))
 }
 
 /// Refuses all but one piece of JSON that can be walked on the stack.
@@ -39,12 +41,6 @@ fn check(text: &str) -> Result<()> {
     serde_json::from_str::<&RawValue>(text)
         .map(drop)
         .map_err(|error| Error::Invalid(format!("it is not JSON: {error}")))
-}
-
-fn read<T: DeserializeOwned>(text: &str, wrappers: usize) -> Result<T> {
-    let mut reader = serde_json::Deserializer::from_str(text);
-    reader.disable_recursion_limit();
-    serde_path_to_error::deserialize(&mut reader).map_err(|error| at_field(&error, wrappers))
 }
 
 /// The error for a field that does not fit its type, leaving out the first `wrappers` steps of the way to it.

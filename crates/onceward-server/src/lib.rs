@@ -4,6 +4,7 @@
 //! `routes` lists what can be asked, and both the router and the OpenAPI document are made from that list. `request`
 //! takes any one of them from its key to its reply.
 
+mod body;
 mod calls;
 mod collector;
 mod console;
@@ -13,6 +14,7 @@ mod mcp;
 mod metrics;
 mod openapi;
 mod problem;
+mod readers;
 mod request;
 mod routes;
 mod traces;
@@ -41,10 +43,12 @@ use onceward::host::Host;
 use onceward::operation::WebhookView;
 use onceward::{Error, Result, Seq};
 
+use self::body::Bodies;
 pub use self::collector::Collector;
 use self::console::Console;
 pub use self::local::LocalConsole;
 pub use self::mcp::serve_mcp_on_stdio;
+use self::readers::Readers;
 use self::request::Shared;
 
 /// How long requests that have begun are given to finish, once the server is asked to stop.
@@ -67,14 +71,19 @@ pub struct Settings {
     pub tls: Option<(PathBuf, PathBuf)>,
     /// How many requests each key may make in a second.
     pub rate: NonZeroU32,
+    /// How many readers of streams, events and results may wait at once. Each takes a file descriptor.
+    pub readers: NonZeroU32,
+    /// How many bytes of large requests are handled at once. One that is larger still is handled alone.
+    pub body_bytes: NonZeroU32,
     /// Where to send the spans of runs that end.
     pub collector: Option<Collector>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
-        let rate = NonZeroU32::new(5_000).unwrap_or(NonZeroU32::MAX);
-        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate, collector: None }
+        let [rate, readers, body_bytes] =
+            [5_000, 10_000, 32 << 20].map(|number| NonZeroU32::new(number).unwrap_or(NonZeroU32::MAX));
+        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate, readers, body_bytes, collector: None }
     }
 }
 
@@ -91,7 +100,8 @@ pub struct Server {
 
 impl Server {
     /// Takes the address. Requests wait until the server is [run](Self::run).
-    pub async fn bind(host: Host, Settings { listen, tls, rate, collector }: Settings) -> Result<Self> {
+    pub async fn bind(host: Host, settings: Settings) -> Result<Self> {
+        let Settings { listen, tls, rate, readers, body_bytes, collector } = settings;
         let tls = match tls {
             Some((chain, key)) => Some(RustlsConfig::from_pem_file(&chain, &key).await.map_err(|error| {
                 Error::Invalid(format!("{} and {} cannot be used for TLS: {error}", chain.display(), key.display()))
@@ -110,6 +120,8 @@ impl Server {
         let shared = Shared {
             host,
             rate,
+            readers: Readers::new(readers.get()),
+            bodies: Bodies::new(body_bytes.get()),
             stopping: Default::default(),
             timings: Default::default(),
             throttle: RateLimiter::hashmap(Quota::per_second(rate)),
@@ -145,7 +157,7 @@ impl Server {
                 }
                 () = shared.host.deliver_events(report_gone) => {}
                 Some(()) = OptionFuture::from(collector.as_ref().map(|it| it.follow(&shared.host))) => {}
-                () = sweep(&shared.host) => {}
+                () = sweep(&shared) => {}
             }
             std::future::pending().await
         };
@@ -180,12 +192,13 @@ async fn attend(host: &Host, started: Seq) -> Infallible {
     }
 }
 
-async fn sweep(host: &Host) {
+async fn sweep(Shared { host, throttle, .. }: &Shared) {
     let mut complained = None;
     loop {
         let error = host.expire_records().await.and(host.seal().await).err();
         error.iter().filter(|_| error != complained).for_each(problem::log);
         complained = error;
+        throttle.retain_recent();
         tokio::time::sleep(SWEEP).await;
     }
 }

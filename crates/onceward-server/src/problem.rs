@@ -1,6 +1,6 @@
 //! Errors, as RFC 9457 has them.
 
-use axum::http::header::{CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER, WWW_AUTHENTICATE};
 use axum::http::{HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use onceward::operation::{NextStep, Outlook};
@@ -45,6 +45,11 @@ impl Problem {
             next_steps: Vec::new(),
             error: None,
         }
+    }
+
+    /// Gives it another status and code. SDKs still get the error that it was made from.
+    pub(crate) fn recast(self, status: StatusCode, code: &'static str) -> Self {
+        Self { error: self.error, ..Self::new(status, code, self.detail) }
     }
 
     pub(crate) fn status(&self) -> StatusCode {
@@ -98,6 +103,8 @@ impl IntoResponse for Problem {
         let body = serde_json::to_string(&self).unwrap_or_default();
         let mut response = (status, [(CONTENT_TYPE, "application/problem+json")], body).into_response();
         let advice = match status {
+            // Its connection is what the server is short of.
+            _ if self.code == "too_many_readers" => Some((CONNECTION, "close")),
             StatusCode::UNAUTHORIZED => Some((WWW_AUTHENTICATE, "Bearer")),
             StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => Some((RETRY_AFTER, "1")),
             _ => None,

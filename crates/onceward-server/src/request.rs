@@ -5,29 +5,31 @@ use std::time::Duration;
 
 use axum::body::Body;
 use axum::extract::Request;
-use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_LENGTH, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
+use axum::http::header::{AUTHORIZATION, CACHE_CONTROL, CONTENT_TYPE, X_CONTENT_TYPE_OPTIONS};
 use axum::http::request::Parts;
 use axum::http::{HeaderMap, HeaderValue, StatusCode};
 use axum::response::{IntoResponse, Response};
 use governor::RateLimiter;
 use governor::clock::DefaultClock;
 use governor::state::keyed::HashMapStateStore;
-use http_body_util::{BodyExt, LengthLimitError, Limited};
 use onceward::Error;
 use onceward::host::{Host, Session};
-use onceward::operation::wire;
+use onceward::operation::{Reply, wire};
 use onceward_core::RecordId;
+use onceward_core::access::{Caller, Right};
 use onceward_core::record::MAX_BYTES;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
+use crate::body::{Bodies, Limit};
 use crate::problem::Problem;
+use crate::readers::Readers;
 use crate::routes::Route;
 
 pub(crate) const IDEMPOTENCY_KEY: &str = "Idempotency-Key";
 pub(crate) const REPLAYED: &str = "x-idempotency-replayed";
-/// How long a body may take to arrive.
-const UPLOAD: Duration = Duration::from_secs(120);
+/// The limit on a body that holds none of a run's values.
+pub(crate) const FIXED_LIMIT: Limit = Limit(MAX_BYTES, "which is fixed");
 /// How long a health check waits for the store.
 const PROBE: Duration = Duration::from_secs(2);
 
@@ -45,6 +47,8 @@ impl Default for Timings {
 pub(crate) struct Shared {
     pub(crate) host: Host,
     pub(crate) rate: NonZeroU32,
+    pub(crate) readers: Readers,
+    pub(crate) bodies: Bodies,
     pub(crate) stopping: tokio::sync::watch::Sender<bool>,
     pub(crate) timings: Timings,
     pub(crate) throttle: RateLimiter<String, HashMapStateStore<String>, DefaultClock>,
@@ -54,6 +58,10 @@ impl Shared {
     /// `name` is the one in the path, if there is one.
     pub(crate) async fn answer(&self, route: &Route, name: String, request: Request) -> Response {
         let (head, body) = request.into_parts();
+        if route.row.is_for_readers() {
+            let answered = self.answer_reader(route, &head.headers, body).await;
+            return self.stamp(answered.unwrap_or_else(|problem| problem.into_response()));
+        }
         let session = self.admit(&head.headers).await;
         let (session, outcome) = match session {
             Ok(session) => (Some(session.clone()), self.carry_out(&session, route, name, &head, body).await),
@@ -89,21 +97,17 @@ impl Shared {
         }
     }
 
-    pub(crate) async fn authenticate(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
-        let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-        let key = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-        let missing = Error::Unauthorized("send your API key in the header `Authorization: Bearer KEY`".to_owned());
-        self.host.authenticate(key.ok_or(missing).map_err(refusal)?).await.map_err(refusal)
+    pub(crate) async fn admit(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
+        let session = self.host.authenticate(api_key(headers)?).await.map_err(refusal)?;
+        self.count_request(session.caller()).map(|()| session)
     }
 
-    pub(crate) async fn admit(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
-        let session = self.authenticate(headers).await?;
-        if self.throttle.check_key(&session.caller().name).is_err() {
+    pub(crate) fn count_request(&self, caller: &Caller) -> Result<(), Box<Problem>> {
+        self.throttle.check_key(&caller.name).map_err(|_| {
             let detail =
                 format!("this key is over its limit of {} requests a second; try again in a second", self.rate);
-            return Err(Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail).into());
-        }
-        Ok(session)
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail).into()
+        })
     }
 
     async fn carry_out(
@@ -116,18 +120,23 @@ impl Shared {
     ) -> Result<Response, Box<Problem>> {
         // Before the body is read, so that only a caller who may send a large one can.
         session.caller().check(route.row.right, route.row.name).map_err(refusal)?;
-        let limit = if route.is_raw() { self.host.limits().entry_bytes() } else { MAX_BYTES };
-        let input = match route.body {
-            Some(_) => read(&head.headers, body, limit).await?,
-            None => head.uri.query().unwrap_or_default().to_owned(),
+        let limit = match route.row.right {
+            _ if !route.is_raw() => FIXED_LIMIT,
+            // The engine holds these to the limit of a record, but only once it has parsed them.
+            Right::Work | Right::ReadRecords => Limit(4 * MAX_BYTES, FIXED_LIMIT.1),
+            _ => Limit(self.host.limits().entry_bytes(), "three times ONCEWARD_MAX_PAYLOAD_BYTES, and 1 MiB"),
+        };
+        let (input, _room) = match route.body {
+            Some(_) => self.bodies.read(&head.headers, body, limit).await?,
+            None => (head.uri.query().unwrap_or_default().to_owned(), None),
         };
         let operation = (route.parse)(name, &input).map_err(refusal)?;
+        drop(input);
         let key = head.headers.get(IDEMPOTENCY_KEY).map(|key| key.to_str());
         let unreadable = |_| refusal(Error::Invalid(format!("the {IDEMPOTENCY_KEY} must be printable ASCII")));
         let key = key.transpose().map_err(unreadable)?;
         let (reply, replayed) = session.execute(operation, key).await.map_err(refusal)?;
-        let text = wire::body(&reply).map_err(refusal)?;
-        let mut response = (route.success, [(CONTENT_TYPE, "application/json")], text).into_response();
+        let mut response = success(route, &reply)?;
         if replayed {
             response.headers_mut().insert(REPLAYED, HeaderValue::from_static("true"));
         }
@@ -143,6 +152,17 @@ impl Shared {
     }
 }
 
+pub(crate) fn api_key(headers: &HeaderMap) -> Result<&str, Box<Problem>> {
+    let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let key = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
+    let missing = || Error::Unauthorized("send your API key in the header `Authorization: Bearer KEY`".to_owned());
+    key.ok_or_else(|| refusal(missing()))
+}
+
+pub(crate) fn success(route: &Route, reply: &Reply) -> Result<Response, Box<Problem>> {
+    Ok((route.success, [(CONTENT_TYPE, "application/json")], wire::body(reply).map_err(refusal)?).into_response())
+}
+
 pub(crate) fn refusal(error: Error) -> Box<Problem> {
     Box::new(error.into())
 }
@@ -154,57 +174,4 @@ async fn guide(problem: Problem, session: Option<Session>, head: &Parts) -> Resp
         None => None,
     };
     problem.guided(outlook).into_response()
-}
-
-/// Reads a JSON object. No body at all is an empty one, and the stated content type is not minded.
-async fn read(headers: &HeaderMap, body: Body, limit: usize) -> Result<String, Box<Problem>> {
-    let too_large = || {
-        let detail = format!("the body is over the limit of {limit} bytes; keep large data elsewhere, and refer to it");
-        Problem::new(StatusCode::PAYLOAD_TOO_LARGE, "too_large", detail)
-    };
-    if headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<u64>().ok()) > Some(limit as u64) {
-        return Err(too_large().into());
-    }
-    let bytes = match tokio::time::timeout(UPLOAD, Limited::new(body, limit).collect()).await {
-        Ok(Ok(body)) => body.to_bytes(),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => return Err(too_large().into()),
-        _ => return Err(Problem::new(StatusCode::REQUEST_TIMEOUT, "invalid", "the body did not arrive whole").into()),
-    };
-    let invalid = |why: &str| refusal(Error::Invalid(format!("the body must be {why}")));
-    let text = str::from_utf8(&bytes).map_err(|_| invalid("UTF-8"))?.trim_start_matches('\u{feff}').trim_ascii();
-    match text.chars().next() {
-        None => Ok("{}".to_owned()),
-        Some('{') => Ok(text.to_owned()),
-        Some(_) => Err(invalid("a JSON object")),
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    async fn read_up_to_16(headers: &HeaderMap, bytes: &'static [u8]) -> Result<String, u16> {
-        read(headers, Body::from(bytes), 16).await.map_err(|problem| problem.status().as_u16())
-    }
-
-    #[tokio::test]
-    async fn no_body_is_an_empty_object_and_a_byte_order_mark_is_not_minded() {
-        assert_eq!(read_up_to_16(&HeaderMap::new(), b" \n").await.as_deref(), Ok("{}"));
-        assert_eq!(read_up_to_16(&HeaderMap::new(), b"\xef\xbb\xbf {\"a\":1}\n").await.as_deref(), Ok(r#"{"a":1}"#));
-    }
-
-    #[tokio::test]
-    async fn a_body_that_is_not_an_object_in_utf8_is_refused() {
-        for body in [b"[1]".as_slice(), b"a=1", b"{\"a\":\"\xff\"}"] {
-            assert_eq!(read_up_to_16(&HeaderMap::new(), body).await, Err(422));
-        }
-    }
-
-    #[tokio::test]
-    async fn a_body_is_too_large_whether_it_says_so_or_only_turns_out_to_be() {
-        let stated = HeaderMap::from_iter([(CONTENT_LENGTH, HeaderValue::from(17))]);
-        assert_eq!(read_up_to_16(&stated, b"{}").await, Err(413));
-        assert_eq!(read_up_to_16(&HeaderMap::new(), br#"{"a":"123456789"}"#).await, Err(413));
-        assert!(read_up_to_16(&HeaderMap::new(), br#"{"a":"12345678"}"#).await.is_ok());
-    }
 }

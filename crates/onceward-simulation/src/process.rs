@@ -177,6 +177,10 @@ impl Store for Process {
         Err(unsimulated())
     }
 
+    async fn snapshot_of(&self, _: Vec<JournalId>, _: bool) -> Result<onceward_store::Snapshot> {
+        Err(unsimulated())
+    }
+
     async fn mark(&self, _: &str) -> Result<Option<String>> {
         Err(unsimulated())
     }

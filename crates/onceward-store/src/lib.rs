@@ -12,6 +12,7 @@ mod indexed;
 mod postgres;
 mod records;
 mod sqlite;
+mod watching;
 
 use std::ops::Range;
 use std::time::Duration;
@@ -27,6 +28,7 @@ pub use index::{Attendance, Claim, Listing, RecordFilter, RunFilter, RunListing,
 pub use indexed::{Derived, Indexed};
 pub use postgres::{Address, Postgres, Timekeeper};
 pub use sqlite::{Retirement, Sqlite, lend_thread, while_blocked};
+pub use watching::{Hearer, Hint, Listener, Progress, Snapshot};
 
 /// What every database must provide.
 #[async_trait]
@@ -107,6 +109,17 @@ pub trait Store: Archive {
     /// Up to `limit` notices with numbers above `after`, and the highest number so far. One that is committed later
     /// never has a lower number. Each is kept for at least [`NOTICE_LIFETIME`].
     async fn notices(&self, after: u64, limit: usize) -> Result<(Vec<(u64, String)>, u64)>;
+
+    /// How far `journals` have come, and the lifecycle events if `with_events` is set, all as of one instant.
+    async fn snapshot_of(&self, journals: Vec<JournalId>, with_events: bool) -> Result<Snapshot>;
+
+    /// Passes the hints of a commit that has been made on to other processes, if they need telling. It does not wait.
+    fn announce(&self, _: &[Hint]) {}
+
+    /// Has `hear` told when another process may have changed something.
+    fn listen(&self, _hear: Hearer) -> Listener {
+        Box::pin(std::future::pending())
+    }
 
     /// A note that processes keep for each other.
     async fn mark(&self, name: &str) -> Result<Option<String>>;

@@ -4,16 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::run::{Assignment, Status};
-use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait, WaitKind};
+use onceward_core::{Error, Millis, Outcome, Result, RunId, StoreFault, Timestamp, Wait};
 use onceward_driver::poll_pause;
 use parking_lot::RwLock;
+use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use crate::Options;
 use crate::driver::Neighbourhood;
 use crate::operation::{
-    Backend, Chunk, Describe, EventView, Events, List, Operation, ReadStream, Reply, Request, RunSummary, Survey,
-    Surveyed,
+    AwaitOutcome, Awaited, Backend, Chunk, EventView, Events, LONGEST_WAIT, List, Operation, ReadStream, Reply,
+    Request, RunSummary, Survey, Surveyed,
 };
 use crate::remote::Remote;
 
@@ -21,6 +22,7 @@ use crate::remote::Remote;
 #[derive(Clone)]
 pub struct Client {
     backend: Arc<RwLock<Option<Arc<dyn Backend>>>>,
+    closing: Arc<Notify>,
     options: Arc<Options>,
     pub(crate) neighbourhood: Arc<Neighbourhood>,
 }
@@ -40,6 +42,7 @@ impl Client {
     pub fn over(backend: Arc<dyn Backend>, options: Options) -> Self {
         Self {
             backend: Arc::new(RwLock::new(Some(backend))),
+            closing: Arc::default(),
             options: Arc::new(options),
             neighbourhood: Arc::default(),
         }
@@ -48,6 +51,7 @@ impl Client {
     /// Closes the store, for all clones of this client. Dropping the last clone does the same.
     pub fn close(&self) {
         let backend = self.backend.write().take();
+        self.closing.notify_waiters();
         drop(backend);
     }
 
@@ -136,29 +140,31 @@ impl Client {
 
     /// Waits for whoever drives `run` to finish it, or to find that it must wait. Returns `None` once `timeout` is up.
     pub async fn outcome(&self, run: &RunId, timeout: Option<Duration>) -> Result<Option<Outcome>> {
-        let (began, mut round) = (Instant::now(), 0);
+        let began = Instant::now();
         loop {
-            let view = self.execute(Describe { run: run.clone(), at: None, calls: 0 }).await?;
-            if view.status == Status::Cancelled {
-                return Err(Error::Cancelled(format!("run {run} was cancelled")));
+            let left = timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(began.elapsed()));
+            let request = AwaitOutcome { run: run.clone(), wait: self.longest_wait().min(left.into()) };
+            match self.until_closed(self.execute(request)).await? {
+                Awaited::Ended(outcome) => return Ok(Some(outcome)),
+                Awaited::Cancelled => return Err(Error::Cancelled(format!("run {run} was cancelled"))),
+                Awaited::Waiting(waits) => return Err(self.waiting(run, waits)),
+                Awaited::Pending if timeout.is_some_and(|timeout| began.elapsed() >= timeout) => return Ok(None),
+                Awaited::Pending => {}
             }
-            let needs = |wanted: fn(WaitKind) -> bool| {
-                view.status == Status::Waiting && view.waits.iter().any(|wait| wanted(wait.kind))
-            };
-            if needs(|kind| !kind.passes() && kind != WaitKind::Child) {
-                return Err(self.waiting(run, view.waits));
-            }
-            if needs(|kind| kind == WaitKind::Child)
-                && let Surveyed::Still { waits, .. } = self.survey(run, None).await?
-                && !waits.is_empty()
-            {
-                return Err(self.waiting(run, waits));
-            }
-            if view.outcome.is_some() || timeout.is_some_and(|timeout| began.elapsed() >= timeout) {
-                return Ok(view.outcome);
-            }
-            round += 1;
-            tokio::time::sleep(poll_pause(round)).await;
+        }
+    }
+
+    /// How long one request of a reader waits. A server that has gone silent is noticed only after that.
+    fn longest_wait(&self) -> Millis {
+        LONGEST_WAIT.min(self.options.patience().into())
+    }
+
+    /// Gives up `work` if the client is closed, so that a reader does not keep the store open.
+    async fn until_closed<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            () = self.closing.notified() => Err(closed()),
+            done = work => done,
         }
     }
 
@@ -181,12 +187,10 @@ impl Client {
     /// unless `follow` is set, if it needs somebody.
     pub async fn chunks(&self, run: &RunId, cursor: u64, follow: bool) -> Result<Vec<Chunk>> {
         loop {
-            let page = self.persist(ReadStream { run: run.clone(), cursor, wait: Millis(1_000) }).await?;
+            let request = ReadStream { run: run.clone(), cursor, wait: self.longest_wait(), follow: Some(follow) };
+            let page = self.until_closed(self.persist(request)).await?;
             if !page.chunks.is_empty() || page.ended || (page.resting && !follow) {
                 return Ok(page.chunks);
-            }
-            if page.resting {
-                tokio::time::sleep(poll_pause(u32::MAX)).await;
             }
         }
     }
@@ -194,7 +198,7 @@ impl Client {
     /// The next lifecycle events after `cursor`, or else from now, waiting for some.
     pub async fn events(&self, mut cursor: Option<u64>) -> Result<Vec<EventView>> {
         loop {
-            let page = self.persist(Events { cursor, wait: Millis(1_000) }).await?;
+            let page = self.until_closed(self.persist(Events { cursor, wait: self.longest_wait() })).await?;
             if !page.events.is_empty() {
                 return Ok(page.events);
             }

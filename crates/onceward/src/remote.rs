@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use onceward_core::run::Ending;
 use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
@@ -76,12 +77,12 @@ impl Remote {
     async fn attempt(
         &self,
         name: &str,
-        body: &str,
+        body: &Bytes,
         key: Option<&str>,
         timeout: Option<Duration>,
     ) -> Result<Reply, Trouble> {
         let mut request = self.http.post(format!("{}/v1/operations/{name}", self.address));
-        request = request.header(CONTENT_TYPE, "application/json").body(body.to_owned());
+        request = request.header(CONTENT_TYPE, "application/json").body(body.clone());
         if let Some(key) = key {
             request = request.header("idempotency-key", key);
         }
@@ -101,7 +102,9 @@ impl Remote {
             | StatusCode::TOO_MANY_REQUESTS
             | StatusCode::BAD_GATEWAY
             | StatusCode::SERVICE_UNAVAILABLE
-            | StatusCode::GATEWAY_TIMEOUT => {
+            | StatusCode::GATEWAY_TIMEOUT
+                if problem().and_then(|it| it.error).is_none_or(|error| error.is_outage()) =>
+            {
                 Err(Trouble::Passing(problem().map_or(status.to_string(), |it| it.detail)))
             }
             _ => Err(Trouble::Final(match problem() {
@@ -118,17 +121,24 @@ impl Remote {
 
     /// Sends `operation` until the server answers, or has been away for `patience`. All tries have one idempotency key.
     async fn send(&self, operation: Operation, patience: Duration) -> Result<Reply> {
-        let (row, body) = (operation.row(), wire::body(&operation)?);
+        let (row, body) = (operation.row(), Bytes::from(wire::body(&operation)?));
         let key = (!operation.is_safe_to_repeat()).then(random::uuid).transpose()?.map(|key| key.to_string());
+        let wait = Duration::from(operation.wait());
         let (patience, timeout) = match operation {
             Operation::Hello(_) | Operation::End(End { ending: Ending::Release, .. }) => (BRIEFLY, Some(3 * BRIEFLY)),
             Operation::Verify(_) | Operation::VerifyIndex(_) | Operation::Diff(_) => (patience, None),
             Operation::Erase(_) | Operation::Prune(_) | Operation::Release(_) => (patience, None),
-            _ => (patience, Some(patience.clamp(BRIEFLY, SILENCE))),
+            _ => (patience, Some(patience.clamp(BRIEFLY, SILENCE) + wait)),
         };
-        let (began, mut failures) = (Instant::now(), 0);
+        let (mut began, mut failures) = (Instant::now(), 0);
         loop {
-            match self.attempt(row.name, &body, key.as_deref(), timeout).await {
+            let sent = Instant::now();
+            let attempt = self.attempt(row.name, &body, key.as_deref(), timeout).await;
+            if failures == 0 {
+                // The time for which a reader asked to wait was no outage.
+                began += sent.elapsed().min(wait);
+            }
+            match attempt {
                 Ok(reply) => return Ok(reply),
                 Err(Trouble::Final(error)) => return Err(error),
                 Err(Trouble::Passing(why)) if began.elapsed() >= patience => {

@@ -13,9 +13,15 @@ use crate::journal::Journal;
 use crate::random;
 
 const PAGE: usize = 100;
+/// A key has at most a few hundred bytes, so this bounds the cache of them to some megabytes.
+const MAX_KNOWN: usize = 20_000;
 
 /// The keys that have been loaded, each with the length that its journal had then.
 pub(crate) type Known = Mutex<HashMap<String, (Seq, ApiKey)>>;
+
+fn refusal() -> Error {
+    Error::Unauthorized("the API key is unknown, or has been replaced or revoked".to_owned())
+}
 
 fn view(name: &str, key: &ApiKey) -> KeyView {
     let (role, owner) = key.grant.clone().unwrap_or_default();
@@ -25,21 +31,48 @@ fn view(name: &str, key: &ApiKey) -> KeyView {
 impl Engine {
     /// The engine as the bearer of `token` has it.
     pub(crate) async fn authenticate(&self, token: &str) -> Result<Self> {
-        let caller = self.api_key(api_key::name_in(token).unwrap_or_default()).await?.admit(token);
-        let refusal = || Error::Unauthorized("the API key is unknown, or has been replaced or revoked".to_owned());
-        Ok(Self { caller: caller.ok_or_else(refusal)?, is_remote: true, ..self.clone() })
+        let (len, key) = self.api_key_and_len(api_key::name_in(token).unwrap_or_default()).await?;
+        self.admit(token, len, &key).ok_or_else(refusal)
+    }
+
+    /// The same without asking the store, if the key was good when it was last loaded. That will do only for the
+    /// operations of readers, as they [check it](Self::check_key_is_unchanged) before they tell anything.
+    pub(crate) fn recognize(&self, token: &str) -> Option<Self> {
+        let (len, key) = self.known_keys.lock().get(api_key::name_in(token)?).cloned()?;
+        self.admit(token, len, &key)
+    }
+
+    fn admit(&self, token: &str, len: Seq, key: &ApiKey) -> Option<Self> {
+        Some(Self { caller: key.admit(token)?, is_remote: true, bearer: Some(len), ..self.clone() })
+    }
+
+    /// Refuses the caller if the journal of its key now has another length, since any later entry ends a key.
+    pub(crate) fn check_key_is_unchanged(&self, len: Option<u64>) -> Result<()> {
+        if self.bearer == len.map(Seq) {
+            return Ok(());
+        }
+        self.known_keys.lock().remove(&self.caller.name);
+        Err(refusal())
+    }
+
+    pub(crate) async fn api_key(&self, name: &str) -> Result<ApiKey> {
+        self.api_key_and_len(name).await.map(|(_, key)| key)
     }
 
     /// The store is asked every time, so that a revocation holds at once in every process.
-    pub(crate) async fn api_key(&self, name: &str) -> Result<ApiKey> {
+    async fn api_key_and_len(&self, name: &str) -> Result<(Seq, ApiKey)> {
         let id = JournalId::api_key(name);
-        let Some(head) = self.store.head(&id).await? else { return Ok(ApiKey::default()) };
-        if let Some((_, key)) = self.known_keys.lock().get(name).filter(|(len, _)| *len == head.len) {
-            return Ok(key.clone());
+        let Some(head) = self.store.head(&id).await? else { return Ok(Default::default()) };
+        if let Some(known) = self.known_keys.lock().get(name).filter(|(len, _)| *len == head.len) {
+            return Ok(known.clone());
         }
         let Journal { state, tip, .. } = Journal::<ApiKey>::load(self, id).await?;
-        self.known_keys.lock().insert(name.to_owned(), (tip.next, state.clone()));
-        Ok(state)
+        let mut known = self.known_keys.lock();
+        if known.len() >= MAX_KNOWN {
+            known.clear();
+        }
+        known.insert(name.to_owned(), (tip.next, state.clone()));
+        Ok((tip.next, state))
     }
 
     pub(crate) async fn create_key(&self, CreateKey { name, role, owner }: CreateKey) -> Result<KeyView> {

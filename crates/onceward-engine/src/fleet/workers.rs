@@ -20,7 +20,7 @@ use crate::journal::reader::Reader;
 /// How often an idle worker looks for due runs. A look is one probe of an index, and works through any pooler.
 const POLL: Duration = Duration::from_millis(50);
 /// The longest that one request waits, so that a server can stop.
-pub(crate) const MAX_WAIT: Duration = Duration::from_secs(2);
+const MAX_WAIT: Duration = Duration::from_secs(2);
 /// How long a run that one worker has found is hidden from the others.
 pub(crate) const HIDDEN_FOR: Millis = Millis(3_000);
 /// The most runs that one request finds, and the most agents and queues that it may name.

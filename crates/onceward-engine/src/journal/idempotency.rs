@@ -1,9 +1,9 @@
 //! Idempotency keys. A request's reply is worked out before its commit and stored in it, so there is never a write
 //! without its reply, or a reply without its write.
 
-use onceward_core::{Digest, Error, JournalId, Result};
+use onceward_core::{Digest, Error, JournalId, Result, json};
 use onceward_protocol::{Backend, Operation, Reply, wire};
-use onceward_store::{IdempotencyRecord, Write};
+use onceward_store::{Hint, IdempotencyRecord, Write};
 use serde::Serialize;
 
 use crate::Engine;
@@ -54,7 +54,7 @@ impl Engine {
         reply: &impl Serialize,
     ) -> Result<Option<IdempotencyRecord>> {
         let Some(repeatable) = self.repeatable else { return Ok(None) };
-        let reply = serde_json::to_string(reply).map_err(Error::internal)?;
+        let reply = json::write(reply)?;
         Ok(Some(IdempotencyRecord { key: repeatable.key, seal: self.seal(repeatable, &reply), reply, about }))
     }
 
@@ -83,7 +83,12 @@ impl Engine {
             true => self.store.append_patiently(writes, idempotency),
             false => self.store.append(writes, idempotency),
         };
+        let hints = Hint::of(&writes);
         let made = self.crash.around(writes, append).await;
+        if made == Ok(true) && !hints.is_empty() {
+            self.watcher.hear(&hints);
+            self.store.announce(&hints);
+        }
         if let (Ok(true), Some((witness, sighting))) = (&made, sighting) {
             witness.note(&sighting);
         }

@@ -13,6 +13,8 @@ use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result,
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
 
+use super::cache::Share;
+use super::footprint::Footprint;
 use super::lineage::Lineage;
 use super::reader::Reader;
 use crate::Engine;
@@ -32,6 +34,9 @@ pub(crate) struct Journal<S> {
     pub(crate) term: Arc<Term>,
     /// For a run, what has been read of the effects that it left behind. Each of its new effects is compared with them.
     pub(crate) leftover_calls: LeftoverCalls,
+    /// For a run that is leased, its share of the cache, which goes by who last wrote under a lease.
+    pub(super) share_if_leased: Share,
+    footprint: Footprint,
     chain: Chain,
     packer: Packer,
     /// The hashes of the entries that a load would read.
@@ -58,6 +63,8 @@ impl<S: Fold + Send> Journal<S> {
             began: Timestamp::default(),
             term: engine.notary.term(),
             leftover_calls: LeftoverCalls::default(),
+            share_if_leased: Share::Resting,
+            footprint: Footprint::default(),
             chain,
             packer: Packer::default(),
             live: BTreeMap::new(),
@@ -151,6 +158,9 @@ impl<S: Fold + Send> Journal<S> {
     fn fold(&mut self, entry: &Entry, checked: &Checked) -> Result<bool> {
         self.state.apply(entry).map_err(|reason| Error::tampered(&self.chain.journal, entry.seq, reason))?;
         self.tip = checked.tip();
+        if entry.epoch.is_some() {
+            self.share_if_leased = Share::Resting;
+        }
         self.note(entry);
         Ok(true)
     }
@@ -176,6 +186,7 @@ impl<S: Fold + Send> Journal<S> {
     /// Takes on an earlier state. The next entry must be the edit that says so.
     pub(crate) fn go_back_to(&mut self, then: Self) {
         (self.state, self.live, self.review_at) = (then.state, then.live, then.review_at);
+        self.footprint = then.footprint;
     }
 
     /// Becomes a new journal that shares the entries so far. The next entry must be the fork that says so.
@@ -202,12 +213,21 @@ impl<S: Fold + Send> Journal<S> {
         })?;
         self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &self.term.key)?);
         self.note(&entry);
+        if entry.epoch.is_some() {
+            self.share_if_leased = if engine.is_remote { Share::DrivenByClient } else { Share::DrivenHere };
+        }
         self.last_kind = entry.event.kind();
         self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);
         Ok(entry)
     }
 
+    /// About how much memory it takes.
+    pub(super) fn bytes(&mut self) -> usize {
+        self.footprint.bytes(&self.state, self.live.len())
+    }
+
     fn note(&mut self, entry: &Entry) {
+        self.footprint.add(entry);
         self.live.extend(self.tip.hash.map(|hash| (entry.seq, hash)));
         if entry.seq == Seq(0) || matches!(entry.event, Event::RunForked { .. }) {
             self.began = entry.time;

@@ -2,6 +2,7 @@
 
 pub(crate) mod cache;
 pub(crate) mod crash;
+mod footprint;
 pub(crate) mod idempotency;
 pub(crate) mod lineage;
 mod loaded;

@@ -10,6 +10,8 @@ use onceward_store::Row;
 use super::lineage::Lineage;
 use crate::Engine;
 
+/// A page of entries or notes for a caller stops once it has come to this much.
+pub(crate) const MAX_PAGE_BYTES: usize = 16 << 20;
 const PAGE_ENTRIES: u64 = 512;
 /// A splice mostly borrows from its neighbours, so its sources are fetched this many at a time.
 const SOURCE_PAGE_ENTRIES: u64 = 32;

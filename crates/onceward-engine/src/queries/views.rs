@@ -2,7 +2,7 @@
 
 use onceward_core::access::Right;
 use onceward_core::run::{Phase, Status};
-use onceward_core::{Entry, Error, Event, JournalId, Limits, RecordId, Result, RunId, Seq};
+use onceward_core::{Entry, Error, Event, JournalId, Limits, RecordId, Result, RunId, Seq, json};
 use onceward_protocol::{CallView, Describe, Entries, Fields, Moment, RunView};
 use onceward_store::{Head, RunFilter};
 
@@ -10,12 +10,10 @@ use crate::Engine;
 use crate::fleet::workers::is_unattended;
 use crate::journal::Journal;
 use crate::journal::lineage::Lineage;
-use crate::journal::reader::Reader;
+use crate::journal::reader::{MAX_PAGE_BYTES, Reader};
 use crate::runs::change::Change;
 
 pub(crate) const MAX_PAGE: usize = 1000;
-/// A page of entries stops once their arguments and results may have come to this much.
-const MAX_PAGE_BYTES: usize = 16 << 20;
 
 impl Engine {
     pub(crate) async fn describe(&self, Describe { run: id, at, calls }: Describe) -> Result<Box<RunView>> {
@@ -36,8 +34,18 @@ impl Engine {
         let Journal { state: run, tip, began, .. } = &journal;
         let (mut views, lineage) = (Vec::new(), self.reader(&id).await?.lineage);
         let latest: Vec<_> = run.calls().rev().take(calls).collect();
+        let mut bytes = 0;
         for record in latest.into_iter().rev() {
             let opened = Reader::new(self, lineage.clone()).entry(record.seq).await?;
+            // Each call's arguments may be a whole conversation, so these can be far larger than the run.
+            bytes += json::size(&opened.event);
+            if self.is_remote && bytes > self.limits.entry_bytes() {
+                return Err(Error::Invalid(format!(
+                    "the last {calls} calls of run {id} are over the limit of {} bytes for a reply (three times \
+                     ONCEWARD_MAX_PAYLOAD_BYTES, and 1 MiB); ask for fewer, or read its entries",
+                    self.limits.entry_bytes()
+                )));
+            }
             views.push(
                 Fields::<CallView> {
                     seq: record.seq,
@@ -112,7 +120,7 @@ impl Engine {
         let end = head.len.min(Seq(from.0.saturating_add(limit.clamp(1, MAX_PAGE) as u64)));
         let (mut entries, mut bytes) = (Vec::new(), 0);
         let keep = |entry: Entry, _: &_| {
-            bytes += entry.event.payload()?.len();
+            bytes += json::size(&entry.event);
             entries.push(entry);
             Ok(bytes < MAX_PAGE_BYTES)
         };

@@ -6,6 +6,7 @@ use onceward_protocol::{AddNote, NotePage, ReadNotes};
 
 use super::change::Change;
 use crate::Engine;
+use crate::journal::reader::MAX_PAGE_BYTES;
 
 /// How many entries one page looks through.
 const PAGE_ENTRIES: u64 = 4096;
@@ -46,18 +47,21 @@ impl Engine {
         if head.erased {
             self.existing(&run).await?;
         }
-        page.next = head.len.min(Seq(from.0.saturating_add(PAGE_ENTRIES)));
-        page.is_last = page.next == head.len;
+        let (end, mut bytes) = (head.len.min(Seq(from.0.saturating_add(PAGE_ENTRIES))), 0);
+        page.next = end;
         let mut reader = self.reader(&run).await?;
         reader.only = Some(&["note.written"]);
         let keep = |entry: Entry, _: &_| {
-            page.notes.extend(if let Event::NoteWritten { note } = entry.event {
-                Some((entry.seq, note))
-            } else {
-                None
-            });
-            Ok(true)
+            if let Event::NoteWritten { note } = entry.event {
+                bytes += note.text().len();
+                page.notes.push((entry.seq, note));
+            }
+            if bytes >= MAX_PAGE_BYTES {
+                page.next = entry.seq.next();
+            }
+            Ok(bytes < MAX_PAGE_BYTES)
         };
-        reader.scan(from..page.next, keep).await.map(|()| page)
+        reader.scan(from..end, keep).await?;
+        Ok(NotePage { is_last: page.next == head.len, ..page })
     }
 }

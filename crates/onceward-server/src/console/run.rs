@@ -126,10 +126,8 @@ fn compared(before: &str, after: &str) -> Markup {
 /// A page of the stream ends in a link to the next, which waits for it.
 async fn stream(cx: &PageContext, run: &RunSummary, cursor: Option<u64>) -> Result<Markup> {
     let wait = Millis(if cursor.is_some() { 1_500 } else { 0 });
-    let page = cx.ask(ReadStream { run: run.id.clone(), cursor: cursor.unwrap_or(0), wait }).await?;
-    if page.resting {
-        tokio::time::sleep(wait.into()).await;
-    }
+    let page =
+        cx.ask(ReadStream { run: run.id.clone(), cursor: cursor.unwrap_or(0), wait, follow: Some(true) }).await?;
     if page.ended && page.cursor == 0 && cursor.is_none() {
         return Ok(layout::empty(
             "It emitted nothing",

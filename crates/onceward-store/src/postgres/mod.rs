@@ -2,7 +2,7 @@
 //!
 //! Each operation is one statement, and no state is kept in a session. So it works behind a transaction pooler, and a
 //! process that freezes holds no lock. Each is also safe to send again, which is how a lost connection is ridden out
-//! (`pool`). Appends are batched (`committer`).
+//! (`pool`). Appends are batched (`committer`). Only `hints` has a session, and nothing depends on it.
 
 mod acknowledged;
 mod address;
@@ -11,6 +11,7 @@ mod certificate;
 mod committer;
 mod fault;
 mod growth;
+mod hints;
 mod pool;
 mod schema;
 mod settings;
@@ -27,19 +28,21 @@ use tokio_postgres::types::{FromSql, Type};
 
 pub use self::address::Address;
 use self::committer::{Committer, new_token};
+use self::hints::Announcer;
 pub use self::pool::Timekeeper;
 use self::pool::{Parameter, Pool};
 use crate::format::{self, FORMAT};
 use crate::records::{Query, Value};
 use crate::{
-    Attendance, CLOCK_SLACK_MS, Chunks, Claim, Head, IdempotencyRecord, PAGE_BYTES, Purpose, RecordFilter, Row,
-    RunFilter, RunRow, Setback, Store, TallyRow, WorkerRow, Write, bounded,
+    Attendance, CLOCK_SLACK_MS, Chunks, Claim, Head, Hearer, Hint, IdempotencyRecord, Listener, PAGE_BYTES, Progress,
+    Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Snapshot, Store, TallyRow, WorkerRow, Write, bounded,
 };
 
 /// A store in one schema of a PostgreSQL database.
 pub struct Postgres {
     pool: Arc<Pool>,
     committer: Committer,
+    announcer: Arc<Announcer>,
     /// The format that it was in once it had been opened.
     format: usize,
 }
@@ -50,7 +53,7 @@ impl Postgres {
     pub async fn open(address: Address, purpose: Purpose, patience: Duration, timekeeper: Timekeeper) -> Result<Self> {
         let pool = Arc::new(Pool::new(address, patience, timekeeper)?);
         let format = schema::prepare(&pool, purpose).await?;
-        let store = Self { committer: Committer::start(Arc::clone(&pool)), pool, format };
+        let store = Self { committer: Committer::start(Arc::clone(&pool)), announcer: Arc::default(), pool, format };
         if format == FORMAT && store.select("SELECT @.was_restored()", &[], |row| row.get::<bool>(0)).await? == [true] {
             *store.pool.acknowledged.setback.lock() = Some(Setback::Restored);
         }
@@ -363,6 +366,45 @@ impl Store for Postgres {
         let (after, until, limit) = (bounded(after), bounded(last), bounded(limit as u64));
         let read = |row: Cells| Some((row.number(0)?, String::from_utf8(row.get(1)?).ok()?));
         Ok((self.select(sql, &[int(&after), int(&until), int(&limit)], read).await?, last))
+    }
+
+    async fn snapshot_of(&self, journals: Vec<JournalId>, with_events: bool) -> Result<Snapshot> {
+        // The first row is for the events. A notice that has no number yet is counted too, and is not given one here.
+        let sql = "SELECT CASE WHEN $2 THEN notices + (SELECT count(*) FROM @.notices WHERE number IS NULL) ELSE 0 END,
+                          0::bigint, false, 0::bigint, 0::bigint, 0::bigint AS place FROM @.onceward
+                   UNION ALL
+                   SELECT coalesce(len, 0), coalesce((SELECT max(cursor) FROM @.chunks WHERE journal = id), 0),
+                          coalesce(status = 'running' AND (expires_ms > (SELECT @.now_ms()) OR $3), false),
+                          coalesce(lens, 0)::bigint, coalesce(ids, 0)::bigint, place
+                   FROM unnest($1) WITH ORDINALITY AS asked (journal_name, place)
+                   LEFT JOIN LATERAL (SELECT id, len FROM @.journals WHERE name = journal_name OFFSET 0) AS own ON true
+                   LEFT JOIN LATERAL (SELECT * FROM @.runs WHERE journal = id OFFSET 0) AS run ON true,
+                   LATERAL (
+                       SELECT sum((SELECT its.len FROM @.journals AS its WHERE its.id = below.journal)), sum(below.journal)
+                       FROM @.runs AS below WHERE run.waits LIKE '%child%' AND below.root = substr(journal_name, 5)
+                           AND below.status IN ('queued', 'running', 'waiting')
+                   ) AS descendants (lens, ids)
+                   ORDER BY place";
+        let names: Vec<_> = journals.iter().map(|journal| name(&journal.0)).collect();
+        let is_spared = self.pool.has_just_recovered();
+        let values: [Parameter<'_>; 3] =
+            [(&names, Type::TEXT_ARRAY), (&with_events, Type::BOOL), (&is_spared, Type::BOOL)];
+        let read = |row: Cells| {
+            let (len, stream, descendants) = (row.number(0)?, row.number(1)?, (row.number(3)?, row.number(4)?));
+            Some(Progress { len, stream, is_running: row.get(2)?, descendants })
+        };
+        match self.select(sql, &values, read).await?.split_first() {
+            Some((events, journals)) => Ok(Snapshot { journals: journals.to_vec(), events: events.len }),
+            None => Err(fault::unreadable(&self.pool.address)),
+        }
+    }
+
+    fn announce(&self, hints: &[Hint]) {
+        self.announcer.add(&self.pool, hints);
+    }
+
+    fn listen(&self, hear: Hearer) -> Listener {
+        Box::pin(hints::listen(Arc::clone(&self.pool), hear))
     }
 
     async fn mark(&self, mark: &str) -> Result<Option<String>> {

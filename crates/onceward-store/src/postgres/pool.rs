@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, mpsc};
 use tokio::task::AbortHandle;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_postgres::config::SslMode;
@@ -20,7 +20,7 @@ use super::acknowledged::Acknowledged;
 use super::tls::{self, Distrust};
 use super::{Address, fault};
 
-/// The most connections that one store opens.
+/// The most connections that one store opens for statements. Listening for hints takes one more.
 const CONNECTIONS: usize = 6;
 /// How long to try for when a wrong address is likelier than a restart.
 const BRIEFLY: Duration = Duration::from_secs(3);
@@ -49,8 +49,8 @@ pub(super) struct Pool {
     is_pinned: bool,
 }
 
-struct Connection {
-    client: Client,
+pub(super) struct Connection {
+    pub(super) client: Client,
     task: AbortHandle,
     is_busy: bool,
 }
@@ -152,7 +152,7 @@ impl Pool {
             None if self.is_pinned => {
                 return Err(fault::explain(StoreFault::Refused, &self.address, "the connection was lost part way"));
             }
-            None => self.connect().await?,
+            None => self.connect(None).await?,
         };
         connection.is_busy = true;
         let sent = Instant::now();
@@ -171,7 +171,8 @@ impl Pool {
         Ok(rows)
     }
 
-    async fn connect(&self) -> Result<Connection> {
+    /// The text of each notification that the connection gets is sent to `notified`.
+    pub(super) async fn connect(&self, notified: Option<mpsc::UnboundedSender<String>>) -> Result<Connection> {
         let config = &self.address.config;
         let mut connected = config.connect(self.tls.clone()).await;
         // Where TLS is only preferred, libpq goes without it if the certificate or `pg_hba.conf` stands in the way.
@@ -193,9 +194,11 @@ impl Pool {
         self.has_connected.store(true, Ordering::Relaxed);
         let task = tokio::spawn(async move {
             while let Some(Ok(message)) = poll_fn(|context| link.poll_message(context)).await {
-                // A commit that stops waiting for its replica is reported as a success, after this warning.
-                if matches!(message, AsyncMessage::Notice(notice) if notice.routine() == Some("SyncRepWaitForLSN")) {
-                    break;
+                match (message, &notified) {
+                    // A commit that stops waiting for its replica is reported as a success, after this warning.
+                    (AsyncMessage::Notice(notice), _) if notice.routine() == Some("SyncRepWaitForLSN") => break,
+                    (AsyncMessage::Notification(it), Some(notified)) => drop(notified.send(it.payload().to_owned())),
+                    _ => {}
                 }
             }
         });

@@ -13,6 +13,7 @@ mod open;
 mod queries;
 mod queue;
 mod retire;
+mod watching;
 mod writer;
 
 use std::ops::Range;
@@ -34,8 +35,8 @@ pub use self::writer::{lend_thread, while_blocked};
 use crate::format::{FORMAT, executing_column};
 use crate::records::Query;
 use crate::{
-    Attendance, Chunks, Claim, Head, IdempotencyRecord, Purpose, RecordFilter, Row, RunFilter, RunRow, Setback, Store,
-    TallyRow, WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, Hearer, IdempotencyRecord, Listener, Purpose, RecordFilter, Row, RunFilter,
+    RunRow, Setback, Snapshot, Store, TallyRow, WorkerRow, Write,
 };
 
 /// A store in one SQLite file.
@@ -212,6 +213,15 @@ impl Store for Sqlite {
 
     async fn notices(&self, after: u64, limit: usize) -> Result<(Vec<(u64, String)>, u64)> {
         self.query(move |db| feeds::notices(db, after, limit)).await
+    }
+
+    async fn snapshot_of(&self, journals: Vec<JournalId>, with_events: bool) -> Result<Snapshot> {
+        let holders = Arc::clone(&self.holders);
+        self.query(move |db| watching::snapshot(db, &journals, with_events, |holder| holders.is_alive(holder))).await
+    }
+
+    fn listen(&self, hear: Hearer) -> Listener {
+        Box::pin(watching::listen(Arc::downgrade(&self.reader), hear))
     }
 
     async fn mark(&self, name: &str) -> Result<Option<String>> {
