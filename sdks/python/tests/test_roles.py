@@ -62,6 +62,7 @@ OPERATIONS = {
     "survey": (READ_RUN, lambda it: it.looping()),
     "top_up": (OPERATE, lambda it: it.budgeted() | {"more": {"calls": 1}}),
     "read_stream": (READ_RUN, lambda it: it.looping() | {"cursor": 0, "wait": 0}),
+    "await_outcome": (READ_RUN, lambda it: it.looping() | {"wait": 0}),
     "events": (AUDIT, lambda it: {"cursor": 0, "wait": 0}),
     "add_webhook": (OPERATE, lambda it: it.unused_webhook()),
     "remove_webhook": (OPERATE, lambda it: it.webhook()),

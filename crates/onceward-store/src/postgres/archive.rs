@@ -125,6 +125,11 @@ impl Archive for Postgres {
 
     async fn snapshot(&self) -> Result<Arc<dyn Store>> {
         let pool = Arc::new(self.pool.snapshot().await?);
-        Ok(Arc::new(Self { committer: Committer::start(Arc::clone(&pool)), pool, format: self.format }))
+        Ok(Arc::new(Self {
+            committer: Committer::start(Arc::clone(&pool)),
+            announcer: Arc::default(),
+            pool,
+            format: self.format,
+        }))
     }
 }

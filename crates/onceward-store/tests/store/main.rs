@@ -7,3 +7,4 @@ mod archive;
 mod commits;
 mod place;
 mod suite;
+mod watching;
