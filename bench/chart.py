@@ -18,7 +18,8 @@ def draw(contests: dict[str, Rounds], file: Path) -> None:
     figure = Figure(figsize=(9, len(contests) + 0.3), layout="constrained")
     for axes, (title, rounds) in zip(figure.subplots(len(contests) // 2, 2).flat, contests.items(), strict=True):
         for name, figures in reversed(rounds.items()):
-            rates = figures["steps/s"]
+            if not (rates := figures["steps/s"]):
+                continue
             median = statistics.median(rates)
             spread = [[median - min(rates)], [max(rates) - median]]
             axes.barh(name, median, xerr=spread, color=COLOURS.get(name, "#8c959f"), error_kw={"linewidth": 0.8})

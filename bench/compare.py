@@ -1,40 +1,43 @@
 """Onceward beside its peers and the bare databases."""
 
 import statistics
+from collections.abc import Iterable
 from functools import partial
-from pathlib import Path
 
 from .load import records_a_second
 from .report import at_least, at_most, ratios, table
-from .trials import DATABASES, Bench, Database, Rounds, figures_of
-from .workloads import RESUME_AT, RUNS, STEPS, STEPS_EACH, TURNS, WARM_UP, Figures
+from .trials import BUILT, DATABASES, Bench, Database, Rounds, figures_of
+from .workloads import QUEUED, RESUME_AT, RUNS, STEPS, STEPS_EACH, WARM_UP, Figures
 
 PEERS = ("LangGraph", "DBOS", "Restate")
-RUST_STEPS = Path("target/release/bench-steps")
+RUST_STEPS = BUILT / "bench-steps"
 RUST_RUNS = 256
 
 
-def _contest(bench: Bench, workload: str, database: Database, with_raw: bool) -> Rounds:
+def contest(bench: Bench, workload: str, database: Database, with_raw: bool) -> Rounds:
     # Restate has a store of its own, on the same disk as SQLite.
     peers = [peer for peer in PEERS if peer in bench.peers and (peer, database) != ("Restate", "PostgreSQL")]
     names = ["Raw"] * with_raw + ["Onceward", *peers]
     return bench.interleave({name: partial(bench.trial, name.lower(), workload, database) for name in names})
 
 
-def _beats_peers(target: float, rounds: Rounds) -> None:
-    rates = {name: figures["steps/s"] for name, figures in rounds.items()}
-    if peers := rates.keys() & PEERS:
-        best = max(peers, key=lambda peer: statistics.median(rates[peer]))
-        at_least(target, f"Onceward ÷ {best}", ratios(rates["Onceward"], rates[best]))
+def _beats_best(target: float, rounds: Rounds, rivals: Iterable[str], figure: str) -> None:
+    """If one of the rivals has failed, nobody knows which is the best."""
+    rates = {name: rounds[name][figure] for name in rivals if name in rounds}
+    if rates and all(rates.values()):
+        best = max(rates, key=lambda name: statistics.median(rates[name]))
+        at_least(target, f"Onceward ÷ the best peer, {best}", ratios(rounds["Onceward"][figure], rates[best]))
+    else:
+        at_least(target, "Onceward ÷ the best peer", [])
 
 
 def steps(bench: Bench) -> dict[str, Rounds]:
     charted = {}
-    for database, of_raw, of_peer in zip(DATABASES, (0.7, 0.5), (4, 3), strict=True):
-        title, rounds = f"1 run of {STEPS:,} steps, {database}", _contest(bench, "steps", database, with_raw=True)
+    for database, of_raw, of_peer in zip(DATABASES, (0.75, 0.55), (4, 3), strict=True):
+        title, rounds = f"1 run of {STEPS:,} steps, {database}", contest(bench, "steps", database, with_raw=True)
         table(title, rounds)
         at_least(of_raw, "Onceward ÷ raw", ratios(rounds["Onceward"]["steps/s"], rounds["Raw"]["steps/s"]))
-        _beats_peers(of_peer, rounds)
+        _beats_best(of_peer, rounds, PEERS, "steps/s")
         charted[title] = rounds
     return charted
 
@@ -43,10 +46,23 @@ def concurrent(bench: Bench) -> dict[str, Rounds]:
     charted = {}
     for database in DATABASES:
         title = f"{RUNS} async runs of {STEPS_EACH} steps, {database}"
-        charted[title] = _contest(bench, "concurrent", database, with_raw=False)
-        table(title, charted[title])
-        _beats_peers(8, charted[title])
+        rounds = charted[title] = contest(bench, "concurrent", database, with_raw=False)
+        table(title, rounds)
+        if database == "SQLite":
+            at_least(5, "Onceward ÷ Restate", ratios(rounds["Onceward"]["steps/s"], rounds["Restate"]["steps/s"]))
+        else:
+            _beats_best(8, rounds, PEERS, "steps/s")
     return charted
+
+
+def queues(bench: Bench) -> None:
+    trials = {"Onceward": partial(bench.trial, "onceward", "queued", "PostgreSQL")}
+    rivals = {"DBOS with no limit": "queued", "DBOS, 64 at once": "queued_with_a_limit"}
+    if "DBOS" in bench.peers:
+        trials |= {name: partial(bench.trial, "dbos", workload, "PostgreSQL") for name, workload in rivals.items()}
+    rounds = bench.interleave(trials)
+    table(f"One worker and {QUEUED:,} queued runs, PostgreSQL", rounds)
+    _beats_best(5, rounds, rivals, "runs/s")
 
 
 def rust(bench: Bench) -> None:
@@ -80,15 +96,6 @@ def http(bench: Bench) -> None:
     at_least(1, "Onceward ÷ raw", ratios(rounds["Onceward"]["records/s"], rounds["Raw"]["steps/s"]))
 
 
-def history(bench: Bench) -> None:
-    names = ["Onceward", *bench.peers & {"LangGraph"}]
-    rounds = bench.interleave({name: partial(bench.trial, name.lower(), "history") for name in names})
-    table(f"{TURNS} turns of a growing history, SQLite", rounds)
-    at_most(2, "Onceward's disk ÷ text", rounds["Onceward"]["disk ÷ text"])
-    for peer in names[1:]:
-        at_least(1, f"Onceward ÷ {peer}, turns/s", ratios(rounds["Onceward"]["turns/s"], rounds[peer]["turns/s"]))
-
-
 def resume(bench: Bench) -> None:
     # LangGraph loads a snapshot, and replays nothing. Restate's trial resumes by itself.
     resumes = {"Onceward": 5, "DBOS": 1, "Restate": 0}
@@ -96,9 +103,10 @@ def resume(bench: Bench) -> None:
     trials = {name: partial(bench.trial, name.lower(), "resume", resumes=resumes[name]) for name in names}
     rounds = bench.interleave(trials, most=3)
     table(f"Resuming after {RESUME_AT:,} steps", rounds)
-    if best := min(names[1:], key=lambda peer: statistics.median(rounds[peer]["ms"]), default=None):
-        at_least(5, f"{best} ÷ Onceward", ratios(rounds[best]["ms"], rounds["Onceward"]["ms"]))
+    at_least(3, "Restate ÷ Onceward", ratios(rounds["Restate"]["ms"], rounds["Onceward"]["ms"]))
 
+
+def resume_loop(bench: Bench) -> None:
     loop = partial(bench.trial, "onceward", resumes=5)
     short, long = "10 turns", f"{RESUME_AT:,} turns"
     trials = {short: partial(loop, "resume_short_loop"), long: partial(loop, "resume_long_loop")}

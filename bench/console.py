@@ -11,12 +11,12 @@ import onceward as ow
 from .compare import RUST_STEPS
 from .contenders.onceward import counter
 from .report import at_most, ratios, table
-from .trials import DATABASES, Bench, figures_of
+from .trials import DATABASES, LONG_PATIENCE_S, Bench, figures_of
 from .workers import median_ms
-from .workloads import Figures
+from .workloads import Figures, sized
 
 # So many runs, and one of so many steps. The small ones just fill a page.
-SIZES = {"small": (100, 100), "large": (100_000, 10_000)}
+SIZES = {"small": (100, 100), "large": (sized(100_000), sized(10_000))}
 PAGES = {"inbox": "", "runs": "/runs", "a run": "/run?id=long"}
 
 
@@ -42,7 +42,7 @@ def console(bench: Bench) -> None:
             trials = {}
             for name, (runs, steps) in SIZES.items():
                 store = stack.enter_context(bench.store(database))
-                figures_of([str(RUST_STEPS), store, str(runs), "1"])
+                figures_of([str(RUST_STEPS), store, str(runs), "1"], patience=LONG_PATIENCE_S)
                 with ow.Runtime(store) as runtime:
                     runtime.run("long", counter, steps)
                 trials[name] = partial(_opening, stack.enter_context(_signed_in(store)))

@@ -1,38 +1,16 @@
-"""A server, and clients that declare records on it as fast as it answers."""
+"""Clients that declare records on a server as fast as it answers."""
 
 import asyncio
-import contextlib
 import json
-import subprocess
 import time
-from collections.abc import Iterator
-from pathlib import Path
-from urllib.parse import urlsplit
 
 import uvloop
 
-from .trials import Bench
+from .server import new_key, serving
+from .trials import Bench, patience_s
 from .workloads import RESULTS, Figures
 
-PROGRAM = Path("target/release/onceward")
 CLIENTS, RECORDS_EACH = 64, 100
-
-
-@contextlib.contextmanager
-def serving(store: str) -> Iterator[tuple[int, int]]:
-    """The process id and the port of a server."""
-    command = [str(PROGRAM), "serve", "--store", store, "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout
-            yield server.pid, urlsplit(server.stdout.readline().strip()).port or 0
-        finally:
-            server.terminate()
-
-
-def _new_key(store: str, name: str) -> str:
-    command = [str(PROGRAM), "keys", "create", name, "--store", store, "--json"]
-    return str(json.loads(subprocess.check_output(command))["key"])
 
 
 async def _client(port: int, key: str, intents: list[str]) -> None:
@@ -56,8 +34,8 @@ def records_a_second(bench: Bench) -> Figures:
         await asyncio.gather(*(_client(port, *client) for client in zip(keys, intents, strict=True)))
 
     with bench.store("SQLite") as store:
-        keys = [_new_key(store, f"client-{number}") for number in range(CLIENTS)]
+        keys = [new_key(store, f"client-{number}") for number in range(CLIENTS)]
         with serving(store) as (_, port):
             began = time.perf_counter()
-            uvloop.run(load(port))
+            uvloop.run(asyncio.wait_for(load(port), patience_s()))
             return {"records/s": CLIENTS * RECORDS_EACH / (time.perf_counter() - began)}

@@ -11,15 +11,15 @@ import onceward as ow
 from . import workloads
 from .compare import RUST_STEPS
 from .contenders.onceward import counter, produce
-from .load import serving
-from .report import at_most, ratios, table
-from .trials import DATABASES, Bench, figures_of, python
+from .report import at_most, heading, ratios, show, table
+from .server import serving
+from .trials import DATABASES, LONG_PATIENCE_S, Bench, figures_of, python
 from .workers import median_ms, runs_a_second
-from .workloads import RESULTS, STEPS, Figures
+from .workloads import RESULTS, STEPS, Figures, sized
 
 # With its start, its lease and its end, a run of 7 steps has 10 entries.
-SMALL, LARGE, STEPS_EACH = 100, 100_000, 7
-TURNS, SETTLED = 100_000, 10_000
+SMALL, LARGE, STEPS_EACH = 100, max(100, sized(100_000)), 7
+TURNS, SETTLED = sized(100_000), sized(10_000)
 
 
 def operations(store: str) -> Figures:
@@ -41,7 +41,7 @@ def scale(bench: Bench) -> None:
             trials = {}
             for name, runs in {"small": SMALL, "large": LARGE}.items():
                 store = stores.enter_context(bench.store(database))
-                figures_of([str(RUST_STEPS), store, str(runs), str(STEPS_EACH)])
+                figures_of([str(RUST_STEPS), store, str(runs), str(STEPS_EACH)], patience=LONG_PATIENCE_S)
                 trials[name] = partial(figures_of, python("scale", "operations", store))
             rounds = bench.interleave(trials, most=5)
         table(f"Stores of {10 * SMALL:,} and {10 * LARGE:,} entries, {database}, in ms", rounds)
@@ -78,8 +78,10 @@ def memory(bench: Bench) -> None:
         time.sleep(5)
         idle = _resident_mb(pid)
     with bench.store("SQLite") as store:
-        sizes = figures_of(python("scale", "long_life", store))
-    table("Memory", {"A worker": {name: [size] for name, size in sizes.items()}})
+        sizes = figures_of(python("scale", "long_life", store), patience=LONG_PATIENCE_S)
+    heading("Memory")
+    for name, size in sizes.items():
+        show(f"A worker, {name}", [size])
     early, late = sizes.values()
     at_most(1.05, "late ÷ early", [late / early])
     at_most(30, "An idle server, MB", [idle])

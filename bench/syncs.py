@@ -1,18 +1,21 @@
 """Counts the syncs that SQLite asks of the system, in a process that has `syncs.c` preloaded."""
 
 import asyncio
+import contextlib
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import onceward as ow
 
 from . import workloads
-from .contenders.onceward import counter, counter_async
-from .report import at_least, at_most, table
-from .trials import Bench, figures_of, python
+from .contenders.onceward import counter, counter_async, produce
+from .report import at_least, at_most, failed, heading
+from .trials import Bench
 from .workloads import RESULTS, RUNS, STEPS, STEPS_EACH, Figures
 
 SLOW_SYNC_US = 10_000
@@ -50,12 +53,22 @@ def looper(count: int) -> int:
     return ow.loop(turn, 0)
 
 
+@ow.agent
+def stepping_looper(count: int) -> int:
+    def turn(index: int) -> int | ow.Done[int]:
+        produce(index)
+        return ow.Done(count) if index + 1 == count else index + 1
+
+    return ow.loop(turn, 0)
+
+
 # What each agent's calls are, and how many syncs one may take.
 SEQUENCES = {
     "a step": (counter, 1),
     "an effect": (payer, 2),
     "a step with a reserved cost": (buyer.options(budget=ow.Budget(usd=100)), 2),
     "a checkpoint": (looper, 1),
+    "a turn with one step": (stepping_looper, 1),
 }
 
 
@@ -76,19 +89,27 @@ async def on_a_slow_disk(store: str) -> Figures:
         return {"steps a sync": RUNS * STEPS_EACH / (_so_far() - before)}
 
 
-def syncs(bench: Bench) -> None:
-    def trial(workload: str, delay_us: int) -> Figures:
-        with bench.store("SQLite") as store:
-            env = {"LD_PRELOAD": shim, "SYNCS_FILE": f"{store}.syncs", "SYNCS_DELAY_US": str(delay_us)}
-            return figures_of(python("syncs", workload, store), **env)
-
+@contextlib.contextmanager
+def preloaded(bench: Bench, delay_us: int) -> Iterator[Bench]:
+    """The same bench, but the syncs of its trials are counted, and each takes `delay_us` longer."""
     with tempfile.TemporaryDirectory(dir=bench.folder) as folder:
         shim = f"{folder}/syncs.so"
         subprocess.run(["cc", "-shared", "-fPIC", "-o", shim, Path(__file__).with_suffix(".c")], check=True)
-        rounds = bench.interleave(
-            {"fast": partial(trial, "in_sequence", 0), "slow": partial(trial, "on_a_slow_disk", SLOW_SYNC_US)}, most=3
-        )
-    table("Syncs, SQLite", {})
+        env = {"LD_PRELOAD": shim, "SYNCS_FILE": f"{folder}/syncs", "SYNCS_DELAY_US": str(delay_us)}
+        yield replace(bench, env={**bench.env, **env})
+
+
+def syncs(bench: Bench) -> None:
+    with preloaded(bench, 0) as fast, preloaded(bench, SLOW_SYNC_US) as slow:
+        trials = {
+            "fast": partial(fast.measure, "syncs", "in_sequence"),
+            "slow": partial(slow.measure, "syncs", "on_a_slow_disk"),
+        }
+        rounds = bench.interleave(trials, most=3)
+    heading("Syncs, SQLite")
+    for name, figures in rounds.items():
+        if figures.failure:
+            failed(f"On a {name} disk", figures.failure)
     for name, (_, most) in SEQUENCES.items():
         at_most(most, f"for {name}", rounds["fast"][name])
     at_least(25, f"steps a sync, {RUNS} runs, {SLOW_SYNC_US // 1000} ms added to each", rounds["slow"]["steps a sync"])

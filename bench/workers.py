@@ -14,6 +14,8 @@ from pathlib import Path
 
 import onceward as ow
 
+from .workloads import cpu_seconds
+
 IDLE_SECONDS, ANSWERS, BURSTS, BURST, LISTS = 20, 100, 5, 1000, 50
 
 
@@ -45,10 +47,6 @@ async def park(runtime: ow.Runtime, ids: list[str]) -> None:
             raise AssertionError(f"{id} does not wait")
 
     await asyncio.gather(*(one_after_another() for _ in range(300)))
-
-
-def cpu_seconds(pid: int) -> float:
-    return sum(int(file.read_text().split()[0]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
 
 
 def median_ms(action: Callable[[], object]) -> float:

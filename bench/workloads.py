@@ -7,17 +7,30 @@ import os
 import random
 import signal
 import sys
+import tempfile
+import threading
 import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-Figures = dict[str, float]
-Message = dict[str, str]
+from .prose import Message
 
-STEPS = 1000
-RUNS, STEPS_EACH = 64, 50
-TURNS = 500
-RESUME_AT = 10_000
+Figures = dict[str, float]
+
+# The sizes are divided by this, for a quick try.
+SHRINK = int(os.environ.get("BENCH_SHRINK", "1"))
+
+
+def sized(full: int) -> int:
+    return max(1, full // SHRINK)
+
+
+STEPS = sized(1000)
+RUNS, STEPS_EACH = 64, sized(50)
+TURNS, CHAT_TURNS = sized(500), sized(200)
+EARLY_TURN, LATE_TURN = sized(100), sized(5000)
+RESUME_AT = sized(10_000)
+QUEUED = sized(1000)
 # An untimed run of this many steps first pays for imports, connections and caches.
 WARM_UP = 20
 
@@ -29,9 +42,7 @@ def _noise(size: int) -> str:
     return base64.b64encode(_rng.randbytes(size)).decode()[:size]
 
 
-RESULTS = [_noise(200) for _ in range(RESUME_AT + 1)]
-# With a key called "role", LangGraph would spend time making each into an object.
-MESSAGES = [{"from": "assistant", "content": _noise(1024)} for _ in range(TURNS)]
+RESULTS = [_noise(200) for _ in range(10_001)]
 
 
 def is_postgres(store: str) -> bool:
@@ -58,10 +69,41 @@ async def many_runs(run: Callable[[str, int], Awaitable[int]], runs: int = RUNS,
     return {"steps/s": runs * steps / seconds}
 
 
-def history_figures(store: str, seconds: float) -> Figures:
-    """Call this once the store is closed."""
+def history_figures(store: str, messages: list[Message], chat: Callable[[str, list[Message]], float]) -> Figures:
+    """`chat(store, messages)` must add one message a turn, close the store, and return how long the turns took."""
+    with tempfile.TemporaryDirectory(dir=Path(store).parent) as folder:
+        chat(f"{folder}/warm-up.db", messages[:WARM_UP])
+    seconds = chat(store, messages)
     disk = sum(file.stat().st_size for file in Path(store).parent.rglob("*") if file.is_file())
-    return {"turns/s": TURNS / seconds, "disk ÷ text": disk / sum(len(it["content"]) for it in MESSAGES)}
+    return {"turns/s": len(messages) / seconds, "disk ÷ text": disk / sum(len(it["content"]) for it in messages)}
+
+
+class Backlog:
+    """Times queued runs, from when the first begins until the store has the end of the last."""
+
+    def __init__(self) -> None:
+        self._began: list[float] = []
+        self._all_began = threading.Event()
+
+    def begin(self) -> None:
+        """Each run calls this."""
+        self._began.append(time.perf_counter())
+        if len(self._began) >= QUEUED:
+            self._all_began.set()
+
+    def drained(self, any_unfinished: Callable[[], object]) -> Figures:
+        # Asking the store any sooner would compete with the worker.
+        self._all_began.wait()
+        while any_unfinished():
+            time.sleep(0.005)
+        assert len(self._began) == QUEUED
+        return {"runs/s": QUEUED / (time.perf_counter() - self._began[0])}
+
+
+def cpu_seconds(pid: int) -> float:
+    """The processor time of a process, with that of its threads that have ended."""
+    # This is the clock that `clock_getcpuclockid` gives on Linux. Python lacks that function.
+    return time.clock_gettime(~pid << 3 | 2)
 
 
 def die(figures: Figures) -> None:

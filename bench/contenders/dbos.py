@@ -7,7 +7,12 @@ from contextlib import closing
 from dbos import DBOS, SetWorkflowID
 
 from .. import workloads
-from ..workloads import RESULTS, RESUME_AT, Figures
+from ..workloads import QUEUED, RESULTS, RESUME_AT, Figures
+
+# DBOS looks at a queue once a second by default. With a limit on a worker, that wait would be all that was measured.
+POLLING_S = 0.01
+
+backlog = workloads.Backlog()
 
 
 @DBOS.step()
@@ -38,12 +43,20 @@ def long() -> None:
     workloads.die_resumed(began)
 
 
-def _launch(store: str) -> None:
+@DBOS.workflow()
+def job(number: int) -> int:
+    backlog.begin()
+    return number
+
+
+def _launch(store: str, takes_queued: bool = True) -> None:
     if not workloads.is_postgres(store):
         with closing(sqlite3.connect(store)) as db:
             db.execute("PRAGMA journal_mode = WAL")
     url = store.replace("postgres:", "postgresql:", 1) if workloads.is_postgres(store) else f"sqlite:///{store}"
     DBOS(config={"name": "bench", "system_database_url": url, "log_level": "ERROR"})
+    if not takes_queued:
+        DBOS.listen_queues([])
     DBOS.launch()
 
 
@@ -71,6 +84,30 @@ async def concurrent(store: str) -> Figures:
         DBOS.destroy()
 
 
+def _queued(store: str, limit: int | None) -> Figures:
+    _launch(store, takes_queued=False)
+    DBOS.register_queue("jobs", worker_concurrency=limit, polling_interval_sec=POLLING_S)
+    for number in range(QUEUED):
+        DBOS.enqueue_workflow("jobs", job, number)
+    DBOS.destroy()
+
+    _launch(store)
+    try:
+        figures = backlog.drained(lambda: DBOS.list_workflows(status="PENDING", limit=1))
+        assert len(DBOS.list_workflows(status="SUCCESS")) == QUEUED
+        return figures
+    finally:
+        DBOS.destroy()
+
+
+def queued(store: str) -> Figures:
+    return _queued(store, None)
+
+
+def queued_with_a_limit(store: str) -> Figures:
+    return _queued(store, 64)
+
+
 def resume(store: str) -> None:
     # Launching recovers the workflow, if there is one.
     _launch(store)
@@ -81,4 +118,4 @@ def resume(store: str) -> None:
 
 
 if __name__ == "__main__":
-    workloads.main(steps, concurrent, resume)
+    workloads.main(steps, concurrent, queued, queued_with_a_limit, resume)

@@ -1,7 +1,7 @@
 """LangGraph, with `durability="sync"`. A step is one pass of a node, and its state holds only the last result."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, TypedDict
 
 from langgraph.channels.delta import DeltaChannel
@@ -9,11 +9,12 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.aio import AsyncPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.checkpoint.sqlite.aio import AsyncSqliteSaver
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.types import Command
 
-from .. import workloads
-from ..workloads import MESSAGES, RESULTS, TURNS, Figures, Message
+from .. import prose, workloads
+from ..prose import Message
+from ..workloads import CHAT_TURNS, RESULTS, TURNS, Figures
 
 
 class Count(TypedDict):
@@ -66,10 +67,10 @@ class Chat(TypedDict):
     messages: Annotated[list[Message], DeltaChannel(_extend)]
 
 
-def history(store: str) -> Figures:
+def _time_history(store: str, messages: list[Message]) -> float:
     def reply(state: Chat) -> Any:
         count = len(state["messages"])
-        return Command(update={"messages": [MESSAGES[count]]}, goto="reply" if count + 1 < TURNS else END)
+        return Command(update={"messages": [messages[count]]}, goto="reply" if count + 1 < len(messages) else END)
 
     with SqliteSaver.from_conn_string(store) as saver:
         saver.setup()
@@ -77,9 +78,56 @@ def history(store: str) -> Figures:
         began = time.perf_counter()
         state = graph.invoke({"messages": []}, **_options("history"))
         seconds = time.perf_counter() - began
-    assert state["messages"] == MESSAGES
-    return workloads.history_figures(store, seconds)
+    assert state["messages"] == messages
+    return seconds
+
+
+def history(store: str) -> Figures:
+    return workloads.history_figures(store, prose.messages(TURNS), _time_history)
+
+
+def _time_chat(saver: Any, messages: list[Message]) -> float:
+    """A turn is one call of the graph, which loads the thread, and adds a user's message and the reply to it."""
+    texts = [message["content"] for message in messages]
+
+    def reply(state: MessagesState) -> Any:
+        return {"messages": [("ai", texts[len(state["messages"])])]}
+
+    graph: Any = StateGraph(MessagesState).add_node("reply", reply).add_edge(START, "reply").compile(saver)
+    began = time.perf_counter()
+    for text in texts[::2]:
+        graph.invoke({"messages": [("user", text)]}, **_options("chat"))
+    seconds = time.perf_counter() - began
+    assert [it.content for it in graph.get_state(_options("chat")["config"]).values["messages"]] == texts
+    return seconds
+
+
+def _chat_figures(store: str, chat: Callable[[str, list[Message]], float]) -> Figures:
+    figures = workloads.history_figures(store, prose.messages(2 * CHAT_TURNS), chat)
+    # A turn has two messages.
+    return figures | {"turns/s": figures["turns/s"] / 2}
+
+
+def chat(store: str) -> Figures:
+    def on_its_saver(store: str, messages: list[Message]) -> float:
+        with SqliteSaver.from_conn_string(store) as saver:
+            saver.setup()
+            return _time_chat(saver, messages)
+
+    return _chat_figures(store, on_its_saver)
+
+
+def chat_on_onceward(store: str) -> Figures:
+    # Not at the top, since the adapter adds a hook to LangChain that LangGraph's own trials should not pay for.
+    import onceward as ow
+    from onceward.langgraph import OncewardSaver
+
+    def on_our_saver(store: str, messages: list[Message]) -> float:
+        with ow.Runtime(store) as runtime:
+            return _time_chat(OncewardSaver(runtime), messages)
+
+    return _chat_figures(store, on_our_saver)
 
 
 if __name__ == "__main__":
-    workloads.main(steps, concurrent, history)
+    workloads.main(steps, concurrent, history, chat, chat_on_onceward)

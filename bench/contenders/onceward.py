@@ -1,11 +1,15 @@
 """Onceward, with its default settings."""
 
+import asyncio
 import time
+from collections.abc import Callable
+from functools import partial
 
 import onceward as ow
 
-from .. import workloads
-from ..workloads import MESSAGES, RESULTS, RESUME_AT, TURNS, Figures, Message
+from .. import prose, workloads
+from ..prose import Message
+from ..workloads import EARLY_TURN, LATE_TURN, QUEUED, RESULTS, RESUME_AT, TURNS, Figures
 
 
 @ow.step
@@ -43,27 +47,90 @@ async def concurrent(store: str) -> Figures:
         return await workloads.many_runs(lambda id, count: runtime.aio.run(id, counter_async, count))
 
 
-def history(store: str) -> Figures:
+async def queued(store: str) -> Figures:
+    backlog = workloads.Backlog()
+
+    @ow.agent
+    async def job(number: int) -> int:
+        backlog.begin()
+        return number
+
+    with ow.Runtime(store) as runtime:
+        await asyncio.gather(*(runtime.aio.start(str(number), job, number) for number in range(QUEUED)))
+        async with runtime.aio.worker(job):
+            figures = await asyncio.to_thread(backlog.drained, partial(runtime.list, status="running", limit=1))
+        assert len(runtime.list(status="completed", limit=QUEUED)) == QUEUED
+    return figures
+
+
+def list_chat(messages: list[Message]) -> ow.Agent[[], int]:
+    """An agent whose every turn passes the messages so far to a step, and adds the next."""
+
     @ow.step
     def reply(so_far: list[Message]) -> Message:
-        return MESSAGES[len(so_far)]
+        return messages[len(so_far)]
 
     def turn(so_far: list[Message]) -> list[Message] | ow.Done[int]:
-        return ow.Done(len(so_far)) if len(so_far) == TURNS else [*so_far, reply(so_far)]
+        return ow.Done(len(so_far)) if len(so_far) == len(messages) else [*so_far, reply(so_far)]
 
     @ow.agent
     def chat() -> int:
         return ow.loop(turn, list[Message]())
 
-    # It is imported with the first loop.
-    import pydantic.type_adapter  # noqa: F401
+    return chat
 
+
+def history_chat(messages: list[Message], on_turn: Callable[[], object] = lambda: None) -> ow.Agent[[], int]:
+    """The same with a `History`."""
+
+    @ow.step
+    def reply(so_far: ow.History[Message]) -> Message:
+        return messages[len(so_far)]
+
+    def turn(so_far: ow.History[Message]) -> ow.History[Message] | ow.Done[int]:
+        on_turn()
+        if len(so_far) == len(messages):
+            return ow.Done(len(so_far))
+        so_far.append(reply(so_far))
+        return so_far
+
+    @ow.agent
+    def chat() -> int:
+        empty: ow.History[Message] = ow.History()
+        return ow.loop(turn, empty)
+
+    return chat
+
+
+def _time_chat(agent_for: Callable[[list[Message]], ow.Agent[[], int]], store: str, messages: list[Message]) -> float:
     with ow.Runtime(store) as runtime:
         began = time.perf_counter()
-        runtime.run("history", chat)
+        runtime.run("chat", agent_for(messages))
         seconds = time.perf_counter() - began
-        assert runtime.get("history").state() == MESSAGES
-    return workloads.history_figures(store, seconds)
+        assert [dict(message) for message in runtime.get("chat").state()] == messages
+    return seconds
+
+
+def plain_list(store: str) -> Figures:
+    return workloads.history_figures(store, prose.messages(TURNS), partial(_time_chat, list_chat))
+
+
+def history(store: str) -> Figures:
+    return workloads.history_figures(store, prose.messages(TURNS), partial(_time_chat, history_chat))
+
+
+def long_history(store: str) -> Figures:
+    """A turn's time is the mean of those on both sides of it, so that work which is done only now and then counts."""
+    times: list[float] = []
+    agent_for = partial(history_chat, on_turn=lambda: times.append(time.perf_counter()))
+    reach = EARLY_TURN
+    messages = prose.messages(LATE_TURN + reach)
+    figures = workloads.history_figures(store, messages, partial(_time_chat, agent_for))
+    # The warm-up's turns came first.
+    del times[: -len(messages) - 1]
+    for name, turn in {"early": EARLY_TURN, "late": LATE_TURN}.items():
+        figures[f"ms for one {name} turn"] = 1000 * (times[turn + reach] - times[turn - reach]) / (2 * reach)
+    return figures
 
 
 def resume(store: str) -> None:
@@ -117,4 +184,15 @@ def resume_long_loop(store: str) -> None:
 
 
 if __name__ == "__main__":
-    workloads.main(steps, steps_async, concurrent, history, resume, resume_short_loop, resume_long_loop)
+    workloads.main(
+        steps,
+        steps_async,
+        concurrent,
+        queued,
+        plain_list,
+        history,
+        long_history,
+        resume,
+        resume_short_loop,
+        resume_long_loop,
+    )
