@@ -1,7 +1,6 @@
 """Onceward beside its peers and the bare databases."""
 
 import statistics
-from collections.abc import Iterable
 from functools import partial
 
 from .load import records_a_second
@@ -21,12 +20,12 @@ def contest(bench: Bench, workload: str, database: Database, with_raw: bool) -> 
     return bench.interleave({name: partial(bench.trial, name.lower(), workload, database) for name in names})
 
 
-def _beats_best(target: float, rounds: Rounds, rivals: Iterable[str], figure: str) -> None:
-    """If one of the rivals has failed, nobody knows which is the best."""
-    rates = {name: rounds[name][figure] for name in rivals if name in rounds}
+def _beats_best(target: float, rounds: Rounds) -> None:
+    """If one of the peers has failed, nobody knows which is the best."""
+    rates = {name: rounds[name]["steps/s"] for name in PEERS if name in rounds}
     if rates and all(rates.values()):
         best = max(rates, key=lambda name: statistics.median(rates[name]))
-        at_least(target, f"Onceward ÷ the best peer, {best}", ratios(rounds["Onceward"][figure], rates[best]))
+        at_least(target, f"Onceward ÷ the best peer, {best}", ratios(rounds["Onceward"]["steps/s"], rates[best]))
     else:
         at_least(target, "Onceward ÷ the best peer", [])
 
@@ -37,7 +36,7 @@ def steps(bench: Bench) -> dict[str, Rounds]:
         title, rounds = f"1 run of {STEPS:,} steps, {database}", contest(bench, "steps", database, with_raw=True)
         table(title, rounds)
         at_least(of_raw, "Onceward ÷ raw", ratios(rounds["Onceward"]["steps/s"], rounds["Raw"]["steps/s"]))
-        _beats_best(of_peer, rounds, PEERS, "steps/s")
+        _beats_best(of_peer, rounds)
         charted[title] = rounds
     return charted
 
@@ -51,18 +50,15 @@ def concurrent(bench: Bench) -> dict[str, Rounds]:
         if database == "SQLite":
             at_least(5, "Onceward ÷ Restate", ratios(rounds["Onceward"]["steps/s"], rounds["Restate"]["steps/s"]))
         else:
-            _beats_best(8, rounds, PEERS, "steps/s")
+            _beats_best(8, rounds)
     return charted
 
 
 def queues(bench: Bench) -> None:
-    trials = {"Onceward": partial(bench.trial, "onceward", "queued", "PostgreSQL")}
-    rivals = {"DBOS with no limit": "queued", "DBOS, 64 at once": "queued_with_a_limit"}
-    if "DBOS" in bench.peers:
-        trials |= {name: partial(bench.trial, "dbos", workload, "PostgreSQL") for name, workload in rivals.items()}
-    rounds = bench.interleave(trials)
+    names = ["Onceward", *bench.peers & {"DBOS"}]
+    rounds = bench.interleave({name: partial(bench.trial, name.lower(), "queued", "PostgreSQL") for name in names})
     table(f"One worker and {QUEUED:,} queued runs, PostgreSQL", rounds)
-    _beats_best(5, rounds, rivals, "runs/s")
+    at_least(5, "Onceward ÷ DBOS", ratios(rounds["Onceward"]["runs/s"], rounds["DBOS"]["runs/s"]))
 
 
 def rust(bench: Bench) -> None:

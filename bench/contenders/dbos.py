@@ -9,7 +9,7 @@ from dbos import DBOS, SetWorkflowID
 from .. import workloads
 from ..workloads import QUEUED, RESULTS, RESUME_AT, Figures
 
-# DBOS looks at a queue once a second by default. With a limit on a worker, that wait would be all that was measured.
+# DBOS looks at a queue once a second by default, which is not to be held against it.
 POLLING_S = 0.01
 
 backlog = workloads.Backlog()
@@ -84,9 +84,10 @@ async def concurrent(store: str) -> Figures:
         DBOS.destroy()
 
 
-def _queued(store: str, limit: int | None) -> Figures:
+def queued(store: str) -> Figures:
+    """A blocking workflow, and no limit on the worker. An async one was slower, and so were limits of 16 and 64."""
     _launch(store, takes_queued=False)
-    DBOS.register_queue("jobs", worker_concurrency=limit, polling_interval_sec=POLLING_S)
+    DBOS.register_queue("jobs", polling_interval_sec=POLLING_S)
     for number in range(QUEUED):
         DBOS.enqueue_workflow("jobs", job, number)
     DBOS.destroy()
@@ -100,14 +101,6 @@ def _queued(store: str, limit: int | None) -> Figures:
         DBOS.destroy()
 
 
-def queued(store: str) -> Figures:
-    return _queued(store, None)
-
-
-def queued_with_a_limit(store: str) -> Figures:
-    return _queued(store, 64)
-
-
 def resume(store: str) -> None:
     # Launching recovers the workflow, if there is one.
     _launch(store)
@@ -118,4 +111,4 @@ def resume(store: str) -> None:
 
 
 if __name__ == "__main__":
-    workloads.main(steps, concurrent, queued, queued_with_a_limit, resume)
+    workloads.main(steps, concurrent, queued, resume)

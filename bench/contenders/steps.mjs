@@ -6,7 +6,7 @@ import * as ow from "../../sdks/typescript/dist/index.js";
 
 const [store, ...counts] = process.argv.slice(2);
 const [warmUp, steps] = counts.map(Number);
-const results = Array.from({ length: steps }, () => randomBytes(150).toString("base64"));
+const results = Array.from({ length: Math.max(warmUp, steps) }, () => randomBytes(150).toString("base64"));
 
 const produce = ow.step("produce", (index) => results[index]);
 const counter = ow.agent("counter", async (count) => {
