@@ -45,7 +45,7 @@ def loop(
 ) -> T:
     """Calls `turn(state)` until it returns `Done(result)`, checkpointing each state that it returns.
 
-    A resumed run starts at the last checkpoint, and replays only the unfinished turn. A state that breaks the type of
+    A resumed run starts at the last checkpoint, and replays only what came after it. A state that breaks the type of
     `turn`'s parameter, or else the type of the first state, raises `Invalid` and is never stored.
 
     Args:

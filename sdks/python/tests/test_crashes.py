@@ -11,8 +11,9 @@ from stage import Stage, eventually
 
 CALLS = ["think first", *(f"{name} {n}" for n in (0, 1) for name in ("think", "charge", "ship", "email")), "email last"]
 FINISHED = {"result": [f"did {call}" for call in CALLS]}
-# The ledger, the lease and the end; one for each step and two for each effect; the loop, its checkpoints and its end.
-COMMITS = 3 + 3 + 2 * 7 + 4
+# The ledger, the lease and the end; one for each step and two for each effect; the loop and its end.
+# A checkpoint shares the commit of the next call.
+COMMITS = 3 + 3 + 2 * 7 + 2
 
 
 def recorded_outcomes(stage):

@@ -51,7 +51,7 @@ export interface LoopOptions<S> {
 /**
  * Calls `turn(state)` until it returns `done(result)`, checkpointing each state that it returns.
  *
- * A resumed run starts at the last checkpoint, and replays only the unfinished turn. The first state gives the type of
+ * A resumed run starts at the last checkpoint, and replays only what came after it. The first state gives the type of
  * all, so say where that is wider than it looks: `null as string | null`.
  */
 export async function loop<S, R extends S | Done<unknown>>(

@@ -40,7 +40,7 @@ pub struct Loop<'a, S> {
 
 impl Context {
     /// Takes turns on a state, which is checkpointed after each. A resumed run starts at the last checkpoint, and
-    /// replays only the unfinished turn.
+    /// replays only what came after it.
     pub fn loop_<'a, S>(&'a self, name: &'a str, state: S) -> Loop<'a, S> {
         Loop { cx: self, name, state, version: 1, upgrade: None, reconcile: None, reconciling: Reconciling::default() }
     }
