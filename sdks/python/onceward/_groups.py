@@ -145,6 +145,10 @@ class Everything(Group):
         if kind == "timer":
             self.note_pause(group, who)
 
+    def futures_in_calls(self) -> set["asyncio.Future[Any]"]:
+        """The futures of the jobs whose threads are in a call."""
+        return {future for thread, futures in list(self.jobs.items()) if thread in self.calls for future in futures}
+
     def repeats(self, origin: str) -> int:
         calls_made, count = self.fired.get(origin, (0, 0))
         return count if calls_made == self.calls_made else 0

@@ -602,7 +602,11 @@ def test_a_keep_alive_does_not_make_its_agent_look_slow(rt):
 
 
 def on_a_thread(work):
-    (thread := threading.Thread(target=ow.bind(work))).start()
+    def run(bound):
+        with contextlib.suppress(ow.Invalid):
+            bound()
+
+    (thread := threading.Thread(target=run, args=[ow.bind(work)])).start()
     thread.join()
 
 
@@ -620,6 +624,7 @@ THREADS = {
     "wait": in_a_pool(futures.wait),
     "as_completed": in_a_pool(lambda jobs: list(futures.as_completed(jobs))),
     "shutdown": in_a_pool(len),
+    "to_thread": lambda work: asyncio.run(asyncio.to_thread(work)),
     "an item": lambda work: ow.map(lambda _: on_a_thread(work), [0], name="items"),
 }
 
@@ -659,11 +664,7 @@ class TestBlockingAgents:
     @pytest.mark.parametrize("way", THREADS)
     def test_changed_code_in_a_bound_function_has_diverged_for_good(self, rt, way):
         def paying(cents):
-            def work():
-                with contextlib.suppress(ow.Invalid):
-                    self.pay(cents), ow.ask("go on")
-
-            return version(lambda: THREADS[way](work))
+            return version(lambda: THREADS[way](lambda: (self.pay(cents), ow.ask("go on"))))
 
         waits_of(rt, "r", paying(5))
         (wait,) = [wait for wait in waits_of(rt, "r", paying(7)) if wait.kind == "diverged"]

@@ -29,7 +29,7 @@ def is_idle(drive: Drive, loop: asyncio.AbstractEventLoop) -> bool:
     group, now = drive.group, loop.time()
     tasks = [task for task in list(group.tasks) if not task.done() and task.get_loop().is_running()]
     if (
-        group.futures
+        group.futures - group.futures_in_calls()
         or any(it not in group.calls for it in [*group.guests, *group.threads])
         or [False] in list(group.bound.values())
         or any(task.get_loop() is not loop for task in tasks)

@@ -37,6 +37,8 @@ def waits_for(drive: Drive, task: "asyncio.Task[Any]", bystanders: Collection[ob
         return For.NOTHING
     if not frames:
         return For.OUTSIDE
+    if future in drive.group.futures_in_calls():
+        return For.DRIVER
     modules = [module_of(frame) for frame in frames]
     module, function, variables = modules[-1], frames[-1].f_code.co_name, frames[-1].f_locals
     if module == "onceward._modes" and function in ("wait", "settle"):
