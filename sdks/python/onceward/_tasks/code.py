@@ -57,9 +57,9 @@ def frames_of(awaitable: Any) -> list[types.FrameType]:
                 awaitable = getattr(awaitable, inner)
                 break
         else:
-            # What `async for` and `__await__` await has no attribute for the code inside it.
-            kinds = (types.CoroutineType, types.AsyncGeneratorType)
-            awaitable = next((it for it in gc.get_referents(awaitable) if isinstance(it, kinds)), None)
+            # What `async for`, `anext` and `__await__` await has no attribute for the code inside it.
+            kinds = ("coroutine", "async_generator", "async_generator_asend")
+            awaitable = next((it for it in gc.get_referents(awaitable) if type(it).__name__ in kinds), None)
     return frames
 
 
