@@ -112,7 +112,7 @@ class Drive:
         self.driver.stop()
 
     def too_late(self, message: str) -> BaseException:
-        """The error for a call from a thread or a task that has outlived its place in the run, or the run's failure."""
+        """The error for a call that comes too late: after its place in the run has ended, or a task has failed."""
         self.late_calls += 1
         return Invalid(message) if self.late_calls <= _MOST_LATE_CALLS else Stopped()
 

@@ -145,7 +145,7 @@ function turnHooksOn(): () => void {
   };
 }
 
-const hooks = shared("hooks for replays", () => ({ users: 0, turnOff: () => {} }));
+const hooks = shared("hooks for unrecorded work", () => ({ users: 0, turnOff: () => {} }));
 
 /** Notes what the run's own code starts, until its drive ends. */
 export function watchUnrecorded(drive: Drive): void {

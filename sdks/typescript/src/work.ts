@@ -7,7 +7,7 @@
  * - The loser of a race is given up at its next step or wait. If it has made an effect, its steps are finished first.
  * - If a step's error fails the run and nothing is half done, the rest is left to the retry.
  * - A timer that looks like a timeout which was never cleared is not waited for.
- * - The code's own `fetch`, interval or the like may lead to a call too, and is waited for as long as `unrecorded.ts` says.
+ * - The code's own `fetch`, interval or the like may lead to a call too. `unrecorded.ts` says how long to wait.
  * - What shows no sign of ending, or may have lost a race that cannot be traced, is an error that names it.
  *
  * Each decision is made between two outcomes, from what the agent has been given so far, so a replay makes the same
