@@ -554,10 +554,12 @@ class TestErrorsThatNothingAwaits:
 
         assert rt.run("r", agent) == "fine"
 
-    def test_a_run_that_parks_in_a_gather_logs_none(self, rt, caplog):
+    def test_a_run_that_parks_beside_a_gather_logs_none(self, rt, caplog):
         @ow.agent
         async def agent():
-            await asyncio.shield(asyncio.gather(ow.aio.ask("one"), ow.aio.ask("other")))
+            both = asyncio.gather(ow.aio.ask("one"), ow.aio.ask("other"))
+            await ow.aio.ask("first")
+            await both
 
         gc.collect()
         caplog.clear()

@@ -56,7 +56,7 @@ def _is_bystander(drive: Drive, task: "asyncio.Task[object]") -> bool:
 
 def answer_from(drive: Drive, loop: asyncio.AbstractEventLoop) -> None:
     """Has `loop` answer the driver's questions, in place of any other loop that a blocking agent has used."""
-    current = drive.answering and drive.answering.loop
+    current = drive.answering.loop if drive.answering else None
     if current is None or (current is not loop and not current.is_running()):
         let_go(drive)
         drive.note_concurrency()
