@@ -11,7 +11,8 @@ use onceward::{Client, Options, Runtime, Status};
 use onceward_core::run::Executing;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
 use onceward_store::{
-    Attendance, Chunks, Claim, Head, IdempotencyRecord, RecordFilter, Row, RunFilter, RunRow, Store, WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, IdempotencyRecord, Progress, RecordFilter, Row, RunFilter, RunRow, Snapshot,
+    Store, WorkerRow, Write,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -177,8 +178,13 @@ impl Store for Process {
         Err(unsimulated())
     }
 
-    async fn snapshot_of(&self, _: Vec<JournalId>, _: bool) -> Result<onceward_store::Snapshot> {
-        Err(unsimulated())
+    /// Only lengths are told, as there are no streams or events here.
+    async fn snapshot_of(&self, journals: Vec<JournalId>, _: bool) -> Result<Snapshot> {
+        let progress = |journal| {
+            let len = self.world.disk.lock().head(journal).map_or(0, |head| head.len.0);
+            Progress { len, ..Progress::default() }
+        };
+        self.round_trip(|| Snapshot { journals: journals.iter().map(progress).collect(), events: 0 }).await
     }
 
     async fn mark(&self, _: &str) -> Result<Option<String>> {

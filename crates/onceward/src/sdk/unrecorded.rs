@@ -34,6 +34,8 @@ impl Context {
         if !is_alone.await {
             return Err(Error::Stopped);
         }
+        // A timer that has just fired is polled after this future, and only then drops it.
+        unwatched(tokio::task::yield_now()).await;
         refusal.driver = None;
         Ok(())
     }
