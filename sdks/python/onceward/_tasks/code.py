@@ -30,7 +30,7 @@ _MOST_MEMBERS = 100
 # Among the names that code uses, this stands for every attribute.
 _ANY = "*"
 # The instructions that follow `getattr` if it is given a fixed name, as in `getattr(self.job, "state", None)`.
-_FIXED_NAME = re.compile(r"LOAD_\w+ (?:LOAD_ATTR )*LOAD_CONST:(\w+) (?:LOAD_\S+ )?(?:PRE)?CALL")
+_FIXED_NAME = re.compile(r"LOAD_\w+ (?:LOAD_ATTR )*LOAD_CONST:(\w+) (?:LOAD_(?!ATTR|METHOD)\S+ )?(?:PRE)?CALL")
 
 _is_library = functools.lru_cache(maxsize=4096)(is_library)
 
