@@ -154,7 +154,11 @@ impl Driver {
         if self.calls.get(id)?.outcome_at().is_some() {
             return self.deliver(id).map(Reply::Deliver);
         }
-        self.check_wanted(id)?;
+        // A branch that has lost its race must still make the effects that it has on record.
+        let call = self.calls.get(id)?;
+        if call.is_cancelled || self.replay.unclaimed_effect(Some(call.turn()?)).is_none() {
+            self.check_wanted(id)?;
+        }
         let call = self.calls.get_mut(id)?;
         let (frame, reconciling) = (call.turn()?, call.loop_state()?.start.reconciling);
         let Checkpoint { state, version, by_hand, .. } = call.checkpoint()?;

@@ -4,6 +4,7 @@ mod acquiring;
 mod adopting;
 mod heartbeats;
 mod lingering;
+mod racing;
 mod setting_aside;
 mod sharing_writes;
 mod stalling;

@@ -3,22 +3,7 @@
 use onceward_core::WaitKind;
 
 use super::story::{SECOND, Story, effect, question, step, value};
-use crate::{CallId, CallSpec, Input, LoopStart, Place, Policy, Reconciling, Reply, Request};
-
-fn start_loop(story: &mut Story) -> CallId {
-    let call = story.open(&Place::default(), CallSpec::new("turn", value("0"), true, Policy::Loop));
-    let start = LoopStart { version: 1, schema: value("{}"), can_upgrade: false, reconciling: Reconciling::default() };
-    story.ask(call, Request::StartLoop(start));
-    call
-}
-
-#[track_caller]
-fn next_turn(story: &mut Story, turns: CallId, state: &str) -> Place {
-    let reply = story.reply(turns);
-    let Some(Ok(Reply::Turn(turn))) = reply else { panic!("the loop got {reply:?}") };
-    assert_eq!(turn.state, value(state));
-    turn.place
-}
+use crate::{CallId, Input, Place, Reply, Request};
 
 fn end_turn(story: &mut Story, turns: CallId, state: &str) {
     story.ask(turns, Request::Checkpoint { state: value(state), version: 1, schema: value("{}") });
@@ -26,12 +11,12 @@ fn end_turn(story: &mut Story, turns: CallId, state: &str) {
 
 /// Plays a first turn that makes a step. Returns the loop, and the place of its second turn.
 fn one_turn(story: &mut Story) -> (CallId, Place) {
-    let turns = start_loop(story);
-    let place = next_turn(story, turns, "0");
+    let turns = story.start_loop(&Place::default());
+    let place = story.next_turn(turns, "0");
     let think = story.call_at(&place, step("think"));
     story.executes(think, "1");
     end_turn(story, turns, "1");
-    (turns, next_turn(story, turns, "1"))
+    (turns, story.next_turn(turns, "1"))
 }
 
 fn sizes(story: &Story) -> Vec<usize> {
@@ -53,8 +38,8 @@ fn a_turn_whose_checkpoint_is_lost_is_replayed_and_executes_nothing() {
     let mut story = Story::begin();
     one_turn(&mut story);
     story.resume();
-    let turns = start_loop(&mut story);
-    let place = next_turn(&mut story, turns, "0");
+    let turns = story.start_loop(&Place::default());
+    let place = story.next_turn(turns, "0");
     let think = story.call_at(&place, step("think"));
     story.delivers(think, "1");
 }
@@ -77,8 +62,8 @@ fn a_checkpoint_waits_no_longer_than_the_next_look_for_news_or_park() {
 #[test]
 fn the_checkpoint_of_a_turn_that_made_no_call_is_written_before_the_next_begins() {
     let mut story = Story::begin();
-    let turns = start_loop(&mut story);
-    next_turn(&mut story, turns, "0");
+    let turns = story.start_loop(&Place::default());
+    story.next_turn(turns, "0");
     end_turn(&mut story, turns, "1");
     assert_eq!(story.count("loop.checkpoint"), 1);
 }

@@ -10,8 +10,8 @@ use onceward_core::{Draft, Entry, Fold, Limits, Outcome, Result, RunId, Seq, Tim
 use onceward_protocol::{Lease, Receipt, Reported};
 
 use crate::{
-    Action, CallId, CallSpec, Driver, Input, Now, Place, Policy, Reply, Request, RunRequest, Settings, Ticket,
-    WaitPolicy, Write, Written,
+    Action, CallId, CallSpec, Driver, Input, LoopStart, Now, Place, Policy, Reply, Request, RunRequest, Settings,
+    Ticket, WaitPolicy, Write, Written,
 };
 
 pub(super) const GRACE: Duration = Duration::from_secs(2);
@@ -248,6 +248,22 @@ impl Story {
         assert_eq!(index, expected);
         self.ask(map, Request::Next);
         place
+    }
+
+    pub(super) fn start_loop(&mut self, place: &Place) -> CallId {
+        let call = self.open(place, CallSpec::new("turn", value("0"), true, Policy::Loop));
+        let start = LoopStart { version: 1, schema: value("{}"), can_upgrade: false, reconciling: Default::default() };
+        self.ask(call, Request::StartLoop(start));
+        call
+    }
+
+    /// The loop hands out a turn that starts from `state`.
+    #[track_caller]
+    pub(super) fn next_turn(&mut self, turns: CallId, state: &str) -> Place {
+        let reply = self.reply(turns);
+        let Some(Ok(Reply::Turn(turn))) = reply else { panic!("the loop got {reply:?}") };
+        assert_eq!(turn.state, value(state));
+        turn.place
     }
 
     pub(super) fn give_up(&mut self, call: CallId) {
