@@ -3,7 +3,7 @@
 //! A reply that will not do fails the step, and is not judged after it. That way, running the agent again asks again.
 
 use onceward::model::{Ending, Reading};
-use onceward::{Context, Fault, Json, Result, Usage, Usd};
+use onceward::{Context, Fault, History, Json, Result, Usage, Usd};
 use serde::{Deserialize, Serialize};
 
 use crate::Activity;
@@ -43,7 +43,8 @@ pub(crate) enum Heard {
 }
 
 impl Conversation<'_> {
-    pub(crate) async fn ask(&self, cx: &Context, messages: &[Json], purpose: Purpose<'_>) -> Result<Heard> {
+    pub(crate) async fn ask(&self, cx: &Context, history: &History<Json>, purpose: Purpose<'_>) -> Result<Heard> {
+        let messages = &history.to_vec()?;
         let offers = self.setup.tools.iter().filter(|tool| !tool.hidden).map(|tool| &tool.offer).collect();
         let prompt =
             Prompt { instructions: &self.setup.instructions, offers, messages, may_call: false, container: None };
@@ -53,7 +54,7 @@ impl Conversation<'_> {
             Purpose::Piece { .. } => ("summarise", Prompt { offers: Vec::new(), ..prompt }),
         };
         let body = self.model.body(self.setup.api, &prompt);
-        let step = cx.step(name, messages).retries(self.model.retries).asking(self.model.request(&body, messages));
+        let step = cx.step(name, history).retries(self.model.retries).asking(self.model.request(&body, messages));
         step.run(|_| self.attempt(&body, messages, purpose)).await
     }
 

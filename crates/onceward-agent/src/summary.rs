@@ -4,7 +4,7 @@
 //! found the history too long, that request cannot be made. Nor can the history be trimmed, since signed reasoning is
 //! valid only after the very messages that it followed. So the model then reads it as plain text, a piece at a time.
 
-use onceward::{Context, Json, Result};
+use onceward::{Context, History, Json, Result};
 
 use crate::asking::{Heard, Purpose};
 use crate::conversation::Conversation;
@@ -30,8 +30,9 @@ const OPAQUE: [&str; 7] = [
 
 impl Conversation<'_> {
     /// The message that takes the place of a history which is nearly too long.
-    pub(crate) async fn summarise(&self, cx: &Context, messages: &[Json]) -> Result<Json> {
-        let asking = [messages, &[from_user(SUMMARISE)]].concat();
+    pub(crate) async fn summarise(&self, cx: &Context, messages: &History<Json>) -> Result<Json> {
+        let mut asking = messages.clone();
+        asking.push(&from_user(SUMMARISE))?;
         match self.ask(cx, &asking, Purpose::Summary).await? {
             Heard::Reply(reply) => Ok(self.restart(&reply.text)),
             Heard::Overflow { .. } => self.summarise_in_pieces(cx, messages).await,
@@ -39,8 +40,8 @@ impl Conversation<'_> {
     }
 
     /// The message that takes the place of a history which is too long. A piece that overflows is halved.
-    pub(crate) async fn summarise_in_pieces(&self, cx: &Context, messages: &[Json]) -> Result<Json> {
-        let log = messages.iter().map(|message| readable(message, 2).to_string()).collect::<Vec<_>>().join("\n");
+    pub(crate) async fn summarise_in_pieces(&self, cx: &Context, messages: &History<Json>) -> Result<Json> {
+        let log = messages.to_vec()?.iter().map(|message| readable(message, 2).to_string()).collect::<Vec<_>>().join("\n");
         // The pieces follow only from what is on record, so that a resumed run cuts the same ones whatever its file says.
         let (mut rest, mut summary, mut size) = (log.as_str(), "Nothing yet.".to_owned(), log.len() / 2 + 4);
         while !rest.is_empty() {
@@ -50,7 +51,8 @@ impl Conversation<'_> {
                 "{SUMMARISE_PIECE}\n\n# The task\n{}\n\n# Your summary so far\n{summary}\n\n# The next piece\n{piece}",
                 self.task
             );
-            match self.ask(cx, &[from_user(&request)], Purpose::Piece { is_smallest: size == MIN_PIECE_BYTES }).await? {
+            let asking = History::of(&[from_user(&request)])?;
+            match self.ask(cx, &asking, Purpose::Piece { is_smallest: size == MIN_PIECE_BYTES }).await? {
                 Heard::Reply(reply) => (summary, rest) = (reply.text, after),
                 Heard::Overflow { .. } => size = piece.len() / 2,
             }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use futures_util::future::BoxFuture;
 use onceward::operation::Act;
 use onceward::records::{Action, RecordStatus};
-use onceward::{Agent, Context, Error, Flow, Json, Result};
+use onceward::{Agent, Context, Error, Flow, History, Json, Result};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ const FOR_A_SUB_AGENT: &str = "Another agent gave you this task, and will see on
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 struct State {
-    messages: Vec<Json>,
+    messages: History<Json>,
     /// About how much of the context they take.
     tokens: u64,
     /// Where the model believes the workspace to be.
@@ -70,7 +70,7 @@ impl Team {
             )));
         }
         self.check_rules(role, &setup.tools)?;
-        let first = State { messages: vec![from_user(&task)], ..State::default() };
+        let first = State { messages: History::of(&[from_user(&task)])?, ..State::default() };
         let conversation = Conversation { team: &self, model: &role.model, is_main, task: &task, setup };
         cx.loop_("conversation", first).run(|cx, state| conversation.turn(cx, state)).await
     }
@@ -78,12 +78,13 @@ impl Team {
 
 impl Conversation<'_> {
     async fn turn(&self, cx: Context, mut state: State) -> Result<Flow<State, String>> {
+        let messages = state.messages.to_vec()?;
         // A paused reply must stay the last message until it has been continued.
-        if paused_part(self.setup.api, &state.messages).is_empty() {
+        if paused_part(self.setup.api, &messages).is_empty() {
             // What is left after this must hold one more reply and its answers, and then the summary.
             let room = (self.model.context / 4 * 3).saturating_sub(2 * self.model.max_tokens);
-            if state.tokens > room && has_work(&state.messages) {
-                return Ok(Flow::Continue(state.restarted(self.summarise(&cx, &state.messages).await?)));
+            if state.tokens > room && has_work(&messages) {
+                return state.restarted(self.summarise(&cx, &state.messages).await?).map(Flow::Continue);
             }
             if self.team.file.workspace.is_some() {
                 self.locate_workspace(&cx, &mut state).await?;
@@ -91,12 +92,12 @@ impl Conversation<'_> {
         }
         let purpose = Purpose::Work { fumbles: state.fumbles, container: state.container.as_deref() };
         let Heard::Reply(reply) = self.ask(&cx, &state.messages, purpose).await? else {
-            return Ok(Flow::Continue(state.restarted(self.summarise_in_pieces(&cx, &state.messages).await?)));
+            return state.restarted(self.summarise_in_pieces(&cx, &state.messages).await?).map(Flow::Continue);
         };
         let Reply { message, text, calls, tokens, is_paused, container } = reply;
         state.container = container.or(state.container).filter(|_| is_paused);
         if is_paused {
-            state.messages.push(message);
+            state.messages.push(&message)?;
             return Ok(Flow::Continue(State { tokens, ..state }));
         }
         if calls.is_empty() {
@@ -115,10 +116,10 @@ impl Conversation<'_> {
             tokens.saturating_add(answers.iter().map(|it| it.to_string().len() as u64).sum::<u64>() / BYTES_PER_TOKEN);
         state.fumbles = if calls.iter().any(|call| calls::check(call, tools).is_ok()) { 0 } else { state.fumbles + 1 };
         match message {
-            Json::Array(items) => state.messages.extend(items),
-            message => state.messages.push(message),
+            Json::Array(items) => state.messages.extend(&items)?,
+            message => state.messages.push(&message)?,
         }
-        state.messages.extend(answers);
+        state.messages.extend(&answers)?;
         if self.is_main {
             let names: Vec<_> = calls.iter().map(|call| call.name.as_str()).collect();
             let note = format!("{:.500}\nCalled {:.500}.", text.trim(), names.join(", ")).trim().to_owned();
@@ -146,15 +147,16 @@ impl Conversation<'_> {
         let locate = |()| async { Ok(self.team.folder().await.display().to_string()) };
         let folder: String = cx.step("workspace", ()).max_repeats(None).run(locate).await?;
         if let Some(old) = state.workspace.replace(folder.clone()).filter(|old| *old != folder) {
-            state.messages.push(from_user(&format!("Your files are now in {folder}. Do not use {old} any more.")));
+            state.messages.push(&from_user(&format!("Your files are now in {folder}. Do not use {old} any more.")))?;
         }
         Ok(())
     }
 }
 
 impl State {
-    fn restarted(&self, summary: Json) -> Self {
-        Self { messages: vec![summary], workspace: self.workspace.clone(), fumbles: self.fumbles, ..Self::default() }
+    fn restarted(&self, summary: Json) -> Result<Self> {
+        let messages = History::of(&[summary])?;
+        Ok(Self { messages, workspace: self.workspace.clone(), fumbles: self.fumbles, ..Self::default() })
     }
 }
 

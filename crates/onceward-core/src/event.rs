@@ -326,6 +326,26 @@ impl Event {
         }
     }
 
+    /// The values whose histories are stored abridged. Any other is stored whole. This is part of the stored format.
+    pub(crate) fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let (call, value) = match self {
+            Self::StepCompleted { call, result, .. } => (call.as_mut(), Some(result)),
+            Self::StepRetrying { call, .. }
+            | Self::StepFailed { call, .. }
+            | Self::EffectBegun { call, .. }
+            | Self::QuestionAsked { call, .. }
+            | Self::MapStarted { call }
+            | Self::LoopStarted { call, .. } => (call.as_mut(), None),
+            Self::EffectCompleted { outcome: Outcome::Result(value), .. }
+            | Self::MapItem { result: value, .. }
+            | Self::LoopCheckpoint { state: value, .. }
+            | Self::LoopCompleted { result: value, .. }
+            | Self::RunCompleted { result: value } => (None, Some(value)),
+            _ => (None, None),
+        };
+        call.map(|call| &mut call.args).into_iter().chain(value)
+    }
+
     /// What this event goes back to, if it is an edit or a fork.
     pub fn rewind(&self) -> Option<&Rewind> {
         if let Self::RunEdited { rewind } | Self::RunForked { rewind } = self { Some(rewind) } else { None }

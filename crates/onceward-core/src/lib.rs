@@ -41,7 +41,7 @@ pub use id::{Digest, Epoch, JournalId, RecordId, RunId, Seq};
 pub use limits::{Limits, check_slug};
 pub use outcome::{Failure, Outcome};
 pub use time::{Millis, Time, Timestamp};
-pub use value::{Agreement, Comparable, Json, Value, brief, first_difference, hide_passwords};
+pub use value::{Agreement, Comparable, History, JournaledHistories, Json, Rebuilding, Value, brief, first_difference, hide_passwords};
 pub use wait::{Wait, WaitKind, shell_word};
 
 /// Lets a stored form leave out a field that says nothing.

@@ -8,9 +8,14 @@ use crate::Engine;
 
 #[async_trait]
 impl Backend for Engine {
-    async fn execute(&self, operation: Operation) -> Result<Reply> {
+    async fn execute(&self, mut operation: Operation) -> Result<Reply> {
         self.authorize(&operation)?;
         if self.is_remote {
+            if let Operation::ReportCalls(request) = &mut operation
+                && request.has_histories()
+            {
+                Box::pin(self.restore_histories(request)).await?;
+            }
             operation.validate(&self.limits)?;
         }
         macro_rules! dispatch {

@@ -9,6 +9,7 @@ mod difference;
 mod driving;
 mod extensible;
 mod feeds;
+mod histories;
 mod ledger;
 mod macros;
 mod plain;
@@ -27,6 +28,7 @@ pub use self::difference::{Difference, differences, find_differences, pointer};
 pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::extensible::{Extensible, Fields};
 pub use self::feeds::{Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
+pub use self::histories::SharedHistories;
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,

@@ -38,6 +38,7 @@ pub mod driver;
 #[doc(hidden)]
 pub mod model;
 mod prices;
+mod recent;
 pub mod records;
 mod remote;
 mod sdk;
@@ -72,6 +73,8 @@ use onceward_engine::{random, schema};
 pub use onceward_protocol as operation;
 pub use onceward_protocol::Moment;
 pub use prices::{Price, Tokens, price, set_price};
+#[doc(hidden)]
+pub use recent::CheckedHistories;
 pub use sdk::{
-    Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, Loop, Run, Runtime, Step, Worker, emit, spend,
+    Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, History, Loop, Run, Runtime, Step, Worker, emit, spend,
 };

@@ -6,15 +6,16 @@
 use std::time::Duration;
 
 use async_trait::async_trait;
-use onceward_core::run::Ending;
-use onceward_core::{Error, Millis, Result, StoreFault, Timestamp};
+use onceward_core::run::{Ending, Fact};
+use onceward_core::{Digest, Error, Millis, Result, RunId, StoreFault, Timestamp, Value};
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderValue};
 use reqwest::{StatusCode, Url, redirect};
 use serde::Deserialize;
 use tokio::time::Instant;
 
 use crate::http::{cause, suited};
-use crate::operation::{Backend, End, Hello, Operation, Reply, wire};
+use crate::operation::{Backend, End, Hello, Operation, Reply, ReportCalls, SharedHistories, wire};
+use crate::recent::Recent;
 use crate::{Clock, Options, random};
 
 /// How long to try for when a wrong address is likelier than a restart, or when the process is leaving.
@@ -28,6 +29,8 @@ pub(crate) struct Remote {
     address: String,
     patience: Duration,
     clock: Clock,
+    /// The histories that runs have lately recorded, and that the server is therefore likely to have at hand.
+    recorded: Recent<(RunId, Digest)>,
 }
 
 /// The part of an RFC 9457 problem that is meant for us.
@@ -65,7 +68,8 @@ impl Remote {
         let http =
             suited(http, &url).build().map_err(|error| invalid(&format!("cannot be used: {}", cause(&error))))?;
         let address = url.as_str().trim_end_matches('/').to_owned();
-        let remote = Self { http, address, patience: options.patience(), clock: Clock::following() };
+        let (patience, clock) = (options.patience(), Clock::following());
+        let remote = Self { http, address, patience, clock, recorded: Recent::default() };
         if let Reply::Hello(welcome) = remote.execute(Hello {}.into()).await? {
             (options.limits, options.actor, options.clock) =
                 (welcome.limits, welcome.caller.name, remote.clock.clone());
@@ -116,8 +120,37 @@ impl Remote {
         }
     }
 
-    /// Sends `operation` until the server answers, or has been away for `patience`. All tries have one idempotency key.
     async fn send(&self, operation: Operation, patience: Duration) -> Result<Reply> {
+        let Operation::ReportCalls(mut request) = operation else { return self.send_as_is(operation, patience).await };
+        match request.has_histories() {
+            true => Box::pin(self.send_abridged(request, patience)).await,
+            false => self.send_as_is(request.into(), patience).await,
+        }
+    }
+
+    /// Sends reports without the histories that the server has, or with them if it turns out not to.
+    async fn send_abridged(&self, mut request: ReportCalls, patience: Duration) -> Result<Reply> {
+        // The server will find the histories in a value that an SDK wrote whole, so they must be found here too.
+        request.restore(|_| None)?;
+        let (run, shared, mut abridged) =
+            (request.run.clone(), SharedHistories::of(&mut request.reports), request.clone());
+        abridged.abridge(|id| self.recorded.has(&(run.clone(), id)))?;
+        let mut reply = match self.send_as_is(abridged.into(), patience).await {
+            Err(Error::InvalidField { field, .. }) if field == Value::UNKNOWN_HISTORY => {
+                self.send_as_is(request.clone().into(), patience).await?
+            }
+            reply => reply?,
+        };
+        if let Reply::ReportCalls(reported) = &mut reply {
+            reported.restore(&shared)?;
+        }
+        request.reports.retain(|it| !matches!(it.fact, Fact::Stepping | Fact::Billed | Fact::Reserving));
+        SharedHistories::of(&mut request.reports).ids().for_each(|id| self.recorded.add((run.clone(), id)));
+        Ok(reply)
+    }
+
+    /// Sends `operation` until the server answers, or has been away for `patience`. All tries have one idempotency key.
+    async fn send_as_is(&self, operation: Operation, patience: Duration) -> Result<Reply> {
         let (row, body) = (operation.row(), wire::body(&operation)?);
         let key = (!operation.is_safe_to_repeat()).then(random::uuid).transpose()?.map(|key| key.to_string());
         let (patience, timeout) = match operation {

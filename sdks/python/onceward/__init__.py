@@ -44,6 +44,7 @@ from ._run import Run
 from ._runtime import Runtime
 from ._step import step
 from ._threads import bind
+from ._values import History
 from ._views import Balance, Cancellation, Effect, Entry, RunSummary, Snapshot, TreeNode
 from ._wait import Wait
 from ._waits import ask, receive, sleep
@@ -73,6 +74,7 @@ __all__ = [
     "Failed",
     "Forbidden",
     "Happened",
+    "History",
     "IncompleteReply",
     "Invalid",
     "NotFound",

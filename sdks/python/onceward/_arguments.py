@@ -255,7 +255,7 @@ def _for_helper(helper: Callable[..., Any], sent: dict[str, Any], schema: object
 def has_changed(store: Store, value: Any, before: Value) -> bool:
     """Whether `value` no longer encodes as `before`."""
     try:
-        return not store.writes_as(value, before) and encode(store, value, "").text != before.text
+        return not store.writes_as(value, before) and encode(store, value, "") != before
     except Invalid:
         return True
 

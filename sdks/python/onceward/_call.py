@@ -122,7 +122,7 @@ def answer_of(outcome: Outcome, hints: Hints, drive: Drive | None, *, is_effect:
         if drive is not None and outcome.ending.steps:
             _causes.mark(error, drive, outcome.ending.steps)
         return Raise(error)
-    value = decode(outcome.ending.text, hints)
+    value = decode(outcome.ending, hints)
     return _schema.coerce(value, hints.annotation, insists=is_effect) if outcome.by_hand else value
 
 
@@ -186,7 +186,7 @@ class Invocation:
         if key is not None and self.call.is_too_late_to_send():
             return self.call.retry(encode_error(self.store, TimeoutError("it was too late to send it")), 0)
         probe = self.drive.probe
-        stub = probe and probe.executing(self.name, decode(self.encoded.text, Hints()), self.definition.is_builtin)
+        stub = probe and probe.executing(self.name, decode(self.encoded, Hints()), self.definition.is_builtin)
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
         self.original, self.executed = None, True
         ignored, writes = self._watch()

@@ -97,7 +97,7 @@ class Launch:
                 result = await _supervise(drive, body, self.agent._is_async) if mode.ordered else _block(drive, body)
                 drive.check()
                 encoded = encode(self.store, result, f"the result of {self.agent.name}")
-                return decode(encoded.text, self.agent._returns), encoded
+                return decode(encoded, self.agent._returns), encoded
             except Exception as error:
                 steps = _causes.failed_steps([error], drive)
                 return Raise(error), encode_error(self.store, error, steps, Secrets(drive.given))

@@ -27,6 +27,7 @@ from typing import Any, NamedTuple, TypeAlias
 from ._context import Drive
 from ._fingerprints import Fingerprint
 from ._readers import has_calls, package_of, plain_function, readers
+from ._values import History
 from ._values.fields import is_record, secret_fields
 from ._values.insides import COLLECTIONS, attributes, is_library, members
 from ._values.secrets import is_secret_name
@@ -103,6 +104,9 @@ class IgnoredData:
         cls = type(value)
         if issubclass(cls, SCALARS):
             return value
+        if cls is History:
+            seen[id(value)] = value
+            return value._items
         if cls is bytearray:
             seen[id(value)] = value
             return bytes(value)
@@ -205,7 +209,7 @@ class IgnoredData:
         # What the agent was itself given under `ignore=`, and has methods, is a client or a stand-in for one.
         if not is_record(cls) or has_steps or any(value is it for it in self._dependencies):
             return False
-        data = (*SCALARS, dict, *COLLECTIONS)
+        data = (*SCALARS, dict, History, *COLLECTIONS)
         return all(issubclass(type(it), data) or is_record(type(it)) for it in attributes(value).values())
 
 

@@ -13,7 +13,7 @@ from ._context import Drive, InCall, at, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
 from ._names import defined_by
-from ._native import Policy, Store, Turn, Value
+from ._native import Policy, Store, Turn, Value, copy_plain
 from ._options import Duration, count, millis, name_of
 from ._outside import Outside, Unit
 from ._schema import Shape
@@ -90,27 +90,31 @@ class _States:
         encode(store, first, self.what)
         self.hints, self.shape = Hints(lambda: annotation), Shape(annotation, self.what)
         self.schema = store.plain_value(self.shape.schema)
+        # The state that was last written, and the copy that reading it would give.
+        self._copy: tuple[Value, Any] | None = None
 
     def write(self, state: object) -> Value:
         if self.shape.is_plain and (plain := encode_plain(self.store, state, self.what)):
             self.shape.check_plain(state)
+            self._copy = plain, copy_plain(state)
             return plain
         encoded = encode(self.store, state, self.what)
         # Validators may change what they are given, so they get a copy.
-        self.shape.check(decode(encoded.text, self.hints))
+        self.shape.check(decode(encoded, self.hints))
         return encoded
 
     def read(self, checkpoint: Value, *, trusted: bool, by_hand: bool) -> Any:
         try:
             try:
                 if not trusted:
-                    self.shape.check(decode(checkpoint.text, self.hints))
+                    self.shape.check(decode(checkpoint, self.hints))
             except Invalid:
                 if not by_hand:
                     raise
                 # What a person adds is plain data, which the state's type may know how to read.
                 checkpoint = self.write(self.shape.parse(json.loads(checkpoint.revealed())))
-            return decode(checkpoint.text, self.hints)
+            copy, self._copy = self._copy, None
+            return copy[1] if copy and copy[0] == checkpoint else decode(checkpoint, self.hints)
         except (Misfit, Invalid) as misfit:
             advice = (
                 "edit it again"

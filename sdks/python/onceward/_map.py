@@ -70,7 +70,7 @@ async def _map(
     call = here.open(policy, name, encode(store, items, f"the items of {name}"), mode.ordered)
     try:
         encoded, hints = await Items(mode, here, call, run).results(), Hints.of(function)
-        results = await read(mode, call, lambda: [decode(it.text, hints) for _, it in encoded])
+        results = await read(mode, call, lambda: [decode(it, hints) for _, it in encoded])
         await mode.settle()
         return results
     finally:

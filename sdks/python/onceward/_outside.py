@@ -15,6 +15,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ._values.history import History
 from ._values.insides import COLLECTIONS, attributes, is_library, members
 
 _ATOMS = frozenset[type]([str, int, float, bool, bytes, type(None)])
@@ -46,7 +47,7 @@ class Outside:
         while queue:
             name, value, follows_code = queue.popleft()
             cls = type(value)
-            if cls in _ATOMS or id(value) in found or package_of(cls.__module__) == "onceward":
+            if cls in _ATOMS or id(value) in found or (package_of(cls.__module__) == "onceward" and cls is not History):
                 continue
             is_code = issubclass(cls, (types.FunctionType, type, types.ModuleType, *WRAPPERS))
             if is_code and not follows_code:

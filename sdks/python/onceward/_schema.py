@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from ._errors import Invalid
-from ._values import Misfit
+from ._native import Checked
+from ._values import History, Misfit
 from ._values.fields import fields_of, is_model, is_record, secret_fields
 
 _SCALARS = frozenset([str, int, float, bool, type(None)])
@@ -23,6 +24,7 @@ class Shape:
 
     def __init__(self, annotation: Any, what: str, *, shows_defaults: bool = True) -> None:
         self.what = what
+        self._checked = Checked()
         self.is_plain = _is_plain(annotation)
         try:
             self._adapter = _adapter(annotation)
@@ -44,7 +46,7 @@ class Shape:
         Pydantic trusts an object that already exists, so each object in the state is validated again from its fields.
         """
         self.check_plain(state)
-        for path, record in _records(state, ""):
+        for path, record in _records(state, "", self._checked):
             try:
                 self._check_record(record, path)
             except Invalid:
@@ -81,12 +83,12 @@ class Shape:
         # Pydantic checks an `Iterable` only as it is consumed.
         if actual is validated or isinstance(validated, Iterator) or actual == validated:
             return
-        if type(actual) is not type(validated):
+        if type(actual) is not type(validated) and {type(actual), type(validated)} != {list, History}:
             raise self._invalid(path, f"it should be a {type(validated).__name__}, not a {type(actual).__name__}")
         if isinstance(actual, dict):
             for key in actual.keys() & validated.keys():
                 self._compare(actual[key], validated[key], f"{path}/{key}")
-        elif isinstance(actual, list | tuple):
+        elif isinstance(actual, list | tuple | History):
             for index, pair in enumerate(zip(actual, validated, strict=False)):
                 self._compare(*pair, f"{path}/{index}")
 
@@ -185,9 +187,17 @@ def _fields(record: Any) -> dict[str, Any]:
     return {name: getattr(record, name) for name in names if hasattr(record, name)}
 
 
-def _records(value: Any, path: str) -> Iterator[tuple[str, Any]]:
-    """The dataclasses and models in `value`. One that builds itself unvalidated, as OpenAI's do, is left out."""
+def _records(value: Any, path: str, checked: Checked) -> Iterator[tuple[str, Any]]:
+    """The dataclasses and models in `value`. One that builds itself unvalidated, as OpenAI's do, is left out.
+
+    So are the items of a history that an earlier walk went all the way through.
+    """
     cls = type(value)
+    if cls is History and value._items.may_have_tags:
+        start = checked.passed(value._items)
+        for index, item in enumerate(value[start:], start):
+            yield from _records(item, f"{path}/{index}", checked)
+        checked.add(value._items)
     if is_record(cls):
         if is_model(cls) and any(
             "model_construct" in vars(it) and not it.__module__.startswith("pydantic.") for it in cls.__mro__
@@ -198,4 +208,4 @@ def _records(value: Any, path: str) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict | list | tuple | set | frozenset):
         for key, item in value.items() if isinstance(value, dict) else enumerate(value):
             if type(item) not in _SCALARS:
-                yield from _records(item, f"{path}/{key}")
+                yield from _records(item, f"{path}/{key}", checked)

@@ -7,6 +7,7 @@ mod call;
 mod driver;
 #[cfg(feature = "evm")]
 mod evm;
+mod history;
 mod json;
 mod op;
 mod policy;
@@ -57,6 +58,10 @@ mod _native {
     #[cfg(feature = "evm")]
     #[pymodule_export]
     use super::evm::{Account, Node, Sending, checksummed};
+    #[pymodule_export]
+    use super::history::{Checked, Items};
+    #[pymodule_export]
+    use super::json::copy_plain;
     #[pymodule_export]
     use super::op::{Notifier, Op};
     #[pymodule_export]

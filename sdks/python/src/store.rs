@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use onceward::driver::{self, WorkerSpec};
-use onceward::operation::{Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire};
+use onceward::operation::{AddNote, Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
-use onceward_core::run::{Amendment, Assignment, DEFAULT_QUEUE, ForkEffects};
+use onceward_core::run::{Amendment, Assignment, Attachment, DEFAULT_QUEUE, ForkEffects};
 use onceward_core::{RunId, Timestamp};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
@@ -112,13 +112,11 @@ impl Store {
     }
 
     fn write(&self, data: &Bound<'_, PyAny>, with_tags: bool) -> PyResult<Option<Value>> {
-        // Each of the user's levels may be in a tag.
-        let depth = if with_tags { 3 * (self.max_depth()? + 1) } else { self.max_depth()? };
-        json::of(data, depth, with_tags).map(|text| self.value(text)).transpose()
+        Ok(json::value(data, with_tags, &self.client()?.options().limits).map_err(raise)?.map(Value))
     }
 
     fn writes_as(&self, data: &Bound<'_, PyAny>, value: &Value) -> PyResult<bool> {
-        Ok(json::of(data, self.max_depth()?, false).is_some_and(|text| text == value.0.text()))
+        Ok(json::is_text_of(value.0.outline(), data, self.max_depth()?))
     }
 
     fn plain_value(&self, text: &str) -> PyResult<Value> {
@@ -270,6 +268,12 @@ impl Store {
     fn settle(&self, run: &str, wait: String, happened: Option<Value>) -> PyResult<Op> {
         let finding = happened.map_or(Finding::NotHappened, |result| Finding::Happened(result.0));
         self.on(run, |client, run| async move { client.execute(Settle { run, wait, finding }).await })
+    }
+
+    fn add_note(&self, request: &str, attachments: Vec<(String, Value)>) -> PyResult<Op> {
+        let attachments = attachments.into_iter().map(|(topic, value)| Attachment { topic, value: value.0 }).collect();
+        let (client, request) = (self.client()?.clone(), AddNote { attachments, ..wire::parse(request).map_err(raise)? });
+        Ok(Op::new(&self.tasks, async move { client.execute(request).await.map(|seq| seq.0) }))
     }
 
     fn send(&self, name: &str, body: &str) -> PyResult<Op> {

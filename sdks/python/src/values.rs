@@ -4,6 +4,8 @@ use onceward::driver::Delivery;
 use onceward::{Error, Seq};
 use pyo3::prelude::*;
 
+use crate::history::Items;
+
 /// The Python exception for `error`.
 pub(crate) fn raise(error: Error) -> PyErr {
     let waits = match &error {
@@ -22,8 +24,8 @@ pub(crate) fn raise(error: Error) -> PyErr {
     })
 }
 
-#[pyclass(frozen, from_py_object)]
-#[derive(Clone)]
+#[pyclass(frozen, eq, hash, from_py_object)]
+#[derive(Clone, PartialEq, Hash)]
 pub(crate) struct Value(pub(crate) onceward::Value);
 
 #[pymethods]
@@ -31,6 +33,16 @@ impl Value {
     #[getter]
     fn text(&self) -> &str {
         self.0.text()
+    }
+
+    #[getter]
+    fn outline(&self) -> &str {
+        self.0.outline()
+    }
+
+    #[getter]
+    fn histories(&self) -> Vec<Items> {
+        self.0.histories().cloned().map(Items).collect()
     }
 
     fn plain(&self) -> PyResult<String> {

@@ -6,11 +6,12 @@ use napi::{Env, Result};
 use napi_derive::napi;
 use onceward::driver::{self, LoopStart, Reconciling, Reply, Request};
 use onceward::operation::wire;
-use onceward::{Finding, Usage};
+use onceward::{Finding, Limits, Usage};
 use onceward_core::Millis;
 use onceward_core::run::Attempt;
 
 use crate::driver::{Place, Terms};
+use crate::history::{Items, Named, outline_of, outlined};
 use crate::op::{Op, begin, tasks};
 use crate::values::{Failure, Outcome, raise, text, value};
 
@@ -35,6 +36,7 @@ pub struct Next {
 pub struct Turn {
     pub place: Place,
     pub state: String,
+    pub histories: Vec<Items>,
     pub version: u32,
     pub by_hand: bool,
     pub reconciles: bool,
@@ -43,7 +45,8 @@ pub struct Turn {
 impl From<Reply> for Next {
     fn from(reply: Reply) -> Self {
         let turn = |driver::Turn { place, state, version, by_hand }, reconciles| {
-            Some(Turn { place: Place(place), state: text(&state), version, by_hand, reconciles })
+            let (state, histories) = outline_of(&state);
+            Some(Turn { place: Place(place), state, histories, version, by_hand, reconciles })
         };
         let mut next = Self::default();
         match reply {
@@ -195,8 +198,8 @@ impl Call {
     }
 
     #[napi]
-    pub fn returned<'e>(&self, env: &'e Env, result: String) -> Result<Op<'e, Next>> {
-        self.attempted(env, Attempt::Returned(value(result)?))
+    pub fn returned<'e>(&self, env: &'e Env, result: String, named: Named<'_>) -> Result<Op<'e, Next>> {
+        self.attempted(env, Attempt::Returned(outlined(result, named, &Limits::CEILING)?))
     }
 
     #[napi]
@@ -255,8 +258,9 @@ impl Call {
     }
 
     #[napi]
-    pub fn checkpoint<'e>(&self, env: &'e Env, state: String, it: Loop) -> Result<Op<'e, Next>> {
-        self.ask(env, Request::Checkpoint { state: value(state)?, version: it.version, schema: value(it.schema)? })
+    pub fn checkpoint<'e>(&self, env: &'e Env, state: String, it: Loop, named: Named<'_>) -> Result<Op<'e, Next>> {
+        let state = outlined(state, named, &Limits::CEILING)?;
+        self.ask(env, Request::Checkpoint { state, version: it.version, schema: value(it.schema)? })
     }
 
     #[napi]

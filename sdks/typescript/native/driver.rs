@@ -12,8 +12,9 @@ use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
 use onceward_core::{Millis, RunId, Timestamp};
 
 use crate::call::Call;
+use crate::history::{Named, outlined};
 use crate::op::{Op, begin, spawn, tasks};
-use crate::values::{Outcome, Task, raise, text, value};
+use crate::values::{Ending, Outcome, Task, raise, text, value};
 
 #[napi]
 #[derive(Default)]
@@ -194,9 +195,10 @@ impl Driver {
     }
 
     #[napi]
-    pub fn call(&self, place: &Place, terms: &Terms, name: String, args: String) -> Result<Call> {
+    pub fn call(&self, place: &Place, terms: &Terms, name: String, args: String, named: Named<'_>) -> Result<Call> {
+        let args = outlined(args, named, &onceward::Limits::CEILING)?;
         let (policy, pairing, options) = (terms.0.clone(), terms.1, terms.2.clone());
-        self.open(place, Ok(CallSpec { name, args: value(args)?, ordered: true, pairing, policy, options }))
+        self.open(place, Ok(CallSpec { name, args, ordered: true, pairing, policy, options }))
     }
 
     #[napi]
@@ -256,7 +258,7 @@ impl Driver {
     }
 
     #[napi]
-    pub fn finish<'e>(&self, env: &'e Env, outcome: Outcome) -> Result<Op<'e, ()>> {
+    pub fn finish<'e>(&self, env: &'e Env, outcome: Ending) -> Result<Op<'e, ()>> {
         let (driver, outcome) = (Arc::clone(&self.0), outcome.read()?);
         spawn(env, async move { driver.finish(outcome).await })
     }

@@ -1,12 +1,14 @@
 //! The driver and the operation table, for Node. `src/native.ts` describes what is here.
 //!
-//! Values cross as their tagged text. Whatever can wait runs on threads of ours and returns a promise, which alone keeps
+//! Values cross as their tagged text, or as an outline and the histories that it names.
+//! Whatever can wait runs on threads of ours and returns a promise, which alone keeps
 //! the process alive.
 
 #![cfg_attr(test, allow(dead_code, reason = "napi registers nothing in a test build"))]
 
 mod call;
 mod driver;
+mod history;
 mod op;
 mod store;
 mod values;

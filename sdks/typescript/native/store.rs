@@ -11,6 +11,7 @@ use onceward_core::RunId;
 use serde_json::json;
 
 use crate::driver::Driver;
+use crate::history::{Named, outlined};
 use crate::op::{Abort, Op, spawn};
 use crate::values::{Outcome, Task, raise, text, value};
 use crate::worker::{Runner, Worker, assignment};
@@ -77,8 +78,8 @@ impl Store {
 
     /// Refuses text that is past the store's limits.
     #[napi]
-    pub fn check(&self, text: String) -> Result<()> {
-        self.0.options().limits.check_text(&text).map_err(raise)
+    pub fn check(&self, text: String, named: Named<'_>) -> Result<()> {
+        outlined(text, named, &self.0.options().limits).map(drop)
     }
 
     #[napi]

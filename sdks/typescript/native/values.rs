@@ -7,6 +7,8 @@ use onceward::operation::wire;
 use onceward::{Error, Limits, Seq, Value};
 use serde_json::json;
 
+use crate::history::{Items, outline_of};
+
 /// An error whose message is JSON, from which `src/native.ts` makes the real one.
 pub fn raise(error: Error) -> napi::Error {
     let waits = if let Error::Waiting { waits, .. } = &error { waits.as_slice() } else { &[] };
@@ -59,12 +61,20 @@ impl Failure {
 
 /// It has one of `result` and `error`.
 #[napi(object)]
-pub struct Outcome {
+pub struct Ending {
     pub result: Option<String>,
     pub error: Option<Failure>,
 }
 
-impl Outcome {
+/// The same, on its way to JavaScript. The result is an outline, which names the `histories`.
+#[napi(object, object_from_js = false)]
+pub struct Outcome {
+    pub result: Option<String>,
+    pub histories: Option<Vec<Items>>,
+    pub error: Option<Failure>,
+}
+
+impl Ending {
     pub fn read(self) -> Result<onceward::Outcome> {
         match self.error {
             Some(error) => error.read().map(onceward::Outcome::Error),
@@ -76,10 +86,13 @@ impl Outcome {
 impl From<onceward::Outcome> for Outcome {
     fn from(outcome: onceward::Outcome) -> Self {
         match outcome {
-            onceward::Outcome::Result(result) => Self { result: Some(text(&result)), error: None },
+            onceward::Outcome::Result(result) => {
+                let (result, histories) = outline_of(&result);
+                Self { result: Some(result), histories: Some(histories).filter(|it| !it.is_empty()), error: None }
+            }
             onceward::Outcome::Error(onceward::Failure { class, message, data, steps, .. }) => {
                 let (data, steps) = (data.as_ref().map(text), steps.iter().map(|seq| seq.0 as i64).collect());
-                Self { result: None, error: Some(Failure { name: class, message, data, steps }) }
+                Self { result: None, histories: None, error: Some(Failure { name: class, message, data, steps }) }
             }
         }
     }

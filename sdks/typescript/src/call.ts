@@ -112,7 +112,7 @@ async function refuseLate(drive: Drive, name: string): Promise<never> {
 /** Returns the result of an outcome, or throws its error. */
 export function answer(outcome: Outcome, errors: readonly ErrorClass[] = [], drive?: Drive, cause?: unknown): unknown {
   deliverChange(outcome);
-  if (!outcome.error) return read(outcome.result);
+  if (!outcome.error) return read(outcome.result, outcome.histories);
   const error = decodeError(outcome.error, errors, cause);
   drive?.causes.mark(error, outcome.error.steps);
   throw error;

@@ -125,7 +125,7 @@ export async function undoAll(drive: Drive): Promise<void> {
     const [undo, rival] = undos.get(name) ?? [];
     const given = read(args);
     if (undo && !rival && Array.isArray(given)) {
-      const all = await undo.undoArguments(read(outcome.result ?? "null"), ...(given as unknown[]));
+      const all = await undo.undoArguments(read(outcome.result ?? "null", outcome.histories), ...(given as unknown[]));
       await context.run({ drive, place }, undo.guarded, ...all);
     } else {
       const why = rival ? "two effects have that name" : "no effect of that name has an undo";

@@ -11,6 +11,7 @@
 import { createHash } from "node:crypto";
 import { types } from "node:util";
 import { Carrier } from "./changes/carried.js";
+import { History, ITEMS } from "./history.js";
 import { sourceOf } from "./syntax.js";
 
 const COLLECTIONS = new Set<unknown>([Array.prototype, Map.prototype, Set.prototype]);
@@ -41,6 +42,7 @@ function contentsOf(value: object): unknown[] {
     if (size > MOST_WATCHED) return [size];
     return value instanceof Map ? [...value.keys(), ...value.values()] : [...(value as Iterable<unknown>)];
   }
+  if (value instanceof History) return [value[ITEMS].id];
   if (value instanceof Date) return [value.getTime()];
   if (value instanceof Uint8Array) return [createHash("sha256").update(value).digest("base64")];
   if (hasMethods(value)) return [];

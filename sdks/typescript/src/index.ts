@@ -34,6 +34,7 @@ export {
   Waiting,
 } from "./errors.js";
 export { emit, spend, type Usage } from "./executing.js";
+export { History } from "./history.js";
 export type { Breaker, Finding } from "./invocation.js";
 export { done, type Done, loop, type LoopOptions } from "./loop.js";
 export { first, map, type MapOptions, type Winner } from "./map.js";

@@ -21,6 +21,7 @@ import { type Schema, validate } from "./schema.js";
 import { signatureOf } from "./syntax.js";
 import { afterTick, comesTrue } from "./tick.js";
 import { holdsOpenTransaction } from "./transactions.js";
+import type { Outline } from "./values.js";
 import type { Open } from "./work.js";
 
 /** A dependency. Once `failures` attempts in a row have thrown, its callers wait for `cooldown`, in all workers. */
@@ -146,7 +147,8 @@ export class Definition<A extends unknown[]> {
   call(here: InAgent, receiver: unknown, args: A, more?: Partial<Declared>): Promise<unknown> {
     const terms = this.#termsOf(receiver, args, more);
     const invocation = new Invocation(this, here, receiver, args);
-    const open = (): Call => here.drive.driver.call(here.place, terms, this.name, invocation.encoded);
+    const { text, histories } = invocation.encoded;
+    const open = (): Call => here.drive.driver.call(here.place, terms, this.name, text, histories);
     const kind = more?.approval ? "approval" : this.isEffect ? "effect" : "step";
     const about = { kind, name: this.name, args: invocation.compared } as const;
     return perform(here, open, (call, opened) => invocation.run(call, opened), about);
@@ -188,10 +190,10 @@ function inTransaction(name: string): string {
   );
 }
 
-/** Whether what `value` gives no longer encodes as `before`. */
+/** Whether what `value` gives no longer has the outline `before`. */
 export function hasChanged(here: InAgent, value: () => unknown, before: string): boolean {
   try {
-    return here.drive.store.encode(value(), "") !== before;
+    return here.drive.store.outline(value(), "").text !== before;
   } catch {
     return true;
   }
@@ -226,7 +228,7 @@ const QUOTED_CHARACTERS = 1000;
 const TRANSACTION_MS = 2000;
 
 class Invocation<A extends unknown[]> {
-  readonly encoded: string;
+  readonly encoded: Outline;
   /** The arguments without the ignored ones. */
   readonly compared: unknown[];
   readonly #ignored: unknown[];
@@ -249,7 +251,7 @@ class Invocation<A extends unknown[]> {
     // So that a new optional parameter changes nothing.
     this.compared.length = this.compared.findLastIndex((it) => it !== undefined) + 1;
     try {
-      this.encoded = here.drive.store.encode(this.#recorded(), `the arguments of ${definition.name}`);
+      this.encoded = here.drive.store.outline(this.#recorded(), `the arguments of ${definition.name}`);
     } catch (error) {
       throw new Invalid(
         `${refusal(error)}. An argument that is not data, such as a client, can be left out with ignore`,
@@ -298,7 +300,7 @@ class Invocation<A extends unknown[]> {
   /** What in the program would let a deploy change the meaning of this call. */
   #fault(): string | undefined {
     const { name, body, defined, guards, isEffect } = this.definition;
-    if (hasRival(this.here.place, `${isEffect} ${name} ${this.encoded}`, { body, defined, receiver: this.#owner })) {
+    if (hasRival(this.here.place, `${isEffect} ${name} ${this.encoded.text}`, { body, defined, receiver: this.#owner })) {
       return (
         `two functions or objects have made the call ${name} with the same arguments, so a deploy that reordered ` +
         "them would swap their results; give the one that was called later another name, or call it in a scope"
@@ -394,11 +396,11 @@ class Invocation<A extends unknown[]> {
     if (threw) return this.#threw(call, this.#original);
     let encoded;
     try {
-      encoded = drive.store.encode(result, `the result of ${name}`);
+      encoded = drive.store.outline(result, `the result of ${name}`);
     } catch (error) {
       return call.unrecordable(error instanceof Invalid ? error.message : `the result of ${name} cannot be read`);
     }
-    return call.returned(encoded);
+    return call.returned(encoded.text, encoded.histories);
   }
 
   /** An effect's result, for the person who has to give it. */
@@ -413,7 +415,7 @@ class Invocation<A extends unknown[]> {
 
   #hasChanged(): boolean {
     const canChange = this.compared.some((it) => typeof it === "object");
-    return canChange && hasChanged(this.here, () => this.#recorded(), this.encoded);
+    return canChange && hasChanged(this.here, () => this.#recorded(), this.encoded.text);
   }
 
   /** Whether a model was cut off or refused, so that asking it again would pay for the same end. */

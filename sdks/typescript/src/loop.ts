@@ -8,7 +8,7 @@ import { adoptAdded, markAdded, markWrittenDefaults } from "./fields.js";
 import { type Call, type Loop, native, type Next, type Turn } from "./native.js";
 import { callable, choice, count, millis, only, text } from "./options.js";
 import { completed, jsonSchema, parseAtOnce, type Schema } from "./schema.js";
-import { read } from "./values.js";
+import { type Outline, read } from "./values.js";
 import { finishing } from "./work.js";
 
 /** What a turn returns to end its loop. */
@@ -78,6 +78,15 @@ export async function loop<S, R extends S | Done<unknown>>(
   return perform(here, open, take, { kind: "loop", name: turns.name });
 }
 
+/** A schema's transform may add what cannot be recorded. The state then stays as it was given. */
+function recordable<T>(encode: () => T): T | undefined {
+  try {
+    return encode();
+  } catch {
+    return undefined;
+  }
+}
+
 class Turns<S> {
   readonly name: string;
   readonly what: string;
@@ -111,21 +120,16 @@ class Turns<S> {
     const whole = read(encoded);
     adoptAdded(whole, parseAtOnce(schema, read(encoded)));
     if (parseAtOnce(schema, whole) === undefined) return encoded;
-    return this.#encoded(markWrittenDefaults(whole, (it) => parseAtOnce(schema, it))) ?? encoded;
+    const marked = markWrittenDefaults(whole, (it) => parseAtOnce(schema, it));
+    return recordable(() => store.encode(marked, this.what)) ?? encoded;
   }
 
-  async write(state: unknown): Promise<string> {
-    const [encoded, { schema }] = [this.here.drive.store.encode(state, this.what), this.options];
-    return (schema && this.#encoded(await completed(schema, encoded, this.what))) ?? encoded;
-  }
-
-  /** A schema's transform may add what cannot be recorded. The state then stays as it was given. */
-  #encoded(state: unknown): string | undefined {
-    try {
-      return this.here.drive.store.encode(state, this.what);
-    } catch {
-      return undefined;
-    }
+  async write(state: unknown): Promise<Outline> {
+    const [{ store }, { schema }] = [this.here.drive, this.options];
+    const encoded = store.outline(state, this.what);
+    if (!schema) return encoded;
+    const whole = await completed(schema, encoded, this.what);
+    return recordable(() => store.outline(whole, this.what)) ?? encoded;
   }
 
   async take(call: Call): Promise<unknown> {
@@ -147,23 +151,26 @@ class Turns<S> {
       }
       next = await (flow instanceof Done
         ? call.finishLoop(this.here.drive.store.encode(flow.result, `the result of ${this.name}`))
-        : call.checkpoint(await this.write(flow), this.loop));
+        : this.write(flow).then(({ text, histories }) => call.checkpoint(text, this.loop, histories)));
     }
     return answer(next.outcome!, [], this.here.drive);
   }
 
-  async #read(call: Call, { state, version, byHand }: Turn, isTrusted: boolean): Promise<S> {
+  async #read(call: Call, { state, histories, version, byHand }: Turn, isTrusted: boolean): Promise<S> {
     const { upgrade, schema } = this.options;
-    if (upgrade && version < this.loop.version) return read(await this.write(await upgrade(read(state), version))) as S;
+    if (upgrade && version < this.loop.version) {
+      const upgraded = await this.write(await upgrade(read(state, histories), version));
+      return read(upgraded.text, upgraded.histories) as S;
+    }
     try {
-      if (schema && (byHand || !isTrusted)) return (await completed(schema, state, this.what)) as S;
+      if (schema && (byHand || !isTrusted)) return (await completed(schema, { text: state, histories }, this.what)) as S;
     } catch (error) {
       const advice = byHand
         ? "edit it again"
         : "if the state has changed, give the loop a higher version and an upgrade";
       return call.diverge(`${refusal(error)}; ${advice}`);
     }
-    return read(state) as S;
+    return read(state, histories) as S;
   }
 
   async #observe(call: Call, state: S): Promise<Next> {
@@ -173,7 +180,8 @@ class Turns<S> {
     try {
       const found = await context.run(new InCall(drive, "reconcile"), () => this.options.reconcile?.(state));
       if (found === undefined && state !== undefined) throw new Invalid("reconcile must return the state");
-      observed = await this.write(found);
+      const written = await this.write(found);
+      observed = drive.store.encode(read(written.text, written.histories), this.what);
     } catch (trouble) {
       const { name, message } = encodeError(drive.store, trouble);
       return call.unobserved(`${name}: ${message}`);

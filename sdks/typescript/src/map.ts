@@ -69,7 +69,7 @@ export async function map<I, T>(
   const [{ store, driver }, all] = [here.drive, [...items]];
   const encoded = store.encode(markAdded(all), `the items of ${text("a map's name", name)}`);
   const resultOf = async (item: I): Promise<unknown> => {
-    const before = typeof item === "object" && store.encode(item, "the item");
+    const before = typeof item === "object" && store.outline(item, "the item").text;
     const result = await body(item);
     if (before && hasChanged(here, () => item, before)) throw new Invalid(changedInPlace(name));
     return result;

@@ -15,7 +15,27 @@ export interface Failure {
   steps: number[];
 }
 
-export type Outcome = { result: string; error?: undefined } | { error: Failure; result?: undefined };
+/** The items of a history. It never changes. */
+export interface Items {
+  readonly length: number;
+  readonly id: string;
+  appended(item: string): Items;
+  truncated(length: number): Items;
+  /** Those from number `start` on, as an array. */
+  text(start: number): string;
+}
+
+/** The histories that have passed one check. */
+export interface Checked {
+  /** How many of the first items need not be checked again. */
+  passed(items: Items): number;
+  add(items: Items): void;
+}
+
+/** A result is an outline, which names the `histories`. */
+export type Outcome =
+  | { result: string; histories?: Items[]; error?: undefined }
+  | { error: Failure; result?: undefined; histories?: undefined };
 
 export interface Task {
   agent: string;
@@ -67,7 +87,9 @@ export interface Place {
 
 export interface Turn {
   place: Place;
+  /** An outline, which names the `histories`. */
   state: string;
+  histories: Items[];
   version: number;
   byHand: boolean;
   reconciles: boolean;
@@ -125,7 +147,7 @@ export interface Call {
   isTooLateToSend(): boolean;
   startCountdown(timeout: number): number;
   tick(): { slice: number; warning?: string };
-  returned(result: string): Op<Next>;
+  returned(result: string, histories?: Items[]): Op<Next>;
   unrecordable(why: string): Op<Next>;
   raised(error: Failure, declared: boolean): Op<Next>;
   retry(error: Failure, after: number | undefined): Op<Next>;
@@ -136,7 +158,7 @@ export interface Call {
   openLoop(loop: Loop): Op<Next>;
   observed(believed: string, observed: string, loop: Loop): Op<Next>;
   unobserved(why: string): Op<Next>;
-  checkpoint(state: string, loop: Loop): Op<Next>;
+  checkpoint(state: string, loop: Loop, histories?: Items[]): Op<Next>;
   finishLoop(result: string): Op<Next>;
   diverge(why: string): Op<never>;
   cancel(): void;
@@ -151,7 +173,7 @@ export interface Driver {
   input(): string;
   undos(): { place: Place; name: string; qualified?: string; args: string; outcome: Outcome }[];
   now(): number;
-  call(place: Place, terms: Terms, name: string, args: string): Call;
+  call(place: Place, terms: Terms, name: string, args: string, histories?: Items[]): Call;
   spawn(place: Place, task: Task): Call;
   signal(place: Place, run: string, name: string, value: string): Call;
   join(place: Place, run: string): Call;
@@ -201,7 +223,7 @@ export interface WorkerSettings {
 export interface Store {
   windUp(closes: boolean): Promise<void>;
   limits(): string;
-  check(text: string): void;
+  check(text: string, histories: Items[]): void;
   plain(text: string): string;
   tagged(json: string): string;
   send(name: string, body: string): Promise<string>;
@@ -227,6 +249,8 @@ export interface Settings {
 interface Native {
   VERSION: string;
   Abort: new () => Abort;
+  Checked: new () => Checked;
+  Items: new () => Items;
   Place: new () => Place;
   Terms: new (declared: Declared) => Terms;
   open(settings: Settings): Promise<Store>;
@@ -264,7 +288,7 @@ function translating(holder: object, names: string[]): void {
 function load(): Native {
   const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
   translating(loaded, ["open", "price", "setPrice", "revealed"]);
-  for (const name of ["Call", "Driver", "Execution", "Runner", "Store", "Worker"]) {
+  for (const name of ["Call", "Driver", "Execution", "Items", "Runner", "Store", "Worker"]) {
     const { prototype } = loaded[name]!;
     translating(prototype, Object.getOwnPropertyNames(prototype));
   }

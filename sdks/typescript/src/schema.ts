@@ -5,7 +5,7 @@ import { Invalid } from "./errors.js";
 import { adoptAdded, noteAdded } from "./fields.js";
 import { refuse } from "./options.js";
 import type { Store } from "./store.js";
-import { read } from "./values.js";
+import { type Outline, read } from "./values.js";
 
 /** A schema of Zod, Valibot or the like. */
 export type Schema<T> = StandardSchemaV1<unknown, T>;
@@ -41,14 +41,14 @@ export function parseAtOnce(schema: Schema<unknown>, value: unknown): unknown {
 }
 
 /**
- * The state that `text` encodes, with the defaults that `schema` has for its missing fields. Nothing else of what the
+ * The state that an outline encodes, with the defaults that `schema` has for its missing fields. Nothing else of what the
  * schema makes of it is used. Throws `Invalid` if the state does not fit.
  */
-export async function completed(schema: Schema<unknown>, text: string, what: string): Promise<unknown> {
-  const state = read(text);
-  if (!adoptAdded(state, await validate(schema, read(text), what))) return state;
+export async function completed(schema: Schema<unknown>, { text, histories }: Outline, what: string): Promise<unknown> {
+  const state = read(text, histories);
+  if (!adoptAdded(state, await validate(schema, read(text, histories), what))) return state;
   // A transform may add fields that the schema itself would not accept.
-  return (await schema["~standard"].validate(state)).issues ? read(text) : state;
+  return (await schema["~standard"].validate(state)).issues ? read(text, histories) : state;
 }
 
 /** What `schema` makes of `value`. Throws `Invalid`, with the path of the first fault. */

@@ -1,5 +1,6 @@
 /** Keeping secrets out of a recorded error, which often repeats what the failed call was given. */
 
+import { History } from "./history.js";
 import { fieldsOf, hasMethods } from "./ignored.js";
 import { isPlainObject } from "./values.js";
 
@@ -51,7 +52,7 @@ function secretsIn(ignored: readonly unknown[]): string[] {
       if (isNamedSecret(name, text) || (!inClient && text.length >= LONG && !PLAIN_WORDS.test(text))) found.push(text);
     } else if (Object(value) === value && !seen.has(value) && inClient <= DEEPEST_IN_CLIENT) {
       seen.add(value);
-      const isList = Array.isArray(value) || value instanceof Set;
+      const isList = Array.isArray(value) || value instanceof Set || value instanceof History;
       const isKeyed = value instanceof Map || value instanceof Headers || value instanceof URLSearchParams;
       const isClient = inClient > 0 || !(isList || isKeyed || !hasMethods(value as object));
       const fields = isList
@@ -114,6 +115,7 @@ export class Mask {
     const part = (it: unknown, key: string): unknown =>
       this.value(it, key, inRequest || ABOUT_THE_REQUEST.includes(name));
     if (Array.isArray(value)) return value.map((it) => part(it, name));
+    if (value instanceof History) return new History([...value].map((it) => part(it, name)));
     if (value instanceof Set) return new Set([...value].map((it) => part(it, name)));
     if (value instanceof Map) return new Map([...value].map(([key, it]) => [this.value(key), part(it, String(key))]));
     if (isPlainObject(value)) {

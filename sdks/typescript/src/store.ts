@@ -1,8 +1,8 @@
 /** An open store. */
 
 import { Invalid } from "./errors.js";
-import { native, type Settings, type Store as NativeStore } from "./native.js";
-import { write } from "./values.js";
+import { type Items, native, type Settings, type Store as NativeStore } from "./native.js";
+import { type Outline, write } from "./values.js";
 
 /** JSON that goes into a request as it is. */
 export class Written {
@@ -44,10 +44,19 @@ export class Store {
 
   /** The text of `value`. Throws `Invalid`, in which `what` names it. */
   encode(value: unknown, what: string): string {
-    const text = write(value, this.#limits.depth, what);
+    return this.#checked(write(value, this.#limits.depth, what), [], what);
+  }
+
+  /** The same, but it costs nothing for the items of a history. */
+  outline(value: unknown, what: string): Outline {
+    const histories: Items[] = [];
+    return { text: this.#checked(write(value, this.#limits.depth, what, histories), histories, what), histories };
+  }
+
+  #checked(text: string, histories: Items[], what: string): string {
     try {
       // No unit of a string takes more than three bytes.
-      if (3 * text.length > this.#limits.payload_bytes) this.native.check(text);
+      if (histories.length || 3 * text.length > this.#limits.payload_bytes) this.native.check(text, histories);
     } catch (error) {
       throw new Invalid(`${what} cannot be recorded: ${(error as Error).message}`);
     }

@@ -4,6 +4,8 @@
 
 import { recognised } from "./copies.js";
 import { Invalid } from "./errors.js";
+import { History, historyOf, ITEMS } from "./history.js";
+import type { Items } from "./native.js";
 
 class Refused extends Error {
   readonly path: string[] = [];
@@ -35,10 +37,23 @@ export function isPlainObject(value: unknown): value is Record<string, unknown> 
   return prototype === Object.prototype || prototype === null;
 }
 
+/** A value's text, in which only the ids of its `histories` are written. */
+export interface Outline {
+  readonly text: string;
+  readonly histories?: Items[] | undefined;
+}
+
+/** Where the histories go while an outline is being written. */
+let named: Items[] | undefined;
+
 /**
  * The text of `value`, which may have `depth` levels. Throws `Invalid`, with `what` and the path to the part at fault.
+ * If it is given a list for the value's `histories`, it fills that, and writes an outline.
  */
-export function write(value: unknown, depth: number, what: string): string {
+export function write(value: unknown, depth: number, what: string, histories?: Items[]): string {
+  // A getter in the value may itself write one.
+  const outer = named;
+  named = histories;
   try {
     return written(value, depth);
   } catch (error) {
@@ -46,6 +61,8 @@ export function write(value: unknown, depth: number, what: string): string {
     if (!(error instanceof Refused)) throw error;
     const path = error.path.slice(-12).reverse().join("") + (error.path.length > 12 ? "…" : "");
     throw new Invalid(`${what} cannot be recorded: value${path} ${error.message}`);
+  } finally {
+    named = outer;
   }
 }
 
@@ -97,6 +114,11 @@ function object(value: object, room: number): string {
       if (Number.isNaN((value as Date).getTime())) throw new Refused("is an invalid Date");
       return tag("datetime", `"${(value as Date).toISOString().replace("Z", "+00:00")}"`);
     default:
+      if (value instanceof History) {
+        if (!named) return tag("history", value[ITEMS].text(0));
+        named.push(value[ITEMS]);
+        return `{"$":"history","after":"${value[ITEMS].id}","v":[]}`;
+      }
       if (value instanceof Defaulted) {
         return `{"$":"default",${value.isGiven ? '"given":true,' : ""}"v":${written(value.value, room)}}`;
       }
@@ -163,17 +185,18 @@ function fromSurrogates(bytes: Buffer): string {
 }
 
 /** The value that `text` encodes. A type that JavaScript lacks comes as the nearest that it has. */
-export function read(text: string): unknown {
+export function read(text: string, histories?: Items[]): unknown {
   const json: unknown = JSON.parse(text);
-  return text.includes('"$"') ? untag(json) : json;
+  return text.includes('"$"') ? untag(json, histories) : json;
 }
 
 /** The same for JSON that has been parsed. */
-export function untag(json: unknown): unknown {
+export function untag(json: unknown, histories?: Items[]): unknown {
+  const part = (it: unknown): unknown => untag(it, histories);
   if (typeof json !== "object" || json === null) return json;
-  if (Array.isArray(json)) return json.map(untag);
-  if (!("$" in json)) return Object.fromEntries(Object.entries(json).map(([key, value]) => [key, untag(value)]));
-  const { $: name, v: content, of } = json as { $: string; v: string; of?: unknown };
+  if (Array.isArray(json)) return json.map(part);
+  if (!("$" in json)) return Object.fromEntries(Object.entries(json).map(([key, value]) => [key, part(value)]));
+  const { $: name, v: content, of, after } = json as { $: string; v: string; of?: unknown; after?: string };
   switch (name) {
     case "int":
       return BigInt(content);
@@ -185,20 +208,26 @@ export function untag(json: unknown): unknown {
     case "bytearray":
       return of === "Buffer" ? Buffer.from(content, "base64") : new Uint8Array(Buffer.from(content, "base64"));
     case "url":
-      return new URL(untag(content) as string);
+      return new URL(part(content) as string);
     case "datetime":
       // One with no offset is no moment, and would be another on each machine.
       return /[+-]\d\d:\d\d$/.test(content) ? new Date(content) : content;
     case "set":
     case "frozenset":
-      return new Set(untag(content) as unknown[]);
+      return new Set(part(content) as unknown[]);
     case "map": {
-      const flat = untag(content) as unknown[];
+      const flat = part(content) as unknown[];
       const pairs = flat.flatMap((key, at) => (at % 2 ? [] : [[key, flat[at + 1]] as const]));
       const isObject = of !== "Map" && pairs.every(([key]) => typeof key === "string");
       return isObject ? Object.fromEntries(pairs) : new Map(pairs);
     }
+    case "history": {
+      if (after === undefined) return new History(part(content) as unknown[]);
+      const items = histories?.find((it) => it.id === after);
+      if (!items) throw new Invalid("the value has only a part of a history");
+      return historyOf(items);
+    }
     default:
-      return untag(content);
+      return part(content);
   }
 }

@@ -250,6 +250,21 @@ impl CallRecord {
         Value::parse(format!("[{}]", results.join(",")), &Limits::CEILING).ok().map(Outcome::Result)
     }
 
+    /// The values in it that a report has given, and that may be [abridged](Value::abridged) on their way back.
+    pub fn values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let own = match &mut self.progress {
+            Progress::Effect(effect) => Some(&mut effect.args),
+            Progress::Wait(pending) => Some(&mut pending.subject),
+            Progress::Loop(turns) => Some(&mut turns.state),
+            Progress::None | Progress::Retrying { .. } | Progress::Map(_) => None,
+        };
+        let result = match &mut self.ended {
+            Some(Ended { outcome: Outcome::Result(result), .. }) => Some(result),
+            _ => None,
+        };
+        own.into_iter().chain(result)
+    }
+
     /// The state of the effect, if this is one that has begun.
     pub fn effect(&self) -> Option<&Effect> {
         match &self.progress {

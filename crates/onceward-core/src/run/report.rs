@@ -157,6 +157,20 @@ impl Report {
         own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
     }
 
+    /// The values that are recorded if the report is, and that may be [abridged](Value::abridged) on their way.
+    pub fn recorded_values_mut(&mut self) -> impl Iterator<Item = &mut Value> {
+        let own = match &mut self.fact {
+            Fact::Stepped { attempt: Attempt::Returned(value), .. }
+            | Fact::Attempted { attempt: Attempt::Returned(value), .. }
+            | Fact::Item { result: value, .. }
+            | Fact::Checkpoint { state: value, .. }
+            | Fact::LoopCompleted { result: value, .. } => Some(value),
+            Fact::Begin { loosely, .. } => loosely.as_mut(),
+            _ => None,
+        };
+        [&mut self.call.args].into_iter().chain(own)
+    }
+
     /// For an effect that wants to begin, a function that compares it with one that is recorded elsewhere.
     pub fn comparison(&self) -> Result<impl Fn(&ParsedCall) -> Agreement> {
         let namesakes = if let Fact::Begin { namesakes, .. } = &self.fact { namesakes.as_slice() } else { &[] };

@@ -1,6 +1,7 @@
 //! Whether a value on record and one from today's code mean the same, though a deploy lies between them.
 //!
-//! They do if today's only adds parameters or fields that hold their defaults, or orders a named tuple differently.
+//! They do if today's only adds parameters or fields that hold their defaults, orders a named tuple differently, or
+//! has a history where a list was.
 
 use std::collections::HashMap;
 
@@ -93,10 +94,11 @@ fn compare(recorded: Option<&Json>, today: Option<&Json>) -> Agreement {
 fn compare_contents(recorded: &Json, today: &Json) -> Agreement {
     let hash = |json: &Json| match tag_of(json) {
         Some("masked") => json["digest"].clone(),
-        _ => digest::of(json).to_string().into(),
+        _ => digest::of_tree(json, &[]).map_or_else(|_| json.clone(), |(digest, _)| digest.to_string().into()),
     };
     match (recorded, today) {
         _ if [recorded, today].iter().any(|it| tag_of(it) == Some("masked")) => same_if(hash(recorded) == hash(today)),
+        (Json::Array(_), _) if tag_of(today) == Some("history") => compare_contents(recorded, &today["v"]),
         (Json::Array(recorded), Json::Array(today)) => {
             worst((0..recorded.len().max(today.len())).map(|at| (at, compare(recorded.get(at), today.get(at)))))
         }
@@ -172,7 +174,7 @@ fn compare_unordered(recorded: &[Json], today: &[Json], width: usize) -> Agreeme
     }
     let members = |old: &[Json], new: &[Json]| worst(old.iter().zip(new).map(|(a, b)| ("", compare(Some(a), Some(b)))));
     // Most members find their partners by hash. Only those that a deploy has changed are searched for.
-    let hash = |member: &[Json]| digest::both(&member[0]);
+    let hash = |member: &[Json]| digest::of_tree(&member[0], &[]).ok();
     let mut unpaired: HashMap<_, _> = recorded.chunks(width).enumerate().map(|(at, it)| (hash(it), (at, it))).collect();
     let (mut found, mut changed) = (Vec::new(), Vec::new());
     for new in today.chunks(width) {

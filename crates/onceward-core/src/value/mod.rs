@@ -8,17 +8,25 @@
 mod compare;
 mod digest;
 mod edit;
+mod history;
+mod journaled;
 mod labels;
+mod outline;
 mod plain;
+mod scan;
 mod secret;
 
-use std::sync::Arc;
+use std::borrow::Cow;
+use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
 pub use self::compare::{Agreement, Comparable};
 pub use self::edit::{brief, first_difference};
+pub use self::history::History;
+pub use self::journaled::{JournaledHistories, Rebuilding};
+use self::scan::Scan;
 pub use self::secret::hide_passwords;
 use crate::{Digest, Error, Limits, Result};
 
@@ -26,20 +34,43 @@ use crate::{Digest, Error, Limits, Result};
 pub type Json = serde_json::Value;
 
 /// A user's value, kept as the text that its SDK wrote. Cloning is cheap.
-#[derive(Clone, Debug, Serialize, Deserialize, schemars::JsonSchema)]
-pub struct Value(#[schemars(with = "Json")] Arc<RawValue>);
+#[derive(Clone, schemars::JsonSchema)]
+pub struct Value(#[schemars(with = "Json")] Arc<Parts>);
+
+struct Parts {
+    /// The text, unless there are histories.
+    outline: Box<RawValue>,
+    /// Each with the offset at which the outline names it.
+    histories: Vec<(usize, History)>,
+    /// The text with the histories in it, once that has been asked for.
+    whole: OnceLock<String>,
+}
 
 impl Value {
+    fn new(outline: Box<RawValue>, histories: Vec<(usize, History)>) -> Self {
+        Self(Arc::new(Parts { outline, histories, whole: OnceLock::new() }))
+    }
+
     /// Accepts tagged JSON text that is within `limits`.
     pub fn parse(text: String, limits: &Limits) -> Result<Self> {
         limits.check_text(&text)?;
-        RawValue::from_string(text).map(|raw| Self(raw.into())).map_err(malformed)
+        RawValue::from_string(text).map(|raw| Self::new(raw, Vec::new())).map_err(malformed)
     }
 
     /// Refuses a value that came from elsewhere, unless it is within `limits` and has all of its views.
     pub fn check(&self, limits: &Limits) -> Result<()> {
-        limits.check_text(self.text())?;
-        self.tree().map(drop)
+        self.check_limits(limits)?;
+        if Scan::new(self.outline())?.needs_tree { self.tree().map(drop) } else { Ok(()) }
+    }
+
+    fn check_limits(&self, limits: &Limits) -> Result<()> {
+        limits.check_size(self.size())?;
+        let deepest = self.histories().map(History::nesting).fold(Nesting::default(), Nesting::or);
+        // The deepest item may not be in the deepest part of the outline, so only the whole text can be refused.
+        match Nesting::of(self.outline()).around(deepest).exceeds(limits.depth) {
+            true => limits.check_text(&self.whole()),
+            false => Ok(()),
+        }
     }
 
     /// The value whose plain view is `json`.
@@ -54,14 +85,29 @@ impl Value {
 
     /// The tagged text.
     pub fn text(&self) -> &str {
-        self.0.get()
+        if self.0.histories.is_empty() { self.outline() } else { self.0.whole.get_or_init(|| self.whole().into()) }
+    }
+
+    /// The length of the text, which need not be put together for this.
+    pub fn size(&self) -> usize {
+        let whole = |history: &History| outline::EMPTY_BYTES + history.bytes().saturating_sub(1);
+        self.histories().fold(self.outline().len(), |size, history| size - outline::NAMED_BYTES + whole(history))
+    }
+
+    /// The text, which is not kept for the next time.
+    fn whole(&self) -> Cow<'_, str> {
+        match self.0.histories.is_empty() {
+            true => self.outline().into(),
+            false => self.filled(|text, history| outline::write(text, history, false, None, None)).into(),
+        }
     }
 
     /// The value without its tags: sets and tuples as arrays, objects as their fields, times and decimals as strings.
     /// Its secrets are hidden.
     pub fn plain(&self) -> Result<Json> {
-        let mut tree = self.tree()?;
-        if secret::may_contain_secret(self.text()) {
+        let text = self.whole();
+        let mut tree = read_bounded(&text)?;
+        if secret::may_contain_secret(&text) {
             secret::hide(&mut tree);
         }
         Ok(plain::untag(tree))
@@ -91,25 +137,34 @@ impl Value {
 
     /// A hash that is the same for equal values, whatever the order of their keys and sets.
     pub fn digest(&self) -> Result<Digest> {
-        self.tree().map(|tree| digest::of(&tree))
+        self.hashes().map(|(digest, _)| digest)
     }
 
     /// The [`digest`](Self::digest), and a second hash if the value has defaults or names that the digest leaves out.
     pub fn hashes(&self) -> Result<(Digest, Option<Digest>)> {
-        self.tree().map(|tree| digest::both(&tree))
+        check_readable(self.outline())?;
+        digest::of_text(self.outline(), &self.0.histories)
     }
 
     /// Whether it may have tags. Two values that have none agree only if their digests do.
     pub fn may_have_tags(&self) -> bool {
-        self.text().contains(r#""$""#)
+        memchr::memmem::find(self.outline().as_bytes(), br#""$""#).is_some()
     }
 
     fn tree(&self) -> Result<Json> {
-        if deeper_than(self.text(), Limits::CEILING.depth) {
-            return Err(Error::Invalid("the value is nested too deeply to be read".to_owned()));
-        }
-        read(self.text())
+        read_bounded(&self.whole())
     }
+}
+
+fn check_readable(text: &str) -> Result<()> {
+    match deeper_than(text, Limits::CEILING.depth) {
+        true => Err(Error::Invalid("the value is nested too deeply to be read".to_owned())),
+        false => Ok(()),
+    }
+}
+
+fn read_bounded(text: &str) -> Result<Json> {
+    check_readable(text).and_then(|()| read(text))
 }
 
 /// The plain view of a payload. Its waits are plain already, and its other fields are values or have no `$` in them.
@@ -138,19 +193,42 @@ fn read(text: &str) -> Result<Json> {
 impl Default for Value {
     /// JSON's `null`.
     fn default() -> Self {
-        Self(RawValue::NULL.to_owned().into())
+        Self::new(RawValue::NULL.to_owned(), Vec::new())
     }
 }
 
 impl PartialEq for Value {
     fn eq(&self, other: &Self) -> bool {
-        self.text() == other.text()
+        let is_outline = |value: &Self| !value.0.histories.is_empty();
+        Arc::ptr_eq(&self.0, &other.0)
+            || match is_outline(self) == is_outline(other) {
+                true => self.outline() == other.outline(),
+                false => self.size() == other.size() && self.whole() == other.whole(),
+            }
     }
 }
 
 impl std::hash::Hash for Value {
     fn hash<H: std::hash::Hasher>(&self, hasher: &mut H) {
-        self.text().hash(hasher);
+        self.whole().hash(hasher);
+    }
+}
+
+impl std::fmt::Debug for Value {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Value({})", self.whole())
+    }
+}
+
+impl Serialize for Value {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.flattened().map_err(serde::ser::Error::custom)?.0.outline.serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Value {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        Box::deserialize(deserializer).map(|text| Self::new(text, Vec::new()))
     }
 }
 
@@ -158,39 +236,62 @@ fn malformed(error: serde_json::Error) -> Error {
     Error::Invalid(format!("the value is not valid JSON: {error}"))
 }
 
-/// Measures nesting without parsing. A tag is not a level to the user, so tags are counted apart.
-pub(crate) fn deeper_than(text: &str, limit: usize) -> bool {
-    let bytes = text.as_bytes();
-    let mut open = Vec::new();
-    let mut tags = 0;
-    let mut at = 0;
-    while let Some(&byte) = bytes.get(at) {
-        match byte {
-            b'"' => at = end_of_string(bytes, at),
-            b'[' | b'{' => {
-                let is_tag = bytes[at..].starts_with(br#"{"$":"#);
-                open.push(is_tag);
-                tags += usize::from(is_tag);
-                if open.len() - tags > limit || tags > limit + 4 {
-                    return true;
-                }
-            }
-            b']' | b'}' => tags -= usize::from(open.pop() == Some(true)),
-            _ => {}
-        }
-        at += 1;
-    }
-    false
+/// How deeply a text is nested. A tag is not a level to the user, so tags are counted apart.
+#[derive(Clone, Copy, Default)]
+struct Nesting {
+    levels: usize,
+    tags: usize,
 }
 
-/// Where the string that opens at `at` closes.
-fn end_of_string(bytes: &[u8], mut at: usize) -> usize {
+impl Nesting {
+    /// Measures it without parsing, and gives up far past any limit.
+    fn of(text: &str) -> Self {
+        let (bytes, mut open, mut tags, mut at) = (text.as_bytes(), Vec::new(), 0, 0);
+        let mut deepest = Self::default();
+        while let Some(&byte) = bytes.get(at).filter(|_| open.len() < 4 * Limits::CEILING.depth) {
+            match byte {
+                b'"' => at = end_of_string(bytes, at).0,
+                b'[' | b'{' => {
+                    let is_tag = bytes[at..].starts_with(br#"{"$":"#);
+                    open.push(is_tag);
+                    tags += usize::from(is_tag);
+                    deepest = deepest.or(Self { levels: open.len() - tags, tags });
+                }
+                b']' | b'}' => tags -= usize::from(open.pop() == Some(true)),
+                _ => {}
+            }
+            at += 1;
+        }
+        deepest
+    }
+
+    fn or(self, other: Self) -> Self {
+        Self { levels: self.levels.max(other.levels), tags: self.tags.max(other.tags) }
+    }
+
+    fn around(self, inner: Self) -> Self {
+        Self { levels: self.levels + inner.levels, tags: self.tags + inner.tags }
+    }
+
+    fn exceeds(self, limit: usize) -> bool {
+        self.levels > limit || self.tags > limit + 4
+    }
+}
+
+pub(crate) fn deeper_than(text: &str, limit: usize) -> bool {
+    Nesting::of(text).exceeds(limit)
+}
+
+/// Where the string that opens at `at` closes, and whether it has an escape of the form `\uXXXX`.
+fn end_of_string(bytes: &[u8], mut at: usize) -> (usize, bool) {
+    let mut has_code_points = false;
     while let Some(found) = bytes.get(at + 1..).and_then(|rest| memchr::memchr2(b'"', b'\\', rest)) {
         at += 1 + found;
         if bytes[at] == b'"' {
-            return at;
+            return (at, has_code_points);
         }
         at += 1;
+        has_code_points |= bytes.get(at) == Some(&b'u');
     }
-    bytes.len()
+    (bytes.len(), has_code_points)
 }

@@ -10,7 +10,7 @@ use std::ops::Range;
 use memchr::memmem;
 use serde_json::json;
 
-use super::{Json, Value, digest, tag_of};
+use super::{History, Json, Value, digest, read_bounded, tag_of};
 use crate::{Limits, Result};
 
 /// What is shown in the place of a secret.
@@ -19,20 +19,28 @@ pub(super) const MASK: &str = "***";
 impl Value {
     /// The same value with a digest in the place of each secret. It can still be compared with others.
     pub fn masked(&self) -> Result<Self> {
-        self.rewritten(mask)
+        let has_secret = may_contain_secret(self.outline());
+        if !has_secret && self.histories().all(|history| history.masked().id() == history.id()) {
+            return Ok(self.clone());
+        }
+        let mut outline = read_bounded(self.outline())?;
+        mask(&mut outline, &self.0.histories)?;
+        let outline = Self::parse(outline.to_string(), &Limits::CEILING)?;
+        if self.0.histories.is_empty() {
+            return Ok(outline);
+        }
+        outline.reading_histories(|it| {
+            it.on(self.histories().find(|history| Some(history.id()) == it.after).map(History::masked).cloned())
+        })
     }
 
     /// The same value with the passwords of its URLs gone for good.
     pub(crate) fn without_passwords(&self) -> Result<Self> {
-        self.rewritten(|json| hide_in(json, false))
-    }
-
-    fn rewritten(&self, rewrite: impl Fn(&mut Json)) -> Result<Self> {
-        if !may_contain_secret(self.text()) {
+        if !may_contain_secret(&self.whole()) {
             return Ok(self.clone());
         }
         let mut tree = self.tree()?;
-        rewrite(&mut tree);
+        hide_in(&mut tree, false);
         Self::parse(tree.to_string(), &Limits::CEILING)
     }
 }
@@ -65,23 +73,24 @@ fn hide_in(json: &mut Json, also_tagged: bool) {
     }
 }
 
-fn mask(json: &mut Json) {
+fn mask(json: &mut Json, histories: &[(usize, History)]) -> Result<()> {
     let is_secret = match &*json {
         Json::String(text) => !passwords(text).is_empty(),
-        Json::Object(_) if tag_of(json) == Some("masked") => return,
+        Json::Object(_) if tag_of(json) == Some("masked") => return Ok(()),
         Json::Object(fields) => tag_of(json) == Some("secret") || fields.keys().any(|key| !passwords(key).is_empty()),
         _ => false,
     };
     match json {
         _ if is_secret => {
-            let digest = digest::of(json);
+            let (digest, _) = digest::of_tree(json, histories)?;
             hide(json);
             *json = json!({"$": "masked", "v": json.take(), "digest": digest});
         }
-        Json::Array(items) => items.iter_mut().for_each(mask),
-        Json::Object(fields) => fields.values_mut().for_each(mask),
+        Json::Array(items) => items.iter_mut().try_for_each(|item| mask(item, histories))?,
+        Json::Object(fields) => fields.values_mut().try_for_each(|field| mask(field, histories))?,
         _ => {}
     }
+    Ok(())
 }
 
 /// Gives `postgres://shop:***@db/orders` for `postgres://shop:hunter2@db/orders`, wherever that is in `text`.

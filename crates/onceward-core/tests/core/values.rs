@@ -1,4 +1,7 @@
 use onceward_core::{Digest, Limits, Value};
+use proptest::prelude::*;
+use proptest::sample::select;
+use proptest::test_runner::RngSeed;
 use serde_json::json;
 
 use crate::story::value;
@@ -71,4 +74,44 @@ fn nesting_is_counted_outside_strings_and_refused_before_it_is_parsed() {
 fn keys_within_keys_have_a_small_plain_view() {
     let nested = (0..26).fold(r#""k""#.to_owned(), |key, _| format!(r#"{{"$":"map","v":[{key},1]}}"#));
     assert!(value(&nested).plain().unwrap().to_string().len() < 10_000);
+}
+
+/// JSON as any client might spell it, with repeated keys, tags that are ill formed, and a few things that are refused.
+fn any_text() -> impl Strategy<Value = String> {
+    let words = |all: &'static str| select(all.split(' ').collect::<Vec<_>>());
+    let leaf = prop_oneof![
+        10 => words(r#"null true false 0 -0 -0.0 7 -7 1.0 1e2 1E-400 "" "$" "é" "\u00e9\n" "\ud83d\ude00" "]}\"\\""#)
+            .prop_map(str::to_owned),
+        3 => words("9223372036854775807 -9223372036854775809 18446744073709551615 18446744073709551616")
+            .prop_map(str::to_owned),
+        3 => any::<f64>().prop_map(|number| json!(number).to_string()),
+        3 => ".{0,80}".prop_map(|text| json!(text).to_string()),
+        1 => words(r#"1e999 "\ud800" "[1]" "[1]" "1" "1" "2" "3""#).prop_map(str::to_owned),
+    ];
+    leaf.prop_recursive(5, 60, 5, move |inner| {
+        let key = words(r"v v v a b \u0061 é name fields module of unset defaulted variant given $ \u0024");
+        let fields = prop::collection::vec((key, inner.clone()), 0..4)
+            .prop_map(|fields| fields.iter().map(|(key, it)| format!("\"{key}\" :\t{it}")).collect::<Vec<_>>());
+        let tag = words(r"default default d\u0065fault secret enum tuple set frozenset map object undefined");
+        let array = prop::collection::vec(inner.clone(), 0..5).prop_map(|items| format!("[{}\n]", items.join(" , ")));
+        prop_oneof![
+            8 => array.clone(),
+            8 => fields.clone().prop_map(|fields| format!("{{{}}}", fields.join(","))),
+            8 => (tag.clone(), fields)
+                .prop_map(|(tag, fields)| format!("{{{}}}", [fields, vec![format!(r#""$":"{tag}""#)]].concat().join(","))),
+            8 => (tag, array).prop_map(|(tag, items)| format!(r#"{{"$":"{tag}","v":{items}}}"#)),
+            1 => inner.prop_map(|it| format!(r#"{{"$serde_json::private::RawValue":{}}}"#, json!(it))),
+        ]
+    })
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 2000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn a_text_has_the_hashes_of_its_tree_and_is_refused_if_it_has_no_tree(text in any_text()) {
+        let expected = serde_json::from_str(&text).ok().map(|tree| crate::tree_digest::both(&tree));
+        prop_assert_eq!(value(&text).hashes().ok(), expected);
+        prop_assert_eq!(value(&text).check(&Limits::default()).is_ok(), expected.is_some());
+    }
 }

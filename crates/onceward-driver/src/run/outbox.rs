@@ -103,7 +103,7 @@ impl Outbox {
     fn count_that_fit(&self, room: usize) -> usize {
         let (mut bytes, mut runs) = (0, 0);
         let fits = |(_, report, _): &&(_, Report, _)| {
-            bytes += REPORT_BYTES + report.values().map(|value| value.text().len()).sum::<usize>();
+            bytes += REPORT_BYTES + report.values().map(|value| value.size()).sum::<usize>();
             bytes += report.details.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
             runs += usize::from(report.ledger_effect().is_some() || report.call.key.kind == CallKind::Child);
             bytes <= room && runs <= MAX_RUNS

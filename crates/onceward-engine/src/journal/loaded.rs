@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use onceward_core::run::LeftoverCalls;
-use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, Result, RunId, Seq, Span, Timestamp};
+use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, JournaledHistories, Result, RunId, Seq, Span, Timestamp};
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
 
@@ -32,6 +32,8 @@ pub(crate) struct Journal<S> {
     pub(crate) term: Arc<Term>,
     /// For a run, what has been read of the effects that it left behind. Each of its new effects is compared with them.
     pub(crate) leftover_calls: LeftoverCalls,
+    /// For a run, the histories that its next entries and reports may continue.
+    pub(crate) histories: JournaledHistories,
     chain: Chain,
     packer: Packer,
     /// The hashes of the entries that a load would read.
@@ -58,6 +60,7 @@ impl<S: Fold + Send> Journal<S> {
             began: Timestamp::default(),
             term: engine.notary.term(),
             leftover_calls: LeftoverCalls::default(),
+            histories: JournaledHistories::default(),
             chain,
             packer: Packer::default(),
             live: BTreeMap::new(),
@@ -87,14 +90,14 @@ impl<S: Fold + Send> Journal<S> {
             return Ok(self);
         }
         let mut reader = Reader::new(engine, Lineage::trace(engine, id.clone(), &head).await?);
-        reader.packer = std::mem::take(&mut self.packer);
+        (reader.packer, reader.histories) = (std::mem::take(&mut self.packer), std::mem::take(&mut self.histories));
         let onwards = |entry: Entry, checked: &Checked| {
             let follows = entry.event.rewind().is_none() && checked.header.prev == self.tip.hash;
             if follows { self.fold(&entry, checked) } else { Ok(false) }
         };
         reader.scan(from..head.len, onwards).await?;
         if self.tip.next == head.len {
-            Ok(Self { packer: reader.packer, ..self })
+            Ok(Self { packer: reader.packer, histories: reader.histories, ..self })
         } else {
             Self::load(engine, id).await
         }
@@ -142,7 +145,7 @@ impl<S: Fold + Send> Journal<S> {
             };
             reader.scan(start..end, onwards).await?;
             if rewind.is_none() {
-                return Ok(Self { packer: reader.packer, ..journal });
+                return Ok(Self { packer: reader.packer, histories: reader.histories, ..journal });
             }
             bookmark = rewind;
         }
@@ -196,11 +199,14 @@ impl<S: Fold + Send> Journal<S> {
 
     /// Folds in, signs and stages a new entry. After an error the journal must be loaded again.
     pub(crate) fn push(&mut self, engine: &Engine, draft: Draft, now: Timestamp) -> Result<Entry> {
-        let entry = draft.stamp(self.tip.next, now.max(self.tip.time), &engine.caller.name, &engine.caller.owner);
+        let mut entry = draft.stamp(self.tip.next, now.max(self.tip.time), &engine.caller.name, &engine.caller.owner);
         self.state.apply(&entry).map_err(|reason| {
             Error::Conflict(format!("{} cannot take a {} entry: {reason}", self.chain.journal, entry.event.kind()))
         })?;
+        let abridged = self.histories.abridge(&mut entry.event, entry.seq)?;
+        let whole = abridged.map(|event| std::mem::replace(&mut entry.event, event));
         self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &self.term.key)?);
+        entry.event = whole.unwrap_or(entry.event);
         self.note(&entry);
         self.last_kind = entry.event.kind();
         self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);

@@ -1,9 +1,11 @@
 //! Reading entries back. Nothing leaves here that has not been checked against the notary's signature.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::OnceLock;
 
 use onceward_core::erasure::Erasure;
-use onceward_core::{Entry, Error, Event, Result, Seq};
+use onceward_core::{Entry, Error, Event, JournaledHistories, Rebuilding, Result, Seq};
 use onceward_ledger::{Checked, Envelope, Packer, Stored, Unpacking};
 use onceward_store::Row;
 
@@ -14,19 +16,35 @@ const PAGE_ENTRIES: u64 = 512;
 /// A splice mostly borrows from its neighbours, so its sources are fetched this many at a time.
 const SOURCE_PAGE_ENTRIES: u64 = 32;
 
+/// Rows that have been fetched, unchecked, because a later entry is built on them or on their neighbours.
+type Sources = BTreeMap<Seq, Source>;
+
+struct Source {
+    row: Row,
+    parsed: OnceLock<Option<Stored>>,
+}
+
+impl Source {
+    fn stored(&self) -> Option<&Stored> {
+        self.parsed.get_or_init(|| Stored::parse(self.row.payload.as_deref()?)).as_ref()
+    }
+}
+
 /// Reads one journal, forwards.
 pub(crate) struct Reader<'a> {
     engine: &'a Engine,
     pub(crate) lineage: Lineage,
     /// The texts just read: the likeliest sources of the next ones.
     pub(crate) packer: Packer,
+    /// The histories just read, which the next entries are likely to continue.
+    pub(crate) histories: JournaledHistories,
     /// If set, entries of other kinds are checked and passed over.
     pub(crate) only: Option<&'static [&'static str]>,
 }
 
 impl<'a> Reader<'a> {
     pub(crate) fn new(engine: &'a Engine, lineage: Lineage) -> Self {
-        Self { engine, lineage, packer: Packer::default(), only: None }
+        Self { engine, lineage, packer: Packer::default(), histories: JournaledHistories::default(), only: None }
     }
 
     /// Hands each entry in `range` to `each`, for as long as that returns `true`.
@@ -73,14 +91,17 @@ impl<'a> Reader<'a> {
                 if self.only.is_some_and(|kinds| !kinds.contains(&checked.header.kind.as_str())) {
                     continue;
                 }
-                let (stored, text) = self.unpack(row).await?.ok_or_else(|| {
-                    Error::tampered(
-                        &checked.header.journal,
-                        row.seq,
-                        "an earlier payload that it is built on has changed",
-                    )
-                })?;
-                if !each(checked.entry(&text)?, checked)? {
+                let damaged = || {
+                    let reason = "an earlier payload that it is built on has changed";
+                    Error::tampered(&checked.header.journal, row.seq, reason)
+                };
+                let (stored, text) = self.unpack(row, &mut Sources::new()).await?.ok_or_else(damaged)?;
+                let mut entry = checked.entry(&text)?;
+                for missing in self.histories.missing(&mut entry.event, row.seq)? {
+                    Box::pin(self.rebuild(missing)).await?.ok_or_else(damaged)?;
+                }
+                self.histories.restore(&mut entry.event, row.seq).map_err(|_| damaged())?;
+                if !each(entry, checked)? {
                     return Ok(());
                 }
                 self.packer.remember(row.seq, &stored, text.into_bytes());
@@ -121,23 +142,37 @@ impl<'a> Reader<'a> {
         if rows.last().is_some_and(|row| row.seq == last) { Ok(rows) } else { read(last.0).await }
     }
 
-    async fn unpack(&self, row: &Row) -> Result<Option<(Stored, String)>> {
-        let parse = |row: &Row| Stored::parse(row.payload.as_deref()?);
-        let Some(stored) = parse(row) else { return Ok(None) };
+    /// Entry `wanted`. Sources are wanted newest first, so only a few of those after it are kept.
+    async fn source<'s>(&self, wanted: Seq, sources: &'s mut Sources) -> Result<Option<&'s Source>> {
+        if !sources.contains_key(&wanted) {
+            sources.split_off(&Seq(wanted.0.saturating_add(2 * SOURCE_PAGE_ENTRIES)));
+            let rows = self.rows_up_to(wanted).await?.into_iter();
+            sources.extend(rows.map(|row| (row.seq, Source { row, parsed: OnceLock::new() })));
+        }
+        Ok(sources.get(&wanted))
+    }
+
+    /// Follows a history back through the entries that added to it. Here and below, `None` means that one is damaged.
+    async fn rebuild(&mut self, mut history: Rebuilding) -> Result<Option<()>> {
+        let mut sources = Sources::new();
+        while let Some(wanted) = history.wanted() {
+            let Some(row) = self.source(wanted, &mut sources).await?.map(|it| it.row.clone()) else { return Ok(None) };
+            let header = Envelope::parse(&row.envelope).and_then(|envelope| envelope.header());
+            let Some((header, (_, text))) = header.zip(self.unpack(&row, &mut sources).await?) else { return Ok(None) };
+            if Event::parse(&header.kind, &text).ok().and_then(|event| history.supply(event)).is_none() {
+                return Ok(None);
+            }
+        }
+        Ok(history.finish(&mut self.histories))
+    }
+
+    async fn unpack(&self, row: &Row, sources: &mut Sources) -> Result<Option<(Stored, String)>> {
+        let Some(stored) = row.payload.as_deref().and_then(Stored::parse) else { return Ok(None) };
         let Some(mut unpacking) = Unpacking::new(row.seq, &stored) else { return Ok(None) };
-        let mut sources: Vec<Row> = Vec::new();
         while let Some(wanted) = unpacking.wanted() {
-            let supplied = if let Some(text) = self.packer.text(wanted) {
-                unpacking.supply_text(text)
-            } else {
-                if !sources.iter().any(|row| row.seq == wanted) {
-                    sources = self.rows_up_to(wanted).await?;
-                }
-                sources
-                    .iter()
-                    .find(|row| row.seq == wanted)
-                    .and_then(parse)
-                    .and_then(|source| unpacking.supply(&source))
+            let supplied = match self.packer.text(wanted) {
+                Some(text) => unpacking.supply_text(text),
+                None => self.source(wanted, sources).await?.and_then(|it| unpacking.supply(it.stored()?)),
             };
             if supplied.is_none() {
                 return Ok(None);

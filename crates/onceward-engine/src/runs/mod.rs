@@ -2,6 +2,7 @@
 
 mod admission;
 pub(crate) mod change;
+mod histories;
 mod late;
 mod lifecycle;
 mod nonces;

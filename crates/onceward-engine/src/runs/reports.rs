@@ -7,7 +7,7 @@ use onceward_core::run::{
     Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, OnceKey, Origin, ParsedCall, Report, Ruling, Run, Stage,
 };
 use onceward_core::{Digest, Draft, Entry, Error, Event, Failure, Outcome, Result};
-use onceward_protocol::{Receipt, ReportCalls, Reported};
+use onceward_protocol::{Receipt, ReportCalls, Reported, SharedHistories};
 use onceward_store::Chunks;
 
 use super::change::Change;
@@ -17,8 +17,9 @@ use crate::journal::Journal;
 impl Engine {
     pub(crate) async fn report_calls(
         &self,
-        ReportCalls { run, epoch, seen, reports, stream }: ReportCalls,
+        ReportCalls { run, epoch, seen, mut reports, stream }: ReportCalls,
     ) -> Result<Reported> {
+        let shared = self.is_remote.then(|| SharedHistories::of(&mut reports));
         let begins =
             reports.iter().any(|it| matches!(it.fact, Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping));
         let data = stream.as_ref().map(serde_json::to_vec).transpose().map_err(Error::internal)?;
@@ -56,7 +57,7 @@ impl Engine {
                     None => record().map_or(Receipt::Noted, Receipt::Record),
                 }
             };
-            let reported = Reported {
+            let mut reported = Reported {
                 receipts: refusals.into_iter().zip(&reports).map(receipt).collect(),
                 news: if others_wrote || followed || reports.iter().any(|it| it.ledger_effect().is_some()) {
                     state.changed_since(seen).cloned().collect()
@@ -67,6 +68,7 @@ impl Engine {
                 paused: state.paused.is_some(),
                 cancelled: state.cancellation(&run),
             };
+            shared.iter().try_for_each(|shared| reported.abridge(shared))?;
             if change.commit(&reported).await? {
                 return Ok(reported);
             }

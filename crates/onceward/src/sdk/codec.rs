@@ -6,13 +6,15 @@ use onceward_core::{Error, Json, Limits, Outcome, Result, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::history;
+
 pub(super) fn encode<T: Serialize + ?Sized>(value: &T, limits: &Limits) -> Result<Value> {
-    let json = serde_json::to_value(value)
-        .map_err(|error| Error::Invalid(format!("the value cannot be recorded: {error}")))?;
-    let encoded = Value::from_plain(json, limits)?;
+    let (json, histories) = history::beside(Vec::new(), || serde_json::to_value(value));
+    let json = json.map_err(|error| Error::Invalid(format!("the value cannot be recorded: {error}")))?;
+    let encoded = history::joined(Value::from_plain(json, limits)?, &histories, limits)?;
     // serde_json writes NaN and the infinities as null without a word. CBOR keeps them, so there they can be found.
-    if encoded.text().contains("null")
-        && let Some(path) = Cbor::serialized(value).ok().as_ref().and_then(non_finite)
+    if encoded.outline().contains("null")
+        && let Some(path) = history::beside(Vec::new(), || Cbor::serialized(value)).0.ok().as_ref().and_then(non_finite)
     {
         return Err(Error::Invalid(format!("the value cannot be recorded: value{path} is not a finite number")));
     }
@@ -33,7 +35,7 @@ fn non_finite(value: &Cbor) -> Option<String> {
 }
 
 pub(super) fn decode<T: DeserializeOwned>(value: &Value) -> Result<T> {
-    from_plain(value.revealed()?)
+    history::decode_apart(value).map_or_else(|| from_plain(value.revealed()?), Ok)
 }
 
 pub(super) fn from_plain<T: DeserializeOwned>(json: Json) -> Result<T> {

@@ -11,9 +11,10 @@ use serde_json::{Error, json};
 /// The encoding of `value` with its empty fields marked as defaults, if it has any.
 pub(super) fn marked<T: Serialize + ?Sized>(value: &T, limits: &Limits) -> Option<Value> {
     let encoded = super::codec::encode(value, limits).ok()?;
-    let mut json: Json = serde_json::from_str(encoded.text()).ok()?;
-    value.serialize(Marker { json: Some(&mut json), next: 0 }).ok()?;
-    Value::parse(json.to_string(), &Limits::CEILING).ok().filter(|marked| *marked != encoded)
+    let mut json: Json = serde_json::from_str(encoded.outline()).ok()?;
+    let (walked, histories) = super::history::beside(Vec::new(), || value.serialize(Marker::at_top(&mut json)));
+    walked.ok()?;
+    Value::from_outline(json.to_string(), &histories, &Limits::CEILING).ok().filter(|marked| *marked != encoded)
 }
 
 /// Whether it is what `None`, or `#[serde(default)]` on one of the standard types, comes to.
@@ -43,6 +44,10 @@ struct Marker<'a> {
 }
 
 impl<'a> Marker<'a> {
+    fn at_top(json: &'a mut Json) -> Self {
+        Self { json: Some(json), next: 0 }
+    }
+
     fn at(json: Option<&'a mut Json>) -> Self {
         Self { json: json.filter(|it| it.get("$").is_none()), next: 0 }
     }

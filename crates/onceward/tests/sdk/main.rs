@@ -1,6 +1,7 @@
 //! The Rust SDK, on a real store.
 
 mod deploys;
+mod histories;
 mod neighbours;
 mod people;
 mod runs;

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
+from .._values import History
 from .._values.fields import is_model
 from .._values.insides import attributes
 
@@ -19,7 +20,7 @@ MISSING: Any = object()
 SEQUENCES = (list, collections.deque)
 # The kinds of edit that change a collection in place, and what that collection must be.
 _TARGETS: dict[str, type | tuple[type, ...]] = {
-    "append": SEQUENCES,
+    "append": (*SEQUENCES, History),
     "splice": SEQUENCES,
     "add": set,
     "discard": set,
@@ -145,7 +146,11 @@ def move_to_end(target: Any, keys: list[Any]) -> None:
 
 
 def take_out(target: Any, item: object) -> None:
-    """Removes the last occurrence of this very object."""
+    """Removes the last occurrence of this very object, or in a history, of its equal."""
+    if isinstance(target, History):
+        if (at := next((at for at in reversed(range(len(target))) if target[at] == item), None)) is not None:
+            target._items = (History._of(target._items.truncated(at), None) + target[at + 1 :])._items
+        return
     for index in reversed(range(len(target))):
         if target[index] is item:
             del target[index]

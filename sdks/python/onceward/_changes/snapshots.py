@@ -17,6 +17,7 @@ from typing import Any
 from .._fingerprints import Fingerprint
 from .._ignored import CACHE, CLIENT_STATE, SCALARS, behaviour, is_row
 from .._readers import package_of
+from .._values import History
 from .._values.classes import is_textual
 from .._values.fields import is_record, secret_fields
 from .._values.insides import attributes, is_library, members
@@ -25,6 +26,7 @@ from .arrays import is_array
 from .edits import MISSING, SEQUENCES, Edit, Path, move_to_end, put, refill, take_out
 
 _DEEPEST = 100
+_REPLACED_WHOLE = (tuple, frozenset, bytearray, History)
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +47,7 @@ def is_scalar(value: object) -> bool:
 
 
 def _is_collection(value: object) -> bool:
-    return issubclass(type(value), (dict, set, frozenset, tuple, bytearray, *SEQUENCES))
+    return issubclass(type(value), (dict, set, frozenset, tuple, bytearray, History, *SEQUENCES))
 
 
 class Snapshot:
@@ -104,6 +106,8 @@ class Snapshot:
             yield from ((key, it, False) for key, it in list(base.items(value)))
         elif isinstance(value, set | frozenset):
             yield from ((it, None, False) for it in members(value))
+        elif isinstance(value, History):
+            yield from [(0, len(value), False), (1, value._items.id, False)]
         elif _is_collection(value):
             items = [bytes(value)] if isinstance(value, bytearray) else members(value)
             yield from ((index, it, False) for index, it in enumerate(items))
@@ -188,6 +192,10 @@ class _Comparison:
             if old.parts != new.parts:
                 undo = functools.partial(refill, holder, old.parts[0])
                 yield Edit("fill", path, new.parts[0], is_secret=is_secret, undo=undo)
+        elif isinstance(holder, History):
+            for at, item in enumerate(holder[old.parts[0] : new.parts[0]], old.parts[0]):
+                undo = functools.partial(take_out, holder, item)
+                yield Edit("append", path, item, at, is_secret=is_secret, undo=undo)
         elif isinstance(holder, SEQUENCES):
             yield from self._in_list(list(old.parts.values()), new, path, is_secret)
         else:
@@ -211,7 +219,7 @@ class _Comparison:
                 yield Edit("delete", path, undo=undo)
         elif (source := self._before.place_of(value)) is not None and self._now.holds(value, source):
             yield Edit("link", path, source, undo=undo)
-        elif are_nodes and type(old.value) is type(value) and not isinstance(value, tuple | frozenset | bytearray):
+        elif are_nodes and type(old.value) is type(value) and not isinstance(value, _REPLACED_WHOLE):
             # As with `dataclasses.replace`. The fields that it has kept stay off the record.
             if edits := list(self.inside(old, new, path, is_secret)):
                 yield from (Edit("copy", path, undo=undo), *edits)

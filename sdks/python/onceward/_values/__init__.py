@@ -4,10 +4,12 @@ from .classes import Hints, Misfit
 from .decode import decode
 from .encode import Default, Secret, Written, encode, encode_plain
 from .errors import decode_error, encode_error
+from .history import History
 
 __all__ = [
     "Default",
     "Hints",
+    "History",
     "Misfit",
     "Secret",
     "Written",

@@ -18,6 +18,7 @@ from collections.abc import Callable, Iterable, Iterator, MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
+from .._native import Checked
 from .fields import is_model, is_named_tuple, is_record
 from .variants import could_hold, held_by, shape_of, twins_of, variant_of
 
@@ -139,6 +140,11 @@ class Hints:
                 found.append(cls)
                 pending += _field_types(cls)
         return found
+
+    @functools.cached_property
+    def checked(self) -> Checked:
+        """The histories whose items have been decoded with these hints."""
+        return Checked()
 
     def find(self, tag: dict[str, Any], family: Callable[[type], bool]) -> Any:
         """The class of `family` that `tag` names."""

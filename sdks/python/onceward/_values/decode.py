@@ -5,41 +5,64 @@ import collections
 import dataclasses
 import datetime as dt
 import enum
+import functools
 import json
 import re
 import uuid
 import zoneinfo
 from collections.abc import Callable
 from decimal import Decimal
-from typing import Any
+from typing import Any, cast
 
+from .._native import Items, Value
 from .changed import Changed, KeepingChanges
 from .classes import Hints, Misfit, is_textual
 from .encode import Written
 from .fields import fields_of, is_model, is_named_tuple, is_record
+from .history import History
 from .members import member_named
 
 _Tag = dict[str, Any]
 
 
-def decode(text: str, hints: Hints) -> Any:
-    """The value that `text` encodes. Raises `Misfit` if today's classes cannot hold it."""
+NO_HINTS = Hints()
+
+
+def decode(value: Value | str, hints: Hints) -> Any:
+    """What a value, or its text, encodes. Raises `Misfit` if today's classes cannot hold it."""
+    text, named = (value, []) if isinstance(value, str) else (value.outline, value.histories)
     # One character is found far faster than three.
     if "$" not in text or '"$"' not in text:
         return json.loads(text)
+    if named and text.startswith('{"$":"changed"'):
+        return decode(cast(Value, value).text, hints)
     if '"changed"' in text and isinstance(whole := json.loads(text), dict) and whole.get("$") == "changed":
-        value = decode(json.dumps(whole["v"]), hints)
-        return Changed(value, Written(whole["changes"])) if isinstance(hints, KeepingChanges) else value
+        result = decode(json.dumps(whole["v"]), hints)
+        return Changed(result, Written(whole["changes"])) if isinstance(hints, KeepingChanges) else result
 
     def untag(tag: _Tag) -> Any:
         if "$" not in tag:
             return tag
         try:
+            if tag["$"] == "history":
+                return _history(tag, named, hints)
             return _with_class(tag, hints) if "class" in tag else _PLAIN[tag["$"]](tag)
         except (ArithmeticError, AttributeError, LookupError, OSError, TypeError, ValueError) as error:
             raise Misfit(f"its {tag.get('class', tag['$'])} cannot be rebuilt: {error!r}") from None
 
     return json.loads(text, object_hook=untag)
+
+
+def _history(tag: _Tag, named: list[Items], hints: Hints) -> History[Any]:
+    read = functools.partial(decode, hints=hints)
+    if "after" not in tag:
+        return History._of(History(tag["v"])._items, read)
+    items = {it.id: it for it in named}[tag["after"]]
+    # Items are decoded only as they are read, which would be too late to find that a class no longer fits.
+    if items.may_have_tags:
+        read(items.text(hints.checked.passed(items)))
+        hints.checked.add(items)
+    return History._of(items, read)
 
 
 def _with_class(tag: _Tag, hints: Hints) -> Any:

@@ -15,15 +15,24 @@ from decimal import Decimal
 from typing import Any
 
 from .._errors import Invalid
-from .._native import SAFE_INTEGER, Store, Value
+from .._native import SAFE_INTEGER, Items, Store, Value
 from .changed import Changed, Unrecordable
 from .classes import is_textual, reference
 from .fields import NO_DEFAULT, Field, fields_of, is_model, is_named_tuple, is_record
+from .history import History
 from .members import name_of_member
 from .secrets import is_secret_name
 from .unkept import Masked
 
-_dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
+# No store's limit is higher. Its own is applied when the history is recorded.
+_DEEPEST_ITEM = 256
+
+
+def _whole(items: Items) -> dict[str, Any]:
+    return {"$": "history", "v": json.loads(items.text(0))}
+
+
+_dump = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":"), default=_whole).encode
 
 
 @dataclass(frozen=True)
@@ -60,7 +69,7 @@ class _Refused(Exception):
 
 def encode(store: Store, value: object, what: str) -> Value:
     """Encodes `value`, or raises `Invalid` with the path to the part that cannot be. `what` names it in that error."""
-    return encode_plain(store, value, what) or _write(store, _tagged(store, value, what), what)
+    return encode_plain(store, value, what) or _write(store, _tagged(value, store.max_depth, what), what)
 
 
 def encode_plain(store: Store, value: object, what: str) -> Value | None:
@@ -71,6 +80,14 @@ def encode_plain(store: Store, value: object, what: str) -> Value | None:
         raise Invalid(f"{what} cannot be recorded: {error}") from None
 
 
+def appended(items: Items, item: object) -> Items:
+    """`items` and then `item`, as `encode` would write it."""
+    grown = items.appended(item, False) or items.appended(_tagged(item, _DEEPEST_ITEM, "an item of a History"), True)
+    if grown is None:
+        raise Invalid("an item of a History cannot be recorded: it is nested too deeply")
+    return grown
+
+
 def _write(store: Store, tagged: object, what: str) -> Value:
     try:
         # Enums can nest more tags than there are levels, which the second way counts and refuses.
@@ -79,9 +96,9 @@ def _write(store: Store, tagged: object, what: str) -> Value:
         raise Invalid(f"{what} cannot be recorded: {error}") from None
 
 
-def _tagged(store: Store, value: object, what: str) -> Any:
+def _tagged(value: object, depth: int, what: str) -> Any:
     try:
-        return _tag(value, store.max_depth)
+        return _tag(value, depth)
     except _Refused as refused:
         path = "".join(reversed(refused.path[-12:])) + ("…" if len(refused.path) > 12 else "")
         raise Invalid(f"{what} cannot be recorded: value{path} {refused.why}") from None
@@ -255,6 +272,7 @@ def _refuse(value: Unrecordable, _: int) -> None:
 _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     float: lambda value, _: value if math.isfinite(value) else {"$": "float", "v": json.dumps(value)},
     tuple: lambda value, room: {"$": "tuple", "v": _items(value, room)},
+    History: lambda value, _: value._items,
     set: _set,
     frozenset: _set,
     collections.OrderedDict: lambda value, room: {"$": "ordered", "v": _mapping(value, room)},

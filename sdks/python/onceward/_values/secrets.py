@@ -18,6 +18,7 @@ from typing import Any
 from .._context import Given
 from .classes import is_textual
 from .fields import is_record, secret_fields
+from .history import History
 from .insides import COLLECTIONS, attributes, is_library, members
 
 MASK = "***"
@@ -254,6 +255,8 @@ def _parts(value: Any, rule: str, depth: int) -> list[tuple[Any, str, int]]:
         items = _ends(list(dict.items(value) if issubclass(cls, dict) else value.items()), rule)
         keys = [(key, "odd" if rule == "all" else rule, deeper) for key, _ in items]
         return keys + [(it, _by_name(key, rule, it), deeper) for key, it in items]
+    if cls is History:
+        return [(it, rule, deeper) for it in _ends(value[:], rule)]
     if issubclass(cls, COLLECTIONS):
         items = _ends(members(value), rule)
         # A header is often a tuple of its name and its value.

@@ -26,6 +26,7 @@ from .._errors import Invalid
 from .._modes import AWAITING, BLOCKING, Mode, complete
 from .._runtime import Runtime
 from ._contexts import contexts
+from ._recent import Recent
 from ._thread import AGENT, Attachments, Key, Ref, Thread
 
 P = ParamSpec("P")
@@ -66,7 +67,7 @@ class OncewardSaver(BaseCheckpointSaver[str]):
     ) -> None:
         super().__init__(serde=serde)
         self._store, self._budget = runtime._store, written(budget) if budget else None
-        new_thread = functools.partial(Thread, self._store, budget=json.loads(self._budget or "null"))
+        new_thread = functools.partial(Thread, self._store, budget=json.loads(self._budget or "null"), recent=Recent())
         self._named: Callable[[str], Thread] = functools.lru_cache(_KEPT_THREADS)(new_thread)
 
     def _thread(self, config: RunnableConfig | None) -> Thread:

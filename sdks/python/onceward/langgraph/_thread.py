@@ -15,6 +15,8 @@ from langchain_core.runnables import RunnableConfig
 from .._errors import NotFound
 from .._modes import Mode
 from .._native import Store
+from .._values import encode
+from ._recent import Recent
 
 AGENT = "langgraph"
 LEASE = "__onceward_lease"
@@ -49,19 +51,19 @@ class Saved:
 class Attachments:
     """Those of a note that is being written."""
 
-    items: list[dict[str, Any]] = field(default_factory=list)
+    items: list[tuple[str, Typed]] = field(default_factory=list)
 
     def add(self, topic: str, typed: Typed) -> Ref:
         if len(typed[1]) < _INLINE_BYTES:
             return as_text(typed)
         # They are sent in reverse, so that each one's distance from the note is known now.
-        self.items.append({"topic": ascii(topic)[1:-1][:200] or "value", "value": as_text(typed)})
+        self.items.append((ascii(topic)[1:-1][:200] or "value", typed))
         return -len(self.items)
 
 
 class Thread:
-    def __init__(self, store: Store, id: str, budget: object) -> None:
-        self.id, self._store, self._budget = id, store, budget
+    def __init__(self, store: Store, id: str, budget: object, recent: Recent) -> None:
+        self.id, self._store, self._budget, self._recent = id, store, budget, recent
         self.checkpoints: dict[Key, Saved] = {}
         self.values: dict[tuple[str, str, str], Ref] = {}
         """By namespace, channel and version."""
@@ -93,10 +95,13 @@ class Thread:
                 return self
 
     async def read(self, mode: Mode, ref: Ref) -> Typed:
-        if isinstance(ref, int):
-            (entry,) = json.loads(await mode.wait(self._store.entries(self.id, ref, 1)))
-            return from_text(entry["data"]["value"])
-        return from_text(ref)
+        if not isinstance(ref, int):
+            return from_text(ref)
+        if (typed := self._recent.get(self.id, ref)) is None:
+            # Not the plain view, which hides the passwords of URLs.
+            (entry,) = await self._send(mode, "entries", {"from": ref, "limit": 1})
+            self._recent.add(self.id, ref, typed := from_text(entry["event"]["note.attached"]["value"]))
+        return typed
 
     async def add(
         self,
@@ -108,16 +113,22 @@ class Thread:
         """If `config` has the thread's lease, this is done under that, and so is refused once that is lost."""
         holder, epoch = (config or {}).get("configurable", {}).get(LEASE, (None, None))
         epoch = epoch if holder == self.id else None
-        request = {"epoch": epoch, "agent": AGENT, "budget": self._budget, "note": note}
-        await self._send(mode, "add_note", request | {"attachments": attachments.items[::-1] if attachments else []})
+        request = self._body({"epoch": epoch, "agent": AGENT, "budget": self._budget, "note": note, "attachments": []})
+        items = attachments.items if attachments else []
+        values = [(topic, encode(self._store, as_text(typed), f"the value of {topic}")) for topic, typed in items]
+        seq = await mode.wait(self._store.add_note(request, values[::-1]))
+        for distance, (_, typed) in enumerate(items, 1):
+            self._recent.add(self.id, seq - distance, (typed[0], bytes(typed[1])))
 
     async def drop(self, mode: Mode, keys: Iterable[Key]) -> None:
         if keys := list(keys):
             await self.add(mode, {"op": "drop", "keys": keys})
 
+    def _body(self, request: dict[str, Any]) -> str:
+        return json.dumps({"run": self.id} | request, ensure_ascii=False, separators=(",", ":"))
+
     async def _send(self, mode: Mode, name: str, request: dict[str, Any]) -> Any:
-        body = json.dumps({"run": self.id} | request, ensure_ascii=False, separators=(",", ":"))
-        return json.loads(await mode.wait(self._store.send(name, body)))
+        return json.loads(await mode.wait(self._store.send(name, self._body(request))))
 
     def _apply(self, seq: int, note: dict[str, Any]) -> None:
         def placed(ref: Ref) -> Ref:

@@ -8,6 +8,7 @@
 
 import { EventEmitter } from "node:events";
 import { types } from "node:util";
+import { History } from "../history.js";
 import { fieldsOf } from "../ignored.js";
 import { isCredential } from "../secrets.js";
 import { sourceOf } from "../syntax.js";
@@ -60,7 +61,8 @@ function isValue(it: object): boolean {
 }
 
 /** Whether it is a value that is recorded whole, though it is an object. */
-export function isBytes(value: unknown): value is ArrayBufferView | ArrayBufferLike | URL | Entries {
+export function isBytes(value: unknown): value is ArrayBufferView | ArrayBufferLike | URL | Entries | History<unknown> {
+  if (typeof value === "object" && !types.isProxy(value) && value instanceof History) return true;
   return ArrayBuffer.isView(value) || types.isAnyArrayBuffer(value) || value instanceof URL || hasEntries(value);
 }
 

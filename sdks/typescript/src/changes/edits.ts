@@ -8,6 +8,7 @@
 
 import { createHash } from "node:crypto";
 import { Invalid } from "../errors.js";
+import { History, ITEMS } from "../history.js";
 import { hasEntries, isBytes } from "./clients.js";
 import { type Contents, contentsOf, difference, EMPTY, itemOf, type Kind, kindOf } from "./containers.js";
 import { type Patch, patch } from "./containers.js";
@@ -50,6 +51,7 @@ export function snapshotOf(context: object): Snapshot {
 
 function stateOf(value: object): Contents {
   if (!isBytes(value)) return contentsOf(value);
+  if (value instanceof History) return [value[ITEMS].id];
   if (value instanceof URL) return [value.href];
   if (hasEntries(value)) return [...(value as Iterable<unknown[]>)].flat();
   const view = ArrayBuffer.isView(value) ? value : { buffer: value, byteOffset: 0, byteLength: value.byteLength };
