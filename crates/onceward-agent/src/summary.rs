@@ -41,7 +41,8 @@ impl Conversation<'_> {
 
     /// The message that takes the place of a history which is too long. A piece that overflows is halved.
     pub(crate) async fn summarise_in_pieces(&self, cx: &Context, messages: &History<Json>) -> Result<Json> {
-        let log = messages.to_vec()?.iter().map(|message| readable(message, 2).to_string()).collect::<Vec<_>>().join("\n");
+        let log =
+            messages.to_vec()?.iter().map(|message| readable(message, 2).to_string()).collect::<Vec<_>>().join("\n");
         // The pieces follow only from what is on record, so that a resumed run cuts the same ones whatever its file says.
         let (mut rest, mut summary, mut size) = (log.as_str(), "Nothing yet.".to_owned(), log.len() / 2 + 4);
         while !rest.is_empty() {

@@ -37,7 +37,8 @@ pub(crate) fn is_text_of(text: &str, data: &Bound<'_, PyAny>, depth: usize) -> b
 /// What reading the text of plain data would give. It shares its strings with the original, so it is made far faster.
 #[pyfunction]
 pub(crate) fn copy_plain<'py>(data: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-    let is_container = |it: &Bound<'_, PyAny>| it.is_exact_instance_of::<PyDict>() || it.is_exact_instance_of::<PyList>();
+    let is_container =
+        |it: &Bound<'_, PyAny>| it.is_exact_instance_of::<PyDict>() || it.is_exact_instance_of::<PyList>();
     if let Ok(dict) = data.cast_exact::<PyDict>() {
         let copy = dict.copy()?;
         for (key, item) in dict.iter().filter(|(_, item)| is_container(item)) {

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use onceward::driver::{self, WorkerSpec};
-use onceward::operation::{AddNote, Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire};
+use onceward::operation::{
+    AddNote, Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire,
+};
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
 use onceward_core::run::{Amendment, Assignment, Attachment, DEFAULT_QUEUE, ForkEffects};
 use onceward_core::{RunId, Timestamp};
@@ -272,7 +274,8 @@ impl Store {
 
     fn add_note(&self, request: &str, attachments: Vec<(String, Value)>) -> PyResult<Op> {
         let attachments = attachments.into_iter().map(|(topic, value)| Attachment { topic, value: value.0 }).collect();
-        let (client, request) = (self.client()?.clone(), AddNote { attachments, ..wire::parse(request).map_err(raise)? });
+        let (client, request) =
+            (self.client()?.clone(), AddNote { attachments, ..wire::parse(request).map_err(raise)? });
         Ok(Op::new(&self.tasks, async move { client.execute(request).await.map(|seq| seq.0) }))
     }
 

@@ -7,6 +7,7 @@
 
 use std::borrow::Cow;
 use std::cell::Cell;
+use std::collections::HashMap;
 
 use sha2::{Digest as _, Sha256};
 
@@ -33,6 +34,7 @@ pub(super) fn of_text(text: &str, histories: &[(usize, History)]) -> Result<Hash
         rewritten = read(text)?.to_string();
         scan = Scan::new(&rewritten)?;
     }
+    let histories = histories.iter().map(|(_, history)| (history.id().to_string(), history)).collect();
     let loose = Hashing { scan, histories, is_fingerprint: false, left_something_out: Cell::new(false) };
     let digest = loose.all([0])?;
     let fingerprint = loose.left_something_out.get().then(|| Hashing { is_fingerprint: true, ..loose }.all([0]));
@@ -51,7 +53,8 @@ pub(super) fn link(chain: Digest, item: Digest) -> Digest {
 
 struct Hashing<'a> {
     scan: Scan<'a>,
-    histories: &'a [(usize, History)],
+    /// By their ids.
+    histories: HashMap<String, &'a History>,
     is_fingerprint: bool,
     /// Whether the digest has left out something that a fingerprint covers.
     left_something_out: Cell<bool>,
@@ -175,7 +178,7 @@ impl<'a> Hashing<'a> {
     fn feed_history(&self, hasher: &mut Sha256, after: Option<&str>, items: usize) -> Result<()> {
         let (mut chain, mut length) = (NO_ITEMS, 0);
         if let Some(id) = after {
-            let known = self.histories.iter().map(|(_, it)| it).find(|it| it.id().to_string() == id);
+            let known = self.histories.get(id);
             let known = known.ok_or_else(|| Error::Invalid("the value has only a part of a history".to_owned()))?;
             let (digest, fingerprint) = known.hashes();
             let is_loose = self.leaves_out(fingerprint.is_some());

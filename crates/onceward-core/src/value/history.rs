@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::digest::{self, Hashes, NO_ITEMS};
 use super::{Nesting, Value};
-use crate::{Digest, Result};
+use crate::{Digest, Error, Result};
 
 /// A sequence of values that never changes. Appending makes a longer one, and cloning is cheap.
 #[derive(Clone, Default)]
@@ -30,6 +30,19 @@ struct Node {
 }
 
 impl History {
+    /// The most items that the histories in one value may have. However small an item is, it takes memory to hold.
+    pub const MAX_ITEMS: usize = 200_000;
+
+    pub(super) fn check_count(items: usize) -> Result<()> {
+        match items > Self::MAX_ITEMS {
+            true => Err(Error::Invalid(format!(
+                "the histories in one value may have at most {} items; begin a new one with a summary",
+                Self::MAX_ITEMS
+            ))),
+            false => Ok(()),
+        }
+    }
+
     /// How many items it has.
     pub fn len(&self) -> usize {
         self.0.as_ref().map_or(0, |node| node.len)
@@ -52,6 +65,7 @@ impl History {
 
     /// This history with one more item.
     pub fn appended(&self, item: &Value) -> Result<Self> {
+        Self::check_count(self.len() + 1)?;
         let item = item.flattened()?;
         let (masked, masked_before) = (item.masked()?, self.masked());
         let has_secrets = masked != item || masked_before.id() != self.id();

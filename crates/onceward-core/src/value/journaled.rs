@@ -11,6 +11,8 @@ use crate::{Digest, Event, Result, Seq};
 
 /// Reading one more entry is taken to cost as much as this many bytes of it.
 const ENTRY_BYTES: usize = 4096;
+/// What an item takes in memory besides its text.
+const ITEM_BYTES: usize = 512;
 /// Histories that are no longer used are forgotten after this many bytes of others, or a few times the largest entry.
 const WINDOW_BYTES: usize = 4 << 20;
 
@@ -27,6 +29,7 @@ pub struct JournaledHistories {
     older: HashMap<Digest, Journaled>,
     recent_bytes: usize,
     largest_bytes: usize,
+    total_bytes: usize,
 }
 
 #[derive(Clone)]
@@ -38,6 +41,10 @@ struct Journaled {
     cost: usize,
 }
 
+fn footprint(value: &Value) -> usize {
+    value.size() + value.histories().map(History::len).sum::<usize>() * ITEM_BYTES
+}
+
 fn cost_of(event: &mut Event) -> usize {
     let besides_histories = |value: &mut Value| {
         let written = written_in(value.outline()).unwrap_or_default();
@@ -46,7 +53,23 @@ fn cost_of(event: &mut Event) -> usize {
     ENTRY_BYTES + event.values_mut().map(besides_histories).sum::<usize>()
 }
 
+impl Event {
+    /// The same event with only the ids of its histories. It is for measuring, as it cannot be stored.
+    pub fn outlined(&self) -> Self {
+        let mut event = self.clone();
+        for value in event.values_mut().filter(|value| value.histories().next().is_some()) {
+            *value = Value::new(value.0.outline.clone(), Vec::new());
+        }
+        event
+    }
+}
+
 impl JournaledHistories {
+    /// The most memory that the items can take. Those forgotten here count too, as the journal's state may hold them.
+    pub fn bytes(&self) -> usize {
+        self.total_bytes
+    }
+
     /// The history that has this id.
     pub fn find(&mut self, id: Digest) -> Option<History> {
         self.used(id).map(|it| it.history)
@@ -59,7 +82,7 @@ impl JournaledHistories {
         }
         let (mut event, cost, mut bytes) = (event.clone(), cost_of(event), 0);
         for value in event.values_mut() {
-            bytes += value.size();
+            bytes += footprint(value);
             // This also refuses a value that came abridged, which no reader could be sure to restore.
             *value = value.reading_histories(|it| it.on(None))?.rewriting_histories(|text, history| {
                 let is_near = |it: &Journaled| it.history.len() == history.len() || it.cost < cost_limit(history);
@@ -99,7 +122,7 @@ impl JournaledHistories {
                 written.id.inspect(|_| self.add(&history, seq, cost, before.as_ref()));
                 Ok(history)
             })?;
-            bytes += value.size();
+            bytes += footprint(value);
         }
         self.forget_unused(bytes);
         Ok(())
@@ -111,7 +134,9 @@ impl JournaledHistories {
     }
 
     fn add(&mut self, history: &History, at: Seq, cost: usize, before: Option<&Journaled>) {
-        self.recent_bytes += ENTRY_BYTES + history.bytes() - before.map_or(0, |it| it.history.bytes());
+        let bytes = |history: &History| history.bytes() + history.len() * ITEM_BYTES;
+        let added = bytes(history) - before.map_or(0, |it| bytes(&it.history));
+        (self.recent_bytes, self.total_bytes) = (self.recent_bytes + ENTRY_BYTES + added, self.total_bytes + added);
         let cost = cost + before.map_or(0, |it| it.cost);
         self.older.remove(&history.id());
         self.recent.insert(history.id(), Journaled { history: history.clone(), at, cost });

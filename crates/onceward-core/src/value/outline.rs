@@ -5,6 +5,7 @@
 //! text is put together for whoever asks for it. Between a driver and a server, and in a journal, it is *abridged*: each
 //! history names one that the other side has, `after` which it has some more items.
 
+use std::collections::HashMap;
 use std::fmt::Write as _;
 
 use memchr::memmem;
@@ -82,7 +83,8 @@ impl Value {
 
     /// Accepts an [`outline`](Self::outline) that names `histories`, if the whole value is within `limits`.
     pub fn from_outline(outline: String, histories: &[History], limits: &Limits) -> Result<Self> {
-        let value = Self::parse(outline, limits)?.restored(|id| histories.iter().find(|it| it.id() == id).cloned())?;
+        let by_id: HashMap<_, _> = histories.iter().map(|history| (history.id(), history)).collect();
+        let value = Self::parse(outline, limits)?.restored(|id| by_id.get(&id).copied().cloned())?;
         value.check_limits(limits).map(|()| value)
     }
 
@@ -146,6 +148,7 @@ impl Value {
         if found.is_empty() {
             return Ok(self.clone());
         }
+        History::check_count(found.iter().map(|(_, written, _)| written.items.len()).sum())?;
         let (mut outline, mut histories, mut done) = (String::new(), Vec::new(), 0);
         for (start, written, end) in found {
             let history = read(&written)?;
@@ -154,6 +157,7 @@ impl Value {
             outline.push_str(&history.outline());
             done = end;
         }
+        History::check_count(histories.iter().map(|(_, history)| history.len()).sum())?;
         Ok(Self::new(RawValue::from_string(outline + &text[done..]).map_err(malformed)?, histories))
     }
 }

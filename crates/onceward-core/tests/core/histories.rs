@@ -74,7 +74,8 @@ proptest! {
 
 #[test]
 fn the_digest_of_a_history_is_the_one_that_the_format_describes() {
-    let chain = ["1", "2"].iter().fold([0; 32], |chain, item| Digest::of(&[chain, value(item).digest().unwrap().0].concat()).0);
+    let chain =
+        ["1", "2"].iter().fold([0; 32], |chain, item| Digest::of(&[chain, value(item).digest().unwrap().0].concat()).0);
     let fed = [b"h".as_slice(), &2u64.to_be_bytes(), &chain].concat();
     assert_eq!(value(r#"{"$":"history","v":[1,2]}"#).digest(), Ok(Digest::of(&fed)));
 }
@@ -85,7 +86,8 @@ fn an_entry_has_only_what_was_added_and_a_change_to_that_is_found() {
     let mut journal = write((499..=500).map(|len| holding(&[long.truncated(len).clone()])));
     assert_eq!(journal[1].payload().unwrap().matches("message").count(), 1);
 
-    journal[0] = Event::parse("run.completed", &journal[0].payload().unwrap().replacen("message", "massage", 1)).unwrap();
+    journal[0] =
+        Event::parse("run.completed", &journal[0].payload().unwrap().replacen("message", "massage", 1)).unwrap();
     assert_eq!(read_alone(&journal, 1), None);
 }
 
@@ -127,4 +129,23 @@ fn a_long_history_gives_any_item_and_is_dropped_without_overflowing_the_stack() 
     let numbers: Vec<_> = (0..50_000).map(|number| number.to_string()).collect();
     let long = history(numbers.iter().map(String::as_str));
     assert!(numbers.iter().enumerate().all(|(at, number)| long.truncated(at + 1).items(at)[0].text() == number));
+}
+
+#[test]
+fn a_text_with_too_many_items_is_refused_before_they_take_memory() {
+    let text = format!(r#"{{"$":"history","v":[{}0]}}"#, "0,".repeat(History::MAX_ITEMS / 2));
+    let refusal = value(&format!("[{text},{text}]")).restored(|_| None).unwrap_err();
+    assert!(refusal.to_string().contains("at most 200000 items"), "{refusal}");
+}
+
+#[test]
+fn the_memory_of_a_journal_counts_each_item_once() {
+    let (long, mut histories) =
+        (history(vec![format!("{:?}", "x".repeat(10_000)).as_str(); 100]), JournaledHistories::default());
+    for len in 1..=100 {
+        let mut event = completed(holding(&[long.truncated(len).clone()]));
+        histories.abridge(&mut event, Seq(len as u64)).unwrap();
+        assert!(onceward_core::json::size(&event.outlined()) < 200);
+    }
+    assert!((1_000_000..1_100_000).contains(&histories.bytes()));
 }

@@ -9,10 +9,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use onceward_core::run::LeftoverCalls;
-use onceward_core::{Digest, Draft, Entry, Error, Event, Fold, JournalId, JournaledHistories, Result, RunId, Seq, Span, Timestamp};
+use onceward_core::{
+    Digest, Draft, Entry, Error, Event, Fold, JournalId, JournaledHistories, Result, RunId, Seq, Span, Timestamp,
+};
 use onceward_ledger::{Chain, Checked, Packer, Secret, Signed, Tip};
 use onceward_store::Write;
 
+use super::cache::Share;
+use super::footprint::Footprint;
 use super::lineage::Lineage;
 use super::reader::Reader;
 use crate::Engine;
@@ -34,6 +38,9 @@ pub(crate) struct Journal<S> {
     pub(crate) leftover_calls: LeftoverCalls,
     /// For a run, the histories that its next entries and reports may continue.
     pub(crate) histories: JournaledHistories,
+    /// For a run that is leased, its share of the cache, which goes by who last wrote under a lease.
+    pub(super) share_if_leased: Share,
+    footprint: Footprint,
     chain: Chain,
     packer: Packer,
     /// The hashes of the entries that a load would read.
@@ -61,6 +68,8 @@ impl<S: Fold + Send> Journal<S> {
             term: engine.notary.term(),
             leftover_calls: LeftoverCalls::default(),
             histories: JournaledHistories::default(),
+            share_if_leased: Share::Resting,
+            footprint: Footprint::default(),
             chain,
             packer: Packer::default(),
             live: BTreeMap::new(),
@@ -154,6 +163,9 @@ impl<S: Fold + Send> Journal<S> {
     fn fold(&mut self, entry: &Entry, checked: &Checked) -> Result<bool> {
         self.state.apply(entry).map_err(|reason| Error::tampered(&self.chain.journal, entry.seq, reason))?;
         self.tip = checked.tip();
+        if entry.epoch.is_some() {
+            self.share_if_leased = Share::Resting;
+        }
         self.note(entry);
         Ok(true)
     }
@@ -179,6 +191,7 @@ impl<S: Fold + Send> Journal<S> {
     /// Takes on an earlier state. The next entry must be the edit that says so.
     pub(crate) fn go_back_to(&mut self, then: Self) {
         (self.state, self.live, self.review_at) = (then.state, then.live, then.review_at);
+        (self.footprint, self.histories) = (then.footprint, then.histories);
     }
 
     /// Becomes a new journal that shares the entries so far. The next entry must be the fork that says so.
@@ -208,12 +221,21 @@ impl<S: Fold + Send> Journal<S> {
         self.staged.push(self.chain.extend(&mut self.tip, &entry, &mut self.packer, &self.term.key)?);
         entry.event = whole.unwrap_or(entry.event);
         self.note(&entry);
+        if entry.epoch.is_some() {
+            self.share_if_leased = if engine.is_remote { Share::DrivenByClient } else { Share::DrivenHere };
+        }
         self.last_kind = entry.event.kind();
         self.staged_bookmark = entry.event.spans().and(Some(entry.seq)).or(self.staged_bookmark);
         Ok(entry)
     }
 
+    /// About how much memory it takes.
+    pub(super) fn bytes(&mut self) -> usize {
+        self.footprint.bytes(&self.state, self.live.len()) + self.histories.bytes()
+    }
+
     fn note(&mut self, entry: &Entry) {
+        self.footprint.add(entry);
         self.live.extend(self.tip.hash.map(|hash| (entry.seq, hash)));
         if entry.seq == Seq(0) || matches!(entry.event, Event::RunForked { .. }) {
             self.began = entry.time;

@@ -8,7 +8,7 @@ use std::cell::RefCell;
 use std::marker::PhantomData;
 use std::sync::LazyLock;
 
-use onceward_core::{Digest, History as Items, Json, Limits, Result, Value};
+use onceward_core::{Digest, Error, History as Items, Json, Limits, Result, Value};
 use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::ser::Error as _;
@@ -145,6 +145,10 @@ pub(super) fn beside<R>(histories: Vec<Items>, work: impl FnOnce() -> R) -> (R, 
 pub(super) fn joined(value: Value, histories: &[Items], limits: &Limits) -> Result<Value> {
     if histories.is_empty() {
         return Ok(value);
+    }
+    if !histories.iter().all(|it| value.outline().contains(&stand_in(it).to_string())) {
+        let why = "its `Serialize` turns a History into something else; give that code `to_vec()` of it";
+        return Err(Error::Invalid(format!("the value cannot be recorded: {why}")));
     }
     let name = |text: String, it: &Items| text.replace(&stand_in(it).to_string(), &it.outline());
     Value::from_outline(histories.iter().fold(value.outline().to_owned(), name), histories, limits)

@@ -17,6 +17,7 @@ mod step;
 mod tasks;
 mod turns;
 mod undo;
+mod unrecorded;
 mod waits;
 mod worker;
 
