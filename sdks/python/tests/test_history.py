@@ -12,7 +12,7 @@ import pydantic
 import pytest
 
 import onceward as ow
-from onceward.testing import Harness
+from onceward.testing import Crash, Harness
 from raw import payloads
 from serving import Caller
 from stage import waits_of
@@ -140,6 +140,29 @@ def test_forks_and_edits_go_their_own_ways_and_erasure_leaves_nothing(stage, any
     stage.cli("erase", "f", "--reason", "asked")
     assert not any("only in f" in stage.cli("log", id, "--json") for id in "rg")
     assert approved(anywhere, "g", agent)[1] == said(40)
+
+
+@pytest.mark.parametrize("recorded", [False, True])
+@pytest.mark.parametrize("nth", [1, 2, 35])
+def test_a_crash_neither_loses_nor_repeats_an_item(nth, recorded):
+    executed = []
+
+    @ow.step
+    def reply(messages: ow.History[Message]) -> Message:
+        executed.append(len(messages))
+        return Message(f"message {len(messages)}")
+
+    def turn(state: Chat):
+        state.messages.append(reply(state.messages))
+        return state if len(state.messages) < 40 else ow.Done(state.messages)
+
+    agent = version(lambda: ow.loop(turn, Chat()))
+    with Harness() as harness:
+        harness.crash_after(reply, nth=nth, recorded=recorded)
+        with pytest.raises(Crash):
+            harness.run(agent)
+        assert harness.run(agent) == said(40)
+    assert executed == sorted([*range(40), *([] if recorded else [nth - 1])])
 
 
 def test_two_branches_of_one_history_are_both_right_on_a_replay(anywhere):

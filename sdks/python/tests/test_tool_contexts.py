@@ -56,7 +56,7 @@ class Deps:
         self.key, self.user, self.cart, self.count, self.log = KEY, User(), Cart(), 0, []
         self.notes, self.tags, self.recent = {"old": 1, "key": KEY}, {"x"}, collections.deque([1], maxlen=2)
         self.lock, self.shop, self.users, self.same_log = threading.Lock(), Shop(), [User("Bo")], self.log
-        self.groups = collections.defaultdict(list)
+        self.groups, self.history = collections.defaultdict(list), ow.History(["a"])
 
     def data(self):
         data = {name: it for name, it in vars(self).items() if name not in ("lock", "shop")}
@@ -104,6 +104,8 @@ CHANGES = [
     "it.notes = it.notes | {'new': 2}; it.users = [*it.users, User('Di', '')]",
     "it.user = it.users[0]",
     "it.groups['g'].append(1)",
+    "it.history += ['a', ('b',)]",
+    "it.history = ow.History(['summary'])",
 ]
 
 

@@ -14,7 +14,7 @@ import { Command, isCommand, type LangGraphRunnableConfig, type StateSnapshot } 
 import { context, Drive } from "../context.js";
 import { undoAll } from "../effect.js";
 import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
-import { type Call, type Loop, native } from "../native.js";
+import { type Call, type Loop, native, type Turn } from "../native.js";
 import { type Held, heldIn, restore } from "../tools.js";
 import { Changed, read, untag } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
@@ -55,8 +55,8 @@ function hidingHeld({ held, ...request }: Request): unknown {
   return held ? new Changed(request, held) : request;
 }
 
-function readRequest(state: string): Request | null {
-  const [request, held] = [read(state) as Request | null, (JSON.parse(state) as { changes?: unknown } | null)?.changes];
+function readRequest({ state, histories }: Turn): Request | null {
+  const [request, held] = [read(state, histories) as Request | null, (JSON.parse(state) as { changes?: unknown } | null)?.changes];
   return request && held ? { ...request, held: untag(held) as Held[] } : request;
 }
 
@@ -136,7 +136,7 @@ export class Invocation {
     await undoAll(new Drive(drive.host, driver));
     const loop = driver.call(new native.Place(), new native.Terms({ kind: "loop" }), "inputs", "null");
     let turn = (await loop.openLoop(LOOP)).turn!;
-    let latest = readRequest(turn.state);
+    let latest = readRequest(turn);
     const now = (await this.#thread.catchUp()).position;
     const { context: given } = this.config as LangGraphRunnableConfig;
     const nameOf = (it: Request): string => `${this.#thread.id} ${it.number} ${it.after}`;

@@ -31,7 +31,7 @@ export class Questions {
       let { outcome } = await call.post();
       if (outcome && refusal !== undefined) ({ outcome } = await call.reject(refusal));
       if (outcome?.result === undefined) continue;
-      answers.set(id, read(outcome.result));
+      answers.set(id, read(outcome.result, outcome.histories));
       this.#answered.add(id);
       call.close();
     }
