@@ -48,7 +48,7 @@ def chat(first, turns, sent):
 
     @ow.step
     def reply(messages: ow.History[Message]) -> ow.History[Message]:
-        return messages + [Message(f"message {len(messages)}")]
+        return messages + [Message(f"message {len(messages)}")]  # noqa: RUF005
 
     @ow.effect(approval=True)
     def send(messages: ow.History[Message]) -> None:
@@ -222,12 +222,10 @@ def test_a_secret_in_an_item_of_an_argument_is_not_stored(stage, rt):
     assert len({json.dumps(it.data["call"]["digest"]) for it in rt.get("r").entries() if "call" in it.data}) == 2
 
 
-def test_a_turn_reads_only_the_new_items(monkeypatch):
+def test_a_turn_reads_only_the_new_items(rt, monkeypatch):
     lengths, loads = [], json.loads
     monkeypatch.setattr(json, "loads", lambda text, **how: lengths.append(len(text)) or loads(text, **how))
-    with Harness() as harness, pytest.raises(ow.Waiting):
-        agent = chat(Chat(), 100, [])
-        harness.run(agent)
+    waits_of(rt, "r", chat(Chat(), 100, []))
     # The few that are long are views of the approval.
     assert len([length for length in lengths if length > 1000]) < 20 < len(lengths)
 
