@@ -53,8 +53,10 @@ pub(crate) struct Engine {
     pub(crate) known_keys: Arc<Known>,
 }
 
+type Caches = (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>);
+
 /// Budgets and nonces are small beside runs.
-fn caches(bytes: usize) -> (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>) {
+fn caches(bytes: usize) -> Caches {
     (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4))
 }
 

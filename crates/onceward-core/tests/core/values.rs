@@ -110,6 +110,8 @@ proptest! {
 
     #[test]
     fn a_text_has_the_hashes_of_its_tree_and_is_refused_if_it_has_no_tree(text in any_text()) {
+        // No value may begin with that key.
+        let text = if text.starts_with(r#"{"$serde_json"#) { format!("[{text}]") } else { text };
         let expected = serde_json::from_str(&text).ok().map(|tree| crate::tree_digest::both(&tree));
         prop_assert_eq!(value(&text).hashes().ok(), expected);
         prop_assert_eq!(value(&text).check(&Limits::default()).is_ok(), expected.is_some());
