@@ -300,7 +300,9 @@ class Invocation<A extends unknown[]> {
   /** What in the program would let a deploy change the meaning of this call. */
   #fault(): string | undefined {
     const { name, body, defined, guards, isEffect } = this.definition;
-    if (hasRival(this.here.place, `${isEffect} ${name} ${this.encoded.text}`, { body, defined, receiver: this.#owner })) {
+    if (
+      hasRival(this.here.place, `${isEffect} ${name} ${this.encoded.text}`, { body, defined, receiver: this.#owner })
+    ) {
       return (
         `two functions or objects have made the call ${name} with the same arguments, so a deploy that reordered ` +
         "them would swap their results; give the one that was called later another name, or call it in a scope"

@@ -163,7 +163,8 @@ class Turns<S> {
       return read(upgraded.text, upgraded.histories) as S;
     }
     try {
-      if (schema && (byHand || !isTrusted)) return (await completed(schema, { text: state, histories }, this.what)) as S;
+      if (schema && (byHand || !isTrusted))
+        return (await completed(schema, { text: state, histories }, this.what)) as S;
     } catch (error) {
       const advice = byHand
         ? "edit it again"

@@ -67,7 +67,7 @@ where
         cx.ask::<bool>("go", (), None).await?;
         Ok(Flow::<S, S>::Done(state))
     };
-    let state = cx.loop_("count", first).run(|cx, state| turn(cx, state)).await?;
+    let state = cx.loop_("count", first).run(turn).await?;
     Ok(json!(state))
 }
 

@@ -56,7 +56,10 @@ function hidingHeld({ held, ...request }: Request): unknown {
 }
 
 function readRequest({ state, histories }: Turn): Request | null {
-  const [request, held] = [read(state, histories) as Request | null, (JSON.parse(state) as { changes?: unknown } | null)?.changes];
+  const [request, held] = [
+    read(state, histories) as Request | null,
+    (JSON.parse(state) as { changes?: unknown } | null)?.changes,
+  ];
   return request && held ? { ...request, held: untag(held) as Held[] } : request;
 }
 
