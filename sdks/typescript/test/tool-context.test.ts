@@ -18,8 +18,10 @@ const SECRET = "hunter2-0123456789";
 
 /** Gives all that has been encoded for the store since. A run's entries are read back without their changes. */
 async function storing(rt: ow.Runtime) {
-  const encode = vi.spyOn((await rt.host()).store, "encode");
-  return () => encode.mock.results.map((it) => it.value).join();
+  const { store } = await rt.host();
+  const [encode, outline] = [vi.spyOn(store, "encode"), vi.spyOn(store, "outline")];
+  return () =>
+    [...encode.mock.results.map((it) => it.value), ...outline.mock.results.map((it) => it.value?.text)].join();
 }
 
 async function approve(rt: ow.Runtime, running: Promise<unknown>, id = "r") {
