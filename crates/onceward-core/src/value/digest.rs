@@ -12,7 +12,7 @@ use std::collections::HashMap;
 use sha2::{Digest as _, Sha256};
 
 use super::scan::{Fields, Scan, is_short_integer};
-use super::{History, Json, malformed, read};
+use super::{History, Json, malformed};
 use crate::{Digest, Error, Result};
 
 /// The digest, and the fingerprint if there is one.
@@ -28,12 +28,7 @@ pub(super) fn is_incidental(key: &str) -> bool {
 
 /// The hashes of a text, which may refer to `histories`.
 pub(super) fn of_text(text: &str, histories: &[(usize, History)]) -> Result<Hashes> {
-    let rewritten;
-    let mut scan = Scan::new(text)?;
-    if scan.needs_tree {
-        rewritten = read(text)?.to_string();
-        scan = Scan::new(&rewritten)?;
-    }
+    let scan = Scan::new(text)?;
     let histories = histories.iter().map(|(_, history)| (history.id().to_string(), history)).collect();
     let loose = Hashing { scan, histories, is_fingerprint: false, left_something_out: Cell::new(false) };
     let digest = loose.all([0])?;

@@ -60,7 +60,7 @@ impl Value {
     /// Refuses a value that came from elsewhere, unless it is within `limits` and has all of its views.
     pub fn check(&self, limits: &Limits) -> Result<()> {
         self.check_limits(limits)?;
-        if Scan::new(self.outline())?.needs_tree { self.tree().map(drop) } else { Ok(()) }
+        Scan::new(self.outline()).map(drop)
     }
 
     fn check_limits(&self, limits: &Limits) -> Result<()> {

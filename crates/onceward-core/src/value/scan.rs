@@ -10,8 +10,6 @@ use crate::{Error, Result};
 
 /// A container that is shorter than this is read again to find its end.
 const NOTED_BYTES: usize = 64;
-/// `serde_json` reads an object that begins with this key as the JSON that its string holds.
-const RAW_VALUE_KEY: &str = "$serde_json::private::RawValue";
 
 /// A text that has been checked. A part of it is named by the offset at which it starts.
 pub(super) struct Scan<'a> {
@@ -20,8 +18,6 @@ pub(super) struct Scan<'a> {
     containers: Vec<(u32, u32)>,
     /// Whether any string is `$`.
     pub(super) may_have_tags: bool,
-    /// Whether only `serde_json` itself can say what the text means.
-    pub(super) needs_tree: bool,
 }
 
 /// An object's keys, each with its value.
@@ -31,7 +27,7 @@ impl<'a> Scan<'a> {
     /// Refuses a number that is out of range, and half of a surrogate pair.
     pub(super) fn new(text: &'a str) -> Result<Self> {
         u32::try_from(text.len()).map_err(|_| Error::Invalid("the value is too large to be read".to_owned()))?;
-        let mut scan = Self { text, containers: Vec::new(), may_have_tags: false, needs_tree: false };
+        let mut scan = Self { text, containers: Vec::new(), may_have_tags: false };
         let (bytes, mut open, mut at) = (text.as_bytes(), Vec::new(), 0);
         while let Some(&byte) = bytes.get(at) {
             let mut end = at + 1;
@@ -63,7 +59,6 @@ impl<'a> Scan<'a> {
         let (end, has_code_points) = end_of_string(self.text.as_bytes(), start);
         let string = if has_code_points { self.string(start)? } else { self.text[start + 1..end].into() };
         self.may_have_tags |= string == "$";
-        self.needs_tree |= string == RAW_VALUE_KEY;
         Ok(end + 1)
     }
 

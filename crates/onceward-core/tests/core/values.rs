@@ -86,21 +86,20 @@ fn any_text() -> impl Strategy<Value = String> {
             .prop_map(str::to_owned),
         3 => any::<f64>().prop_map(|number| json!(number).to_string()),
         3 => ".{0,80}".prop_map(|text| json!(text).to_string()),
-        1 => words(r#"1e999 "\ud800" "[1]" "[1]" "1" "1" "2" "3""#).prop_map(str::to_owned),
+        1 => words(r#"1e999 "\ud800" "1" "1" "1" "1" "2" "3""#).prop_map(str::to_owned),
     ];
     leaf.prop_recursive(5, 60, 5, move |inner| {
         let key = words(r"v v v a b \u0061 é name fields module of unset defaulted variant given $ \u0024");
         let fields = prop::collection::vec((key, inner.clone()), 0..4)
             .prop_map(|fields| fields.iter().map(|(key, it)| format!("\"{key}\" :\t{it}")).collect::<Vec<_>>());
         let tag = words(r"default default d\u0065fault secret enum tuple set frozenset map object undefined");
-        let array = prop::collection::vec(inner.clone(), 0..5).prop_map(|items| format!("[{}\n]", items.join(" , ")));
+        let array = prop::collection::vec(inner, 0..5).prop_map(|items| format!("[{}\n]", items.join(" , ")));
         prop_oneof![
             8 => array.clone(),
             8 => fields.clone().prop_map(|fields| format!("{{{}}}", fields.join(","))),
             8 => (tag.clone(), fields)
                 .prop_map(|(tag, fields)| format!("{{{}}}", [fields, vec![format!(r#""$":"{tag}""#)]].concat().join(","))),
             8 => (tag, array).prop_map(|(tag, items)| format!(r#"{{"$":"{tag}","v":{items}}}"#)),
-            1 => inner.prop_map(|it| format!(r#"{{"$serde_json::private::RawValue":{}}}"#, json!(it))),
         ]
     })
 }
@@ -110,8 +109,6 @@ proptest! {
 
     #[test]
     fn a_text_has_the_hashes_of_its_tree_and_is_refused_if_it_has_no_tree(text in any_text()) {
-        // No value may begin with that key.
-        let text = if text.starts_with(r#"{"$serde_json"#) { format!("[{text}]") } else { text };
         let expected = serde_json::from_str(&text).ok().map(|tree| crate::tree_digest::both(&tree));
         prop_assert_eq!(value(&text).hashes().ok(), expected);
         prop_assert_eq!(value(&text).check(&Limits::default()).is_ok(), expected.is_some());
