@@ -9,6 +9,8 @@ import functools
 import gc
 import inspect
 import itertools
+import re
+import sys
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -25,6 +27,10 @@ _ACTING = frozenset(["onceward._children", "onceward._executing"])
 # A function from `bind` belongs to the run that bound it, whichever task has it now.
 _BINDING = "onceward._threads"
 _MOST_MEMBERS = 100
+# Among the names that code uses, this stands for every attribute.
+_ANY = "*"
+# The instructions that follow `getattr` if it is given a fixed name, as in `getattr(self.job, "state", None)`.
+_FIXED_NAME = re.compile(r"LOAD_\w+ (?:LOAD_ATTR )*LOAD_CONST:(\w+) (?:LOAD_(?!ATTR|METHOD)\S+ )?(?:PRE)?CALL")
 
 _is_library = functools.lru_cache(maxsize=4096)(is_library)
 
@@ -51,9 +57,9 @@ def frames_of(awaitable: Any) -> list[types.FrameType]:
                 awaitable = getattr(awaitable, inner)
                 break
         else:
-            # What `async for` and `__await__` await has no attribute for the code inside it.
-            kinds = (types.CoroutineType, types.AsyncGeneratorType)
-            awaitable = next((it for it in gc.get_referents(awaitable) if isinstance(it, kinds)), None)
+            # What `async for`, `anext` and `__await__` await has no attribute for the code inside it.
+            kinds = ("coroutine", "async_generator", "async_generator_asend")
+            awaitable = next((it for it in gc.get_referents(awaitable) if type(it).__name__ in kinds), None)
     return frames
 
 
@@ -96,9 +102,23 @@ def leads_to_work(drive: Drive, roots: Iterable[object]) -> bool:
                 todo.append(vars(value).get("_origin"))
             elif _has_own_attributes(drive, value):
                 owners.append(value)
+        if _ANY in names:
+            names.update(name for it in owners for name in dir(it) if not name.startswith("__"))
         found = (inspect.getattr_static(it, name, None) for it in owners for name in [*names, "__call__"])
         todo += (it for it in found if id(it) not in seen)
     return False
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_for_getattr(code: types.CodeType) -> frozenset[str]:
+    steps = [it for it in dis.get_instructions(code) if it.opname not in ("EXTENDED_ARG", "PUSH_NULL")]
+    words = [
+        it.opname + (f":{it.argval}" if it.opname == "LOAD_CONST" and str(it.argval).isidentifier() else "")
+        for it in steps
+    ]
+    uses = [_FIXED_NAME.match(" ".join(words[n + 1 : n + 12])) for n, it in enumerate(steps) if it.argval == "getattr"]
+    inner = [_names_for_getattr(it) for it in code.co_consts if isinstance(it, types.CodeType)]
+    return frozenset(it[1] if it else _ANY for it in uses).union(*inner)
 
 
 def _is_work(drive: Drive, value: Any) -> bool:
@@ -125,8 +145,11 @@ def _variables(drive: Drive, code: Any, names: set[str]) -> Iterator[object]:
         compiled, space = code.__code__, code.__globals__
         values = [*gc.get_referents(*code.__closure__ or ()), code.__defaults__, code.__kwdefaults__]
     if is_own(drive, space.get("__name__")):
-        names.update(named := names_in(compiled))
-        yield from [*values, *map(space.get, named)]
+        names.update(named := names_in(compiled), _names_for_getattr(compiled) if "getattr" in named else ())
+        # A name may also be that of a module which the function imports.
+        yield from [*values, *map(space.get, named), *map(sys.modules.get, named)]
+        if "globals" in named:
+            yield from list(space.values())
     elif space.get("__name__") != _BINDING:
         # A library, such as one that retries, can reach the program only through code that it was given.
         yield from (it for it in values if type(it) in (types.FunctionType, types.CoroutineType, *WRAPPERS))
