@@ -169,7 +169,10 @@ impl<'a> Reader<'a> {
     }
 
     async fn unpack(&self, row: &Row, sources: &mut Sources) -> Result<Option<(Stored, String)>> {
-        let Some(stored) = row.payload.as_deref().and_then(Stored::parse) else { return Ok(None) };
+        let Some(mut stored) = row.payload.as_deref().and_then(Stored::parse) else { return Ok(None) };
+        if let Some(text) = stored.take_whole() {
+            return Ok(String::from_utf8(text).ok().map(|text| (stored, text)));
+        }
         let Some(mut unpacking) = Unpacking::new(row.seq, &stored) else { return Ok(None) };
         while let Some(wanted) = unpacking.wanted() {
             let supplied = match self.packer.text(wanted) {

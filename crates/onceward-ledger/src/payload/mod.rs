@@ -97,6 +97,14 @@ impl Stored {
         Some(Self { depth, hash: Some(hash), pieces: items.map(placed).collect::<Option<_>>()? })
     }
 
+    /// Moves out its bytes if it is no splice, which spares a copy. What is left is enough for [`Packer::remember`].
+    pub fn take_whole(&mut self) -> Option<Vec<u8>> {
+        match self.pieces.pop_if(|_| self.hash.is_none())? {
+            (_, Piece::Own(text)) => Some(text),
+            (_, Piece::Borrowed { .. }) => None,
+        }
+    }
+
     fn len(&self) -> usize {
         self.pieces.last().map_or(0, |(end, _)| *end)
     }
@@ -143,7 +151,9 @@ fn compress(body: &[u8]) -> Option<Vec<u8>> {
 fn decompress(body: &[u8], most: usize) -> Option<Vec<u8>> {
     DECOMPRESSOR.with_borrow_mut(|context| {
         context.reset(zstd::zstd_safe::ResetDirective::SessionOnly).ok()?;
-        let mut text = Vec::new();
+        // A buffer that grows leaves its earlier copies with the allocator. The frame's own word is only a hint.
+        let declared = zstd::zstd_safe::get_frame_content_size(body).ok().flatten().unwrap_or(0);
+        let mut text = Vec::with_capacity(declared.min(most.min(Limits::default().payload_bytes) as u64) as usize);
         zstd::Decoder::with_context(body, context).take(most as u64 + 1).read_to_end(&mut text).ok()?;
         (text.len() <= most).then_some(text)
     })
