@@ -166,7 +166,7 @@ impl Run {
         let has_new_tag = |tag| self.input.text().contains(&format!(r#"{{"$":"{tag}""#));
         let is_newer = || {
             self.qualified.is_some()
-                || ["default", "secret"].into_iter().any(has_new_tag)
+                || ["default", "secret", "history"].into_iter().any(has_new_tag)
                 || self.calls().flat_map(CallRecord::keys).any(super::CallKey::is_refined)
                 || self.calls().any(|record| record.key.site.name == super::Replay::PLAIN_TIMER)
         };

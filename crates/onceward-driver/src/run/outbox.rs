@@ -118,7 +118,7 @@ impl Outbox {
     fn count_that_fit(&self, room: usize) -> usize {
         let (mut bytes, mut runs) = (0, 0);
         let fits = |(_, report, _): &&(_, Report, _)| {
-            bytes += REPORT_BYTES + report.values().map(|value| value.text().len()).sum::<usize>();
+            bytes += REPORT_BYTES + report.values().map(|value| value.size()).sum::<usize>();
             bytes += report.details.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
             runs += usize::from(report.ledger_effect().is_some() || report.call.key.kind == CallKind::Child);
             bytes <= room && runs <= MAX_RUNS
@@ -135,7 +135,9 @@ impl Driver {
 
     /// Queues a report that is to share the next write.
     pub(crate) fn put_off(&mut self, from: CallId, mut report: Report, purpose: Purpose) -> Result<()> {
-        if !report.needs_arguments() {
+        // An effect's receipt has its arguments, and leaves out their histories only if the report names those.
+        let names_histories = report.call.key.kind == CallKind::Effect && report.call.args.histories().next().is_some();
+        if !report.needs_arguments() && !names_histories {
             report.call.args = Value::default();
         }
         if self.is_released() {

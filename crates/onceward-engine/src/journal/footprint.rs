@@ -25,12 +25,14 @@ pub(super) struct Footprint {
 
 impl Footprint {
     pub(super) fn add(&mut self, Entry { seq, event, .. }: &Entry) {
+        // The items of histories are counted apart, as entries share them.
+        let event = &event.outlined();
         let text = json::size(event);
         (self.text_bytes, self.largest_text) = (self.text_bytes.saturating_add(text), self.largest_text.max(text));
         // A state keeps only the digest of a step's arguments, which may be a whole conversation each time.
         let is_step =
             matches!(event, Event::StepCompleted { .. } | Event::StepRetrying { .. } | Event::StepFailed { .. });
-        let held = text - event.call().filter(|_| is_step).map_or(0, |call| call.args.text().len());
+        let held = text - event.call().filter(|_| is_step).map_or(0, |call| call.args.size());
         if held >= LARGE_BYTES {
             self.large.insert(*seq, held);
             self.large_bytes += held;
