@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use onceward_core::run::Report;
-use onceward_core::{Digest, History, Result, Value};
+use onceward_core::{Digest, Error, History, Result, Value};
 
 use crate::{Receipt, ReportCalls, Reported};
 
@@ -34,6 +34,9 @@ impl SharedHistories {
 }
 
 impl ReportCalls {
+    /// Each item takes memory, however short its text is. This leaves room for the arguments and the result of one call.
+    pub const MAX_HISTORY_ITEMS: usize = 2 * History::MAX_ITEMS;
+
     /// Whether its reports have histories, in any form.
     pub fn has_histories(&mut self) -> bool {
         self.values_mut().any(|value| value.has_histories())
@@ -51,6 +54,11 @@ impl ReportCalls {
 
     /// The reverse. `find` gives the histories that the server has.
     pub fn restore(&mut self, mut find: impl FnMut(Digest) -> Option<History>) -> Result<()> {
+        let items: usize = self.values_mut().map(|value| value.history_items_in_text()).sum::<Result<_>>()?;
+        if items > Self::MAX_HISTORY_ITEMS {
+            let most = Self::MAX_HISTORY_ITEMS;
+            return Err(Error::Invalid(format!("the histories in one request may have at most {most} items")));
+        }
         let mut earlier = SharedHistories::default();
         self.values_mut().try_for_each(|value| {
             *value = value.restored(|id| earlier.0.get(&id).cloned().or_else(|| find(id)))?;

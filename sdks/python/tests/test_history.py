@@ -142,6 +142,35 @@ def test_forks_and_edits_go_their_own_ways_and_erasure_leaves_nothing(stage, any
     assert approved(anywhere, "g", agent)[1] == said(40)
 
 
+@pytest.mark.parametrize("change", ["the state is replaced", "the code passes a list"])
+def test_a_fork_does_not_repeat_an_effect_that_was_given_the_same_items(rt, change):
+    sent = []
+    send = ow.effect(lambda messages: sent.append(list(messages)), name="send")
+
+    def sender(convert):
+        def turn(state):
+            if len(state["messages"]) < 2:
+                return {"messages": state["messages"] + ["b"]}
+            send(convert(state["messages"]))
+            ow.receive("go")
+            return ow.Done(type(state["messages"]).__name__)
+
+        return version(lambda: ow.loop(turn, {"messages": ow.History(["a"])}))
+
+    waits_of(rt, "r", sender(lambda it: it))
+    (at,) = [it.seq for it in rt.get("r").entries() if it.kind == "loop.checkpoint"]
+    is_replaced = change == "the state is replaced"
+    rt.get("r").fork("f", at=at, effects="live", **{"state": {"messages": ["a", "b"]}} if is_replaced else {})
+    rt.get("f").signal("go")
+    assert (rt.run("f", sender((lambda it: it) if is_replaced else list)), sent) == ("History", [["a", "b"]])
+
+
+def test_a_request_with_too_many_items_in_all_is_refused_before_they_take_memory(server):
+    call = {"kind": "step", "name": "s", "n": 0, "digest": "0" * 64, "args": {"$": "history", "v": [0] * 150_000}}
+    body = {"run": "r", "epoch": 1, "seen": 0, "reports": [{"call": call, "fact": "map_started"}] * 3}
+    assert "at most 400000 items" in server.operator.send("POST", "/v1/operations/report_calls", body).text
+
+
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("nth", [1, 2, 35])
 def test_a_crash_neither_loses_nor_repeats_an_item(nth, recorded):

@@ -29,11 +29,11 @@ impl Leftover {
     }
 
     /// Whether the reported call is the one that made this effect, if their hashes are enough to tell.
-    fn is_made_by(&self, report: &Report, has_tags: bool) -> Option<bool> {
+    fn is_made_by(&self, report: &Report, is_loose: bool) -> Option<bool> {
         let key = &report.call.key;
         match (self.digest, self.fingerprint) == (key.digest, key.fingerprint) {
             true => (self.qualified == key.qualified).then_some(true),
-            false => (!has_tags && self.fingerprint.is_none()).then_some(false),
+            false => (!is_loose && self.fingerprint.is_none()).then_some(false),
         }
     }
 }
@@ -42,9 +42,9 @@ impl Run {
     /// Rules on a report from the holder of the lease.
     pub fn rule(&self, report: &Report, keys: &Keys, now: Timestamp) -> Result<Ruling> {
         let Fact::Begin { once, .. } = &report.fact else { return self.rule_alone(report, None, now) };
-        let has_tags = !self.leftovers.is_empty() && report.loosely().unwrap_or(&report.call.args).may_have_tags();
+        let is_loose = !self.leftovers.is_empty() && report.loosely().unwrap_or(&report.call.args).may_agree_loosely();
         let told = |verdict| {
-            self.leftovers_for(&report.call.key).filter(move |effect| effect.is_made_by(report, has_tags) == verdict)
+            self.leftovers_for(&report.call.key).filter(move |effect| effect.is_made_by(report, is_loose) == verdict)
         };
         // Those that a deploy may have changed are compared only if none is certain, as their calls must be read.
         let compare = told(None).next().map(|_| report.comparison()).transpose()?;

@@ -132,7 +132,9 @@ impl Run {
                     .answer(&Wait::id_of(WaitKind::Question, call), answer, None, validate)?
                     .ok_or_else(missing);
             }
-            Amendment::State(value) | Amendment::Result(value) => value.clone(),
+            Amendment::State(value) | Amendment::Result(value) => {
+                value.with_histories_of(&before.cloned().unwrap_or_default(), limits)?
+            }
             Amendment::Patch(patch) => before.cloned().unwrap_or_default().patched(patch, limits)?,
         };
         let name = &record.key.site.name;

@@ -1,7 +1,7 @@
 //! Whether a value on record and one from today's code mean the same, though a deploy lies between them.
 //!
 //! They do if today's only adds parameters or fields that hold their defaults, orders a named tuple differently, or
-//! has a history where a list was.
+//! has a history where a list was, or the reverse.
 
 use std::collections::HashMap;
 
@@ -99,6 +99,7 @@ fn compare_contents(recorded: &Json, today: &Json) -> Agreement {
     match (recorded, today) {
         _ if [recorded, today].iter().any(|it| tag_of(it) == Some("masked")) => same_if(hash(recorded) == hash(today)),
         (Json::Array(_), _) if tag_of(today) == Some("history") => compare_contents(recorded, &today["v"]),
+        (_, Json::Array(_)) if tag_of(recorded) == Some("history") => compare_contents(&recorded["v"], today),
         (Json::Array(recorded), Json::Array(today)) => {
             worst((0..recorded.len().max(today.len())).map(|at| (at, compare(recorded.get(at), today.get(at)))))
         }

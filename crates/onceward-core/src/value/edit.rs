@@ -1,5 +1,7 @@
 //! Changing a value through its plain view, and comparing plain views.
 
+use serde_json::json;
+
 use super::labels::Labels;
 use super::plain::{tag, untag};
 use super::{Json, Value, tag_of};
@@ -24,6 +26,16 @@ impl Value {
         Self::parse(new.to_string(), limits)
     }
 
+    /// This replacement for `old`, in which each array that stands where `old` had a history is a history too.
+    pub fn with_histories_of(&self, old: &Self, limits: &Limits) -> Result<Self> {
+        if !old.has_histories() {
+            return Ok(self.clone());
+        }
+        let mut new = self.tree()?;
+        keep_histories(&old.tree()?, &mut new);
+        Self::parse(new.to_string(), limits)
+    }
+
     /// For want of a schema, refuses a replacement that has another kind of thing where this value has one.
     pub fn check_same_shape(&self, new: &Self, what: &str) -> Result<()> {
         let (old, new) = (self.revealed()?, new.revealed()?);
@@ -34,6 +46,17 @@ impl Value {
         let [was, is] = [&old, &new].map(|value| value.pointer(&path).map_or("nothing", kind));
         let place = if path.is_empty() { String::new() } else { format!(" at {path}") };
         Err(Error::Invalid(format!("{what} is invalid{place}: it was {was}, and cannot become {is}")))
+    }
+}
+
+fn keep_histories(old: &Json, new: &mut Json) {
+    match (tag_of(old), tag_of(new).is_some(), new) {
+        (Some("history"), _, new @ Json::Array(_)) => *new = json!({"$": "history", "v": new.take()}),
+        (Some("history"), ..) => {}
+        (Some(_), false, new) => keep_histories(&old["v"], new),
+        (_, _, Json::Object(fields)) => fields.iter_mut().for_each(|(key, new)| keep_histories(&old[key], new)),
+        (_, _, Json::Array(items)) => items.iter_mut().enumerate().for_each(|(at, new)| keep_histories(&old[at], new)),
+        _ => {}
     }
 }
 

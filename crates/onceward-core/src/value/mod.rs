@@ -151,6 +151,12 @@ impl Value {
         memchr::memmem::find(self.outline().as_bytes(), br#""$""#).is_some()
     }
 
+    /// Whether these arguments may agree with recorded ones that have another digest: by a tag, or by a list that was a
+    /// history then.
+    pub fn may_agree_loosely(&self) -> bool {
+        self.may_have_tags() || self.outline().as_bytes()[1..].contains(&b'[')
+    }
+
     fn tree(&self) -> Result<Json> {
         read_bounded(&self.whole())
     }

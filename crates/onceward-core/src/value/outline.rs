@@ -103,6 +103,11 @@ impl Value {
         memmem::find(self.outline().as_bytes(), OPENING.as_bytes()).is_some()
     }
 
+    /// How many items its text spells out, in histories that are whole or abridged.
+    pub fn history_items_in_text(&self) -> Result<usize> {
+        Ok(written_in(self.outline())?.iter().map(|(_, written, _)| written.items.len()).sum())
+    }
+
     /// The value for somebody who has some histories already. `has` tells which, by their ids.
     pub fn abridged(&self, has: impl Fn(Digest) -> bool) -> Result<Self> {
         self.rewriting_histories(|text, history| {

@@ -10,7 +10,7 @@
 use std::collections::VecDeque;
 
 use onceward_core::run::{self, CallKind, Fact, Frame, Report, ReportDetails};
-use onceward_core::{Cost, Error, Result, Usage, Value};
+use onceward_core::{Cost, Error, History, Result, Usage, Value};
 use onceward_protocol::{Receipt, ReportCalls, Reported, StreamBatch};
 
 use crate::tasks::{Flow, Task, bug};
@@ -116,12 +116,13 @@ impl Outbox {
 
     /// How many reports go in the next write: the first, and those after it that fit in `room` bytes.
     fn count_that_fit(&self, room: usize) -> usize {
-        let (mut bytes, mut runs) = (0, 0);
+        let (mut bytes, mut runs, mut items) = (0, 0, 0);
         let fits = |(_, report, _): &&(_, Report, _)| {
             bytes += REPORT_BYTES + report.values().map(|value| value.size()).sum::<usize>();
             bytes += report.details.iter().flat_map(|it| &it.exchanges).map(|it| 2 * it.bytes()).sum::<usize>();
             runs += usize::from(report.ledger_effect().is_some() || report.call.key.kind == CallKind::Child);
-            bytes <= room && runs <= MAX_RUNS
+            items += report.values().flat_map(Value::histories).map(History::len).sum::<usize>();
+            bytes <= room && runs <= MAX_RUNS && items <= ReportCalls::MAX_HISTORY_ITEMS
         };
         self.queue.iter().take_while(fits).count().max(1).min(self.queue.len())
     }

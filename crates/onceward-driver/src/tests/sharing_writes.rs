@@ -3,7 +3,7 @@
 use onceward_core::WaitKind;
 
 use super::story::{SECOND, Story, effect, question, step, value};
-use crate::{CallId, Input, Place, Reply, Request};
+use crate::{CallId, CallSpec, Input, Place, Policy, Reply, Request};
 
 fn end_turn(story: &mut Story, turns: CallId, state: &str) {
     story.ask(turns, Request::Checkpoint { state: value(state), version: 1, schema: value("{}") });
