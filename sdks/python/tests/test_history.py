@@ -83,11 +83,31 @@ class TestTheSequence:
         with pytest.raises(IndexError):
             history[150]
 
-    def test_an_item_cannot_be_changed_and_copies_grow_apart(self):
-        item = {"tags": ["a"]}
-        history = ow.History([item])
-        item["tags"].append("by its maker")
-        history[0]["tags"].append("by a reader")
+    @pytest.mark.parametrize("where", ["in the agent", "in a step"])
+    @pytest.mark.parametrize("how", ["appended", "indexed", "iterated", "sliced"])
+    def test_a_change_to_an_item_is_refused_and_not_lost(self, rt, how, where):
+        last = {"text": "card 4242"}
+
+        def redact(history):
+            found = {"appended": lambda: last, "indexed": lambda: history[-1], "sliced": lambda: history[1:][0]}
+            found.get(how, lambda: list(history)[1])()["text"] = "redacted"
+
+        def agent():
+            history = ow.History([{"text": "hello"}])
+            history.append(last)
+            (redact if where == "in the agent" else ow.step(redact))(history)
+            return history
+
+        with pytest.raises(ow.Invalid, match="item 1 of a History was changed|changed while redact ran"):
+            rt.run("r", version(agent))
+
+    @pytest.mark.parametrize("other", ["ab", {"role": "user"}])
+    def test_only_a_list_can_be_added_to_it(self, other):
+        with pytest.raises(TypeError):
+            ow.History([1]) + other
+
+    def test_copies_grow_apart(self):
+        history = ow.History([{"tags": ["a"]}])
         branches = [history.copy(), copy.deepcopy(history), ow.History(history), history + []]  # noqa: RUF005
         for number, branch in enumerate(branches):
             branch.append(number)
@@ -168,7 +188,8 @@ def test_a_fork_does_not_repeat_an_effect_that_was_given_the_same_items(rt, chan
 def test_a_request_with_too_many_items_in_all_is_refused_before_they_take_memory(server):
     call = {"kind": "step", "name": "s", "n": 0, "digest": "0" * 64, "args": {"$": "history", "v": [0] * 150_000}}
     body = {"run": "r", "epoch": 1, "seen": 0, "reports": [{"call": call, "fact": "map_started"}] * 3}
-    assert "at most 400000 items" in server.operator.send("POST", "/v1/operations/report_calls", body).text
+    reply = server.operator.send("POST", "/v1/operations/report_calls", json.dumps(body, separators=(",", ":")))
+    assert "at most 400000 items" in reply.text
 
 
 @pytest.mark.parametrize("recorded", [False, True])

@@ -18,7 +18,7 @@ const ID: unique symbol = shared("id of a history", () => Symbol("id")) as never
 /**
  * A sequence that only grows, such as the messages of a conversation. Recording it costs only what was added.
  *
- * An item is recorded as it is pushed, and each read makes a new copy of it, so it can never be changed.
+ * An item is recorded as it is pushed, and can never be changed: what is pushed, and what is read, is frozen.
  * `[...history]` gives a plain array.
  */
 export class History<T> implements Iterable<T> {
@@ -26,6 +26,7 @@ export class History<T> implements Iterable<T> {
   declare [ITEMS]: Items;
   /** @internal */
   declare [ID]: string;
+  readonly [index: number]: T;
 
   constructor(items: Iterable<T> = []) {
     Object.defineProperty(this, ITEMS, { writable: true });
@@ -60,23 +61,27 @@ export class History<T> implements Iterable<T> {
   }
 
   /** Another history, with these items after its own. The two then grow apart. */
-  concat(...items: (T | readonly T[])[]): History<T> {
-    return historyOf(appended(this[ITEMS], items.flat()));
+  concat(...items: (T | readonly T[] | History<T>)[]): History<T> {
+    return historyOf(appended(this[ITEMS], ([] as unknown[]).concat(...items)));
   }
 
-  /** A copy of one item. A negative index counts from the end. */
+  /** One item. A negative index counts from the end. */
   at(index: number): T | undefined {
     return index < -this.length ? undefined : this.slice(index, index + 1 || undefined)[0];
   }
 
-  /** Copies of some items, as an array's `slice` would give them. */
+  /** Some items, as an array's `slice` would give them. */
   slice(start = 0, end = this.length): T[] {
     const place = (at: number): number => Math.min(at < 0 ? Math.max(this.length + at, 0) : at, this.length);
-    return read(this[ITEMS].truncated(place(end)).text(place(start))) as T[];
+    return (read(this[ITEMS].truncated(place(end)).text(place(start))) as T[]).map(frozen);
   }
 
   [Symbol.iterator](): Iterator<T> {
     return this.slice().values();
+  }
+
+  get [Symbol.isConcatSpreadable](): boolean {
+    return true;
   }
 
   toJSON(): T[] {
@@ -90,8 +95,37 @@ export class History<T> implements Iterable<T> {
 
 recognised(History, "History");
 
+const isIndex = (key: string | symbol): key is string => typeof key === "string" && /^\d+$/.test(key);
+
+// Without this, `history[0]` would be undefined, and an assignment to it would be lost.
+Object.setPrototypeOf(
+  History.prototype,
+  new Proxy(
+    {},
+    {
+      has: (target, key) => isIndex(key) || key in target,
+      get: (target, key, history: History<unknown>): unknown =>
+        isIndex(key) ? history.at(Number(key)) : Reflect.get(target, key, history),
+      set(target, key, value, history) {
+        if (isIndex(key)) throw new Invalid(`item ${key} of a History cannot be set; push it, or make a new History`);
+        return Reflect.set(target, key, value, history);
+      },
+    },
+  ),
+);
+
+/** A change to an item would be lost, so it is made to throw. */
+function frozen<T>(value: T): T {
+  const isPlain = Array.isArray(value) || (value instanceof Object && value.constructor === Object);
+  if (isPlain) Object.values(Object.freeze(value)).forEach(frozen);
+  return value;
+}
+
 function appended(before: Items, items: Iterable<unknown>): Items {
-  return [...items].reduce<Items>((all, it) => all.appended(write(it, DEEPEST_ITEM, "an item of a History")), before);
+  const added = [...items];
+  const grown = added.reduce<Items>((all, it) => all.appended(write(it, DEEPEST_ITEM, "an item of a History")), before);
+  added.forEach(frozen);
+  return grown;
 }
 
 function hold<T>(history: History<T>, items: Items): History<T> {

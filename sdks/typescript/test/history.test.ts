@@ -32,7 +32,10 @@ test("it reads as an array does, its items cannot be changed, and its branches g
     ]);
   }
   const [before, branch] = [JSON.stringify(items), history.concat({ n: 3 })];
-  items[0]!.n = history.at(1)!.n = 9;
+  for (const item of [items[0]!, history.at(1)!, [...history][2]!]) expect(() => (item.n = 9)).toThrow("read only");
+  expect(() => Object.assign(history, { 2: { n: 9 } })).toThrow("item 2 of a History cannot be set");
+  expect([history[1], history[3]]).toEqual([items[1], undefined]);
+  expect([[...history.concat(history)], ([] as unknown[]).concat(history)]).toEqual([[...items, ...items], items]);
   expect(() => history.push({ n: 4 }, (() => {}) as never)).toThrow("an item of a History cannot be recorded");
   expect([JSON.stringify(history), branch.length]).toEqual([before, 4]);
   expect([branch, new ow.History(history)].map((it) => isDeepStrictEqual(it, history))).toEqual([false, true]);

@@ -32,6 +32,7 @@ fn a_loop_in_a_losing_branch_is_given_the_turn_that_has_an_effect_on_record() {
     let turns = story.start_loop(&branch);
     let turn = story.next_turn(turns, "0");
     let pay = story.call_at(&turn, effect("pay", "{}"));
-    story.delivers(pay, "1");
+    story.tell(Input::Close(pay));
     assert!(matches!(story.reply(first), Some(Ok(Reply::Winner(0, _)))));
+    assert_eq!(story.count("effect.begun"), 1);
 }

@@ -150,6 +150,7 @@ def take_out(target: Any, item: object) -> None:
     if isinstance(target, History):
         if (at := next((at for at in reversed(range(len(target))) if target[at] == item), None)) is not None:
             target._items = (History._of(target._items.truncated(at), None) + target[at + 1 :])._items
+            target._lent.clear()
         return
     for index in reversed(range(len(target))):
         if target[index] is item:

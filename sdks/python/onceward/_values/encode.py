@@ -272,7 +272,7 @@ def _refuse(value: Unrecordable, _: int) -> None:
 _TAGGERS: dict[type, Callable[[Any, int], Any]] = {
     float: lambda value, _: value if math.isfinite(value) else {"$": "float", "v": json.dumps(value)},
     tuple: lambda value, room: {"$": "tuple", "v": _items(value, room)},
-    History: lambda value, _: value._items,
+    History: lambda value, _: value._unchanged(),
     set: _set,
     frozenset: _set,
     collections.OrderedDict: lambda value, room: {"$": "ordered", "v": _mapping(value, room)},

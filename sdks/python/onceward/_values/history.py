@@ -1,37 +1,49 @@
 """`History`. The core holds its items as text, so nothing that the program does can change one."""
 
+import functools
 import operator
 import typing
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
+from .._errors import Invalid
 from .._native import Checked, Items
 
 T = TypeVar("T")
 # How many items are decoded at a time by somebody who may not read them all.
 _PAGE = 64
+_IMMUTABLE = frozenset([str, int, float, bool, bytes, type(None)])
+
+
+def _extended(items: Items, added: Iterable[object]) -> Items:
+    from .encode import appended  # An item may itself hold a history, so each module needs the other.
+
+    return functools.reduce(appended, added, items)
 
 
 class History(Sequence[T]):
     """A sequence that only grows, such as the messages of a conversation. Recording it costs only what was added.
 
-    An item is recorded as it is appended, and each read makes a new copy of it, so it can never be changed.
-    `list(history)` gives a plain list. So does a slice, and `[first] + history`.
+    An item is recorded as it is appended, and can never be changed. If code changes one that it has appended or read,
+    the history raises `Invalid` when it is next recorded. `list(history)` gives a plain list. So does a slice, and
+    `[first] + history`.
     """
 
-    __slots__ = ("_items", "_read")
+    __slots__ = ("_items", "_lent", "_read")
     __module__ = "onceward"
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._items: Items = Items()
         # Decodes some items, with the classes that were expected where the history itself was decoded.
         self._read: Callable[[str], Any] | None = None
+        # The objects that the program has for some items, by the position of the first.
+        self._lent: dict[int, list[T]] = {}
         self.extend(items)
 
     @classmethod
     def _of(cls, items: Items, read: Callable[[str], Any] | None) -> "History[T]":
         history = object.__new__(cls)
-        history._items, history._read = items, read
+        history._items, history._read, history._lent = items, read, {}
         return history
 
     def append(self, item: T) -> None:
@@ -40,24 +52,52 @@ class History(Sequence[T]):
 
     def extend(self, items: Iterable[T]) -> None:
         """Adds all of `items`, or none if one cannot be recorded."""
-        from .encode import appended  # An item may itself hold a history, so each module needs the other.
-
         if isinstance(items, History) and not self:
-            self._items, self._read = items._items, items._read
+            self._items, self._read = items._unchanged(), items._read
             return
         added = list(items)
         while True:
-            before = grown = self._items
-            for item in added:
-                grown = appended(grown, item)
+            before = self._items
+            grown = _extended(before, added)
             # Another thread may have appended meanwhile.
             if self._items is before:
                 self._items = grown
-                return
+                return self._lend(len(before), added)
 
     def copy(self) -> "History[T]":
         """Another history with the same items, which costs nothing. The two then grow apart."""
-        return self._of(self._items, self._read)
+        return self._of(self._unchanged(), self._read)
+
+    def _lend(self, start: int, items: list[T]) -> None:
+        if any(type(item) not in _IMMUTABLE for item in items):
+            if earlier := self._lent.get(start):
+                self._check(start, earlier)
+            self._lent[start] = items
+
+    def _check(self, start: int, items: list[T]) -> None:
+        stop = start + len(items)
+        if _extended(self._items.truncated(start), items) == self._items.truncated(stop):
+            return
+        # Today's classes may write an item in another way than it was recorded.
+        for at, (item, recorded) in enumerate(zip(items, self._between(start, stop), strict=True), start):
+            if _extended(Items(), [item]) != _extended(Items(), [recorded]):
+                raise Invalid(
+                    f"item {at} of a History was changed after it was appended, and that change would be lost. Append "
+                    "an item only once it is complete, change a copy of it, or make a new History"
+                )
+
+    def _unchanged(self) -> Items:
+        """Its items, if the program has changed none. Only the latest is watched after that."""
+        for start, items in list(self._lent.items()):
+            self._check(start, items)
+            if start != len(self) - 1:
+                self._lent.pop(start, None)
+        return self._items
+
+    def _copies(self, start: int, stop: int) -> list[T]:
+        items = self._between(start, stop)
+        self._lend(start, items.copy())
+        return items
 
     def _between(self, start: int, stop: int) -> list[T]:
         from .decode import NO_HINTS, decode
@@ -77,10 +117,10 @@ class History(Sequence[T]):
             if not (wanted := range(len(self))[index]):
                 return []
             first, last = sorted([wanted[0], wanted[-1]])
-            return self._between(first, last + 1)[:: wanted.step]
+            return self._copies(first, last + 1)[:: wanted.step]
         if not -len(self) <= (at := operator.index(index)) < len(self):
             raise IndexError("History index out of range")
-        return self._between(at % len(self), at % len(self) + 1)[0]
+        return self._copies(at % len(self), at % len(self) + 1)[0]
 
     def __iter__(self) -> Iterator[T]:
         done = 0
@@ -88,8 +128,8 @@ class History(Sequence[T]):
             yield from page
             done += len(page)
 
-    def __add__(self, items: Iterable[T]) -> "History[T]":
-        return self.copy().__iadd__(items)
+    def __add__(self, items: "list[T] | History[T]") -> "History[T]":
+        return self.copy().__iadd__(items) if isinstance(items, list | History) else NotImplemented
 
     def __iadd__(self, items: Iterable[T]) -> "History[T]":
         self.extend(items)
@@ -125,15 +165,16 @@ class History(Sequence[T]):
         def validate(value: Any, as_list: Callable[[Any], Any]) -> Any:
             if not isinstance(value, History):
                 return History(as_list(value))
+            # Validators may change what they are given.
             start = checked.passed(value._items)
             try:
-                if as_list(value[start:]) == value[start:]:
+                if as_list(value._between(start, len(value))) == value._between(start, len(value)):
                     checked.add(value._items)
                     return value.copy()
             except ValidationError:
                 pass
             # An error then has the item's true position.
-            return History(as_list(value[:]))
+            return History(as_list(value._between(0, len(value))))
 
         written = core_schema.wrap_serializer_function_ser_schema(lambda it, write: write(it[:]), schema=items)
         return core_schema.no_info_wrap_validator_function(validate, items, serialization=written)
