@@ -26,6 +26,8 @@ _Tag = dict[str, Any]
 
 
 NO_HINTS = Hints()
+# A value's text has no space round it, and `json.loads` would spend as long looking for some as reading a short one.
+_read_plain = json.JSONDecoder().raw_decode
 
 
 def decode(value: Value | str, hints: Hints) -> Any:
@@ -33,7 +35,7 @@ def decode(value: Value | str, hints: Hints) -> Any:
     text, named = (value, []) if isinstance(value, str) else (value.outline, value.histories)
     # One character is found far faster than three.
     if "$" not in text or '"$"' not in text:
-        return json.loads(text)
+        return _read_plain(text)[0]
     if named and text.startswith('{"$":"changed"'):
         return decode(cast(Value, value).text, hints)
     if '"changed"' in text and isinstance(whole := json.loads(text), dict) and whole.get("$") == "changed":
