@@ -98,7 +98,7 @@ class TestTheSequence:
             (redact if where == "in the agent" else ow.step(redact))(history)
             return history
 
-        with pytest.raises(ow.Invalid, match="item 1 of a History was changed|changed while redact ran"):
+        with pytest.raises(ow.Invalid, match=r"item 1 of a History was changed|changed while redact ran"):
             rt.run("r", version(agent))
 
     @pytest.mark.parametrize("other", ["ab", {"role": "user"}])
