@@ -25,7 +25,7 @@ pub struct Progress {
     pub stream: u64,
     /// Whether its run is running, under the lease of a live process.
     pub is_running: bool,
-    /// For a run that waits for children, two sums that change when any unfinished run below it does.
+    /// For a run that waits for children, two sums that change when any unfinished run in its tree does.
     pub descendants: (u64, u64),
 }
 

@@ -119,6 +119,29 @@ def test_one_who_waits_for_a_parent_hears_when_its_child_needs_somebody(anywhere
     assert ([wait.kind for wait in result.exception(10).waits], stream.result(10)) == (["question"], [])
 
 
+def test_so_does_one_who_waits_for_the_middle_of_a_tree_who_is_not_held_up_by_other_branches(anywhere, threads):
+    @ow.agent
+    def top():
+        ow.spawn(greeter)
+        return ow.spawn(parent).result()
+
+    run = anywhere.start("r", top)
+
+    async def work(agents, name):
+        async with anywhere.aio.worker(*agents):
+            await asyncio.to_thread(
+                eventually, lambda: (name, "waiting") in [(it.agent, it.status) for it in run.tree()]
+            )
+
+    asyncio.run(work([top, parent], "parent"))
+    (middle,) = [anywhere.get(it.id) for it in run.tree() if it.agent == "parent"]
+    result = threads.submit(middle.result)
+    with pytest.raises(TimeoutError):
+        middle.result(timeout=0.2)
+    asyncio.run(work([asker], "asker"))
+    assert [wait.kind for wait in result.exception(10).waits] == ["question"]
+
+
 def test_a_revoked_key_ends_its_readers_and_is_told_nothing_more(server, rt, threads):
     caller = server.caller("app", "auditor")
     rt.start("r", greeter)

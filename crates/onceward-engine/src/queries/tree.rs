@@ -77,8 +77,9 @@ impl Engine {
 
     pub(crate) async fn survey(&self, Survey { run, takes }: Survey) -> Result<Surveyed> {
         self.check_visible(&run).await?;
-        let look = |it: &Run| (it.phase == Phase::Absent, it.next_move(), it.standing().waits);
-        let (is_absent, due, kinds) = self.runs.read(self, run.journal(), look).await?;
+        let look =
+            |it: &Run| (it.phase == Phase::Absent, it.next_move(), it.standing().waits, it.ancestors.first().cloned());
+        let (is_absent, due, kinds, root) = self.runs.read(self, run.journal(), look).await?;
         let now = self.clock.now();
         if is_absent {
             return Err(self.no_such_run(&run).await);
@@ -88,8 +89,13 @@ impl Engine {
         let only_sleeps = |kinds: &[WaitKind]| kinds.iter().all(|kind| kind.passes() || *kind == WaitKind::Child);
         let (mut next, mut stuck, mut seen, mut before) = (due.filter(|_| only_sleeps(&kinds)), Vec::new(), 0u64, None);
         let workers = self.store.workers().await?;
-        while let rows @ [.., last] = self.descendants(&run, before).await?.as_slice() {
+        // Runs are listed by the top of their tree. A caller who `takes` runs finds them only below such a top.
+        let root = root.filter(|_| takes.is_none());
+        while let rows @ [.., last] = self.descendants(root.as_ref().unwrap_or(&run), before).await?.as_slice() {
             for row in rows {
+                if root.is_some() && !self.runs.read(self, row.id.journal(), |it| it.ancestors.contains(&run)).await? {
+                    continue;
+                }
                 let is_ours = |it: &Assignment| it.agent == row.agent && it.queue == row.queue;
                 let is_left = takes.as_ref().is_some_and(|takes| !takes.iter().any(is_ours))
                     && is_unattended(&workers, Status::Queued, &row.agent, &row.queue, &row.starter);

@@ -381,7 +381,8 @@ impl Store for Postgres {
                    LEFT JOIN LATERAL (SELECT * FROM @.runs WHERE journal = id OFFSET 0) AS run ON true,
                    LATERAL (
                        SELECT sum((SELECT its.len FROM @.journals AS its WHERE its.id = below.journal)), sum(below.journal)
-                       FROM @.runs AS below WHERE run.waits LIKE '%child%' AND below.root = substr(journal_name, 5)
+                       FROM @.runs AS below WHERE run.waits LIKE '%child%'
+                           AND below.root = coalesce(run.root, substr(journal_name, 5))
                            AND below.status IN ('queued', 'running', 'waiting')
                    ) AS descendants (lens, ids)
                    ORDER BY place";

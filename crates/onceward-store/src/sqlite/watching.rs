@@ -36,7 +36,7 @@ pub(super) fn snapshot(
     let mut own = db.prepare_cached(
         "SELECT len, (SELECT coalesce(max(cursor), 0) FROM chunks WHERE chunks.journal = id),
                 iif(status = 'running' AND expires_ms > unixepoch('subsec') * 1000, holder, NULL),
-                coalesce(waits LIKE '%child%', FALSE)
+                iif(waits LIKE '%child%', coalesce(root, substr(name, 5)), NULL)
          FROM journals LEFT JOIN runs ON runs.journal = id WHERE name = ?",
     )?;
     let mut below = db.prepare_cached(
@@ -46,9 +46,9 @@ pub(super) fn snapshot(
     let (mut snapshot, mut alive) = (Snapshot::default(), HashMap::new());
     for journal in journals {
         let found = own.query_map([&journal.0], |row| row.try_into())?.next().transpose()?;
-        let (len, stream, holder, awaits): (_, _, Option<String>, bool) = found.unwrap_or_default();
+        let (len, stream, holder, root): (_, _, Option<String>, Option<String>) = found.unwrap_or_default();
         let is_running = holder.is_some_and(|holder| *alive.entry(holder).or_insert_with_key(|it| is_alive(it)));
-        let descendants = if awaits { below.query_row([journal.parts().1], |row| row.try_into())? } else { (0, 0) };
+        let descendants = root.map_or(Ok((0, 0)), |root| below.query_row([root], |row| row.try_into()))?;
         snapshot.journals.push(Progress { len, stream, is_running, descendants });
     }
     if with_events {
