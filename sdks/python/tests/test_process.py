@@ -93,6 +93,26 @@ def test_ctrl_c_gives_the_lease_back_and_records_no_failure(stage, rt, where):
     assert rt.get("r").status == ("waiting" if where == "effect" else "queued")
 
 
+def test_ctrl_c_just_before_a_write_is_awaited_gives_the_lease_back(stage, rt):
+    program = """
+        from onceward import _modes
+
+        def interrupt(op, block=_modes.block):
+            _modes.block = block
+            raise KeyboardInterrupt
+
+        def work():
+            _modes.block = interrupt
+
+        try:
+            ow.Runtime().run("r", ow.agent(name="a")(lambda: ow.step(work)()))
+        except KeyboardInterrupt:
+            print('"interrupted"')
+    """
+    assert stage.run(program) == "interrupted"
+    assert rt.get("r").entries()[-1].kind == "run.released"
+
+
 def test_exit_is_clean_while_other_threads_are_in_the_middle_of_runs(stage):
     program = """
         import asyncio, itertools, threading

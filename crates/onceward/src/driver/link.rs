@@ -52,6 +52,9 @@ pub(super) struct Link {
 }
 
 struct State {
+    /// A write that a caller has undertaken and not begun. The caller may never come to it, as after Ctrl-C, so the
+    /// next input drops it, which sends it to the background.
+    unbegun: Option<Unstoppable>,
     machine: Machine,
     replies: HashMap<Ticket, oneshot::Sender<Result<Reply>>>,
     /// Whether somebody has undertaken to make the machine's next write.
@@ -106,7 +109,7 @@ impl Link {
     fn new(client: Client, run: RunId, epoch: Epoch, workspace: Workspace, machine: Machine) -> Arc<Self> {
         let (replies, has_writer, looked_at, wakes_at, renewed_at) = Default::default();
         let (worker, outcome, tickets, sooner, gave_up) = Default::default();
-        let state = Mutex::new(State { machine, replies, has_writer, looked_at, wakes_at, renewed_at });
+        let state = Mutex::new(State { machine, replies, unbegun: None, has_writer, looked_at, wakes_at, renewed_at });
         let (workspace, created, tasks) = (workspace.into(), Instant::now(), Handle::current());
         let link =
             Self { client, run, epoch, workspace, worker, outcome, state, created, tickets, sooner, gave_up, tasks };
@@ -157,12 +160,18 @@ impl Link {
         let write = work.map(|work| Unstoppable { work: Some(work), tasks: self.tasks.clone() });
         match answer {
             Answer::Now(reply) => Answer::Now(reply.map_err(|error| self.explained(error))),
-            Answer::Later(reply) => Answer::Later(unwatched(async move {
-                if let Some(write) = write {
-                    write.await;
-                }
-                reply.await.unwrap_or(Err(Error::Stopped))
-            })),
+            Answer::Later(reply) => {
+                let link = write.map(|write| {
+                    self.state.lock().unbegun = Some(write);
+                    Arc::clone(self)
+                });
+                Answer::Later(unwatched(async move {
+                    if let Some(write) = link.and_then(|link| link.state.lock().unbegun.take()) {
+                        write.await;
+                    }
+                    reply.await.unwrap_or(Err(Error::Stopped))
+                }))
+            }
         }
     }
 
@@ -174,6 +183,7 @@ impl Link {
     /// Also returns whether the caller has undertaken to make a write, which it only does if it is the `writer`.
     fn update<T>(self: &Arc<Self>, writer: Writer, act: impl FnOnce(&mut State, Now) -> T) -> (T, bool) {
         let state = &mut *self.state.lock();
+        drop(state.unbegun.take());
         let now = Now { time: self.client.now(), uptime: self.uptime() };
         if let Some(stage) = self.worker.get().map(|stage| *stage.borrow()) {
             state.machine.handle(Input::Worker(stage), now);
