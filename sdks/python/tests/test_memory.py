@@ -11,6 +11,10 @@ from serving import Server
 
 MB = 1 << 20
 
+# By default glibc keeps some of the large blocks that are freed, and how many depends on which threads had them. With
+# this setting it gives them all back, so the peak is what the server really held. `scripts/bench` measures the default.
+EXACT = {"MALLOC_MMAP_THRESHOLD_": "131072"}
+
 
 def peak(process):
     return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1])
@@ -47,7 +51,7 @@ def reader(size):
 
 
 def test_parked_parents_take_no_more_than_the_cache_and_lose_nothing_by_leaving_it(stage):
-    server = Server(stage, ONCEWARD_CACHE_BYTES=str(8 * MB))
+    server = Server(stage, ONCEWARD_CACHE_BYTES=str(8 * MB), **EXACT)
     with server.operator.runtime() as rt:
 
         def park(ids):
@@ -63,7 +67,8 @@ def test_parked_parents_take_no_more_than_the_cache_and_lose_nothing_by_leaving_
         assert rt.run("r0", parent, MB) == MB + 1
 
 
-def test_a_server_records_and_replays_an_array_in_six_times_its_size(server):
+def test_a_server_records_and_replays_an_array_in_six_times_its_size(stage):
+    server = Server(stage, **EXACT)
     with server.operator.runtime() as rt:
         rt.run("warm", reader, 1)
         before = peak(server.process)
@@ -75,7 +80,7 @@ def test_a_server_records_and_replays_an_array_in_six_times_its_size(server):
 
 
 def test_large_requests_that_come_together_take_turns_and_all_succeed(stage):
-    server = Server(stage, "--body-bytes", str(MB), ONCEWARD_CACHE_BYTES="1")
+    server = Server(stage, "--body-bytes", str(MB), ONCEWARD_CACHE_BYTES="1", **EXACT)
     body = '{"run": "absent", "name": "n", "value": "%s"}' % ("x" * 4 * MB)
     server.operator.send("POST", "/v1/operations/signal", body)
     before = peak(server.process)
