@@ -40,6 +40,12 @@ impl Entry {
             "settles": settles, "data": crate::value::plain_fields(&event.payload()?)?,
         }))
     }
+
+    /// Its plain `data` for a page, which says so where something is too large to be shown.
+    #[doc(hidden)]
+    pub fn shown_data(&self) -> Result<Json> {
+        crate::value::shown_fields(&self.event.payload()?)
+    }
 }
 
 /// An entry that has been decided on, and has no place or time yet.

@@ -11,6 +11,7 @@ pub mod audit;
 pub mod breaker;
 pub mod charter;
 mod cost;
+mod detail;
 mod entry;
 pub mod erasure;
 mod error;
@@ -35,6 +36,7 @@ pub mod webhook;
 pub mod workspace;
 
 pub use cost::{Budget, Cost, Usage, Usd};
+pub use detail::Detail;
 pub use entry::{Draft, Entry, Fold, Span};
 pub use error::{Error, Result, StoreFault};
 pub use event::Event;
@@ -43,8 +45,8 @@ pub use limits::{Limits, check_slug};
 pub use outcome::{Failure, Outcome};
 pub use time::{Millis, Time, Timestamp};
 pub use value::{
-    Agreement, Comparable, History, JournaledHistories, Json, Rebuilding, Value, brief, first_difference,
-    hide_passwords,
+    Agreement, Comparable, History, JournaledHistories, Json, Rebuilding, SHOWN_PARTS, Value, brief, count_parts,
+    first_difference, has_more_parts, hide_passwords,
 };
 pub use wait::{Wait, WaitKind, shell_word};
 

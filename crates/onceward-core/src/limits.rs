@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Error, Result};
+use crate::{Error, Result, Value, has_more_parts};
 
 /// The largest things that are accepted. They bind writing alone: whatever was stored can be read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -15,18 +15,25 @@ pub struct Limits {
     pub depth: usize,
     /// Bytes in an id or a name.
     pub name_bytes: usize,
+    /// Numbers, strings, keys, lists and objects in one value that a server must look inside.
+    #[serde(default = "default_parts")]
+    pub parts: usize,
+}
+
+fn default_parts() -> usize {
+    250_000
 }
 
 impl Default for Limits {
     fn default() -> Self {
-        Self { payload_bytes: 64 << 20, depth: 128, name_bytes: 512 }
+        Self { payload_bytes: 64 << 20, depth: 128, name_bytes: 512, parts: default_parts() }
     }
 }
 
 impl Limits {
     /// How far each limit can be raised. An entry holds up to two values in one database cell, and values are walked on
     /// the stack.
-    pub const CEILING: Self = Self { payload_bytes: 384 << 20, depth: 256, name_bytes: 2048 };
+    pub const CEILING: Self = Self { payload_bytes: 384 << 20, depth: 256, name_bytes: 2048, parts: 384 << 20 };
 
     /// The most bytes that one entry or request may have: a call's arguments, a value and a schema.
     pub fn entry_bytes(&self) -> usize {
@@ -56,6 +63,24 @@ impl Limits {
             }
             false => Ok(()),
         }
+    }
+
+    /// Refuses a value that would take too much memory to look inside. `what` names it, as in "the answer".
+    pub fn check_parts(&self, what: &str, value: &Value) -> Result<()> {
+        if value.has_more_parts(self.parts) { Err(self.too_many_parts(what)) } else { Ok(()) }
+    }
+
+    /// The same for JSON that has yet to be parsed.
+    pub fn check_parts_of_text(&self, what: &str, text: &str) -> Result<()> {
+        if has_more_parts(text, self.parts) { Err(self.too_many_parts(what)) } else { Ok(()) }
+    }
+
+    fn too_many_parts(&self, what: &str) -> Error {
+        Error::Invalid(format!(
+            "{what} has over {} parts (numbers, strings, keys, lists and objects), which is the most that the server \
+             looks inside; raise ONCEWARD_MAX_PARTS there, or keep large data elsewhere and pass a reference to it",
+            self.parts
+        ))
     }
 
     /// Refuses a value of `bytes` bytes if that is too many.

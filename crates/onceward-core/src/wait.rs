@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{Json, RunId, Seq};
+use crate::{Detail, Json, RunId, Seq};
 
 /// The kinds of wait. Later releases add more.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, JsonSchema)]
@@ -59,13 +59,14 @@ pub struct Wait {
     /// The entry that it concerns.
     pub seq: Seq,
     /// The facts, as plain JSON. `reason` is always among them.
-    pub detail: Json,
+    #[schemars(with = "Json")]
+    pub detail: Detail,
 }
 
 impl Wait {
     /// A wait about the entry at `seq`.
-    pub fn new(kind: WaitKind, name: &str, seq: Seq, detail: Json) -> Self {
-        Self { id: Self::id_of(kind, seq), kind, name: name.to_owned(), seq, detail }
+    pub fn new(kind: WaitKind, name: &str, seq: Seq, detail: impl Into<Detail>) -> Self {
+        Self { id: Self::id_of(kind, seq), kind, name: name.to_owned(), seq, detail: detail.into() }
     }
 
     pub(crate) fn id_of(kind: WaitKind, seq: Seq) -> String {
@@ -89,7 +90,7 @@ impl Wait {
 
     /// The cause, in one sentence.
     pub fn reason(&self) -> &str {
-        self.detail["reason"].as_str().unwrap_or_default()
+        self.detail.outline()["reason"].as_str().unwrap_or_default()
     }
 
     /// What ends this wait, a line for each way. `store` is given where commands would not find it by themselves.
@@ -105,7 +106,7 @@ impl Wait {
         };
         let command = |verb: &str, words: &[&str], flags: &str| command_for(run.as_str(), verb, words, flags);
         match self.kind {
-            WaitKind::Question if self.detail["schema"]["type"] == "boolean" => vec![
+            WaitKind::Question if self.detail.outline()["schema"]["type"] == "boolean" => vec![
                 format!("for yes:  {}", command("answer", &[&id, "true"], "")),
                 format!("for no:   {}", command("answer", &[&id, "false"], "")),
             ],
@@ -115,7 +116,7 @@ impl Wait {
                 vec!["run it again, or leave it to workers; `onceward show --tree` shows its children".to_owned()]
             }
             WaitKind::Budget => {
-                let flag = match self.detail["lacks"].as_str() {
+                let flag = match self.detail.outline()["lacks"].as_str() {
                     Some("money") => " --usd AMOUNT",
                     Some("tokens") => " --tokens N",
                     Some("calls") => " --calls N",
@@ -128,25 +129,25 @@ impl Wait {
             }
             WaitKind::Idle => vec!["its program gives it its next input".to_owned()],
             WaitKind::Paused => vec![command("resume", &[], "")],
-            WaitKind::Doubt if self.detail["keyed_for_ever"] == true => vec![
+            WaitKind::Doubt if self.detail.outline()["keyed_for_ever"] == true => vec![
                 format!("to ask its target again:  {}", command("resume", &[], "")),
                 format!(
                     "if the run is cancelled:  {}",
                     command("settle", &[&id], " --happened RESULT_JSON (or --not-happened)")
                 ),
             ],
-            WaitKind::Doubt if self.detail["happened"] == true => {
+            WaitKind::Doubt if self.detail.outline()["happened"] == true => {
                 vec![format!("to give its result:  {}", command("settle", &[&id], " --happened RESULT_JSON"))]
             }
             WaitKind::Doubt => vec![
                 format!("if it happened:  {}", command("settle", &[&id], " --happened RESULT_JSON")),
                 format!("if it did not:   {}", command("settle", &[&id], " --not-happened")),
             ],
-            WaitKind::Diverged if self.detail["given_by_hand"] == true => {
+            WaitKind::Diverged if self.detail.outline()["given_by_hand"] == true => {
                 vec![format!("to give another result:  {}", command("settle", &[&id], " --happened RESULT_JSON"))]
             }
             WaitKind::Diverged => {
-                let rerun = match self.detail["tries"].is_u64() {
+                let rerun = match self.detail.outline()["tries"].is_u64() {
                     true => "run it again, or leave it to a worker; if the code has changed, put back the old code",
                     false => "run it with the code that recorded it (if this is that code, it varies between runs)",
                 };
@@ -156,7 +157,7 @@ impl Wait {
                 );
                 [rerun.to_owned()]
                     .into_iter()
-                    .chain((self.detail["recorded"]["kind"] != "effect").then_some(keep))
+                    .chain((self.detail.outline()["recorded"]["kind"] != "effect").then_some(keep))
                     .collect()
             }
             WaitKind::Held if crate::charter::is_hold(self) => {

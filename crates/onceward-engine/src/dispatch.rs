@@ -1,10 +1,17 @@
 //! The way in: an operation is authorized and validated, and then goes to the method that carries it out.
 
 use async_trait::async_trait;
-use onceward_core::Result;
+use onceward_core::{Limits, Result};
 use onceward_protocol::{Backend, Hello, Operation, Reply, Welcome};
 
 use crate::Engine;
+
+impl Engine {
+    /// The limits on what is looked inside for this caller. One in our own process can only use up its own memory.
+    pub(crate) fn inspection_limits(&self) -> Limits {
+        if self.is_remote { self.limits } else { Limits::CEILING }
+    }
+}
 
 #[async_trait]
 impl Backend for Engine {

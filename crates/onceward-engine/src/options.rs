@@ -91,6 +91,7 @@ impl Options {
         read_limit("ONCEWARD_MAX_PAYLOAD_BYTES", &mut limits.payload_bytes, ceiling.payload_bytes)?;
         read_limit("ONCEWARD_MAX_DEPTH", &mut limits.depth, ceiling.depth)?;
         read_limit("ONCEWARD_MAX_NAME_BYTES", &mut limits.name_bytes, ceiling.name_bytes)?;
+        read_limit("ONCEWARD_MAX_PARTS", &mut limits.parts, ceiling.parts)?;
         let (mut patience, mut cache_bytes) = (0, 256 << 20);
         read_limit("ONCEWARD_CACHE_BYTES", &mut cache_bytes, isize::MAX as usize)?;
         read_limit("ONCEWARD_PATIENCE_SECONDS", &mut patience, 86_400)?;

@@ -1,9 +1,12 @@
 //! The engine's views as plain JSON, which is how the command line and other languages show them.
 
-use onceward_core::{Entry, Json, Outcome, Result, Value, hide_passwords, json};
+use onceward_core::{Entry, Json, Outcome, Result, SHOWN_PARTS, Value};
 use serde_json::json;
 
-use crate::{CallView, Cancellation, Chunk, Difference, EffectView, Reply, Rewound, RunView, differences, wire};
+use crate::{
+    CallView, Cancellation, Chunk, Difference, EffectView, Fields, Reply, Rewound, RunView, differences,
+    find_differences, wire,
+};
 
 /// Adds `result` or `error`.
 fn with_outcome(mut object: Json, outcome: Option<&Outcome>) -> Result<Json> {
@@ -67,13 +70,31 @@ impl RunView {
     /// What has changed by a `later` view, apart from the calls. `Run::diff` compares those too.
     #[doc(hidden)]
     pub fn changes_by(&self, later: &Self) -> Result<Vec<Difference>> {
-        let comparable = |view: &Self| {
-            let mut plain = view.standing();
-            (plain["input"], plain["state"]) =
-                (view.input.plain()?, json!(view.state.as_ref().map(Value::plain).transpose()?));
-            with_outcome(plain, view.outcome.as_ref())
+        let mut found = differences(self.standing(), &later.standing());
+        let values = |view: &Self| {
+            let result = if let Some(Outcome::Result(result)) = &view.outcome { Some(result.clone()) } else { None };
+            [Some(view.input.clone()), Some(view.state.clone().unwrap_or_default()), result]
         };
-        Ok(differences(comparable(self)?, &comparable(later)?))
+        let pairs = values(self).into_iter().zip(values(later));
+        for (path, (before, after)) in
+            ["/input", "/state", "/result"].into_iter().zip(pairs).filter(|(_, it)| it.0 != it.1)
+        {
+            let is_large = [&before, &after].into_iter().flatten().any(|it| it.has_more_parts(SHOWN_PARTS));
+            let [before, after] = [before, after].map(|it| it.as_ref().map(Value::shown).transpose());
+            match is_large {
+                true => {
+                    let note = Some("too large to compare here".to_owned());
+                    found.push(
+                        Fields::<Difference> { path: path.to_owned(), before: before?, after: after?, note }.build(),
+                    );
+                }
+                false => find_differences(path, before?.as_ref(), after?.as_ref(), &mut found),
+            }
+        }
+        let error =
+            |view: &Self| with_outcome(json!({}), view.outcome.as_ref().filter(|it| matches!(it, Outcome::Error(_))));
+        found.extend(differences(error(self)?, &error(later)?));
+        Ok(found)
     }
 }
 
@@ -84,14 +105,10 @@ impl Chunk {
         Ok(json!({"cursor": cursor, "call": call, "name": name, "value": value.plain()?, "superseded": superseded}))
     }
 
-    /// The same as one line of text. A value that is plain already is not parsed, which takes many times its size.
+    /// The same as one line of text. Its value is not parsed, which takes many times its size.
     pub fn plain_line(&self) -> Result<String> {
         let Self { cursor, call, name, value, superseded } = self;
-        let text = value.text();
-        // An escape could spell a tag or a password.
-        if value.may_have_tags() || text.contains(['\\', '\n', '\r']) || hide_passwords(text) != text {
-            return json::write(&self.plain()?);
-        }
+        let text = value.plain_text()?;
         let (call, name) = (json!(call), json!(name));
         Ok(format!(r#"{{"cursor":{cursor},"call":{call},"name":{name},"value":{text},"superseded":{superseded}}}"#))
     }

@@ -117,12 +117,12 @@ operations! {
     /// Answers a question or an approval, perhaps on behalf of `by`.
     "answer" writes Answer: Answer { run: RunId, wait: String, answer: Value, by: Option<String> } -> (),
         safe_to_repeat: never,
-        validate: { run: existing_run, wait: lookup, answer: payload, by: any };
+        validate: { run: existing_run, wait: lookup, answer: inspected("the answer"), by: any };
     /// Sends a signal. Sending it again with the same `key` does nothing.
     "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Signalled,
         safe_to_repeat: never,
         // Only a hash of the key is stored.
-        validate: { run: existing_run, name: any, value: payload, key: any };
+        validate: { run: existing_run, name: any, value: inspected("the signal"), key: any };
     /// Lets a run's calls finish, and starts no new one.
     "pause" writes Operate: Pause { run: RunId, reason: Option<String> } -> (),
         safe_to_repeat: never,

@@ -77,6 +77,11 @@ pub(crate) fn payload(value: &Value, limits: &Limits) -> Result<()> {
     value.check(limits)
 }
 
+/// For a value that may have to be checked against a schema, now or once it is stored.
+pub(crate) fn inspected(what: &str) -> impl Fn(&Value, &Limits) -> Result<()> {
+    move |value, limits| limits.check_parts(what, value).and_then(|()| value.check(limits))
+}
+
 pub(crate) fn lease(ttl: &Millis, _: &Limits) -> Result<()> {
     check_span("lease", (*ttl).into())
 }
@@ -90,7 +95,7 @@ pub(crate) fn slow_calls(calls: &impl AsRef<[Executing]>, _: &Limits) -> Result<
 
 pub(crate) fn settlement(finding: &Finding, limits: &Limits) -> Result<()> {
     match finding {
-        Finding::Happened(result) => result.check(limits),
+        Finding::Happened(result) => inspected("the result")(result, limits),
         Finding::NotHappened | Finding::Unknown => Ok(()),
     }
 }
@@ -102,7 +107,9 @@ pub(crate) fn record_query(query: &RecordQuery, limits: &Limits) -> Result<()> {
 
 pub(crate) fn edit(amendment: &Amendment, limits: &Limits) -> Result<()> {
     match amendment {
-        Amendment::Answer(given) | Amendment::State(given) | Amendment::Result(given) => given.check(limits),
+        Amendment::Answer(given) | Amendment::State(given) | Amendment::Result(given) => {
+            inspected("the new value")(given, limits)
+        }
         // The value that it makes is checked too, for its depth as well.
         Amendment::Patch(patch) => limits.check_size(patch.to_string().len()),
         _ => Err(Error::field("/amendment", "a server does not take one of this kind")),
@@ -133,7 +140,7 @@ fn check_wait(wait: &Wait, limits: &Limits) -> Result<()> {
         "is of a kind that only the run's journal can show"
     } else if !wait.id.starts_with(&format!("{}-", wait.kind)) || wait.id.contains('@') {
         "has an id that could name another wait"
-    } else if !wait.detail.is_object() || limits.check_name("", &wait.id).is_err() {
+    } else if !wait.detail.outline().is_object() || limits.check_name("", &wait.id).is_err() {
         "is malformed"
     } else {
         return check_lookup(&wait.name);

@@ -103,6 +103,6 @@ impl Call {
     }
 
     pub(crate) fn args(&self) -> Json {
-        self.opened.args.plain().unwrap_or_default()
+        self.opened.args.shown().unwrap_or_default()
     }
 }

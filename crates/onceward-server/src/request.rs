@@ -14,7 +14,7 @@ use governor::clock::DefaultClock;
 use governor::state::keyed::HashMapStateStore;
 use onceward::Error;
 use onceward::host::{Host, Session};
-use onceward::operation::{Reply, wire};
+use onceward::operation::{Edit, Fork, Reply, Request as _, wire};
 use onceward_core::RecordId;
 use onceward_core::access::{Caller, Right};
 use onceward_core::record::MAX_BYTES;
@@ -130,6 +130,10 @@ impl Shared {
             Some(_) => self.bodies.read(&head.headers, body, limit).await?,
             None => (head.uri.query().unwrap_or_default().to_owned(), None),
         };
+        // Their patches are parsed with the request.
+        if [Edit::ROW.name, Fork::ROW.name].contains(&route.row.name) {
+            self.host.limits().check_parts_of_text("the request", &input).map_err(refusal)?;
+        }
         let operation = (route.parse)(name, &input).map_err(refusal)?;
         drop(input);
         let key = head.headers.get(IDEMPOTENCY_KEY).map(|key| key.to_str());

@@ -185,7 +185,7 @@ impl Trace {
         let (args, name) = (call.args(), call.name());
         let (result, error) = match &call.outcome {
             Some(Outcome::Error(error)) => (None, Some(error.class.as_str())),
-            Some(Outcome::Result(result)) => (result.plain().ok(), None),
+            Some(Outcome::Result(result)) => (result.shown().ok(), None),
             None => (
                 None,
                 (call.kind() == CallKind::Effect).then_some(if call.attempts > 0 { "in_doubt" } else { "not_begun" }),

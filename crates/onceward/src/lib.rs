@@ -61,8 +61,8 @@ pub use onceward_core::Event;
 pub use onceward_core::breaker::Breaker;
 pub use onceward_core::run::{Finding, Status};
 pub use onceward_core::{
-    Budget, Cost, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault, Timestamp,
-    Usage, Usd, Value, Wait, WaitKind,
+    Budget, Cost, Detail, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault,
+    Timestamp, Usage, Usd, Value, Wait, WaitKind,
 };
 use onceward_engine::options;
 pub use onceward_engine::{Clock, Options, Secret};

@@ -8,6 +8,7 @@ import pytest
 
 import onceward as ow
 from serving import Server
+from stage import kinds, waits_of
 
 MB = 1 << 20
 
@@ -105,3 +106,109 @@ def test_a_page_of_notes_stops_at_16_mib(server):
     rest = server.operator.post("/v1/operations/read_notes", {"run": "r", "from": first["next"]})
     assert [[seq for seq, _ in page["notes"]] for page in (first, rest)] == [written[:2], written[2:]]
     assert (first["is_last"], rest["is_last"]) == (False, True)
+
+
+# A list of so many zeros is half a megabyte as text, and 20 MB as a tree.
+ZEROS = MB // 4
+ROOM = 16 * MB
+
+
+@ow.effect(approval=True)
+def store(to, rows):
+    return len(rows)
+
+
+@ow.effect
+def upload(to, rows):
+    raise ConnectionError("no reply")
+
+
+WAITS = {
+    "approval": lambda rows: store(("db://me:hunter2@host",), rows),
+    "doubt": lambda rows: upload(("db://me:hunter2@host",), rows),
+    "question": lambda rows: ow.ask("right", {"to": ("db://me:hunter2@host",), "rows": rows}, answer=bool),
+}
+
+
+@ow.agent
+def waiter(kind, count):
+    return WAITS[kind]([0] * count)
+
+
+def signed_in(server):
+    """Returns a way to the console's pages."""
+    form = "application/x-www-form-urlencoded"
+    reply = server.stranger.send("POST", "/ui/sign-in", f"key={server.operator.key}", Content_Type=form)
+
+    def page(path):
+        page = server.stranger.send("GET", path, Cookie=reply.headers["Set-Cookie"].split(";")[0])
+        assert page.status == 200, page.text
+        return page.text
+
+    return page
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_a_wait_passes_on_all_of_a_large_value_and_the_server_does_not_parse_it(stage, kind):
+    server = Server(stage, **EXACT)
+    page = signed_in(server)
+    with server.operator.runtime() as rt:
+        waits_of(rt, "warm", waiter, kind, 1)
+        assert "too large" not in page("/ui")
+        before = peak(server.process)
+        (wait,) = waits_of(rt, "r", waiter, kind, ZEROS)
+        shown = wait.detail["question" if kind == "question" else "args"]
+        assert shown == {"to": ["db://me:***@host"], "rows": [0] * ZEROS}
+        card = page("/ui/run?id=r")
+        assert peak(server.process) - before < ROOM
+        assert "too large to show in full" in card and "db://me:***@host" in card and "Exact arguments" not in card
+        if kind == "approval":
+            rt.get("r").answer(wait.id, True)
+            assert rt.run("r", waiter, kind, ZEROS) == ZEROS
+
+
+def test_a_divergence_a_diff_and_the_console_do_not_parse_a_large_value(stage):
+    def agent(last):
+        measure = ow.step(name="measure")(lambda rows: rows)
+        return ow.agent(name="a")(lambda: len(measure([0] * ZEROS + [last])) + ow.ask("more", answer=int))
+
+    server = Server(stage, **EXACT)
+    page = signed_in(server)
+    with server.operator.runtime() as rt:
+        waits_of(rt, "warm", counter, 1)
+        page("/ui/run?id=warm")
+        before = peak(server.process)
+        waits_of(rt, "r", agent(1))
+        waits_of(rt, "other", agent(2))
+        (diverged,) = [wait for wait in waits_of(rt, "r", agent(2)) if wait.kind == "diverged"]
+        assert diverged.detail["attempted"]["args"] == {"rows": [0] * ZEROS + [2]}
+        differences = server.operator.post("/v1/operations/diff", {"run": "r", "other": "other"})
+        pages = [page("/ui/run?id=r"), page("/ui/run?id=r&view=state&at=2")]
+        assert peak(server.process) - before < 2 * ROOM
+        assert "too large" in next(it["note"] for it in differences if it["path"] == "/calls/measure/0/args")
+        assert all("too large to show here" in it for it in pages)
+
+
+def test_a_value_with_too_many_parts_to_check_is_refused_until_the_limit_is_raised(stage):
+    @ow.agent
+    def agent():
+        return len(zeros(2000)) + len(ow.ask("rows", answer=list[int]))
+
+    server, rows = Server(stage, ONCEWARD_MAX_PARTS="1000"), [0] * 1000
+    with server.operator.runtime() as rt:
+        (wait,) = waits_of(rt, "r", agent)
+        run, entries, at = rt.get("r"), kinds(rt), kinds(rt).index("step.completed")
+        for what, attempt in [
+            ("the answer", lambda: run.answer(wait.id, rows)),
+            ("the signal", lambda: run.signal("rows", rows)),
+            ("the result", lambda: run.settle("doubt-2", ow.Happened(rows))),
+            ("the request", lambda: run.edit([{"op": "replace", "path": "", "value": rows}], at=at)),
+            ("the value that is to be changed", lambda: run.edit([{"op": "remove", "path": "/0"}], at=at)),
+        ]:
+            with pytest.raises(ow.Invalid, match=f"{what} has over 1000 parts.*ONCEWARD_MAX_PARTS"):
+                attempt()
+        assert kinds(rt) == entries
+        server.kill()
+        server.start(ONCEWARD_MAX_PARTS="1001")
+        run.answer(wait.id, rows)
+        assert rt.run("r", agent) == 3000

@@ -26,7 +26,8 @@ use serde_json::json;
 use super::waiting::check;
 use super::{Attempt, CallRecord, Ended, Progress, Validate};
 use crate::{
-    Digest, Entry, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value, Wait, WaitKind, is_default,
+    Detail, Digest, Entry, Error, Event, Failure, Json, Millis, Outcome, Result, Seq, Timestamp, Value, Wait, WaitKind,
+    is_default,
 };
 
 /// What was promised about the target when the effect began. A later deploy cannot loosen it.
@@ -312,16 +313,18 @@ impl Effect {
         let state =
             if self.has_happened() { "has happened, and needs a result" } else { "may or may not have happened" };
         let reason = format!("{name} {state}: {reason}");
-        let mut detail = json!({"reason": reason, "args": self.args.plain_arguments().ok(), "key": self.key});
+        let mut detail = json!({"reason": reason, "args": null, "key": self.key});
+        let mut texts = vec![("args", self.args.plain_arguments().ok())];
         if let Some(schema) = &self.returns {
-            detail["schema"] = schema.plain().unwrap_or_default();
+            detail["schema"] = Json::Null;
+            texts.push(("schema", schema.plain_text().ok()));
         }
         if self.has_happened() {
             detail["happened"] = true.into();
         } else if self.terms.is_keyed_for_ever() {
             detail["keyed_for_ever"] = true.into();
         }
-        Some(Wait::new(WaitKind::Doubt, name, self.attempt, detail))
+        Some(Wait::new(WaitKind::Doubt, name, self.attempt, Detail::with_texts(&detail, &texts)))
     }
 }
 

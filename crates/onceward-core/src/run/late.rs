@@ -78,7 +78,7 @@ impl Run {
         // Between attempts, there is still time to prevent the next one.
         let is_between = matches!(unsettled, Some(Stage::InDoubt { .. } | Stage::Cleared { .. })) && !is_keyed;
         let reason =
-            format!("its process woke after losing the run, with the result {}", crate::brief(&result.plain()?));
+            format!("its process woke after losing the run, with the result {}", crate::brief(&result.shown()?));
         let known = is_between.then(|| Draft { epoch: None, settles: Some(call), event: effect::happened(reason) });
         Ok([discrepancy.into()].into_iter().chain(known).collect())
     }

@@ -82,7 +82,10 @@ impl Run {
     /// The effects whose business keys it has parked for. Nothing in its own journal will say when those are free.
     pub fn blockers(&self) -> impl Iterator<Item = Origin> {
         self.parked_for().filter(|wait| wait.kind == WaitKind::Held).filter_map(|wait| {
-            Some(Origin { run: serde_json::from_value(wait.detail.get("holder")?.clone()).ok()?, seq: wait.seq })
+            Some(Origin {
+                run: serde_json::from_value(wait.detail.outline().get("holder")?.clone()).ok()?,
+                seq: wait.seq,
+            })
         })
     }
 
@@ -130,7 +133,10 @@ impl Run {
     /// The budgets that `waits` are for, each with the entry that had then last set its limit.
     pub fn short_of(waits: &[Wait]) -> impl Iterator<Item = Origin> {
         waits.iter().filter(|wait| wait.kind == WaitKind::Budget).filter_map(|wait| {
-            Some(Origin { run: serde_json::from_value(wait.detail.get("budget")?.clone()).ok()?, seq: wait.seq })
+            Some(Origin {
+                run: serde_json::from_value(wait.detail.outline().get("budget")?.clone()).ok()?,
+                seq: wait.seq,
+            })
         })
     }
 

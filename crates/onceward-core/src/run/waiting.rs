@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 
 use super::{CallKind, CallRecord, Ended, Progress, Run};
-use crate::{Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind};
+use crate::{
+    Detail, Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind,
+};
 
 /// Lists the ways in which a value breaks a JSON Schema, each as a JSON Pointer and a complaint.
 pub type Validate = fn(schema: &Value, value: &Value) -> Result<Vec<(String, String)>>;
@@ -209,15 +211,20 @@ impl Run {
 
     /// How many leases in a row have ended with a replay that stood still, though its agent may only have been slow.
     pub fn stalls(&self) -> u32 {
-        let tries =
-            self.parked_for().filter(|wait| wait.kind == WaitKind::Diverged).map(|it| it.detail["tries"].as_u64());
+        let tries = self
+            .parked_for()
+            .filter(|wait| wait.kind == WaitKind::Diverged)
+            .map(|it| it.detail.outline()["tries"].as_u64());
         tries.flatten().max().map_or(0, |tries| tries.try_into().unwrap_or(u32::MAX))
     }
 
     /// When the first of the waits that it has parked for is worth another look, of those that may pass by themselves.
     pub(super) fn parked_until(&self) -> Option<Timestamp> {
         let may_pass = |wait: &&Wait| matches!(wait.kind, WaitKind::Breaker | WaitKind::Held | WaitKind::Diverged);
-        self.parked_for().filter(may_pass).filter_map(|wait| wait.detail["deadline"].as_u64().map(Timestamp)).min()
+        self.parked_for()
+            .filter(may_pass)
+            .filter_map(|wait| wait.detail.outline()["deadline"].as_u64().map(Timestamp))
+            .min()
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.
@@ -255,18 +262,22 @@ impl Run {
     pub(crate) fn wait_at(&self, seq: Seq) -> Option<Wait> {
         self.call(seq).and_then(|record| Some((record, record.open_wait()?))).map(|(record, pending)| {
             let name = &record.key.site.name;
-            let schema = pending.schema.plain().ok();
+            let mut texts = vec![("schema", pending.schema.plain_text().ok())];
             let mut detail = match record.key.kind {
                 CallKind::Effect => {
-                    json!({"reason": format!("{name} needs approval"), "args": pending.subject.plain_arguments().ok(), "schema": schema})
+                    texts.push(("args", pending.subject.plain_arguments().ok()));
+                    json!({"reason": format!("{name} needs approval"), "args": null, "schema": null})
                 }
-                CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": schema}),
+                CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": null}),
                 CallKind::Timer => json!({"reason": "it is asleep"}),
                 CallKind::Child => {
                     let run = pending.child.as_ref().map_or("", RunId::as_str);
                     json!({"reason": format!("it waits for run {run}"), "run": run})
                 }
-                _ => json!({"reason": format!("{name} needs an answer"), "question": pending.subject.plain().ok(), "schema": schema}),
+                _ => {
+                    texts.push(("question", pending.subject.plain_text().ok()));
+                    json!({"reason": format!("{name} needs an answer"), "question": null, "schema": null})
+                }
             };
             let unfit = if record.key.kind == CallKind::Signal { self.signals.named(name).count() } else { 0 };
             let extra: [(_, Option<Json>); 3] = [
@@ -277,7 +288,7 @@ impl Run {
             for (field, value) in extra.into_iter().filter_map(|(field, value)| Some((field, value?))) {
                 detail[field] = value;
             }
-            Wait::new(record.wait_kind(), name, record.seq, detail)
+            Wait::new(record.wait_kind(), name, record.seq, Detail::with_texts(&detail, &texts))
         })
     }
 }
@@ -288,7 +299,7 @@ pub fn late_answer(id: &RunId, wait: &str, answer: &Value, last: &Entry) -> Resu
     let what = match &last.event {
         Event::QuestionAnswered { answer: won, .. } if won.revealed()? == answer.revealed()? => return Ok(()),
         Event::QuestionAnswered { answer: won, by } => {
-            format!("was already answered by {} with {}", by.as_ref().unwrap_or(&last.actor), won.plain()?)
+            format!("was already answered by {} with {}", by.as_ref().unwrap_or(&last.actor), won.shown()?)
         }
         Event::WaitExpired {} => "has passed its deadline".to_owned(),
         _ => "has been withdrawn".to_owned(),

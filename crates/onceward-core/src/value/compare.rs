@@ -4,7 +4,9 @@
 //! has a history where a list was, or the reverse.
 
 use std::collections::HashMap;
+use std::sync::OnceLock;
 
+use super::digest::Hashes;
 use super::{Json, Value, digest, edit, tag_of};
 use crate::Result;
 
@@ -21,14 +23,25 @@ pub enum Agreement {
 
 use Agreement::{Different, Drifted, Same};
 
-/// A value that has been parsed, so that it can be compared with many.
+/// Values with more parts than this are parsed only if their hashes cannot tell how they compare.
+const PARSED_PARTS: usize = 10_000;
+
+/// A value that is ready to be compared with many.
 #[derive(Clone, Debug)]
-pub struct Comparable(Json);
+pub struct Comparable {
+    value: Value,
+    tree: OnceLock<Json>,
+    hashes: OnceLock<Option<Hashes>>,
+}
 
 impl Value {
-    /// Parses the value for comparing.
+    /// Readies the value for comparing.
     pub fn comparable(&self) -> Result<Comparable> {
-        self.tree().map(Comparable)
+        let (tree, hashes) = match self.has_more_parts(PARSED_PARTS) {
+            true => (OnceLock::new(), Some(self.hashes()?).into()),
+            false => (self.tree()?.into(), OnceLock::new()),
+        };
+        Ok(Comparable { value: self.clone(), tree, hashes })
     }
 
     /// Compares this value, which is on record, with `today`'s.
@@ -40,7 +53,23 @@ impl Value {
 impl Comparable {
     /// See [`Value::compare`].
     pub fn compare(&self, today: &Self) -> Agreement {
-        compare(Some(&self.0), Some(&today.0))
+        let is_parsed = self.tree.get().is_some() && today.tree.get().is_some();
+        if !is_parsed && self.hashes() == today.hashes() {
+            Same
+        } else if !is_parsed && !self.value.may_have_tags() && !today.value.may_have_tags() {
+            Different
+        } else {
+            compare(Some(self.tree()), Some(today.tree()))
+        }
+    }
+
+    /// A value that has either of its forms can be read, so the other does not fail.
+    fn tree(&self) -> &Json {
+        self.tree.get_or_init(|| self.value.tree().unwrap_or_default())
+    }
+
+    fn hashes(&self) -> Option<Hashes> {
+        *self.hashes.get_or_init(|| self.value.hashes().ok())
     }
 }
 

@@ -12,7 +12,9 @@ mod history;
 mod journaled;
 mod labels;
 mod outline;
+mod parts;
 mod plain;
+mod plain_text;
 mod scan;
 mod secret;
 
@@ -26,6 +28,8 @@ pub use self::compare::{Agreement, Comparable};
 pub use self::edit::{brief, first_difference};
 pub use self::history::History;
 pub use self::journaled::{JournaledHistories, Rebuilding};
+pub(crate) use self::parts::read_at_most;
+pub use self::parts::{SHOWN_PARTS, count_parts, has_more_parts};
 use self::scan::Scan;
 pub use self::secret::hide_passwords;
 use crate::{Digest, Error, Limits, Result};
@@ -113,15 +117,6 @@ impl Value {
         Ok(plain::untag(tree))
     }
 
-    /// The plain view of an effect's arguments, for whoever must approve it or look into it. It also has the attributes
-    /// of objects that are not fields, as the effect can read those too.
-    pub(crate) fn plain_arguments(&self) -> Result<Json> {
-        let mut tree = self.tree()?;
-        plain::show_attributes(&mut tree);
-        secret::hide(&mut tree);
-        Ok(plain::untag(tree))
-    }
-
     /// The plain view with its secrets, for code that needs the value itself. Never show this.
     pub fn revealed(&self) -> Result<Json> {
         self.tree().map(plain::untag)
@@ -183,6 +178,14 @@ pub(crate) fn plain_fields(payload: &str) -> Result<Json> {
         *field = plain::untag(field.take());
     }
     Ok(fields)
+}
+
+/// The same for a page, which says so where something is too large to be shown.
+pub(crate) fn shown_fields(payload: &str) -> Result<Json> {
+    match has_more_parts(payload, SHOWN_PARTS) {
+        true => read_at_most(&plain_text::plain_text(payload, false)?, SHOWN_PARTS),
+        false => plain_fields(payload),
+    }
 }
 
 fn tag_of(json: &Json) -> Option<&str> {

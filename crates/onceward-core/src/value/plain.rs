@@ -4,8 +4,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::json;
 
-use super::secret::MASK;
-use super::{Json, tag_of};
+use super::Json;
 use crate::Digest;
 
 /// Whole numbers beyond this lose digits in JavaScript, so they travel as text.
@@ -58,31 +57,12 @@ fn content(tag: &str, content: Json) -> Json {
 
 /// A key that is not a string reads as its JSON, or as the hash of that if it is long: keys within keys would otherwise
 /// double their escapes at each level.
-fn key_text(key: Json) -> String {
+pub(super) fn key_text(key: Json) -> String {
     let Json::String(text) = key else {
         let json = key.to_string();
         return if json.len() <= 4096 { json } else { Digest::of(json.as_bytes()).to_string() };
     };
     text
-}
-
-/// Adds each object's public attributes to its fields. Nothing says whether the text among those is secret, so only
-/// numbers and truth values are shown.
-pub(super) fn show_attributes(json: &mut Json) {
-    if tag_of(json) == Some("object")
-        && let Some(Json::Object(attributes)) = json.get("private").cloned()
-        && let Some(fields) = json["v"].as_object_mut()
-    {
-        for (name, attribute) in attributes.into_iter().filter(|(name, _)| !name.starts_with(['_', '$'])) {
-            let is_number = attribute.is_number() || matches!(tag_of(&attribute), Some("int" | "float" | "decimal"));
-            fields.entry(name).or_insert(if is_number || attribute.is_boolean() { attribute } else { MASK.into() });
-        }
-    }
-    match json {
-        Json::Array(items) => items.iter_mut().for_each(show_attributes),
-        Json::Object(fields) => fields.values_mut().for_each(show_attributes),
-        _ => {}
-    }
 }
 
 pub(super) fn approximate(json: &mut Json) {

@@ -91,10 +91,16 @@ impl<'a> Scan<'a> {
         std::iter::successors(from(container + 1), move |last| from(self.end(*last)))
     }
 
+    /// The parts of a container, two at a time.
+    pub(super) fn pairs(&self, container: usize) -> impl Iterator<Item = (usize, usize)> {
+        let mut parts = self.parts(container);
+        std::iter::from_fn(move || parts.next().zip(parts.next()))
+    }
+
     /// The fields of an object, sorted by key. Of those with one key, the last counts.
     pub(super) fn fields(&self, object: usize) -> Result<Fields<'a>> {
-        let (mut parts, mut fields) = (self.parts(object), Fields::new());
-        while let Some((key, value)) = parts.next().zip(parts.next()) {
+        let mut fields = Fields::new();
+        for (key, value) in self.pairs(object) {
             fields.push((self.string(key)?, value));
         }
         fields.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(b.1.cmp(&a.1)));

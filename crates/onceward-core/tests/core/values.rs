@@ -1,4 +1,4 @@
-use onceward_core::{Digest, Limits, Value};
+use onceward_core::{Agreement, Digest, Json, Limits, SHOWN_PARTS, Value, count_parts};
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
@@ -16,6 +16,29 @@ fn a_digest_ignores_order_spelling_and_modules() {
         (r#"{"$":"object","class":"A","module":"x","v":{}}"#, r#"{"$":"object","class":"A","module":"y","v":{}}"#),
     ] {
         assert_eq!(value(a).digest(), value(b).digest(), "{a} and {b}");
+    }
+}
+
+#[test]
+fn only_what_is_too_large_is_left_out_of_a_page_and_it_says_so() {
+    let text = json!({"to": "db://me:hunter2@host", "rows": vec![0; SHOWN_PARTS]}).to_string();
+    let rows = "(too large to show here, with 50001 parts; `onceward log --json` has it)";
+    assert_eq!(value(&text).shown().unwrap(), json!({"to": "db://me:***@host", "rows": rows}));
+}
+
+#[test]
+fn large_values_compare_as_small_ones_do() {
+    let default = |of: u8| format!(r#""n":{{"$":"default","v":{of}}}"#);
+    for (recorded, today, expected) in [
+        (r#""a":1,"b":2"#, r#""b":2,"a":1"#, Agreement::Same),
+        (r#""a":1"#, r#""a":2"#, Agreement::Different),
+        (r#""n":1"#, &default(1), Agreement::Same),
+        (&default(1), &default(2), Agreement::Drifted("/n".to_owned())),
+    ] {
+        for rows in [1, 20_000] {
+            let with_rows = |fields| value(&format!(r#"{{"rows":{},{fields}}}"#, json!(vec![0; rows])));
+            assert_eq!(with_rows(recorded).compare(&with_rows(today)).unwrap(), expected, "{recorded} and {today}");
+        }
     }
 }
 
@@ -112,5 +135,23 @@ proptest! {
         let expected = serde_json::from_str(&text).ok().map(|tree| crate::tree_digest::both(&tree));
         prop_assert_eq!(value(&text).hashes().ok(), expected);
         prop_assert_eq!(value(&text).check(&Limits::default()).is_ok(), expected.is_some());
+    }
+
+    #[test]
+    fn a_plain_view_reads_the_same_as_text_and_as_a_tree(text in any_text()) {
+        let text = text.replace(r#""é""#, r#""db://me:hunter2@host""#).replace("frozenset", "int").replace("tuple", "str");
+        let written = value(&text).plain_text().ok();
+        prop_assert!(written.iter().all(|it| !it.contains(['\n', '\r']) && !it.contains("hunter2")));
+        prop_assert_eq!(written.map(|it| serde_json::from_str::<Json>(&it).unwrap()), value(&text).plain().ok());
+    }
+
+    #[test]
+    fn a_text_has_as_many_parts_as_its_tree(text in any_text()) {
+        fn parts(json: &Json) -> usize {
+            let items: usize = json.as_array().into_iter().flatten().map(parts).sum();
+            1 + items + json.as_object().into_iter().flatten().map(|(_, it)| 1 + parts(it)).sum::<usize>()
+        }
+        let tree = serde_json::from_str::<Json>(&text).unwrap_or_default();
+        prop_assert_eq!(count_parts(&format!("{tree:#}")), parts(&tree));
     }
 }

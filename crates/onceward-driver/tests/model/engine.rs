@@ -127,9 +127,11 @@ impl System {
         if let Ending::Park { waits, .. } = &mut ending {
             waits.retain(|wait| !(scenario.has(Flaw::HidesDivergence) && wait.kind == WaitKind::Diverged));
             // The rest is only for people to read, and would tell apart journals that are otherwise the same.
-            let details = waits.iter_mut().filter_map(|wait| wait.detail.as_object_mut());
-            details
-                .for_each(|detail| detail.retain(|name, _| ["deadline", "tries", "holder"].contains(&name.as_str())));
+            for wait in waits {
+                let facts = wait.detail.as_object().into_iter().flatten();
+                let kept = facts.filter(|(name, _)| ["deadline", "tries", "holder"].contains(&name.as_str()));
+                wait.detail = kept.map(|(name, fact)| (name, fact.clone())).collect::<onceward_core::Json>().into();
+            }
         }
         let journal = &self.ledger.journals[run];
         let drafts = journal.run().end(&ending, journal.len())?;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use onceward_core::run::CallKind;
-use onceward_core::{Digest, Json, Result, RunId, Seq, Value};
+use onceward_core::{Digest, Json, Result, RunId, Seq, Value, count_parts};
 use onceward_protocol::{Describe, Diff, Difference, Fields, Moment, find_differences};
 use serde_json::json;
 
@@ -20,10 +20,11 @@ type Pair<T> = [Option<T>; 2];
 impl Engine {
     pub(crate) async fn diff(&self, Diff { run, at, other, to }: Diff) -> Result<Vec<Difference>> {
         let ((before, first), (after, second)) = (self.side(run, at).await?, self.side(other, to).await?);
+        let mut parts_left = self.inspection_limits().parts;
         let compare = move || {
             let mut found = Vec::new();
             find_differences("", Some(&before), Some(&after), &mut found);
-            compare([&first, &second], &mut found).map(|()| found)
+            compare([&first, &second], &mut parts_left, &mut found).map(|()| found)
         };
         tokio::task::spawn_blocking(compare).await.map_err(blocking::unfinished)?
     }
@@ -41,7 +42,7 @@ impl Engine {
 }
 
 /// Walks two histories together. It keeps a stack of its own, as maps and loops can be nested to any depth.
-fn compare(sides: [&History; 2], found: &mut Vec<Difference>) -> Result<()> {
+fn compare(sides: [&History; 2], parts_left: &mut usize, found: &mut Vec<Difference>) -> Result<()> {
     let mut left = vec![(String::new(), [Some(ROOT); 2])];
     while let Some((path, ids)) = left.pop() {
         let nodes: Pair<&Node> = [0, 1].map(|side| Some(&sides[side].nodes[ids[side]?]));
@@ -52,7 +53,7 @@ fn compare(sides: [&History; 2], found: &mut Vec<Difference>) -> Result<()> {
         }
         for (field, ids) in by_key(nodes.map(|node| Some(&node?.values))) {
             let samples = [0, 1].map(|side| Some(&sides[side].samples[*ids[side]?]));
-            compare_samples(&format!("{path}{field}"), samples, found)?;
+            compare_samples(&format!("{path}{field}"), samples, parts_left, found)?;
         }
 
         let mut inner = Vec::new();
@@ -95,7 +96,13 @@ fn pair_up(sides: [&History; 2], lists: [&[usize]; 2]) -> Vec<Pair<usize>> {
     pairs.into_iter().chain(rest.into_iter().map(|id| [None, Some(id)])).collect()
 }
 
-fn compare_samples(path: &str, samples: Pair<&Sample>, found: &mut Vec<Difference>) -> Result<()> {
+/// What is found takes from `parts_left`, and a value that has more parts than are left is not looked inside.
+fn compare_samples(
+    path: &str,
+    samples: Pair<&Sample>,
+    parts_left: &mut usize,
+    found: &mut Vec<Difference>,
+) -> Result<()> {
     let [first, second] = samples;
     if first.map(|it| it.hash) == second.map(|it| it.hash) {
         return Ok(());
@@ -103,7 +110,7 @@ fn compare_samples(path: &str, samples: Pair<&Sample>, found: &mut Vec<Differenc
     let noted = |[before, after]: Pair<Json>, note: &str| {
         Fields::<Difference> { path: path.to_owned(), before, after, note: Some(note.to_owned()) }.build()
     };
-    if samples.into_iter().flatten().any(|it| it.value.is_none()) {
+    if samples.into_iter().flatten().any(|it| it.value.as_ref().is_none_or(|value| value.has_more_parts(*parts_left))) {
         let outlines = samples.map(|it| it.map(|it| json!(format!("{} bytes, in entry {}", it.bytes, it.seq))));
         found.push(noted(outlines, "too large to show here; `onceward log --json` has the whole entries"));
         return Ok(());
@@ -118,6 +125,8 @@ fn compare_samples(path: &str, samples: Pair<&Sample>, found: &mut Vec<Differenc
     {
         found.push(noted([before, after], "they differ in a secret or in a type, which is not shown"));
     }
+    let parts = |it: &Difference| count_parts(&onceward_core::json::write(it).unwrap_or_default());
+    *parts_left = parts_left.saturating_sub(found[known..].iter().map(parts).sum());
     Ok(())
 }
 

@@ -198,6 +198,7 @@ impl Engine {
             effects.retain(|effect| is_named(&effect.name));
             for effect in notary.effect_views(&effects).await? {
                 let result = if let Outcome::Result(result) = effect.outcome { result } else { Default::default() };
+                self.inspection_limits().check_parts(&format!("the result of {}", effect.name), &result)?;
                 let (result, revealed) = (result.plain()?, result.revealed()?);
                 let rules = record.rules().iter().filter(|rule| rule.effect.as_ref() == Some(&effect.name));
                 // What a rule finds is signed into the verdict, and a mask would be judged wrongly.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use onceward_core::once::Once;
 use onceward_core::run::{Aftermath, Amendment, Leftover, Rewind, Run, Target, Witness};
-use onceward_core::{Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq};
+use onceward_core::{Draft, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq};
 use onceward_protocol::{Amendable, Edit, EffectView, Fields, Fork, Original, Rewound};
 
 use super::change::Change;
@@ -22,7 +22,7 @@ impl Engine {
             let driven = change.is_driven().await?;
             change.push(change.run.state.before_edit(&run, driven)?).await?;
             let (target, then) = self.locate(&change, at, &amendment).await?;
-            let amended = then.state.amend(target.call, &amendment, &self.limits, validate)?;
+            let amended = self.amend(&then.state, target.call, &amendment)?;
             let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), target.at.next()).await?;
             let rewound =
                 Fields::<Rewound> { at: target.at, left_behind: self.effect_views(&left_behind).await? }.build();
@@ -57,7 +57,7 @@ impl Engine {
         let (then, amended) = match &amendment {
             Some(amendment) => {
                 let (target, then) = self.locate(&parent, at, amendment).await?;
-                let amended = then.state.amend(target.call, amendment, &self.limits, validate)?;
+                let amended = self.amend(&then.state, target.call, amendment)?;
                 (then, Some(amended))
             }
             None => {
@@ -89,6 +89,13 @@ impl Engine {
         let change = self.existing(&run).await?;
         let (target, then) = self.locate(&change, at, &Amendment::Patch(Json::Null)).await?;
         Ok(Original { at: target.at, value: then.state.amendable(target.call).cloned().unwrap_or_default() })
+    }
+
+    fn amend(&self, then: &Run, call: Seq, amendment: &Amendment) -> Result<Draft> {
+        if let Some(old) = then.amendable(call) {
+            self.inspection_limits().check_parts("the value that is to be changed", old)?;
+        }
+        then.amend(call, amendment, &self.limits, validate)
     }
 
     /// Finds what an amendment at `at` is about, and loads the run as it stood there.

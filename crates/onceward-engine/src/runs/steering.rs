@@ -192,7 +192,8 @@ impl Engine {
 /// A stored reply is erased with its own run only, so it must hold nothing that a descendant was given.
 fn without_descendants_details(mut report: Cancellation) -> Cancellation {
     for wait in report.in_doubt.iter_mut().chain(&mut report.in_flight).filter(|wait| wait.id.contains('@')) {
-        wait.detail = serde_json::json!({"reason": format!("{} may have happened; its own run says more", wait.name)});
+        wait.detail =
+            serde_json::json!({"reason": format!("{} may have happened; its own run says more", wait.name)}).into();
     }
     report
 }

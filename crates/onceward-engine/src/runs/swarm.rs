@@ -81,6 +81,7 @@ impl Change<'_> {
 
     async fn send(&mut self, to: &RunId, name: &str, value: &Value) -> Result<()> {
         self.engine.limits.check_name("signal's name", name)?;
+        self.engine.inspection_limits().check_parts("the signal", value)?;
         let cursor = self.engine.stream_cursor(to).await?;
         self.reach(to).await?;
         self.run.state.check_related(to, &self.relatives.get(to).unwrap_or(self).run.state)?;

@@ -142,7 +142,9 @@ async fn amendment(cx: &PageContext, run: &RunId, form: &Form) -> Result<Option<
         return Ok(Some(Amendment::Answer(Value::from_plain(answer, &cx.limits)?)));
     }
     let Some(changed) = form.json("value")? else { return Ok(None) };
-    let original = cx.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value.editable()?;
+    let original = cx.ask(Amendable { run: run.clone(), at: Some(entry(form)?) }).await?.value;
+    let original =
+        cx.limits.check_parts("the value that is to be changed", &original).and_then(|()| original.editable())?;
     let patch: Json = serde_json::json!(json_patch::diff(&original, &changed));
     Ok((changed != original).then_some(Amendment::Patch(patch)))
 }

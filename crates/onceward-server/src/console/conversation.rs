@@ -4,6 +4,7 @@ use maud::{Markup, html};
 use onceward::operation::{Entries, RunSummary};
 use onceward::{Event, Json, Result, Seq};
 use onceward_core::exchange::{Exchange, Message};
+use onceward_core::{SHOWN_PARTS, has_more_parts};
 
 use super::context::{PageContext, run_link};
 use super::layout::{self, BRIEFLY, text, value};
@@ -66,6 +67,12 @@ async fn latest(cx: &PageContext, run: &RunSummary) -> Result<Option<(Seq, Excha
     Ok(None)
 }
 
+/// A tool call's arguments as JSON, or else as the text that the model wrote.
+fn arguments(text: &str) -> Json {
+    let parsed = (!has_more_parts(text, SHOWN_PARTS)).then(|| serde_json::from_str(text).ok());
+    parsed.flatten().unwrap_or_else(|| text.into())
+}
+
 fn message(message: &Message) -> Markup {
     html! {
         article.message.mine[message.role == "user"] {
@@ -73,7 +80,7 @@ fn message(message: &Message) -> Markup {
             @if !message.text.is_empty() { p { (text(&message.text)) } }
             @for call in &message.tool_calls {
                 p.quiet { "Calls " b { (text(&call.name)) } }
-                (value(&serde_json::from_str(&call.arguments).unwrap_or(Json::from(call.arguments.as_str())), BRIEFLY))
+                (value(&arguments(&call.arguments), BRIEFLY))
             }
         }
     }

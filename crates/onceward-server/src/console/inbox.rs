@@ -6,6 +6,7 @@ use onceward::operation::{
     Signal, TopUp,
 };
 use onceward::{Json, Result, Status, Timestamp, Wait, WaitKind};
+use onceward_core::shell_word;
 use serde::Deserialize;
 
 use super::context::{PageContext, link, run_link};
@@ -87,16 +88,17 @@ pub(super) async fn cards(cx: &PageContext, run: &RunSummary, all: bool) -> Resu
     let mut waits = cx.ask(Describe { run: run.id.clone(), at: None, calls: 0 }).await?.waits;
     waits.retain(|wait| all || WaitKind::FOR_PEOPLE.contains(&wait.kind));
     Ok(html! {
-        @for wait in waits.iter().take(WAITS_AT_ONCE) { (card(cx, run, wait)) }
+        @for wait in waits.iter().take(WAITS_AT_ONCE) { (card(cx, run, wait)?) }
         @if waits.len() > WAITS_AT_ONCE { p.quiet { (text(&run.id)) " has " (waits.len() - WAITS_AT_ONCE) " more waits, which follow these." } }
     })
 }
 
-fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Markup {
-    let (detail, is_approval) = (&wait.detail, wait.kind == WaitKind::Question && wait.detail.get("args").is_some());
+fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Result<Markup> {
+    let (detail, is_whole) = &wait.detail.shown()?;
+    let is_approval = wait.kind == WaitKind::Question && detail.get("args").is_some();
     let shown = [
         ("Question", "question"),
-        ("Exact arguments", "args"),
+        (if *is_whole { "Exact arguments" } else { "Part of the arguments" }, "args"),
         ("Idempotency key", "key"),
         ("Recorded", "recorded"),
         ("Attempted", "attempted"),
@@ -104,7 +106,7 @@ fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Markup {
     let shown = shown.map(|(title, field)| (title, &detail[field]));
     let differences = (!detail["attempted"].is_null())
         .then(|| onceward::operation::differences(detail["recorded"].clone(), &detail["attempted"]));
-    html! {
+    Ok(html! {
         article.card.wait {
             header {
                 (if is_approval { pill("approval") } else { pill(wait.kind) })
@@ -119,6 +121,12 @@ fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Markup {
             div.sides {
                 div {
                     p { (text(wait.reason())) }
+                    @if !is_whole {
+                        p.complaint {
+                            "This is too large to show in full. Read all of it with "
+                            code { "onceward show --json " (text(shell_word(run.id.as_str()))) } " before you decide."
+                        }
+                    }
                     @if let Some(deadline) = detail["deadline"].as_u64() {
                         p.quiet { "Its time is up " (layout::time(Timestamp(deadline))) "." }
                     }
@@ -135,14 +143,14 @@ fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Markup {
                         }
                     }
                 }
-                div { (remedy(cx, run, wait, is_approval)) }
+                div { (remedy(cx, run, wait, &detail["schema"], is_approval)) }
             }
         }
-    }
+    })
 }
 
-fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, is_approval: bool) -> Markup {
-    let (about, schema) = ([("run", run.id.as_str()), ("wait", &wait.id)], &wait.detail["schema"]);
+fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, schema: &Json, is_approval: bool) -> Markup {
+    let (about, facts) = ([("run", run.id.as_str()), ("wait", &wait.id)], wait.detail.outline());
     let (may, form) = match wait.kind {
         WaitKind::Question if forms::is_yes_or_no(schema) => {
             let (yes, no) = if is_approval { ("Approve", "Deny") } else { ("Yes", "No") };
@@ -164,7 +172,7 @@ fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, is_approval: bool) ->
                 cx.form("signal", &[about[0], about[1], ("name", &wait.name), ("once", &once)], controls),
             )
         }
-        WaitKind::Doubt if wait.detail["keyed_for_ever"] == true && run.status != Status::Cancelled => {
+        WaitKind::Doubt if facts["keyed_for_ever"] == true && run.status != Status::Cancelled => {
             (cx.may::<Resume>(), cx.form("resume", &about, html! { button.primary { "Ask its target again" } }))
         }
         WaitKind::Doubt => {
@@ -185,7 +193,7 @@ fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, is_approval: bool) ->
             (cx.may::<Settle>(), cx.form("settle", &about, controls))
         }
         WaitKind::Budget => {
-            let lacks = wait.detail["lacks"].as_str().unwrap_or_default();
+            let lacks = facts["lacks"].as_str().unwrap_or_default();
             let unit =
                 [("money", "Dollars"), ("tokens", "Tokens"), ("calls", "Calls")].into_iter().find(|it| it.0 == lacks);
             let controls = html! {
@@ -202,7 +210,7 @@ fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, is_approval: bool) ->
                 p.quiet { "Run the code that recorded it, and it goes on." }
                 div.row {
                     button { "Try again" }
-                    @if wait.detail["recorded"]["kind"] == "step" { button name="keep" value="yes" { "Keep the recorded results" } }
+                    @if facts["recorded"]["kind"] == "step" { button name="keep" value="yes" { "Keep the recorded results" } }
                 }
             };
             (cx.may::<Resume>(), cx.form("resume", &about, controls))

@@ -38,16 +38,16 @@ pub(super) async fn view(cx: &PageContext, run: &RunSummary, at: Option<u64>) ->
             div.sides {
                 section.card #state {
                     @if let Some(state) = &now.state {
-                        h3 { "State" } (value(&state.plain()?, IN_FULL))
+                        h3 { "State" } (value(&state.shown()?, IN_FULL))
                     } @else {
-                        h3 { "Input" } (value(&now.input.plain()?, IN_FULL))
+                        h3 { "Input" } (value(&now.input.shown()?, IN_FULL))
                         p.quiet { "It is in no loop here, and so has no state." }
                     }
                 }
                 section.card #changes {
                     h3 { "What this entry changed" }
                     @if changes.is_empty() { p.quiet { "Neither its state nor its status." } } @else { (table(&changes, "Before", "After")) }
-                    h3 { "What it says" } (value(&entry.plain()?["data"], IN_FULL))
+                    h3 { "What it says" } (value(&entry.shown_data()?, IN_FULL))
                 }
             }
             @if cx.may::<Fork>() { (change(cx, run, &entry).await?) }
@@ -58,6 +58,7 @@ pub(super) async fn view(cx: &PageContext, run: &RunSummary, at: Option<u64>) ->
 async fn change(cx: &PageContext, run: &RunSummary, entry: &Entry) -> Result<Markup> {
     let is_question = matches!(entry.event, Event::QuestionAsked { .. } | Event::QuestionAnswered { .. });
     let original = match cx.ask(Amendable { run: run.id.clone(), at: Some(entry.seq) }).await {
+        Ok(original) if original.value.has_more_parts(cx.limits.parts) => None,
         Ok(original) => {
             Some((original.at, editable(&original.value.editable()?))).filter(|(_, it)| it.len() <= IN_FULL)
         }

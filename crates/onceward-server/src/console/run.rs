@@ -137,7 +137,7 @@ async fn stream(cx: &PageContext, run: &RunSummary, cursor: Option<u64>) -> Resu
     Ok(html! {
         div.card.stream #part role="log" {
             @for chunk in &page.chunks {
-                @match chunk.value.plain()? {
+                @match chunk.value.shown()? {
                     _ if chunk.superseded => p.void { (text(&chunk.name)) " is being attempted again, and what it emitted above is void." },
                     Json::String(words) => span { (text(words)) },
                     other => p.code { (text(other)) },

@@ -81,7 +81,7 @@ fn took(call: &Call) -> u64 {
 fn row(run: &RunSummary, seq: Seq, call: &Call, longest: Option<u64>) -> Markup {
     let args = call.args();
     let (result, error) = match &call.outcome {
-        Some(Outcome::Result(result)) => (result.plain().ok(), None),
+        Some(Outcome::Result(result)) => (result.shown().ok(), None),
         Some(Outcome::Error(error)) => (None, Some(error)),
         None => (None, None),
     };
@@ -124,7 +124,7 @@ fn row(run: &RunSummary, seq: Seq, call: &Call, longest: Option<u64>) -> Markup 
 }
 
 fn happening(run: &RunSummary, entry: &Entry) -> Markup {
-    let data = entry.plain().map(|mut plain| plain["data"].take()).unwrap_or_default();
+    let data = entry.shown_data().unwrap_or_default();
     let words = match &entry.event {
         Event::RunLeased { .. } => "taken over from a process that had died".to_owned(),
         Event::RunEdited { rewind } => format!("edited, and goes on from entry {}", rewind.at),
