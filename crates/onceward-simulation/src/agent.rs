@@ -181,7 +181,7 @@ impl Player {
                 Code::First(all) => {
                     let branch = |(part, code)| {
                         let args = inner(part, known);
-                        Branch::new(move |cx| self.play(cx, code, args))
+                        Branch::new(move |cx| self.play(cx, code, args.clone()))
                     };
                     cx.scope(place).first((0..).zip(all).map(branch).collect()).await.map(|(_, outcome)| outcome)
                 }

@@ -94,14 +94,26 @@ impl<A: Serialize + Clone> Step<'_, A> {
     }
 
     /// Returns the recorded outcome, calling `function` to get one if there is none.
-    pub async fn run<T, F>(mut self, mut function: impl FnMut(A) -> F) -> Result<T>
+    ///
+    /// A replay does not call `function`, so it cannot change a captured variable. Return the change instead.
+    ///
+    /// ```compile_fail,E0594
+    /// # async fn agent(cx: onceward::Context) {
+    /// let mut count = 0;
+    /// cx.step("read", ()).run(|()| {
+    ///     count += 1;
+    ///     async { Ok(()) }
+    /// }).await;
+    /// # }
+    /// ```
+    pub async fn run<T, F>(mut self, mut function: impl Fn(A) -> F) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<T, Fault>>,
     {
         if is_executing() {
             let sent = self.options.model.as_ref().map(|_| super::codec::encode(&self.args, self.cx.limits()));
-            return execute_inside(self.name, self.options, sent.transpose()?.unwrap_or_default(), || {
+            return execute_inside(self.name, self.options, sent.transpose()?.unwrap_or_default(), move || {
                 function(self.args)
             })
             .await;
@@ -115,7 +127,10 @@ impl<A: Serialize + Clone> Step<'_, A> {
                 Reply::Deliver(delivery) => return pending.deliver(delivery).await,
                 Reply::Execute(_) => {
                     let (args, shown) = (self.args.clone(), self.cx.shown(&self.args));
-                    let attempt = self.cx.attempt(&pending.call, self.name, shown, self.timeout, || function(args));
+                    // A shared borrow across the await would need the function to be `Sync`.
+                    let function = &mut function;
+                    let attempt =
+                        self.cx.attempt(&pending.call, self.name, shown, self.timeout, move || function(args));
                     request = Request::Attempted(attempt.await?);
                 }
                 other => return Err(unexpected(&other)),

@@ -77,7 +77,19 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
     }
 
     /// Calls `turn` until it is done. A state that breaks its own JSON Schema is refused, and never stored.
-    pub async fn run<T, F>(self, mut turn: impl FnMut(Context, S) -> F) -> Result<T>
+    ///
+    /// Finished turns are not replayed, so a turn cannot change a captured variable. Keep that in the state.
+    ///
+    /// ```compile_fail,E0594
+    /// # async fn agent(cx: onceward::Context) {
+    /// let mut count = 0;
+    /// cx.loop_("turns", 0).run(|_, state: u32| {
+    ///     count += 1;
+    ///     async move { Ok(onceward::Flow::Done(state)) }
+    /// }).await;
+    /// # }
+    /// ```
+    pub async fn run<T, F>(self, mut turn: impl Fn(Context, S) -> F) -> Result<T>
     where
         T: Serialize + DeserializeOwned,
         F: Future<Output = Result<Flow<S, T>>>,
@@ -133,7 +145,9 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
             let flow = match state {
                 Ok(state) => {
                     let state = pending.decode(&state).await?;
-                    cx.run_code(now.place, |cx| turn(cx, state)).await
+                    // A shared borrow across the await would need `turn` to be `Sync`.
+                    let turn = &mut turn;
+                    cx.run_code(now.place, move |cx| turn(cx, state)).await
                 }
                 Err(error) => Err(error),
             };

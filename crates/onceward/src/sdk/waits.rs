@@ -18,8 +18,20 @@ pub struct Branch<'a, T>(Box<dyn FnOnce(Context) -> BoxFuture<'a, Result<T>> + S
 
 impl<'a, T> Branch<'a, T> {
     /// A branch that makes its calls through the context that it is given.
-    pub fn new<F: Future<Output = Result<T>> + Send + 'a>(branch: impl FnOnce(Context) -> F + Send + 'a) -> Self {
-        Self(Box::new(|cx| Box::pin(branch(cx))))
+    ///
+    /// A race that has ended is not replayed, so a branch cannot change a captured variable. Return the change instead.
+    ///
+    /// ```compile_fail,E0594
+    /// # async fn agent(cx: onceward::Context) {
+    /// let mut count = 0;
+    /// onceward::Branch::new(|_| {
+    ///     count += 1;
+    ///     async { Ok(()) }
+    /// });
+    /// # }
+    /// ```
+    pub fn new<F: Future<Output = Result<T>> + Send + 'a>(branch: impl Fn(Context) -> F + Send + 'a) -> Self {
+        Self(Box::new(move |cx| Box::pin(branch(cx))))
     }
 }
 

@@ -72,7 +72,8 @@ impl World {
                     cx.map("map", (0..parts.len()).collect(), limit, item).await?.into()
                 }
                 "first" => {
-                    let branch = |(code, world): (Json, Self)| Branch::new(move |cx| world.play(cx, code));
+                    let branch =
+                        |(code, world): (Json, Self)| Branch::new(move |cx| world.clone().play(cx, code.clone()));
                     json!(cx.first(parts.into_iter().zip(std::iter::repeat(self)).map(branch).collect()).await?)
                 }
                 "loop" => {
