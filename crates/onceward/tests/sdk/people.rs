@@ -143,6 +143,26 @@ async fn the_first_wait_to_end_wins() {
 }
 
 #[tokio::test]
+async fn a_signal_that_wins_an_inner_race_in_time_wins_the_outer_one_though_nobody_drove_the_run() {
+    fn receive(name: &'static str) -> Branch<'static, String> {
+        Branch::new(move |cx| async move { cx.receive(name, None).await })
+    }
+    async fn agent(cx: Context, (): ()) -> Result<String> {
+        let either = Branch::new(|cx| async move { Ok(cx.first(vec![receive("yes"), receive("no")]).await?.1) });
+        let timeout = Branch::new(|cx| async move { cx.sleep(DAY).await.map(|()| "too late".to_owned()) });
+        Ok(cx.first(vec![timeout, either]).await?.1)
+    }
+    for (delay, expected) in [(DAY / 2, "refused"), (DAY, "too late")] {
+        let (mut harness, agent) = (Harness::new().await.unwrap(), Agent::new("agent", agent));
+        assert_eq!(waits(harness.run(&agent, ()).await).len(), 3);
+        harness.advance(delay);
+        harness.handle().await.unwrap().signal("no", "refused", None).await.unwrap();
+        harness.advance(DAY);
+        assert_eq!(harness.run(&agent, ()).await.unwrap(), expected);
+    }
+}
+
+#[tokio::test]
 async fn a_harness_crashes_a_run_between_an_effect_and_its_record() {
     let world = World::default();
     let (mut harness, agent) = (Harness::new().await.unwrap(), Agent::new("trip", |cx, ()| trip(cx, world.clone())));

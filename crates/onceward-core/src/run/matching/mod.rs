@@ -326,22 +326,33 @@ impl Replay {
         self.effects_in.range(Frame::all_of(first)).flat_map(|(_, effects)| effects).any(has_begun)
     }
 
-    /// The branches of a `first` whose waits have all ended, with those that were ready soonest first.
+    /// The branches of a `first` whose waits have all ended, with those that were ready soonest first. A race inside a
+    /// branch counts as one wait, which ends when any of its own branches is ready.
     pub fn ready_branches(&self, first: Seq) -> Vec<u64> {
-        let mut ready = BTreeMap::<u64, Option<Seq>>::new();
-        for (branch, record) in self.unclaimed_in(Frame::all_of(first)) {
-            if matches!(record.progress, Progress::Wait(_)) {
-                let ended = record.ended.as_ref().map(|it| it.seq).or(record
-                    .entries
-                    .last()
-                    .copied()
-                    .filter(|_| record.open_wait().is_none()));
-                let so_far = ready.entry(branch.index).or_insert(ended);
-                *so_far = so_far.zip(ended).map(|(a, b)| a.max(b));
-            }
+        self.ready_since(first).into_iter().map(|(_, index)| index).collect()
+    }
+
+    /// Each of the ready branches, after the entry that made it so.
+    fn ready_since(&self, first: Seq) -> BTreeSet<(Seq, u64)> {
+        let is_open_race = |call: &Seq| {
+            let is_open = |record: &CallRecord| matches!(&record.progress, Progress::Map(map) if map.winner.is_none());
+            self.unclaimed.get(call).is_some_and(|record| record.key.kind == CallKind::First && is_open(record))
+        };
+        let (mut ready, mut races) = (BTreeMap::<u64, Option<Seq>>::new(), BTreeMap::new());
+        let waits = self.unclaimed_in(Frame::all_of(first)).filter(|(_, it)| matches!(it.progress, Progress::Wait(_)));
+        for (branch, record) in waits {
+            let around = self.frames_of(record.seq).map(|frame| frame.of).take_while(|call| *call != first);
+            let ended = match around.filter(is_open_race).last() {
+                Some(race) => *races.entry(race).or_insert_with(|| self.ready_since(race).first().map(|it| it.0)),
+                None => {
+                    let closed = record.entries.last().copied().filter(|_| record.open_wait().is_none());
+                    record.ended.as_ref().map(|it| it.seq).or(closed)
+                }
+            };
+            let so_far = ready.entry(branch.index).or_insert(ended);
+            *so_far = so_far.zip(ended).map(|(a, b)| a.max(b));
         }
-        let by_time: BTreeSet<_> = ready.into_iter().filter_map(|(index, ended)| Some((ended?, index))).collect();
-        by_time.into_iter().map(|(_, index)| index).collect()
+        ready.into_iter().filter_map(|(index, ended)| Some((ended?, index))).collect()
     }
 
     /// Stops expecting the calls in a branch that has lost, other than its effects.
