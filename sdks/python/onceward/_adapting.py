@@ -11,10 +11,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias, TypeVar, cast
 
 from ._changes import catch_up, watch_lookup, watching, watching_async
-from ._context import refuse, scope
+from ._context import in_agent, refuse, scope
 from ._context import setting as setting
 from ._effect import effect
 from ._errors import Invalid
+from ._readers import is_defined_by, note_inner_call
 from ._tool_defaults import misfit
 from ._values.changed import KeepingChanges
 
@@ -28,6 +29,7 @@ ToolDeclarations: TypeAlias = Mapping[str, Declaration | None]
 _work: contextvars.ContextVar[Callable[[], Any]] = contextvars.ContextVar("onceward.work")
 _schema: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.schema", default=None)
 _context: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.context", default=None)
+_function: contextvars.ContextVar[object] = contextvars.ContextVar("onceward.function", default=None)
 in_model_call = contextvars.ContextVar("onceward.in_model_call", default=False)
 """Whether an adapter is already recording, streaming and charging the request that is being made."""
 
@@ -60,11 +62,18 @@ class Recorder:
         definition.fails = lambda error: isinstance(error, Declined) or fails(error)
         definition.returns, definition.catch_up = KeepingChanges(), catch_up
         definition.parameters.tool_context = _context.get
+        definition.inner = self._inner_function
         if definition.is_effect:
             definition.parameters.tool_schema = _schema.get
             definition.parameters.blame_arguments = self._decline_if_misfit
             definition.watch_lookup = watch_lookup
         return cast(Callable[..., Any], declared)
+
+    def _inner_function(self) -> object:
+        if not is_defined_by(in_agent(self._name).drive.agent, function := _function.get()):
+            return None
+        note_inner_call(function)
+        return function
 
     def _decline_if_misfit(self, arguments: Mapping[str, Any]) -> None:
         if not self._are_validated and (fault := misfit(arguments, _schema.get())):
@@ -148,12 +157,14 @@ class Tools:
         schema: object = None,
         *,
         context: object = None,
+        function: object = None,
     ) -> T:
         """Records one call of a tool, with what it changes in the framework's `context`.
 
         `call_id` is the model's. It keeps parallel calls with equal arguments apart, and may come again later.
+        `function` is the user's function behind the tool, if it has one.
         """
-        with scope(f"call {call_id:.100}"), setting(_context, context):
+        with scope(f"call {call_id:.100}"), setting(_context, context), setting(_function, function):
             if (recorder := self._recorder(name)) is None:
                 return work()
             record = functools.partial(recorder.call, arguments, schema=schema)
@@ -168,11 +179,12 @@ class Tools:
         schema: object = None,
         *,
         context: object = None,
+        function: object = None,
         in_thread: bool = False,
         reply: object = None,
     ) -> T:
         """`in_thread` and `reply` are as for `watching_async`."""
-        with scope(f"call {call_id:.100}"), setting(_context, context):
+        with scope(f"call {call_id:.100}"), setting(_context, context), setting(_function, function):
             if (recorder := self._recorder(name)) is None:
                 return await work()
             record = functools.partial(recorder.call_async, arguments, schema=schema)

@@ -11,6 +11,7 @@ from typing import Any, TypeAlias, TypeVar, cast
 
 from . import _causes, _schema, _strays
 from ._arguments import Parameters, can_change, changed_in_place, has_changed
+from ._captured import Captured
 from ._context import Drive, Given, InAgent, InCall, at, current
 from ._costs import Ceiling, Unpriced, written
 from ._errors import Invalid, Retry, Stopped
@@ -20,7 +21,7 @@ from ._inner import Inner
 from ._modes import Mode, is_async
 from ._native import Call, Execute, Failure, Lookup, Op, Outcome, Policy, Warn
 from ._options import millis
-from ._readers import Variables
+from ._readers import Variables, note_inner_call
 from ._transactions import Writes
 from ._values import Hints, Misfit, decode, decode_error, encode, encode_error
 from ._values.errors import lend_tracebacks
@@ -57,6 +58,13 @@ class Definition:
     watch_lookup: Callable[[Callable[[], Any], bool], Callable[[], Any]] | None = None
     # For an adapter's tools, waits until the context has the recorded changes that the tool must see.
     catch_up: Callable[[Mode, Call], Awaitable[None]] | None = None
+    # Gives the function that is about to execute, if that was defined in a run and so may have the agent's variables.
+    inner: Callable[[], object] | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(current.get(), InAgent):
+            self.inner = lambda: self.function
+            note_inner_call(self.function)
 
     @functools.cached_property
     def returns(self) -> Hints:
@@ -189,7 +197,7 @@ class Invocation:
         stub = probe and probe.executing(self.name, decode(self.encoded, Hints()), self.definition.is_builtin)
         function = functools.partial(stub or self.definition.function, *self.args, **self.kwargs)
         self.original, self.executed = None, True
-        ignored, writes = self._watch()
+        (ignored, writes), captured = self._watch(), self._captured()
         inside = InCall(self.drive, self.name, key, self.call.execution())
         cancellations = _strays.cancellations() if self.mode.ordered else None
         try:
@@ -209,7 +217,7 @@ class Invocation:
         if writes and self.original is None and (why := await writes.objection(self.name, self.mode)):
             # An effect may have done other things too, so it is in doubt.
             return self.call.raised(encode_error(self.store, self._refuse(why)), False)
-        change = ignored.objection() if ignored else None
+        change = (ignored.objection() if ignored else None) or (captured.objection() if captured else None)
         if not change and self._has_changed():
             change = str(changed_in_place(self.name))
             if key is None:
@@ -256,6 +264,14 @@ class Invocation:
             if can_change((ignored := self._given(with_defaults=False).ignored).values()):
                 data = IgnoredData(self.name, ignored, function, self.drive)
         return data, Writes(reachable) if reachable or Writes.are_reported() else None
+
+    def _captured(self) -> Captured | None:
+        if not self.definition.inner or (function := self.definition.inner()) is None:
+            return None
+        context = self.definition.parameters.tool_context
+        remedy = "return the new value and have the agent store it"
+        remedy += ", or keep it in the framework's context" if context else ""
+        return Captured(self.drive, self.name, remedy, function, recorded=context and context())
 
     def _refuse(self, why: str) -> Invalid:
         """Stops the run after the function has executed. Nothing is recorded of a step, which can execute again."""

@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -82,6 +84,8 @@ class Drive:
     met: dict[object, list[Any]] = field(default_factory=dict)
     # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
+    # How often each function's captured variables have been watched.
+    captures: Counter[str] = field(default_factory=Counter)
     # What tools have changed in each framework's context, by the context's id. Their `Backlog` is here too.
     contexts: dict[int, Any] = field(default_factory=dict)
     # In a graph, the name of the task that is running.
@@ -89,13 +93,16 @@ class Drive:
     # Each may stop the run, before the agent's next call or its end.
     checks: list[Callable[[], None]] = field(default_factory=list)
     group: Everything = field(default_factory=Everything)
-    # What the agent can reach that others may reach too, once somebody has asked.
-    outside: Outside | None = None
     answering: Answering | None = None
     # Whether the driver has been told that the agent runs on one thread.
     is_sequential: bool = False
     # Set if the agent was stopped half way, as it is when the run parks.
     was_unwound: bool = False
+
+    @functools.cached_property
+    def outside(self) -> Outside:
+        """What the agent can reach that others may reach too."""
+        return Outside(self.agent, self.given.ignored)
 
     def note_concurrency(self) -> None:
         if self.is_sequential:

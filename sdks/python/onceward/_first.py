@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from typing import Any, NamedTuple
 
 from ._call import read
+from ._captured import Captured
 from ._context import in_agent
 from ._errors import Invalid
 from ._items import Items
@@ -46,23 +47,26 @@ async def first_async(*branches: Coroutine[Any, Any, Any] | Callable[[], Awaitab
 
 
 async def _first(mode: Mode, branches: Sequence[Any]) -> Winner:
-    here = in_agent("first")
+    here, what = in_agent("first"), "a branch of first"
+    captured = Captured(here.drive, what, "return the value from the branch, and use the winner's", *branches)
 
     async def run(next: Item) -> Value:
         branch, remedy = branches[next.index], "make it inside the branch, and return what the agent needs of it"
         if not callable(branch):
             remedy += ". A coroutine's arguments are made outside, so give the branch as a lambda"
-        unit = Unit("a branch of first", remedy, Outside(branch), here.unit, next.index)
+        unit = Unit(what, remedy, Outside(branch), here.unit, next.index)
         async with inside(mode, here, next.place, unit):
             result = branch() if callable(branch) else branch
             result = await result if mode.ordered and inspect.isawaitable(result) else result
         here.drive.check()
+        captured.check()
         return encode(here.drive.store, result, f"the result of branch {next.index}")
 
     here.drive.check()
     call = here.drive.driver.first(here.place, len(branches), mode.ordered)
     try:
         [(position, encoded)] = await Items(mode, here, call, run).results()
+        captured.check(is_last=True)
         value = await read(mode, call, lambda: decode(encoded.text, Hints()))
         await mode.settle()
         return Winner(position, value)

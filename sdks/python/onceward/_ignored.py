@@ -21,7 +21,7 @@ import pathlib
 import re
 import types
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from ._context import Drive
@@ -75,23 +75,22 @@ class IgnoredData:
 
     def objection(self) -> str | None:
         """Why the call, which has executed, cannot be replayed."""
-        self._has_executed = True
-        return (changed := self._changed()) and (
+        return (changed := next(self.changes(), None)) and (
             f"{changed}, which is under ignore=, changed while {self._name} ran, and would not change on a replay; "
             "return the new value and have the agent store it. If another task or thread changed it, pass a copy. If "
             'the run can do without the change, put "cache" in its name and do not read it in the agent'
         )
 
-    def _changed(self) -> str | None:
-        """The argument, or the attribute of one, that is no longer as it was."""
+    def changes(self) -> Iterator[str]:
+        """The arguments, or an attribute of each, that are no longer as they were."""
+        self._has_executed = True
         for name, now in self._copy_all().items():
             before = self._before[name]
             if isinstance(self._ignored[name], dict) or type(before) is not dict or type(now) is not dict:
                 if [before] != [now]:
-                    return name
+                    yield name
             elif changes := [it for it in before | now if [before.get(it)] != [now.get(it)]]:
-                return f"{name}.{changes[0]}"
-        return None
+                yield f"{name}.{changes[0]}"
 
     def _copy_all(self) -> dict[str, object]:
         seen: dict[int, object] = {}

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, Literal, TypeVar, cast
 
 from ._call import answer_of, off_the_loop, read, unwrap
+from ._captured import Captured
 from ._context import Drive, InCall, at, in_agent
 from ._errors import Invalid
 from ._modes import AWAITING, BLOCKING, Mode, complete, is_async
@@ -170,6 +171,8 @@ async def _loop(
     try:
         now = await mode.wait(call.open_loop(version, states.schema, upgrade is not None, *reconciling.declared))
         resumed, outside = True, Outside(turn)
+        what, remedy = f"a turn of {name}", "keep it in the loop's state, or make it inside the turn"
+        captured = Captured(here.drive, what, remedy, turn)
         while isinstance(now, Turn):
             checkpoint = now.state
             if upgrade is not None and now.version < version:
@@ -187,13 +190,11 @@ async def _loop(
                 now = await mode.wait(told)
                 continue
             resumed = False
-            unit = Unit(
-                f"a turn of {name}", "keep it in the loop's state, or make it inside the turn", outside, here.unit
-            )
-            async with inside(mode, here, now.place, unit):
+            async with inside(mode, here, now.place, Unit(what, remedy, outside, here.unit)):
                 flow = turn(state)
                 flow = await flow if mode.ordered and inspect.isawaitable(flow) else flow
             here.drive.check()
+            captured.check(is_last=isinstance(flow, Done))
             if isinstance(flow, Done):
                 now = await mode.wait(call.finish_loop(encode(states.store, flow.result, f"the result of {name}")))
             else:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from . import _native
 from ._arguments import can_change, changed_in_place, has_changed
 from ._call import read
+from ._captured import Captured
 from ._context import in_agent
 from ._errors import Invalid
 from ._items import Items
@@ -49,11 +50,13 @@ async def _map(
     if isinstance(given, set | frozenset):
         raise Invalid(f"the items of {name} are a set, whose order differs between processes; sort them")
     items, outside, store = list(given), Outside(function), here.drive.store
+    what = f"an item of {name}"
+    captured = Captured(here.drive, what, "return the value from the item, and use the map's results", function)
 
     async def run(next: _native.Item) -> Value:
         item, remedy = items[next.index], "make it inside the item, and return what the agent needs of it"
         before = encode(store, item, "the item") if can_change([item]) else None
-        unit = Unit(f"an item of {name}", remedy, outside, here.unit, next.index)
+        unit = Unit(what, remedy, outside, here.unit, next.index)
         async with inside(mode, here, next.place, unit):
             if mode.ordered and not is_async(function):
                 # A plain function would block the loop. It may also be a lambda that only makes a coroutine.
@@ -64,12 +67,14 @@ async def _map(
             here.drive.check()
         if before is not None and has_changed(store, item, before):
             raise changed_in_place(name)
+        captured.check()
         return encode(store, result, f"the result of {name}")
 
     policy = defined_by(Policy.map(len(items), count("limit", limit, least=1)), function, name)
     call = here.open(policy, name, encode(store, items, f"the items of {name}"), mode.ordered)
     try:
         encoded, hints = await Items(mode, here, call, run).results(), Hints.of(function)
+        captured.check(is_last=True)
         results = await read(mode, call, lambda: [decode(it, hints) for _, it in encoded])
         await mode.settle()
         return results

@@ -109,6 +109,12 @@ def _arguments(coroutine: Any) -> Iterator[tuple[str, object]]:
             yield from _globals(frame.f_code, frame.f_globals)
 
 
+def from_outside(frame: types.FrameType) -> dict[str, object]:
+    """The variables that a running function has captured, and the global ones that it names."""
+    code = frame.f_code
+    return dict(_globals(code, frame.f_globals)) | {name: frame.f_locals.get(name) for name in code.co_freevars}
+
+
 def _globals(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """The global variables that `code` names, among them those of other modules, as in `settings.deps`."""
     names, spaces = names_in(code), [namespace]

@@ -10,7 +10,8 @@ import functools
 import inspect
 import sys
 import types
-from collections.abc import Iterable, Iterator, Mapping
+import weakref
+from collections.abc import Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -19,7 +20,10 @@ from ._values.insides import is_library
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # To call one of these on an attribute changes it, and learns nothing from it.
 _WRITING_METHODS = frozenset(["add", "append", "appendleft", "clear", "extend", "update"])
-_CHANGING_METHODS = _WRITING_METHODS | {"discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+CHANGING_METHODS = _WRITING_METHODS | {"discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+
+# The code of the steps, effects and tools that agents define as they run. What it reads is not read by the agent.
+_inner_calls = weakref.WeakSet[types.CodeType]()
 
 
 @dataclass
@@ -30,6 +34,8 @@ class Uses:
     changed: set[str] = field(default_factory=set)
     # Looked at and then set in one function, as is done to make something at its first use.
     filled: set[str] = field(default_factory=set)
+    # The code of the functions that it defines.
+    defined: set[types.CodeType] = field(default_factory=set)
 
 
 class Readers(NamedTuple):
@@ -50,13 +56,32 @@ def readers(agent: object, call: object, classes: tuple[type, ...]) -> Readers:
     return Readers(by_agent, by_calls, _follow([call], classes, packages)[0])
 
 
+def note_inner_call(function: object) -> None:
+    if (code := _code_of(function)) is not None:
+        _inner_calls.add(code)
+
+
+def is_defined_by(agent: object, function: object) -> bool:
+    """Whether `function` is written inside `agent`, or inside one of the program's functions that it names."""
+    if agent is None or (code := _code_of(function)) is None:
+        return False
+    receiver = getattr(agent, "__self__", None)
+    classes: tuple[type, ...] = () if receiver is None else (type(receiver),)
+    return code in readers(plain_function(agent), None, classes).agent.defined
+
+
+def _code_of(function: Any) -> types.CodeType | None:
+    function = plain_function(inspect.unwrap(plain_function(function)))
+    return function.__code__ if type(function) is types.FunctionType else None
+
+
 def package_of(thing: object) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
 def has_calls(cls: type) -> bool:
     """Whether any method of `cls` is a step or an effect."""
-    return any(_is_call(it) for base in cls.__mro__ for it in vars(base).values())
+    return any(is_call(it) for base in cls.__mro__ for it in vars(base).values())
 
 
 def plain_function(thing: Any) -> Any:
@@ -72,7 +97,7 @@ def plain_function(thing: Any) -> Any:
             return thing
 
 
-def _is_call(thing: object) -> bool:
+def is_call(thing: object) -> bool:
     return inspect.getattr_static(plain_function(thing), "_definition", None) is not None
 
 
@@ -85,35 +110,37 @@ def _follow(starts: Iterable[Any], classes: Iterable[type], packages: set[str]) 
         if id(function) in seen:
             continue
         seen.add(id(function))
-        if _is_call(function):
+        if is_call(function):
             calls.append(function._definition.function)
             continue
         if (wrapped := inspect.getattr_static(function, "__wrapped__", None)) is not None:
             pending.append(wrapped)
-        if type(function) is types.FunctionType and (
-            package_of(function) in packages or not is_library(str(function.__module__))
-        ):
-            for code in _codes(function.__code__):
+        if type(function) is not types.FunctionType or package_of(function) == "onceward":
+            continue
+        if package_of(function) in packages or not is_library(str(function.__module__)):
+            codes = list(codes_in(function.__code__, _inner_calls))
+            for code in codes:
                 _note(code, uses)
-            pending += _reached(function, classes)
+            uses.defined.update(it for it in codes_in(function.__code__) if it is not function.__code__)
+            pending += _reached(function, {name for code in codes for name in code.co_names}, classes)
     return uses, calls
 
 
-def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+def codes_in(code: types.CodeType, left_out: Container[types.CodeType] = ()) -> Iterator[types.CodeType]:
     yield code
     for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _codes(constant)
+        if isinstance(constant, types.CodeType) and constant not in left_out:
+            yield from codes_in(constant, left_out)
 
 
 def _names(function: types.FunctionType) -> set[str]:
-    return {name for code in _codes(function.__code__) for name in code.co_names}
+    return {name for code in codes_in(function.__code__) for name in code.co_names}
 
 
-def named_by(function: types.FunctionType) -> list[Any]:
-    """The global variables that `function` names, and the variables that it has captured."""
+def _named_by(function: types.FunctionType, names: set[str]) -> list[Any]:
+    """The global variables of `function` that have these names, and the variables that it has captured."""
     scope = function.__globals__
-    named = [scope[name] for name in _names(function) if name in scope]
+    named = [scope[name] for name in names if name in scope]
     for cell in function.__closure__ or ():
         with contextlib.suppress(ValueError):
             named.append(cell.cell_contents)
@@ -137,7 +164,7 @@ class Variables:
 
     def _add(self, function: types.FunctionType, package: str) -> list[Any]:
         """Adds what `function` names, as in `conn`, `db.conn` and `Db.conn`, and gives the values."""
-        names, found = _names(function), named_by(function)
+        found = _named_by(function, names := _names(function))
         self._cells += function.__closure__ or ()
         scopes: dict[int, Mapping[str, Any]] = {id(function.__globals__): function.__globals__}
         # It may import a module for itself, or be a method.
@@ -169,9 +196,8 @@ class Variables:
         return values
 
 
-def _reached(function: types.FunctionType, classes: Iterable[type]) -> list[Any]:
-    named = named_by(function)
-    names = _names(function)
+def _reached(function: types.FunctionType, names: set[str], classes: Iterable[type]) -> list[Any]:
+    named = _named_by(function, names)
     holders = [*classes, *(it for it in named if issubclass(type(it), type | types.ModuleType))]
     return named + [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
 
@@ -185,7 +211,7 @@ def _note(code: types.CodeType, uses: Uses) -> None:
             # `thing.count += 1` copies `thing` and then loads `count`, only in order to store it again.
             if ops[at - 1][0] not in ("COPY", "DUP_TOP") and method not in _WRITING_METHODS:
                 read.add(name)
-            if method in _CHANGING_METHODS or any(then == "STORE_SUBSCR" for then, _ in ops[at + 1 : at + 4]):
+            if method in CHANGING_METHODS or any(then == "STORE_SUBSCR" for then, _ in ops[at + 1 : at + 4]):
                 uses.changed.add(name)
         elif op == "STORE_ATTR":
             uses.changed.add(name)

@@ -65,6 +65,7 @@ class _Call:
     def __init__(self, tools: Tools, name: str, tool: Any, use: BetaToolUseBlock) -> None:
         self._tools, self._tool, self._identity = tools, tool, (name, use.id, use.input)
         self._schema = getattr(tool, "input_schema", None)
+        self._function = getattr(tool, "func", None)
 
     def blocking(self, *given: Any) -> Any:
         def work() -> Any:
@@ -74,7 +75,7 @@ class _Call:
                 return self._write_error(error)
 
         with _for_the_runner():
-            return _read(self._tools.call(*self._identity, work, self._schema))
+            return _read(self._tools.call(*self._identity, work, self._schema, function=self._function))
 
     async def awaiting(self, *given: Any) -> Any:
         async def work() -> Any:
@@ -84,7 +85,7 @@ class _Call:
                 return self._write_error(error)
 
         with _for_the_runner():
-            return _read(await self._tools.call_async(*self._identity, work, self._schema))
+            return _read(await self._tools.call_async(*self._identity, work, self._schema, function=self._function))
 
     def _write_error(self, error: Exception) -> Any:
         if isinstance(error, ToolError):
@@ -95,7 +96,7 @@ class _Call:
 
     def _never_began(self, error: Exception) -> bool:
         """The client blames the arguments for any `ValidationError`, even one that a tool raises after it has acted."""
-        code = getattr(getattr(self._tool, "func", None), "__code__", None)
+        code = getattr(self._function, "__code__", None)
         if code is None or not isinstance(error.__cause__, pydantic.ValidationError):
             return False
         frames = (frame for it in (error, error.__cause__) for frame, _ in traceback.walk_tb(it.__traceback__))

@@ -101,9 +101,11 @@ def test_loops_and_maps_nest_and_follow_each_other(rt):
 
 
 def test_a_call_may_not_outlive_its_turn(rt):
+    tasks = []
+
     @ow.agent
     async def agent():
-        go, tasks = asyncio.Event(), []
+        go = asyncio.Event()
 
         async def straggler():
             await go.wait()

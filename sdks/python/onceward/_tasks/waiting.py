@@ -9,7 +9,7 @@ from typing import Any
 
 from .._context import Drive
 from .._groups import Member
-from .._outside import Outside, package_of
+from .._outside import package_of
 from .code import frames_of, is_own, module_of
 from .locks import holders
 from .timers import Timer
@@ -88,6 +88,4 @@ def _is_own_primitive(drive: Drive, primitive: object) -> bool:
     """Whether only the run itself could free this lock, set this event or fill this queue."""
     if isinstance(primitive, asyncio.Lock | asyncio.Semaphore) and (held := holders(primitive)):
         return all(it is drive for it in held)
-    if drive.outside is None:
-        drive.outside = Outside(drive.agent, drive.given.ignored)
     return drive.outside.variable_of(primitive) is None

@@ -132,11 +132,12 @@ class Toolbox:
             self._by_name[name] = Tools({name: _sparing(name, effect)})
 
         in_thread = getattr(tool.on_invoke_tool, "__agents_sync_function_tool__", False)
+        options: dict[str, Any] = {"in_thread": in_thread, "function": getattr(tool, "__wrapped__", None)}
 
         def record(context: ToolContext[Any], arguments: Json, work: _Work) -> Awaitable[Any]:
             call = name, context.tool_call_id, arguments, work, tool.params_json_schema
             reply = to_jsonable_python(context.turn_input, fallback=str) if context.context is not None else None
-            return self._by_name[name].call_async(*call, context=context.context, in_thread=in_thread, reply=reply)
+            return self._by_name[name].call_async(*call, context=context.context, reply=reply, **options)
 
         return intercepted(tool, record)
 

@@ -81,6 +81,7 @@ class ToolCalls:
 
         arguments = {key: recordable(it) for key, it in params.tool_args.items()}
         in_thread = not getattr(getattr(params, "tool", None), "is_async", True)
+        schema = getattr(getattr(getattr(params, "tool", None), "call_func", None), "__self__", None)
         reply = next((it.timestamp.timestamp() for it in reversed(params.ctx.messages) if it.kind == "response"), None)
         try:
             outcome = await self._tools.call_async(
@@ -90,6 +91,7 @@ class ToolCalls:
                 attempt,
                 tool.schema,
                 context=params.ctx.deps,
+                function=getattr(schema, "function", None),
                 in_thread=in_thread,
                 reply=reply,
             )
