@@ -157,7 +157,8 @@ class making:
     """Notes that the current task or thread is in `call`, and records it if the agent cancels that."""
 
     def __init__(self, here: InAgent, call: Call, kind: str = "work", *, needs_approval: bool = False) -> None:
-        self._here, self._call, self._kind, self._asks = here, call, kind, needs_approval or kind == "question"
+        self._here, self._call, self._kind = here, call, kind
+        self._asks = needs_approval or kind in ("question", "signal")
 
     def __enter__(self) -> None:
         drive, group, who = self._here.drive, self._here.group, runner()

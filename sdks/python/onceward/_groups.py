@@ -121,7 +121,7 @@ class Everything(Group):
         # Who is in a call, and its kind: "question", "signal", "timer", "child", or "work" for all that do something.
         self.calls: dict[Runner, str] = {}
         self.calls_made = 0
-        # Those of the calls that are questions or need approval.
+        # Those of the calls that wait for somebody: questions, approvals and signals.
         self.questions: dict[Runner, Call] = {}
         # For each origin of timers, `calls_made` when one last fired, and how many have fired with no call between.
         self.fired: dict[str, tuple[int, int]] = {}

@@ -280,6 +280,24 @@ def test_a_loop_of_sleeps_round_an_approval_is_refused_and_a_late_approval_pays_
     assert paid == []
 
 
+@pytest.mark.parametrize("bound", [by_polling, by_a_watchdog, by_a_race, by_first])
+def test_a_loop_of_sleeps_round_a_receive_is_refused_and_takes_no_late_signal(rt, bound):
+    received = []
+
+    async def listen():
+        received.append(await ow.aio.receive("go"))
+
+    @ow.agent
+    async def agent():
+        await bound(listen())
+
+    for _ in range(2):
+        with pytest.raises(ow.Invalid, match=r"count_down sleeps in a loop .*asyncio\.wait_for"):
+            rt.run("r", agent)
+        rt.get("r").signal("go", 1)
+    assert received == []
+
+
 def test_sleeps_that_have_nothing_to_do_with_a_question_are_not_refused(rt):
     async def pace():
         for _ in range(3):

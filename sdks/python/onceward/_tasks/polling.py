@@ -1,4 +1,4 @@
-"""Refusing a loop of plain sleeps that may be the deadline of a question.
+"""Refusing a loop of plain sleeps that may be the deadline of a question or a `receive`.
 
 In `while not task.done() and time_left(): await asyncio.sleep(0.05)`, the driver takes the sleeps for a heartbeat, and
 parks the run between two of them. The loop would then never reach its deadline, and an approval a week later would pay.
@@ -26,8 +26,8 @@ def refuse_if_polling(drive: Drive, sleeper: "asyncio.Task[Any]", origin: str) -
             drive.cancel(call)
     drive.abort(
         Invalid(
-            f"in run {drive.id}, {origin} sleeps in a loop while a question or an approval is open. The loop would "
-            "stand still while the run waits, and miss any deadline, so the question was withdrawn. Await it "
+            f"in run {drive.id}, {origin} sleeps in a loop while a question, an approval or a receive is open. The "
+            "loop would stand still while the run waits, and miss any deadline, so the wait was withdrawn. Await it "
             "instead, with asyncio.wait_for if there is a deadline, or pause with onceward.aio.sleep"
         )
     )
