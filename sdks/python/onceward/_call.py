@@ -271,7 +271,7 @@ class Invocation:
         context = self.definition.parameters.tool_context
         remedy = "return the new value and have the agent store it"
         remedy += ", or keep it in the framework's context" if context else ""
-        return Captured(self.drive, self.name, remedy, function, recorded=context and context())
+        return Captured(self.drive, self.name, remedy, function, is_call=True, context=context and context())
 
     def _refuse(self, why: str) -> Invalid:
         """Stops the run after the function has executed. Nothing is recorded of a step, which can execute again."""

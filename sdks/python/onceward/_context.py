@@ -14,6 +14,7 @@ from ._groups import Everything, Group, runner
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
 from ._outside import Outside, Unit
+from ._readers import Readers, find_readers
 
 T = TypeVar("T")
 
@@ -84,8 +85,8 @@ class Drive:
     met: dict[object, list[Any]] = field(default_factory=dict)
     # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
-    # How often each function's captured variables have been watched.
-    captures: Counter[str] = field(default_factory=Counter)
+    # For each captured variable, how much of the cost of its last comparison is still to be made up for.
+    debts: Counter[str] = field(default_factory=Counter)
     # What tools have changed in each framework's context, by the context's id. Their `Backlog` is here too.
     contexts: dict[int, Any] = field(default_factory=dict)
     # In a graph, the name of the task that is running.
@@ -103,6 +104,11 @@ class Drive:
     def outside(self) -> Outside:
         """What the agent can reach that others may reach too."""
         return Outside(self.agent, self.given.ignored)
+
+    @functools.cached_property
+    def readers(self) -> Callable[..., Readers]:
+        """For the functions that this run makes. A cache of the process's would keep their variables alive."""
+        return functools.cache(find_readers)
 
     def note_concurrency(self) -> None:
         if self.is_sequential:

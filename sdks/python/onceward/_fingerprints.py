@@ -24,6 +24,9 @@ class Fingerprint:
         self._holders = [part for it in holders for part in (it, _BOUNDARY)]
         self._parts = self._read()
 
+    def __len__(self) -> int:
+        return len(self._parts)
+
     def _read(self) -> list[object]:
         parts: list[object] = gc.get_referents(*self._holders)
         parts += itertools.chain.from_iterable(self._dicts)

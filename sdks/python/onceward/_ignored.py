@@ -26,7 +26,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from ._context import Drive
 from ._fingerprints import Fingerprint
-from ._readers import has_calls, package_of, plain_function, readers
+from ._readers import Readers, has_calls, package_of, plain_function, readers
 from ._values import History
 from ._values.fields import is_record, secret_fields
 from ._values.insides import COLLECTIONS, attributes, is_library, members
@@ -39,8 +39,8 @@ _HOLDERS = (types.SimpleNamespace, collections.UserDict, collections.UserList, c
 CACHE = re.compile("cache|memo(?:iz|$)", re.IGNORECASE)
 CLIENT_STATE = re.compile("pool|expir", re.IGNORECASE)
 _DEEPEST = 100
-# A collection with this many members is copied again only if it has changed.
-_SMALLEST_TABLE = 64
+# To copy a value takes about as long as to check this many parts of a fingerprint.
+_COST_OF_A_COPY = 30
 
 # Stands for something that is not data, such as a connection or a lock.
 _LIVE = object()
@@ -58,8 +58,13 @@ class _Table(NamedTuple):
 class IgnoredData:
     """The data in the ignored arguments of the call `name`, as it was before the call executed."""
 
+    # A collection with this many members is copied again only if it has changed.
+    _smallest_table = 64
+    # Whether an attribute that is named as a cache may change even though the agent reads it.
+    _allows_caches = False
+
     def __init__(self, name: str, ignored: Mapping[str, object], function: Callable[..., Any], drive: Drive) -> None:
-        self._name, self._dependencies = name, drive.given.ignored.values()
+        self._name, self._drive, self._dependencies = name, drive, drive.given.ignored.values()
         self._ignored = {name: it for name, it in ignored.items() if not CACHE.search(name)}
         self._code = plain_function(drive.agent), plain_function(function)
         self._packages = set(map(package_of, self._code))
@@ -93,6 +98,8 @@ class IgnoredData:
                 yield f"{name}.{changes[0]}"
 
     def _copy_all(self) -> dict[str, object]:
+        self.cost = 0
+        """The work that the latest copy took, in parts of a fingerprint."""
         seen: dict[int, object] = {}
         self._earlier_tables, self._tables = self._tables, {}
         copies = {name: self._copy(value, seen, 0) for name, value in self._ignored.items()}
@@ -100,6 +107,7 @@ class IgnoredData:
 
     def _copy(self, value: Any, seen: dict[int, object], depth: int) -> object:
         """The data in `value`, in a form that can be compared. What has been met already is not copied again."""
+        self.cost += _COST_OF_A_COPY
         cls = type(value)
         if issubclass(cls, SCALARS):
             return value
@@ -113,7 +121,7 @@ class IgnoredData:
             return _LIVE
         seen[id(value)] = value
         if issubclass(cls, (dict, *COLLECTIONS)):
-            is_table = cls.__module__ in ("builtins", "collections") and len(value) >= _SMALLEST_TABLE
+            is_table = cls.__module__ in ("builtins", "collections") and len(value) >= self._smallest_table
             if is_table and not self._is_in_a_table:
                 return self._copy_table(value)
             return self._copy_collection(value, seen, depth)
@@ -153,6 +161,7 @@ class IgnoredData:
                 copy, Fingerprint(seen.values()), {it: self._watched[it] for it in self._watched.keys() & seen}
             )
         self._tables[key] = table
+        self.cost += len(table.fingerprint)
         return table.copy
 
     def _copy_items(self, items: dict[Any, Any], seen: dict[int, object], depth: int) -> dict[Any, object]:
@@ -178,9 +187,7 @@ class IgnoredData:
         secret = secret_fields(cls)
         if is_row(held):
             return None
-        by_agent, by_calls, by_call = readers(
-            *self._code, self._classes if cls in self._classes else (*self._classes, cls)
-        )
+        by_agent, by_calls, by_call = self._readers(self._classes if cls in self._classes else (*self._classes, cls))
         is_data = self._is_data(value)
 
         @functools.cache
@@ -190,7 +197,7 @@ class IgnoredData:
             # Another of the agent's tasks may change this meanwhile, and will do so on a replay too.
             if name in by_agent.changed and name not in by_call.read and name not in by_call.changed:
                 return False
-            if name in by_agent.read:
+            if name in by_agent.read and not (self._allows_caches and CACHE.search(name)):
                 return True
             if name.startswith("_") or name in secret or CACHE.search(name):
                 return False
@@ -199,6 +206,9 @@ class IgnoredData:
             return is_data or (name in by_calls.read and not is_clients)
 
         return is_watched
+
+    def _readers(self, classes: tuple[type, ...]) -> Readers:
+        return readers(*self._code, classes)
 
     def _is_data(self, value: object) -> bool:
         cls: type = type(value)

@@ -67,7 +67,7 @@ async def _map(
             here.drive.check()
         if before is not None and has_changed(store, item, before):
             raise changed_in_place(name)
-        captured.check()
+        captured.check(is_last=next.index == len(items) - 1)
         return encode(store, result, f"the result of {name}")
 
     policy = defined_by(Policy.map(len(items), count("limit", limit, least=1)), function, name)

@@ -10,6 +10,7 @@ import contextvars
 import functools
 import gc
 import inspect
+import sys
 import types
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -117,7 +118,9 @@ def from_outside(frame: types.FrameType) -> dict[str, object]:
 
 def _globals(code: types.CodeType, namespace: dict[str, Any]) -> Iterator[tuple[str, object]]:
     """The global variables that `code` names, among them those of other modules, as in `settings.deps`."""
-    names, spaces = names_in(code), [namespace]
+    names = names_in(code)
+    # It may import a module for itself.
+    spaces = [namespace, *(vars(sys.modules[it]) for it in names if sys.modules.get(it) and not is_library(it))]
     for space in spaces:
         for name in names:
             if not isinstance(value := space.get(name), types.ModuleType):

@@ -17,10 +17,11 @@ from typing import Any, NamedTuple
 
 from ._values.insides import is_library
 
-_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
+LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 # To call one of these on an attribute changes it, and learns nothing from it.
 _WRITING_METHODS = frozenset(["add", "append", "appendleft", "clear", "extend", "update"])
 CHANGING_METHODS = _WRITING_METHODS | {"discard", "insert", "pop", "popleft", "remove", "setdefault", "sort"}
+_MOST_WRAPPERS = 20
 
 # The code of the steps, effects and tools that agents define as they run. What it reads is not read by the agent.
 _inner_calls = weakref.WeakSet[types.CodeType]()
@@ -46,33 +47,43 @@ class Readers(NamedTuple):
     call: Uses
 
 
-@functools.lru_cache(maxsize=256)
-def readers(agent: object, call: object, classes: tuple[type, ...]) -> Readers:
-    """Methods are looked for in `classes`. One that has no steps is a client, whose reading is its own business."""
+def find_readers(agent: object, call: object, classes: tuple[type, ...], helpers: tuple[object, ...] = ()) -> Readers:
+    """Methods are looked for in `classes`. One that has no steps is a client, whose reading is its own business.
+
+    `helpers` are more of the agent's functions, which it calls without naming them.
+    """
     functions = [it for it in (agent, call) if isinstance(it, types.FunctionType)]
     packages = {package_of(function) for function in functions}
-    by_agent, calls = _follow([agent], classes, packages)
+    by_agent, calls = _follow([agent, *helpers], classes, packages)
     by_calls, _ = _follow([call, *calls], list(filter(has_calls, classes)), packages)
-    return Readers(by_agent, by_calls, _follow([call], classes, packages)[0])
+    return Readers(by_agent, by_calls, _follow([call, *helpers], classes, packages)[0])
+
+
+readers = functools.lru_cache(maxsize=256)(find_readers)
 
 
 def note_inner_call(function: object) -> None:
-    if (code := _code_of(function)) is not None:
-        _inner_calls.add(code)
+    if inner := unwrapped(function):
+        _inner_calls.add(inner.__code__)
 
 
 def is_defined_by(agent: object, function: object) -> bool:
     """Whether `function` is written inside `agent`, or inside one of the program's functions that it names."""
-    if agent is None or (code := _code_of(function)) is None:
+    if agent is None or (inner := unwrapped(function)) is None:
         return False
     receiver = getattr(agent, "__self__", None)
     classes: tuple[type, ...] = () if receiver is None else (type(receiver),)
-    return code in readers(plain_function(agent), None, classes).agent.defined
+    return inner.__code__ in readers(plain_function(agent), None, classes).agent.defined
 
 
-def _code_of(function: Any) -> types.CodeType | None:
-    function = plain_function(inspect.unwrap(plain_function(function)))
-    return function.__code__ if type(function) is types.FunctionType else None
+def unwrapped(thing: Any) -> types.FunctionType | None:
+    """The function inside a method, a partial or a decorator's wrapper, if there is one."""
+    for _ in range(_MOST_WRAPPERS):
+        thing = plain_function(thing)
+        if (inner := inspect.getattr_static(thing, "__wrapped__", None)) is None:
+            break
+        thing = inner
+    return thing if type(thing) is types.FunctionType else None
 
 
 def package_of(thing: object) -> str:
@@ -119,8 +130,10 @@ def _follow(starts: Iterable[Any], classes: Iterable[type], packages: set[str]) 
             continue
         if package_of(function) in packages or not is_library(str(function.__module__)):
             codes = list(codes_in(function.__code__, _inner_calls))
-            for code in codes:
-                _note(code, uses)
+            for found in map(_uses, codes):
+                uses.read |= found.read
+                uses.changed |= found.changed
+                uses.filled |= found.filled
             uses.defined.update(it for it in codes_in(function.__code__) if it is not function.__code__)
             pending += _reached(function, {name for code in codes for name in code.co_names}, classes)
     return uses, calls
@@ -202,19 +215,20 @@ def _reached(function: types.FunctionType, names: set[str], classes: Iterable[ty
     return named + [inspect.getattr_static(holder, name, None) for holder in holders for name in names]
 
 
-def _note(code: types.CodeType, uses: Uses) -> None:
+@functools.lru_cache(maxsize=4096)
+def _uses(code: types.CodeType) -> Uses:
     ops = [(it.opname, it.argval) for it in dis.get_instructions(code) if it.opname != "EXTENDED_ARG"]
-    read = set()
+    uses = Uses()
     for at, (op, name) in enumerate(ops):
-        if op in _LOADS:
-            method = ops[at + 1][1] if ops[at + 1][0] in _LOADS else None
+        if op in LOADS:
+            method = ops[at + 1][1] if ops[at + 1][0] in LOADS else None
             # `thing.count += 1` copies `thing` and then loads `count`, only in order to store it again.
             if ops[at - 1][0] not in ("COPY", "DUP_TOP") and method not in _WRITING_METHODS:
-                read.add(name)
+                uses.read.add(name)
             if method in CHANGING_METHODS or any(then == "STORE_SUBSCR" for then, _ in ops[at + 1 : at + 4]):
                 uses.changed.add(name)
         elif op == "STORE_ATTR":
             uses.changed.add(name)
-            if name in read:
+            if name in uses.read:
                 uses.filled.add(name)
-    uses.read |= read
+    return uses

@@ -2,16 +2,21 @@
 
 import asyncio
 import functools
+import gc
+import http
+import io
 import itertools
+import sys
 import threading
+import weakref
 from dataclasses import dataclass, field
 
 import pytest
 
 import onceward as ow
 from models import Model, Say, in_turn
-from onceward import _captured
-from stage import waits_of
+from onceward._captured import watch
+from stage import eventually, waits_of
 
 LOG = []
 
@@ -69,7 +74,12 @@ RECORDED = {
 
 def changes():
     items, seen, history, tally, rows, total, last = [], set(), ow.History(), Tally(), [{"n": 0}], 0, None
-    numbers = itertools.count()
+    numbers, text, state, sent = itertools.count(), io.StringIO(), http.HTTPStatus.CONTINUE, {}
+    tools = {"send": lambda number: sent.update({number: True})}
+
+    def finish(number):
+        nonlocal state
+        state = http.HTTPStatus.OK
 
     def add(number):
         nonlocal total
@@ -93,6 +103,9 @@ def changes():
         "total": lambda number: add(number),
         "last": remember,
         "numbers": lambda number: next(numbers),
+        "text": lambda number: print(number, file=text),
+        "state": finish,
+        "sent": lambda number: tools["send"](number),
         "kept": lambda number, kept=items: kept.append(number),
         "where": functools.partial(note, items),
     }
@@ -106,7 +119,7 @@ def test_a_change_is_refused_each_time_that_the_run_is_tried(rt, what):
         return Tally().total
 
     for variable in [*changes(), *changes()]:
-        with pytest.raises(ow.Invalid, match=f"^{what}.* changed {variable}, which it has from outside"):
+        with pytest.raises(ow.Invalid, match=f"^{what}.* changed {variable}(.total)?, which it has from outside"):
             rt.run(variable, agent, variable)
 
 
@@ -115,13 +128,79 @@ def test_async_items_and_coroutines_in_a_race_are_watched(rt):
         results.append(await later(1))
 
     @ow.agent
-    async def agent(is_a_race):
+    async def agent(way):
         results = []
-        await (ow.aio.first(collect(results)) if is_a_race else ow.aio.map(lambda _: collect(results), [1, 2]))
 
-    for is_a_race in (False, True):
+        async def replace():
+            nonlocal results
+            results = [await later(1)]
+
+        @ow.step
+        async def keep(number):
+            note(results, number)
+
+        if way == "gather":
+            await asyncio.gather(keep(1), keep(2))
+        if way == "map":
+            await ow.aio.map(lambda _: collect(results), [1, 2])
+        if way in ("argument", "nonlocal"):
+            await ow.aio.first(collect(results) if way == "argument" else replace())
+
+    # Before Python 3.11 a coroutine does not show its cells.
+    for way in ("gather", "map", "argument", "nonlocal")[: 4 if sys.version_info >= (3, 11) else 3]:
         with pytest.raises(ow.Invalid, match="changed results"):
-            rt.run(f"r{is_a_race}", agent, is_a_race)
+            rt.run(way, agent, way)
+
+
+def test_a_method_that_a_turn_reaches_by_getattr_counts_as_the_agents_code(rt):
+    class Mailer:
+        def __init__(self):
+            self.sent, self.cache = set(), {}
+
+        def look(self):
+            return self.cache.setdefault("a", 1)
+
+        def mail(self):
+            if "Ada" not in self.sent:
+                self.sent.add("Ada")
+
+        def turn(self, tool):
+            return ow.Done(getattr(self, tool)())
+
+    @ow.agent
+    def agent(tool):
+        return ow.loop(Mailer().turn, tool)
+
+    assert rt.run("look", agent, "look") == 1
+    with pytest.raises(ow.Invalid, match=r"changed self\.sent"):
+        rt.run("mail", agent, "mail")
+
+
+def test_odd_functions_are_watched_without_an_error_and_nothing_is_kept_alive(rt):
+    @dataclass
+    class Scale:
+        by: int
+
+        def __call__(self, number):
+            return self.by * number
+
+    class Proxy:
+        def __getattr__(self, name):
+            return self
+
+        def __call__(self, *numbers):
+            return sum(numbers)
+
+    made = []
+
+    @ow.agent
+    def agent():
+        scale, add, evaluated = Scale(2), functools.partial(Proxy(), 1), eval("lambda it: it + 1", {})
+        made.append(weakref.ref(scale))
+        return ow.map(scale, [1], name="scale") + ow.map(lambda it: scale(add(evaluated(it))), [1])
+
+    assert rt.run("r", agent) == [2, 6]
+    eventually(lambda: gc.collect() >= 0 and made[0]() is None)
 
 
 def test_mended_code_goes_on_without_repeating_an_effect(rt):
@@ -191,6 +270,9 @@ def test_the_variables_of_the_process_and_clients_and_caches_may_change(rt, what
     def agent():
         log, cache, client, lock, session = LOG, {}, Client(), threading.Lock(), None
 
+        ow.map(lambda _: log.append(0), [1], name="early")
+        LOG.append(late := [])
+
         @ow.step
         def fetch():
             client.get()
@@ -202,6 +284,7 @@ def test_the_variables_of_the_process_and_clients_and_caches_may_change(rt, what
                 session = session or Client()
             calls.append(number)
             log.append(number)
+            ow.step(name="late")(lambda: late.append(1))()
             cache[number] = fetch()
 
         RECORDED[what](change)
@@ -219,7 +302,9 @@ def test_the_agent_may_change_its_variables_while_a_step_reads_them(rt):
         async def read():
             begun.set()
             await stored.wait()
-            return len(results)
+            reply = {}
+            reply["count"] = len(results)
+            return reply["count"]
 
         reading = asyncio.ensure_future(read())
         await begun.wait()
@@ -230,18 +315,41 @@ def test_the_agent_may_change_its_variables_while_a_step_reads_them(rt):
     assert rt.run("r", agent) == 1
 
 
-def test_a_large_table_is_not_compared_for_each_item_and_a_late_change_is_still_found(rt, monkeypatch):
-    compared, plain = [], _captured.IgnoredData.changes
-    monkeypatch.setattr(_captured.IgnoredData, "changes", lambda self: compared.append(1) or plain(self))
+@pytest.mark.parametrize(("count", "is_plain"), [(1000, False), (30_000, True)])
+def test_a_late_change_to_a_table_is_refused_before_its_turn_is_recorded(rt, count, is_plain):
+    @ow.agent
+    def agent():
+        rows = [{"n": n} for n in range(count)]
+
+        def plainly(at):
+            if at == 2:
+                rows[at]["n"] += 1
+            return at + 1 if at < 4 else ow.Done(None)
+
+        def by_another_name(at):
+            row = rows[at]
+            row["n"] += at == 2
+            return at + 1 if at < 4 else ow.Done(None)
+
+        ow.loop(plainly if is_plain else by_another_name, 0, name="turn")
+
+    for _ in range(2):
+        with pytest.raises(ow.Invalid, match="changed rows"):
+            rt.run("r", agent)
+        assert rt.get("r").state() == 2
+
+
+def test_a_large_table_that_is_only_read_is_not_compared_for_each_item(rt, monkeypatch):
+    compared, plain = [], watch.IgnoredData.changes
+    monkeypatch.setattr(watch.IgnoredData, "changes", lambda self: compared.append(1) or plain(self))
 
     @ow.agent
     def agent():
-        rows = [{"n": n} for n in range(100)]
-        ow.map(lambda at: rows[at].update(n=98) if at == 99 else None, range(100), limit=1)
+        tree = {a: {b: list(range(50)) for b in range(50)} for a in range(50)}
+        return sum(ow.map(lambda at: tree[at][at][at], range(50)))
 
-    with pytest.raises(ow.Invalid, match="changed rows"):
-        rt.run("r", agent)
-    assert len(compared) == 8
+    assert rt.run("r", agent) == sum(range(50))
+    assert 0 < len(compared) < 15
 
 
 def with_pydantic_ai(url, tool):
@@ -290,7 +398,7 @@ def test_a_tool_may_not_change_the_variables_of_the_agent_that_defined_it(rt, ru
         found = []
 
         def find(word: str) -> str:
-            found.append(word)
+            note(found, word)
             return "found"
 
         await run(model.url, find)

@@ -18,9 +18,9 @@ from .._modes import AWAITING, BLOCKING, Mode, complete
 from .._native import Call
 from .._outside import Unit
 from .._values import Hints, Misfit, Written, decode
+from .._values.arrays import digest
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
-from .arrays import digest
 from .backlog import Backlog, group_of, without_edits
 from .edits import Path, spelt
 from .slices import Slicer

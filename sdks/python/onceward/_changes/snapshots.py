@@ -18,11 +18,11 @@ from .._fingerprints import Fingerprint
 from .._ignored import CACHE, CLIENT_STATE, SCALARS, behaviour, is_row
 from .._readers import package_of
 from .._values import History
+from .._values.arrays import is_array
 from .._values.classes import is_textual
 from .._values.fields import is_record, secret_fields
 from .._values.insides import attributes, is_library, members
 from .._values.secrets import is_secret_name
-from .arrays import is_array
 from .edits import MISSING, SEQUENCES, Edit, Path, move_to_end, put, refill, take_out
 
 _DEEPEST = 100

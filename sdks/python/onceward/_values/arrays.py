@@ -1,6 +1,6 @@
 """Data that a library keeps where no snapshot can look: arrays, data frames, tensors, images and files in memory.
 
-A change to one cannot be recorded as an edit. So each is read before and after a tool, and a change is refused.
+A change to one cannot be recorded as an edit. So each is read before and after, and a change is refused.
 """
 
 import array
