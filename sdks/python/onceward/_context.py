@@ -3,6 +3,8 @@
 import asyncio
 import contextlib
 import contextvars
+import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NoReturn, Protocol, TypeVar
@@ -12,6 +14,7 @@ from ._groups import Everything, Group, runner
 from ._native import Call, Driver, Execution, Place, Policy, Store, Value
 from ._options import text
 from ._outside import Outside, Unit
+from ._readers import Readers, find_readers
 
 T = TypeVar("T")
 
@@ -82,6 +85,8 @@ class Drive:
     met: dict[object, list[Any]] = field(default_factory=dict)
     # For each step and effect, the copies of the large collections that it was last given under `ignore=`.
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
+    # For each captured variable, how much of the cost of its last comparison is still to be made up for.
+    debts: Counter[str] = field(default_factory=Counter)
     # What tools have changed in each framework's context, by the context's id. Their `Backlog` is here too.
     contexts: dict[int, Any] = field(default_factory=dict)
     # In a graph, the name of the task that is running.
@@ -89,13 +94,21 @@ class Drive:
     # Each may stop the run, before the agent's next call or its end.
     checks: list[Callable[[], None]] = field(default_factory=list)
     group: Everything = field(default_factory=Everything)
-    # What the agent can reach that others may reach too, once somebody has asked.
-    outside: Outside | None = None
     answering: Answering | None = None
     # Whether the driver has been told that the agent runs on one thread.
     is_sequential: bool = False
     # Set if the agent was stopped half way, as it is when the run parks.
     was_unwound: bool = False
+
+    @functools.cached_property
+    def outside(self) -> Outside:
+        """What the agent can reach that others may reach too."""
+        return Outside(self.agent, self.given.ignored)
+
+    @functools.cached_property
+    def readers(self) -> Callable[..., Readers]:
+        """For the functions that this run makes. A cache of the process's would keep their variables alive."""
+        return functools.cache(find_readers)
 
     def note_concurrency(self) -> None:
         if self.is_sequential:
@@ -150,7 +163,8 @@ class making:
     """Notes that the current task or thread is in `call`, and records it if the agent cancels that."""
 
     def __init__(self, here: InAgent, call: Call, kind: str = "work", *, needs_approval: bool = False) -> None:
-        self._here, self._call, self._kind, self._asks = here, call, kind, needs_approval or kind == "question"
+        self._here, self._call, self._kind = here, call, kind
+        self._asks = needs_approval or kind in ("question", "signal")
 
     def __enter__(self) -> None:
         drive, group, who = self._here.drive, self._here.group, runner()
