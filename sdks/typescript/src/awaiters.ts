@@ -62,5 +62,16 @@ export async function callBody<T>(body: () => T): Promise<Awaited<T>> {
 
 /** Whether the body of an agent, a turn or an item is waiting for the traced promise. */
 export function reachesBody(trace: Trace): boolean {
-  return trace.some((it) => it.getFunctionName() === callBody.name && isOurs(scriptOf(it)));
+  return trace.some(isCallOfBody);
+}
+
+function isCallOfBody(frame: NodeJS.CallSite): boolean {
+  return frame.getFunctionName() === callBody.name && isOurs(scriptOf(frame));
+}
+
+/** The stack as far as the body of the agent, turn or item, without whoever drives the run. */
+export function framesInBody(): NodeJS.CallSite[] {
+  const stack = frames(50);
+  const end = stack.findIndex(isCallOfBody);
+  return end < 0 ? stack : stack.slice(0, end);
 }

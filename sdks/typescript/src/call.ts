@@ -15,6 +15,7 @@ import { Stopped, TooLate, Withdrawn } from "./errors.js";
 import { decodeError, type ErrorClass } from "./failures.js";
 import { ownerCheck, REMEDY } from "./limiters.js";
 import type { Call, Outcome } from "./native.js";
+import { checkCall } from "./polling.js";
 import { abandon } from "./stuck.js";
 import { afterTick } from "./tick.js";
 import { catchUnhandled } from "./unhandled.js";
@@ -49,9 +50,11 @@ export function perform<T>(
   }
   const [awaited, owner] = [new Traceable<T>(), here.work?.heir];
   const giveUp = (): void => cancellation?.cancel(new Withdrawn("nothing waits for it any more"));
-  const opened = { kind, name, span: about.span, isQuestion: about.isQuestion, awaited, giveUp };
+  const opened = { kind, name, span: about.span, isQuestion: about.isQuestion, awaited, giveUp, cancellation };
+  const polling = checkCall(here, about);
   const checked = async (): Promise<T> => {
-    if (!(await call.hasOutcome())) await check?.(awaited);
+    if (polling) await polling;
+    if (check && !(await call.hasOutcome())) await check(awaited);
     return work(call, opened);
   };
   const fail = (error: unknown): void => {
@@ -86,7 +89,7 @@ export function perform<T>(
     if (isEffect) owner?.noteEffect(drive.entrants.size > 0 ? awaiters() : []);
     return value;
   };
-  const closing: Promise<void> = (check ? checked() : work(call, opened)).then(
+  const closing: Promise<void> = (check || polling ? checked() : work(call, opened)).then(
     (value) => end(() => awaited.settle(() => give(value))),
     (error: unknown) => end(() => fail(error), error instanceof Stopped),
   );

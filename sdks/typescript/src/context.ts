@@ -1,6 +1,7 @@
 /** Where in a run the current code is. */
 
 import { AsyncLocalStorage } from "node:async_hooks";
+import { framesInBody } from "./awaiters.js";
 import { recognised, shared } from "./copies.js";
 import { Invalid, Released, TooLate } from "./errors.js";
 import { Causes } from "./failures.js";
@@ -36,10 +37,11 @@ export class Cancellation {
   #given: { reason: unknown } | undefined;
   readonly #listeners = new Set<(reason: unknown) => void>();
 
-  /** It is also given when `outer` is, or when `signal` aborts. */
+  /** It is also given when `outer` is, or when `signal` aborts. `origin` is the stack of the code that gave that. */
   constructor(
     readonly outer?: Cancellation,
     readonly signal?: AbortSignal,
+    readonly origin: NodeJS.CallSite[] = [],
   ) {}
 
   get given(): { reason: unknown } | undefined {
@@ -85,8 +87,8 @@ export class Drive {
   readonly entrants = new Entrants();
   /** What the agent's own code has started besides its calls. */
   readonly unrecorded = new Unrecorded();
-  /** Whether it drives an agent, and not a graph. */
-  isAgent = false;
+  /** The agent's function. A graph has none. */
+  agent: object | undefined;
   /** How many of the open calls are held back because they may be another run's. */
   heldCalls = 0;
   /** How many calls have been refused because they came after the end. */
@@ -274,7 +276,10 @@ export async function withSignal<T>(signal: AbortSignal, body: () => T): Promise
   if (!(signal instanceof AbortSignal)) refuse("signal", "an AbortSignal", signal);
   const here = inAgent("withSignal");
   signal.throwIfAborted();
-  return await context.run({ ...here, cancellation: new Cancellation(here.cancellation, signal) }, body);
+  return await context.run(
+    { ...here, cancellation: new Cancellation(here.cancellation, signal, framesInBody()) },
+    body,
+  );
 }
 
 /** The current effect's random key, which is the same on every attempt. Send it as the idempotency key. */

@@ -38,7 +38,7 @@ export async function drive(host: Host, driver: Driver, agent: AnyAgent, signal?
   catchUnhandled();
   wrapTimers();
   watchRaces();
-  run.isAgent = true;
+  run.agent = agent.body;
   watchProgress(run);
   void answerStalls(run);
   try {

@@ -2,6 +2,7 @@
 
 import { types } from "node:util";
 import { answer, perform } from "./call.js";
+import { Captured } from "./captured.js";
 import { Carrier } from "./changes/carried.js";
 import { context, type Drive, type InAgent, InCall } from "./context.js";
 import { type Budget, budgetText, type Dollars } from "./costs.js";
@@ -104,6 +105,7 @@ export class Definition<A extends unknown[]> {
   readonly timeout: number | undefined;
   readonly isEffect: boolean;
   readonly defined = tick();
+  readonly #captured: Captured;
   readonly #declared: Declared;
   readonly #terms: Terms;
 
@@ -116,6 +118,7 @@ export class Definition<A extends unknown[]> {
   ) {
     text("the name of a step or an effect", name);
     callable(`the body of ${name}`, body);
+    this.#captured = new Captured(body);
     const { fails, cost, ignore = [], maxRepeats } = options;
     const isTest = typeof fails === "function" && !isErrorClass(fails);
     const failing = isTest ? [] : classes("fails", fails as ErrorClasses);
@@ -145,6 +148,7 @@ export class Definition<A extends unknown[]> {
 
   /** `receiver` is the object that it is called on, and `more` is what is declared about this call alone. */
   call(here: InAgent, receiver: unknown, args: A, more?: Partial<Declared>): Promise<unknown> {
+    this.#captured.refuseChanges(here.drive, this.name, "return the value, and let the agent change the variable");
     const terms = this.#termsOf(receiver, args, more);
     const invocation = new Invocation(this, here, receiver, args);
     const { text, histories } = invocation.encoded;

@@ -1,6 +1,7 @@
 /** Loops. */
 
 import { answer, perform } from "./call.js";
+import { Captured } from "./captured.js";
 import { context, type InAgent, inAgent, InCall } from "./context.js";
 import { Invalid, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
@@ -25,6 +26,8 @@ export function done<T>(result: T): Done<T>;
 export function done(result?: unknown): Done<unknown> {
   return new Done(result);
 }
+
+const REMEDY = "keep it in the loop's state, or make it inside the turn";
 
 type ResultOf<R> = R extends Done<infer T> ? T : never;
 
@@ -61,6 +64,7 @@ export async function loop<S, R extends S | Done<unknown>>(
 ): Promise<ResultOf<R>> {
   const here = inAgent("loop");
   const turns = new Turns(here, callable("a turn", turn), options);
+  new Captured(turn).refuseChanges(here.drive, `a turn of ${turns.name}`, REMEDY);
   const first = turns.first(state);
   // Nothing is awaited before the call is open, or its place among its siblings would depend on the schema.
   const terms = new native.Terms({ kind: "loop", upgradeTo: options.upgrade && turns.loop.version });
@@ -134,8 +138,7 @@ class Turns<S> {
 
   async take(call: Call): Promise<unknown> {
     let [next, isTrusted] = [await call.openLoop(this.loop), false];
-    const remedy = "keep it in the loop's state, or make it inside the turn";
-    const code = { body: this.turn, what: `a turn of ${this.name}`, remedy };
+    const code = { body: this.turn, what: `a turn of ${this.name}`, remedy: REMEDY };
     while (next.turn) {
       const state = await this.#read(call, next.turn, isTrusted);
       if (next.turn.reconciles) {

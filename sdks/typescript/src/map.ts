@@ -1,6 +1,7 @@
 /** Maps, and races among waits. */
 
 import { perform } from "./call.js";
+import { Captured } from "./captured.js";
 import { Cancellation, type InAgent, inAgent, type UnitCode } from "./context.js";
 import { Invalid, Withdrawn } from "./errors.js";
 import { markAdded } from "./fields.js";
@@ -68,6 +69,11 @@ export async function map<I, T>(
   if (typeof items?.[Symbol.iterator] !== "function") refuse("a map's items", "an array, or other iterable", items);
   const [{ store, driver }, all] = [here.drive, [...items]];
   const encoded = store.encode(markAdded(all), `the items of ${text("a map's name", name)}`);
+  new Captured(body).refuseChanges(
+    here.drive,
+    `an item of ${name}`,
+    "return the value, and use the results of the map",
+  );
   const resultOf = async (item: I): Promise<unknown> => {
     const before = typeof item === "object" && store.outline(item, "the item").text;
     const result = await body(item);
@@ -100,6 +106,9 @@ export type Winner<B extends (() => unknown)[]> = {
 export async function first<B extends (() => unknown)[]>(...branches: B): Promise<Winner<B>> {
   const here = inAgent("first");
   for (const it of branches) if (typeof it !== "function") refuse("a branch", "a function, as in () => ask(…)", it);
+  for (const it of branches) {
+    new Captured(it, true).refuseChanges(here.drive, "a branch of first", "return the value, and use the winner's");
+  }
   const open = (): Call => here.drive.driver.first(here.place, branches.length);
   return perform(here, open, async (call) => {
     const cancellation = new Cancellation();

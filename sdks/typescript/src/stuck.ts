@@ -24,7 +24,7 @@ const abandoned = shared("abandoned calls", () => [] as (() => void)[]);
 /** Notes a call that will have no outcome in this process. */
 export async function abandon(drive: Drive, name: string, awaited: Traceable<unknown>): Promise<void> {
   const trace = await awaited.trace();
-  if (!drive.isAgent || reachesBody(trace) || drive.entrants.in(trace).some((it) => it.races === 0)) return;
+  if (!drive.agent || reachesBody(trace) || drive.entrants.in(trace).some((it) => it.races === 0)) return;
   const why = `${name} has no outcome, as run ${drive.driver.run} has parked or given it up in this process`;
   abandoned.push(() => awaited.settle(() => Promise.reject(new Released(why))));
   if (abandoned.length > MOST_REMEMBERED) abandoned.shift();

@@ -25,12 +25,22 @@ const SURROUNDINGS = [
   ["class {", "}"],
 ] as const;
 
-/** A function that is defined inside an agent is a new object on each call, with the same text. */
-const signatures = new Map<string, Signature>();
-const MOST_SIGNATURES = 1000;
+const MOST_REMEMBERED = 1000;
+
+/** Calls `make` once for each text. A function that is defined in an agent is a new object each time, with one text. */
+export function remembered<A extends unknown[], T>(make: (text: string, ...args: A) => T): typeof make {
+  const known = new Map<string, T>();
+  return (text, ...args) => {
+    if (known.has(text)) return known.get(text)!;
+    const made = make(text, ...args);
+    if (known.size === MOST_REMEMBERED) known.clear();
+    known.set(text, made);
+    return made;
+  };
+}
 
 /** All the nodes of a tree, parents first. */
-function* nodesOf(tree: unknown): Generator<AnyNode> {
+export function* nodesOf(tree: unknown): Generator<AnyNode> {
   if (typeof tree !== "object" || tree === null) return;
   if ("type" in tree) yield tree as AnyNode;
   for (const part of Object.values(tree)) yield* nodesOf(part);
@@ -41,7 +51,7 @@ export function sourceOf(code: object): string {
 }
 
 /** The tree of a function or a class, and the text that its positions refer to. A bound or native function has none. */
-function parsed(source: string): { node?: AnyNode; text: string } {
+export function parsed(source: string): { node?: AnyNode; text: string } {
   for (const [before, after] of SURROUNDINGS) {
     const text = `${before}${source}\n${after}`;
     let tree;
@@ -60,20 +70,17 @@ function parsed(source: string): { node?: AnyNode; text: string } {
 }
 
 export function signatureOf(body: object): Signature {
-  const source = sourceOf(body);
-  let signature = signatures.get(source);
-  if (!signature) {
-    const { node, text } = parsed(source);
-    signature = {
-      parameters: node ? parametersOf(node) : [],
-      usesThis: node?.type === "FunctionExpression" && [...nodesOf(node)].some((it) => it.type === "ThisExpression"),
-      text: (part) => text.slice(part.start, part.end),
-    };
-    if (signatures.size === MOST_SIGNATURES) signatures.clear();
-    signatures.set(source, signature);
-  }
-  return signature;
+  return signatureIn(sourceOf(body));
 }
+
+const signatureIn = remembered((source): Signature => {
+  const { node, text } = parsed(source);
+  return {
+    parameters: node ? parametersOf(node) : [],
+    usesThis: node?.type === "FunctionExpression" && [...nodesOf(node)].some((it) => it.type === "ThisExpression"),
+    text: (part) => text.slice(part.start, part.end),
+  };
+});
 
 /**
  * For a target older than ES2017, compilers turn `async (a, b = 1) => …` into

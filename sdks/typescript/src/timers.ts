@@ -14,7 +14,7 @@ import { context, type InAgent, InCall } from "./context.js";
 import { shared } from "./copies.js";
 import { frames, isOurs, LIBRARY, scriptOf } from "./frames.js";
 import type { Call } from "./native.js";
-import { noteFired, refuseIfPolling } from "./polling.js";
+import { checkTimer, noteFired, timeoutSignals } from "./polling.js";
 import { afterTick } from "./tick.js";
 import type { Open, Work } from "./work.js";
 
@@ -41,7 +41,7 @@ interface Setter {
 function setter(): Setter | undefined {
   const here = context.getStore();
   if (!here || here instanceof InCall || !here.work) return undefined;
-  if (!here.drive.isAgent || here.drive.ending.given) return undefined;
+  if (!here.drive.agent || here.drive.ending.given) return undefined;
   const stack = frames(12).filter((it) => !it.isAsync() && scriptOf(it) !== "" && !THIN.test(scriptOf(it)));
   // The first frame is that of `frames`, and the next ones are in this file.
   const outside = stack.slice(1).filter((it) => scriptOf(it) !== scriptOf(stack[1]!));
@@ -138,12 +138,12 @@ class Timer {
     here.drive.open.add(open);
     here.drive.unrecorded.ignore(this.handle);
     work.add(open);
-    void refuseIfPolling(here, open);
-    void this.#wait(call);
+    void this.#wait(call, checkTimer(here, open, this.callback));
   }
 
-  async #wait(call: Call): Promise<void> {
+  async #wait(call: Call, check: Promise<void> | undefined): Promise<void> {
     try {
+      if (check) await check;
       await call.start();
     } catch {
       if (this.#held?.call === call) this.#takeBack();
@@ -152,7 +152,7 @@ class Timer {
     await afterTick();
     const fire = (): void => {
       if (this.#held?.call !== call) return;
-      noteFired(this.setter.here.drive, this.#held.open);
+      noteFired(this.setter.here, this.#held.open);
       this.#letGo(true);
       originals.clearTimeout!(this.handle);
       this.#isCleared = false;
@@ -228,6 +228,7 @@ function wrapSignals(): void {
     const abort = (): void =>
       controller.abort(new DOMException("The operation was aborted due to timeout", "TimeoutError"));
     new Timer(by, abort, ms, [], true).handle.unref();
+    timeoutSignals.add(controller.signal);
     return controller.signal;
   });
 }

@@ -17,7 +17,7 @@
 import { setInterval } from "node:timers";
 import { scheduler } from "node:timers/promises";
 import { callBody, reachesBody, type Trace, type Traceable } from "./awaiters.js";
-import { context, type InAgent } from "./context.js";
+import { type Cancellation, context, type InAgent } from "./context.js";
 import { Invalid } from "./errors.js";
 import { isOurs, scriptOf } from "./frames.js";
 import { afterMicrotasks, afterTick, POLL_MS } from "./tick.js";
@@ -39,6 +39,8 @@ export interface Open extends About {
   readonly awaited: Traceable<unknown>;
   /** Withdraws it. A timer has none, as cleanup code and shared queues depend on its firing. */
   readonly giveUp?: () => void;
+  /** What else can give it up. */
+  readonly cancellation?: Cancellation;
   /** Whether a timer would keep plain Node running. */
   readonly hasRef?: () => boolean;
 }

@@ -392,3 +392,17 @@ test("what cannot be made durable is refused", async ({ rt }) => {
   expect(() => durable(ai.embed as never)).toThrow(ow.Invalid);
   expect(() => durable(ai.generateText, { model: { retry: 1 } as never })).toThrow(/no option/);
 });
+
+test.for(Object.keys(WAYS))("a tool that changes its agent's variable is refused under %s", async (way, { rt }) => {
+  const model = mock([[["note", { text: "a" }]], "done"]);
+  const agent = ow.agent("agent", async () => {
+    const notes = [];
+    const tools = { note: tool(({ text }) => notes.push(text)) };
+    await (
+      await WAYS[way]({ model, tools })
+    ).text;
+    return notes;
+  });
+  await expect(rt.run("r", agent)).rejects.toThrow("the tool note changes the variable notes");
+  expect(requests(model)).toEqual([]);
+});

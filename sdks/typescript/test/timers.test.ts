@@ -183,6 +183,115 @@ describe("a loop of pauses", () => {
     },
   );
 
+  /** Far enough off that no test reaches it. */
+  const LATER = Date.now() + 3_600_000;
+  const sleep = (ms: number) => new Promise((resolve) => setTimeout(resolve, ms));
+  const escalate = ow.step("escalate", () => {});
+
+  /** Each keeps a deadline for `work`, which the agent awaits too. */
+  const COUNTDOWNS: Record<string, (work: () => Promise<unknown>) => Promise<unknown>> = {
+    "aborts it"(work) {
+      const stopping = new AbortController();
+      let isDone = false;
+      const watch = async () => {
+        while (!isDone && Date.now() < LATER) await nap(50);
+        if (!isDone) stopping.abort();
+      };
+      return Promise.all([ow.withSignal(stopping.signal, work).finally(() => (isDone = true)), watch()]);
+    },
+    async "is awaited by nothing"(work) {
+      const stopping = new AbortController();
+      void countDown().then(() => stopping.abort());
+      await ow.withSignal(stopping.signal, work);
+    },
+    "sets its own timer again"(work) {
+      const stopping = new AbortController();
+      const tick = () => (Date.now() < LATER ? setTimeout(tick, 50) : stopping.abort());
+      tick();
+      return ow.withSignal(stopping.signal, work);
+    },
+    throws(work) {
+      const watch = async () => {
+        for (let left = 10_000; ; await sleep(50)) if (--left === 0) throw new Error("too late");
+      };
+      return Promise.all([work(), watch()]);
+    },
+    escalates: (work) => Promise.allSettled([work(), (async () => (await countDown(), await escalate()))()]),
+    "began before an item came to wait"(work) {
+      let beats = 0;
+      const watch = async () => {
+        for (; beats < 10_000; beats++) await nap(beats ? 2000 : 1);
+        throw new Error("too late");
+      };
+      return Promise.all([ow.map(async () => (await eventually(() => beats > 0), work()), [1]), watch()]);
+    },
+  };
+
+  test.for(Object.keys(COUNTDOWNS))("that counts down beside an approval and %s is refused", async (name, { rt }) => {
+    const refund = ow.effect("refund", () => {}, { approval: true });
+    const agent = agentOf(() => COUNTDOWNS[name](() => refund()));
+    await expect(rt.run("r", agent)).rejects.toThrow(/is in a loop while refund waits/);
+    expect((await rt.get("r").waits()).filter((it) => it.kind === "question")).toEqual([]);
+  });
+
+  test.for([...Object.keys(BOUNDS), "aborts it"])("that bounds a receive (%s) is refused", async (name, { rt }) => {
+    const agent = agentOf(() => ({ ...BOUNDS, ...COUNTDOWNS })[name](() => ow.receive("paid")));
+    await expect(rt.run("r", agent)).rejects.toThrow(/is in a loop while the signal paid is open/);
+  });
+
+  test("that bounds a join is refused", async ({ rt }) => {
+    const child = ow.agent("child", () => ow.ask("go"));
+    const agent = agentOf(async () => {
+      const started = await ow.spawn(child);
+      await BOUNDS.polling(() => ow.join(started));
+    });
+    await expect(rt.run("r", agent)).rejects.toThrow(/is in a loop while the wait for run .* is open/);
+  });
+
+  const TICKERS: Record<string, (state: { isDone: boolean }, show: (it: unknown) => void) => Promise<unknown>> = {
+    async "a heartbeat"(state, show) {
+      let ticks = 0;
+      for (; !state.isDone; await sleep(20)) if (++ticks % 2 === 0) show(Date.now());
+      return "stopped";
+    },
+    async "a ticker that shows the time"(state, show) {
+      for (let last = 0; ; await nap(20)) {
+        if (state.isDone) break;
+        if (Date.now() - last > 30) show((last = Date.now()));
+      }
+    },
+  };
+
+  /** The agent has a way to abort its wait, which the loop does not use. */
+  const beside = (wait: () => Promise<unknown>, tick: (typeof TICKERS)[string]) =>
+    agentOf(async () => {
+      const [state, stopping] = [{ isDone: false }, new AbortController()];
+      const waiting = ow.withSignal(stopping.signal, wait).finally(() => ((state.isDone = true), stopping.abort()));
+      return (await Promise.all([waiting, tick(state, () => {})]))[0];
+    });
+
+  test.for(Object.keys(TICKERS))("that is %s lets an approval pay", async (name, { rt }) => {
+    const agent = beside(
+      ow.effect("refund", () => "paid", { approval: true }),
+      TICKERS[name],
+    );
+    const question = (await waitsOf(rt.run("r", agent))).find((it) => it.kind === "question");
+    await rt.get("r").answer(question.id, true);
+    expect(await rt.run("r", agent)).toBe("paid");
+  });
+
+  test("that has no deadline may wait for a signal", async ({ rt }) => {
+    const agent = agentOf(async () => {
+      let got;
+      void ow.receive("paid").then((it) => (got = it));
+      while (!got) await nap(20);
+      return got;
+    });
+    await waitsOf(rt.run("r", agent));
+    await rt.get("r").signal("paid", 5);
+    expect(await rt.run("r", agent)).toBe(5);
+  });
+
   test("that has nothing to do with a question is not refused", async ({ rt }) => {
     const agent = agentOf(async () => (await Promise.all([ow.ask("go"), countDown(undefined, 3)]))[0]);
     await rt.get("r").answer((await waitsOf(rt.run("r", agent)))[0].id, true);

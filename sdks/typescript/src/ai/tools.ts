@@ -14,6 +14,7 @@ import {
   type ToolSet,
 } from "ai";
 import { recorder } from "../adapting.js";
+import { Captured } from "../captured.js";
 import { context, type InAgent, scope } from "../context.js";
 import { AlreadyDone, Denied, OncewardError } from "../errors.js";
 import type { Schema } from "../schema.js";
@@ -74,6 +75,10 @@ export class Toolbox {
 
   #wrap(name: string, tool: ToolSet[string]): ToolSet[string] {
     if (!tool.execute) return tool;
+    if (this.#tools.kind(name) !== "none") {
+      const remedy = "return the value, or keep the data in the tool's context";
+      new Captured(tool.execute).refuseChanges(this.#here.drive, `the tool ${name}`, remedy);
+    }
     const execute: Execute = (input, options) =>
       this.#execute(name, tool, input, options).catch((error: unknown) => {
         if (error instanceof Denied) throw new Denied(DENIED);

@@ -1,13 +1,15 @@
 /** Reading what JavaScript hides, such as a closure's variables, through the inspector of this thread. No port is opened. */
 
-import type { Runtime, Session } from "node:inspector";
+import type { Debugger, Runtime, Session } from "node:inspector";
 import { createRequire } from "node:module";
+import { fieldsOf } from "../ignored.js";
 
 type Described = Runtime.GetPropertiesReturnType & { privateProperties?: Runtime.InternalPropertyDescriptor[] };
 
 /** Values pass to and from the inspector in this. */
 const hatch: { value?: unknown } = {};
 const scripts = new Map<string, string>();
+const idsByHash = new Map<string, string>();
 let opened: { session: Session; hatchId: string } | undefined;
 
 /** A session in its own thread answers at once. */
@@ -23,7 +25,10 @@ function open(): NonNullable<typeof opened> {
   // Not imported, as some builds of Node have no inspector, and most programs never get here.
   const session = new (createRequire(import.meta.url)("node:inspector") as { Session: typeof Session }).Session();
   session.connect();
-  session.on("Debugger.scriptParsed", ({ params }) => scripts.set(params.scriptId, params.url));
+  session.on("Debugger.scriptParsed", ({ params }) => {
+    scripts.set(params.scriptId, params.url);
+    idsByHash.set(params.hash, params.scriptId);
+  });
   Reflect.set(globalThis, "__oncewardHatch", hatch);
   const { result } = ask<Runtime.EvaluateReturnType>(session, "Runtime.evaluate", { expression: "__oncewardHatch" });
   Reflect.deleteProperty(globalThis, "__oncewardHatch");
@@ -52,6 +57,32 @@ export function hiddenIn(object: object, isWanted: (name: string) => boolean): M
   } finally {
     hatch.value = undefined;
     ask(session, "Runtime.releaseObjectGroup", { objectGroup });
+  }
+}
+
+/** The variables that `code` has captured. There are none to be seen if Node has no inspector, or forbids it. */
+export function variablesOf(code: object): Map<string, unknown> {
+  try {
+    const [scopes = []] = hiddenIn(code, (name) => name === "[[Scopes]]").values();
+    // The last scope is the global one.
+    const outermostFirst = Array.from(scopes as { object: object }[])
+      .slice(0, -1)
+      .reverse();
+    return new Map(outermostFirst.flatMap((it) => fieldsOf(it.object)));
+  } catch {
+    return new Map();
+  }
+}
+
+/** The text of a script, as V8 was given it. */
+export function scriptWithHash(hash: string): string {
+  const { session } = open();
+  ask(session, "Debugger.enable");
+  try {
+    const scriptId = idsByHash.get(hash);
+    return ask<Debugger.GetScriptSourceReturnType>(session, "Debugger.getScriptSource", { scriptId }).scriptSource;
+  } finally {
+    ask(session, "Debugger.disable");
   }
 }
 

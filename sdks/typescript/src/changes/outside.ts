@@ -27,12 +27,18 @@ const searched = new WeakMap<object, WeakMap<object, string>>();
 
 /** The name of a variable outside `unit` that leads to `object`, if any does. */
 export function variableOf({ code }: Unit, object: object): string | undefined {
-  if (!searched.has(code)) searched.set(code, search(code.body));
+  if (!searched.has(code)) searched.set(code, reachedFrom(code.body));
   return searched.get(code)!.get(object);
 }
 
-function search(body: object): WeakMap<object, string> {
+/**
+ * The objects that the variables of `body` lead to, each with the name of one. `others` are more variables to start
+ * from, and `source` is the code that uses them.
+ */
+export function reachedFrom(body: object, others: [string, unknown][] = [], source = ""): WeakMap<object, string> {
   const [found, leads] = [new WeakMap<object, string>(), [[body, "", new Set()]] as Lead[]];
+  const used = wordsIn(source);
+  for (const [name, value] of others) leads.push([value, name, used]);
   const followed = new Map<object, Set<string>>();
   let [functions, home] = [0, undefined as string | undefined];
   const isOwn = (script: string): boolean => script === (home ??= script) || !isLibraryScript(script);
@@ -55,7 +61,11 @@ function search(body: object): WeakMap<object, string> {
 }
 
 function wordsOf(code: object): Set<string> {
-  return new Set(sourceOf(code).match(/[\p{ID_Continue}$#]+/gu));
+  return wordsIn(sourceOf(code));
+}
+
+function wordsIn(source: string): Set<string> {
+  return new Set(source.match(/[\p{ID_Continue}$#]+/gu));
 }
 
 function* inFunction(code: object, variable: string, isOwn: (script: string) => boolean): Generator<Lead> {
