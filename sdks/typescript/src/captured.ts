@@ -17,7 +17,7 @@ import { context, type Drive, InCall } from "./context.js";
 import { History } from "./history.js";
 import { functionAt } from "./source/running.js";
 import { treeOf } from "./source/tree.js";
-import { type Write, writesOf } from "./source/writes.js";
+import { LOOKED_UP, type Write, writesOf } from "./source/writes.js";
 import { sourceOf } from "./syntax.js";
 
 /** The writes that have turned out to be to a client, or to the data of the process. */
@@ -50,11 +50,19 @@ export class Captured {
     const { name, keys, method } = write;
     const variables = variablesOf(this.body);
     let value = variables.get(name);
+    // A client may be a function, as that of axios is.
+    if (typeof value === "function") harmless.add(write);
     if (!isObject(value) || !agent) return false;
     let object = value;
     for (const key of keys) {
       if (!isCollection(object) && isClient(object)) break;
-      value = memberOf(object, key);
+      value = memberOf(object, key === LOOKED_UP ? undefined : key);
+      // A getter or a method may return a copy.
+      const isComputed = key === LOOKED_UP ? !isCollection(object) : !!key && isAccessor(object, key);
+      if (isComputed || typeof value === "function") {
+        harmless.add(write);
+        return false;
+      }
       if (!isObject(value)) break;
       object = value;
     }
@@ -89,6 +97,10 @@ function isCollection(value: object): boolean {
   if (types.isProxy(value)) return false;
   const kinds = [Array, Map, Set, History, Date, URLSearchParams];
   return ArrayBuffer.isView(value) || kinds.some((it) => value instanceof it);
+}
+
+function isAccessor(object: object, key: string): boolean {
+  return key in object && !("value" in (Object.getOwnPropertyDescriptor(object, key) ?? {}));
 }
 
 /** With no key, its first member stands for all. No getter is run. */

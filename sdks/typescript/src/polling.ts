@@ -9,7 +9,7 @@ import { reachesBody, type Trace } from "./awaiters.js";
 import type { Cancellation, Drive, InAgent, Unit } from "./context.js";
 import { Invalid } from "./errors.js";
 import { isOurs, scriptOf } from "./frames.js";
-import { isCountdown, isOnlyHeartbeat } from "./source/countdowns.js";
+import { isCountdown, isInTimedLoop } from "./source/countdowns.js";
 import { functionAt } from "./source/running.js";
 import { sourceOf } from "./syntax.js";
 import { afterMicrotasks } from "./tick.js";
@@ -72,8 +72,8 @@ async function refuseIfPolling(drive: Drive): Promise<void> {
       new Invalid(
         `in run ${drive.driver.run}, ${timer.name} is in a loop while ${name} ${isAsked ? "waits for a person" : "is open"}. ` +
           `The loop would stand still while the run waits, and miss any deadline, so the ${isAsked ? "question" : "wait"} ` +
-          "was withdrawn. Await it instead, with ow.withSignal(AbortSignal.timeout(…)) if there is a deadline, or " +
-          "pause with ow.sleep",
+          "was withdrawn. Await it instead, as ow.first(() => theCall(), () => ow.sleep(ms)) if there is a deadline. " +
+          "ow.withSignal(AbortSignal.timeout(…)) does as well, but only in a new run",
       ),
     );
   }
@@ -91,7 +91,9 @@ function polls({ drive, unit }: InAgent, own: Trace, callback: object, wait: Ope
   const joint = own.findIndex((it) => it.getPromiseIndex() !== null || theirs.has(place(it)));
   const pausing = own.slice(0, joint < 0 ? undefined : joint);
   const isInRace = drive.entrants.in(own).some((it) => it.races > 0) || unit?.code.isRace;
-  if (reachesBody(own) && (isInRace || !reachesBody(trace))) return isQuestion(wait) || !isOnlyHeartbeat(pausing);
+  if (reachesBody(own) && (isInRace || !reachesBody(trace))) {
+    return isQuestion(wait) || (isInTimedLoop(pausing) ?? !!isInRace);
+  }
   const origins = originsOf(wait.cancellation);
   const aborters = [sourceOf(drive.agent!), ...origins.map((it) => functionAt(it)?.source)];
   return isCountdown(pausing, sourceOf(callback), origins.length > 0 ? aborters.join() : undefined);

@@ -228,6 +228,30 @@ const ALLOWED: Record<string, () => Promise<unknown>> = {
     let reply;
     return ow.map((x) => ((reply = x * 10), reply), XS);
   },
+  "a regular expression that is reset": async () => {
+    const digit = /\d/g;
+    return ow.map((x) => ((digit.lastIndex = 0), digit.test(`${x}`) && x * 10), XS);
+  },
+  "what a getter has copied": async () => {
+    const cart = {
+      get prices() {
+        return [10, 1];
+      },
+    };
+    return ow.map((x) => x * cart.prices.sort().pop(), XS);
+  },
+  "what a method called get has made": async () => {
+    const prices = { get: (x) => ({ cents: x }) };
+    return ow.map((x) => (prices.get(x).cents *= 10), XS);
+  },
+  "a fallback for what is missing": async () => {
+    const options = {};
+    return ow.map((x) => ((options.extra ?? {}).cents = x * 10), XS);
+  },
+  "a client that is a function": async () => {
+    const clients = { http: Object.assign(() => {}, { defaults: {} }) };
+    return ow.map((x) => (clients.http.defaults.timeout = x * 10), XS);
+  },
   "a count that only the branches of one race use": async () => {
     let [tries, others] = [0, 0];
     const other = async () => ow.receive(`never ${++others}`);

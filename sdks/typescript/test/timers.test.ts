@@ -292,6 +292,68 @@ describe("a loop of pauses", () => {
     expect(await rt.run("r", agent)).toBe(5);
   });
 
+  test("that asks a function whether the signal has come may wait for it", async ({ rt }) => {
+    const agent = agentOf(async () => {
+      const got = new Set();
+      void ow.receive("paid").then((it) => got.add(it));
+      while (!got.has(5)) await nap(20);
+      return got.size;
+    });
+    await waitsOf(rt.run("r", agent));
+    await rt.get("r").signal("paid", 5);
+    expect(await rt.run("r", agent)).toBe(1);
+  });
+
+  const attempt = ow.step("attempt", (n: number) => n > 0);
+
+  /** In each the driver takes a pause for a heartbeat, though nothing keeps a deadline. */
+  const HARMLESS: Record<string, (wait: Promise<unknown>) => Promise<unknown>> = {
+    async "two pauses before the wait is awaited"(wait) {
+      await sleep(1);
+      await sleep(1);
+      await wait;
+    },
+    "a few ticks that end with a value"(wait) {
+      const tick = async () => {
+        for (let n = 0; n < 3; n++) await nap(1);
+        return "ticked";
+      };
+      return Promise.all([wait, tick()]);
+    },
+    "a retry that pauses by the same function as other code"(wait) {
+      const retry = async () => {
+        for (let n = 0; n < 3; n++) {
+          if (await attempt(n).then(async (it) => (await sleep(1), it))) return;
+          await sleep(1);
+        }
+        throw new Error("it never worked");
+      };
+      return Promise.all([wait, retry()]);
+    },
+  };
+
+  test.for(Object.keys(HARMLESS))("is not seen in %s", async (name, { rt }) => {
+    const agent = agentOf(() => HARMLESS[name](ow.receive("paid")).then(() => "done"));
+    await waitsOf(rt.run("r", agent));
+    await rt.get("r").signal("paid", 5);
+    expect(await rt.run("r", agent)).toBe("done");
+  });
+
+  test("that was refused can be mended as the refusal says, and the approval then pays", async ({ rt }) => {
+    const refund = ow.effect("refund", () => "paid", { approval: true });
+    let isMended = false;
+    const agent = agentOf(async () => {
+      if (isMended) return (await ow.first(refund, () => ow.sleep(3_600_000))).value;
+      void refund();
+      while (!isMended) await nap(20);
+    });
+    await expect(rt.run("r", agent)).rejects.toThrow(/is in a loop.*ow\.first/);
+    isMended = true;
+    const question = (await waitsOf(rt.run("r", agent))).find((it) => it.kind === "question");
+    await rt.get("r").answer(question.id, true);
+    expect(await rt.run("r", agent)).toBe("paid");
+  });
+
   test("that has nothing to do with a question is not refused", async ({ rt }) => {
     const agent = agentOf(async () => (await Promise.all([ow.ask("go"), countDown(undefined, 3)]))[0]);
     await rt.get("r").answer((await waitsOf(rt.run("r", agent)))[0].id, true);

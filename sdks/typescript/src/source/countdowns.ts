@@ -8,7 +8,7 @@
 import type { AnyNode } from "acorn";
 import { nodesOf } from "../syntax.js";
 import { functionAt } from "./running.js";
-import { calledName, conditionOf, FUNCTION, keyOf, LOOP, type Tree, treeOf } from "./tree.js";
+import { calledName, conditionOf, contains, FUNCTION, keyOf, LOOP, type Tree, treeOf } from "./tree.js";
 
 const CLOCK = /^(Date|now|hrtime|bigint|uptime|getTime)$|time|left|remain|elapsed|expire|deadline|overdue/i;
 const ABORT = /\.abort\b/;
@@ -26,21 +26,21 @@ export function isCountdown(pausing: NodeJS.CallSite[], callback: string, aborte
     // Either it pauses a few times in a row, or a function sets a timer for itself.
     const trees = [treeOf(callback), ...places.map((it) => it.tree)];
     const acts = (it: AnyNode): boolean => givesUp(it) || (mayAbort && calledName(it) === "resolve");
-    if (trees.some((it) => it.root && isTimed(it, it.root, false) && [...nodesOf(it.root)].some(acts))) return true;
+    if (trees.some((it) => it.root && isTimed(it, it.root) && [...nodesOf(it.root)].some(acts))) return true;
     return mayAbort && places.some((it) => after(it.tree, it.pause).some((node) => calledName(node) === "abort"));
   }
-  const [{ tree, loop }, ...callers] = places.slice(at) as [Place & { loop: AnyNode }, ...Place[]];
-  if (!isTimed(tree, loop, mayAbort)) return false;
+  const [{ tree, loop, pause }, ...callers] = places.slice(at) as [Place & { loop: AnyNode }, ...Place[]];
+  if (!isTimed(tree, loop) || doesWork(tree, loop, pause)) return false;
   if (mayAbort || [...nodesOf(loop)].some(givesUp)) return true;
   const sequel = [...exitsOf(tree, loop), ...after(tree, loop), ...callers.flatMap((it) => after(it.tree, it.pause))];
   const mayCancel = (it: AnyNode): boolean => aborters !== undefined && /cancel|giveUp|expire/i.test(calledName(it));
   return sequel.some((it) => givesUp(it) || matters(it) || mayCancel(it));
 }
 
-/** Whether the pause is in a loop that never ends, or that only waits for a flag. */
-export function isOnlyHeartbeat(pausing: NodeJS.CallSite[]): boolean {
+/** Whether the loop that the pause is in goes by the clock or by a count. Nothing, if no loop is to be seen. */
+export function isInTimedLoop(pausing: NodeJS.CallSite[]): boolean | undefined {
   const looping = pausing.flatMap(placeOf).find((it) => it.loop);
-  return !!looping && !isTimed(looping.tree, looping.loop!, true);
+  return looping && isTimed(looping.tree, looping.loop!);
 }
 
 interface Place {
@@ -60,8 +60,21 @@ function placeOf(frame: NodeJS.CallSite): Place[] {
   return pause ? [{ tree, pause, loop: around.findLast((it) => LOOP.test(it.type)) }] : [];
 }
 
-/** Whether a condition in `code` goes by the clock or by a count. If `isWary`, any function that one calls may. */
-function isTimed(tree: Tree, code: AnyNode, isWary: boolean): boolean {
+/** Whether each turn awaits something besides its pause, as a retry does. */
+function doesWork(tree: Tree, loop: AnyNode, pause: AnyNode): boolean {
+  const awaitedName = (it: AnyNode): string | undefined =>
+    it.type === "AwaitExpression" ? calledName(it.argument) : undefined;
+  const maySkip = (outer: AnyNode, it: AnyNode): boolean =>
+    FUNCTION.test(outer.type) || !contains(conditionOf(outer) ?? outer, it);
+  return [...nodesOf(loop)].some(
+    (it) =>
+      ![undefined, awaitedName(pause)].includes(awaitedName(it)) &&
+      !tree.around(it).some((outer) => outer !== loop && contains(loop, outer) && maySkip(outer, it)),
+  );
+}
+
+/** Whether a condition in `code` goes by the clock or by a count. */
+function isTimed(tree: Tree, code: AnyNode): boolean {
   if (code.type === "ForOfStatement" || code.type === "ForInStatement") return true;
   const nodes = [...nodesOf(code)];
   const readsClock = (it: AnyNode): boolean => CLOCK.test(calledName(it));
@@ -74,8 +87,7 @@ function isTimed(tree: Tree, code: AnyNode, isWary: boolean): boolean {
     return isSum || [...nodesOf(change.right)].some(readsClock);
   };
   const counters = new Set(nodes.filter(isCounter).flatMap((it) => nameOf(it) ?? []));
-  const isTiming = (it: AnyNode): boolean =>
-    readsClock(it) || counters.has(nameOf(it) ?? "") || (isWary && it.type === "CallExpression");
+  const isTiming = (it: AnyNode): boolean => readsClock(it) || counters.has(nameOf(it) ?? "");
   // A ticker may count too, as in `if (++ticks % 10 === 0) log()`, but that decides nothing.
   const ends = new Set([...nodesOf(conditionOf(code))].flatMap((it) => nameOf(it) ?? []));
   const isDecisive = (it: AnyNode): boolean =>
@@ -92,9 +104,10 @@ function givesUp(node: AnyNode): boolean {
   return node.type === "ThrowStatement" || /^(abort|reject)$/.test(calledName(node));
 }
 
-/** Whether it can change what the agent does, which logging cannot. */
+/** Whether it can change what the agent does, which logging cannot, nor a value that is only returned. */
 function matters(node: AnyNode): boolean {
-  return node.type === "ReturnStatement" ? !!node.argument : /^(Await|Assignment)Expression$/.test(node.type);
+  if (node.type === "ReturnStatement") return [...nodesOf(node)].some((it) => it.type === "CallExpression");
+  return /^(Await|Assignment)Expression$/.test(node.type);
 }
 
 /** What is done on the ways out of `loop`, as in `if (isLate) { await escalate(); break; }`. */

@@ -15,6 +15,9 @@ interface Path {
   readonly keys: readonly (string | undefined)[];
 }
 
+/** The key for what a method such as `get` returns. Only in a collection is that sure to be a member. */
+export const LOOKED_UP = "()";
+
 export interface Write {
   readonly name: string;
   readonly keys: Path["keys"];
@@ -27,6 +30,7 @@ export interface Write {
 const CHANGING = /^(push|pop|shift|unshift|splice|sort|reverse|fill|copyWithin|add|set|delete|clear|append)$/;
 const CHANGING_A_DATE = /^set(UTC)?(FullYear|Month|Date|Hours|Minutes|Seconds|Milliseconds|Time)$/;
 const CHANGING_ITS_ARGUMENT = /^(Object\.(assign|definePropert(y|ies))|Reflect\.(set|deleteProperty))$/;
+const LOOKUP = /^(get|at|find|findLast)$/;
 const COLLECTION = /^(Array|Map|Set|History)$/;
 const CACHE = /cache|memo(?!r)/i;
 
@@ -56,6 +60,7 @@ type Entered = ReadonlyMap<AnyNode, readonly (Path | undefined)[]>;
 
 class Search {
   readonly writes: Write[] = [];
+  /** The uses of variables that have been followed, and the functions that were searched with no captured argument. */
   readonly #followed = new Set<AnyNode>();
 
   constructor(
@@ -77,7 +82,8 @@ class Search {
         }
       } else if (node.type === "MemberExpression") {
         const key = keyOf(node) ?? "";
-        if (writer && !CACHE.test(key) && !makesClient(writer)) this.#noteChange(node.object, entered);
+        const isData = !CACHE.test(key) && key !== "lastIndex";
+        if (writer && isData && !makesClient(writer)) this.#noteChange(node.object, entered);
         const isChanging = CHANGING.test(key) || CHANGING_A_DATE.test(key);
         if (isChanging && tree.callOf(node)) this.#noteChange(node.object, entered, key);
         const target = tree.callOf(node)?.arguments[0];
@@ -119,6 +125,10 @@ class Search {
       const [call, member] = [this.tree.callOf(used), this.tree.memberOf(used)];
       if (value && FUNCTION.test(value.type)) {
         const given = call?.arguments.map((it) => this.#pathOf(it, entered)) ?? [];
+        if (!given.some(Boolean)) {
+          if (this.#followed.has(value)) return;
+          this.#followed.add(value);
+        }
         this.#search(value, new Map(entered).set(value, given));
       } else if (value?.type === "ObjectExpression" && member) {
         const key = keyOf(member);
@@ -141,10 +151,9 @@ class Search {
     if (!node || depth > 20) return undefined;
     const pathOf = (it: AnyNode | null | undefined): Path | undefined => this.#pathOf(it, entered, depth + 1);
     if (node.type === "ChainExpression") return pathOf(node.expression);
-    if (node.type === "LogicalExpression") return pathOf(node.operator === "&&" ? node.right : node.left);
     if (node.type === "MemberExpression") return extended(pathOf(node.object), keyOf(node));
     if (node.type === "CallExpression" && node.callee.type === "MemberExpression") {
-      return /^(get|at|find|findLast)$/.test(calledName(node)) ? extended(pathOf(node.callee.object)) : undefined;
+      return LOOKUP.test(calledName(node)) ? extended(pathOf(node.callee.object), LOOKED_UP) : undefined;
     }
     const variable = this.tree.variableOf(node);
     if (!variable || !isLocal(variable, entered)) return variable && { variable, keys: [] };
