@@ -298,6 +298,29 @@ def test_a_loop_of_sleeps_round_a_receive_is_refused_and_takes_no_late_signal(rt
     assert received == []
 
 
+@pytest.mark.parametrize("pause", ["its own", "a helper's"])
+def test_a_run_that_was_refused_for_polling_is_mended_by_a_timeout(rt, pause):
+    @ow.effect(approval=True)
+    async def refund():
+        return "paid"
+
+    @ow.agent
+    async def agent():
+        if is_mended:
+            return await asyncio.wait_for(refund(), 3600)
+        task = asyncio.ensure_future(refund())
+        for _ in range(200):
+            await (asyncio.sleep(0.05) if pause == "its own" else count_down(task))
+
+    is_mended = False
+    with pytest.raises(ow.Invalid, match="sleeps in a loop"):
+        rt.run("r", agent)
+    is_mended = True
+    (wait,) = [wait for wait in waits_of(rt, "r", agent) if wait.kind == "question"]
+    rt.get("r").answer(wait.id, True)
+    assert rt.run("r", agent) == "paid"
+
+
 def test_sleeps_that_have_nothing_to_do_with_a_question_are_not_refused(rt):
     async def pace():
         for _ in range(3):

@@ -72,8 +72,7 @@ async function refuseIfPolling(drive: Drive): Promise<void> {
       new Invalid(
         `in run ${drive.driver.run}, ${timer.name} is in a loop while ${name} ${isAsked ? "waits for a person" : "is open"}. ` +
           `The loop would stand still while the run waits, and miss any deadline, so the ${isAsked ? "question" : "wait"} ` +
-          "was withdrawn. Await it instead, as ow.first(() => theCall(), () => ow.sleep(ms)) if there is a deadline. " +
-          "ow.withSignal(AbortSignal.timeout(…)) does as well, but only in a new run",
+          "was withdrawn. Await it instead, with ow.withSignal(AbortSignal.timeout(…)) or ow.first if there is a deadline",
       ),
     );
   }

@@ -35,6 +35,8 @@ interface Setter {
   readonly here: InAgent;
   readonly work: Work;
   readonly origin: string;
+  /** Keeps a timeout from taking the record of a pause that a deploy has removed, and so firing at once. */
+  readonly suffix?: string;
 }
 
 /** Returns nothing unless an agent's own code has called the wrapper that calls this. */
@@ -122,10 +124,10 @@ class Timer {
   }
 
   #handOver(): void {
-    const [{ here, work, origin }, span] = [this.setter, this.#span];
+    const [{ here, work, origin, suffix = "" }, span] = [this.setter, this.#span];
     let call;
     try {
-      call = here.drive.driver.timer(here.place, origin, span);
+      call = here.drive.driver.timer(here.place, origin + suffix, span);
     } catch {
       return;
     }
@@ -227,7 +229,7 @@ function wrapSignals(): void {
     const controller = new AbortController();
     const abort = (): void =>
       controller.abort(new DOMException("The operation was aborted due to timeout", "TimeoutError"));
-    new Timer(by, abort, ms, [], true).handle.unref();
+    new Timer({ ...by, suffix: " timeout" }, abort, ms, [], true).handle.unref();
     timeoutSignals.add(controller.signal);
     return controller.signal;
   });

@@ -339,10 +339,11 @@ describe("a loop of pauses", () => {
     expect(await rt.run("r", agent)).toBe("done");
   });
 
-  test("that was refused can be mended as the refusal says, and the approval then pays", async ({ rt }) => {
+  test.for(["first", "a timeout"])("that was refused can be mended with %s, and then pays", async (way, { rt }) => {
     const refund = ow.effect("refund", () => "paid", { approval: true });
     let isMended = false;
     const agent = agentOf(async () => {
+      if (isMended && way === "a timeout") return ow.withSignal(AbortSignal.timeout(3_600_000), refund);
       if (isMended) return (await ow.first(refund, () => ow.sleep(3_600_000))).value;
       void refund();
       while (!isMended) await nap(20);

@@ -177,6 +177,7 @@ impl Driver {
                 && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |it| it == Replay::PLAIN_TIMER)))
             || (has_changed && self.skip_recorded(|replay, frame, at| replay.skip(frame, at, |_| true)))
             || (has_changed && self.skip_recorded(Replay::let_overtake))
+            || (has_changed && self.skip_timers_before_cancellations())
         {
             return self.stall.note_progress(self.now);
         }
@@ -229,6 +230,23 @@ impl Driver {
         for (frame, at) in self.calls.iter().filter_map(behind).collect::<Vec<_>>() {
             has_skipped |= skip(&mut self.replay, frame, at);
             self.wake_next_in_order(frame);
+        }
+        has_skipped
+    }
+
+    /// Suppose a call was given up after a loop of pauses, and a deploy has removed that loop. The pauses on record would
+    /// keep the call lingering, though nothing is left to give it up.
+    fn skip_timers_before_cancellations(&mut self) -> bool {
+        let mut has_skipped = false;
+        for id in self.stalled_as(Stalled::Lingering) {
+            let place = |call: &OpenCall| Some((call.frame(), call.record.as_ref()?.cancelled?.0));
+            if let Some((frame, at)) = self.calls.find(id).and_then(place)
+                && self.replay.skip(frame, at, |it| it == Replay::PLAIN_TIMER)
+            {
+                has_skipped = true;
+                self.wake_next_in_order(frame);
+                self.tasks.wake_calls([id]);
+            }
         }
         has_skipped
     }

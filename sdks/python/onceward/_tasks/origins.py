@@ -40,6 +40,9 @@ def origin_of(here: InAgent, caller: types.FrameType) -> str | None:
 
 def origin_of_timer(here: InAgent, caller: types.FrameType) -> str | None:
     member, origin = _current_member(here), origin_of(here, caller)
+    if origin and _is_thin(caller) and caller.f_code.co_name == "sleep":
+        # If a deploy puts a timeout in its place, that must not take this record and fire at once.
+        origin += " pause"
     if origin and member and member.group is here.group and member.path:
         return f"{origin} {zlib.crc32(member.path.encode()):08x}"
     return origin
