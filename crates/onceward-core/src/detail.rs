@@ -7,11 +7,14 @@ use std::sync::{Arc, OnceLock};
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::value::{SHOWN_PARTS, has_more_parts, read_at_most};
+use crate::value::{SHOWN_PARTS, deeper_than, has_more_parts, read_at_most};
 use crate::{Json, Result, json};
 
 /// Room for everything that Onceward itself says about a wait.
 const OUTLINE_PARTS: usize = 256;
+
+/// Text that is deeper than this is not passed on as it is. `json!` would parse it, and panic at 128 levels.
+const PASSED_DEPTH: usize = 100;
 
 /// The facts about a wait, which are read as plain JSON: `wait.detail["args"]`.
 ///
@@ -104,7 +107,10 @@ impl std::fmt::Display for Detail {
 
 impl Serialize for Detail {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        self.0.text.serialize(serializer)
+        match deeper_than(self.0.text.get(), PASSED_DEPTH) {
+            true => (**self).serialize(serializer),
+            false => self.0.text.serialize(serializer),
+        }
     }
 }
 

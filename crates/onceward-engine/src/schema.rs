@@ -1,8 +1,9 @@
 //! Checking values against JSON Schemas. No reference in a schema is ever fetched.
 
 use std::cell::OnceCell;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
+use jsonschema::ValidationError;
 use jsonschema::error::ValidationErrorKind;
 use onceward_core::{Error, Json, Result, Value, brief};
 
@@ -21,17 +22,26 @@ impl Schema {
 
     /// The ways in which `value` breaks the schema, each as a JSON Pointer and a complaint.
     pub fn problems(&self, value: &Value) -> Result<Vec<(String, String)>> {
-        let (plain, shown) = (value.for_schema()?, OnceCell::new());
-        let problem = |error: jsonschema::ValidationError<'_>| {
-            let path = match error.kind() {
-                ValidationErrorKind::Required { property: Json::String(name) } => error.instance_path().join(name),
-                _ => error.instance_path().clone(),
-            };
-            // A value that is itself inside a secret is not in the plain view at all.
-            let shown = shown.get_or_init(|| value.plain().unwrap_or_default()).pointer(error.instance_path().as_str());
-            (path.to_string(), error.masked_with(shown.map_or("***".to_owned(), brief)).to_string())
+        Ok(self.0.iter_errors(&value.for_schema()?).map(describer(value)).collect())
+    }
+
+    /// The first of them. To list them all can take hundreds of times the value's size.
+    fn first_problem(&self, value: &Value) -> Result<Option<(String, String)>> {
+        Ok(self.0.validate(&value.for_schema()?).err().map(describer(value)))
+    }
+}
+
+/// Words the errors in `value` without quoting its secrets.
+fn describer(value: &Value) -> impl Fn(ValidationError<'_>) -> (String, String) {
+    let shown = OnceCell::new();
+    move |error| {
+        let path = match error.kind() {
+            ValidationErrorKind::Required { property: Json::String(name) } => error.instance_path().join(name),
+            _ => error.instance_path().clone(),
         };
-        Ok(self.0.iter_errors(&plain).map(problem).collect())
+        // A value that is itself inside a secret is not in the plain view at all.
+        let shown = shown.get_or_init(|| value.plain().unwrap_or_default()).pointer(error.instance_path().as_str());
+        (path.to_string(), error.masked_with(shown.map_or("***".to_owned(), brief)).to_string())
     }
 }
 
@@ -87,6 +97,13 @@ impl<'a> Expansion<'a> {
 }
 
 /// The core's [`Validate`](onceward_core::run::Validate).
-pub(crate) fn validate(schema: &Value, value: &Value) -> Result<Vec<(String, String)>> {
-    Schema::new(&schema.revealed()?)?.problems(value)
+pub(crate) fn validate(schema: &Value, value: &Value, before: Option<&Value>) -> Result<Option<(String, String)>> {
+    let schema = Schema::new(&schema.revealed()?)?;
+    match (schema.first_problem(value)?, before) {
+        (Some(_), Some(before)) if schema.first_problem(before)?.is_some() => {
+            let known: HashSet<_> = schema.problems(before)?.into_iter().collect();
+            Ok(schema.problems(value)?.into_iter().find(|problem| !known.contains(problem)))
+        }
+        (first, _) => Ok(first),
+    }
 }

@@ -1,5 +1,7 @@
 """A process's memory is bounded by its settings, and not by how much work has passed through it."""
 
+import dataclasses
+import json
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -165,6 +167,27 @@ def test_a_wait_passes_on_all_of_a_large_value_and_the_server_does_not_parse_it(
         if kind == "approval":
             rt.get("r").answer(wait.id, True)
             assert rt.run("r", waiter, kind, ZEROS) == ZEROS
+
+
+@pytest.mark.parametrize("kind", WAITS)
+def test_a_wait_passes_on_a_value_that_is_nested_as_deeply_as_is_allowed(server, kind):
+    deep = json.loads("[" * 126 + "]" * 126)
+    with server.operator.runtime() as rt:
+        (wait,) = waits_of(rt, "r", ow.agent(name="deep")(lambda: WAITS[kind](deep)))
+        assert wait.detail["question" if kind == "question" else "args"]["rows"] == deep
+        assert [it.detail for it in rt.get("r").waits] == [wait.detail]
+        rt.get("r").cancel()
+
+
+def test_an_answer_that_is_wrong_throughout_is_refused_at_its_first_fault(stage):
+    row = dataclasses.make_dataclass("Row", [(name, int) for name in "abcdefgh"])
+    server = Server(stage, **EXACT)
+    with server.operator.runtime() as rt:
+        (wait,) = waits_of(rt, "r", ow.agent(name="a")(lambda: ow.ask("rows", answer=list[row])))
+        before = peak(server.process)
+        with pytest.raises(ow.Invalid, match="invalid at /0/a"):
+            rt.get("r").answer(wait.id, [{}] * 30_000)
+        assert peak(server.process) - before < 2 * ROOM
 
 
 def test_a_divergence_a_diff_and_the_console_do_not_parse_a_large_value(stage):

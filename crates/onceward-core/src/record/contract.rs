@@ -69,7 +69,7 @@ impl Contract {
         check_size(self)?;
         if let Some(schema) = &self.evidence_schema {
             schema.check("/evidence_schema")?;
-            validate(&schema.value()?, &Value::default()).map_err(|why| Error::field("/evidence_schema", why))?;
+            validate(&schema.value()?, &Value::default(), None).map_err(|why| Error::field("/evidence_schema", why))?;
         }
         match (self.gate, self.rules.len()) {
             (Gate::Auto, 0) => {

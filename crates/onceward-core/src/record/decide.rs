@@ -139,7 +139,7 @@ impl Record {
         let Some(schema) = self.terms.as_ref().and_then(|it| it.contract.evidence_schema.as_ref()) else {
             return Ok(());
         };
-        let problem = validate(&schema.value()?, &evidence.value()?)?.into_iter().next();
+        let problem = validate(&schema.value()?, &evidence.value()?, None)?;
         problem.map_or(Ok(()), |(path, why)| Err(Error::field(&format!("/evidence{path}"), why)))
     }
 

@@ -14,8 +14,8 @@ use crate::{
     Detail, Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind,
 };
 
-/// Lists the ways in which a value breaks a JSON Schema, each as a JSON Pointer and a complaint.
-pub type Validate = fn(schema: &Value, value: &Value) -> Result<Vec<(String, String)>>;
+/// Finds a way in which a value breaks a JSON Schema and `before` did not, as a JSON Pointer and a complaint.
+pub type Validate = fn(schema: &Value, value: &Value, before: Option<&Value>) -> Result<Option<(String, String)>>;
 
 /// A wait that has been opened.
 #[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
@@ -162,8 +162,7 @@ pub(super) fn check(
     value: &Value,
     before: Option<&Value>,
 ) -> Result<()> {
-    let known = before.map(|before| validate(schema, before)).transpose()?.unwrap_or_default();
-    match validate(schema, value)?.into_iter().find(|problem| !known.contains(problem)) {
+    match validate(schema, value, before)? {
         Some((path, why)) if path.is_empty() => Err(Error::Invalid(format!("{what} is invalid: {why}"))),
         Some((path, why)) => Err(Error::Invalid(format!("{what} is invalid at {path}: {why}"))),
         None => Ok(()),

@@ -76,10 +76,10 @@ fn not_found_is_believed_a_timeout_after_the_lease_was_lost_even_if_the_code_now
 fn settling_fences_a_holder_that_only_seemed_dead() {
     let (mut story, _) = paying(None);
     assert!(matches!(
-        story.run.settle(&id(), "doubt-2", &Finding::NotHappened, true, |_, _| Ok(Vec::new())),
+        story.run.settle(&id(), "doubt-2", &Finding::NotHappened, true, |_, _, _| Ok(None)),
         Err(Error::Conflict(_))
     ));
-    story.write(story.run.settle(&id(), "doubt-2", &Finding::NotHappened, false, |_, _| Ok(Vec::new())).unwrap());
+    story.write(story.run.settle(&id(), "doubt-2", &Finding::NotHappened, false, |_, _, _| Ok(None)).unwrap());
     assert_eq!(story.run.check_lease(&id(), Epoch(1)), Err(Error::LeaseLost(id())));
 }
 
@@ -97,9 +97,7 @@ fn a_park_is_dropped_if_its_doubt_has_just_been_settled() {
     story.take_over();
     let park = Ending::Park { waits: Vec::new(), seen: Seq(story.entries.len() as u64) };
     assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park").len(), 1);
-    story.write(
-        story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true, |_, _| Ok(Vec::new())).unwrap(),
-    );
+    story.write(story.run.settle(&id(), "doubt-2", &Finding::Happened(value("1")), true, |_, _, _| Ok(None)).unwrap());
     assert_eq!(story.run.end(&park, Seq(story.entries.len() as u64)).expect("it may park"), []);
 }
 

@@ -14,7 +14,7 @@ const KINDS: [CallKind; 8] = {
     [Step, Effect, Map, Loop, First, Question, Signal, Timer]
 };
 
-const ANYTHING: Validate = |_, _| Ok(Vec::new());
+const ANYTHING: Validate = |_, _, _| Ok(None);
 
 /// Has a person do something, perhaps to `subject`.
 fn intervene(story: &mut Story, subject: &Call, how: u8) {

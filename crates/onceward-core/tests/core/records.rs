@@ -84,12 +84,12 @@ impl Story {
             .iter()
             .flat_map(|caller| self.actions().into_iter().map(move |action| (caller, action)))
         {
-            let decided = self.record.act(&id(), caller, &action, &Limits::default(), |_, _| Ok(Vec::new()));
+            let decided = self.record.act(&id(), caller, &action, &Limits::default(), |_, _, _| Ok(None));
             assert_eq!(decided.is_ok(), self.record.may(&id(), caller, action.verb()).is_ok(), "offered and refused");
             if let (Action::Accept { .. }, Ok(_)) = (&action, &decided) {
                 let accept = |revision| {
                     let action = Action::Accept { revision };
-                    self.record.act(&id(), caller, &action, &Limits::default(), |_, _| Ok(Vec::new())).is_ok()
+                    self.record.act(&id(), caller, &action, &Limits::default(), |_, _, _| Ok(None)).is_ok()
                 };
                 let is_amended = self.entries.iter().any(|it| matches!(it.event, Event::RecordAmended { .. }));
                 assert!(accept(None) != is_amended && !(is_amended && accept(Some(Seq(0)))), "accepted unread");

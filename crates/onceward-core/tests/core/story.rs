@@ -89,9 +89,8 @@ impl Story {
         let Ok(target) = as_of(at).target(self.entries.get(at.0 as usize), &amendment) else { return };
         let Ok(abandoned) = self.run.before_edit(&id(), false) else { return };
         let then = as_of(target.at);
-        let amended = then
-            .amend(target.call, &amendment, &Limits::default(), |_, _| Ok(Vec::new()))
-            .expect("an empty patch fits");
+        let amended =
+            then.amend(target.call, &amendment, &Limits::default(), |_, _, _| Ok(None)).expect("an empty patch fits");
         let mut since = Aftermath::since(&then);
         self.entries[target.at.0 as usize + 1..].iter().for_each(|entry| since.see(&id(), entry));
         self.write(abandoned);

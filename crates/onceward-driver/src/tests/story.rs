@@ -46,8 +46,8 @@ pub(super) fn question() -> CallSpec {
     CallSpec::new("ask", value("{}"), true, Policy::Wait(wait))
 }
 
-fn accept_anything(_: &Value, _: &Value) -> Result<Vec<(String, String)>> {
-    Ok(Vec::new())
+fn accept_anything(_: &Value, _: &Value, _: Option<&Value>) -> Result<Option<(String, String)>> {
+    Ok(None)
 }
 
 #[derive(Default)]

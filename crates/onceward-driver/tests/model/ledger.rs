@@ -195,7 +195,11 @@ impl Ledger {
 }
 
 /// Stands in for a JSON Schema validator, which the core is always given.
-pub(crate) fn validate(schema: &Value, value: &Value) -> onceward_core::Result<Vec<(String, String)>> {
+pub(crate) fn validate(
+    schema: &Value,
+    value: &Value,
+    _: Option<&Value>,
+) -> onceward_core::Result<Option<(String, String)>> {
     let fits = if schema.text().contains("boolean") { value.plain()?.is_boolean() } else { value.plain()?.is_u64() };
-    Ok(Vec::from_iter((!fits).then(|| (String::new(), "it has another type".to_owned()))))
+    Ok((!fits).then(|| (String::new(), "it has another type".to_owned())))
 }

@@ -226,5 +226,5 @@ impl System {
 }
 
 fn validator(scenario: &Scenario) -> Validate {
-    if scenario.has(Flaw::SkipsValidation) { |_, _| Ok(Vec::new()) } else { validate }
+    if scenario.has(Flaw::SkipsValidation) { |_, _, _| Ok(None) } else { validate }
 }
