@@ -87,6 +87,8 @@ class Drive:
     tables: dict[str, dict[object, Any]] = field(default_factory=dict)
     # For each captured variable, how much of the cost of its last comparison is still to be made up for.
     debts: Counter[str] = field(default_factory=Counter)
+    # What the process was last found to hold, when one of those variables had changed.
+    last_search: Outside | None = None
     # What tools have changed in each framework's context, by the context's id. Their `Backlog` is here too.
     contexts: dict[int, Any] = field(default_factory=dict)
     # In a graph, the name of the task that is running.

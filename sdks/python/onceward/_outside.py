@@ -6,6 +6,7 @@ is read from the checkpoint, and so is what the turn makes for itself. The funct
 """
 
 import collections
+import contextlib
 import contextvars
 import functools
 import gc
@@ -25,9 +26,13 @@ WRAPPERS = (functools.partial, types.MethodType, types.CellType, staticmethod, c
 
 
 class Outside:
-    """What the function `body` can reach without making it. Nothing is searched until somebody asks."""
+    """What the function `body` can reach without making it. Nothing is searched until somebody asks.
 
-    def __init__(self, body: object, given: Mapping[str, object] | None = None) -> None:
+    If it `is_thorough`, it also looks inside libraries' objects, as for `app.state.counts`.
+    """
+
+    def __init__(self, body: object, given: Mapping[str, object] | None = None, *, is_thorough: bool = False) -> None:
+        self._is_thorough = is_thorough
         self._package = package_of(getattr(body, "__module__", None))
         # A coroutine's variables are read now, as it will go on to make its own.
         self._roots: list[tuple[str, Any]] = [
@@ -64,6 +69,10 @@ class Outside:
             elif hasattr(cls, "__dataclass_fields__") or hasattr(cls, "__pydantic_fields__"):
                 # A framework's agent may hold a context. The variables of its tools are not the turn's.
                 queue += ((name, it, False) for it in attributes(value).values())
+            elif self._is_thorough and follows_code:
+                # A proxy may raise anything when it is asked for its `__dict__`.
+                with contextlib.suppress(Exception):
+                    parts += [value.__self__] if cls is types.BuiltinMethodType else attributes(value).values()
             queue += ((name, it, follows_code) for it in parts if type(it) not in _ATOMS)
         return found
 

@@ -1,5 +1,6 @@
 """Recorded code may not change the agent's variables, as a replay would skip the change."""
 
+import argparse
 import asyncio
 import functools
 import gc
@@ -291,6 +292,19 @@ def test_the_variables_of_the_process_and_clients_and_caches_may_change(rt, what
 
     rt.run("r", agent)
     assert (calls, count) == ([1], 1)
+
+
+def test_what_the_process_keeps_in_a_librarys_object_or_behind_a_method_may_change(rt):
+    options, noted = argparse.Namespace(counts={}), []
+    report = noted.append
+
+    @ow.agent
+    def agent():
+        counts, tell = options.counts, report
+        ow.map(lambda it: tell(counts.update({it: 1})), [1])
+
+    rt.run("r", agent)
+    assert (options.counts, noted) == ({1: 1}, [None])
 
 
 def test_the_agent_may_change_its_variables_while_a_step_reads_them(rt):

@@ -94,10 +94,12 @@ class Captured:
         return all(outside.variable_of(it) is None for outside in self._outsides() for it in parts)
 
     def _outsides(self) -> Iterator[Outside]:
-        """What the process holds. The run's first search may be out of date, so a refusal rests on a new one."""
-        if self._node is None:
-            yield self._drive.outside
-        yield Outside(self._drive.agent, self._node or self._drive.given.ignored)
+        """What the process holds. The run's last search may be out of date, so a refusal rests on a new one."""
+        drive = self._drive
+        if drive.last_search:
+            yield drive.last_search
+        drive.last_search = search = Outside(drive.agent, self._node or drive.given.ignored, is_thorough=True)
+        yield search
 
 
 class _Watch:
