@@ -70,7 +70,8 @@ class Recorder:
         return cast(Callable[..., Any], declared)
 
     def _inner_function(self) -> object:
-        if not is_defined_by(in_agent(self._name).drive.agent, function := _function.get()):
+        drive, function = in_agent(self._name).drive, _function.get()
+        if not is_defined_by(drive.agent, function, drive.readers):
             return None
         note_inner_call(function)
         return function

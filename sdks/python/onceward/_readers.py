@@ -11,7 +11,7 @@ import inspect
 import sys
 import types
 import weakref
-from collections.abc import Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -67,13 +67,16 @@ def note_inner_call(function: object) -> None:
         _inner_calls.add(inner.__code__)
 
 
-def is_defined_by(agent: object, function: object) -> bool:
-    """Whether `function` is written inside `agent`, or inside one of the program's functions that it names."""
-    if agent is None or (inner := unwrapped(function)) is None:
+def is_defined_by(agent: object, function: object, find: Callable[..., Readers]) -> bool:
+    """Whether `function` is written inside `agent`, or inside one of the program's functions that it names.
+
+    `find` is a cached `find_readers`.
+    """
+    if agent is None or (inner := unwrapped(function)) is None or not inner.__code__.co_flags & inspect.CO_NESTED:
         return False
     receiver = getattr(agent, "__self__", None)
     classes: tuple[type, ...] = () if receiver is None else (type(receiver),)
-    return inner.__code__ in readers(plain_function(agent), None, classes).agent.defined
+    return inner.__code__ in find(plain_function(agent), None, classes).agent.defined
 
 
 def unwrapped(thing: Any) -> types.FunctionType | None:
