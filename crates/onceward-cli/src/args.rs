@@ -49,6 +49,8 @@ pub(crate) enum Command {
     Pause(steer::Stop),
     /// End a pause, hand a stuck or failed run back to workers, or let changed steps keep their recorded results
     Resume(steer::Resume),
+    /// Try a failed run again even though it made effects after its failure, and list those. They are not repeated
+    Retry(rewind::Retry),
     /// End a run and its descendants for good, and report what it had done
     Cancel(steer::Stop),
     /// Add to a run's budget

@@ -108,6 +108,7 @@ async fn carry_out(
         Command::Signal(args) => steer::signal(args, client().await?, out).await,
         Command::Pause(args) => steer::pause(args, client().await?, out).await,
         Command::Resume(args) => steer::resume(args, client().await?, out).await,
+        Command::Retry(args) => rewind::retry(args, client().await?, out).await,
         Command::Cancel(args) => steer::cancel(args, client().await?, out).await,
         Command::TopUp(args) => budget::run(args, client().await?, out).await,
         Command::Stream(args) => feeds::stream(args, client().await?, out).await,

@@ -1,4 +1,4 @@
-//! `onceward edit`, `fork` and `revert`
+//! `onceward edit`, `retry`, `fork` and `revert`
 
 use std::process::Command;
 
@@ -102,6 +102,18 @@ struct Making {
     /// Only say what would be left behind
     #[arg(long)]
     dry_run: bool,
+}
+
+#[derive(clap::Args)]
+pub(crate) struct Retry {
+    /// The run's id
+    run: String,
+}
+
+pub(crate) async fn retry(Retry { run }: Retry, client: &Client, out: Output) -> Done {
+    let rewound = client.execute(operation::Retry { run: client.run_id(&run)? }).await?;
+    out.report(rewound.plain()?, format_args!("Run {run} is queued, and goes on from entry {}.", rewound.at))?;
+    left_behind(&rewound, out)
 }
 
 #[derive(clap::Args)]

@@ -18,11 +18,14 @@ pub(crate) struct Answer {
     /// The person on whose behalf you answer
     #[arg(long)]
     by: Option<String>,
+    /// Why, for the record. The agent is told the reason for a denial
+    #[arg(long)]
+    reason: Option<String>,
 }
 
-pub(crate) async fn answer(Answer { run, wait, answer, by }: Answer, client: &Client, out: Output) -> Done {
+pub(crate) async fn answer(Answer { run, wait, answer, by, reason }: Answer, client: &Client, out: Output) -> Done {
     let answer = words::value(client, answer)?;
-    client.execute(operation::Answer { run: client.run_id(&run)?, wait: wait.clone(), answer, by }).await?;
+    client.execute(operation::Answer { run: client.run_id(&run)?, wait: wait.clone(), answer, by, reason }).await?;
     out.report(
         json!({"run": run, "wait": wait}),
         format_args!("Answered {wait}. Run {run} goes on when its agent next runs."),

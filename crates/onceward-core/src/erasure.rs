@@ -13,7 +13,7 @@ use crate::{Draft, Entry, Error, Event, Failure, Outcome, RecordId, Result, RunI
 /// The most bytes that a reason may have. It is kept for ever.
 const MAX_REASON_BYTES: usize = 1024;
 
-/// Refuses a reason, for an erasure or a hold, that is empty or too long.
+/// Refuses a reason, for an erasure, a hold or an answer, that is empty or too long.
 pub fn check_reason(reason: &str) -> Result<()> {
     match !reason.trim().is_empty() && reason.len() <= MAX_REASON_BYTES {
         true => Ok(()),

@@ -36,6 +36,9 @@ pub enum Error {
     /// The request contradicts what is already recorded.
     #[error("{0}")]
     Conflict(String),
+    /// The conversation has yet to reply to an earlier message, so this one was not sent.
+    #[error("{0}")]
+    Busy(String),
     /// There is no such store, run or wait.
     #[error("{0}")]
     NotFound(String),
@@ -150,6 +153,7 @@ impl Error {
             Self::Forbidden(_) => "forbidden",
             Self::KeyReused => "idempotency_key_reused",
             Self::Conflict(_) => "conflict",
+            Self::Busy(_) => "busy",
             Self::NotFound(_) => "not_found",
             Self::AlreadyDone(_) => "already_done",
             Self::Denied(_) => "denied",
@@ -182,6 +186,12 @@ impl Error {
     /// Whether the store could not be reached, so that asking again later may succeed.
     pub fn is_outage(&self) -> bool {
         matches!(self, Self::Store { fault: StoreFault::Unavailable, .. })
+    }
+
+    /// Why a person denied an effect, if this is [`Denied`](Self::Denied) and they said.
+    pub fn denial_reason(&self) -> Option<&str> {
+        let Self::Denied(message) = self else { return None };
+        message.split_once(Failure::BEFORE_REASON).map(|(_, reason)| reason)
     }
 
     /// Reports what is wrong at `field`, a JSON Pointer into the request.

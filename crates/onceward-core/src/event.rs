@@ -10,7 +10,9 @@ use crate::access::Role;
 use crate::exchange::Exchange;
 use crate::pace::Pace;
 use crate::record::{Check, Data, Decision, Declaration, Terms};
-use crate::run::{Assignment, Call, Descent, EffectTerms, Origin, Rewind, Witness};
+use crate::run::{
+    Assignment, Call, Descent, EffectTerms, Frame, Leftover, Lost, Missed, Origin, Rewind, WhenBusy, Witness,
+};
 use crate::workspace::{Manifest, Piece};
 use crate::{
     Budget, Cost, Digest, Error, Failure, Millis, Outcome, RecordId, Result, RunId, Seq, Span, Timestamp, Value, Wait,
@@ -146,16 +148,21 @@ events! {
     /// What was `believed` of an effect `since` some time has turned out otherwise.
     "effect.discrepancy" => EffectDiscrepancy { effect: Seq, believed: Value, observed: Value, since: Timestamp, }
 
-    /// The agent asked a question, or an effect asked for approval.
-    "question.asked" => QuestionAsked { schema: Value, ; deadline: Option<Timestamp>, call: Option<Call>, }
+    /// The agent asked a question, or an effect asked for approval, perhaps as it `repeats` the one in that entry.
+    "question.asked" => QuestionAsked {
+        schema: Value, ; deadline: Option<Timestamp>, reminders: Vec<Timestamp>, approvers: Vec<String>,
+        repeats: Option<Seq>, call: Option<Call>,
+    }
+    /// The time came for one of its reminders, and it had no answer.
+    "question.reminded" => QuestionReminded {}
     /// The actor answered, perhaps on behalf of `by`.
-    "question.answered" => QuestionAnswered { answer: Value, ; by: Option<String>, }
+    "question.answered" => QuestionAnswered { answer: Value, ; by: Option<String>, reason: Option<String>, }
     /// Somebody sent the run a signal, when its stream stood at `cursor`.
     "signal.sent" => SignalSent { name: String, value: Value, ; cursor: u64, }
     /// The agent began to wait for a signal.
     "signal.awaited" => SignalAwaited { schema: Value, ; deadline: Option<Timestamp>, call: Option<Call>, }
-    /// It took the signal that entry `sent` sent.
-    "signal.received" => SignalReceived { sent: Seq, value: Value, }
+    /// It took the signal that entry `sent` sent. If that begins a conversation's turn, the turn is told what it `missed`.
+    "signal.received" => SignalReceived { sent: Seq, value: Value, ; missed: Missed, }
     /// That signal can be received again, as nothing came of its being taken.
     "signal.returned" => SignalReturned { sent: Seq, name: String, value: Value, }
     /// The agent went to sleep.
@@ -164,6 +171,13 @@ events! {
     "wait.expired" => WaitExpired {}
     /// A wait is open again: the agent's code refused what ended it, for this reason, or no longer cancels it.
     "wait.reopened" => WaitReopened { ; reason: Option<String>, }
+
+    /// The run is a conversation, whose messages must fit this JSON Schema.
+    "conversation.declared" => ConversationDeclared { busy: WhenBusy, schema: Value, }
+    /// The messages that these entries sent are to be cancelled.
+    "turn.interrupted" => TurnInterrupted { messages: Vec<Seq>, }
+    /// The message that this entry sent has its reply. Its turn, if it had one, began in entry `taken`.
+    "turn.ended" => TurnEnded { message: Seq, outcome: Outcome, ; taken: Option<Seq>, left_behind: Vec<Leftover>, }
 
     /// The run started this child.
     "child.started" => ChildStarted { run: RunId, }
@@ -187,11 +201,15 @@ events! {
     "map.completed" => MapCompleted {}
     /// This branch of a `first` won, and the others are withdrawn.
     "first.decided" => FirstDecided { index: u64, ; last_effect: Option<Seq>, }
+    /// The others had made these effects. Within the turn or item `scope`, a repeat of one needs approval.
+    "first.left_behind" => FirstLeftBehind { effects: Vec<Lost>, ; scope: Option<Frame>, }
     /// A loop began. The call's arguments are its first checkpoint.
     "loop.started" => LoopStarted { version: u32, schema: Value, ; call: Option<Call>, }
-    /// A turn ended, and turn number `turn` starts from this state.
+    /// A turn ended, perhaps that of a `message`, and turn number `turn` starts from this state. That is `by_hand` if it
+    /// is still the one that a person wrote.
     "loop.checkpoint" => LoopCheckpoint {
         turn: u64, version: u32, state: Value, ; schema: Option<Value>, last_effect: Option<Seq>,
+        message: Option<Seq>, by_hand: bool,
     }
     /// A person replaced the checkpoint.
     "loop.edited" => LoopEdited { state: Value, }
@@ -219,6 +237,13 @@ events! {
     "once.used" => OnceUsed { completed: Seq, }
     /// That effect failed or was undone, and the key is free again.
     "once.freed" => OnceFreed {}
+
+    /// A key of a memory namespace was given this value, by `run` or from outside.
+    "memory.written" => MemoryWritten { key: String, value: Value, ; run: Option<RunId>, }
+    /// It was deleted.
+    "memory.deleted" => MemoryDeleted { key: String, ; run: Option<RunId>, }
+    /// This run read the namespace, and so may hold some of it.
+    "memory.read" => MemoryRead { run: RunId, }
 
     /// The effect of `run` that has the key `intent` has this nonce for ever, and sends under these `terms`.
     "nonce.reserved" => NonceReserved { nonce: u64, run: RunId, intent: String, terms: Data, }
@@ -360,6 +385,9 @@ impl Event {
                 | Self::SignalReturned { .. }
                 | Self::StepEdited { .. }
                 | Self::LoopEdited { .. }
+                | Self::FirstLeftBehind { .. }
+                | Self::TurnInterrupted { .. }
+                | Self::LoopCheckpoint { message: Some(_), .. }
         )
     }
 

@@ -121,6 +121,11 @@ impl JournalId {
         Self(format!("nonces/{key}"))
     }
 
+    /// The journal of the memory namespace with this keyed hash, after so many `erasures` of it.
+    pub fn memory(key: Digest, erasures: u64) -> Self {
+        Self(format!("memory/{key}.{erasures}"))
+    }
+
     /// The journal of the webhook of this name.
     pub fn webhook(name: &str) -> Self {
         Self(format!("webhook/{name}"))

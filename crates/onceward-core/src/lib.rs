@@ -20,6 +20,7 @@ pub mod exchange;
 mod id;
 pub mod json;
 mod limits;
+pub mod memory;
 pub mod nonce;
 pub mod notice;
 pub mod once;

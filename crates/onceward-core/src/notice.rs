@@ -9,7 +9,7 @@ use serde_json::json;
 
 use crate::record::Record;
 use crate::run::Run;
-use crate::{Entry, Event, Json, RecordId, RunId, Time, Timestamp, Wait, WaitKind};
+use crate::{Entry, Event, Json, Outcome, RecordId, RunId, Time, Timestamp, Wait, WaitKind};
 
 /// How many unread signals one event names.
 const MAX_SIGNALS: usize = 100;
@@ -33,7 +33,9 @@ impl Notice {
         "run.completed",
         "run.failed",
         "run.cancelled",
+        "run.turn_failed",
         "run.question",
+        "run.reminder",
         "run.doubt",
         "run.diverged",
         "run.held",
@@ -78,6 +80,14 @@ impl Notice {
             Event::QuestionAsked { .. } | Event::WaitReopened { .. } => {
                 let wait = run.wait_at(entry.settles.unwrap_or(entry.seq)).filter(|it| it.kind == WaitKind::Question);
                 wait.into_iter().map(about).collect()
+            }
+            Event::QuestionReminded {} => {
+                let reminder = |wait| Self { kind: "run.reminder".to_owned(), ..about(wait) };
+                entry.settles.and_then(|question| run.wait_at(question)).into_iter().map(reminder).collect()
+            }
+            // An interruption is no failure, and is not reported under a lease.
+            Event::TurnEnded { message, outcome: Outcome::Error(_), .. } if entry.epoch.is_some() => {
+                vec![notice("run.turn_failed".to_owned(), json!({"run": id, "agent": run.agent, "message": message}))]
             }
             // Until it parks, a run may yet settle its own doubt.
             Event::RunParked { .. } => {

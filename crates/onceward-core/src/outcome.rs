@@ -48,6 +48,10 @@ impl Failure {
     /// The class under which [`Error::Cancelled`](crate::Error::Cancelled) is recorded.
     pub const CANCELLED: &str = "onceward.Cancelled";
 
+    /// In the message of a denial, what comes before the person's reason. The SDKs find the reason by this.
+    #[doc(hidden)]
+    pub const BEFORE_REASON: &str = ", who said: ";
+
     /// A failure with no data.
     pub fn new(class: impl Into<String>, message: impl Into<String>) -> Self {
         Self { class: class.into(), message: message.into(), data: None, steps: Vec::new() }

@@ -8,7 +8,7 @@ use onceward_core::{Epoch, Error, Limits, Result, RunId, Seq, Timestamp};
 use onceward_protocol::Lease;
 
 use crate::budget::Budgets;
-use crate::call::{Calls, Frames, Inherited, Matcher, Order, PlainTimers};
+use crate::call::{Calls, Conversation, Frames, Inherited, Matcher, Order, PlainTimers};
 use crate::run::{Exits, Lifecycle, Neighbours, Outbox, ReplayCheck, Stall, Stream};
 use crate::tasks::{Flow, Task, Tasks};
 use crate::{Action, Input, Job, Now, Reply, Ticket};
@@ -53,6 +53,7 @@ pub struct Driver {
     pub(crate) order: Order,
     pub(crate) frames: Frames,
     pub(crate) inherited: Inherited,
+    pub(crate) conversation: Conversation,
     pub(crate) timers: PlainTimers,
     pub(crate) budgets: Budgets,
 
@@ -73,6 +74,7 @@ impl Driver {
             leased_at: lease.len,
             seen: lease.len,
             inherited: Inherited::from(&lease),
+            conversation: Conversation { interruption: lease.interruption, ..Conversation::default() },
             budgets: Budgets::new(lease.metered),
             stall: Stall::new(lease.stalls, now),
             stream: Stream::new(lease.stream),
@@ -107,6 +109,7 @@ impl Driver {
             order: Order::default(),
             frames: Frames::default(),
             inherited: Inherited::default(),
+            conversation: Conversation::default(),
             timers: PlainTimers::default(),
             budgets: Budgets::new(false),
             outbox: Outbox::default(),
@@ -156,6 +159,7 @@ impl Driver {
             Input::Blame(why) => self.exits.blame(&why),
             Input::Worker(stage) => self.worker_reached(stage),
             Input::HoldEffects(is_held) => self.hold_effects(is_held),
+            Input::StopAfter(message) => self.conversation.last_wanted = Some(message),
             Input::BlocksEventLoop => self.note_blocked_event_loop(),
         }
         self.run_tasks();

@@ -51,6 +51,7 @@ impl Driver {
             order,
             frames,
             inherited,
+            conversation,
             timers,
             budgets,
             outbox,
@@ -73,7 +74,12 @@ impl Driver {
 
         let mut print = Print { driver: self, hasher: DefaultHasher::new() };
         print.add((seen, is_paused, has_workspace, snapshotted, replay, order, frames, inherited, timers, neighbours));
-        print.add((Vec::from_iter(candidates.keys()), has_guessed, BTreeMap::from_iter(&budgets.repeats)));
+        print.add((
+            conversation,
+            Vec::from_iter(candidates.keys()),
+            has_guessed,
+            BTreeMap::from_iter(&budgets.repeats),
+        ));
         print.add((discriminant(lifecycle), self.halted_for().map(described), &tasks.ready, &tasks.awaiting_io));
         print.add(Vec::from_iter(tasks.alarms.iter().map(|(at, task)| (print.seconds_until(*at), task))));
         for (id, call) in calls.iter() {
@@ -168,9 +174,18 @@ impl Print<'_> {
 
     /// The count of a record's `changes` only grows. What matters is whether there has been one since.
     fn effect(&mut self, effect: &EffectState, changes: u64) {
-        let EffectState { key, tries, has_asked, announced, planned, stopped_at, last_error, has_checked_files } =
-            effect;
-        self.add((key, tries, has_asked, last_error, has_checked_files));
+        let EffectState {
+            key,
+            tries,
+            has_asked,
+            announced,
+            planned,
+            stopped_at,
+            last_error,
+            has_checked_files,
+            updating,
+        } = effect;
+        self.add((key, tries, has_asked, last_error, has_checked_files, updating));
         self.add((planned.filter(|(_, seen)| *seen == changes).map(|it| it.0), stopped_at.map(|it| it == changes)));
         // Past a third of the lease, all delays are alike.
         let long = self.driver.settings.lease / 3 + Duration::from_secs(1);

@@ -44,8 +44,8 @@ pub use budget::{AttemptId, AttemptStatus, Estimate, ModelRequest};
 pub use countdown::Countdown;
 pub use driver::{Driver, Settings};
 pub use messages::{
-    Action, CallId, Delivery, Input, Job, LoopStart, Now, Reply, Request, RunRequest, Ticket, Turn, WorkerStage, Write,
-    Written,
+    Action, CallId, Delivery, Input, Job, LoopStart, Message, Now, Reply, Request, RunRequest, Ticket, Turn,
+    WorkerStage, Write, Written,
 };
 pub use place::Place;
 pub use run::Parting;

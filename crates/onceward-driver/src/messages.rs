@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use onceward_core::exchange::Exchange;
-use onceward_core::run::{self, Attempt, Finding, Task as RunTask};
-use onceward_core::{Error, Outcome, Result, Seq, Timestamp, Usage, Value, Wait};
+use onceward_core::memory::Held;
+use onceward_core::run::{self, Attempt, Finding, Missed, Task as RunTask};
+use onceward_core::{Error, Failure, Outcome, Result, Seq, Timestamp, Usage, Value, Wait};
 use onceward_protocol::{End, Renew, ReportCalls, Reported};
 
 use crate::tasks::Task;
@@ -104,6 +105,8 @@ pub enum Input {
     HoldEffects(bool),
     /// The agent makes its blocking calls on an event loop that other runs need.
     BlocksEventLoop,
+    /// The caller wants only the reply to the message that this entry sent. Later ones are left for others to answer.
+    StopAfter(Seq),
 }
 
 /// What an SDK can ask about a call. Unless it says otherwise, the reply is the next thing to do about the call.
@@ -131,6 +134,12 @@ pub enum Request {
     Checkpoint { state: Value, version: u32, schema: Value },
     /// The turn has returned the loop's result.
     FinishLoop(Value),
+    /// A conversation's turn has returned `reply`, and left this `state`.
+    Replied { reply: Value, state: Value, version: u32, schema: Value },
+    /// A conversation's turn has raised this. The next turn starts from the same state.
+    TurnFailed(Failure),
+    /// The function of an update of memory was called, and this came of it.
+    Computed(Outcome),
     /// The turn has raised. The reply is [`Reply::Raise`], when it is that error's turn to come out of the loop.
     TurnRaised,
     /// Reality has been `observed`, where today's code `believed` something from the checkpoint.
@@ -150,6 +159,8 @@ pub struct LoopStart {
     pub can_upgrade: bool,
     /// How it keeps its state true.
     pub reconciling: Reconciling,
+    /// Whether each of its turns takes a message, and ends with [`Request::Replied`] or [`Request::TurnFailed`].
+    pub is_conversation: bool,
 }
 
 /// What an SDK can ask about the run.
@@ -188,6 +199,8 @@ pub enum Reply {
     Execute(Option<String>),
     /// Call the lookup with this key, and send [`Request::LookedUp`].
     Lookup(String),
+    /// Call the function of an update of memory with this, and send [`Request::Computed`].
+    Compute(Held),
     /// Log this as a warning, and ask again.
     Warn(String),
     /// Let the agent's other tasks run until they wait, and ask again.
@@ -235,6 +248,17 @@ pub struct Turn {
     pub version: u32,
     /// Whether a person wrote it, in which case parts of it may lack the tags of their types.
     pub by_hand: bool,
+    /// In a conversation, what it is to reply to.
+    pub message: Option<Box<Message>>,
+}
+
+/// What a conversation's turn is given, besides the state.
+#[derive(Clone, Debug)]
+pub struct Message {
+    /// The message.
+    pub value: Value,
+    /// What the turns since the last one that completed have left.
+    pub missed: Missed,
 }
 
 /// Something that the driver wants done.

@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::breaker::Breaker;
-use onceward_core::run::{CallKind, EffectPolicy, LedgerEffect, Pairing, Replay, StepPolicy, Task};
+use onceward_core::memory::MemoryWrite;
+use onceward_core::run::{ApprovalTerms, CallKind, EffectPolicy, LedgerEffect, Pairing, Replay, StepPolicy, Task};
 use onceward_core::{Cost, Limits, Result, RunId, Timestamp, Value};
 
 use crate::ModelRequest;
@@ -100,13 +101,27 @@ pub struct CallOptions {
     pub returns: Option<Value>,
     /// Whether it is one of Onceward's own steps, such as reading the clock. No budget counts those.
     pub is_builtin: bool,
+    /// The terms on which an effect asks for approval, whenever it has to.
+    pub approval_terms: ApprovalTerms,
     pub(crate) ledger_effect: Option<LedgerEffect>,
 }
 
 impl Default for CallOptions {
     fn default() -> Self {
         let (cost, model, breaker, qualified, namesakes, returns, is_builtin, ledger_effect) = Default::default();
-        Self { cost, model, breaker, max_repeats: Some(100), qualified, namesakes, returns, is_builtin, ledger_effect }
+        let (max_repeats, approval_terms) = (Some(100), ApprovalTerms::default());
+        Self {
+            cost,
+            model,
+            breaker,
+            max_repeats,
+            qualified,
+            namesakes,
+            returns,
+            is_builtin,
+            approval_terms,
+            ledger_effect,
+        }
     }
 }
 
@@ -152,6 +167,22 @@ impl CallSpec {
         let args = format!(r#"{{"run":{},"value":{}}}"#, serde_json::json!(run), value.text());
         let effect = LedgerEffect::Signal { run, name: name.to_owned(), value };
         Ok(Self::on_the_ledger(format!("signal {name}"), Value::parse(args, &Limits::CEILING)?, effect, ordered))
+    }
+
+    /// The effect that writes to memory. An update starts with no results, and is asked for them by
+    /// [`Reply::Compute`](crate::Reply::Compute).
+    pub fn remember(write: MemoryWrite, limits: &Limits, ordered: bool) -> Result<Self> {
+        let (name, args) = write.check(limits).and_then(|()| write.call())?;
+        args.check(limits)?;
+        let mut spec = Self::on_the_ledger(name.to_owned(), args, LedgerEffect::Remember(write), ordered);
+        // An update's arguments are the same whatever it does, so many in a row are not a loop.
+        (spec.options.max_repeats, spec.options.is_builtin) = (None, true);
+        Ok(spec)
+    }
+
+    /// The loop of a conversation that starts from `state`. A deploy may change that first state freely.
+    pub fn conversation(state: Value, ordered: bool) -> Self {
+        Self { pairing: Pairing::Keep, ..Self::new("conversation", state, ordered, Policy::Loop) }
     }
 
     /// The wait for the outcome of another run.

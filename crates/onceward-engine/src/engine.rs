@@ -5,9 +5,10 @@ use std::time::{Duration, Instant};
 
 use onceward_core::access::Caller;
 use onceward_core::account::Account;
+use onceward_core::memory::Memory;
 use onceward_core::nonce::Nonces;
 use onceward_core::run::Run;
-use onceward_core::{Limits, Result, Seq};
+use onceward_core::{Error, Limits, Result, Seq};
 use onceward_ledger::{LedgerId, NotaryKey};
 use onceward_store::Store;
 
@@ -49,20 +50,21 @@ pub(crate) struct Engine {
     pub(crate) runs: Arc<Cache<Run>>,
     pub(crate) accounts: Arc<Cache<Account>>,
     pub(crate) nonces: Arc<Cache<Nonces>>,
+    pub(crate) memories: Arc<Cache<Memory>>,
     pub(crate) queues: Arc<Queues>,
     pub(crate) known_keys: Arc<Known>,
 }
 
-type Caches = (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>);
+type Caches = (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>, Arc<Cache<Memory>>);
 
 /// Budgets and nonces are small beside runs.
 fn caches(bytes: usize) -> Caches {
-    (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4))
+    (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4), Cache::new(bytes))
 }
 
 impl Engine {
     pub(crate) fn new(notary: Arc<Notary>, crash: Crash, options: &Options) -> Self {
-        let (term, (runs, accounts, nonces)) = (notary.term(), caches(options.cache_bytes));
+        let (term, (runs, accounts, nonces, memories)) = (notary.term(), caches(options.cache_bytes));
         Self {
             store: Arc::clone(&notary.store),
             watcher: Watcher::new(Arc::clone(&notary.store)),
@@ -83,6 +85,7 @@ impl Engine {
             runs,
             accounts,
             nonces,
+            memories,
             queues: Arc::default(),
             known_keys: Arc::default(),
         }
@@ -91,8 +94,9 @@ impl Engine {
     /// The same engine on another store of its ledger, which is in `term` or is to be.
     pub(crate) fn over(&self, store: Arc<dyn Store>, term: Arc<Term>) -> Self {
         let notary = Notary::new(Arc::clone(&store), self.notary.key_file.clone(), term);
-        let (watcher, (runs, accounts, nonces)) = (Watcher::new(Arc::clone(&store)), caches(self.cache_bytes));
-        Self { store, notary, witness: None, watcher, runs, accounts, nonces, ..self.clone() }
+        let (watcher, (runs, accounts, nonces, memories)) =
+            (Watcher::new(Arc::clone(&store)), caches(self.cache_bytes));
+        Self { store, notary, witness: None, watcher, runs, accounts, nonces, memories, ..self.clone() }
     }
 
     /// The notes that processes keep for each other are in this.
@@ -102,6 +106,15 @@ impl Engine {
 
     pub(crate) async fn seal_pending(&self) -> Result<()> {
         self.notary.seal().await.map(drop)
+    }
+
+    /// Leaves nothing that has been erased in the store's files.
+    pub(crate) async fn scrub(&self) -> Result<()> {
+        self.store.scrub().await.map_err(|error| {
+            Error::Conflict(format!(
+                "the erasure is on record, but the store's files may still hold the old bytes, as {error}; ask again"
+            ))
+        })
     }
 
     pub(crate) fn newly_reachable(self) -> Self {

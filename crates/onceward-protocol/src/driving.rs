@@ -1,6 +1,7 @@
 //! What the operations of drivers and workers return.
 
-use onceward_core::run::{CallRecord, Run};
+use onceward_core::memory::Held;
+use onceward_core::run::{CallRecord, Interruption, Run};
 use onceward_core::{Epoch, Error, Outcome, RunId, Seq, Timestamp, Value, Wait, nonce, workspace};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -62,6 +63,8 @@ pub struct Lease {
     /// Whether the run will be held if this lease lapses with nothing achieved.
     #[serde(default)]
     pub is_last_chance: bool,
+    #[serde(default)]
+    pub interruption: Interruption,
 }
 
 /// An agent, and its input.
@@ -86,6 +89,8 @@ pub struct Reported {
     pub len: Seq,
     pub paused: bool,
     pub cancelled: Option<Error>,
+    #[serde(default)]
+    pub interruption: Interruption,
 }
 
 /// What came of one report.
@@ -107,6 +112,9 @@ pub enum Receipt {
     /// The effect cannot begin, as the one at entry `effect` of `run` has its business key. That one is either
     /// `in_flight` in a live process, or stuck.
     OnceHeld { run: RunId, effect: Seq, in_flight: bool },
+    /// An update of memory must first give its function this. Unless that `is_current`, it is what an update that was
+    /// left behind was given.
+    Compute { held: Held, is_current: bool },
 }
 
 /// The nonce of an effect, and an earlier one with what has become of its effect.

@@ -2,7 +2,7 @@
 
 use onceward_core::notice::Notice;
 use onceward_core::run::CallKey;
-use onceward_core::{Outcome, Value, Wait};
+use onceward_core::{Outcome, Seq, Value, Wait};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -22,6 +22,9 @@ extensible! {
         /// If set, it has no value, and says that the call is being attempted again: its chunks so far are void.
         #[serde(default, skip_serializing_if = "std::ops::Not::not")]
         pub superseded: bool,
+        /// In a conversation, the entry in which the turn that emitted it began.
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        pub turn: Option<Seq>,
     }
 }
 

@@ -5,6 +5,7 @@
 
 #![allow(missing_docs, reason = "each operation and view describes its own fields")]
 
+mod conversations;
 mod difference;
 mod driving;
 mod extensible;
@@ -12,6 +13,7 @@ mod feeds;
 mod histories;
 mod ledger;
 mod macros;
+mod memory;
 mod plain;
 mod records;
 mod table;
@@ -24,12 +26,14 @@ use onceward_core::Result;
 use onceward_core::access::Right;
 use schemars::{Schema, SchemaGenerator};
 
+pub use self::conversations::{CheckpointView, ConversationView, Opening, ReplyPage, ReplyStanding};
 pub use self::difference::{Difference, differences, find_differences, pointer};
 pub use self::driving::{Acquired, Calling, Lease, NonceView, NotePage, Picked, Receipt, Reported, Surveyed};
 pub use self::extensible::{Extensible, Fields};
 pub use self::feeds::{Awaited, Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::histories::SharedHistories;
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
+pub use self::memory::{MemoryItem, MemoryPage, Remembering, Wanted};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };

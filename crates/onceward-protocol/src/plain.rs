@@ -34,7 +34,7 @@ impl Reply {
         let plain = match self {
             Self::Describe(view) => view.plain(),
             Self::Cancel(view) => view.plain(),
-            Self::Edit(view) | Self::Fork(view) => view.plain(),
+            Self::Edit(view) | Self::Fork(view) | Self::Retry(view) => view.plain(),
             Self::Entries(entries) => entries.iter().map(Entry::plain).collect(),
             other => return wire::body(other),
         };
@@ -101,13 +101,13 @@ impl RunView {
 impl Chunk {
     /// The view as plain JSON.
     pub fn plain(&self) -> Result<Json> {
-        let Self { cursor, call, name, value, superseded } = self;
+        let Self { cursor, call, name, value, superseded, .. } = self;
         Ok(json!({"cursor": cursor, "call": call, "name": name, "value": value.plain()?, "superseded": superseded}))
     }
 
     /// The same as one line of text. Its value is not parsed, which takes many times its size.
     pub fn plain_line(&self) -> Result<String> {
-        let Self { cursor, call, name, value, superseded } = self;
+        let Self { cursor, call, name, value, superseded, .. } = self;
         let text = value.plain_text()?;
         let (call, name) = (json!(call), json!(name));
         Ok(format!(r#"{{"cursor":{cursor},"call":{call},"name":{name},"value":{text},"superseded":{superseded}}}"#))

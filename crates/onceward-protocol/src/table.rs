@@ -5,9 +5,10 @@
 //! - `validate`: a rule from [`validate`](crate::validate) for each field, in the order in which they are checked.
 
 use onceward_core::access::{Right, Role};
+use onceward_core::memory::{MemoryWrite, Namespace};
 use onceward_core::record::{Action, Contract, Declaration};
 use onceward_core::run::{
-    Amendment, Assignment, Attachment, Ending, Executing, Finding, ForkEffects, Report, Status, Task,
+    Amendment, Assignment, Attachment, Ending, Executing, Finding, ForkEffects, Report, Status, Task, WhenBusy,
 };
 use onceward_core::stability::Stability;
 use onceward_core::workspace::{Manifest, Piece};
@@ -21,10 +22,11 @@ use serde::{Deserialize, Serialize};
 use crate::macros::operations;
 use crate::validate::*;
 use crate::{
-    Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, Difference, Erasures, EventPage,
-    ExportPage, Inclusion, KeyPage, KeyView, NonceView, NotePage, Original, Picked, Pruned, RecordPage, RecordQuery,
-    RecordView, Reported, Request, Rewound, Row, RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch,
-    StreamPage, Surveyed, TallyView, TreeNode, Verified, WebhookView, Welcome, WorkerView,
+    Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, ConversationView, Difference,
+    Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage, Opening, Original,
+    Picked, Pruned, RecordPage, RecordQuery, RecordView, Remembering, ReplyPage, Reported, Request, Rewound, Row,
+    RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView, TreeNode,
+    Verified, Wanted, WebhookView, Welcome, WorkerView,
 };
 
 operations! {
@@ -114,15 +116,53 @@ operations! {
     "settle" writes Operate: Settle { run: RunId, wait: String, finding: Finding } -> (),
         safe_to_repeat: never,
         validate: { run: existing_run, wait: lookup, finding: settlement };
-    /// Answers a question or an approval, perhaps on behalf of `by`.
-    "answer" writes Answer: Answer { run: RunId, wait: String, answer: Value, by: Option<String> } -> (),
+    /// Answers a question or an approval, perhaps on behalf of `by`. The agent is told the `reason` for a denial.
+    "answer" writes Answer: Answer {
+        run: RunId, wait: String, answer: Value, by: Option<String>, reason: Option<String>
+    } -> (),
         safe_to_repeat: never,
-        validate: { run: existing_run, wait: lookup, answer: inspected("the answer"), by: any };
+        validate: { run: existing_run, wait: lookup, answer: inspected("the answer"), by: any, reason: any };
     /// Sends a signal. Sending it again with the same `key` does nothing.
     "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Signalled,
         safe_to_repeat: never,
         // Only a hash of the key is stored.
         validate: { run: existing_run, name: any, value: inspected("the signal"), key: any };
+    /// Starts a conversation, unless it has started, and records what its code declares.
+    "open_conversation" writes Drive: OpenConversation { run: RunId, opening: Opening } -> (),
+        safe_to_repeat: always,
+        validate: { run: new_run, opening: conversation_opening };
+    /// Sends a conversation a message, having opened it if there is an `opening`. The same `key` gives the same reply.
+    "send" writes Interrupt: SendMessage {
+        run: RunId, opening: Option<Opening>, message: Value, key: Option<String>, busy: Option<WhenBusy>
+    } -> Signalled,
+        safe_to_repeat: never,
+        validate: {
+            run: new_run, opening: each(conversation_opening), message: inspected("the message"), key: any, busy: any
+        };
+    /// Gives a conversation's state, and its messages that have no reply yet.
+    "conversation" reads ReadRuns: ShowConversation { run: RunId } -> ConversationView,
+        safe_to_repeat: always,
+        validate: { run: existing_run };
+    /// Waits up to 30 s for the reply to a message or, with a `cursor`, for its chunks. `follow` waits through waits.
+    "read_reply" reads ReadRuns: ReadReply {
+        run: RunId, message: Seq, cursor: Option<u64>, wait: Millis, follow: Option<bool>, drives: Option<bool>
+    } -> ReplyPage,
+        safe_to_repeat: always,
+        validate: { run: existing_run, message: any, cursor: any, wait: any, follow: any, drives: any };
+    /// Reads memory: the caller's owner's, or that of the owner of `run`, which is then noted as one of its readers.
+    "recall" writes Drive: Recall { namespace: Namespace, wanted: Wanted, run: Option<RunId> } -> MemoryPage,
+        safe_to_repeat: always,
+        validate: { namespace: any, wanted: wanted_keys, run: each(existing_run) };
+    /// Writes to memory from outside a run, or from inside an effect of `run`.
+    "remember" writes Drive: Remember { write: MemoryWrite, run: Option<RunId> } -> Remembering,
+        safe_to_repeat: never,
+        validate: { write: memory_write, run: each(existing_run) };
+    /// Removes all that a memory namespace has ever held, and lists the runs that read or wrote it.
+    "erase_memory" writes Operate: EraseMemory {
+        namespace: Namespace, reason: String, owner: Option<String>
+    } -> Erasures,
+        safe_to_repeat: never,
+        validate: { namespace: any, reason: any, owner: each(lookup) };
     /// Lets a run's calls finish, and starts no new one.
     "pause" writes Operate: Pause { run: RunId, reason: Option<String> } -> (),
         safe_to_repeat: never,
@@ -131,6 +171,10 @@ operations! {
     "resume" writes Operate: Resume { run: RunId, keep_recorded: bool } -> (),
         safe_to_repeat: never,
         validate: { run: existing_run, keep_recorded: any };
+    /// Requeues a failed run, even if it has acted on its failure. Those effects are left behind, and not repeated.
+    "retry" writes Operate: Retry { run: RunId } -> Rewound,
+        safe_to_repeat: never,
+        validate: { run: existing_run };
     /// Ends a run for good, and its descendants.
     "cancel" writes Interrupt: Cancel { run: RunId, reason: Option<String> } -> Cancellation,
         safe_to_repeat: never,
@@ -333,7 +377,7 @@ pub const LONGEST_WAIT: Millis = Millis(30_000);
 impl Row {
     /// Whether it is one with which a reader waits for news.
     pub fn is_for_readers(&self) -> bool {
-        [ReadStream::ROW.name, AwaitOutcome::ROW.name, Events::ROW.name].contains(&self.name)
+        [ReadStream::ROW.name, ReadReply::ROW.name, AwaitOutcome::ROW.name, Events::ROW.name].contains(&self.name)
     }
 }
 
@@ -342,6 +386,7 @@ impl Operation {
     pub fn wait(&self) -> Millis {
         match self {
             Self::ReadStream(ReadStream { wait, .. })
+            | Self::ReadReply(ReadReply { wait, .. })
             | Self::AwaitOutcome(AwaitOutcome { wait, .. })
             | Self::Events(Events { wait, .. }) => LONGEST_WAIT.min(*wait),
             _ => Millis(0),

@@ -3,13 +3,14 @@
 
 use std::time::Duration;
 
+use onceward_core::memory::MemoryWrite;
 use onceward_core::run::{Amendment, CallKey, Ending, Executing, Fact, Finding, LedgerEffect, Report, Task};
 use onceward_core::workspace::{PIECE_BYTES, Piece};
 use onceward_core::{
     Agreement, Error, JournalId, Limits, Millis, Outcome, RecordId, Result, RunId, Value, Wait, WaitKind,
 };
 
-use crate::{Chunk, RecordQuery, StreamBatch};
+use crate::{Chunk, Opening, RecordQuery, StreamBatch, Wanted};
 
 /// Room for the longest name, and for what a wait's id or a cursor adds to one.
 const MAX_LOOK_UP_BYTES: usize = 2 * Limits::CEILING.name_bytes;
@@ -120,6 +121,21 @@ fn check_task(Task { agent, qualified, input, queue: _, budget: _ }: &Task, limi
     limits.check_name("agent's name", agent).and(check_qualified(qualified)).and(input.check(limits))
 }
 
+pub(crate) fn conversation_opening(Opening { task, busy: _, schema }: &Opening, limits: &Limits) -> Result<()> {
+    check_task(task, limits).and_then(|()| inspected("the schema of the messages")(schema, limits))
+}
+
+pub(crate) fn wanted_keys(wanted: &Wanted, _: &Limits) -> Result<()> {
+    match wanted {
+        Wanted::Key(key) => check_lookup(key),
+        Wanted::Keys { prefix, after } => after.iter().chain([prefix]).try_for_each(|key| check_lookup(key)),
+    }
+}
+
+pub(crate) fn memory_write(write: &MemoryWrite, limits: &Limits) -> Result<()> {
+    write.values().into_iter().try_for_each(|value| value.check(limits))
+}
+
 pub(crate) fn run_ending(ending: &Ending, limits: &Limits) -> Result<()> {
     match ending {
         Ending::Finish(Outcome::Result(result)) => result.check(limits),
@@ -155,7 +171,7 @@ pub(crate) fn stream_batch(StreamBatch { end, chunks, unfinished }: &StreamBatch
         return Err(Error::field("/stream", "the cursors of its chunks must count up to its end"));
     }
     unfinished.iter().try_for_each(|key| check_key(key, limits))?;
-    chunks.iter().try_for_each(|Chunk { cursor: _, call, name, value, superseded: _ }| {
+    chunks.iter().try_for_each(|Chunk { cursor: _, call, name, value, superseded: _, turn: _ }| {
         limits.check_name("call's name", name).and(check_lookup(call)).and(value.check(limits))
     })
 }
@@ -176,7 +192,8 @@ pub(crate) fn report(report: &Report, limits: &Limits) -> Result<()> {
         .flat_map(|it| &it.breaker)
         .try_for_each(|it| limits.check_name("breaker's name", &it.name))?;
     report.values().try_for_each(|value| value.check(limits))?;
-    if let Fact::Begin { key, namesakes, .. } = &report.fact {
+    if let Fact::Begin { key, namesakes, approval_terms, .. } = &report.fact {
+        approval_terms.check()?;
         Limits::CEILING.check_name("effect's key", key)?;
         namesakes.iter().try_for_each(|name| check_lookup(name))?;
     }
@@ -197,6 +214,7 @@ fn check_ledger_effect(ledger_effect: &LedgerEffect, Report { call, .. }: &Repor
             let args = format!(r#"{{"run":{},"value":{}}}"#, serde_json::json!(run), value.text());
             (format!("signal {name}"), check_existing(run).and(Value::parse(args, &Limits::CEILING))?)
         }
+        LedgerEffect::Remember(write) => write.call().map(|(name, args)| (name.to_owned(), args))?,
     };
     match name == call.key.site.name && call.args.compare(&args)? == Agreement::Same {
         true => Ok(()),

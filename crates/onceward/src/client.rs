@@ -13,8 +13,8 @@ use tokio::time::Instant;
 use crate::Options;
 use crate::driver::Neighbourhood;
 use crate::operation::{
-    AwaitOutcome, Awaited, Backend, Chunk, EventView, Events, LONGEST_WAIT, List, Operation, ReadStream, Reply,
-    Request, RunSummary, Survey, Surveyed,
+    AwaitOutcome, Awaited, Backend, Chunk, EventView, Events, LONGEST_WAIT, List, Operation, ReadReply, ReadStream,
+    Reply, ReplyPage, Request, RunSummary, Survey, Surveyed,
 };
 use crate::remote::Remote;
 
@@ -193,6 +193,11 @@ impl Client {
                 return Ok(page.chunks);
             }
         }
+    }
+
+    /// Reads how a reply stands, and perhaps some of its chunks. It waits out an outage.
+    pub async fn read_reply(&self, request: ReadReply) -> Result<ReplyPage> {
+        self.until_closed(self.persist(ReadReply { wait: request.wait.min(self.longest_wait()), ..request })).await
     }
 
     /// The next lifecycle events after `cursor`, or else from now, waiting for some.

@@ -36,6 +36,8 @@ mod client;
 #[doc(hidden)]
 pub mod driver;
 #[doc(hidden)]
+pub mod memory;
+#[doc(hidden)]
 pub mod model;
 mod prices;
 mod recent;

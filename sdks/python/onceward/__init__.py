@@ -6,13 +6,16 @@ your choice. If the process dies, run the same id again: the agent goes on from 
 
 from . import aio
 from ._agent import Agent, agent
+from ._approvals import Approval
 from ._children import AsyncChild as AsyncChild  # Recorded values name `aio.Child` so.
 from ._children import Child, handoff, signal, spawn
 from ._context import effect_key, scope
+from ._conversation import Conversation, LeftBehind, conversation, left_behind, unanswered
 from ._costs import Breaker, Budget, Cost, price, set_price
 from ._effect import effect
 from ._errors import (
     AlreadyDone,
+    Busy,
     Cancelled,
     Conflict,
     Denied,
@@ -37,9 +40,11 @@ from ._findings import Happened, NotHappened, Unknown
 from ._first import Winner, first
 from ._loop import Done, loop
 from ._map import map
+from ._memory import Match, Memory, memory
 from ._native import VERSION as __version__
 from ._recorded import now, random, run_id, uuid
 from ._records import Record, RecordPage
+from ._replies import ConversationHandle, Reply
 from ._run import Run
 from ._runtime import Runtime
 from ._step import step
@@ -54,14 +59,18 @@ from ._workspace import workspace
 __all__ = [
     "Agent",
     "AlreadyDone",
+    "Approval",
     "Balance",
     "Breaker",
     "Budget",
+    "Busy",
     "Cancellation",
     "Cancelled",
     "Child",
     "Chunk",
     "Conflict",
+    "Conversation",
+    "ConversationHandle",
     "Cost",
     "Denied",
     "Diverged",
@@ -77,11 +86,15 @@ __all__ = [
     "History",
     "IncompleteReply",
     "Invalid",
+    "LeftBehind",
+    "Match",
+    "Memory",
     "NotFound",
     "NotHappened",
     "OncewardError",
     "Record",
     "RecordPage",
+    "Reply",
     "Retry",
     "Run",
     "RunSummary",
@@ -101,13 +114,16 @@ __all__ = [
     "aio",
     "ask",
     "bind",
+    "conversation",
     "effect",
     "effect_key",
     "emit",
     "first",
     "handoff",
+    "left_behind",
     "loop",
     "map",
+    "memory",
     "now",
     "price",
     "random",
@@ -120,6 +136,7 @@ __all__ = [
     "spawn",
     "spend",
     "step",
+    "unanswered",
     "uuid",
     "workspace",
 ]

@@ -11,7 +11,7 @@ from typing import Any, NoReturn, Protocol, TypeVar
 
 from ._errors import Invalid, Stopped
 from ._groups import Everything, Group, runner
-from ._native import Call, Driver, Execution, Place, Policy, Store, Value
+from ._native import Call, Driver, Execution, Message, Place, Policy, Store, Value
 from ._options import text
 from ._outside import Outside, Unit
 from ._readers import Readers, find_readers
@@ -93,6 +93,8 @@ class Drive:
     contexts: dict[int, Any] = field(default_factory=dict)
     # In a graph, the name of the task that is running.
     task: Callable[[], str] = lambda: ""
+    # In a conversation, the message of the present turn, and how to read one.
+    turn: tuple[Message, Callable[[Value], Any]] | None = None
     # Each may stop the run, before the agent's next call or its end.
     checks: list[Callable[[], None]] = field(default_factory=list)
     group: Everything = field(default_factory=Everything)

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from . import _undo
+from ._approvals import Approval
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
 from ._context import in_agent, making
@@ -35,7 +36,7 @@ def effect(
     keyed: Duration | None = None,
     lookup: _Lookup | None = None,
     once: Callable[..., str] | None = None,
-    approval: bool | Callable[..., bool] = False,
+    approval: bool | Callable[..., bool] | Approval = False,
     undo: Callable[..., Any] | None = None,
     fails: Fails = (),
     timeout: Duration | None = None,
@@ -54,7 +55,7 @@ def effect(
     keyed: Duration | None = None,
     lookup: _Lookup | None = None,
     once: Callable[..., str] | None = None,
-    approval: bool | Callable[..., bool] = False,
+    approval: bool | Callable[..., bool] | Approval = False,
     undo: Callable[..., Any] | None = None,
     fails: Fails = (),
     timeout: Duration | None = None,
@@ -76,7 +77,7 @@ def effect(
         lookup: `lookup(key, *args, **kwargs)` asks the target, and returns `Happened`, `NotHappened` or `Unknown`.
         once: `once(*args, **kwargs)` gives a business key, under which only one effect happens in all runs.
         approval: Whether a person must first approve the exact arguments, or a function of them that says so. Only
-            `False` spares a call.
+            `False` spares a call. An `Approval` adds a timeout, reminders and named approvers.
         undo: `undo(result, *args, **kwargs)` takes the effect back in a revert. It runs as an effect, and may be one.
         fails: Errors that mean that nothing happened: classes, or a function of the error.
         timeout: How long a request may be on its way. A minute by default. An async function is cancelled after it.
@@ -99,6 +100,8 @@ def effect(
         undo is not None,
     )
     policy = guarded(policy, cost, breaker, max_repeats)
+    if isinstance(approval, Approval):
+        policy, approval = approval._applied_to(policy), approval.when
 
     @through_descriptor
     def decorate(function: F) -> F:

@@ -31,6 +31,12 @@ class Erased(Conflict):
     code = "erased"
 
 
+class Busy(Conflict):
+    """The conversation has yet to reply to an earlier message, so this one was not sent."""
+
+    code = "busy"
+
+
 class NotFound(OncewardError):
     """There is no such run or wait."""
 
@@ -54,9 +60,14 @@ class Denied(OncewardError):
 
     code = "denied"
 
+    @property
+    def reason(self) -> str | None:
+        """Why, if they said."""
+        return str(self).partition(", who said: ")[2] or None
+
 
 class Expired(OncewardError, TimeoutError):
-    """No answer or signal came in time."""
+    """No answer, approval or signal came in time."""
 
     code = "expired"
 
@@ -81,7 +92,7 @@ class IncompleteReply(OncewardError):
 
 
 class Cancelled(OncewardError):
-    """A person cancelled the run."""
+    """A person cancelled the run, or a later message interrupted the turn."""
 
     code = "cancelled"
 
@@ -143,6 +154,7 @@ _BY_CODE: dict[str, type[BaseException]] = {
     "forbidden": Forbidden,
     "unauthorized": Forbidden,
     "erased": Erased,
+    "busy": Busy,
     "store_corrupt": Tampered,
     "unverified": Tampered,
     "violation": Tampered,

@@ -41,8 +41,8 @@ T = TypeVar("T", Chunk, Event)
 _Next: TypeAlias = Callable[[Mode, int], Coroutine[Any, Any, list[T]]]
 
 
-def _read(value: Value) -> Any:
-    """A reader need not have the emitter's classes."""
+def read_loosely(value: Value) -> Any:
+    """A reader need not have the writer's classes."""
     try:
         return decode(value.text, Hints())
     except Misfit:
@@ -50,10 +50,11 @@ def _read(value: Value) -> Any:
 
 
 async def next_chunks(store: Store, id: str, stays: bool, mode: Mode, cursor: int) -> list[Chunk]:
-    chunks = await mode.wait(store.chunks(id, cursor, stays))
-    return [
-        Chunk(cursor=at, call=call, name=name, value=_read(it), superseded=void) for at, call, name, it, void in chunks
-    ]
+    return [read_chunk(*it) for it in await mode.wait(store.chunks(id, cursor, stays))]
+
+
+def read_chunk(cursor: int, call: str, name: str, value: Value, superseded: bool) -> Chunk:
+    return Chunk(cursor=cursor, call=call, name=name, value=read_loosely(value), superseded=superseded)
 
 
 async def next_events(store: Store, mode: Mode, cursor: int) -> list[Event]:

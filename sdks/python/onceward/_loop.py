@@ -78,7 +78,7 @@ async def loop_async(
     return cast(T, unwrap(await _loop(AWAITING, turn, state, version, upgrade, reconciling, name_of(turn, name))))
 
 
-class _States:
+class States:
     """Writes and reads the states of one loop."""
 
     def __init__(self, store: Store, turn: Callable[..., Any], first: object, name: str) -> None:
@@ -103,6 +103,9 @@ class _States:
         # Validators may change what they are given, so they get a copy.
         self.shape.check(decode(encoded, self.hints))
         return encoded
+
+    def upgraded(self, checkpoint: Value, version: int, upgrade: Callable[[Any, int], Any]) -> Value:
+        return self.write(self.shape.parse(upgrade(json.loads(checkpoint.revealed()), version)))
 
     def read(self, checkpoint: Value, *, trusted: bool, by_hand: bool) -> Any:
         try:
@@ -136,7 +139,7 @@ class _Reconciling:
         self.read: Callable[[Any], Any] = reconcile or (lambda state: state)
         self.declared = (reconcile is not None, on_discrepancy == "park", millis("max_age", max_age, least=1))
 
-    async def observe(self, mode: Mode, drive: Drive, states: _States, state: object) -> tuple[Value, Value] | str:
+    async def observe(self, mode: Mode, drive: Drive, states: States, state: object) -> tuple[Value, Value] | str:
         """The state as it was believed and as it is, or why there is no telling."""
         believed, read = encode(states.store, state, states.what), functools.partial(self.read, state)
         if mode.ordered and not is_async(self.read):
@@ -165,7 +168,7 @@ async def _loop(
     if (is_async(turn) or is_async(reconciling.read)) and not mode.ordered:
         raise Invalid(f"{name if is_async(turn) else 'reconcile'} is async; await onceward.aio.loop instead")
     count("version", version, least=1)
-    states = _States(here.drive.store, turn, first, name)
+    states = States(here.drive.store, turn, first, name)
     policy = defined_by(Policy.turns(version if upgrade else None), turn, name)
     call = here.open(policy, name, states.write(first), mode.ordered)
     try:
@@ -176,7 +179,7 @@ async def _loop(
         while isinstance(now, Turn):
             checkpoint = now.state
             if upgrade is not None and now.version < version:
-                checkpoint = states.write(states.shape.parse(upgrade(json.loads(checkpoint.revealed()), now.version)))
+                checkpoint = states.upgraded(checkpoint, now.version, upgrade)
             state = await read(
                 mode,
                 call,

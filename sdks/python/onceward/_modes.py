@@ -17,7 +17,7 @@ import threading
 import weakref
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future, wait
-from typing import Any, Protocol, TypeVar
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from . import _greenlets
 from ._countdown import ends_in_time
@@ -25,6 +25,8 @@ from ._errors import Invalid
 from ._native import Call, Notifier, Op
 from ._stalls import LOOK_SECONDS, Watch
 
+P = ParamSpec("P")
+S = TypeVar("S")
 T = TypeVar("T")
 
 # How many rounds of the event loop an agent gets to react to one outcome before it is given the next.
@@ -49,6 +51,16 @@ def complete(coroutine: Coroutine[Any, Any, T]) -> T:
     except StopIteration as done:
         return done.value  # type: ignore[no-any-return]
     raise AssertionError("a blocking call was suspended")
+
+
+def blocking(method: Callable[Concatenate[S, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[S, P], T]:
+    """The plain form of a method, for a class whose mode is `BLOCKING`."""
+
+    @functools.wraps(method)
+    def plain(self: S, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return complete(method(self, *args, **kwargs))
+
+    return plain
 
 
 def is_async(function: Callable[..., Any]) -> bool:

@@ -2,9 +2,9 @@
 
 import functools
 import json
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import datetime
-from typing import Any, Concatenate, Literal, ParamSpec, TypeVar
+from typing import Any, Literal, TypeVar
 
 from . import _feeds, _stalls
 from ._call import unwrap
@@ -14,7 +14,7 @@ from ._drive import answer_of_run
 from ._errors import Invalid
 from ._feeds import Chunk
 from ._findings import Happened, NotHappened
-from ._modes import AWAITING, BLOCKING, Mode, complete
+from ._modes import AWAITING, BLOCKING, Mode, blocking, complete
 from ._native import Moment, Store
 from ._options import Duration, count, millis, text
 from ._values import Hints, encode
@@ -33,9 +33,6 @@ from ._views import (
     read_tree,
 )
 from ._wait import Wait
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 _UNSET: Any = object()
 _ALL = 2**62
@@ -113,10 +110,14 @@ class _Handle:
         result = encode(self._store, finding.result, "the result") if isinstance(finding, Happened) else None
         await self._mode.wait(self._store.settle(self.id, text("a wait's id", wait_id), result))
 
-    async def _answer(self, wait_id: str, value: object, *, by: str | None = None) -> None:
-        """Answers a question or an approval, perhaps on behalf of `by`. Raises `Conflict` if another answer has won."""
+    async def _answer(self, wait_id: str, value: object, *, by: str | None = None, reason: str | None = None) -> None:
+        """Answers a question or an approval, perhaps on behalf of `by`. Raises `Conflict` if another answer has won.
+
+        The `reason` goes on record, and for a denial it reaches the agent as `Denied.reason`.
+        """
         answer = encode(self._store, value, "the answer")
-        await self._mode.wait(self._store.answer(self.id, text("a wait's id", wait_id), answer, by and text("by", by)))
+        by, reason = by and text("by", by), reason and text("reason", reason)
+        await self._mode.wait(self._store.answer(self.id, text("a wait's id", wait_id), answer, by, reason))
 
     async def _signal(self, name: str, value: object = None, *, key: str | None = None) -> int:
         """Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.
@@ -154,6 +155,14 @@ class _Handle:
         """
         refuse_in_agent("Run.resume", "call it in an effect")
         await self._mode.wait(self._store.resume(self.id, bool(keep_recorded)))
+
+    async def _retry(self) -> list[Effect]:
+        """Queues a failed run again, even if it has made effects since its failure, such as an apology.
+
+        Returns those effects. They are left behind: the same call gets its recorded result, and is not made again.
+        """
+        refuse_in_agent("Run.retry", "call it in an effect")
+        return read_effects(await self._mode.wait(self._store.retry(self.id)))
 
     async def _cancel(self, *, reason: str | None = None) -> Cancellation:
         """Ends the run and its descendants, and reports what it had done. No effect begins after this returns."""
@@ -215,14 +224,6 @@ async def _revert(self: H, new_id: str, *, to: int | datetime, effects: Literal[
     return type(self)(self._store, new_id, await self._make_fork(new_id, to, {}, effects, True))
 
 
-def _blocking(method: Callable[Concatenate[H, P], Coroutine[Any, Any, T]]) -> Callable[Concatenate[H, P], T]:
-    @functools.wraps(method)
-    def blocking(self: H, /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return complete(method(self, *args, **kwargs))
-
-    return blocking
-
-
 class Run(_Handle):
     """A handle on one run. Each use of it reads the store afresh."""
 
@@ -256,21 +257,22 @@ class Run(_Handle):
         if _stalls.would_stall(self.id) and self.status not in ("completed", "failed", "cancelled"):
             raise _stalls.refusal(f"Run.{method}", "the handle that rt.aio.get gives")
 
-    tree = _blocking(_Handle._tree)
-    top_up = _blocking(_Handle._top_up)
-    state = _blocking(_Handle._state)
-    snapshot = _blocking(_Handle._snapshot)
-    diff = _blocking(_Handle._diff)
-    entries = _blocking(_Handle._entries)
-    settle = _blocking(_Handle._settle)
-    answer = _blocking(_Handle._answer)
-    signal = _blocking(_Handle._signal)
-    pause = _blocking(_Handle._pause)
-    resume = _blocking(_Handle._resume)
-    cancel = _blocking(_Handle._cancel)
-    edit = _blocking(_Handle._edit)
-    fork = _blocking(_fork)
-    revert = _blocking(_revert)
+    tree = blocking(_Handle._tree)
+    top_up = blocking(_Handle._top_up)
+    state = blocking(_Handle._state)
+    snapshot = blocking(_Handle._snapshot)
+    diff = blocking(_Handle._diff)
+    entries = blocking(_Handle._entries)
+    settle = blocking(_Handle._settle)
+    answer = blocking(_Handle._answer)
+    signal = blocking(_Handle._signal)
+    pause = blocking(_Handle._pause)
+    resume = blocking(_Handle._resume)
+    retry = blocking(_Handle._retry)
+    cancel = blocking(_Handle._cancel)
+    edit = blocking(_Handle._edit)
+    fork = blocking(_fork)
+    revert = blocking(_revert)
 
 
 class AsyncRun(_Handle):
@@ -301,6 +303,7 @@ class AsyncRun(_Handle):
     signal = _Handle._signal
     pause = _Handle._pause
     resume = _Handle._resume
+    retry = _Handle._retry
     cancel = _Handle._cancel
     edit = _Handle._edit
     fork = _fork

@@ -5,26 +5,39 @@ import contextlib
 import contextvars
 import functools
 import threading
+from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, TypeVar
 
-from . import _native
+from . import _greenlets, _native
 from ._agent import Agent, namesakes_of
 from ._context import Drive, current, in_agent
 from ._drive import Launch, answer_of_run
 from ._errors import Invalid, LeaseLost, Waiting
-from ._modes import AWAITING, Mode, in_thread
+from ._modes import AWAITING, BLOCKING, Mode, complete, in_thread
 from ._registry import Family
 from ._worker import Dispatcher
+
+T = TypeVar("T")
 
 _NOT_DRIVEN: Any = object()
 
 
-async def run(launch: Launch, mode: Mode) -> Any:
-    """Returns the result, or an error to `Raise`."""
+def block_on(agent: Agent[Any, Any], work: Callable[[Mode], Coroutine[Any, Any, T]]) -> T:
+    """Does `work` for a caller that blocks, on an event loop if `agent` needs one."""
+    _greenlets.keep_loops_apart()
+    if not agent._is_async:
+        return complete(work(BLOCKING))
+    if asyncio._get_running_loop() is not None:
+        raise Invalid(f"{agent.name} is async and an event loop is running; await the twin in rt.aio instead")
+    return asyncio.run(work(AWAITING))
+
+
+async def run(launch: Launch, mode: Mode, runner: _native.Runner | None = None) -> Any:
+    """Returns the result, or an error to `Raise`. With the `runner` for a conversation's reply, it is that reply's."""
     if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (launch.store, launch.id):
         raise Invalid(f"run {launch.id} was run from inside itself, and would wait for itself for ever")
-    tree, answer = RunTree(launch, mode), _NOT_DRIVEN
+    tree, answer = RunTree(launch, mode, runner), _NOT_DRIVEN
     try:
         while not isinstance(opened := await mode.wait(tree.runner.next()), _native.Outcome):
             if opened is None:
@@ -40,9 +53,11 @@ async def run(launch: Launch, mode: Mode) -> Any:
 class RunTree:
     """Drives the descendants of one run. It does nothing until that has some."""
 
-    def __init__(self, launch: Launch, mode: Mode) -> None:
+    def __init__(self, launch: Launch, mode: Mode, runner: _native.Runner | None) -> None:
         self._launch, self._mode = launch, mode
-        self.runner = launch.store.runner(launch.id, launch.agent._task(launch.store, launch.args, launch.kwargs))
+        self.runner = runner or launch.store.runner(
+            launch.id, launch.agent._task(launch.store, launch.args, launch.kwargs)
+        )
         self._loop = asyncio.get_running_loop() if mode.ordered else None
         self._agents = Family(launch.id, launch.agent, launch.dependencies())
         self._lock, self._is_dismissed = threading.Lock(), False

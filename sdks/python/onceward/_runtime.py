@@ -1,25 +1,27 @@
 """Runtimes."""
 
-import asyncio
 import functools
 import os
 import weakref
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar, overload
 
-from . import _greenlets, _stalls
+from . import _stalls
 from ._agent import Agent
 from ._call import unwrap
 from ._context import Probe
+from ._conversation import Conversation
 from ._drive import Launch
 from ._errors import Invalid
 from ._feeds import Event, follow, follow_async, latest_event, next_events
+from ._memory import AsyncMemory, Memory, Part
 from ._modes import AWAITING, BLOCKING, Mode, complete
 from ._native import Store
 from ._options import Duration, count, millis, text
 from ._records import AwaitedRecords, BlockingRecords
+from ._replies import AsyncConversationHandle, ConversationHandle
 from ._run import AsyncRun, Run
-from ._running import run
+from ._running import block_on, run
 from ._views import RunSummary, read_summaries
 from ._worker import Worker, work
 
@@ -78,18 +80,29 @@ class Runtime:
         launch = Launch(self._store, self._probe, id, agent, args, kwargs)
         if _stalls.would_stall(id):
             raise _stalls.refusal("rt.run", "await rt.aio.run")
-        return unwrap(_block_on(agent, functools.partial(run, launch)))
+        return unwrap(block_on(agent, functools.partial(run, launch)))
 
     def replay(self, id: str, agent: Agent[Any, Any], /, **ignored: Any) -> None:
         """Plays `agent` through the whole record of the run `id`, executing no step or effect and writing nothing.
 
         Raises `Diverged` at the first difference. The agent gets its recorded input, and `ignored` for the rest.
         """
-        _block_on(agent, Launch(self._store, None, id, agent, (), ignored).replay)
+        block_on(agent, Launch(self._store, None, id, agent, (), ignored).replay)
 
     def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> Run:
         """Queues the run `id` for a worker. Arguments that the agent ignores may be left out."""
         return Run(self._store, complete(Launch(self._store, self._probe, id, agent, args, kwargs).start(BLOCKING)))
+
+    def conversation(self, id: str, conversation: Conversation[Any], /, **ignored: Any) -> ConversationHandle:
+        """A handle on the conversation `id`, which its first message starts.
+
+        `ignored` has the parameters that its turn names in `ignore=`. They are needed only if no worker drives it.
+        """
+        return ConversationHandle(self._store, self._probe, id, conversation, ignored)
+
+    def memory(self, *namespace: Part) -> Memory:
+        """A namespace of memory, for use outside runs. Inside one, use `onceward.memory`."""
+        return Memory(namespace, self._store)
 
     def work(
         self,
@@ -161,6 +174,12 @@ class AsyncRuntime:
     async def start(self, id: str, agent: Agent[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> AsyncRun:
         return AsyncRun(self._store, await Launch(self._store, self._probe, id, agent, args, kwargs).start(AWAITING))
 
+    def conversation(self, id: str, conversation: Conversation[Any], /, **ignored: Any) -> AsyncConversationHandle:
+        return AsyncConversationHandle(self._store, self._probe, id, conversation, ignored)
+
+    def memory(self, *namespace: Part) -> AsyncMemory:
+        return AsyncMemory(namespace, self._store)
+
     def worker(
         self,
         *agents: Agent[..., Any],
@@ -183,15 +202,6 @@ class AsyncRuntime:
 
     async def list(self, *, status: str | None = None, limit: int = 100) -> Sequence[RunSummary]:
         return await _list(AWAITING, self._store, status, limit)
-
-
-def _block_on(agent: Agent[Any, Any], work: Callable[[Mode], Coroutine[Any, Any, T]]) -> T:
-    _greenlets.keep_loops_apart()
-    if not agent._is_async:
-        return complete(work(BLOCKING))
-    if asyncio._get_running_loop() is not None:
-        raise Invalid(f"{agent.name} is async and an event loop is running; await the twin in rt.aio instead")
-    return asyncio.run(work(AWAITING))
 
 
 async def _find(mode: Mode, store: Store, id: str) -> str:

@@ -86,7 +86,7 @@ def _shape(annotation: Any, what: str) -> Shape:
         return Shape(annotation, what)
 
 
-def _read(given: Value, shape: Shape | None, hints: Hints) -> Any:
+def read_as(given: Value, shape: Shape | None, hints: Hints) -> Any:
     if shape is None:
         return decode(given.text, hints)
     try:
@@ -110,7 +110,7 @@ async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: A
             outcome = await mode.wait(call.start())
             while isinstance(outcome, Outcome) and not isinstance(outcome.ending, Failure):
                 try:
-                    value = _read(outcome.ending, shape, hints)
+                    value = read_as(outcome.ending, shape, hints)
                 except (Invalid, Misfit) as refusal:
                     why = str(refusal)
                 else:

@@ -8,10 +8,11 @@ use onceward_core::run::Attempt;
 use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
+use crate::memory::Compute;
 use crate::op::{Op, Shared};
 use crate::policy::Policy;
 use crate::process::Owned;
-use crate::values::{Failure, Outcome, Value, raise};
+use crate::values::{Ending, Failure, Outcome, Value, raise};
 
 #[pyclass(frozen)]
 #[derive(Default)]
@@ -77,6 +78,25 @@ impl Turn {
     fn by_hand(&self) -> bool {
         self.0.by_hand
     }
+
+    #[getter]
+    fn message(&self) -> Option<Message> {
+        let driver::Message { value, missed } = *self.0.message.clone()?;
+        let left_behind =
+            missed.left_behind.into_iter().map(|it| (it.name, Value(it.args), Value(it.result))).collect();
+        Some(Message {
+            value: Value(value),
+            unanswered: missed.unanswered.into_iter().map(Value).collect(),
+            left_behind,
+        })
+    }
+}
+
+#[pyclass(frozen, get_all)]
+pub(crate) struct Message {
+    value: Value,
+    unanswered: Vec<Value>,
+    left_behind: Vec<(String, Value, Value)>,
 }
 
 #[pyclass(frozen)]
@@ -109,6 +129,7 @@ pub(crate) struct Ended {
 enum Next {
     Execute(Execute),
     Lookup(Lookup),
+    Compute(Compute),
     Warn(Warn),
     Yield(Yield),
     Turn(Turn),
@@ -124,6 +145,7 @@ impl From<Reply> for Next {
         match reply {
             Reply::Execute(key) => Self::Execute(Execute { key }),
             Reply::Lookup(key) => Self::Lookup(Lookup { key }),
+            Reply::Compute(held) => Self::Compute(Compute(held)),
             Reply::Warn(message) => Self::Warn(Warn { message }),
             Reply::Yield => Self::Yield(Yield),
             Reply::Deliver(delivery) => Self::Deliver(delivery.into()),
@@ -278,7 +300,30 @@ impl Call {
         max_age_ms: Option<u64>,
     ) -> PyResult<Op> {
         let reconciling = Reconciling { reconciles, pauses, max_age: max_age_ms.map(|ms| Millis(ms).into()) };
-        self.ask(Request::StartLoop(LoopStart { version, schema: schema.0, can_upgrade, reconciling }))
+        self.ask(Request::StartLoop(LoopStart {
+            version,
+            schema: schema.0,
+            can_upgrade,
+            reconciling,
+            is_conversation: false,
+        }))
+    }
+
+    fn open_conversation(&self, version: u32, schema: Value, can_upgrade: bool) -> PyResult<Op> {
+        let (schema, reconciling) = (schema.0, Reconciling::default());
+        self.ask(Request::StartLoop(LoopStart { version, schema, can_upgrade, reconciling, is_conversation: true }))
+    }
+
+    fn replied(&self, reply: Value, state: Value, version: u32, schema: Value) -> PyResult<Op> {
+        self.ask(Request::Replied { reply: reply.0, state: state.0, version, schema: schema.0 })
+    }
+
+    fn turn_failed(&self, error: Failure) -> PyResult<Op> {
+        self.ask(Request::TurnFailed(error.into()))
+    }
+
+    fn computed(&self, ending: Ending) -> PyResult<Op> {
+        self.ask(Request::Computed(ending.into()))
     }
 
     fn observed(&self, believed: Value, observed: Value, version: u32, schema: Value) -> PyResult<Op> {

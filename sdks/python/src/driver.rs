@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use tokio::runtime::Handle;
 
 use crate::call::{Call, Place};
+use crate::memory::Write;
 use crate::op::{Op, Shared};
 use crate::policy::Policy;
 use crate::values::{Ending, Task, Value, raise};
@@ -84,6 +85,14 @@ impl Driver {
 
     fn signal(&self, place: &Place, run: &str, name: &str, value: Value, ordered: bool) -> PyResult<Call> {
         self.open(place, CallSpec::signal(self.id(run)?, name, value.0, ordered).map_err(raise)?)
+    }
+
+    fn remember(&self, place: &Place, write: Write, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::remember(write.0, self.0.get()?.limits(), ordered).map_err(raise)?)
+    }
+
+    fn conversation(&self, place: &Place, state: Value, ordered: bool) -> PyResult<Call> {
+        self.open(place, CallSpec::conversation(state.0, ordered))
     }
 
     fn join(&self, place: &Place, run: &str, ordered: bool) -> PyResult<Call> {

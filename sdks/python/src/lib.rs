@@ -4,11 +4,13 @@
 //! hears about through a file descriptor, so there is nothing to go wrong when the interpreter exits.
 
 mod call;
+mod conversation;
 mod driver;
 #[cfg(feature = "evm")]
 mod evm;
 mod history;
 mod json;
+mod memory;
 mod op;
 mod policy;
 mod process;
@@ -52,7 +54,9 @@ fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Opti
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
-    use super::call::{Call, Ended, Execute, Execution, Item, Lookup, Place, Turn, Warn, Yield};
+    use super::call::{Call, Ended, Execute, Execution, Item, Lookup, Message, Place, Turn, Warn, Yield};
+    #[pymodule_export]
+    use super::conversation::Conversation;
     #[pymodule_export]
     use super::driver::{Driver, Undo};
     #[cfg(feature = "evm")]
@@ -62,6 +66,8 @@ mod _native {
     use super::history::{Checked, Items};
     #[pymodule_export]
     use super::json::copy_plain;
+    #[pymodule_export]
+    use super::memory::{Compute, Embeddings, Memory, Search, Write};
     #[pymodule_export]
     use super::op::{Notifier, Op};
     #[pymodule_export]

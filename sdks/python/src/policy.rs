@@ -5,7 +5,7 @@ use std::sync::Arc;
 use onceward::driver::{self, CallOptions, WaitPolicy};
 use onceward::operation::wire;
 use onceward::{Breaker, model};
-use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::run::{ApprovalTerms, CallKind, EffectPolicy, Pairing, StepPolicy};
 use onceward_core::{Millis, Timestamp};
 use pyo3::prelude::*;
 
@@ -75,6 +75,13 @@ impl Policy {
 
     fn returning(&self, schema: Value) -> Self {
         self.with(|options| options.returns = Some(schema.0))
+    }
+
+    fn approving(&self, timeout_ms: Option<u64>, remind_ms: Vec<u64>, approvers: Vec<String>) -> PyResult<Self> {
+        let (timeout, remind) = (timeout_ms.map(Millis), remind_ms.into_iter().map(Millis).collect());
+        let terms = ApprovalTerms { timeout, remind, approvers };
+        terms.check().map_err(raise)?;
+        Ok(self.with(|options| options.approval_terms = terms))
     }
 
     fn builtin(&self) -> Self {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use onceward::driver::{self, WorkerSpec};
 use onceward::operation::{
-    AddNote, Answer, Cancel, Describe, Edit, Entries, Fork, Pause, Resume, Settle, Signal, Tree, wire,
+    AddNote, Answer, Cancel, Chunk, Describe, Edit, Entries, Fork, Pause, Resume, Retry, Settle, Signal, Tree, wire,
 };
 use onceward::{Client, Clock, Entry, Finding, Options, Result, Seq};
 use onceward_core::run::{Amendment, Assignment, Attachment, DEFAULT_QUEUE, ForkEffects};
@@ -24,7 +24,7 @@ use crate::worker::{Runner, Worker};
 #[pyclass(frozen)]
 pub(crate) struct Store {
     open: Owned<(Client, Mutex<Option<Opening>>)>,
-    tasks: Handle,
+    pub(crate) tasks: Handle,
 }
 
 #[pyclass(frozen, from_py_object)]
@@ -44,8 +44,12 @@ impl Moment {
     }
 }
 
+pub(crate) fn chunk_fields(chunk: Chunk) -> (u64, String, String, Value, bool) {
+    (chunk.cursor, chunk.call, chunk.name, Value(chunk.value), chunk.superseded)
+}
+
 impl Store {
-    fn client(&self) -> PyResult<&Client> {
+    pub(crate) fn client(&self) -> PyResult<&Client> {
         Ok(&self.open.get().map_err(raise)?.0)
     }
 
@@ -159,7 +163,7 @@ impl Store {
     fn chunks(&self, run: &str, cursor: u64, follow: bool) -> PyResult<Op> {
         self.on(run, |client, run| async move {
             let chunks = client.chunks(&run, cursor, follow).await?.into_iter();
-            Ok(chunks.map(|it| (it.cursor, it.call, it.name, Value(it.value), it.superseded)).collect::<Vec<_>>())
+            Ok(chunks.map(chunk_fields).collect::<Vec<_>>())
         })
     }
 
@@ -200,8 +204,18 @@ impl Store {
         })
     }
 
-    fn answer(&self, run: &str, wait: String, answer: Value, by: Option<String>) -> PyResult<Op> {
-        self.on(run, |client, run| async move { client.execute(Answer { run, wait, answer: answer.0, by }).await })
+    fn answer(
+        &self,
+        run: &str,
+        wait: String,
+        answer: Value,
+        by: Option<String>,
+        reason: Option<String>,
+    ) -> PyResult<Op> {
+        self.on(
+            run,
+            |client, run| async move { client.execute(Answer { run, wait, answer: answer.0, by, reason }).await },
+        )
     }
 
     fn signal(&self, run: &str, name: String, value: Value, key: Option<String>) -> PyResult<Op> {
@@ -216,6 +230,10 @@ impl Store {
 
     fn resume(&self, run: &str, keep_recorded: bool) -> PyResult<Op> {
         self.on(run, |client, run| async move { client.execute(Resume { run, keep_recorded }).await })
+    }
+
+    fn retry(&self, run: &str) -> PyResult<Op> {
+        self.on(run, |client, run| async move { Ok(client.execute(Retry { run }).await?.plain()?.to_string()) })
     }
 
     fn cancel(&self, run: &str, reason: Option<String>) -> PyResult<Op> {

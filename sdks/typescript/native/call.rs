@@ -44,7 +44,7 @@ pub struct Turn {
 
 impl From<Reply> for Next {
     fn from(reply: Reply) -> Self {
-        let turn = |driver::Turn { place, state, version, by_hand }, reconciles| {
+        let turn = |driver::Turn { place, state, version, by_hand, .. }, reconciles| {
             let (state, histories) = outline_of(&state);
             Some(Turn { place: Place(place), state, histories, version, by_hand, reconciles })
         };
@@ -63,7 +63,7 @@ impl From<Reply> for Next {
                 (next.winner, next.results) = (Some(index as i64), Some(vec![text(&result)]))
             }
             Reply::Raise(raised) => next.raised = Some(raised.into_iter().map(|index| index as i64).collect()),
-            Reply::Answer(_) | Reply::Stalled(_) | Reply::Done => {}
+            Reply::Compute(_) | Reply::Answer(_) | Reply::Stalled(_) | Reply::Done => {}
         }
         next
     }
@@ -245,7 +245,16 @@ impl Call {
     pub fn open_loop<'e>(&self, env: &'e Env, it: Loop) -> Result<Op<'e, Next>> {
         let Loop { version, schema, can_upgrade, reconciles, pauses, max_age } = it;
         let reconciling = Reconciling { reconciles, pauses, max_age: max_age.map(|ms| Millis(ms as u64).into()) };
-        self.ask(env, Request::StartLoop(LoopStart { version, schema: value(schema)?, can_upgrade, reconciling }))
+        self.ask(
+            env,
+            Request::StartLoop(LoopStart {
+                version,
+                schema: value(schema)?,
+                can_upgrade,
+                reconciling,
+                is_conversation: false,
+            }),
+        )
     }
 
     #[napi]

@@ -165,7 +165,9 @@ impl Trial {
                     return Err(Problem::invalid(format!("the agent refuses the answer to {}: {why}", wait.name)));
                 }
                 let answer = Value::from_plain(answer.clone(), &client.options().limits)?;
-                client.execute(Answer { run: view.id.clone(), wait: wait.id.clone(), answer, by: None }).await?;
+                client
+                    .execute(Answer { run: view.id.clone(), wait: wait.id.clone(), answer, by: None, reason: None })
+                    .await?;
                 answered = true;
             }
         }

@@ -11,6 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{CallKind, Gate, Origin, Phase, Progress, Run, Witness};
+use crate::memory::MemoryWrite;
 use crate::{
     Budget, Draft, Error, Event, Failure, Outcome, Result, RunId, Seq, Value, WaitKind, check_slug, is_default,
 };
@@ -31,7 +32,7 @@ pub struct Task {
     pub budget: Option<Budget>,
 }
 
-/// Something that an effect does to another run.
+/// Something that an effect does inside the ledger.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[allow(missing_docs, reason = "the fields are those of the events that they become")]
@@ -41,6 +42,8 @@ pub enum LedgerEffect {
     Spawn(Task),
     /// It sends a signal.
     Signal { run: RunId, name: String, value: Value },
+    /// It writes to memory.
+    Remember(MemoryWrite),
 }
 
 /// What a child has from its parent.
@@ -95,10 +98,10 @@ impl Run {
     }
 
     /// The entry that ends the effect which `call` opened, with what came of it.
-    pub fn done(&self, call: Seq, outcome: Result<Value>) -> Draft {
+    pub fn done(&self, call: Seq, outcome: Outcome) -> Draft {
         let event = match outcome {
-            Ok(result) => Event::EffectCompleted { witness: Witness::Function, outcome: Outcome::Result(result) },
-            Err(error) => Event::EffectFailed { error: Failure::new(Failure::INVALID, error.to_string()) },
+            Outcome::Error(error) => Event::EffectFailed { error },
+            outcome => Event::EffectCompleted { witness: Witness::Function, outcome },
         };
         Draft { epoch: Some(self.epoch), settles: Some(call), event }
     }

@@ -73,8 +73,13 @@ impl Run {
         Ok(self.fence(driven).chain([Event::RunCancelled { reason: reason.map(str::to_owned) }.into()]).collect())
     }
 
-    /// The next entry that follows from the journal and the time alone. The engine writes these with every change.
-    pub fn follow_up(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
+    /// The next entries that follow from the journal and the time alone. The engine writes these with every change.
+    pub fn follow_up(&self, now: Timestamp, validate: Validate) -> Option<Vec<Draft>> {
+        let interrupted = if self.is_over() { None } else { self.end_interrupted() };
+        interrupted.or_else(|| self.next_follow_up(now, validate).map(|draft| vec![draft]))
+    }
+
+    fn next_follow_up(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
         match (&self.cancelled, &self.phase) {
             (None, Phase::Ended(_)) | (Some(_), Phase::Leased) => None,
             (None, _) => self.next_wait_to_end(now, validate).or_else(|| {

@@ -98,14 +98,15 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<Option<Fra
             None
         }
         (
-            Event::LoopCheckpoint { turn, version, state, schema, last_effect }
+            Event::LoopCheckpoint { turn, version, state, schema, last_effect, .. }
             | Event::LoopDiscrepancy { turn, version, observed: state, schema, last_effect, .. },
             Progress::Loop(turns),
         ) => {
             if let Some(schema) = schema {
                 (turns.schema, turns.schema_at) = (schema.clone(), entry.seq);
             }
-            (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, false);
+            let by_hand = matches!(entry.event, Event::LoopCheckpoint { by_hand: true, .. });
+            (turns.state, turns.state_at, turns.by_hand) = (state.clone(), entry.seq, by_hand);
             (turns.version, turns.last_effect) = (*version, *last_effect);
             (turns.known, turns.confirmed_at) = (entry.time, None);
             Some(std::mem::replace(&mut turns.turn, *turn))
@@ -192,6 +193,7 @@ impl Run {
 
     /// Drops the calls of a frame that has ended.
     pub(super) fn forget(&mut self, frame: Frame) {
+        self.lost.end(frame);
         self.drop_calls(&self.within(frame).iter().map(|record| record.seq).collect::<Vec<_>>());
     }
 
@@ -201,6 +203,7 @@ impl Run {
                 self.by_key.remove(key);
             }
             self.unsettled.remove(&record.seq);
+            self.lost.end_all(record.seq);
             self.open_waits.remove(record.seq);
             record.latest_change().map(|change| self.by_change.remove(&change));
             if let Some(Occupied(mut siblings)) = record.key.site.frame.map(|frame| self.by_frame.entry(frame)) {

@@ -60,7 +60,7 @@ impl ForgottenSignals {
     pub fn give_back(&self, run: &Run) -> Vec<Draft> {
         let returned = |entry: &Entry| {
             let call = entry.settles.filter(|call| run.call(*call).is_none())?;
-            let ((_, site), Event::SignalReceived { sent, value }) = (self.calls.get(&call)?, &entry.event) else {
+            let ((_, site), Event::SignalReceived { sent, value, .. }) = (self.calls.get(&call)?, &entry.event) else {
                 return None;
             };
             let mut frame = site.frame?;

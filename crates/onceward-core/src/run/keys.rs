@@ -4,7 +4,7 @@
 //! Both are in other journals, which the core cannot read. It names the key that it [needs](Ruling::Needs), and is
 //! asked again once that has been looked up.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use super::{Fact, Leftover, OnceKey, Origin, ParsedCall, Report, Ruling, Run};
@@ -18,6 +18,8 @@ pub struct Keys {
     pub holders: HashMap<OnceKey, (Digest, Option<Holder>)>,
     /// The calls that have been read.
     pub calls: LeftoverCalls,
+    /// The updates of memory that were left behind, and have been found to be of another function than this one.
+    pub unlike: HashSet<Origin>,
 }
 
 /// The calls of effects that were left behind, by the entries that began them.
@@ -42,9 +44,11 @@ impl Run {
     /// Rules on a report from the holder of the lease.
     pub fn rule(&self, report: &Report, keys: &Keys, now: Timestamp) -> Result<Ruling> {
         let Fact::Begin { once, .. } = &report.fact else { return self.rule_alone(report, None, now) };
-        let is_loose = !self.leftovers.is_empty() && report.loosely().unwrap_or(&report.call.args).may_agree_loosely();
+        let has_leftovers = !self.leftovers.is_empty() || !self.conversation.left_behind().is_empty();
+        let is_loose = has_leftovers && report.loosely().unwrap_or(&report.call.args).may_agree_loosely();
         let told = |verdict| {
-            self.leftovers_for(&report.call.key).filter(move |effect| effect.is_made_by(report, is_loose) == verdict)
+            let candidates = self.leftovers_for(&report.call.key).filter(|it| !keys.unlike.contains(&it.completed));
+            candidates.filter(move |effect| effect.is_made_by(report, is_loose) == verdict)
         };
         // Those that a deploy may have changed are compared only if none is certain, as their calls must be read.
         let compare = told(None).next().map(|_| report.comparison()).transpose()?;
@@ -77,8 +81,13 @@ impl Run {
         };
         let Some((hash, holder)) = keys.holders.get(&key) else { return Ok(Ruling::Needs(key)) };
         let ruling = self.rule_alone(report, Some(*hash), now)?;
-        // One that is stale still takes the outcome of another that has used its key, since nothing fires for that.
-        let would_begin = |it: &Draft| matches!(it.event, Event::EffectBegun { .. } | Event::EffectStale { .. });
+        // One that is stale, or a repeat, still takes the outcome of another that has used its key: nothing fires for that.
+        let would_begin = |it: &Draft| {
+            matches!(
+                it.event,
+                Event::EffectBegun { .. } | Event::EffectStale { .. } | Event::QuestionAsked { repeats: Some(_), .. }
+            )
+        };
         let begins = matches!(&ruling, Ruling::Write(drafts) if drafts.iter().any(would_begin));
         Ok(match holder.clone().filter(|_| begins) {
             Some(Holder { run, effect, completed: Some(seq) }) => {

@@ -53,13 +53,13 @@ pub struct Leftover {
 pub struct Aftermath {
     begun: HashMap<Seq, (Seq, CallKey, EffectTerms, Option<Digest>)>,
     effects: Vec<Leftover>,
-    /// The signals sent since, as entries that would put them back in a buffer.
+    /// The signals sent since, as entries that would put them back in a buffer, and the interruptions among them.
     pub(super) signals: Vec<Event>,
 }
 
 impl Aftermath {
     /// The kinds of entry that it needs to see.
-    pub const KINDS: &[&str] = &["effect.begun", "effect.completed", "run.forked", "signal.sent"];
+    pub const KINDS: &[&str] = &["effect.begun", "effect.completed", "run.forked", "signal.sent", "turn.interrupted"];
 
     /// Starts from the run as it stood at that entry.
     pub fn since(then: &Run) -> Self {
@@ -101,6 +101,7 @@ impl Aftermath {
             Event::SignalSent { name, value, .. } => {
                 self.signals.push(Event::SignalReturned { sent: entry.seq, name: name.clone(), value: value.clone() });
             }
+            Event::TurnInterrupted { .. } => self.signals.push(entry.event.clone()),
             _ => {}
         }
     }
@@ -121,10 +122,19 @@ impl Run {
     /// for approval, or been given it, can still stand for one.
     pub(super) fn leftovers_for<'a>(&'a self, key: &'a CallKey) -> impl Iterator<Item = &'a Leftover> {
         let same = |it: &&Leftover| !it.undo && it.name == key.site.name;
-        self.leftovers.iter().filter(same).filter(|_| {
+        self.leftovers.iter().chain(self.conversation.unclaimed()).filter(same).filter(|_| {
             let unbegun = self.find(key).is_none_or(|record| record.ended.is_none() && record.effect().is_none());
             unbegun && key.site.undoes.is_none() && key.site.frame.is_none_or(|frame| self.is_open(frame))
         })
+    }
+
+    pub(super) fn apply_claim(&mut self, at: Seq, completed: &Origin) {
+        let inherited =
+            self.leftovers.iter().position(|it| it.completed == *completed).map(|it| self.leftovers.remove(it));
+        self.rewound_at.extend(inherited.as_ref().and(Some(at)));
+        if inherited.is_none() || self.is_conversation() {
+            self.conversation.claim(at, completed, inherited);
+        }
     }
 
     /// The effects that this run has still to undo, newest first.

@@ -6,14 +6,18 @@
 //! and after. People come in through questions and signals (`waiting`), by pausing and cancelling (`control`), and by
 //! editing and forking (`rewind`, `leftover`). Workers take the runs that can go on (`queue`). Runs
 //! start and await others (`child`), and what they spend is counted (`meter`). What a loop believes is checked
-//! against the world (`reconcile`).
+//! against the world (`reconcile`). A `conversation` is a run that takes a turn for each message, and the effects of
+//! turns and branches that are thrown away are guarded (`discarded`).
 //!
 //! [`Run`] is the fold. It keeps only the calls that a replay can still make: when a turn or item ends (`frame`), the
 //! calls inside it are dropped, which is why resuming a long loop costs no more than resuming a short one.
 
+mod approval;
 mod call;
 mod child;
 mod control;
+mod conversation;
+mod discarded;
 mod effect;
 mod executing;
 mod frame;
@@ -43,9 +47,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use approval::ApprovalTerms;
 pub use call::{Call, CallKey, CallKind, CallRecord, Ended, Frame, ParsedCall, Progress, Site};
 pub use child::{Descent, LedgerEffect, Task};
 pub use control::Order;
+pub use conversation::{Interruption, LeftBehind, MAX_WAITING_MESSAGES, MESSAGE, MessageStage, Missed, WhenBusy};
+pub use discarded::{DiscardedEffects, Lost};
 pub use effect::{Effect, EffectPolicy, EffectTerms, Finding, Move, Stage, Tries, Witness};
 pub use executing::Executing;
 pub use frame::{Loop, Map};
@@ -61,10 +68,11 @@ pub use once::OnceKey;
 pub use queue::{Assignment, DEFAULT_QUEUE, Pick};
 pub use reconcile::{MaxAge, Observation};
 pub use report::{Attempt, Fact, Report, Ruling};
+pub use retry::RetryPoint;
 pub use rewind::{Amendment, ForkEffects, Gate, Rewind, Target};
 pub use script::{Cue, Script};
 pub use step::StepPolicy;
-pub use waiting::{Pending, UnreadSignal, Validate, late_answer};
+pub use waiting::{Answering, Pending, UnreadSignal, Validate, late_answer};
 
 use crate::entry::Erasure;
 use crate::{Cost, Entry, Epoch, Event, Fold, Outcome, RunId, Seq, Value, Wait, workspace};
@@ -124,6 +132,10 @@ pub struct Run {
     gate: Gate,
     /// The effects left behind that no call has claimed.
     leftovers: Vec<Leftover>,
+    /// All that a retry left behind, claimed or not.
+    retried_over: Vec<Leftover>,
+    lost: discarded::LostEffects,
+    conversation: conversation::Conversation,
     /// The latest edit or fork, and the claims since.
     rewound_at: Vec<Seq>,
     signals: unread::Unread,
@@ -238,7 +250,10 @@ impl Run {
         self.reindex(seq);
         match entry.event {
             Event::FirstDecided { index, .. } => ended = self.losers(seq, index),
-            Event::SignalReceived { sent, .. } => self.signals.remove(sent),
+            Event::SignalReceived { sent, .. } => {
+                self.signals.remove(sent);
+                self.note_taken(seq, sent, entry.seq);
+            }
             _ => {}
         }
         ended.into_iter().for_each(|frame| self.forget(frame));
@@ -252,7 +267,10 @@ impl Run {
             true => self.unsettled.insert(seq),
             false => self.unsettled.remove(&seq),
         };
-        self.open_waits.update(record);
+        match self.is_withdrawn(record) {
+            true => self.open_waits.remove(seq),
+            false => self.open_waits.update(record),
+        }
         self.by_change.extend(record.latest_change());
     }
 
@@ -270,9 +288,10 @@ impl Run {
                 self.keep_before = keep_recorded.then_some(entry.seq).or(self.keep_before);
             }
             Event::RunEdited { rewind } | Event::RunForked { rewind } => self.apply_rewind(entry, rewind),
-            Event::LeftoverClaimed { completed } => {
-                self.leftovers.retain(|effect| effect.completed != *completed);
-                self.rewound_at.push(entry.seq);
+            Event::LeftoverClaimed { completed } => self.apply_claim(entry.seq, completed),
+            Event::FirstLeftBehind { effects, scope } => self.lost.add(entry.seq, *scope, effects),
+            Event::ConversationDeclared { .. } | Event::TurnInterrupted { .. } | Event::TurnEnded { .. } => {
+                self.apply_to_conversation(entry);
             }
             Event::RunWatched { by } => drop(self.watchers.insert(by.clone(), entry.seq)),
             Event::CostReserved { cost, spent, .. } => {
@@ -361,6 +380,7 @@ impl Fold for Run {
         needed.extend(self.paused.iter().chain(&self.cancelled).map(|order| order.seq).chain(self.keep_before));
         needed.extend(self.rewound_at.iter().copied().chain(self.signals.iter().map(|(_, signal)| signal.at)));
         needed.extend(self.attached.iter().map(|(_, seq)| seq));
+        needed.extend(self.lost.needed().chain(self.conversation.needed()));
         for record in self.calls() {
             needed.extend(&record.entries);
             match &record.progress {

@@ -21,9 +21,9 @@ impl OpenWaits {
         let seq = record.seq;
         self.remove(seq);
         let Some(pending) = record.open_wait() else { return };
-        self.all.insert(seq, (record.wait_kind(), pending.deadline, pending.child.clone()));
+        self.all.insert(seq, (record.wait_kind(), pending.next_due(), pending.child.clone()));
         self.by_kind.entry(record.wait_kind()).or_default().insert(seq);
-        self.by_deadline.extend(pending.deadline.map(|deadline| (deadline, seq)));
+        self.by_deadline.extend(pending.next_due().map(|deadline| (deadline, seq)));
         self.by_child.extend(pending.child.clone().map(|child| (child, seq)));
     }
 
@@ -53,7 +53,7 @@ impl OpenWaits {
         self.by_child.range((child.clone(), Seq(0))..=(child.clone(), Seq(u64::MAX))).map(|(_, seq)| *seq)
     }
 
-    /// The earliest deadline, and the wait that has it.
+    /// The earliest deadline or reminder, and the wait that has it.
     pub(super) fn first_due(&self) -> Option<(Timestamp, Seq)> {
         self.by_deadline.first().copied()
     }

@@ -8,8 +8,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Call, CallKind, CallRecord, EffectTerms, Finding, Frame, LedgerEffect, MaxAge, Observation, OnceKey, Origin,
-    ParsedCall, Progress, ReportDetails, Run, StepPolicy, step,
+    ApprovalTerms, Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Interruption, LedgerEffect, MaxAge,
+    Observation, OnceKey, Origin, ParsedCall, Progress, ReportDetails, Run, StepPolicy, step,
 };
 use crate::once::Holder;
 use crate::{Agreement, Digest, Draft, Error, Event, Failure, Millis, Outcome, Result, Seq, Timestamp, Value};
@@ -87,6 +87,9 @@ pub enum Fact {
         terms: EffectTerms,
         once: Option<String>,
         approval: bool,
+        /// The terms on which it asks for approval, if it has to for any reason.
+        #[serde(default)]
+        approval_terms: ApprovalTerms,
         #[serde(default)]
         max_ages: Vec<MaxAge>,
         #[serde(default)]
@@ -126,6 +129,10 @@ pub enum Fact {
     Observed(Box<Observation>),
     /// Turn number `turn` returned the loop's result.
     LoopCompleted { turn: u64, result: Value },
+    /// A conversation's turn returned a `reply`, and left this state.
+    Replied { turn: u64, reply: Value, state: Value, version: u32, schema: Value },
+    /// A conversation's turn raised.
+    TurnFailed { turn: u64, error: Failure },
 }
 
 impl Report {
@@ -138,9 +145,8 @@ impl Report {
             MapStarted | LoopStarted { .. } => true,
             Again { .. } | Stepping => self.ledger_effect().is_some(),
             Reclaimed { .. } | Billed | Reserving | Rejected { .. } | Attempted { .. } | LookedUp { .. } => false,
-            Decided { .. } | Item { .. } | MapCompleted | Observed(_) | Checkpoint { .. } | LoopCompleted { .. } => {
-                false
-            }
+            Decided { .. } | Item { .. } | MapCompleted | Observed(_) | Checkpoint { .. } => false,
+            LoopCompleted { .. } | Replied { .. } | TurnFailed { .. } => false,
         }
     }
 
@@ -160,16 +166,22 @@ impl Report {
             | Fact::Item { result: value, .. }
             | Fact::LoopCompleted { result: value, .. } => [Some(value), None],
             Fact::Begin { returns, .. } => [returns.as_ref(), self.loosely()],
-            Fact::Checkpoint { state, schema, .. } => [Some(state), Some(schema)],
+            Fact::Checkpoint { state, schema, .. } | Fact::Replied { state, schema, .. } => [Some(state), Some(schema)],
+            Fact::TurnFailed { error, .. } => [error.data.as_ref(), None],
             Fact::Observed(it) => [Some(&it.believed), Some(&it.observed)],
             _ => [None; 2],
         };
-        let schema = if let Fact::Observed(it) = &self.fact { Some(&it.schema) } else { None };
-        let given = self.ledger_effect().map(|ledger_effect| match ledger_effect {
-            LedgerEffect::Spawn(task) => &task.input,
-            LedgerEffect::Signal { value, .. } => value,
+        let third = match &self.fact {
+            Fact::Observed(it) => Some(&it.schema),
+            Fact::Replied { reply, .. } => Some(reply),
+            _ => None,
+        };
+        let given = self.ledger_effect().into_iter().flat_map(|ledger_effect| match ledger_effect {
+            LedgerEffect::Spawn(task) => vec![&task.input],
+            LedgerEffect::Signal { value, .. } => vec![value],
+            LedgerEffect::Remember(write) => write.values(),
         });
-        own.into_iter().flatten().chain(schema).chain(given).chain([&self.call.args])
+        own.into_iter().flatten().chain(third).chain(given).chain([&self.call.args])
     }
 
     /// The values that are recorded if the report is, and that may be [abridged](Value::abridged) on their way.
@@ -179,6 +191,7 @@ impl Report {
             | Fact::Attempted { attempt: Attempt::Returned(value), .. }
             | Fact::Item { result: value, .. }
             | Fact::Checkpoint { state: value, .. }
+            | Fact::Replied { state: value, .. }
             | Fact::LoopCompleted { result: value, .. } => Some(value),
             Fact::Begin { loosely, .. } => loosely.as_mut(),
             _ => None,
@@ -246,7 +259,9 @@ impl Run {
     /// Rules on a report by this run's journal alone. `once` is the hash of a key that is taken to be free.
     pub(super) fn rule_alone(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
         let Report { call, fact, .. } = report;
-        if call.key.site.frame.is_some_and(|frame| !self.is_open(frame)) {
+        let interruption = self.interruption();
+        let is_cut_off = interruption == Interruption::Over && call.key.site.undoes.is_none();
+        if is_cut_off || call.key.site.frame.is_some_and(|frame| !self.is_open(frame)) {
             return Ok(Ruling::TooLate);
         }
         let record = self.find(&call.key);
@@ -256,6 +271,7 @@ impl Run {
         let attempt_at = |begun: &Seq| record?.effect().filter(|effect| effect.attempt == *begun);
         let stopped = self.paused.is_some() || self.cancelled.is_some();
         let withdrawn = record.is_some_and(|it| matches!(it.progress, Progress::Wait(_)) && it.cancelled.is_some());
+        let is_interrupted = interruption == Interruption::Pending && call.key.site.undoes.is_none();
         let event = match fact {
             // A loop's first entry must hold its first checkpoint, and one that never began has nothing to replay.
             Fact::Cancelled { .. } if unbegun && is(CallKind::Loop) => None,
@@ -276,29 +292,34 @@ impl Run {
                 Some(step::decide(record, opening, attempt, *took, *policy, now))
             }
             Fact::Begin { .. } | Fact::Again { .. } | Fact::Stepping if stopped => None,
+            Fact::Begin { .. } | Fact::Stepping | Fact::Await { .. } if is_interrupted => None,
+            Fact::Replied { .. } | Fact::TurnFailed { .. } if is_interrupted => None,
+            // Another attempt is still the way to settle a doubt.
+            Fact::Again { after } if is_interrupted && attempt_at(after).is_some_and(|it| it.is_cleared()) => None,
             Fact::Stepping if is(CallKind::Step) => return Ok(Ruling::Proceed),
             Fact::Billed | Fact::Reserving => None,
             Fact::Begin { .. } | Fact::Await { .. } if withdrawn => Some(Event::WaitReopened { reason: None }),
-            Fact::Begin { key, terms, approval, max_ages, returns, awaits_approval, .. } if is(CallKind::Effect) => {
+            Fact::Begin { key, terms, approval, approval_terms, max_ages, returns, awaits_approval, .. }
+                if is(CallKind::Effect) =>
+            {
                 // A child is gated itself.
                 let is_exempt =
                     call.key.site.undoes.is_some() || matches!(report.ledger_effect(), Some(LedgerEffect::Spawn(_)));
-                let gated = *approval || (self.is_gated() && !is_exempt);
-                let (stale, call) = (self.too_old(call.key.site.frame, max_ages, now), Some(call.clone()));
+                let repeats = self.repeated_by(&call.key);
+                let gated = *approval || repeats.is_some() || (self.is_gated() && !is_exempt);
+                let stale = self.too_old(call.key.site.frame, max_ages, now);
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
                     (Progress::Wait(pending), _) if !pending.approved || *awaits_approval => None,
                     (Progress::None | Progress::Wait(_), Some((step, age_ms))) => {
                         Some(Event::EffectStale { step, age_ms, call: opening })
                     }
-                    (Progress::None, _) if gated => {
-                        Some(Event::QuestionAsked { schema: Value::yes_or_no(), deadline: None, call })
-                    }
+                    (Progress::None, _) if gated => Some(approval_terms.ask(call.clone(), repeats, now)),
                     (Progress::None | Progress::Wait(_), _) => Some(Event::EffectBegun {
                         key: key.clone(),
                         terms: *terms,
                         once,
                         returns: returns.clone(),
-                        call,
+                        call: Some(call.clone()),
                     }),
                     _ => None,
                 }
@@ -307,7 +328,10 @@ impl Run {
             Fact::Await { schema, deadline } => {
                 let (schema, deadline, made) = (schema.clone(), *deadline, Some(call.clone()));
                 Some(match call.key.kind {
-                    CallKind::Question => Event::QuestionAsked { schema, deadline, call: made },
+                    CallKind::Question => {
+                        let (reminders, approvers, repeats) = Default::default();
+                        Event::QuestionAsked { schema, deadline, reminders, approvers, repeats, call: made }
+                    }
                     CallKind::Signal => Event::SignalAwaited { schema, deadline, call: made },
                     CallKind::Timer => Event::TimerStarted { deadline: deadline.unwrap_or(now), call: made },
                     CallKind::Child => Event::ChildAwaited {
@@ -389,7 +413,7 @@ impl Run {
     }
 
     /// The entries that let a frame with these calls end, unless one of them may have happened.
-    fn wind_up(&self, inside: &[&CallRecord]) -> Option<Vec<Draft>> {
+    pub(super) fn wind_up(&self, inside: &[&CallRecord]) -> Option<Vec<Draft>> {
         let open: Vec<_> = inside.iter().filter(|inner| self.unsettled.contains(&inner.seq)).collect();
         let abandoned =
             self.abandon_cleared("its turn or item ended without it", |seq| open.iter().any(|it| it.seq == seq));
@@ -412,11 +436,24 @@ impl Run {
             (Fact::Observed(observation), Progress::Loop(turns)) => return self.reconcile(record, turns, observation),
             (Fact::Item { index, .. }, Progress::Map(_)) => *index,
             (Fact::Checkpoint { turn, .. } | Fact::LoopCompleted { turn, .. }, Progress::Loop(_)) => *turn,
+            (Fact::Replied { turn, .. } | Fact::TurnFailed { turn, .. }, Progress::Loop(_)) => *turn,
             _ => return Err(misfit(call)),
         };
         let frame = Frame { of: record.seq, index };
         if !self.is_open(frame) {
             return Ok(Ruling::Unchanged);
+        }
+        let ending = match fact {
+            Fact::Replied { reply, state, version, schema, .. } => {
+                Some((Outcome::Result(reply.clone()), Some((state, *version, schema))))
+            }
+            Fact::TurnFailed { error, .. } => Some((Outcome::Error(error.clone()), None)),
+            _ => None,
+        };
+        if ending.is_some() != (self.present_turn_frame() == Some(frame)) {
+            return Err(misfit(call));
+        } else if let Some((outcome, checkpoint)) = ending {
+            return Ok(self.end_turn(outcome, checkpoint, true).map_or(Ruling::Unsettled, Ruling::Write));
         }
         let inside = self.within(frame);
         let Some(mut drafts) = self.wind_up(&inside) else { return Ok(Ruling::Unsettled) };
@@ -430,6 +467,8 @@ impl Run {
                 state: state.clone(),
                 schema: (*schema != turns.schema).then(|| schema.clone()),
                 last_effect,
+                message: None,
+                by_hand: false,
             },
             (Fact::LoopCompleted { result, .. }, _) => Event::LoopCompleted { result: result.clone(), last_effect },
             _ => return Err(misfit(call)),

@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 
 use super::control::ABANDONED;
 use super::waiting::check;
-use super::{Aftermath, CallKind, CallRecord, Frame, Leftover, Origin, Phase, Progress, Run, Validate};
+use super::{Aftermath, Answering, CallKind, CallRecord, Frame, Leftover, Origin, Phase, Progress, Run, Validate};
+use crate::access::Caller;
 use crate::{
     Cost, Draft, Entry, Error, Event, Json, Limits, Outcome, Result, RunId, Seq, Span, Value, Wait, WaitKind,
     is_default,
@@ -49,6 +50,8 @@ pub enum Gate {
     Always,
     /// Those begun before its loop has ended this turn, or with none, before the run ends.
     During(Option<Frame>),
+    /// The same, but only those that have the name of an effect that was left behind.
+    Alike(Option<Frame>),
 }
 
 /// What to change at the entry that a run goes on from.
@@ -128,9 +131,12 @@ impl Run {
         let (record, before) = (self.call(call).ok_or_else(missing)?, self.amendable(call));
         let value = match amendment {
             Amendment::Answer(answer) => {
-                return self
-                    .answer(&Wait::id_of(WaitKind::Question, call), answer, None, validate)?
-                    .ok_or_else(missing);
+                if record.open_wait().is_some_and(|it| !it.approvers.is_empty()) {
+                    let why = "it names its approvers; fork the run with no answer, and have one of them answer there";
+                    return Err(Error::Forbidden(format!("the question at entry {call} cannot be answered so: {why}")));
+                }
+                let answering = Answering { answer, caller: &Caller::local(""), by: None, reason: None };
+                return self.answer(&Wait::id_of(WaitKind::Question, call), answering, validate)?.ok_or_else(missing);
             }
             Amendment::State(value) | Amendment::Result(value) => {
                 value.with_histories_of(&before.cloned().unwrap_or_default(), limits)?
@@ -174,12 +180,18 @@ impl Run {
 
     /// The entries that take the run back to `then`, and make the change `amended` there. The signals sent since can be
     /// received again, and people's other orders stay in force.
-    pub fn edit(&self, then: &Run, amended: Draft, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
+    pub fn edit(&self, then: &Run, amended: Draft, rewind: Rewind, since: Aftermath) -> Vec<Draft> {
+        let gate = Gate::During(amended.settles.and_then(|call| self.furthest_turn(then, call)));
+        self.go_back(then, amended, Rewind { gate, ..rewind }, since)
+    }
+
+    /// The same, with the gate that `rewind` has if it leaves anything behind.
+    pub(super) fn go_back(&self, then: &Run, amended: Draft, mut rewind: Rewind, since: Aftermath) -> Vec<Draft> {
         (rewind.parent, rewind.spent) = (self.parent.clone(), self.spent);
         rewind.gate = match self.gate {
             Gate::Always => Gate::Always,
             _ if rewind.left_behind.is_empty() => Gate::Open,
-            _ => Gate::During(amended.settles.and_then(|call| self.furthest_turn(then, call))),
+            _ => rewind.gate,
         };
         let paused = self
             .paused
@@ -210,7 +222,7 @@ impl Run {
 
     /// The furthest turn that the run has come to, in the innermost loop round `call` that it has not left since `then`.
     /// Until an edited run is past that, a new effect may be one that it has already made, with other arguments.
-    fn furthest_turn(&self, then: &Run, call: Seq) -> Option<Frame> {
+    pub(super) fn furthest_turn(&self, then: &Run, call: Seq) -> Option<Frame> {
         let mut round = std::iter::once(call).chain(then.frames_of(then.call(call)?).map(|frame| frame.of));
         let turn = round.find_map(|of| Some(Frame { of, index: self.present_turn(of)? }))?;
         // An earlier edit may have come from further on.
@@ -233,10 +245,19 @@ impl Run {
     /// Whether a new effect needs approval because of an edit or a fork.
     pub(super) fn is_gated(&self) -> bool {
         match self.gate {
-            Gate::Open => false,
-            Gate::Always | Gate::During(None) => true,
-            Gate::During(Some(last)) => self.present_turn(last.of).is_some_and(|turn| turn <= last.index),
+            Gate::Open | Gate::Alike(_) => false,
+            Gate::Always => true,
+            Gate::During(last) => self.has_yet_to_pass(last),
         }
+    }
+
+    /// The effects that a retry left behind, for as long as their namesakes need approval.
+    pub(super) fn retried_over(&self) -> &[Leftover] {
+        if matches!(self.gate, Gate::Alike(last) if self.has_yet_to_pass(last)) { &self.retried_over } else { &[] }
+    }
+
+    fn has_yet_to_pass(&self, last: Option<Frame>) -> bool {
+        last.is_none_or(|last| self.present_turn(last.of).is_some_and(|turn| turn <= last.index))
     }
 
     /// Folds in an edit or a fork, on the state at the entry that it goes back to.
@@ -252,6 +273,7 @@ impl Run {
             self.calls().filter(given_up).map(|it| it.seq).chain(self.unsettled.iter().copied()).collect();
         self.drop_calls(&open);
         (self.leftovers, self.gate, self.parent) = (rewind.left_behind.clone(), rewind.gate, rewind.parent.clone());
+        self.retried_over = if let Gate::Alike(_) = rewind.gate { self.leftovers.clone() } else { Vec::new() };
         (self.paused, self.cancelled, self.phase) = (None, None, Phase::Queued);
         (self.epoch, self.leased_at, self.phase_at) = (entry.epoch.unwrap_or(self.epoch), entry.seq, entry.seq);
         (self.rewound_at, self.lapses, self.workspace.rewound) = (vec![entry.seq], 0, true);

@@ -3,7 +3,7 @@
 //! A resume skips the turns and items that have ended. A replay check must not, so a script keeps their calls, and what
 //! each of them returned. It stands in for the engine: a report is compared with the record, and nothing is written.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::{CallKey, CallKind, CallRecord, Fact, Frame, Loop, Phase, Progress, Replay, Report, Run, Task};
 use crate::{Agreement, Entry, Error, Event, Fold, Outcome, Result, RunId, Seq, Value};
@@ -32,6 +32,10 @@ pub struct Script {
     starts: HashMap<Frame, Loop>,
     /// The entries that ended frames, until the code ends those frames too.
     ends: HashMap<Frame, Entry>,
+    /// The turns of a conversation that failed or were interrupted. They left the state as it was, and are not played.
+    skipped: HashSet<Frame>,
+    /// What its other turns replied.
+    replies: HashMap<Frame, Value>,
     /// The entry by which the agent handed the run off, if it did.
     handed: Option<Entry>,
 }
@@ -55,6 +59,7 @@ impl Script {
             timeline[..from].iter().rposition(is_handoff).and_then(|at| timeline.drain(..=at).next_back()).cloned();
         let (mut run, mut calls, mut starts, mut ends) =
             (Run::default(), BTreeMap::new(), HashMap::new(), HashMap::new());
+        let (mut skipped, mut replies) = (HashSet::new(), HashMap::new());
         for entry in timeline.into_iter().rev() {
             if is_handoff(&entry) {
                 (calls, starts, ends) = Default::default();
@@ -66,7 +71,14 @@ impl Script {
                 Event::LoopCheckpoint { .. } | Event::LoopCompleted { .. } => turn(&run),
                 _ => None,
             };
-            if let Some(frame) = ended {
+            match (&entry.event, run.present_turn_frame()) {
+                (Event::TurnEnded { outcome: Outcome::Result(it), .. }, Some(turn)) => {
+                    drop(replies.insert(turn, it.clone()))
+                }
+                (Event::TurnEnded { .. }, turn) => skipped.extend(turn),
+                _ => {}
+            }
+            if let Some(frame) = ended.filter(|frame| !skipped.contains(frame)) {
                 calls.extend(run.within(frame).into_iter().map(|record| (record.seq, record.clone())));
                 ends.insert(frame, entry.clone());
             }
@@ -84,7 +96,7 @@ impl Script {
         }
         ends.retain(|frame, _| played.get(&frame.of).is_some_and(|outer| !outer.has_lost(frame.index)));
         let by_key = played.values().flat_map(|record| record.keys().map(|key| (key.clone(), record.seq))).collect();
-        Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends, handed })
+        Ok(Self { id: id.clone(), run, calls: played, by_key, starts, ends, skipped, replies, handed })
     }
 
     /// Starts a replay with every map and loop back at its beginning.
@@ -112,7 +124,10 @@ impl Script {
             .any(|record| record.cancelled.is_some() || is_undecided(record))
     }
 
-    fn at_turn(&self, record: &CallRecord, index: u64) -> CallRecord {
+    fn at_turn(&self, record: &CallRecord, mut index: u64) -> CallRecord {
+        while self.skipped.contains(&Frame { of: record.seq, index }) {
+            index += 1;
+        }
         match self.starts.get(&Frame { of: record.seq, index }) {
             Some(start) => {
                 CallRecord { progress: Progress::Loop(Box::new(start.clone())), ended: None, ..record.clone() }
@@ -136,7 +151,12 @@ impl Script {
             Fact::Kept { .. } => return Ok(Cue::Record(Box::new(self.at_turn(record, 0)))),
             Fact::Reclaimed { .. } => return Ok(Cue::Same),
             Fact::Item { index, result } | Fact::LoopCompleted { turn: index, result } => (*index, result),
-            Fact::Checkpoint { turn, state, .. } => (*turn, state),
+            Fact::Checkpoint { turn, state, .. } | Fact::Replied { turn, state, .. } => (*turn, state),
+            Fact::TurnFailed { turn, error } => {
+                let end = self.ends.get(&Frame { of: record.seq, index: *turn });
+                let differs = |end: &Entry| Err(self.differs(end.seq, &format!("turn {turn} now raises {error}")));
+                return end.map_or(Ok(Cue::Beyond), differs);
+            }
             _ => return Ok(Cue::Beyond),
         };
         let Some(end) = self.ends.remove(&Frame { of: record.seq, index }) else { return Ok(Cue::Beyond) };
@@ -145,11 +165,15 @@ impl Script {
             if record.key.kind == CallKind::Loop { "turn" } else { "item" },
             call.key.site.name
         );
+        if let (Fact::Replied { reply, .. }, Some(then)) = (fact, self.replies.get(&Frame { of: record.seq, index })) {
+            self.compare(end.seq, &what, then, reply)?;
+        }
         let (then, next) = match (&end.event, fact) {
             // A state of another version cannot be compared. The next turn starts from the recorded one, upgraded.
-            (Event::LoopCheckpoint { state, version, .. }, Fact::Checkpoint { version: today, .. }) => {
-                (if version == today { state } else { now }, Some(self.at_turn(record, index + 1)))
-            }
+            (
+                Event::LoopCheckpoint { state, version, .. },
+                Fact::Checkpoint { version: today, .. } | Fact::Replied { version: today, .. },
+            ) => (if version == today { state } else { now }, Some(self.at_turn(record, index + 1))),
             (Event::LoopCompleted { result, .. }, Fact::LoopCompleted { .. }) => (result, Some(record.clone())),
             (Event::MapItem { result, .. }, _) => (result, None),
             _ => {

@@ -36,6 +36,14 @@ impl Unread {
         self.all.is_empty()
     }
 
+    pub(super) fn count(&self, name: &str) -> usize {
+        self.by_name.get(name).map_or(0, BTreeSet::len)
+    }
+
+    pub(super) fn contains(&self, sent: Seq, name: &str) -> bool {
+        self.all.get(&sent).is_some_and(|signal| signal.name == name)
+    }
+
     /// All of them, oldest first.
     pub(super) fn iter(&self) -> impl Iterator<Item = (Seq, &Buffered)> {
         self.all.iter().map(|(sent, signal)| (*sent, signal))

@@ -9,16 +9,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use super::{CallKind, CallRecord, Ended, Progress, Run};
+use super::{CallKind, CallRecord, Ended, MESSAGE, Missed, Progress, Run, WhenBusy};
+use crate::access::Caller;
 use crate::{
     Detail, Draft, Entry, Error, Event, Failure, Json, Outcome, Result, RunId, Seq, Timestamp, Value, Wait, WaitKind,
+    is_default,
 };
 
 /// Finds a way in which a value breaks a JSON Schema and `before` did not, as a JSON Pointer and a complaint.
 pub type Validate = fn(schema: &Value, value: &Value, before: Option<&Value>) -> Result<Option<(String, String)>>;
 
 /// A wait that has been opened.
-#[derive(Clone, Debug, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct Pending {
     /// The question, or the arguments that are to be approved.
     pub subject: Value,
@@ -34,6 +36,31 @@ pub struct Pending {
     pub took: Option<Seq>,
     /// The run that it waits for.
     pub child: Option<RunId>,
+    /// When its remaining reminders are due.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reminders: Vec<Timestamp>,
+    /// Who alone may answer it, if anybody is named.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub approvers: Vec<String>,
+    /// The entry of an effect that the one to be approved may be a repeat of.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repeats: Option<Seq>,
+    /// What the turn that it begins is told.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub missed: Missed,
+}
+
+/// An answer, with who gives it and why.
+#[derive(Clone, Copy, Debug)]
+pub struct Answering<'a> {
+    /// The answer.
+    pub answer: &'a Value,
+    /// Who sends it.
+    pub caller: &'a Caller,
+    /// On whose behalf.
+    pub by: Option<&'a str>,
+    /// Why. The agent is told the reason for a denial.
+    pub reason: Option<&'a str>,
 }
 
 /// A signal that was sent to a run, and that its agent has not received.
@@ -86,6 +113,7 @@ pub(super) fn is_about_a_wait(event: &Event) -> bool {
     matches!(
         event,
         QuestionAsked { .. }
+            | QuestionReminded {}
             | QuestionAnswered { .. }
             | SignalAwaited { .. }
             | SignalReceived { .. }
@@ -99,7 +127,7 @@ pub(super) fn is_about_a_wait(event: &Event) -> bool {
 
 pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'static str> {
     let opened = match &entry.event {
-        Event::QuestionAsked { schema, deadline, call } | Event::SignalAwaited { schema, deadline, call } => {
+        Event::QuestionAsked { schema, deadline, call, .. } | Event::SignalAwaited { schema, deadline, call } => {
             Some((schema.clone(), *deadline, call))
         }
         Event::TimerStarted { deadline, call } => Some((Value::default(), Some(*deadline), call)),
@@ -108,7 +136,17 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     };
     if let (Some((schema, deadline, call)), Progress::None) = (opened, &record.progress) {
         let subject = call.as_ref().map(|call| call.args.clone()).unwrap_or_default();
+        let (reminders, approvers, repeats) = match &entry.event {
+            Event::QuestionAsked { reminders, approvers, repeats, .. } => {
+                (reminders.clone(), approvers.clone(), *repeats)
+            }
+            _ => Default::default(),
+        };
         record.progress = Progress::Wait(Box::new(Pending {
+            reminders,
+            approvers,
+            repeats,
+            missed: Missed::default(),
             subject,
             schema,
             deadline,
@@ -134,17 +172,25 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             pending.approved = true;
             return Ok(());
         }
-        (Event::QuestionAnswered { by, .. }, CallKind::Effect) => Outcome::Error(Failure::new(
-            Failure::DENIED,
-            format!("{name} was denied by {}", by.as_ref().unwrap_or(&entry.actor)),
-        )),
+        (Event::QuestionReminded {}, _) => {
+            pending.reminders.retain(|due| *due > entry.time);
+            return Ok(());
+        }
+        (Event::QuestionAnswered { by, reason, .. }, CallKind::Effect) => {
+            let who = by.as_ref().unwrap_or(&entry.actor);
+            let why = reason.as_ref().map(|reason| format!("{}{reason}", Failure::BEFORE_REASON)).unwrap_or_default();
+            Outcome::Error(Failure::new(Failure::DENIED, format!("{name} was denied by {who}{why}")))
+        }
         (Event::QuestionAnswered { answer, .. }, CallKind::Question) => Outcome::Result(answer.clone()),
-        (Event::SignalReceived { sent, value }, CallKind::Signal) => {
-            pending.took = Some(*sent);
+        (Event::SignalReceived { sent, value, missed }, CallKind::Signal) => {
+            (pending.took, pending.missed) = (Some(*sent), missed.clone());
             Outcome::Result(value.clone())
         }
         (Event::ChildEnded { outcome: Some(outcome), .. }, CallKind::Child) => outcome.clone(),
         (Event::WaitExpired {}, CallKind::Timer) => Outcome::Result(Value::default()),
+        (Event::WaitExpired {}, CallKind::Effect) => {
+            Outcome::Error(Failure::new(Failure::EXPIRED, format!("{name} was not approved in time, and was not made")))
+        }
         (Event::WaitExpired {}, _) => {
             Outcome::Error(Failure::new(Failure::EXPIRED, format!("nothing came for {name} in time")))
         }
@@ -177,7 +223,7 @@ impl Run {
 
     /// The question that has the id `wait`, if it is open.
     fn open_question(&self, wait: &str) -> Option<(&CallRecord, &Pending)> {
-        let record = self.call(Wait::seq_in(wait, WaitKind::Question)?)?;
+        let record = self.call(Wait::seq_in(wait, WaitKind::Question)?).filter(|it| !self.is_withdrawn(it))?;
         Some((record, record.open_wait().filter(|_| record.wait_kind() == WaitKind::Question)?))
     }
 
@@ -186,16 +232,20 @@ impl Run {
         !self.is_over() && self.open_question(wait).is_some()
     }
 
-    /// The next entry by which time or a buffered signal ends a wait.
+    /// The next entry by which time or a buffered signal ends a wait, or a reminder comes due.
     pub(super) fn next_wait_to_end(&self, now: Timestamp, validate: Validate) -> Option<Draft> {
         let mut receives = self.waiting_for(WaitKind::Signal).take_while(|_| !self.signals.is_empty());
         let received = receives.find_map(|(record, pending)| {
             let fits = |value| check(validate, "", &pending.schema, value, None).is_ok();
             let (sent, signal) = self.signals.named(&record.key.site.name).find(|(_, signal)| fits(&signal.value))?;
-            Some((record.seq, Event::SignalReceived { sent, value: signal.value.clone() }))
+            Some((record.seq, Event::SignalReceived { sent, value: signal.value.clone(), missed: Missed::default() }))
         });
-        let due = || self.open_waits.first_due().filter(|(due, _)| *due <= now);
-        let (seq, event) = received.or_else(|| Some((due()?.1, Event::WaitExpired {})))?;
+        let due = || {
+            let (_, seq) = self.open_waits.first_due().filter(|(due, _)| *due <= now)?;
+            let has_expired = self.call(seq)?.open_wait()?.deadline.is_some_and(|deadline| deadline <= now);
+            Some((seq, if has_expired { Event::WaitExpired {} } else { Event::QuestionReminded {} }))
+        };
+        let (seq, event) = received.or_else(due)?;
         Some(Draft { epoch: None, settles: Some(seq), event })
     }
 
@@ -227,15 +277,21 @@ impl Run {
     }
 
     /// The entry that answers the open question `wait`, if there is such a question.
-    pub fn answer(&self, wait: &str, answer: &Value, by: Option<&str>, validate: Validate) -> Result<Option<Draft>> {
+    pub fn answer(&self, wait: &str, answering: Answering<'_>, validate: Validate) -> Result<Option<Draft>> {
         let Some((record, pending)) = self.open_question(wait) else { return Ok(None) };
+        let Answering { answer, caller, by, reason } = answering;
+        pending.check_approver(&record.key.site.name, caller, by)?;
         check(validate, &format!("the answer to {}", record.key.site.name), &pending.schema, answer, None)?;
-        let event = Event::QuestionAnswered { answer: answer.clone(), by: by.map(str::to_owned) };
+        let (by, reason) = (by.map(str::to_owned), reason.filter(|it| !it.trim().is_empty()).map(str::to_owned));
+        let event = Event::QuestionAnswered { answer: answer.clone(), by, reason };
         Ok(Some(Draft { epoch: None, settles: Some(record.seq), event }))
     }
 
     /// The entry that sends a signal. If a `receive` is open for it, it must be of the type that this wants.
     pub fn signal(&self, id: &RunId, name: &str, value: &Value, cursor: u64, validate: Validate) -> Result<Draft> {
+        if name == MESSAGE {
+            return Ok(self.send(id, value, Some(WhenBusy::Queue), cursor, validate)?.remove(0));
+        }
         self.check_unfinished(id)?;
         let mut verdict = Ok(());
         for (_, pending) in self.waiting_for(WaitKind::Signal).filter(|(record, _)| record.key.site.name == name) {
@@ -265,8 +321,13 @@ impl Run {
             let mut detail = match record.key.kind {
                 CallKind::Effect => {
                     texts.push(("args", pending.subject.plain_arguments().ok()));
-                    json!({"reason": format!("{name} needs approval"), "args": null, "schema": null})
+                    let why = pending
+                        .repeats
+                        .map(|at| format!(", as work that was given up has already made a call of it (entry {at})"));
+                    let reason = format!("{name} needs approval{}", why.unwrap_or_default());
+                    json!({"reason": reason, "args": null, "schema": null})
                 }
+                _ if record.is_for_a_message() => json!({"reason": "it waits for the next message", "schema": null}),
                 CallKind::Signal => json!({"reason": format!("it waits for the signal {name}"), "schema": null}),
                 CallKind::Timer => json!({"reason": "it is asleep"}),
                 CallKind::Child => {
@@ -279,7 +340,9 @@ impl Run {
                 }
             };
             let unfit = if record.key.kind == CallKind::Signal { self.signals.named(name).count() } else { 0 };
-            let extra: [(_, Option<Json>); 3] = [
+            let extra: [(_, Option<Json>); 5] = [
+                ("approvers", (!pending.approvers.is_empty()).then(|| pending.approvers.clone().into())),
+                ("repeats", pending.repeats.map(|at| at.0.into())),
                 ("deadline", pending.deadline.map(|due| due.0.into())),
                 ("rejected", pending.rejected.clone().map(Into::into)),
                 ("signals_of_another_type", (unfit > 0).then(|| unfit.into())),
@@ -297,7 +360,7 @@ impl Run {
 pub fn late_answer(id: &RunId, wait: &str, answer: &Value, last: &Entry) -> Result<()> {
     let what = match &last.event {
         Event::QuestionAnswered { answer: won, .. } if won.revealed()? == answer.revealed()? => return Ok(()),
-        Event::QuestionAnswered { answer: won, by } => {
+        Event::QuestionAnswered { answer: won, by, .. } => {
             format!("was already answered by {} with {}", by.as_ref().unwrap_or(&last.actor), won.shown()?)
         }
         Event::WaitExpired {} => "has passed its deadline".to_owned(),

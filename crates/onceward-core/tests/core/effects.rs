@@ -12,6 +12,7 @@ fn paying(keyed_ms: Option<Millis>) -> (Story, Call) {
     story.report(
         &pay,
         Fact::Begin {
+            approval_terms: Default::default(),
             returns: None,
             namesakes: Vec::new(),
             loosely: None,
@@ -45,6 +46,7 @@ fn an_attempt_in_flight_cannot_be_doubled() {
         story.report(
             &pay,
             Fact::Begin {
+                approval_terms: Default::default(),
                 returns: None,
                 namesakes: Vec::new(),
                 loosely: None,

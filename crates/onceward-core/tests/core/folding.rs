@@ -25,7 +25,16 @@ fn intervene(story: &mut Story, subject: &Call, how: u8) {
         1 | 2 => return story.write(run.resume(&id(), how % 16 == 1).unwrap_or_default()),
         3 | 4 => run.signal(&id(), "signal", &truth, 0, ANYTHING).map(Some),
         5 if how < 128 => return story.edit(record),
-        _ => run.answer(&format!("question-{record}"), &truth, None, ANYTHING),
+        _ => run.answer(
+            &format!("question-{record}"),
+            onceward_core::run::Answering {
+                answer: &truth,
+                caller: &onceward_core::access::Caller::local("person"),
+                by: None,
+                reason: None,
+            },
+            ANYTHING,
+        ),
     };
     story.write(drafts.unwrap_or_default());
 }
@@ -81,6 +90,7 @@ fn act(story: &mut Story, calls: &mut Vec<Call>, (what, which, how): (u8, usize,
         },
         _ => match subject.key.kind {
             CallKind::Effect => Fact::Begin {
+                approval_terms: Default::default(),
                 returns: None,
                 namesakes: Vec::new(),
                 loosely: None,
@@ -115,8 +125,8 @@ proptest! {
         for (count, action) in actions.into_iter().enumerate() {
             story.now = Timestamp(count as u64);
             act(&mut story, &mut calls, action);
-            while let Some(draft) = story.run.follow_up(story.now, ANYTHING) {
-                story.write([draft]);
+            while let Some(drafts) = story.run.follow_up(story.now, ANYTHING) {
+                story.write(drafts);
             }
             if count == bookmark_after {
                 bookmark = (story.run.needed().unwrap(), story.entries.len());

@@ -170,6 +170,7 @@ impl Driver {
                 wait.id = format!("{}-{}", wait.id, id.0);
                 return self.stand_by(id, Some(wait));
             }
+            Receipt::Compute { held, is_current } => return self.want_computed(id, held.clone(), *is_current),
             Receipt::Begun { reservation, .. } => *reservation,
             _ if is_step => return self.stand_by(id, None),
             _ => None,

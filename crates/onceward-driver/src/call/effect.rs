@@ -6,6 +6,7 @@ use onceward_core::run::{Attempt, EffectPolicy, Fact, Finding, Move, Tries};
 use onceward_core::{Error, Failure, Millis, Result, Seq, Timestamp, Value, Wait, WaitKind};
 use serde_json::json;
 
+use super::memory::Updating;
 use super::table::KindState;
 use super::{Obstacle, OpenCall};
 use crate::tasks::{Flow, Pause, Task, bug};
@@ -27,6 +28,7 @@ pub(crate) struct EffectState {
     /// Why its function last asked to be tried again.
     pub(crate) last_error: Option<String>,
     pub(crate) has_checked_files: bool,
+    pub(crate) updating: Updating,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -44,7 +46,7 @@ impl EffectState {
 }
 
 impl OpenCall {
-    fn effect_state(&mut self) -> Result<&mut EffectState> {
+    pub(super) fn effect_state(&mut self) -> Result<&mut EffectState> {
         if let KindState::Effect(state) = &mut self.state {
             Ok(state)
         } else {
@@ -73,7 +75,8 @@ impl Driver {
     ) -> Flow<Reply> {
         if self.calls.get(id)?.outcome_at().is_some() {
             self.check_files(id)?;
-            return self.deliver(id).map(Reply::Deliver);
+            let delivery = self.deliver(id)?;
+            return Ok(Reply::Deliver(self.as_the_agent_sees(id, delivery)?));
         }
         self.stay_on_record(id)?;
         self.prepare_first_attempt(id)?;
@@ -90,6 +93,9 @@ impl Driver {
             }
             Move::Withhold => self.withhold(id, "its key ran out before it could be sent"),
             Move::Attempt(due) => {
+                if call.effect().is_some_and(|effect| effect.is_cleared()) {
+                    self.wait_out_interruption(id)?;
+                }
                 self.wait_for_move(id, due)?;
                 self.wait_for_neighbours(id)?;
                 self.calls.get_mut(id)?.effect_state()?.announced = Some(Announced::At(self.now.uptime));
@@ -113,6 +119,9 @@ impl Driver {
     fn begin_effect(&mut self, id: CallId, policy: &EffectPolicy, once: Option<String>, approval: bool) -> Flow<Reply> {
         self.check_wanted(id)?;
         let call = self.calls.get_mut(id)?;
+        if let Some(held) = call.effect_state()?.updating.wanted.clone() {
+            return Ok(Reply::Compute(held));
+        }
         let awaits_approval = call.record.as_ref().is_some_and(|record| record.open_wait().is_some());
         if awaits_approval && call.effect_state()?.has_asked {
             return self.wait_for(id, Obstacle::OnRecord);
@@ -140,6 +149,7 @@ impl Driver {
             terms: policy.terms,
             once,
             approval,
+            approval_terms: call.options.approval_terms.clone(),
             max_ages: call.place.max_ages.clone(),
             returns: call.options.returns.clone(),
             namesakes: call.options.namesakes.clone(),

@@ -18,6 +18,7 @@ impl Driver {
     /// Waits until something new may begin for the call.
     pub(crate) fn may_begin(&mut self, id: CallId) -> Flow {
         self.check_wanted(id)?;
+        self.wait_out_interruption(id)?;
         self.wait_out_pause(id)
     }
 

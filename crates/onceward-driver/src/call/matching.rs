@@ -99,6 +99,7 @@ impl Driver {
         limits.check_name("call's name", &name)?;
         place.scope.iter().chain(&place.strand).try_for_each(|scope| limits.check_name("scope's name", scope))?;
         options.breaker.iter().try_for_each(|breaker| limits.check_name("breaker's name", &breaker.name))?;
+        options.approval_terms.check()?;
         match policy {
             Policy::Map { limit: 0, .. } => Err(Error::Invalid("the limit of a map must be at least 1".to_owned())),
             Policy::First(0) => Err(Error::Invalid("first needs at least one branch".to_owned())),

@@ -1,11 +1,13 @@
 //! What all calls have in common: taking a request, finding its reply, and being cancelled and closed.
 
+mod conversation;
 pub(crate) mod effect;
 mod first;
 mod frames;
 mod gates;
 mod map;
 pub(crate) mod matching;
+mod memory;
 mod order;
 pub(crate) mod plain_timer;
 mod set_aside;
@@ -18,6 +20,7 @@ use onceward_core::run::{Attempt, Call, CallKind, CallRecord, Fact, Report};
 use onceward_core::{Error, Outcome, Result};
 use onceward_protocol::Receipt;
 
+pub(crate) use self::conversation::Conversation;
 pub(crate) use self::first::LOST;
 pub(crate) use self::frames::{Frames, outlived};
 pub(crate) use self::matching::Matcher;
@@ -64,6 +67,14 @@ impl Driver {
             Request::FinishLoop(result) => {
                 self.end_turn(id, "the loop ended", |turn| Fact::LoopCompleted { turn, result })?;
             }
+            Request::Replied { reply, state, version, schema } => {
+                self.end_turn(id, "the turn ended", |turn| Fact::Replied { turn, reply, state, version, schema })?;
+            }
+            Request::TurnFailed(error) => {
+                let error = error.without_passwords();
+                self.end_turn(id, &format!("the turn raised {error}"), |turn| Fact::TurnFailed { turn, error })?;
+            }
+            Request::Computed(outcome) => self.computed(id, outcome)?,
             Request::Observed { believed, observed, version, schema } => {
                 self.observed(id, believed, observed, version, schema)?;
             }
@@ -171,6 +182,7 @@ impl Driver {
     /// Takes in the receipt of a report for which the call has paused.
     pub(crate) fn take_receipt(&mut self, id: CallId, receipt: &Receipt) {
         match (receipt, self.calls.find(id)) {
+            (Receipt::TooLate, Some(_)) if self.is_halted() => self.fail(id, Error::Stopped),
             (Receipt::TooLate, Some(call)) => self.fail(id, outlived(call.name())),
             (Receipt::Unsettled, _) => self.calls.stick(id, Obstacle::OnRecord),
             _ => {}
@@ -322,7 +334,7 @@ impl Driver {
 
 fn activity_after(reply: &Reply) -> Activity {
     match reply {
-        Reply::Execute(_) | Reply::Lookup(_) | Reply::Reconcile(_) => Activity::Busy,
+        Reply::Execute(_) | Reply::Lookup(_) | Reply::Reconcile(_) | Reply::Compute(_) => Activity::Busy,
         // The SDK comes straight back.
         Reply::Warn(_) | Reply::Yield => Activity::Busy,
         Reply::Answer(_) => Activity::Preparing,

@@ -50,7 +50,8 @@ pub(crate) struct OpenCall {
     pub(crate) called: Timestamp,
     pub(crate) metering: Metering,
     pub(crate) state: KindState,
-    /// The step that stands for an error of this map or loop, in the order of delivery.
+    /// A call that the driver makes for it: the step that stands for an error of this map or loop in the order of
+    /// delivery, or the one that takes a conversation's next message.
     pub(crate) marker: Option<CallId>,
 }
 

@@ -136,7 +136,7 @@ impl Driver {
 
     /// Puts a new loop on record, and makes sure that today's code can use the checkpoint of an old one.
     fn check_loop(&mut self, id: CallId) -> Flow {
-        let LoopStart { version, schema, can_upgrade, reconciling } =
+        let LoopStart { version, schema, can_upgrade, reconciling, .. } =
             self.calls.get_mut(id)?.loop_state()?.start.clone();
         self.start_frames(id, || Fact::LoopStarted { version, schema })?;
         let call = self.calls.get(id)?;
@@ -160,9 +160,9 @@ impl Driver {
             self.check_wanted(id)?;
         }
         let call = self.calls.get_mut(id)?;
-        let (frame, reconciling) = (call.turn()?, call.loop_state()?.start.reconciling);
+        let (frame, &LoopStart { reconciling, is_conversation, .. }) = (call.turn()?, &call.loop_state()?.start);
         let Checkpoint { state, version, by_hand, .. } = call.checkpoint()?;
-        let mut turn = Turn { place: call.place.enter(frame), state, version, by_hand };
+        let mut turn = Turn { place: call.place.enter(frame), state, version, by_hand, message: None };
         let is_owed = self.inherited.loops.get(&frame.of).is_some_and(|acted| *acted != Some(frame.index));
         if is_owed && reconciling.reconciles {
             // Any effect that is in doubt may yet change reality.
@@ -174,6 +174,9 @@ impl Driver {
         self.wait_out_pause(id)?;
         turn.place.max_ages.extend(reconciling.max_age.map(|age| MaxAge { turn: frame, ms: age.into() }));
         self.frames.open.insert(frame);
+        if is_conversation {
+            turn.message = Some(Box::new(self.take_message(id, &turn.place)?));
+        }
         Ok(Reply::Turn(turn))
     }
 

@@ -115,6 +115,10 @@ impl Driver {
                 (Goal::End(Ending::Finish(Outcome::Error(error))), Some(how))
             }
             RunRequest::Finish(result) => (Goal::End(Ending::Finish(result)), Some("the agent returned".to_owned())),
+            RunRequest::HandOff(_) if self.conversation.turn.is_some() => {
+                let why = "a conversation cannot be handed off; keep who is speaking in its state, or spawn a child";
+                return self.reply(ticket, Err(Error::Invalid(why.to_owned())));
+            }
             RunRequest::HandOff(task) => {
                 // What the core would refuse must not halt the driver: it is the agent's error.
                 if let Err(error) =

@@ -84,7 +84,7 @@ impl Driver {
         }
     }
 
-    pub(super) fn wake_everything(&mut self) {
+    pub(crate) fn wake_everything(&mut self) {
         self.tasks.wake_calls(self.calls.inside(None));
         self.wake_inners();
         self.wake_exits();

@@ -220,7 +220,11 @@ impl Driver {
         }
     }
 
-    fn take_receipts(&mut self, sent: Sent, Reported { receipts, news, len, paused, cancelled }: Reported) {
+    fn take_receipts(
+        &mut self,
+        sent: Sent,
+        Reported { receipts, news, len, paused, cancelled, interruption }: Reported,
+    ) {
         if receipts.len() != sent.reports.len() {
             return self.reports_failed(sent, bug("a reply with too few receipts, or too many"));
         }
@@ -231,6 +235,7 @@ impl Driver {
         }
         news.into_iter().for_each(|record| self.hear(record));
         cancelled.into_iter().for_each(|cancelled| self.halt(cancelled));
+        self.hear_of(interruption);
         for (SentReport { from, purpose, call }, receipt) in sent.reports.into_iter().zip(receipts) {
             purpose.task(from).into_iter().for_each(|task| self.tasks.end_io(task));
             match (purpose, call) {

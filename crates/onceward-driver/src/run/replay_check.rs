@@ -64,7 +64,14 @@ impl Driver {
             })
         };
         let receipts = request.reports.iter().map(receipt).collect::<Result<_>>();
-        let reported = |receipts| Reported { receipts, news: Vec::new(), len: Seq(0), paused: false, cancelled: None };
+        let reported = |receipts| Reported {
+            receipts,
+            news: Vec::new(),
+            len: Seq(0),
+            paused: false,
+            cancelled: None,
+            interruption: Default::default(),
+        };
         self.written(receipts.map(reported).map(Written::Reported));
         true
     }

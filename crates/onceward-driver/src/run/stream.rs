@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use onceward_core::run::CallKey;
+use onceward_core::run::{CallKey, Interruption};
 use onceward_core::{Digest, Error, Result, Value};
 use onceward_protocol::{Chunk, Fields, StreamBatch};
 
@@ -64,6 +64,10 @@ impl Driver {
     /// Adds a chunk to the run's stream, unless the attempt has ended. It does not wait for that to be synced.
     pub fn emit(&mut self, attempt: AttemptId, value: Value, now: Now) -> Result<()> {
         self.now = now;
+        // So that a step stops streaming a reply which nobody wants. No effect is in flight by then.
+        if self.conversation.interruption == Interruption::Over {
+            return Err(Error::Stopped);
+        }
         let Some(key) = self.executing(attempt).filter(|_| !self.is_released()).map(|it| it.call.key.clone()) else {
             return Ok(());
         };
@@ -95,6 +99,8 @@ impl Driver {
         *bytes += CHUNK_BYTES + key.site.name.len() + value.as_ref().map_or(0, |value| value.text().len());
         batch.end += 1;
         let (name, superseded, value) = (key.site.name.clone(), value.is_none(), value.unwrap_or_default());
-        batch.chunks.push(Fields::<Chunk> { cursor: batch.end, call, name, value, superseded }.build());
+        batch.chunks.push(
+            Fields::<Chunk> { cursor: batch.end, call, name, value, superseded, turn: self.conversation.turn }.build(),
+        );
     }
 }

@@ -65,8 +65,11 @@ impl Journal {
 
     /// Appends `drafts`, and what follows from them and the time.
     fn append(&mut self, drafts: impl IntoIterator<Item = Draft>, now: Timestamp) {
-        let mut drafts = drafts.into_iter();
-        while let Some(draft) = drafts.next().or_else(|| self.run.follow_up(now, accept_anything)) {
+        let mut drafts = std::collections::VecDeque::from_iter(drafts);
+        while let Some(draft) = drafts.pop_front().or_else(|| {
+            drafts.extend(self.run.follow_up(now, accept_anything)?);
+            drafts.pop_front()
+        }) {
             let entry = draft.stamp(self.len(), now, "actor", "principal");
             self.run.apply(&entry).unwrap();
             self.entries.push(entry);
@@ -81,6 +84,7 @@ impl Journal {
         let (epoch, len, calls) = (self.run.epoch, self.len(), self.run.calls().cloned().collect());
         let (keep_before, under_way, undos, agent, metered, stream, workspace) = Default::default();
         let lease = Lease {
+            interruption: Default::default(),
             epoch,
             len,
             calls,
@@ -107,7 +111,14 @@ impl Journal {
                 self.append([], now);
                 self.writes.push(request.reports);
                 let news = self.run.changed_since(request.seen).cloned().collect();
-                Written::Reported(Reported { receipts, news, len: self.len(), paused: false, cancelled: None })
+                Written::Reported(Reported {
+                    receipts,
+                    news,
+                    len: self.len(),
+                    paused: false,
+                    cancelled: None,
+                    interruption: Default::default(),
+                })
             }
             Write::End(end) => {
                 self.append(self.run.end(&end.ending, self.len()).unwrap(), now);
@@ -252,7 +263,13 @@ impl Story {
 
     pub(super) fn start_loop(&mut self, place: &Place) -> CallId {
         let call = self.open(place, CallSpec::new("turn", value("0"), true, Policy::Loop));
-        let start = LoopStart { version: 1, schema: value("{}"), can_upgrade: false, reconciling: Default::default() };
+        let start = LoopStart {
+            version: 1,
+            schema: value("{}"),
+            can_upgrade: false,
+            reconciling: Default::default(),
+            is_conversation: false,
+        };
         self.ask(call, Request::StartLoop(start));
         call
     }
@@ -274,7 +291,20 @@ impl Story {
     /// A person answers the question that was asked last, and the driver hears of it.
     pub(super) fn answer(&mut self, answer: &str) {
         let wait = self.journal.run.waits(true).pop().unwrap();
-        let answered = self.journal.run.answer(&wait.id, &value(answer), None, accept_anything).unwrap();
+        let answered = self
+            .journal
+            .run
+            .answer(
+                &wait.id,
+                onceward_core::run::Answering {
+                    answer: &value(answer),
+                    caller: &onceward_core::access::Caller::local("person"),
+                    by: None,
+                    reason: None,
+                },
+                accept_anything,
+            )
+            .unwrap();
         self.journal.append(answered, self.now.time);
         self.tell(Input::LookForNews);
     }

@@ -23,6 +23,7 @@ impl System {
         let state = journal.run();
         let mut lease = Lease {
             epoch: state.epoch,
+            interruption: state.interruption(),
             len: journal.len(),
             calls: state.calls().cloned().collect(),
             keep_before: state.keep_before,
@@ -85,7 +86,7 @@ impl System {
         let has_news = (others_wrote || followed) && !scenario.has(Flaw::WithholdsNews);
         let news = if has_news { state.changed_since(seen).cloned().collect() } else { Vec::new() };
         let (paused, cancelled) = (state.paused.is_some(), state.cancellation(&journal.id));
-        Reported { receipts, news, len: journal.len(), paused, cancelled }
+        Reported { receipts, news, len: journal.len(), paused, cancelled, interruption: journal.run().interruption() }
     }
 
     /// Returns a receipt only if there is more to say than how the call now stands.

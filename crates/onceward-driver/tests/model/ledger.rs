@@ -133,8 +133,8 @@ impl Ledger {
     /// Appends what follows from a run's entries and the time. Returns whether there was anything.
     pub(crate) fn follow_up(&mut self, run: usize) -> bool {
         let before = self.journals[run].len();
-        while let Some(draft) = self.journals[run].run().follow_up(self.now, validate) {
-            self.push(run, draft);
+        while let Some(drafts) = self.journals[run].run().follow_up(self.now, validate) {
+            drafts.into_iter().for_each(|draft| self.push(run, draft));
         }
         self.journals[run].len() != before
     }

@@ -148,7 +148,19 @@ impl System {
         let journal = self.ledger.journals[run].clone();
         let (wait, answer) = (format!("question-{asked}"), given.value());
         journal.run().check_unfinished(&journal.id).ok()?;
-        let answered = journal.run().answer(&wait, &answer, None, validator(scenario)).ok()?;
+        let answered = journal
+            .run()
+            .answer(
+                &wait,
+                onceward_core::run::Answering {
+                    answer: &answer,
+                    caller: &onceward_core::access::Caller::local("person"),
+                    by: None,
+                    reason: None,
+                },
+                validator(scenario),
+            )
+            .ok()?;
         if answered.is_none() || given != Given::Yes {
             spend(&mut self.left.rivals)?;
         }
@@ -158,7 +170,7 @@ impl System {
             None if scenario.has(Flaw::LetsTheLastAnswerWin)
                 && journal.run().call(asked)?.key.kind == CallKind::Question =>
             {
-                let again = Event::QuestionAnswered { answer: answer.clone(), by: None };
+                let again = Event::QuestionAnswered { answer: answer.clone(), by: None, reason: None };
                 self.ledger.append(run, [Event::WaitReopened { reason: None }, again].map(about));
             }
             None => {

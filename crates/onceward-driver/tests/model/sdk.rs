@@ -195,7 +195,13 @@ impl<'a> Sdk<'a> {
         let reconciles = self.scenario.reconciles && !self.scenario.has(Flaw::SkipsReconciling);
         let max_age = self.scenario.max_age.filter(|_| !self.scenario.has(Flaw::IgnoresAge)).map(Into::into);
         let reconciling = Reconciling { reconciles, pauses: false, max_age };
-        Request::StartLoop(LoopStart { version: 1, schema: integer(), can_upgrade: false, reconciling })
+        Request::StartLoop(LoopStart {
+            version: 1,
+            schema: integer(),
+            can_upgrade: false,
+            reconciling,
+            is_conversation: false,
+        })
     }
 
     fn obey(&mut self, ticket: Ticket, reply: Result<Reply>) {

@@ -174,6 +174,7 @@ impl Swarm {
         if let Some(spawn) = spawns.find(|spawn| outcome(known, spawn).is_none()) {
             let terms = EffectPolicy::default().terms;
             let begin = Fact::Begin {
+                approval_terms: Default::default(),
                 returns: None,
                 namesakes: Vec::new(),
                 loosely: None,
@@ -189,7 +190,9 @@ impl Swarm {
                 let (child, opened) = (world.ledger.add(Seq(0)), world.run(0).find(&spawn.key).map(|it| it.seq));
                 let [parent, id] = [0, child].map(|run| world.ledger.journals[run].id.clone());
                 let (started, noted) = world.run(0).spawn(&parent, &id, &task("child")).expect("the task is valid");
-                let done = opened.filter(|_| is_news).map(|it| world.run(0).done(it, Ok(value(id.as_str()))));
+                let done = opened
+                    .filter(|_| is_news)
+                    .map(|it| world.run(0).done(it, onceward_core::Outcome::Result(value(id.as_str()))));
                 world.ledger.append(child, [started]);
                 world.ledger.append(0, [noted].into_iter().chain(done));
             }

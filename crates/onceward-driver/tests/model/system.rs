@@ -263,7 +263,19 @@ impl Check {
 fn can_be_ended(journal: &Journal, wait: &Wait) -> bool {
     let (run, id): (&Run, _) = (journal.run(), &journal.id);
     match wait.kind {
-        WaitKind::Question => matches!(run.answer(&wait.id, &value(true), None, validate), Ok(Some(_))),
+        WaitKind::Question => matches!(
+            run.answer(
+                &wait.id,
+                onceward_core::run::Answering {
+                    answer: &value(true),
+                    caller: &onceward_core::access::Caller::local("person"),
+                    by: None,
+                    reason: None
+                },
+                validate
+            ),
+            Ok(Some(_))
+        ),
         WaitKind::Doubt => run.settle(id, &wait.id, &Finding::NotHappened, false, crate::ledger::validate).is_ok(),
         WaitKind::Signal => run.signal(id, &wait.name, &value(1), 0, validate).is_ok(),
         WaitKind::Paused => run.resume(id, false).is_ok_and(|drafts| !drafts.is_empty()),

@@ -4,6 +4,7 @@
 
 mod findings;
 mod reading;
+mod replies;
 mod waiting;
 pub(crate) mod watcher;
 mod webhooks;

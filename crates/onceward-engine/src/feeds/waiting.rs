@@ -17,13 +17,13 @@ use super::watcher::{Subject, Watch};
 use crate::Engine;
 
 impl Engine {
-    fn watch(&self, subject: Subject, wait: Millis) -> (Watch<'_>, Instant) {
+    pub(super) fn watch(&self, subject: Subject, wait: Millis) -> (Watch<'_>, Instant) {
         let key = self.bearer.map(|_| JournalId::api_key(&self.caller.name));
         (self.watcher.watch(subject, key), Instant::now() + Duration::from(wait.min(LONGEST_WAIT)))
     }
 
     /// The subject's next progress, if the caller's key was still good then.
-    async fn next(&self, watch: &mut Watch<'_>, deadline: Instant) -> Result<Option<Progress>> {
+    pub(super) async fn next(&self, watch: &mut Watch<'_>, deadline: Instant) -> Result<Option<Progress>> {
         let Some(reading) = watch.next(deadline).await? else { return Ok(None) };
         self.check_key_is_unchanged(reading.key_len).map(|()| Some(reading.progress))
     }
@@ -41,7 +41,13 @@ impl Engine {
     }
 
     /// How the run stands. It is an error if the run is absent, erased or another's.
-    async fn verdict(&self, watch: &Watch<'_>, run: &RunId, progress: Progress, minds_rest: bool) -> Result<Verdict> {
+    pub(super) async fn verdict(
+        &self,
+        watch: &Watch<'_>,
+        run: &RunId,
+        progress: Progress,
+        minds_rest: bool,
+    ) -> Result<Verdict> {
         let verdict = watch.findings.verdict(self, run, progress, minds_rest).await?;
         if !self.may_read(&verdict) {
             Box::pin(self.existing(run)).await?;
@@ -88,7 +94,7 @@ impl Engine {
         Ok(Awaited::Pending)
     }
 
-    async fn outcome_so_far(&self, run: &RunId) -> Result<Awaited> {
+    pub(super) async fn outcome_so_far(&self, run: &RunId) -> Result<Awaited> {
         let view = self.describe(Describe { run: run.clone(), at: None, calls: 0 }).await?;
         let waits = match view.status {
             Status::Cancelled => return Ok(Awaited::Cancelled),

@@ -1,8 +1,8 @@
 //! Journals that are cached between operations, so that a step need not load its run, nor a child its parent.
 //!
 //! Borrowing one also has this process's writers of it take turns: left to race, all but one would sign for nothing. To
-//! rule out a circle, a change borrows its own run, then its parent, then budgets from the outermost in, or
-//! nonces.
+//! rule out a circle, a change borrows its own run, then its parent, then budgets from the outermost in, and then
+//! nonces or one memory namespace.
 //!
 //! A cache is bounded by bytes, and drops first what was used longest ago. It is divided into [shares](Share), so that
 //! a crowd of parked runs cannot push out one that is taking steps. The latest journal in a share stays whatever its
@@ -14,6 +14,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use onceward_core::account::Account;
+use onceward_core::memory::Memory;
 use onceward_core::nonce::Nonces;
 use onceward_core::run::{Phase, Run};
 use onceward_core::{Fold, JournalId, Result};
@@ -51,6 +52,7 @@ impl Cached for Run {
 }
 
 impl Cached for Account {}
+impl Cached for Memory {}
 impl Cached for Nonces {}
 
 type Place<S> = Arc<tokio::sync::Mutex<Option<Journal<S>>>>;

@@ -173,12 +173,4 @@ impl Engine {
             }
         }
     }
-
-    async fn scrub(&self) -> Result<()> {
-        self.store.scrub().await.map_err(|error| {
-            Error::Conflict(format!(
-                "the erasure is on record, but the store's files may still hold the old bytes, as {error}; ask again"
-            ))
-        })
-    }
 }

@@ -14,7 +14,7 @@ use crate::Engine;
 use crate::journal::Journal;
 
 impl Change<'_> {
-    async fn load_accounts(&mut self) -> Result<()> {
+    pub(super) async fn load_accounts(&mut self) -> Result<()> {
         while let Some(owner) = self.run.state.budgets.get(self.accounts.len()) {
             self.accounts.push(self.engine.accounts.fetch(self.engine, JournalId::budget(owner)).await?);
         }

@@ -9,12 +9,13 @@ use onceward_core::account::Account;
 use onceward_core::breaker::Circuit;
 use onceward_core::notice::Notice;
 use onceward_core::once::Once;
-use onceward_core::run::{Phase, Run};
+use onceward_core::run::{DiscardedEffects, Phase, Run};
 use onceward_core::stability::Incident;
 use onceward_core::{Digest, Draft, Epoch, Event, JournalId, Result, RunId, Seq, Timestamp};
 use onceward_store::{Chunks, IdempotencyRecord, Lease, Listing, RunListing, Write};
 use serde::Serialize;
 
+use super::memory::OpenMemory;
 use crate::Engine;
 use crate::journal::Journal;
 use crate::journal::cache::CacheGuard;
@@ -31,10 +32,14 @@ pub(crate) struct Change<'a> {
     /// The budgets over the run, outermost first, once they have been needed.
     pub(crate) accounts: Vec<(Journal<Account>, CacheGuard<Account>)>,
     pub(crate) circuits: BTreeMap<Digest, Journal<Circuit>>,
+    /// The memory namespaces that it writes to, by their keyed hashes.
+    pub(super) memories: Vec<(Digest, OpenMemory)>,
     /// Writes to other journals, such as the first entries of new budgets.
     pub(crate) others: Vec<Write>,
     pub(crate) chunks: Option<Chunks>,
     onces: BTreeMap<Digest, Journal<Once>>,
+    /// Its new entries that a search for discarded effects would need. They cannot be read from the store yet.
+    unstored: Vec<onceward_core::Entry>,
     notices: Vec<String>,
     incidents: Vec<(Seq, Timestamp, Incident)>,
     /// How the run stood before.
@@ -121,6 +126,8 @@ impl<'a> Change<'a> {
             relatives: BTreeMap::new(),
             accounts: Vec::new(),
             circuits: BTreeMap::new(),
+            memories: Vec::new(),
+            unstored: Vec::new(),
             others: Vec::new(),
             chunks: None,
             onces: BTreeMap::new(),
@@ -167,23 +174,52 @@ impl<'a> Change<'a> {
         if self.run.state.erased.is_some() {
             return Ok(());
         }
-        for draft in drafts {
-            let incident = Incident::of(&self.run.state, &draft);
-            let entry = self.run.push(self.engine, draft, self.now)?;
-            self.incidents.extend(incident.map(|incident| (entry.seq, entry.time, incident)));
-            if let Some((key, event)) = self.run.state.once_consequence(&self.id, &entry) {
-                self.push_once(key, event).await?;
+        for mut draft in drafts {
+            if self.run.state.missed_by(&draft).is_some() {
+                Box::pin(self.add_missed(&mut draft)).await?;
             }
-            if let Some(key) = self.run.state.undone_by(&entry).and_then(|effect| effect.once) {
-                self.push_once(key, Event::OnceFreed {}).await?;
+            match self.run.state.discarded_effects(&draft) {
+                Some(search) => Box::pin(self.push_discarding(search, draft)).await?,
+                None => self.push_one(draft).await?,
             }
-            let mut notices = Notice::of_run(&self.id, &self.run.state, &entry, None);
-            if !notices.is_empty() && matches!(entry.event, Event::RunParked { .. }) {
-                let earlier = Box::pin(self.engine.recent_park(&self.id, self.run.stored())).await?;
-                notices = Notice::of_run(&self.id, &self.run.state, &entry, earlier.as_ref());
-            }
-            self.notices.extend(notices.iter().map(|notice| serde_json::json!(notice).to_string()));
         }
+        Ok(())
+    }
+
+    /// Adds an entry that throws work away, with the effects that `search` finds in that work.
+    async fn push_discarding(&mut self, mut search: DiscardedEffects, draft: Draft) -> Result<()> {
+        let (mut reader, entries, stored) =
+            (self.engine.reader(&self.id).await?, search.entries.clone(), self.run.stored());
+        reader.only = Some(DiscardedEffects::KINDS);
+        let see = |entry, checked: &onceward_ledger::Checked| {
+            search.see(checked.header.journal.run().as_ref().unwrap_or(&self.id), &entry);
+            Ok(true)
+        };
+        reader.scan(entries.start.min(stored)..entries.end.min(stored), see).await?;
+        self.unstored.iter().filter(|it| entries.contains(&it.seq)).for_each(|entry| search.see(&self.id, entry));
+        for draft in search.finish(&self.run.state, draft) {
+            self.push_one(draft).await?;
+        }
+        Ok(())
+    }
+
+    async fn push_one(&mut self, draft: Draft) -> Result<()> {
+        let incident = Incident::of(&self.run.state, &draft);
+        let entry = self.run.push(self.engine, draft, self.now)?;
+        self.incidents.extend(incident.map(|incident| (entry.seq, entry.time, incident)));
+        if let Some((key, event)) = self.run.state.once_consequence(&self.id, &entry) {
+            self.push_once(key, event).await?;
+        }
+        if let Some(key) = self.run.state.undone_by(&entry).and_then(|effect| effect.once) {
+            self.push_once(key, Event::OnceFreed {}).await?;
+        }
+        let mut notices = Notice::of_run(&self.id, &self.run.state, &entry, None);
+        if !notices.is_empty() && matches!(entry.event, Event::RunParked { .. }) {
+            let earlier = Box::pin(self.engine.recent_park(&self.id, self.run.stored())).await?;
+            notices = Notice::of_run(&self.id, &self.run.state, &entry, earlier.as_ref());
+        }
+        self.notices.extend(notices.iter().map(|notice| serde_json::json!(notice).to_string()));
+        self.unstored.extend(DiscardedEffects::KINDS.contains(&entry.kind()).then_some(entry));
         Ok(())
     }
 
@@ -197,7 +233,7 @@ impl<'a> Change<'a> {
     }
 
     async fn is_current(&self) -> Result<bool> {
-        Ok(self.engine.store.head(&self.id.journal()).await?.is_some_and(|head| head.len == self.run.stored()))
+        Ok(self.engine.store.head(&self.id.journal()).await?.map_or(Seq(0), |head| head.len) == self.run.stored())
     }
 
     /// The time by which waits and pauses are measured. It is earlier than [`now`](Self::now) if the clock has stepped
@@ -209,8 +245,8 @@ impl<'a> Change<'a> {
     /// Adds the entries that follow from the run and the time alone. Returns whether there were any.
     pub(crate) async fn follow_up(&mut self) -> Result<bool> {
         let before = self.run.tip.next;
-        while let Some(draft) = self.run.state.follow_up(self.clock_time(), validate) {
-            self.push([draft]).await?;
+        while let Some(drafts) = self.run.state.follow_up(self.clock_time(), validate) {
+            self.push(drafts).await?;
         }
         Ok(self.run.tip.next != before)
     }
@@ -262,6 +298,9 @@ impl<'a> Change<'a> {
         for circuit in self.circuits.values_mut() {
             writes.extend(circuit.write(engine, [])?);
         }
+        for (_, memory) in &mut self.memories {
+            writes.extend(memory.journal.write(engine, [])?);
+        }
         writes.extend(self.onces.values_mut().filter_map(Journal::take_write).chain(self.others.drain(..)));
         // All of it was decided on the run as it was loaded, so the run is held to that even if it gets no entry.
         if self.run.has_staged() || self.chunks.is_some() || !writes.is_empty() {
@@ -280,6 +319,7 @@ impl<'a> Change<'a> {
 
     fn return_to_cache(self) {
         self.accounts.into_iter().for_each(|(account, mut guard)| *guard = Some(account));
+        self.memories.into_iter().for_each(|(_, memory)| memory.return_to_cache());
         let is_leased = self.run.state.phase == Phase::Leased;
         match self.guard {
             Some(mut guard) if is_leased || self.holder.is_none() || self.run.state.awaited().next().is_some() => {

@@ -9,6 +9,14 @@ use serde::Serialize;
 use super::change::Change;
 use crate::Engine;
 
+/// The error for starting a run that is hidden from the caller. Ids are shared, so another's cannot just look absent.
+pub(super) fn unavailable(id: &RunId, error: Error) -> Error {
+    match error {
+        Error::NotFound(_) => Error::Conflict(format!("the id {id} is not available to this key; choose another")),
+        error => error,
+    }
+}
+
 impl Engine {
     pub(crate) async fn start(&self, Start { run, agent, qualified, input, queue, budget }: Start) -> Result<()> {
         let task = Task { agent, qualified, input, queue, budget };
@@ -88,6 +96,7 @@ impl Engine {
             workspace: state.workspace,
             stalls,
             is_last_chance: state.is_on_last_chance(),
+            interruption: state.interruption(),
         });
         let committed = if self.repeatable.is_some() {
             change.commit(&reply(lease.clone())).await?
@@ -100,12 +109,9 @@ impl Engine {
         Ok(committed.then(|| reply(lease)))
     }
 
-    /// Loads a run that is to be started if it does not exist. Ids are shared, so another's cannot just look absent.
+    /// Loads a run that is to be started if it does not exist.
     async fn own_or_new(&self, id: &RunId) -> Result<Change<'_>> {
-        Change::load(self, id).await.map_err(|error| match error {
-            Error::NotFound(_) => Error::Conflict(format!("the id {id} is not available to this key; choose another")),
-            error => error,
-        })
+        Change::load(self, id).await.map_err(|error| unavailable(id, error))
     }
 
     pub(crate) async fn renew(&self, Renew { run, epoch, ttl, executing }: Renew) -> Result<()> {

@@ -2,12 +2,15 @@
 
 mod admission;
 pub(crate) mod change;
+mod conversations;
 mod histories;
 mod late;
 mod lifecycle;
+mod memory;
 mod nonces;
 mod notes;
 mod reports;
+mod retry;
 mod rewind;
 mod snapshots;
 mod steering;

@@ -4,13 +4,15 @@ use std::sync::Arc;
 
 use onceward_core::once::Holder;
 use onceward_core::run::{
-    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, OnceKey, Origin, ParsedCall, Report, Ruling, Run, Stage,
+    Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, LedgerEffect, OnceKey, Origin, ParsedCall, Report,
+    Ruling, Run, Stage,
 };
 use onceward_core::{Digest, Draft, Entry, Error, Event, Failure, Outcome, Result};
 use onceward_protocol::{Receipt, ReportCalls, Reported, SharedHistories};
 use onceward_store::Chunks;
 
 use super::change::Change;
+use super::memory::Likeness;
 use crate::Engine;
 use crate::journal::Journal;
 
@@ -67,6 +69,7 @@ impl Engine {
                 len: change.run.tip.next,
                 paused: state.paused.is_some(),
                 cancelled: state.cancellation(&run),
+                interruption: state.interruption(),
             };
             shared.iter().try_for_each(|shared| reported.abridge(shared))?;
             if change.commit(&reported).await? {
@@ -98,6 +101,11 @@ impl Engine {
 
     /// Adds `drafts`, which begin an attempt, if budgets and breakers allow one.
     async fn attempt(&self, change: &mut Change<'_>, report: &Report, drafts: Vec<Draft>) -> Result<Option<Receipt>> {
+        if let Some(LedgerEffect::Remember(write)) = report.ledger_effect()
+            && let Some(receipt) = Box::pin(change.needs_computing(write)).await?
+        {
+            return Ok(Some(receipt));
+        }
         let reservation = match change.admit(report).await? {
             Ok(reservation) => reservation,
             Err(blocked) => return Ok(Some(blocked)),
@@ -169,7 +177,20 @@ impl Engine {
                     let in_flight = self.is_in_flight(change, &holder).await?;
                     Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
                 }
-                Ruling::Claims(completed) => self.skip(change, &report.call, completed, None, true).await,
+                Ruling::Claims(completed) => {
+                    let likeness = match report.ledger_effect() {
+                        Some(LedgerEffect::Remember(write)) => Box::pin(self.likeness(write, &completed)).await?,
+                        _ => Likeness::Same,
+                    };
+                    match likeness {
+                        Likeness::Same => self.skip(change, &report.call, completed, None, true).await,
+                        Likeness::Unknown(receipt) => Ok(Some(receipt)),
+                        Likeness::Different => {
+                            keys.unlike.insert(completed);
+                            continue;
+                        }
+                    }
+                }
                 Ruling::Used { effect, completed } => {
                     let opened = match self.entry(&completed.run, effect).await {
                         Err(Error::Erased(_)) => None,

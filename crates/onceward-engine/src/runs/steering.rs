@@ -1,8 +1,9 @@
 //! The operations by which people steer a run. None needs its lease.
 
 use onceward_core::access::Right;
-use onceward_core::run::{Aftermath, Run, late_answer};
-use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Wait, WaitKind};
+use onceward_core::erasure::check_reason;
+use onceward_core::run::{Aftermath, Answering, MESSAGE, Run, late_answer};
+use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Value, Wait, WaitKind};
 use onceward_protocol::{Answer, Cancel, Cancellation, Fields, Pause, Resume, Settle, Signal, Signalled};
 
 use super::change::Change;
@@ -10,16 +11,19 @@ use crate::Engine;
 use crate::schema::validate;
 
 impl Engine {
-    pub(crate) async fn answer(&self, Answer { run, wait, answer, by }: Answer) -> Result<()> {
+    pub(crate) async fn answer(&self, Answer { run, wait, answer, by, reason }: Answer) -> Result<()> {
         let (run, wait) = Wait::locate(run, &wait);
         by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
+        reason.as_deref().filter(|it| !it.trim().is_empty()).map(check_reason).transpose()?;
+        let answering =
+            Answering { answer: &answer, caller: &self.caller, by: by.as_deref(), reason: reason.as_deref() };
         loop {
             let mut change = self.existing_in_cache(&run).await?;
             let was_open = change.run.state.is_asking(&wait);
             change.follow_up().await?;
             let state = &change.run.state;
             let open = state.check_unfinished(&run).is_ok();
-            match open.then(|| state.answer(&wait, &answer, by.as_deref(), validate)).transpose()?.flatten() {
+            match open.then(|| state.answer(&wait, answering, validate)).transpose()?.flatten() {
                 Some(answered) => change.push([answered]).await?,
                 // Its deadline has only now been noticed. Once that is on record, the answer is late like any other.
                 None if was_open => {
@@ -63,48 +67,10 @@ impl Engine {
 
     pub(crate) async fn signal(&self, Signal { run, name, value, key }: Signal) -> Result<Signalled> {
         self.limits.check_name("signal's name", &name)?;
-        let hash = |run: &RunId| key.as_ref().map(|key| self.key.hash_key("signal", &[run.as_str(), &name, key]));
         loop {
             let mut change = self.existing_in_cache(&run).await?;
-            self.check_may_interrupt(&change)?;
-            // A fork shares the signals that its ancestors had been sent.
-            let owners = if key.is_some() { self.reader(&run).await?.lineage.runs() } else { Vec::new() };
-            let mut earlier = None;
-            for (owner, shared_until) in owners {
-                let Some(key) = hash(&owner) else { break };
-                if let Some(first) = change.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until)
-                {
-                    earlier = match self.entry(&owner, first.effect).await?.event {
-                        Event::SignalSent { value: sent, cursor, .. } if sent.digest()? == value.digest()? => {
-                            // A fork has a stream of its own.
-                            Some(
-                                Fields::<Signalled> {
-                                    seq: first.effect,
-                                    cursor: if owner == run { cursor } else { 0 },
-                                }
-                                .build(),
-                            )
-                        }
-                        _ => {
-                            let why =
-                                format!("that key already sent run {run} another {name}, in entry {}", first.effect);
-                            return Err(Error::Conflict(why));
-                        }
-                    };
-                    break;
-                }
-            }
-            change.follow_up().await?;
-            let sent = earlier.unwrap_or(
-                Fields::<Signalled> { seq: change.run.tip.next, cursor: self.stream_cursor(&run).await? }.build(),
-            );
-            if earlier.is_none() {
-                change.push([change.run.state.signal(&run, &name, &value, sent.cursor, validate)?]).await?;
-                if let Some(key) = hash(&run) {
-                    change.push_once(key, Event::OnceClaimed { run: run.clone(), effect: sent.seq }).await?;
-                }
-                change.follow_up().await?;
-            }
+            let send = |state: &Run, cursor| Ok(vec![state.signal(&run, &name, &value, cursor, validate)?]);
+            let sent = change.send_once(&name, &value, key.as_deref(), send).await?;
             if change.commit(&sent).await? {
                 return Ok(sent);
             }
@@ -129,7 +95,7 @@ impl Engine {
         self.limits.check_size(reason.as_ref().map_or(0, String::len))?;
         loop {
             let mut change = self.existing(&run).await?;
-            self.check_may_interrupt(&change)?;
+            change.check_may_interrupt()?;
             let driven = change.is_driven().await?;
             // A run that has ended cannot be cancelled, but the children that it has left running can.
             let drafts = change.run.state.cancel(&run, reason.as_deref(), driven);
@@ -167,14 +133,6 @@ impl Engine {
         }
     }
 
-    fn check_may_interrupt(&self, change: &Change<'_>) -> Result<()> {
-        let (id, starter) = (&change.id, &change.run.state.starter);
-        match self.caller.reaches(Right::Interrupt, starter) {
-            true => Ok(()),
-            false => Err(Error::Forbidden(format!("only {starter} or an operator may signal or cancel run {id}"))),
-        }
-    }
-
     /// Appends whatever `decide` makes of a run, given whether a live process drives it.
     async fn steer(&self, id: &RunId, decide: impl Fn(&Run, bool) -> Result<Vec<Draft>> + Sync) -> Result<()> {
         loop {
@@ -186,6 +144,57 @@ impl Engine {
                 return Ok(());
             }
         }
+    }
+}
+
+impl Change<'_> {
+    pub(super) fn check_may_interrupt(&self) -> Result<()> {
+        let (id, starter) = (&self.id, &self.run.state.starter);
+        match self.engine.caller.reaches(Right::Interrupt, starter) {
+            true => Ok(()),
+            false => Err(Error::Forbidden(format!("only {starter} or an operator may signal or cancel run {id}"))),
+        }
+    }
+
+    /// Adds the entries that `send` makes from the stream's cursor, unless `key` has already sent this signal.
+    pub(super) async fn send_once(
+        &mut self,
+        name: &str,
+        value: &Value,
+        key: Option<&str>,
+        send: impl Fn(&Run, u64) -> Result<Vec<Draft>> + Send,
+    ) -> Result<Signalled> {
+        self.check_may_interrupt()?;
+        let (engine, id) = (self.engine, self.id.clone());
+        let hash = |run: &RunId| key.map(|key| engine.key.hash_key("signal", &[run.as_str(), name, key]));
+        self.follow_up().await?;
+        // A fork shares the signals that its ancestors had been sent.
+        let may_have_sent = key.is_some() && self.run.stored() > Seq(0);
+        for (owner, shared_until) in if may_have_sent { engine.reader(&id).await?.lineage.runs() } else { Vec::new() } {
+            let Some(key) = hash(&owner) else { break };
+            let Some(first) = self.once(key).await?.state.holder.clone().filter(|it| it.effect < shared_until) else {
+                continue;
+            };
+            return match engine.entry(&owner, first.effect).await?.event {
+                Event::SignalSent { value: sent, cursor, .. } if sent.digest()? == value.digest()? => {
+                    // A fork has a stream of its own.
+                    Ok(Fields::<Signalled> { seq: first.effect, cursor: if owner == id { cursor } else { 0 } }.build())
+                }
+                _ => {
+                    let what = if name == MESSAGE { "message" } else { name };
+                    Err(Error::Conflict(format!(
+                        "that key already sent run {id} another {what}, in entry {}",
+                        first.effect
+                    )))
+                }
+            };
+        }
+        let sent = Fields::<Signalled> { seq: self.run.tip.next, cursor: engine.stream_cursor(&id).await? }.build();
+        self.push(send(&self.run.state, sent.cursor)?).await?;
+        if let Some(key) = hash(&id) {
+            self.push_once(key, Event::OnceClaimed { run: id, effect: sent.seq }).await?;
+        }
+        self.follow_up().await.map(|_| sent)
     }
 }
 

@@ -47,15 +47,21 @@ impl Change<'_> {
     /// Does what the effect that has just begun, and that entry `call` opened, is for.
     pub(crate) async fn carry_out(&mut self, call: Seq, ledger_effect: &LedgerEffect) -> Result<()> {
         let outcome = match ledger_effect {
-            LedgerEffect::Spawn(task) => self.spawn(call, task).await,
-            LedgerEffect::Signal { run, name, value } => self.send(run, name, value).await.map(|()| Value::default()),
-        };
-        match outcome {
-            Ok(_) | Err(Error::Invalid(_) | Error::InvalidField { .. } | Error::NotFound(_) | Error::Conflict(_)) => {
-                self.push([self.run.state.done(call, outcome)]).await
+            LedgerEffect::Spawn(task) => self.spawn(call, task).await.map(Outcome::Result),
+            LedgerEffect::Signal { run, name, value } => {
+                self.send(run, name, value).await.map(|()| Outcome::Result(Value::default()))
             }
-            Err(error) => Err(error),
-        }
+            LedgerEffect::Remember(write) => self.remember(write).await,
+        };
+        let outcome = outcome.or_else(|error| match error {
+            Error::Invalid(_)
+            | Error::InvalidField { .. }
+            | Error::NotFound(_)
+            | Error::Conflict(_)
+            | Error::Busy(_) => Ok(Outcome::Error(Failure::new(Failure::INVALID, error.to_string()))),
+            error => Err(error),
+        })?;
+        self.push([self.run.state.done(call, outcome)]).await
     }
 
     async fn spawn(&mut self, call: Seq, task: &Task) -> Result<Value> {

@@ -20,7 +20,7 @@ use std::time::Duration;
 use onceward_core::run::{CallKind, Script, Task};
 use onceward_core::{Epoch, Error, Limits, Outcome, Result, RunId, Seq, Timestamp, Value};
 pub use onceward_driver::{
-    CallOptions, CallSpec, Delivery, LoopStart, Place, Policy, Reconciling, Reply, Request, Turn, WaitPolicy,
+    CallOptions, CallSpec, Delivery, LoopStart, Message, Place, Policy, Reconciling, Reply, Request, Turn, WaitPolicy,
 };
 use onceward_driver::{Input, RunRequest};
 pub use onceward_store::{lend_thread, while_blocked};
@@ -31,7 +31,7 @@ pub(crate) use self::idle::{Idleness, has_other_futures, unwatched};
 pub use self::link::Answer;
 use self::link::{Link, Writer};
 pub(crate) use self::quarantine::Neighbourhood;
-pub use self::runner::{Next, Runner};
+pub use self::runner::{LOOK_FOR_WORKERS, Next, Runner};
 pub use self::worker::{Notice, Worker, WorkerSpec};
 use crate::client::Client;
 use crate::operation::{Calling, EffectView, Entries, Lease};

@@ -3,14 +3,17 @@
 use std::sync::{Arc, OnceLock};
 
 use onceward_core::run::Assignment;
-use onceward_core::{Error, Outcome, Result};
-use onceward_driver::{Acquisition, AcquisitionStep as Step};
+use onceward_core::{Error, Millis, Outcome, Result, Seq};
+use onceward_driver::{Acquisition, AcquisitionStep as Step, Input};
 use parking_lot::Mutex;
 
 use super::link::{Link, conclude};
 use super::{Driver, Worker};
 use crate::Client;
-use crate::operation::{Acquire, Acquired, Calling, Start};
+use crate::operation::{Acquire, Acquired, Calling, ReadReply, ReplyStanding, Start};
+
+/// How often a caller that waits for a reply makes sure that there is still a worker.
+pub const LOOK_FOR_WORKERS: Millis = Millis(2_000);
 
 /// What a caller that runs a run by its id is to do next.
 pub enum Next {
@@ -27,6 +30,8 @@ pub enum Next {
 pub struct Runner {
     client: Client,
     start: Start,
+    /// If it is a conversation, the message whose reply the caller wants.
+    message: Option<Seq>,
     progress: Mutex<Progress>,
     descendants: OnceLock<Arc<Worker>>,
 }
@@ -44,7 +49,13 @@ impl Runner {
     pub fn new(client: &Client, start: Start, retry: bool) -> Self {
         let acquisition = Acquisition::new(start.clone(), client.options().lease, retry);
         let progress = Mutex::new(Progress { acquisition, lease: None, unfinished: None });
-        Self { client: client.clone(), start, progress, descendants: OnceLock::new() }
+        Self { client: client.clone(), start, message: None, progress, descendants: OnceLock::new() }
+    }
+
+    /// Waits for a conversation's reply to `message`, which is what it then ends with. It has the caller drive the
+    /// conversation only while no worker would.
+    pub fn for_reply(client: &Client, start: Start, message: Seq) -> Self {
+        Self { message: Some(message), ..Self::new(client, start, false) }
     }
 
     /// The worker that takes the run's descendants, if their agents are among those that it `takes`. It is not listed,
@@ -74,9 +85,18 @@ impl Runner {
             return Ok(Next::Drive(checking.await.unwrap_or_else(|error| conclude(request, &Err(error)))));
         }
         loop {
+            if let Some((message, waits)) = self.message.zip(match step {
+                Step::Acquire(_) => Some(true),
+                Step::End(_) => Some(false),
+                _ => None,
+            }) && let Some(outcome) = self.reply_to(message, waits).await?
+            {
+                return Ok(Next::Ended(outcome));
+            }
             step = match step {
                 Step::Acquire(request) => match self.acquire(request).await? {
                     Ok(driver) => {
+                        self.message.into_iter().for_each(|message| driver.link.tell(Input::StopAfter(message)));
                         self.progress.lock().lease = Some(Arc::clone(&driver.link));
                         return Ok(Next::Drive(driver));
                     }
@@ -101,6 +121,22 @@ impl Runner {
                 Step::End(Err(Error::Waiting { waits, .. })) => return Err(self.client.waiting(run, waits)),
                 Step::End(outcome) => return outcome.map(Next::Ended),
             };
+        }
+    }
+
+    /// The reply to `message`, if it has one. If the caller `waits`, there is none only when nobody else will drive.
+    async fn reply_to(&self, message: Seq, waits: bool) -> Result<Option<Outcome>> {
+        let (run, wait) = (&self.start.run, if waits { LOOK_FOR_WORKERS } else { Millis(0) });
+        loop {
+            let request =
+                ReadReply { run: run.clone(), message, cursor: None, wait, follow: None, drives: Some(waits) };
+            let page = self.client.read_reply(request).await?;
+            match page.standing {
+                ReplyStanding::Ended(outcome) => return Ok(Some(outcome)),
+                _ if page.is_unattended || !waits => return Ok(None),
+                ReplyStanding::Waiting(waits) => return Err(self.client.waiting(run, waits)),
+                ReplyStanding::Pending => {}
+            }
         }
     }
 

@@ -62,7 +62,9 @@ impl Run {
     /// Answers a question or an approval. If another answer has won, it is a [`Error::Conflict`] that says whose.
     pub async fn answer(&self, wait: &str, answer: impl Serialize) -> Result<()> {
         let answer = self.encode(&answer)?;
-        self.client.execute(operation::Answer { run: self.id.clone(), wait: wait.to_owned(), answer, by: None }).await
+        self.client
+            .execute(operation::Answer { run: self.id.clone(), wait: wait.to_owned(), answer, by: None, reason: None })
+            .await
     }
 
     /// Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.

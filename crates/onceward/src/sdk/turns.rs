@@ -117,7 +117,13 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         checked(&state)?;
         let pairing = if upgrade.is_some() { Pairing::Upgrade(version) } else { Pairing::Exact };
         let pending = cx.open(name, &state, pairing, Policy::Loop)?;
-        let start = LoopStart { version, schema: schema.clone(), can_upgrade: upgrade.is_some(), reconciling };
+        let start = LoopStart {
+            version,
+            schema: schema.clone(),
+            can_upgrade: upgrade.is_some(),
+            reconciling,
+            is_conversation: false,
+        };
         let mut request = Request::StartLoop(start);
         loop {
             let (now, read) = match pending.call.ask(request).await? {

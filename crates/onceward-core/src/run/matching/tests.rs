@@ -19,11 +19,10 @@ fn in_item(index: u64, key: CallKey) -> CallKey {
 
 /// The record of a call that entry `opened` opened, and that entry `ended` ended.
 fn record(key: CallKey, opened: u64, ended: Option<u64>) -> CallRecord {
-    let (subject, schema, deadline, rejected, approved, took, child) = Default::default();
     let progress = match key.kind {
         Step => Progress::None,
         CallKind::Map | CallKind::First => Progress::Map(Map::default()),
-        _ => Progress::Wait(Box::new(Pending { subject, schema, deadline, rejected, approved, took, child })),
+        _ => Progress::Wait(Box::<Pending>::default()),
     };
     let ended = ended.map(|at| Ended { seq: Seq(at), outcome: Outcome::Result(Value::default()), by_hand: false });
     let (aliases, overlapped, made_after, excused, reclaimed, cancelled, entries) = Default::default();

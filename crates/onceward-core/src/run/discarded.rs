@@ -1,0 +1,164 @@
+//! The effects of work that is thrown away: a branch that loses a `first`, or a conversation's turn that does not
+//! complete.
+//!
+//! The agent never hears of those effects, so it may well make them again. Suppose a branch sends a refund and loses,
+//! and the code after the race sends the same refund. That may be a mistake or may be meant, and only a person can
+//! tell. So within the turn or item that held the race, the second refund needs approval.
+//!
+//! The fold has forgotten the effects in items and turns that had already ended, so they are found in the journal.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::ops::Range;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{Aftermath, CallKey, CallKind, CallRecord, Frame, Leftover, Run};
+use crate::memory::MemoryWrite;
+use crate::{Digest, Draft, Entry, Event, Outcome, RunId, Seq};
+
+/// An effect of a branch that lost a `first`.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct Lost {
+    /// The entry that has its outcome.
+    pub at: Seq,
+    /// Its name.
+    pub name: String,
+    /// The digest of its arguments.
+    pub digest: Digest,
+}
+
+/// For each turn or item that is open, and for the top of the run, the effects of the losing branches in it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct LostEffects(BTreeMap<Option<Frame>, InScope>);
+
+#[derive(Clone, Debug, Default, PartialEq)]
+struct InScope {
+    entries: Vec<Seq>,
+    effects: HashMap<(String, Digest), Seq>,
+}
+
+impl LostEffects {
+    pub(super) fn add(&mut self, entry: Seq, scope: Option<Frame>, effects: &[Lost]) {
+        let scope = self.0.entry(scope).or_default();
+        scope.entries.push(entry);
+        scope.effects.extend(effects.iter().map(|it| ((it.name.clone(), it.digest), it.at)));
+    }
+
+    pub(super) fn end(&mut self, frame: Frame) {
+        self.0.remove(&Some(frame));
+    }
+
+    /// Ends all the frames of the map or loop that entry `of` opened.
+    pub(super) fn end_all(&mut self, of: Seq) {
+        let (first, last) = Frame::all_of(of).into_inner();
+        while let Some(frame) = self.0.range(Some(first)..=Some(last)).next().map(|(frame, _)| *frame) {
+            self.0.remove(&frame);
+        }
+    }
+
+    pub(super) fn needed(&self) -> impl Iterator<Item = Seq> {
+        self.0.values().flat_map(|scope| &scope.entries).copied()
+    }
+}
+
+/// A search for the effects that were made in some frames, at any depth.
+pub struct DiscardedEffects {
+    /// The entries to read.
+    pub entries: Range<Seq>,
+    frames: HashSet<Frame>,
+    /// The maps, races and loops that have been seen inside those frames.
+    containers: HashSet<Seq>,
+    made: Aftermath,
+    /// The effects that have asked for approval.
+    asking: HashMap<Seq, CallKey>,
+    /// Those that took the result of an effect that was left behind.
+    skipped: Vec<Lost>,
+}
+
+impl Run {
+    /// The search that `draft` calls for, if it throws away work that has made an effect.
+    pub fn discarded_effects(&self, draft: &Draft) -> Option<DiscardedEffects> {
+        let frames = match draft.event {
+            Event::FirstDecided { index, .. } => self.losers(draft.settles?, index),
+            Event::TurnEnded { outcome: Outcome::Error(_), taken: Some(_), .. } => vec![self.present_turn_frame()?],
+            _ => return None,
+        };
+        // A claim leaves no trace in the items and turns round it.
+        let has_claims = self.rewound_at.len() > 1 || !self.conversation.left_behind().is_empty();
+        let inside: Vec<_> = frames.iter().flat_map(|frame| self.within(*frame)).collect();
+        let may_have_acted = |it: &&&CallRecord| {
+            it.last_effect().is_some() || (has_claims && !matches!(it.key.kind, CallKind::Step | CallKind::Signal))
+        };
+        let from = inside.iter().filter(may_have_acted).map(|record| record.seq).min()?;
+        let to = inside.iter().filter(may_have_acted).filter_map(|record| record.advanced_at()).max()?;
+        let (containers, made, asking, skipped) = Default::default();
+        Some(DiscardedEffects {
+            entries: from..to.next(),
+            frames: HashSet::from_iter(frames),
+            containers,
+            made,
+            asking,
+            skipped,
+        })
+    }
+
+    /// The entry of the earlier effect that a new one may be a repeat of, by mistake.
+    pub(super) fn repeated_by(&self, key: &CallKey) -> Option<Seq> {
+        let name = &key.site.name;
+        if key.site.undoes.is_some() || MemoryWrite::is_harmless_to_repeat(name) {
+            return None;
+        }
+        // All the updates of memory have one name, and their arguments tell which key each is for.
+        let is_alike = |it: &&Leftover| it.name == *name && (name != MemoryWrite::UPDATE || it.digest == key.digest);
+        let left_behind = self.conversation.left_behind().iter().chain(self.retried_over()).rfind(is_alike);
+        let lost = || {
+            let scopes = std::iter::successors(key.site.frame, |frame| self.call(frame.of)?.key.site.frame);
+            let mut scopes = scopes.map(Some).chain([None]).filter_map(|scope| self.lost.0.get(&scope));
+            scopes.find_map(|scope| scope.effects.get(&(name.clone(), key.digest)).copied())
+        };
+        left_behind.map(|effect| effect.completed.seq).or_else(lost)
+    }
+}
+
+impl DiscardedEffects {
+    /// The kinds of entry that it needs to see.
+    pub const KINDS: &[&str] =
+        &["map.started", "loop.started", "question.asked", "effect.begun", "effect.completed", "effect.skipped"];
+
+    /// Takes in the next entry. `owner` is the run that wrote it, which for a fork may be an ancestor.
+    pub fn see(&mut self, owner: &RunId, entry: &Entry) {
+        let is_inside = |frame: Frame| self.frames.contains(&frame) || self.containers.contains(&frame.of);
+        let (call, key) = (entry.settles.unwrap_or(entry.seq), entry.event.call().map(|call| &call.key));
+        match (&entry.event, key) {
+            (_, Some(key)) if !key.site.frame.is_some_and(is_inside) => {}
+            (Event::MapStarted { .. } | Event::LoopStarted { .. }, Some(_)) => drop(self.containers.insert(call)),
+            (Event::QuestionAsked { .. }, Some(key)) => drop(self.asking.insert(call, key.clone())),
+            (Event::EffectSkipped { outcome: Outcome::Result(_), .. }, key) => {
+                let lost = |key: &CallKey| Lost { at: entry.seq, name: key.site.name.clone(), digest: key.digest };
+                self.skipped.extend(key.or(self.asking.get(&call)).map(lost));
+            }
+            _ => self.made.see(owner, entry),
+        }
+    }
+
+    /// The entries to write in place of `draft`, given the `run` as it stands before that.
+    pub fn finish(self, run: &Run, mut draft: Draft) -> Vec<Draft> {
+        let made = self.made.effects().into_iter().filter(|it| !MemoryWrite::is_harmless_to_repeat(&it.name));
+        if let Event::TurnEnded { left_behind, .. } = &mut draft.event {
+            // An edit within the turn has listed some already.
+            let is_listed = |it: &Leftover| {
+                run.leftovers.iter().chain(run.conversation.left_behind()).any(|other| other.completed == it.completed)
+            };
+            left_behind.extend(made.filter(|it| !is_listed(it)));
+            return vec![draft];
+        }
+        let lost = made.map(|Leftover { completed, name, digest, .. }| Lost { at: completed.seq, name, digest });
+        let effects: Vec<_> = lost.chain(self.skipped).collect();
+        let is_a_branch = |frame: &Frame| run.call(frame.of).is_some_and(|it| it.key.kind == CallKind::First);
+        let race = draft.settles.and_then(|race| run.call(race));
+        let scope = race.and_then(|race| run.frames_of(race).find(|frame| !is_a_branch(frame)));
+        let guard = (!effects.is_empty()).then(|| run.draft(None, Event::FirstLeftBehind { effects, scope }));
+        [draft].into_iter().chain(guard).collect()
+    }
+}
