@@ -6,6 +6,7 @@
 
 mod body;
 mod calls;
+mod chat;
 mod collector;
 mod console;
 mod feeds;
@@ -212,6 +213,7 @@ fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
     let greeting = "This is an Onceward server. Read /llms.txt to use it, or /openapi.json. Its console is at /ui.\n";
     let mut router = console
         .router()
+        .merge(chat::router(shared))
         .route("/metrics", get(async move |headers: HeaderMap| metrics::answer(&scraped, &headers).await))
         .route("/mcp", any(async move |request: Request| mcp::answer(assisted, request).await))
         .route("/", page(text, greeting.into()))

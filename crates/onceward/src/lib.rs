@@ -32,6 +32,8 @@
 //! SDKs and our server are built on, and change with them.
 
 pub mod audit;
+#[doc(hidden)]
+pub mod browser;
 mod client;
 #[doc(hidden)]
 pub mod driver;

@@ -6,6 +6,7 @@
 
 #![cfg_attr(test, allow(dead_code, reason = "napi registers nothing in a test build"))]
 
+mod browser;
 mod call;
 mod driver;
 mod history;

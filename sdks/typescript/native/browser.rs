@@ -1,0 +1,1 @@
+//! A reply as the streams that browsers' chat clients read.
