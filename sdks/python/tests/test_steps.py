@@ -254,7 +254,7 @@ class TestFailedRuns:
         with pytest.raises(ConnectionError):
             rt.run("r", agent)
         down.clear()
-        with pytest.raises(ow.Failed, match=r"stays failed, because the effect undo.*onceward fork r NEW_ID --at 1"):
+        with pytest.raises(ow.Failed, match=r"stays failed, because the effect undo.*onceward retry r"):
             rt.run("r", agent)
         assert executed == ["a", "undo"]
         rt.get("r").fork("again", at=1)
