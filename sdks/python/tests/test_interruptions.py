@@ -1,4 +1,4 @@
-"""A message interrupts a turn at each of its commits. The next turn asks for the same payments, and none is made twice."""
+"""A message interrupts a turn at each commit. The next turn asks for the same payments, and none is made twice."""
 
 import contextlib
 import itertools

@@ -1,10 +1,11 @@
-"""A conversation that pays. `till.py drive ID` drives one up to its first reply, and `till.py finish ID...` ends them."""
+"""A conversation that pays. `drive ID` takes one to its first reply, and `finish ID...` interrupts and ends some."""
 
 import json
 import sys
 
-import onceward as ow
 import world
+
+import onceward as ow
 
 
 @ow.step
