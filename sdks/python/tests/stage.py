@@ -17,6 +17,8 @@ import onceward as ow
 
 PROGRAMS = Path(__file__).parent / "programs"
 PATIENCE = 60
+# `scripts/soak kills` asks for the cases that take too long for `scripts/test`.
+ALL_KILLS = os.environ.get("KILLS") == "all"
 
 
 class Interrupt(BaseException):

@@ -12,6 +12,7 @@ from conformance.adapter import Adapter, Outcome
 from conformance.probes import PROBES
 from conformance.trial import Broken
 from postgres import url
+from stage import ALL_KILLS
 
 BY_NAME = {probe.stage.__name__: probe for probe in PROBES}
 RESULT = world.STORE / "result"
@@ -79,7 +80,9 @@ def judge_all(adapter_for):
         return dict(zip(BY_NAME, pool.map(lambda name: judge(name, adapter_for(name)), BY_NAME), strict=True))
 
 
-@pytest.mark.parametrize("adapter", ["onceward", "onceward_postgres", "onceward_server", "onceward_langgraph"])
+@pytest.mark.parametrize(
+    "adapter", ["onceward", "onceward_langgraph", *["onceward_postgres", "onceward_server"] * ALL_KILLS]
+)
 def test_onceward_passes_every_probe(adapter, postgres, server, monkeypatch):
     monkeypatch.setenv("CONFORMANCE_POSTGRES", url(postgres.port))
     monkeypatch.setenv("CONFORMANCE_SERVER", server.url)

@@ -1,5 +1,6 @@
 """Transactions whose senders die, or share an account. What happened is asked of the chain."""
 
+import itertools
 import json
 import signal
 
@@ -9,11 +10,13 @@ from hexbytes import HexBytes
 
 import onceward as ow
 from chains import GWEI, REVERTS
-from stage import eventually, kinds
+from stage import ALL_KILLS, eventually, kinds
 
 VALUE = 1000
 MOMENTS = ["before signing", "after the sync", "after the broadcast", "after inclusion"]
 FATES = ["mined", "dropped", "stuck", "reverted", "replaced", "reorged"]
+# The quick form has each fate once, and each moment at least once.
+PAIRS = list(itertools.product(MOMENTS, FATES) if ALL_KILLS else zip(itertools.cycle(MOMENTS[::-1]), FATES[::-1]))
 
 
 class Payer:
@@ -55,8 +58,7 @@ def has_landed(stage):
     return stage.sql("SELECT count(*) FROM entries WHERE instr(envelope, CAST('nonce.landed' AS BLOB))") != [[0]]
 
 
-@pytest.mark.parametrize("fate", FATES)
-@pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.parametrize(("moment", "fate"), PAIRS)
 def test_a_killed_agent_pays_at_most_once_and_agrees_with_the_chain(stage, rt, node, relay, payer, moment, fate):
     """Each fate strikes once the transaction is in the pool: while the agent is dead if it can, or else after."""
     died_early = moment in MOMENTS[:2]
@@ -111,7 +113,7 @@ def test_a_killed_agent_pays_at_most_once_and_agrees_with_the_chain(stage, rt, n
     stage.cli("verify")
 
 
-@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("side", ["before", "after"] if ALL_KILLS else ["before"])
 def test_a_kill_at_any_commit_pays_once(stage, node, payer, side):
     paid = 0
     with node.mining():
