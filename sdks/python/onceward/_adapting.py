@@ -14,7 +14,7 @@ from ._changes import catch_up, watch_lookup, watching, watching_async
 from ._context import in_agent, refuse, scope
 from ._context import setting as setting
 from ._effect import effect
-from ._errors import Invalid
+from ._errors import AlreadyDone, Denied, Expired, Invalid
 from ._readers import is_defined_by, note_inner_call
 from ._tool_defaults import misfit
 from ._values.changed import KeepingChanges
@@ -195,3 +195,19 @@ class Tools:
 
 DENIED = "A person refused this call, and it was not made."
 """What a model is told when an approval is denied."""
+NOT_MADE = (Denied, Expired, AlreadyDone, Declined)
+"""The errors with which a call of a tool may end without having been made. Give them to `why_not_made`."""
+
+
+def denial(reason: str | None) -> str:
+    return f"{DENIED} Their reason: {reason}" if reason else DENIED
+
+
+def why_not_made(error: Exception) -> str:
+    """What a model is told in place of the tool's result.
+
+    A tool that is declared as `None` may have a wait of its own that expires. That is its error, and is raised again.
+    """
+    if isinstance(error, Expired) and not str(error).endswith("was not made"):
+        raise error
+    return denial(error.reason) if isinstance(error, Denied) else str(error)

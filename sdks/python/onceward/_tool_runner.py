@@ -18,9 +18,9 @@ from anthropic.lib.tools import ToolError
 from anthropic.lib.tools._beta_runner import BaseAsyncToolRunner, BaseSyncToolRunner
 from anthropic.types.beta import BetaToolUseBlock
 
-from ._adapting import DENIED, Declined, ToolDeclarations, Tools
+from ._adapting import NOT_MADE, Declined, ToolDeclarations, Tools, why_not_made
 from ._context import InCall, current
-from ._errors import AlreadyDone, Denied, Invalid
+from ._errors import Invalid
 from ._modes import is_async
 
 # Marks a recorded result that is the content of a `ToolError`.
@@ -121,10 +121,8 @@ def _read(recorded: Any) -> Any:
 def _for_the_runner() -> Iterator[None]:
     try:
         yield
-    except Denied:
-        raise ToolError(DENIED) from None
-    except (AlreadyDone, Declined) as error:
-        raise ToolError(str(error)) from None
+    except NOT_MADE as error:
+        raise ToolError(why_not_made(error)) from None
     except Invalid as refusal:
         raise _Escape from refusal
 

@@ -34,11 +34,11 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
-from .._adapting import DENIED, Declaration, Declined, ToolDeclarations, Tools
+from .._adapting import DENIED, NOT_MADE, Declaration, ToolDeclarations, Tools, why_not_made
 from .._clients import Json
 from .._context import InCall, current, scope
 from .._effect import effect
-from .._errors import AlreadyDone, Denied, Invalid, OncewardError
+from .._errors import Invalid, OncewardError
 from .._tool_defaults import with_defaults
 from .._values import encode
 from .._verdicts import needs_approval
@@ -165,10 +165,8 @@ class _Invoker:
                         return DENIED
             with own_errors():
                 return await self._record(context, arguments, lambda: self._work(context, text))
-        except Denied:
-            return DENIED
-        except (AlreadyDone, Declined) as error:
-            return str(error)
+        except NOT_MADE as error:
+            return why_not_made(error)
         except OncewardError:
             raise
         except Exception as error:

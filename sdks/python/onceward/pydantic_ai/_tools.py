@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._adapting import DENIED, Declined, ToolDeclarations, Tools
+from .._adapting import NOT_MADE, Declined, ToolDeclarations, Tools, why_not_made
 from .._context import InCall, current, in_agent, refuse
-from .._errors import AlreadyDone, Denied, Invalid
+from .._errors import Invalid
 from .._values import encode
 from .._values.errors import members
 from ._identity import as_json
@@ -97,10 +97,8 @@ class ToolCalls:
             )
         except Declined as declined:
             return declined.payload
-        except AlreadyDone as error:
-            outcome = str(error)
-        except Denied:
-            outcome = DENIED
+        except NOT_MADE as error:
+            outcome = why_not_made(error)
         return outcome.payload if isinstance(outcome, Reported) else {"kind": "tool_return", "result": as_json(outcome)}
 
 
