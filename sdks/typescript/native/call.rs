@@ -10,10 +10,12 @@ use onceward::{Finding, Limits, Usage};
 use onceward_core::Millis;
 use onceward_core::run::Attempt;
 
+use crate::conversation::Message;
 use crate::driver::{Place, Terms};
 use crate::history::{Items, Named, outline_of, outlined};
+use crate::memory::Compute;
 use crate::op::{Op, begin, spawn, tasks};
-use crate::values::{Failure, Outcome, raise, text, value};
+use crate::values::{Ending, Failure, Outcome, raise, text, value};
 
 /// What to do next. `native.ts` describes the fields.
 #[napi(object, object_from_js = false)]
@@ -23,6 +25,7 @@ pub struct Next {
     pub by_hand: Option<bool>,
     pub key: Option<String>,
     pub lookup: Option<String>,
+    pub compute: Option<Compute>,
     pub warning: Option<String>,
     pub yields: Option<bool>,
     pub turn: Option<Turn>,
@@ -40,13 +43,15 @@ pub struct Turn {
     pub version: u32,
     pub by_hand: bool,
     pub reconciles: bool,
+    pub message: Option<Message>,
 }
 
 impl From<Reply> for Next {
     fn from(reply: Reply) -> Self {
-        let turn = |driver::Turn { place, state, version, by_hand, .. }, reconciles| {
+        let turn = |driver::Turn { place, state, version, by_hand, message }, reconciles| {
             let (state, histories) = outline_of(&state);
-            Some(Turn { place: Place(place), state, histories, version, by_hand, reconciles })
+            let message = message.map(|it: Box<driver::Message>| Message::from(*it));
+            Some(Turn { place: Place(place), state, histories, version, by_hand, reconciles, message })
         };
         let mut next = Self::default();
         match reply {
@@ -63,7 +68,8 @@ impl From<Reply> for Next {
                 (next.winner, next.results) = (Some(index as i64), Some(vec![text(&result)]))
             }
             Reply::Raise(raised) => next.raised = Some(raised.into_iter().map(|index| index as i64).collect()),
-            Reply::Compute(_) | Reply::Answer(_) | Reply::Stalled(_) | Reply::Done => {}
+            Reply::Compute(held) => next.compute = Some(Compute(held)),
+            Reply::Answer(_) | Reply::Stalled(_) | Reply::Done => {}
         }
         next
     }
@@ -89,6 +95,7 @@ pub struct Loop {
     pub reconciles: bool,
     pub pauses: bool,
     pub max_age: Option<i64>,
+    pub is_conversation: Option<bool>,
 }
 
 #[napi]
@@ -243,18 +250,34 @@ impl Call {
 
     #[napi]
     pub fn open_loop<'e>(&self, env: &'e Env, it: Loop) -> Result<Op<'e, Next>> {
-        let Loop { version, schema, can_upgrade, reconciles, pauses, max_age } = it;
+        let Loop { version, schema, can_upgrade, reconciles, pauses, max_age, is_conversation } = it;
         let reconciling = Reconciling { reconciles, pauses, max_age: max_age.map(|ms| Millis(ms as u64).into()) };
-        self.ask(
-            env,
-            Request::StartLoop(LoopStart {
-                version,
-                schema: value(schema)?,
-                can_upgrade,
-                reconciling,
-                is_conversation: false,
-            }),
-        )
+        let is_conversation = is_conversation == Some(true);
+        let start = LoopStart { version, schema: value(schema)?, can_upgrade, reconciling, is_conversation };
+        self.ask(env, Request::StartLoop(start))
+    }
+
+    #[napi]
+    pub fn replied<'e>(
+        &self,
+        env: &'e Env,
+        reply: String,
+        state: String,
+        it: Loop,
+        named: Named<'_>,
+    ) -> Result<Op<'e, Next>> {
+        let (reply, state) = (value(reply)?, outlined(state, named, &Limits::CEILING)?);
+        self.ask(env, Request::Replied { reply, state, version: it.version, schema: value(it.schema)? })
+    }
+
+    #[napi]
+    pub fn turn_failed<'e>(&self, env: &'e Env, error: Failure) -> Result<Op<'e, Next>> {
+        self.ask(env, Request::TurnFailed(error.read()?))
+    }
+
+    #[napi]
+    pub fn computed<'e>(&self, env: &'e Env, ending: Ending) -> Result<Op<'e, Next>> {
+        self.ask(env, Request::Computed(ending.read()?))
     }
 
     #[napi]

@@ -8,11 +8,12 @@ use napi_derive::napi;
 use onceward::driver::{self, CallOptions, CallSpec, Policy, WaitPolicy};
 use onceward::operation::wire;
 use onceward::{Breaker, Error, model};
-use onceward_core::run::{CallKind, EffectPolicy, Pairing, StepPolicy};
+use onceward_core::run::{ApprovalTerms, CallKind, EffectPolicy, Pairing, StepPolicy};
 use onceward_core::{Millis, RunId, Timestamp};
 
 use crate::call::Call;
 use crate::history::{Named, outlined};
+use crate::memory::Write;
 use crate::op::{Op, begin, spawn, tasks};
 use crate::values::{Ending, Outcome, Task, raise, text, value};
 
@@ -51,6 +52,7 @@ pub struct Declared {
     pub undoable: Option<bool>,
     pub once: Option<String>,
     pub approval: Option<bool>,
+    pub approval_terms: Option<Approving>,
     pub cost: Option<String>,
     pub request: Option<String>,
     pub breaker: Option<(String, u32, i64)>,
@@ -66,7 +68,27 @@ pub struct Declared {
     pub builtin: Option<bool>,
 }
 
-/// The same, read once for many calls.
+/// The terms of an approval.
+#[napi(object)]
+pub struct Approving {
+    pub timeout: Option<i64>,
+    pub remind: Vec<i64>,
+    pub approvers: Vec<String>,
+}
+
+impl From<Approving> for ApprovalTerms {
+    fn from(Approving { timeout, remind, approvers }: Approving) -> Self {
+        let millis = |ms: i64| Millis(ms as u64);
+        Self { timeout: timeout.map(millis), remind: remind.into_iter().map(millis).collect(), approvers }
+    }
+}
+
+#[napi]
+pub fn check_approval(terms: Approving) -> Result<()> {
+    ApprovalTerms::from(terms).check().map_err(raise)
+}
+
+/// What is [`Declared`], read once for many calls.
 #[napi]
 pub struct Terms(Policy, Pairing, pub(crate) CallOptions);
 
@@ -106,6 +128,7 @@ impl Terms {
         }
         options.breaker =
             it.breaker.map(|(name, failures, ms)| Breaker::new(name).opening(failures, Millis(ms as u64).into()));
+        options.approval_terms = it.approval_terms.map(Into::into).unwrap_or_default();
         options.max_repeats = it.max_repeats.or(options.max_repeats).filter(|most| *most > 0);
         (options.qualified, options.namesakes) = (it.qualified, it.namesakes.unwrap_or_default());
         (options.returns, options.is_builtin) = (it.returns.map(value).transpose()?, it.builtin == Some(true));
@@ -211,6 +234,16 @@ impl Driver {
     pub fn signal(&self, place: &Place, run: String, name: String, sent: String) -> Result<Call> {
         let sent = value(sent)?;
         self.open(place, RunId::new(&run, self.0.limits()).and_then(|run| CallSpec::signal(run, &name, sent, true)))
+    }
+
+    #[napi]
+    pub fn remember(&self, place: &Place, write: Write) -> Result<Call> {
+        self.open(place, CallSpec::remember(write.read()?, self.0.limits(), true))
+    }
+
+    #[napi]
+    pub fn conversation(&self, place: &Place, state: String) -> Result<Call> {
+        self.open(place, Ok(CallSpec::conversation(value(state)?, true)))
     }
 
     #[napi]

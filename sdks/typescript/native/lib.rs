@@ -8,8 +8,10 @@
 
 mod browser;
 mod call;
+mod conversation;
 mod driver;
 mod history;
+mod memory;
 mod op;
 mod store;
 mod values;

@@ -10,8 +10,10 @@ use onceward::{Client, Error, Options, Value};
 use onceward_core::RunId;
 use serde_json::json;
 
+use crate::conversation::Conversation;
 use crate::driver::Driver;
 use crate::history::{Named, outlined};
+use crate::memory::Memory;
 use crate::op::{Abort, Op, spawn};
 use crate::values::{Outcome, Task, raise, text, value};
 use crate::worker::{Runner, Worker, assignment};
@@ -103,6 +105,16 @@ impl Store {
     pub fn runner(&self, run: String, task: Task) -> Result<Runner> {
         let (client, run) = self.about(&run)?;
         Ok(driver::Runner::new(&client, Start::of(run, task.read()?), true).into())
+    }
+
+    #[napi]
+    pub fn conversation(&self, run: String) -> Result<Conversation> {
+        self.about(&run).map(|(client, run)| Conversation(client, run))
+    }
+
+    #[napi]
+    pub fn memory(&self, run: Option<String>) -> Result<Memory> {
+        Ok(Memory(self.0.clone(), run.map(|run| self.0.run_id(&run)).transpose().map_err(raise)?))
     }
 
     #[napi]

@@ -2,7 +2,7 @@
 
 import { recognised, shared } from "./copies.js";
 import { type Budget, budgetText } from "./costs.js";
-import { markInput, unknownDefault } from "./defaults.js";
+import { type Filled, markInput, unknownDefault } from "./defaults.js";
 import { Invalid } from "./errors.js";
 import { markAdded } from "./fields.js";
 import { classes, distinct, type ErrorClass, type ErrorClasses } from "./lineage.js";
@@ -63,6 +63,16 @@ export class Agent<I, O> {
   options(options: AgentOptions): Agent<I, O> {
     return new Agent(this.name, this.body, { ...this.settings, ...options });
   }
+
+  /** @internal `input` as it goes on record, with the defaults that the agent will take. */
+  filled(input: unknown): Filled {
+    return markInput(this.body, input);
+  }
+
+  /** @internal What a run of it does. */
+  begin(input: I): O | Promise<O> {
+    return this.body.call(undefined, input);
+  }
 }
 
 recognised(Agent, "Agent");
@@ -76,7 +86,11 @@ export function agent<I = void, O = void>(
   body: (input: I) => O | Promise<O>,
   options: AgentOptions = {},
 ): Agent<I, O> {
-  const made = new Agent(text("an agent's name", name), callable(`the body of ${name}`, body), options);
+  return define(new Agent(text("an agent's name", name), callable(`the body of ${name}`, body), options));
+}
+
+/** Notes that the program has just defined an agent. */
+export function define<A extends AnyAgent>(made: A): A {
   registry.define(made);
   noteDefinition(made);
   return made;
@@ -90,13 +104,13 @@ export function checked(given: AnyAgent): AnyAgent {
 export function task(store: Store, agent: AnyAgent, input: unknown): Task {
   const { queue, budget } = checked(agent).settings;
   registry.noteStore(agent, store);
-  const encoded = store.encode(markInput(agent.body, markAdded(input)).args[0], `the input of ${agent.name}`);
+  const encoded = store.encode(agent.filled(markAdded(input)).args[0], `the input of ${agent.name}`);
   return { agent: agent.name, input: encoded, queue, budget: budget && budgetText(budget) };
 }
 
 /** Why a run of `agent` could do something else once a worker takes it than what is being asked for now. */
 export function riskOfQueueing(store: Store, agent: AnyAgent, input: unknown, isChild = false): string | undefined {
-  const { unknown } = markInput(agent.body, input);
+  const { unknown } = agent.filled(input);
   return (
     registry.clash(store, agent, isChild) ?? (unknown && unknownDefault(agent.name, unknown, "while the run is queued"))
   );

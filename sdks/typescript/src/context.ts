@@ -6,7 +6,7 @@ import { recognised, shared } from "./copies.js";
 import { Invalid, Released, TooLate } from "./errors.js";
 import { Causes } from "./failures.js";
 import { checkKeyOwner, REMEDY } from "./limiters.js";
-import type { Call, Driver, Execution, Place } from "./native.js";
+import type { Call, Driver, Execution, Message, Place } from "./native.js";
 import { callable, refuse, text } from "./options.js";
 import { Entrants } from "./races.js";
 import { Seen } from "./seen.js";
@@ -89,6 +89,8 @@ export class Drive {
   readonly unrecorded = new Unrecorded();
   /** The agent's function. A graph has none. */
   agent: object | undefined;
+  /** In a conversation, the latest turn. */
+  turn: OpenTurn | undefined;
   /** How many of the open calls are held back because they may be another run's. */
   heldCalls = 0;
   /** How many calls have been refused because they came after the end. */
@@ -114,9 +116,10 @@ export class Drive {
     this.#close(hasFinished);
   }
 
-  /** Fails the run for a rejection that nothing has handled, or logs that if it is too late. */
-  unhandled(error: Error): void {
+  /** Fails the run, or only a conversation's `turn`, for a rejection that nothing has handled. Later, it logs that. */
+  unhandled(error: Error, turn = this.turn): void {
     if (error.cause instanceof Released) return;
+    if (turn && !this.ending.given) return turn.isOver ? this.host.log(error.message, error.cause) : turn.fail(error);
     if (this.fail && !this.ending.given) return this.fail(error);
     void this.closed.then((hasFinished) => {
       // A run that has only stopped will make that call on its next drive.
@@ -136,6 +139,15 @@ export class Drive {
     this.abort(refused);
     throw refused;
   }
+}
+
+/** A turn of a conversation. */
+export interface OpenTurn {
+  readonly unanswered: readonly unknown[];
+  readonly leftBehind: Message["leftBehind"];
+  isOver: boolean;
+  /** Ends it with an error. */
+  readonly fail: (error: unknown) => void;
 }
 
 /** A turn of a loop, an item of a map or a branch of a `first`. Once it has ended, it is never replayed. */
@@ -165,6 +177,7 @@ export interface InAgent {
   /** Whether it is in one of several items of a map. */
   readonly isItem?: boolean;
   readonly unit?: Unit;
+  readonly turn?: OpenTurn;
   /** The open calls of the innermost agent, turn or item. */
   readonly work?: Work;
 }

@@ -79,7 +79,7 @@ async function callAgent(drive: Drive, agent: AnyAgent): Promise<Ending | undefi
     drive.seen.given(input);
     const noteReturn = noteDrive(drive);
     const result = await finishing({ drive, place: new native.Place() }, `the agent ${agent.name}`, () =>
-      agent.body.call(undefined, input),
+      agent.begin(input),
     );
     noteReturn();
     const outcome = { result: drive.store.encode(result, `the result of ${agent.name}`) };

@@ -1,5 +1,6 @@
 /** Effects, and undoing them in a run that reverts another. */
 
+import { type Approval, readApproval } from "./approvals.js";
 import { perform } from "./call.js";
 import { context, type Drive, inAgent } from "./context.js";
 import { shared } from "./copies.js";
@@ -20,8 +21,8 @@ export interface EffectOptions<A extends unknown[], R> extends CallOptions<A> {
   readonly lookup?: (key: string, ...args: A) => Finding<R> | Promise<Finding<R>>;
   /** Gives a business key, under which only one effect happens in all runs. */
   readonly once?: (...args: A) => string;
-  /** Whether a person must first approve the exact arguments. */
-  readonly approval?: boolean | ((...args: A) => boolean);
+  /** Whether a person must first approve the exact arguments. An object adds a timeout, reminders and approvers. */
+  readonly approval?: boolean | ((...args: A) => boolean) | Approval<A>;
   /** The schema of its result. What a person gives when settling a doubt must fit this. */
   readonly returns?: Schema<unknown>;
   /** Takes the effect back in a revert. It runs as an effect, and may be one. */
@@ -92,12 +93,18 @@ export function adaptedEffect<F extends Body>(
   undoArguments: UndoArguments = (...recorded) => recorded,
 ): (...args: Parameters<F>) => Promise<Result<F>> {
   const names = [...CALL_OPTIONS, "keyed", "lookup", "once", "approval", "returns", "undo"] as const;
-  const { keyed, lookup, once, approval = false, returns, undo } = only("an effect", options, names);
+  const { keyed, lookup, once, approval: asking = false, returns, undo } = only("an effect", options, names);
   for (const [option, given] of Object.entries({ lookup, once, undo }))
     if (given !== undefined) callable(option, given);
-  if (typeof approval !== "boolean") callable("approval", approval);
+  const [approval, approvalTerms] = readApproval(asking);
   if (returns !== undefined) checkedSchema(returns, `the result of ${name}`);
-  const declared = { kind: "effect", keyed: millis("keyed", keyed, 1), lookup: !!lookup, undoable: !!undo } as const;
+  const declared = {
+    kind: "effect",
+    keyed: millis("keyed", keyed, 1),
+    lookup: !!lookup,
+    undoable: !!undo,
+    approvalTerms,
+  } as const;
   const definition = new Definition(name, body, options, declared, { lookup, returns, mayAsk: approval !== false });
   if (undo) {
     const guarded = (effects.has(undo) ? undo : effect(`undo ${name}`, undo)) as Undo;

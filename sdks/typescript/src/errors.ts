@@ -36,6 +36,12 @@ export class Erased extends Conflict {
   override code = "erased";
 }
 
+/** The conversation has yet to reply to an earlier message, so this one was not sent. */
+export class Busy extends Conflict {
+  override name = "Busy";
+  override code = "busy";
+}
+
 /** There is no such run or wait. */
 export class NotFound extends OncewardError {
   override name = "NotFound";
@@ -58,9 +64,14 @@ export class AlreadyDone extends OncewardError {
 export class Denied extends OncewardError {
   override name = "Denied";
   override code = "denied";
+
+  /** Why, if they said. */
+  get reason(): string | undefined {
+    return /, who said: (.+)/s.exec(this.message)?.[1];
+  }
 }
 
-/** No answer or signal came in time. */
+/** No answer, approval or signal came in time. */
 export class Expired extends OncewardError {
   override name = "Expired";
   override code = "expired";
@@ -83,7 +94,7 @@ export class IncompleteReply extends OncewardError {
   text = "";
 }
 
-/** A person cancelled the run. */
+/** A person cancelled the run, or a later message interrupted the turn. */
 export class Cancelled extends OncewardError {
   override name = "Cancelled";
   override code = "cancelled";
@@ -155,6 +166,7 @@ export const OWN = {
   Invalid,
   Conflict,
   Erased,
+  Busy,
   NotFound,
   Forbidden,
   AlreadyDone,

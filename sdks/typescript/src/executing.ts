@@ -2,7 +2,7 @@
 
 import { context, InCall } from "./context.js";
 import { type Dollars, dollars, price, TOKENS, type Tokens } from "./costs.js";
-import { Invalid } from "./errors.js";
+import { Invalid, Stopped } from "./errors.js";
 import { refusal } from "./failures.js";
 import { spender } from "./inner.js";
 import { Unpriced } from "./invocation.js";
@@ -16,12 +16,25 @@ const emitOnce = builtin("emit", (value: unknown): Promise<void> => emit(value))
  *
  * Inside a step or an effect it is done at once, with no wait for the disk. In the agent's own code it is a step, so
  * that a replay does not emit it again.
+ *
+ * In a step of a turn that has been interrupted, it rejects with an `AbortError`. That need not be handled.
  */
 export function emit(value: unknown): Promise<void> {
   const where = context.getStore();
   if (!(where instanceof InCall)) return emitOnce(value);
-  if (!where.isOver) where.execution?.emit(where.drive.store.encode(value, "the chunk"));
-  return Promise.resolve();
+  const { drive } = where;
+  try {
+    if (!where.isOver) where.execution?.emit(drive.store.encode(value, "the chunk"));
+  } catch (error) {
+    // It may be in an emitter's listener, where to throw would end the process.
+    if (!(error instanceof Stopped)) throw error;
+    drive.ending.cancel(new DOMException("the turn has been interrupted", "AbortError"));
+  }
+  // An effect must go on to its outcome.
+  if (!drive.turn || !drive.ending.given || where.key !== undefined) return Promise.resolve();
+  const stopped = Promise.reject(drive.ending.given.reason);
+  stopped.catch(() => {});
+  return stopped;
 }
 
 /** Give `usd` and `tokens`, or a `model` and its tokens, which are priced as by `price`. */

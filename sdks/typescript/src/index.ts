@@ -8,12 +8,23 @@
 import { native } from "./native.js";
 
 export { agent, type Agent, type AgentOptions } from "./agent.js";
+export type { Approval } from "./approvals.js";
 export { type Child, handoff, join, signal, spawn } from "./children.js";
 export { abortSignal, bind, effectKey, scope, withSignal } from "./context.js";
+export {
+  conversation,
+  type Conversation,
+  type ConversationOptions,
+  leftBehind,
+  type LeftBehind,
+  unanswered,
+  type WhenBusy,
+} from "./conversation.js";
 export { type Budget, type Cost, price, type Price, setPrice, type Tokens } from "./costs.js";
 export { effect, type EffectOptions, happened, notHappened, unknown } from "./effect.js";
 export {
   AlreadyDone,
+  Busy,
   Cancelled,
   Conflict,
   Denied,
@@ -38,8 +49,10 @@ export { History } from "./history.js";
 export type { Breaker, Finding } from "./invocation.js";
 export { done, type Done, loop, type LoopOptions } from "./loop.js";
 export { first, map, type MapOptions, type Winner } from "./map.js";
+export { type Embed, type Match, memory, type Memory, type NamePart, type SearchOptions } from "./memory.js";
 export { now, random, runId, uuid, workspace } from "./recorded.js";
 export type { DeclareOptions, IntentRecord, RecordPage, RecordQuery, Records } from "./records.js";
+export type { ConversationHandle, Reply, SendOptions } from "./replies.js";
 export type { ForkOptions, Moment, Patch, Run } from "./run.js";
 export { type RunOptions, Runtime, type RuntimeOptions } from "./runtime.js";
 export type { Schema } from "./schema.js";

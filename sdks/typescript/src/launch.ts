@@ -1,12 +1,11 @@
 /** Running a run by its id: through its hand-offs, and with its descendants. */
 
-import { type AnyAgent, known, task } from "./agent.js";
-import { answer } from "./call.js";
+import { type AnyAgent, known } from "./agent.js";
 import { context, type Host, type Log, type Named } from "./context.js";
 import { detached } from "./detached.js";
 import { drive, type Ending } from "./drive.js";
 import { Invalid, LeaseLost, Waiting } from "./errors.js";
-import { abortable, type Driver, type Runner, type Worker } from "./native.js";
+import { abortable, type Driver, type Outcome, type Runner, type Worker } from "./native.js";
 import type { Store } from "./store.js";
 import { serve } from "./worker.js";
 
@@ -25,20 +24,18 @@ export class Launch implements Host {
     readonly log: Log,
     readonly id: string,
     readonly agent: AnyAgent,
-    input: unknown,
+    runner: Runner,
   ) {
-    this.#runner = store.native.runner(id, task(store, agent, input));
+    this.#runner = runner;
   }
 
-  async run(signal: AbortSignal | undefined): Promise<unknown> {
-    const outer = context.getStore()?.drive;
-    if (outer?.store === this.store && outer.driver.run === this.id && !outer.ending.given) {
-      throw new Invalid(`run ${this.id} was run from inside itself, and would wait for itself for ever`);
-    }
+  /** What the runner ends with. If the agent throws in this process, this throws that very error. */
+  async outcome(signal: AbortSignal | undefined): Promise<Outcome> {
+    refuseFromInside(this.store, this.id);
     try {
       for (;;) {
         const { driver, outcome } = await abortable(signal, (abort) => this.#runner.next(abort));
-        if (outcome) return answer(outcome, this.agent.settings.errors);
+        if (outcome) return outcome;
         const ending = driver ? await this.#driveRoot(driver, signal).catch(unlessParked) : this.driveDescendants();
         if (ending?.thrown) throw ending.thrown.error;
       }
@@ -77,6 +74,13 @@ export class Launch implements Host {
       this.introduce(agent);
       this.#running.worker.takeAlso(agent.name);
     }
+  }
+}
+
+export function refuseFromInside(store: Store, id: string): void {
+  const outer = context.getStore()?.drive;
+  if (outer?.store === store && outer.driver.run === id && !outer.ending.given) {
+    throw new Invalid(`run ${id} was run from inside itself, and would wait for itself for ever`);
   }
 }
 

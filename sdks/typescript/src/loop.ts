@@ -5,11 +5,11 @@ import { Captured } from "./captured.js";
 import { context, type InAgent, inAgent, InCall } from "./context.js";
 import { Invalid, Stopped } from "./errors.js";
 import { encodeError, refusal } from "./failures.js";
-import { adoptAdded, markAdded, markWrittenDefaults } from "./fields.js";
 import { type Call, type Loop, native, type Next, type Turn } from "./native.js";
-import { callable, choice, count, millis, only, text } from "./options.js";
-import { completed, jsonSchema, parseAtOnce, type Schema } from "./schema.js";
-import { type Outline, read } from "./values.js";
+import { callable, choice, millis, only, text } from "./options.js";
+import type { Schema } from "./schema.js";
+import { adviceOn, States } from "./states.js";
+import { read } from "./values.js";
 import { finishing } from "./work.js";
 
 /** What a turn returns to end its loop. */
@@ -65,11 +65,11 @@ export async function loop<S, R extends S | Done<unknown>>(
   const here = inAgent("loop");
   const turns = new Turns(here, callable("a turn", turn), options);
   new Captured(turn).refuseChanges(here.drive, `a turn of ${turns.name}`, REMEDY);
-  const first = turns.first(state);
+  const first = turns.states.first(state);
   // Nothing is awaited before the call is open, or its place among its siblings would depend on the schema.
   const terms = new native.Terms({ kind: "loop", upgradeTo: options.upgrade && turns.loop.version });
   const checked = options.schema?.["~standard"].validate(read(first));
-  if (checked instanceof Promise ? (await checked).issues : checked?.issues) await turns.write(state);
+  if (checked instanceof Promise ? (await checked).issues : checked?.issues) await turns.states.write(state);
   const open = (): Call => here.drive.driver.call(here.place, terms, turns.name, first);
   const take = async (call: Call): Promise<ResultOf<R>> => {
     try {
@@ -82,18 +82,9 @@ export async function loop<S, R extends S | Done<unknown>>(
   return perform(here, open, take, { kind: "loop", name: turns.name });
 }
 
-/** A schema's transform may add what cannot be recorded. The state then stays as it was given. */
-function recordable<T>(encode: () => T): T | undefined {
-  try {
-    return encode();
-  } catch {
-    return undefined;
-  }
-}
-
 class Turns<S> {
   readonly name: string;
-  readonly what: string;
+  readonly states: States<S>;
   readonly loop: Loop;
 
   constructor(
@@ -102,38 +93,16 @@ class Turns<S> {
     readonly options: LoopOptions<S>,
   ) {
     only("a loop", options, ["name", "schema", "version", "upgrade", "reconcile", "onDiscrepancy", "maxAge"]);
-    const { upgrade, reconcile } = options;
+    const { reconcile } = options;
     this.name = text("a loop's name", options.name ?? "loop");
-    this.what = `the state of ${this.name}`;
+    this.states = new States(here.drive.store, this.name, options);
     this.loop = {
-      version: count("version", options.version ?? 1, 1),
-      schema: jsonSchema(here.drive.store, options.schema, this.what),
-      canUpgrade: upgrade !== undefined && !!callable("upgrade", upgrade),
+      ...this.states.declared,
       reconciles: reconcile !== undefined && !!callable("reconcile", reconcile),
       pauses: choice("onDiscrepancy", options.onDiscrepancy, ["restart", "park"]) === "park",
       maxAge: millis("maxAge", options.maxAge, 1),
     };
     if (this.loop.pauses && !reconcile) throw new Invalid('onDiscrepancy can be "park" only with a reconcile');
-  }
-
-  /** The text of the first state. Fields that hold their defaults are marked, as its record may be older than they. */
-  first(state: unknown): string {
-    const [{ store }, { schema }] = [this.here.drive, this.options];
-    const encoded = store.encode(markAdded(state), this.what);
-    if (!schema) return encoded;
-    const whole = read(encoded);
-    adoptAdded(whole, parseAtOnce(schema, read(encoded)));
-    if (parseAtOnce(schema, whole) === undefined) return encoded;
-    const marked = markWrittenDefaults(whole, (it) => parseAtOnce(schema, it));
-    return recordable(() => store.encode(marked, this.what)) ?? encoded;
-  }
-
-  async write(state: unknown): Promise<Outline> {
-    const [{ store }, { schema }] = [this.here.drive, this.options];
-    const encoded = store.outline(state, this.what);
-    if (!schema) return encoded;
-    const whole = await completed(schema, encoded, this.what);
-    return recordable(() => store.outline(whole, this.what)) ?? encoded;
   }
 
   async take(call: Call): Promise<unknown> {
@@ -154,38 +123,28 @@ class Turns<S> {
       }
       next = await (flow instanceof Done
         ? call.finishLoop(this.here.drive.store.encode(flow.result, `the result of ${this.name}`))
-        : this.write(flow).then(({ text, histories }) => call.checkpoint(text, this.loop, histories)));
+        : this.states.write(flow).then(({ text, histories }) => call.checkpoint(text, this.loop, histories)));
     }
     return answer(next.outcome!, [], this.here.drive);
   }
 
-  async #read(call: Call, { state, histories, version, byHand }: Turn, isTrusted: boolean): Promise<S> {
-    const { upgrade, schema } = this.options;
-    if (upgrade && version < this.loop.version) {
-      const upgraded = await this.write(await upgrade(read(state, histories), version));
-      return read(upgraded.text, upgraded.histories) as S;
-    }
+  async #read(call: Call, turn: Turn, isTrusted: boolean): Promise<S> {
+    if (this.states.needsUpgrade(turn)) return this.states.upgraded(turn);
     try {
-      if (schema && (byHand || !isTrusted))
-        return (await completed(schema, { text: state, histories }, this.what)) as S;
+      return await this.states.read(turn, isTrusted);
     } catch (error) {
-      const advice = byHand
-        ? "edit it again"
-        : "if the state has changed, give the loop a higher version and an upgrade";
-      return call.diverge(`${refusal(error)}; ${advice}`);
+      return call.diverge(`${refusal(error)}; ${adviceOn(turn, "loop")}`);
     }
-    return read(state, histories) as S;
   }
 
   async #observe(call: Call, state: S): Promise<Next> {
     const { drive } = this.here;
-    const believed = drive.store.encode(state, this.what);
+    const believed = drive.store.encode(state, this.states.what);
     let observed;
     try {
       const found = await context.run(new InCall(drive, "reconcile"), () => this.options.reconcile?.(state));
       if (found === undefined && state !== undefined) throw new Invalid("reconcile must return the state");
-      const written = await this.write(found);
-      observed = drive.store.encode(read(written.text, written.histories), this.what);
+      observed = drive.store.encode(await this.states.copy(found), this.states.what);
     } catch (trouble) {
       const { name, message } = encodeError(drive.store, trouble);
       return call.unobserved(`${name}: ${message}`);

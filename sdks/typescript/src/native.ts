@@ -46,6 +46,12 @@ export interface Task {
   namesakes?: string[];
 }
 
+export interface Approving {
+  timeout?: number;
+  remind: number[];
+  approvers: string[];
+}
+
 export interface Declared {
   kind: "step" | "effect" | "question" | "signal" | "timer" | "map" | "loop";
   retries?: number;
@@ -57,6 +63,7 @@ export interface Declared {
   undoable?: boolean;
   once?: string;
   approval?: boolean;
+  approvalTerms?: Approving;
   cost?: string;
   /** What is known of the request, if it is a call to a model. */
   request?: string;
@@ -85,14 +92,75 @@ export interface Place {
   strand(name: string): Place;
 }
 
-export interface Turn {
-  place: Place;
+export interface Checkpoint {
   /** An outline, which names the `histories`. */
   state: string;
   histories: Items[];
   version: number;
   byHand: boolean;
+}
+
+export interface Turn extends Checkpoint {
+  place: Place;
   reconciles: boolean;
+  /** In a conversation, what it is to reply to. */
+  message?: Message;
+}
+
+export interface Message {
+  value: string;
+  unanswered: string[];
+  leftBehind: { name: string; args: string; result: string }[];
+}
+
+export interface Conversation {
+  checkpoint(): Promise<Checkpoint | null>;
+  /** It ends with the reply to `message`. */
+  runner(task: Task, message: number): Runner;
+  read(message: number, cursor: number, follow: boolean, drives: boolean, abort: Abort): Promise<ReplyPage>;
+}
+
+export interface ReplyPage {
+  chunks: string;
+  cursor: number;
+  standing: "pending" | "waiting" | "ended";
+  /** Whether nobody is driving the conversation, and no worker would. */
+  isUnattended: boolean;
+}
+
+/** A write to memory. With no `value`, it is a deletion unless it `isUpdate`. */
+export interface Write {
+  namespace: string[];
+  key: string;
+  value?: string;
+  isUpdate: boolean;
+}
+
+/** What an update's function is to be given. */
+export interface Compute {
+  readonly held: string | null;
+}
+
+export interface Found {
+  key: string;
+  value: string;
+  score?: number;
+}
+
+/** The vectors that one embedding function has made. */
+export type Embeddings = object;
+
+export interface Search {
+  missing(): string[];
+  rank(vectors: number[][], limit: number): Found[];
+}
+
+export interface Memory {
+  get(namespace: string[], key: string): Promise<Found[]>;
+  list(namespace: string[], prefix: string): Promise<Found[]>;
+  search(namespace: string[], prefix: string, query: string, cache: Embeddings): Promise<Search>;
+  write(write: Write): Promise<Next>;
+  computed(write: Write, from: Compute, result: string): Promise<Next>;
 }
 
 /** What to do next about a call. With none of these, its function is to be executed. */
@@ -105,6 +173,8 @@ export interface Next {
   key?: string;
   /** Ask the lookup about this key. */
   lookup?: string;
+  /** Call an update's function with this. */
+  compute?: Compute;
   /** Log this, and ask again. */
   warning?: string;
   /** Let the agent's other branches run until they wait, and ask again. */
@@ -127,6 +197,7 @@ export interface Loop {
   reconciles: boolean;
   pauses: boolean;
   maxAge?: number;
+  isConversation?: boolean;
 }
 
 export interface Execution {
@@ -160,6 +231,9 @@ export interface Call {
   unobserved(why: string): Op<Next>;
   checkpoint(state: string, loop: Loop, histories?: Items[]): Op<Next>;
   finishLoop(result: string): Op<Next>;
+  replied(reply: string, state: string, loop: Loop, histories?: Items[]): Op<Next>;
+  turnFailed(error: Failure): Op<Next>;
+  computed(outcome: Outcome): Op<Next>;
   diverge(why: string): Op<never>;
   cancel(): void;
   close(): void;
@@ -176,6 +250,8 @@ export interface Driver {
   call(place: Place, terms: Terms, name: string, args: string, histories?: Items[]): Call;
   spawn(place: Place, task: Task): Call;
   signal(place: Place, run: string, name: string, value: string): Call;
+  remember(place: Place, write: Write): Call;
+  conversation(place: Place, state: string): Call;
   join(place: Place, run: string): Call;
   first(place: Place, branches: number): Call;
   /** One of JavaScript's own timers, which the function called `origin` has set. */
@@ -229,6 +305,9 @@ export interface Store {
   send(name: string, body: string): Promise<string>;
   sendTagged(name: string, body: string): Promise<string>;
   runner(run: string, task: Task): Runner;
+  conversation(run: string): Conversation;
+  /** A `run` is noted as a reader or a writer. */
+  memory(run: string | undefined): Memory;
   checkReplay(run: string, agent: string): Promise<Driver>;
   worker(settings: WorkerSettings): Promise<Worker>;
   chunks(run: string, cursor: number, follow: boolean, abort: Abort): Promise<string>;
@@ -250,9 +329,11 @@ interface Native {
   VERSION: string;
   Abort: new () => Abort;
   Checked: new () => Checked;
+  Embeddings: new () => Embeddings;
   Items: new () => Items;
   Place: new () => Place;
   Terms: new (declared: Declared) => Terms;
+  checkApproval(terms: Approving): void;
   open(settings: Settings): Promise<Store>;
   price(model: string, provider: string | undefined, tokens: number[]): string;
   setPrice(model: string, price: string): void;
@@ -287,8 +368,19 @@ function translating(holder: object, names: string[]): void {
 
 function load(): Native {
   const loaded = createRequire(import.meta.url)("../onceward.node") as Record<string, { prototype: object }>;
-  translating(loaded, ["open", "price", "setPrice", "revealed"]);
-  for (const name of ["Call", "Driver", "Execution", "Items", "Runner", "Store", "Worker"]) {
+  translating(loaded, ["checkApproval", "open", "price", "setPrice", "revealed"]);
+  for (const name of [
+    "Call",
+    "Conversation",
+    "Driver",
+    "Execution",
+    "Items",
+    "Memory",
+    "Runner",
+    "Search",
+    "Store",
+    "Worker",
+  ]) {
     const { prototype } = loaded[name]!;
     translating(prototype, Object.getOwnPropertyNames(prototype));
   }

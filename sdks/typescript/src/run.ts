@@ -10,7 +10,6 @@ import type { Finding } from "./invocation.js";
 import { abortable } from "./native.js";
 import { amount, choice, only, refuse, text } from "./options.js";
 import { type Store, Written } from "./store.js";
-import { untag } from "./values.js";
 import {
   type Balance,
   type TreeNode,
@@ -19,6 +18,7 @@ import {
   type Difference,
   type Effect,
   type Entry,
+  readChunks,
   type Snapshot,
   type Status,
   view,
@@ -135,21 +135,25 @@ export class Run<T = unknown> {
   ): AsyncGenerator<Chunk, void> {
     const [{ follow, signal }, store] = [only("stream", options, ["cursor", "follow", "signal"]), await this.#store()];
     for (let cursor = amount("cursor", options.cursor ?? 0); ;) {
-      const page = JSON.parse(
+      const page = readChunks(
         await abortable(signal, (abort) => store.native.chunks(this.id, cursor, !!follow, abort)),
-      ) as Chunk[];
+      );
       if (page.length === 0) return;
       for (const chunk of page) {
         cursor = chunk.cursor;
-        yield { ...chunk, value: untag(chunk.value), superseded: !!chunk.superseded };
+        yield chunk;
       }
     }
   }
 
-  /** Answers a question or an approval, perhaps on behalf of `by`. Throws `Conflict` if another answer has won. */
-  async answer(wait: string, value: unknown, options: { by?: string } = {}): Promise<void> {
+  /**
+   * Answers a question or an approval, perhaps on behalf of `by`. Throws `Conflict` if another answer has won.
+   *
+   * The `reason` goes on record, and for a denial it reaches the agent as `Denied.reason`.
+   */
+  async answer(wait: string, value: unknown, options: { by?: string; reason?: string } = {}): Promise<void> {
     await this.#send("answer", (store) => ({
-      ...only("answer", options, ["by"]),
+      ...only("answer", options, ["by", "reason"]),
       wait,
       answer: store.value(value, "the answer"),
     }));
@@ -199,6 +203,16 @@ export class Run<T = unknown> {
     await this.#send("resume", () => ({
       keep_recorded: only("resume", options, ["keepRecorded"]).keepRecorded ?? false,
     }));
+  }
+
+  /**
+   * Queues a failed run again, even if it has made effects since its failure, such as an apology.
+   *
+   * Returns those effects. They are left behind: the same call gets its recorded result, and is not made again.
+   */
+  async retry(): Promise<Effect[]> {
+    refuseInAgent("Run.retry");
+    return (await this.#send<{ left_behind: Effect[] }>("retry", () => ({}))).left_behind;
   }
 
   /** Ends the run and its descendants, and reports what it had done. No effect begins after this returns. */

@@ -1,14 +1,18 @@
 /** Runtimes. */
 
-import { type Agent, type AnyAgent, checked, type Input, queuedTask } from "./agent.js";
+import { type Agent, type AnyAgent, checked, type Input, queuedTask, task } from "./agent.js";
+import { answer } from "./call.js";
 import type { Host, Log } from "./context.js";
+import type { Conversation } from "./conversation.js";
 import { Launch } from "./launch.js";
 import { drive } from "./drive.js";
 import { Invalid, StoreError, Waiting } from "./errors.js";
+import { Memory, type NamePart } from "./memory.js";
 import { abortable, type Settings } from "./native.js";
 import { amount, callable, count, millis, only, text } from "./options.js";
 import { Records } from "./records.js";
 import { noteUse } from "./reloads.js";
+import { ConversationHandle } from "./replies.js";
 import { Run } from "./run.js";
 import { Store, Written } from "./store.js";
 import { type Event, type RunSummary, type Status, view } from "./views.js";
@@ -83,7 +87,9 @@ export class Runtime implements AsyncDisposable {
     ...[input, options = {}]: NoInfer<Input<I, [options: RunOptions]>>
   ): Promise<O> {
     const [{ signal }] = [only("run", options, ["signal"]), text("a run's id", id), checked(agent)];
-    return (await new Launch(await this.#store(), this.#log, id, agent, input).run(signal)) as O;
+    const store = await this.#store();
+    const launch = new Launch(store, this.#log, id, agent, store.native.runner(id, task(store, agent, input)));
+    return answer(await launch.outcome(signal), agent.settings.errors) as O;
   }
 
   /** Queues the run `id` for a worker. */
@@ -99,6 +105,16 @@ export class Runtime implements AsyncDisposable {
       budget: budget && new Written(budget),
     });
     return run;
+  }
+
+  /** A handle on the conversation `id`, which its first message starts. */
+  conversation<S, M, R>(id: string, conversation: Conversation<S, M, R>): ConversationHandle<S, M, R> {
+    return new ConversationHandle(() => this.host(), id, conversation);
+  }
+
+  /** A namespace of memory, for use outside runs. Inside one, use `ow.memory`. */
+  memory<T = unknown>(...namespace: NamePart[]): Memory<T> {
+    return new Memory(namespace, this.#store);
   }
 
   /**

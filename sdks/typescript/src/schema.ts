@@ -51,6 +51,18 @@ export async function completed(schema: Schema<unknown>, { text, histories }: Ou
   return (await schema["~standard"].validate(state)).issues ? read(text, histories) : state;
 }
 
+/** What `schema` makes of a `value` that somebody has sent, which was recorded as `text`. */
+export function validateGiven<T>(
+  store: Store,
+  schema: Schema<T> | undefined,
+  value: unknown,
+  text: string,
+  what: string,
+): Promise<T> {
+  // The sender may have used types that the schema knows only by their plain form.
+  return validate(schema, value, what).catch(() => validate(schema, store.plain(text), what));
+}
+
 /** What `schema` makes of `value`. Throws `Invalid`, with the path of the first fault. */
 export async function validate<T>(schema: Schema<T> | undefined, value: unknown, what: string): Promise<T> {
   const result = schema ? await schema["~standard"].validate(value) : { value: value as T };

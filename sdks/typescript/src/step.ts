@@ -22,8 +22,12 @@ export function step<F extends Body>(
 }
 
 /** One of Onceward's own steps, which cost nothing and so are never held by a budget. */
-export function builtin<F extends Body>(name: string, body: F): (...args: Parameters<F>) => Promise<Result<F>> {
-  const definition = new Definition<Parameters<F>>(`onceward.${name}`, body, {}, { kind: "step", builtin: true });
+export function builtin<F extends Body>(
+  name: string,
+  body: F,
+  options: CallOptions<Parameters<F>> = {},
+): (...args: Parameters<F>) => Promise<Result<F>> {
+  const definition = new Definition<Parameters<F>>(`onceward.${name}`, body, options, { kind: "step", builtin: true });
   return callerOf(definition) as (...args: Parameters<F>) => Promise<Result<F>>;
 }
 

@@ -6,7 +6,7 @@ import { Changes, restore } from "./changes/call.js";
 import { type Change, receiver } from "./changes/carried.js";
 import { type Drive, inAgent, scope } from "./context.js";
 import type { EffectOptions } from "./effect.js";
-import { Invalid } from "./errors.js";
+import { AlreadyDone, Denied, Expired, Invalid } from "./errors.js";
 import { strictly } from "./inputs.js";
 import type { StepOptions } from "./step.js";
 import { Changed } from "./values.js";
@@ -35,6 +35,19 @@ export type Known<T> = 0 extends 1 & T ? unknown : T;
 
 /** What a model is told when an approval is denied. */
 export const DENIED = "A person refused this call, and it was not made.";
+
+/** What a model is told of a denial, with the person's reason if they gave one. */
+export function deniedFor(reason: string | undefined): string {
+  return reason ? `${DENIED} Their reason: ${reason}` : DENIED;
+}
+
+/** What to tell the model in place of a tool's result, if `error` says that the call was not made. */
+export function whyNotMade(error: unknown): string | undefined {
+  if (error instanceof Denied) return deniedFor(error.reason);
+  // A tool that is declared as "none" may have a wait of its own that expires. That is its error.
+  const isLate = error instanceof Expired && error.message.endsWith("was not made");
+  return isLate || error instanceof AlreadyDone ? error.message : undefined;
+}
 
 export interface ToolCall {
   readonly name: string;
@@ -135,10 +148,10 @@ function withToolArguments(name: string, declaration: Declaration): Declaration 
   const [kind, options] = kindOf(name, declaration);
   if (kind === "none") return kind;
   const adapted: Record<string, unknown> = { ...options };
-  for (const option of ["once", "approval", "cost", "lookup"]) {
-    const given = adapted[option] as ((...args: unknown[]) => unknown) | undefined;
-    if (typeof given !== "function") continue;
-    adapted[option] = (...args: unknown[]): unknown => {
+  const adapt = (option: string, declared: unknown): unknown => {
+    if (typeof declared !== "function") return declared;
+    const given = declared as (...args: unknown[]) => unknown;
+    return (...args: unknown[]): unknown => {
       const calling = args.at(-1) as Calling;
       const { input, schema, context, interruptions } = calling.call;
       if (option === "lookup") return calling.lookUp(() => given(args[0], input, context));
@@ -146,7 +159,13 @@ function withToolArguments(name: string, declaration: Declaration): Declaration 
       const isNextKey = option === "once" && interruptions && typeof value === "string";
       return isNextKey ? `${value}, after interrupt ${interruptions}` : value;
     };
+  };
+  for (const option of ["once", "approval", "cost", "lookup"]) {
+    if (option in adapted) adapted[option] = adapt(option, adapted[option]);
   }
+  const terms = adapted.approval;
+  if (typeof terms === "object" && terms !== null && "when" in terms)
+    adapted.approval = { ...terms, when: adapt("approval", terms.when) };
   return kind === "step" ? { step: adapted } : { effect: adapted };
 }
 

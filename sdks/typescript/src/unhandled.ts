@@ -35,6 +35,8 @@ function claim(reason: unknown, promise: object): boolean {
   if (!where) return false;
   // What a step or an effect sets going, such as telemetry or a pool that it was the first to use, is the program's own.
   const isInCall = where instanceof InCall;
+  // An interruption is routine, and aborts whatever the turn's steps had going.
+  if (where.drive.turn && where.drive.ending.given && isAbort(reason)) return (claimed.add(promise), true);
   if (isInCall && (where.drive.ending.given || process.listenerCount("unhandledRejection") > 0)) return false;
   if (promise instanceof Promise) claimed.add(promise);
   if (isInCall && where.isOver) {
@@ -44,8 +46,13 @@ function claim(reason: unknown, promise: object): boolean {
   const message =
     `a promise in run ${where.drive.driver.run} was rejected while nothing awaited it (${shown(reason)}); ` +
     "await every call, and give those that run together to Promise.all or Promise.allSettled";
-  where.drive.unhandled(new Invalid(message, { cause: reason }));
+  where.drive.unhandled(new Invalid(message, { cause: reason }), isInCall ? undefined : where.turn);
   return true;
+}
+
+/** Whether `reason` says that something was aborted, or was caused by that. */
+function isAbort(reason: unknown, depth = 8): boolean {
+  return reason instanceof Error && (/Abort/.test(reason.name) || (depth > 0 && isAbort(reason.cause, depth - 1)));
 }
 
 function shown(reason: unknown): string {

@@ -2,6 +2,7 @@
 
 import { type Budget, type Cost, NOTHING } from "./costs.js";
 import type { Wait } from "./errors.js";
+import { untag } from "./values.js";
 
 export type Status = "queued" | "running" | "waiting" | "completed" | "failed" | "cancelled";
 
@@ -116,6 +117,17 @@ export interface Chunk {
   readonly value: unknown;
   /** If set, it has no value, and says that its call is being attempted again: that one's chunks so far are void. */
   readonly superseded: boolean;
+}
+
+/** The chunks in the engine's JSON. */
+export function readChunks(json: string): Chunk[] {
+  return (JSON.parse(json) as Chunk[]).map(({ cursor, call, name, value, superseded }) => ({
+    cursor,
+    call,
+    name,
+    value: untag(value),
+    superseded: !!superseded,
+  }));
 }
 
 /** Something that has happened to a run or a record, such as `run.question`. Go on from its `cursor`. */

@@ -5,7 +5,7 @@ import { inAgent } from "./context.js";
 import { refusal } from "./failures.js";
 import { type Call, native } from "./native.js";
 import { millis, only, refuse, text } from "./options.js";
-import { jsonSchema, type Schema, validate } from "./schema.js";
+import { jsonSchema, type Schema, validateGiven } from "./schema.js";
 
 export interface WaitOptions<T> {
   /** What is given must fit this, and the agent gets what it makes of that. */
@@ -52,10 +52,7 @@ async function wait<T>(
     for (let next = await call.start(); ;) {
       const given = answer(next.outcome!);
       try {
-        // The sender may have used types that the schema knows only by their plain form.
-        return await validate(schema, given, what).catch(() =>
-          validate(schema, store.plain(next.outcome!.result!), what),
-        );
+        return await validateGiven(store, schema, given, next.outcome!.result!, what);
       } catch (error) {
         next = await call.reject(refusal(error));
       }

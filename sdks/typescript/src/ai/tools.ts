@@ -16,9 +16,9 @@ import {
 import { recorder } from "../adapting.js";
 import { Captured } from "../captured.js";
 import { context, type InAgent, scope } from "../context.js";
-import { AlreadyDone, Denied, OncewardError } from "../errors.js";
+import { Denied, OncewardError } from "../errors.js";
 import type { Schema } from "../schema.js";
-import { DENIED, type Tools } from "../tools.js";
+import { type Tools, whyNotMade } from "../tools.js";
 import { ask } from "../waits.js";
 import { eitherSignal, recordable, sendingOnce } from "./calls.js";
 
@@ -81,8 +81,9 @@ export class Toolbox {
     }
     const execute: Execute = (input, options) =>
       this.#execute(name, tool, input, options).catch((error: unknown) => {
-        if (error instanceof Denied) throw new Denied(DENIED);
-        if (error instanceof OncewardError && !(error instanceof AlreadyDone)) this.#fatal ??= error;
+        const told = whyNotMade(error);
+        if (error instanceof Denied) throw new Denied(told);
+        if (error instanceof OncewardError && told === undefined) this.#fatal ??= error;
         throw error;
       });
     return { ...tool, execute };
