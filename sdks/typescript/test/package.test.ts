@@ -85,7 +85,20 @@ test.concurrent("a user's types are inferred under tsc --strict", async ({ stage
     // @ts-expect-error So must the first be one.
     await ow.loop((n: number) => ow.done(n), "0");
     const won = await ow.first(() => think("a"), () => mail("b"));
-    if (won.position === 0) is<number>()(won.value);`,
+    if (won.position === 0) is<number>()(won.value);
+    export const chat = ow.conversation("chat", async (state, text: string) => state.said.push(text), {
+      state: () => ({ said: new ow.History<string>() }),
+    });
+    const [rt, notes] = [new ow.Runtime(), ow.memory<number>("notes")];
+    is<number>()(await (await rt.conversation("c", chat.options({ queue: "q" })).send("a")).result());
+    is<{ n: number }>()(await rt.conversation("c", ow.conversation("n", (it) => it.n++, { state: { n: 0 } })).state());
+    await rt.work([chat, child]);
+    // @ts-expect-error A message of the wrong type.
+    await rt.conversation("c", chat).send(7);
+    is<number>()(await notes.update("k", (n) => n + 1, { default: 0 }));
+    // @ts-expect-error With no default, the key may hold nothing.
+    await notes.update("k", (n) => n + 1);
+    ow.effect("pay", (cents: number) => {}, { approval: { when: (cents) => cents > 1, timeout: 5 } });`,
   );
   expect(await typeErrors(stage)).toBe("");
 });
@@ -107,6 +120,9 @@ test.concurrent("the rules for a tool are typed from its schema", async ({ stage
     durable<typeof tools>(ai.streamText, { tools: { pay: { effect: { undo: ({ id }, { cents }) => id + cents } } } });
     // @ts-expect-error A misspelt field.
     durable(agent, { tools: { pay: { effect: { approval: (it) => it.amount > 100 } } } });
+    // @ts-expect-error So is one in an approval's terms.
+    durable(agent, { tools: { pay: { effect: { approval: { when: (it) => it.amount > 100 } } } } });
+    durable(agent, { tools: { pay: { effect: { approval: { when: (it) => it.cents > 100, timeout: 5 } } } } });
     // @ts-expect-error A misspelt tool.
     durable(agent, { tools: { pya: "step" } });
     // @ts-expect-error A misspelt field of the context.
