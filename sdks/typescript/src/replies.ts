@@ -1,6 +1,6 @@
 /** Sending a conversation its messages, and reading the replies. */
 
-import { task } from "./agent.js";
+import { queuedTask, task } from "./agent.js";
 import { answer } from "./call.js";
 import { type Host, refuseInAgent } from "./context.js";
 import { Conversation, WHEN_BUSY, type WhenBusy } from "./conversation.js";
@@ -72,7 +72,7 @@ export class ConversationHandle<S = unknown, M = unknown, R = unknown> {
     const chat = this.#chat;
     // A first state that cannot be recorded would fail the conversation, and with it every message.
     await chat.firstState(chat.states(store));
-    const { agent, input, queue, budget } = task(store, chat, undefined);
+    const { agent, input, queue, budget } = queuedTask(store, chat, undefined);
     noteUse(store, chat);
     return {
       task: { agent, input: new Written(input), queue, budget: budget && new Written(budget) },

@@ -145,7 +145,8 @@ test("a turn goes on when the reader of its stream has left", async ({ rt }) => 
   leaving.abort("left");
   await expect(chunks.next()).rejects.toBe("left");
   gate.resolve();
-  await expect.poll(() => chat.state()).toEqual({ last: "done" });
+  await eventually(async () => (await rt.get("c").status()) === "waiting");
+  expect(await chat.state()).toEqual({ last: "done" });
 });
 
 test("a message that does not fit is refused, and a state that does not fails its turn", async ({ stage }) => {
@@ -258,6 +259,41 @@ test("a rejection that nothing handles fails only its turn, which begins nothing
   expect(await good.result()).toBe(1);
   await expect(bad.result()).rejects.toThrow(/rejected while nothing awaited it \(Error: declined\)/);
   expect(shipped).toEqual(["good"]);
+});
+
+test("an effect that is in flight when its turn fails is finished, and left behind", async ({ stage }) => {
+  await using rt = open(stage);
+  const paid = [];
+  const pay = ow.effect("pay", async () => {
+    paid.push(1);
+    await eventually(() => rt.logged.length);
+    return "receipt";
+  });
+  const wait = ow.step("wait", () => eventually(() => paid.length));
+  const defined = ow.conversation("chat", async (_, text: string) => {
+    if (text === "fail") void wait().then(() => Promise.reject(new Error("oops")));
+    return [await pay(), ow.leftBehind().length];
+  });
+  const chat = rt.conversation("c", defined);
+  const [failing, next] = [await chat.send("fail"), await chat.send("again")];
+  expect([await next.result(), paid]).toEqual([["receipt", 1], [1]]);
+  await expect(failing.result()).rejects.toThrow(/oops/);
+});
+
+test("a call or a rejection from a turn that has ended does no harm to the next", async ({ stage }) => {
+  await using rt = open(stage);
+  const [paid, gate] = [[], Promise.withResolvers<void>()];
+  const pay = ow.effect("pay", () => paid.push(1));
+  const release = ow.step("release", () => (gate.resolve(), eventually(() => rt.logged.length >= 2)));
+  const defined = ow.conversation("chat", async (_, text: string) => {
+    if (text === "second") return release().then(() => "fine");
+    void gate.promise.then(() => pay());
+    void gate.promise.then(() => Promise.reject(new Error("late")));
+  });
+  const chat = rt.conversation("c", defined);
+  await chat.send("first");
+  expect([await (await chat.send("second")).result(), paid]).toEqual(["fine", []]);
+  expect(rt.logged).toEqual(Array(2).fill(expect.stringContaining("rejected while nothing awaited it")));
 });
 
 test.concurrent("an interruption ends no process, however its steps emit", async ({ stage }) => {

@@ -47,6 +47,16 @@ test("a replay sees what was first read, and repeats no write", async ({ rt }) =
   expect([result, calls, await rt.memory("counts").get("n")]).toEqual([[undefined, 11], [10], 11]);
 });
 
+test("the items of a map may share a namespace that the agent has made", async ({ rt }) => {
+  const body = async () => {
+    const memory = ow.memory<number>("m");
+    await ow.map((key) => memory.put(key, 1).then(() => memory.update("all", (n) => n + 1, { default: 0 })), ["a", "b"]);
+    await ow.map((key) => memory.delete(key), ["a"]);
+    return Object.fromEntries(await memory.list());
+  };
+  expect(await run(rt, body)).toEqual({ all: 2, b: 1 });
+});
+
 test.concurrent("updates from many processes, runs and effects at once lose nothing", async ({ stage }) => {
   stage.program(`
     const add = (memory, what) => memory.update("all", (all) => (all.push(ARGS[0] + what), all), { default: [] });
