@@ -6,7 +6,7 @@ use clap::{Parser, Subcommand};
 use crate::agent;
 use crate::{
     audit, budget, contracts, copy, crashtest, demo, diff, erase, feeds, keys, log, ls, records, replay, rewind,
-    settle, show, status, steer, upkeep,
+    settle, show, status, steer, token, upkeep,
 };
 #[cfg(feature = "server")]
 use crate::{serve, ui};
@@ -90,6 +90,8 @@ pub(crate) enum Command {
     Copy(copy::Args),
     /// List, make, replace and revoke API keys
     Keys(keys::Args),
+    /// Make a short-lived token for one run, which a browser may hold
+    Token(token::Args),
     /// Declare intent, and take records from there to their verdicts
     Records(records::Args),
     /// List, publish and show the contracts that records are judged by
@@ -100,7 +102,7 @@ pub(crate) enum Command {
     Export(audit::Export),
     /// Check a bundle, or else the store: signatures, chains, proofs and guarantees
     Verify(audit::Verify),
-    /// Remove what finished runs or records hold, for good. The ledger still verifies
+    /// Remove what finished runs, records or a memory namespace hold, for good. The ledger still verifies
     Erase(erase::Erase),
     /// Erase all finished work of some age, unless other work needs it
     Prune(erase::Prune),

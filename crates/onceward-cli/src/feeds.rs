@@ -81,6 +81,10 @@ enum Command {
         /// Only events of this type, such as run.question. It may be given more than once
         #[arg(long = "type", value_name = "TYPE")]
         types: Vec<String>,
+        /// Put links in questions and reminders, with which people answer. Give the address at which they reach the
+        /// server. Whoever has a link can answer with it
+        #[arg(long, value_name = "URL")]
+        links: Option<String>,
     },
     /// Stop that
     Remove {
@@ -91,8 +95,8 @@ enum Command {
 
 pub(crate) async fn webhooks(Webhooks { command }: Webhooks, client: &Client, out: Output) -> Done {
     match command.unwrap_or(Command::Ls) {
-        Command::Add { name, url, types } => {
-            let added = client.execute(AddWebhook { name, url, types: Some(types) }).await?;
+        Command::Add { name, url, types, links } => {
+            let added = client.execute(AddWebhook { name, url, types: Some(types), links }).await?;
             let secret = added.secret.as_deref().unwrap_or("The reply was lost. Remove it, and add it again.");
             out.report(&added, format_args!("The secret that signs the events of {} is shown only now:", added.name))?;
             out.say(secret)

@@ -27,6 +27,7 @@ mod show;
 mod signals;
 mod status;
 mod steer;
+mod token;
 #[cfg(feature = "server")]
 mod ui;
 mod upkeep;
@@ -136,6 +137,7 @@ async fn carry_out(
         Command::Status(args) => status::run(args, client().await?, out).await,
         Command::Copy(args) => copy::run(args, out).await,
         Command::Keys(args) => keys::run(args, client().await?, out).await,
+        Command::Token(args) => token::run(args, client().await?, out).await,
         Command::Records(args) => records::run(args, client().await?, out).await,
         Command::Contracts(args) => contracts::run(args, client().await?, out).await,
         Command::Seal => audit::seal(client().await?, out).await,

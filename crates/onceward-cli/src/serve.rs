@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use onceward::Options;
 use onceward::host::Host;
-use onceward_server::{Collector, Server, Settings};
+use onceward_server::{Collector, Origin, Server, Settings};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use serde_json::json;
 use tracing::Level;
@@ -29,7 +29,10 @@ pub(crate) struct Args {
     /// Its private key, in PEM
     #[arg(long, value_name = "FILE", requires = "tls_cert", value_parser = crate::words::path)]
     tls_key: Option<PathBuf>,
-    /// How many requests each key may make in a second
+    /// Let pages of this site, such as https://app.example, call the API. It may be given more than once
+    #[arg(long = "allow-origin", value_name = "ORIGIN")]
+    origins: Vec<Origin>,
+    /// How many requests each key or token may make in a second
     #[arg(long, value_name = "N", default_value_t = Settings::default().rate)]
     rate: NonZeroU32,
     /// How many readers of streams, events and results may wait at once. They get at most 3/4 of the limit on open files
@@ -70,11 +73,13 @@ fn room_for_readers() -> NonZeroU32 {
 }
 
 pub(crate) async fn run(args: Args, options: &Options, out: Output) -> Done {
-    let Args { listen, tls_cert, tls_key, rate, readers, body_bytes, log_requests, otlp, otlp_payloads } = args;
+    let Args { listen, tls_cert, tls_key, origins, rate, readers, body_bytes, log_requests, otlp, otlp_payloads } =
+        args;
     start_logging(log_requests, out);
     let (stop, mut settings) = (signals::stop_requested()?, Settings::default());
     (settings.listen, settings.tls, settings.rate) = (listen, tls_cert.zip(tls_key), rate);
     (settings.readers, settings.body_bytes) = (readers.min(room_for_readers()), body_bytes);
+    settings.origins = origins;
     let headers = std::env::var("OTEL_EXPORTER_OTLP_HEADERS").unwrap_or_default();
     settings.collector = otlp.map(|url| Collector::new(&url, &headers, otlp_payloads)).transpose()?;
     if settings.tls.is_none() && !listen.ip().is_loopback() {

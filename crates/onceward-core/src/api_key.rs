@@ -32,10 +32,20 @@ impl ApiKey {
         self.hash.is_some()
     }
 
+    /// Whether this name has had a key, and has none now.
+    pub fn is_revoked(&self) -> bool {
+        self.grant.is_some() && !self.is_live()
+    }
+
+    /// The caller that has the key of this `name`, if one works.
+    pub fn caller(&self, name: &str) -> Option<Caller> {
+        let (role, owner) = self.grant.clone().filter(|_| self.is_live())?;
+        Some(Caller { name: name.to_owned(), owner, role })
+    }
+
     /// The caller that `token` shows its bearer to be.
     pub fn admit(&self, token: &str) -> Option<Caller> {
-        let (role, owner) = self.grant.clone().filter(|_| self.hash == Some(Digest::of(token.as_bytes())))?;
-        Some(Caller { name: name_in(token)?.to_owned(), owner, role })
+        self.caller(name_in(token)?).filter(|_| self.hash == Some(Digest::of(token.as_bytes())))
     }
 
     /// The entry that creates the key. A name is never given to another role or owner.

@@ -314,8 +314,8 @@ events! {
     /// It no longer works.
     "key.revoked" => KeyRevoked {}
     /// Events of these types, or of all, are to be sent to `url`. If part of that is masked, `whole` is the keyed hash of
-    /// the URL, which is kept outside the ledger.
-    "webhook.added" => WebhookAdded { url: String, ; types: Vec<String>, whole: Option<Digest>, }
+    /// the URL, which is kept outside the ledger. With `links`, questions come with links to the server at that address.
+    "webhook.added" => WebhookAdded { url: String, ; types: Vec<String>, whole: Option<Digest>, links: Option<String>, }
     /// They no longer are.
     "webhook.removed" => WebhookRemoved {}
     /// A server of this release began to listen at `address`.

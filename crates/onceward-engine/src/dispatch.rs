@@ -33,7 +33,7 @@ impl Backend for Engine {
                 }
             };
         }
-        dispatch! {
+        let outcome = dispatch! {
             Start => start,
             Acquire => acquire,
             Renew => renew,
@@ -93,6 +93,7 @@ impl Backend for Engine {
             ReplaceKey => replace_key,
             RevokeKey => revoke_key,
             ListKeys => list_keys,
+            MakeToken => make_token,
             Hello => welcome,
             LatestSeal => seal_view,
             ProveInclusion => prove_inclusion,
@@ -104,6 +105,10 @@ impl Backend for Engine {
             Prune => prune,
             Hold => hold,
             Release => release,
+        };
+        match &self.token {
+            Some(claims) => Box::pin(self.shown_to_bearer(claims, outcome)).await,
+            None => outcome,
         }
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use onceward_core::access::Caller;
+use onceward_core::access::token::Claims;
 use onceward_core::account::Account;
 use onceward_core::memory::Memory;
 use onceward_core::nonce::Nonces;
@@ -35,6 +36,8 @@ pub(crate) struct Engine {
     pub(crate) is_remote: bool,
     /// For the bearer of an API key, the length that the key's journal had when it was admitted.
     pub(crate) bearer: Option<Seq>,
+    /// For the bearer of a token or a link, what that says. The `caller` is then its maker.
+    pub(crate) token: Option<Arc<Claims>>,
     /// Set while a request with an idempotency key is carried out.
     pub(crate) repeatable: Option<Repeatable>,
     /// Set while a request is carried out whose commit must be waited for without limit.
@@ -74,6 +77,7 @@ impl Engine {
             caller: Caller::local(&options.actor),
             is_remote: false,
             bearer: None,
+            token: None,
             repeatable: None,
             is_patient: false,
             witness: None,

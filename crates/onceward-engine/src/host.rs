@@ -2,11 +2,13 @@
 
 use std::collections::HashMap;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::access::Caller;
-use onceward_core::{Error, Limits, RecordId, Result, Seq, Timestamp};
-use onceward_protocol::{Backend, ListWebhooks, Operation, Outlook, Reply, Request, WebhookView};
+use onceward_core::access::token::Claims;
+use onceward_core::{Error, Limits, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
+use onceward_protocol::{Answer, Backend, ListWebhooks, Operation, Outlook, Reply, Request, Row, WebhookView};
 
 pub use crate::ledger::terms::Rotated;
 pub use crate::options::{expand_home, may_contain_password};
@@ -19,12 +21,27 @@ use crate::{Engine, Options};
 #[derive(Clone)]
 pub struct Host(Engine);
 
-/// A host, as the bearer of one API key has it.
+/// A host, as the bearer of one API key or token has it.
 #[derive(Clone)]
-pub struct Session(Engine);
+pub struct Session(Engine, Kept);
 
 /// The same for one who only [waits for news](onceward_protocol::Row::is_for_readers). Its key is checked while it waits.
-pub struct Reader(Engine);
+pub struct Reader(Session);
+
+/// A host, as whoever has opened a link from a webhook's event has it.
+pub struct Link(Session, Arc<Claims>);
+
+/// Whatever a server keeps for as long as a session lasts.
+type Kept = Option<Arc<dyn Send + Sync>>;
+
+/// Whom a request is counted against. Each token is counted apart from its maker, and from other tokens.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Requester {
+    /// The key of this name.
+    Key(String),
+    /// The token or link that has this random number.
+    Token(u64),
+}
 
 impl Host {
     /// Opens the store that `options` names.
@@ -35,22 +52,29 @@ impl Host {
         Engine::open(&mut options, Start::Ordinarily).await.map(|engine| Self(engine.newly_reachable()))
     }
 
-    /// Admits the bearer of `api_key`. A session is for one request: it does not notice a revocation.
+    /// Admits the bearer of an API key or a token. A session is for one request: it does not notice a revocation.
     pub async fn authenticate(&self, api_key: &str) -> Result<Session> {
-        self.0.authenticate(api_key).await.map(Session)
+        self.0.authenticate(api_key).await.map(|engine| Session(engine, None))
     }
 
     /// Admits the bearer of `api_key` as a reader. If the key has been seen before, this asks nothing of the store.
     pub async fn reader(&self, api_key: &str) -> Result<Reader> {
         match self.0.recognize(api_key) {
-            Some(engine) => Ok(Reader(engine)),
-            None => self.0.authenticate(api_key).await.map(Reader),
+            Some(engine) => Ok(Reader(Session(engine, None))),
+            None => self.authenticate(api_key).await.map(Reader),
         }
+    }
+
+    /// Admits whoever has opened a link, given its parameter `link`.
+    pub async fn open_link(&self, link: &str) -> Result<Link> {
+        let engine = self.0.admit_link(link).await?;
+        let claims = engine.token.clone().ok_or_else(|| Error::internal("a link has no claims"))?;
+        Ok(Link(Session(engine, None), claims))
     }
 
     /// Admits whoever opened the store, who is an operator.
     pub fn owner(&self) -> Session {
-        Session(self.0.clone())
+        Session(self.0.clone(), None)
     }
 
     /// How far the follower `name` has come through the lifecycle events.
@@ -155,32 +179,96 @@ impl Drop for AbortOnDrop {
 }
 
 impl Reader {
-    /// Whose it is.
-    pub fn caller(&self) -> &Caller {
-        &self.0.caller
+    /// Whom its requests are counted against.
+    pub fn requester(&self) -> Requester {
+        self.0.requester()
+    }
+
+    /// The same reader, which keeps `kept` until it is dropped.
+    pub fn keeping(self, kept: impl Send + Sync + 'static) -> Self {
+        Self(self.0.keeping(kept))
+    }
+
+    /// Refuses an operation that is not for it, whatever the request.
+    pub fn check(&self, row: Row) -> Result<()> {
+        self.0.check(row)
     }
 
     /// Carries out one of the readers' operations.
     pub async fn execute(&self, operation: Operation) -> Result<Reply> {
         match operation.row().is_for_readers() {
-            true => self.0.execute(operation).await,
+            true => self.0.0.execute(operation).await,
             false => Err(Error::internal("a reader was given another's operation")),
         }
     }
 }
 
+impl Link {
+    /// Whom its requests are counted against.
+    pub fn requester(&self) -> Requester {
+        self.0.requester()
+    }
+
+    /// The run that asks.
+    pub fn run(&self) -> &RunId {
+        &self.1.run
+    }
+
+    /// The approver that it was made for, if the question names any.
+    pub fn by(&self) -> Option<&str> {
+        self.1.by.as_deref()
+    }
+
+    /// The run's agent and the question, unless the link is spent. This writes nothing.
+    pub async fn question(&self) -> Result<(String, Wait)> {
+        self.0.0.linked_question(&self.1).await
+    }
+
+    /// Answers the question, unless the link is spent.
+    pub async fn answer(&self, answer: Value, reason: Option<String>) -> Result<()> {
+        let (run, wait) = (self.1.run.clone(), self.1.wait.clone().unwrap_or_default());
+        self.0.ask(Answer { run, wait, answer, by: None, reason }).await
+    }
+}
+
 impl Session {
-    /// Whose it is.
+    /// Whose it is. For a token, that is its maker.
     pub fn caller(&self) -> &Caller {
         &self.0.caller
+    }
+
+    /// Whom its requests are counted against.
+    pub fn requester(&self) -> Requester {
+        self.0.token.as_ref().map_or_else(|| Requester::Key(self.0.caller.name.clone()), |it| Requester::Token(it.id))
+    }
+
+    /// The same session, which keeps `kept` until it and its clones are dropped.
+    pub fn keeping(self, kept: impl Send + Sync + 'static) -> Self {
+        Self(self.0, Some(Arc::new(kept)))
+    }
+
+    /// Refuses an operation that is not for it, whatever the request.
+    pub fn check(&self, row: Row) -> Result<()> {
+        self.0.authorize_row(row)
+    }
+
+    /// Refuses the bearer of a token, who has asked for `what`.
+    pub fn check_has_key(&self, what: &str) -> Result<()> {
+        self.0.token.as_ref().map_or(Ok(()), |claims| claims.check_ability(what, None))
     }
 
     /// Carries out one operation. If a write has been made under `idempotency_key` before, returns its reply instead,
     /// and `true`.
     pub async fn execute(&self, operation: Operation, idempotency_key: Option<&str>) -> Result<(Reply, bool)> {
-        match idempotency_key.filter(|_| operation.row().writes) {
-            Some(key) => self.0.execute_once(operation, key).await,
-            None => self.0.execute(operation).await.map(|reply| (reply, false)),
+        match (idempotency_key.filter(|_| operation.row().writes), &self.0.token) {
+            // A token's bearer must not take keys from its maker, or from others. Its next token has the same ones.
+            (Some(key), Some(claims)) => {
+                self.0.limits.check_name("Idempotency-Key", key)?;
+                let parts = [claims.run.as_str(), claims.by.as_deref().unwrap_or_default(), key];
+                self.0.execute_once(operation, &self.0.key.hash_key("token's key", &parts).to_string()).await
+            }
+            (Some(key), None) => self.0.execute_once(operation, key).await,
+            (None, _) => self.0.execute(operation).await.map(|reply| (reply, false)),
         }
     }
 
@@ -192,6 +280,7 @@ impl Session {
 
     /// What is left for the caller to do, beginning with `record` if one is given.
     pub async fn outlook(&self, record: Option<&RecordId>) -> Result<Outlook> {
+        self.check_has_key("reading records")?;
         self.0.outlook(record).await
     }
 }

@@ -84,6 +84,9 @@ pub struct WebhookView {
     pub name: String,
     pub url: String,
     pub types: Vec<String>,
+    /// The address that its links lead to, if it asks for links.
+    #[serde(default)]
+    pub links: Option<String>,
     pub behind: u64,
     /// Whether its receiver has answered 410 Gone. Nothing more is then sent to it.
     #[serde(default)]

@@ -41,7 +41,7 @@ pub use self::table::*;
 pub use self::validate::check_span;
 pub use self::views::{
     Balance, CallView, Cancellation, EffectView, KeyPage, KeyView, Original, Rewound, RunPage, RunSummary, RunView,
-    Signalled, TallyView, TreeNode, Welcome, WorkerView,
+    Signalled, TallyView, TokenView, TreeNode, Welcome, WorkerView,
 };
 
 /// Something that serves the table.

@@ -25,8 +25,8 @@ use crate::{
     Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, ConversationView, Difference,
     Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage, Opening, Original,
     Picked, Pruned, RecordPage, RecordQuery, RecordView, Remembering, ReplyPage, Reported, Request, Rewound, Row,
-    RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView, TreeNode,
-    Verified, Wanted, WebhookView, Welcome, WorkerView,
+    RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView, TokenView,
+    TreeNode, Verified, Wanted, WebhookView, Welcome, WorkerView,
 };
 
 operations! {
@@ -229,10 +229,12 @@ operations! {
     "events" reads Audit: Events { cursor: Option<u64>, wait: Millis } -> EventPage,
         safe_to_repeat: always,
         validate: { cursor: any, wait: any };
-    /// Has servers send events to `url` from now on. The secret that signs them is shown only in this reply.
-    "add_webhook" writes Operate: AddWebhook { name: String, url: String, types: Option<Vec<String>> } -> WebhookView,
+    /// Has servers send events to `url`. Its secret is shown only now. With `links`, questions link to the server there.
+    "add_webhook" writes Operate: AddWebhook {
+        name: String, url: String, types: Option<Vec<String>>, links: Option<String>
+    } -> WebhookView,
         safe_to_repeat: never,
-        validate: { name: any, url: any, types: any };
+        validate: { name: any, url: any, types: any, links: any };
     /// Stops that.
     "remove_webhook" writes Operate: RemoveWebhook { name: String } -> (),
         safe_to_repeat: never,
@@ -311,6 +313,12 @@ operations! {
     "list_keys" reads Audit: ListKeys { cursor: Option<String> } -> KeyPage,
         safe_to_repeat: always,
         validate: { cursor: each(lookup) };
+    /// Makes a token that `can` read, send to or answer one run, for 15 minutes or as `expires` says. It is not stored.
+    "token" reads ReadRuns: MakeToken {
+        run: RunId, can: Vec<String>, expires: Option<Millis>, wait: Option<String>, by: Option<String>
+    } -> TokenView,
+        safe_to_repeat: always,
+        validate: { run: existing_run, can: any, expires: any, wait: each(lookup), by: any };
     /// Tells who the caller is, which ledger this is, and what its limits are.
     "hello" reads ReadRecords: Hello {} -> Welcome,
         safe_to_repeat: always,

@@ -203,6 +203,19 @@ impl std::fmt::Debug for KeyView {
     }
 }
 
+/// A token, and when it stops working.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct TokenView {
+    pub token: String,
+    pub expires: Timestamp,
+}
+
+impl std::fmt::Debug for TokenView {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("TokenView").field("expires", &self.expires).finish_non_exhaustive()
+    }
+}
+
 /// One page of keys.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct KeyPage {

@@ -14,6 +14,7 @@ mod local;
 mod mcp;
 mod metrics;
 mod openapi;
+mod origins;
 mod problem;
 mod readers;
 mod request;
@@ -49,6 +50,7 @@ pub use self::collector::Collector;
 use self::console::Console;
 pub use self::local::LocalConsole;
 pub use self::mcp::serve_mcp_on_stdio;
+pub use self::origins::Origin;
 use self::readers::Readers;
 use self::request::Shared;
 
@@ -70,7 +72,7 @@ pub struct Settings {
     pub listen: SocketAddr,
     /// The PEM files of a certificate chain and its private key.
     pub tls: Option<(PathBuf, PathBuf)>,
-    /// How many requests each key may make in a second.
+    /// How many requests each key or token may make in a second.
     pub rate: NonZeroU32,
     /// How many readers of streams, events and results may wait at once. Each takes a file descriptor.
     pub readers: NonZeroU32,
@@ -78,13 +80,23 @@ pub struct Settings {
     pub body_bytes: NonZeroU32,
     /// Where to send the spans of runs that end.
     pub collector: Option<Collector>,
+    /// The sites whose pages may call the API from a browser.
+    pub origins: Vec<Origin>,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         let [rate, readers, body_bytes] =
             [5_000, 10_000, 32 << 20].map(|number| NonZeroU32::new(number).unwrap_or(NonZeroU32::MAX));
-        Self { listen: ([127, 0, 0, 1], 7420).into(), tls: None, rate, readers, body_bytes, collector: None }
+        Self {
+            listen: ([127, 0, 0, 1], 7420).into(),
+            tls: None,
+            rate,
+            readers,
+            body_bytes,
+            collector: None,
+            origins: Vec::new(),
+        }
     }
 }
 
@@ -95,14 +107,14 @@ pub struct Server {
     tls: Option<RustlsConfig>,
     url: String,
     started: Seq,
-    console: Arc<Console>,
+    router: Router,
     collector: Option<Collector>,
 }
 
 impl Server {
     /// Takes the address. Requests wait until the server is [run](Self::run).
     pub async fn bind(host: Host, settings: Settings) -> Result<Self> {
-        let Settings { listen, tls, rate, readers, body_bytes, collector } = settings;
+        let Settings { listen, tls, rate, readers, body_bytes, collector, origins } = settings;
         let tls = match tls {
             Some((chain, key)) => Some(RustlsConfig::from_pem_file(&chain, &key).await.map_err(|error| {
                 Error::Invalid(format!("{} and {} cannot be used for TLS: {error}", chain.display(), key.display()))
@@ -127,7 +139,8 @@ impl Server {
             timings: Default::default(),
             throttle: RateLimiter::hashmap(Quota::per_second(rate)),
         };
-        Ok(Self { shared: Arc::new(shared), listener, tls, url, started, console, collector })
+        let shared = Arc::new(shared);
+        Ok(Self { router: router(&shared, &console, origins), shared, listener, tls, url, started, collector })
     }
 
     /// Its address, for clients.
@@ -137,8 +150,8 @@ impl Server {
 
     /// Serves until `stop` is ready, finishes the requests that have begun, and signs that it has stopped.
     pub async fn run(self, stop: impl Future) -> Result<()> {
-        let Self { shared, listener, tls, started, console, collector, .. } = self;
-        let (handle, service) = (Handle::new(), router(&shared, &console).into_make_service());
+        let Self { shared, listener, tls, started, router, collector, .. } = self;
+        let (handle, service) = (Handle::new(), router.into_make_service());
         let serve = async {
             let mut server = axum_server::from_tcp(listener)?.handle(handle.clone()).http1_only();
             server.http_builder().http1().timer(TokioTimer::new()).header_read_timeout(IDLE);
@@ -193,18 +206,19 @@ async fn attend(host: &Host, started: Seq) -> Infallible {
     }
 }
 
-async fn sweep(Shared { host, throttle, .. }: &Shared) {
+async fn sweep(Shared { host, throttle, readers, .. }: &Shared) {
     let mut complained = None;
     loop {
         let error = host.expire_records().await.and(host.seal().await).err();
         error.iter().filter(|_| error != complained).for_each(problem::log);
         complained = error;
         throttle.retain_recent();
+        readers.forget_idle_tokens();
         tokio::time::sleep(SWEEP).await;
     }
 }
 
-fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
+fn router(shared: &Arc<Shared>, console: &Arc<Console>, origins: Vec<Origin>) -> Router {
     let routes = routes::all();
     let page = |kind: &'static str, text: Bytes| get(async move || ([(CONTENT_TYPE, kind)], text));
     let text = "text/plain; charset=utf-8";
@@ -213,6 +227,7 @@ fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
     let greeting = "This is an Onceward server. Read /llms.txt to use it, or /openapi.json. Its console is at /ui.\n";
     let mut router = console
         .router()
+        .merge(console::link::router(shared))
         .merge(chat::router(shared))
         .route("/metrics", get(async move |headers: HeaderMap| metrics::answer(&scraped, &headers).await))
         .route("/mcp", any(async move |request: Request| mcp::answer(assisted, request).await))
@@ -236,10 +251,13 @@ fn router(shared: &Arc<Shared>, console: &Arc<Console>) -> Router {
         };
         router = router.route(&path, on(method, answer));
     }
-    router
+    router = router
         .fallback(async move |request: Request| missing.lost(request, false).await)
-        .method_not_allowed_fallback(async move |request: Request| misused.lost(request, true).await)
-        .layer(axum::middleware::from_fn_with_state(Arc::clone(shared), metrics::observe))
+        .method_not_allowed_fallback(async move |request: Request| misused.lost(request, true).await);
+    if !origins.is_empty() {
+        router = router.layer(origins::layer(origins));
+    }
+    router.layer(axum::middleware::from_fn_with_state(Arc::clone(shared), metrics::observe))
 }
 
 /// The name in a path.

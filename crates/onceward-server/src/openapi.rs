@@ -12,7 +12,7 @@ use crate::routes::Route;
 
 const REFUSALS: [(&str, &str); 11] = [
     ("400", "The Idempotency-Key was first used for another request."),
-    ("401", "The API key is missing, unknown or revoked."),
+    ("401", "The API key or token is missing, unknown, expired or revoked."),
     ("403", "This is for another role or party."),
     ("404", "There is no such thing, as far as this key can see."),
     ("408", "The body did not arrive."),
@@ -20,7 +20,7 @@ const REFUSALS: [(&str, &str); 11] = [
     ("410", "It has been erased."),
     ("413", "The body is too large."),
     ("422", "The input is malformed. Nothing was stored."),
-    ("429", "The key has made too many requests."),
+    ("429", "The key or token has made too many requests."),
     ("5XX", "The store is in trouble. A write may have been made: send it again with its Idempotency-Key."),
 ];
 

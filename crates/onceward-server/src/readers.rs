@@ -1,27 +1,49 @@
 //! Those who wait for streams, events and results. Each holds a connection open, so their number is bounded.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use axum::body::Body;
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::Response;
-use onceward::host::Reader;
+use onceward::host::{Reader, Requester};
 use onceward::operation::{Operation, Reply};
 use onceward::{Error, Millis};
+use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::problem::Problem;
 use crate::request::{FIXED_LIMIT, Shared, api_key, refusal, success};
 use crate::routes::Route;
 
+/// How many requests one token may have open, so that its bearer cannot take every place or all the room for bodies.
+const OPEN_FOR_A_TOKEN: u32 = 32;
+
 pub(crate) struct Readers {
     places: Arc<Semaphore>,
     most: u32,
+    by_token: Mutex<HashMap<u64, Arc<Semaphore>>>,
 }
 
 impl Readers {
     pub(crate) fn new(most: u32) -> Self {
-        Self { places: Arc::new(Semaphore::new(most as usize)), most }
+        Self { places: Arc::new(Semaphore::new(most as usize)), most, by_token: Mutex::default() }
+    }
+
+    /// For a token, one of its own places, until that is dropped.
+    pub(crate) fn enter_as(&self, requester: &Requester) -> Result<Option<OwnedSemaphorePermit>, Box<Problem>> {
+        let Requester::Token(token) = requester else { return Ok(None) };
+        let most = (self.most / 2).clamp(2, OPEN_FOR_A_TOKEN);
+        let new = || Arc::new(Semaphore::new(most as usize));
+        let places = Arc::clone(self.by_token.lock().entry(*token).or_insert_with(new));
+        places.try_acquire_owned().map(Some).map_err(|_| {
+            let detail = format!("this token has {most} requests open, which is its limit; close one, and try again");
+            Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail).into()
+        })
+    }
+
+    pub(crate) fn forget_idle_tokens(&self) {
+        self.by_token.lock().retain(|_, places| Arc::strong_count(places) > 1);
     }
 
     /// A place, until it is dropped. Readers stay for hours, so one too many is refused, and not made to wait.
@@ -40,7 +62,12 @@ impl Readers {
 impl Shared {
     pub(crate) async fn admit_reader(&self, headers: &HeaderMap) -> Result<Reader, Box<Problem>> {
         let reader = self.host.reader(api_key(headers)?).await.map_err(refusal)?;
-        self.count_request(reader.caller()).map(|()| reader)
+        let requester = reader.requester();
+        self.count_request(&requester)?;
+        Ok(match self.readers.enter_as(&requester)? {
+            Some(place) => reader.keeping(place),
+            None => reader,
+        })
     }
 
     pub(crate) async fn answer_reader(
@@ -51,7 +78,7 @@ impl Shared {
     ) -> Result<Response, Box<Problem>> {
         let reader = self.admit_reader(headers).await?;
         let asked = async {
-            reader.caller().check(route.row.right, route.row.name).map_err(refusal)?;
+            reader.check(route.row).map_err(refusal)?;
             let (input, _) = self.bodies.read(headers, body, FIXED_LIMIT).await?;
             (route.parse)(String::new(), &input).map_err(refusal)
         };

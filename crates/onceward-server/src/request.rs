@@ -13,10 +13,10 @@ use governor::RateLimiter;
 use governor::clock::DefaultClock;
 use governor::state::keyed::HashMapStateStore;
 use onceward::Error;
-use onceward::host::{Host, Session};
+use onceward::host::{Host, Requester, Session};
 use onceward::operation::{Edit, Fork, Reply, Request as _, wire};
 use onceward_core::RecordId;
-use onceward_core::access::{Caller, Right};
+use onceward_core::access::Right;
 use onceward_core::record::MAX_BYTES;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -51,7 +51,7 @@ pub(crate) struct Shared {
     pub(crate) bodies: Bodies,
     pub(crate) stopping: tokio::sync::watch::Sender<bool>,
     pub(crate) timings: Timings,
-    pub(crate) throttle: RateLimiter<String, HashMapStateStore<String>, DefaultClock>,
+    pub(crate) throttle: RateLimiter<Requester, HashMapStateStore<Requester>, DefaultClock>,
 }
 
 impl Shared {
@@ -99,13 +99,19 @@ impl Shared {
 
     pub(crate) async fn admit(&self, headers: &HeaderMap) -> Result<Session, Box<Problem>> {
         let session = self.host.authenticate(api_key(headers)?).await.map_err(refusal)?;
-        self.count_request(session.caller()).map(|()| session)
+        let requester = session.requester();
+        self.count_request(&requester)?;
+        Ok(match self.readers.enter_as(&requester)? {
+            Some(place) => session.keeping(place),
+            None => session,
+        })
     }
 
-    pub(crate) fn count_request(&self, caller: &Caller) -> Result<(), Box<Problem>> {
-        self.throttle.check_key(&caller.name).map_err(|_| {
+    pub(crate) fn count_request(&self, requester: &Requester) -> Result<(), Box<Problem>> {
+        self.throttle.check_key(requester).map_err(|_| {
+            let what = if matches!(requester, Requester::Key(_)) { "key" } else { "token" };
             let detail =
-                format!("this key is over its limit of {} requests a second; try again in a second", self.rate);
+                format!("this {what} is over its limit of {} requests a second; try again in a second", self.rate);
             Problem::new(StatusCode::TOO_MANY_REQUESTS, "rate_limited", detail).into()
         })
     }
@@ -119,9 +125,9 @@ impl Shared {
         body: Body,
     ) -> Result<Response, Box<Problem>> {
         // Before the body is read, so that only a caller who may send a large one can.
-        session.caller().check(route.row.right, route.row.name).map_err(refusal)?;
+        session.check(route.row).map_err(refusal)?;
         let limit = match route.row.right {
-            _ if !route.is_raw() => FIXED_LIMIT,
+            _ if !route.is_raw() || matches!(session.requester(), Requester::Token(_)) => FIXED_LIMIT,
             // The engine holds these to the limit of a record, but only once it has parsed them.
             Right::Work | Right::ReadRecords => Limit(4 * MAX_BYTES, FIXED_LIMIT.1),
             _ => Limit(self.host.limits().entry_bytes(), "three times ONCEWARD_MAX_PAYLOAD_BYTES, and 1 MiB"),
@@ -159,7 +165,8 @@ impl Shared {
 pub(crate) fn api_key(headers: &HeaderMap) -> Result<&str, Box<Problem>> {
     let given = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
     let key = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, key)| key.trim());
-    let missing = || Error::Unauthorized("send your API key in the header `Authorization: Bearer KEY`".to_owned());
+    let missing =
+        || Error::Unauthorized("send your API key or token in the header `Authorization: Bearer KEY`".to_owned());
     key.ok_or_else(|| refusal(missing()))
 }
 

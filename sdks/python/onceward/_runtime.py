@@ -22,6 +22,7 @@ from ._records import AwaitedRecords, BlockingRecords
 from ._replies import AsyncConversationHandle, ConversationHandle
 from ._run import AsyncRun, Run
 from ._running import block_on, run
+from ._tokens import Ability, Subject, make_token
 from ._views import RunSummary, read_summaries
 from ._worker import Worker, work
 
@@ -104,6 +105,27 @@ class Runtime:
         """A namespace of memory, for use outside runs. Inside one, use `onceward.memory`."""
         return Memory(namespace, self._store)
 
+    def token(
+        self,
+        run: Subject,
+        /,
+        *,
+        can: Ability | Iterable[Ability],
+        expires: Duration | None = None,
+        wait: str | None = None,
+        by: str | None = None,
+    ) -> str:
+        """A short-lived credential for one run, which a browser may hold and show to a server. It is not stored.
+
+        Args:
+            run: A run's id, or a handle on a run or a conversation. A conversation is started if need be.
+            can: Some of "read" (replies and the stream), "send" (messages) and "answer" (questions and approvals).
+            expires: How long it lasts. Fifteen minutes by default, and 24 hours at most.
+            wait: The one question that it can answer. By default, any of the run's own.
+            by: The person on whose behalf it answers. A token that can answer needs this.
+        """
+        return complete(make_token(BLOCKING, self._store, run, can, expires, wait, by))
+
     def work(
         self,
         *agents: Agent[..., Any],
@@ -179,6 +201,18 @@ class AsyncRuntime:
 
     def memory(self, *namespace: Part) -> AsyncMemory:
         return AsyncMemory(namespace, self._store)
+
+    async def token(
+        self,
+        run: Subject,
+        /,
+        *,
+        can: Ability | Iterable[Ability],
+        expires: Duration | None = None,
+        wait: str | None = None,
+        by: str | None = None,
+    ) -> str:
+        return await make_token(AWAITING, self._store, run, can, expires, wait, by)
 
     def worker(
         self,

@@ -8,6 +8,7 @@ use onceward_core::{Draft, Error, JournalId, Result, Seq, Time, check_slug};
 use onceward_protocol::{CreateKey, KeyPage, KeyView, ListKeys, ReplaceKey, RevokeKey};
 use parking_lot::Mutex;
 
+use super::tokens::TOKEN;
 use crate::Engine;
 use crate::journal::Journal;
 use crate::random;
@@ -29,8 +30,11 @@ fn view(name: &str, key: &ApiKey) -> KeyView {
 }
 
 impl Engine {
-    /// The engine as the bearer of `token` has it.
+    /// The engine as the bearer of `token` has it. That is an API key, or a token for one run.
     pub(crate) async fn authenticate(&self, token: &str) -> Result<Self> {
+        if token.starts_with(TOKEN.prefix) {
+            return self.admit_token(token).await;
+        }
         let (len, key) = self.api_key_and_len(api_key::name_in(token).unwrap_or_default()).await?;
         self.admit(token, len, &key).ok_or_else(refusal)
     }
@@ -60,7 +64,7 @@ impl Engine {
     }
 
     /// The store is asked every time, so that a revocation holds at once in every process.
-    async fn api_key_and_len(&self, name: &str) -> Result<(Seq, ApiKey)> {
+    pub(super) async fn api_key_and_len(&self, name: &str) -> Result<(Seq, ApiKey)> {
         let id = JournalId::api_key(name);
         let Some(head) = self.store.head(&id).await? else { return Ok(Default::default()) };
         if let Some(known) = self.known_keys.lock().get(name).filter(|(len, _)| *len == head.len) {

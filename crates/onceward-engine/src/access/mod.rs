@@ -2,3 +2,6 @@
 
 pub(crate) mod api_keys;
 mod authorize;
+mod confine;
+mod links;
+mod tokens;

@@ -22,9 +22,10 @@ impl Engine {
         (self.watcher.watch(subject, key), Instant::now() + Duration::from(wait.min(LONGEST_WAIT)))
     }
 
-    /// The subject's next progress, if the caller's key was still good then.
+    /// The subject's next progress, if the caller's key or token was still good then.
     pub(super) async fn next(&self, watch: &mut Watch<'_>, deadline: Instant) -> Result<Option<Progress>> {
         let Some(reading) = watch.next(deadline).await? else { return Ok(None) };
+        self.token.iter().try_for_each(|claims| claims.check_time(self.clock.now()))?;
         self.check_key_is_unchanged(reading.key_len).map(|()| Some(reading.progress))
     }
 

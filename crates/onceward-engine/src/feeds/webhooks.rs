@@ -12,7 +12,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, KeyInit, Mac};
 use onceward_core::webhook::Webhook;
-use onceward_core::{Digest, Error, JournalId, Millis, Result, Seq, Timestamp, check_slug};
+use onceward_core::{Digest, Error, JournalId, Json, Millis, Result, Seq, Timestamp, check_slug};
 use onceward_protocol::{AddWebhook, EventView, Events, ListWebhooks, RemoveWebhook, WebhookView};
 use reqwest::{StatusCode, Url, redirect};
 use serde::{Deserialize, Serialize};
@@ -56,13 +56,25 @@ fn url_mark(whole: Digest) -> String {
     format!("url/{whole}")
 }
 
+fn web_address(text: &str) -> Option<Url> {
+    let is_sound =
+        |it: &Url| ["http", "https"].contains(&it.scheme()) && it.username().is_empty() && it.password().is_none();
+    Url::parse(text).ok().filter(|it| is_sound(it) && text.len() <= MAX_URL_BYTES)
+}
+
+/// The address at which people reach a server, without a slash at its end.
+fn base_of_links(text: &str) -> Result<String> {
+    let url = web_address(text).filter(|it| it.query().is_none() && it.fragment().is_none());
+    let why = "it must be the address at which people reach the server, such as https://onceward.example, with no \
+               query or password";
+    Ok(url.ok_or_else(|| Error::field("/links", why))?.as_str().trim_end_matches('/').to_owned())
+}
+
 impl Engine {
-    pub(crate) async fn add_webhook(&self, AddWebhook { name, url, types }: AddWebhook) -> Result<WebhookView> {
+    pub(crate) async fn add_webhook(&self, AddWebhook { name, url, types, links }: AddWebhook) -> Result<WebhookView> {
         check_slug("/name", &name)?;
-        let is_sound =
-            |it: &Url| ["http", "https"].contains(&it.scheme()) && it.username().is_empty() && it.password().is_none();
-        let url = Url::parse(&url).ok().filter(|it| is_sound(it) && url.len() <= MAX_URL_BYTES);
-        let url = url.ok_or_else(|| {
+        let links = links.as_deref().map(base_of_links).transpose()?;
+        let url = web_address(&url).ok_or_else(|| {
             Error::field("/url", "it must be an http or https URL of up to 2048 bytes, with no password")
         })?;
         loop {
@@ -70,7 +82,7 @@ impl Engine {
             let (origin, whole) =
                 (url.origin().ascii_serialization(), self.url_hash(&name, journal.tip.next, url.as_str()));
             let types = types.as_deref().unwrap_or_default();
-            let added = journal.state.add(&name, &format!("{origin}/***"), Some(whole), types)?;
+            let added = journal.state.add(&name, &format!("{origin}/***"), Some(whole), types, links.as_deref())?;
             // Dying after this leaves a mark that no entry names.
             self.store.set_mark(&url_mark(whole), None, url.as_str()).await?;
             let (was, cursor) = (self.mark(&name).await?.0, self.store.notices(0, 0).await?.1);
@@ -143,7 +155,7 @@ impl Engine {
         };
         let (name, url, types) = (name.to_owned(), webhook.url.clone().unwrap_or_default(), webhook.types.clone());
         let (behind, error) = (last.saturating_sub(cursor), error.or(lost));
-        Ok(WebhookView { name, url, types, behind, gone, error, secret: None })
+        Ok(WebhookView { name, url, types, links: webhook.links.clone(), behind, gone, error, secret: None })
     }
 
     fn secret(&self, name: &str, webhook: &Webhook) -> [u8; 32] {
@@ -188,10 +200,11 @@ impl Engine {
                 };
                 continue;
             };
+            let links = self.links(name, &webhook, &event.notice).await?;
             let taken = Mark { due: self.clock.now() + (TIMEOUT + TIMEOUT / 3).into(), ..mark.clone() };
             let Some(text) = self.move_mark(name, text.as_deref(), taken).await? else { return Ok(()) };
             let (failures, done) = (mark.failures + 1, mark.past(event.cursor));
-            let reply = self.post(&mut http, &url, &self.secret(name, &webhook), event).await;
+            let reply = self.post(&mut http, &url, &self.secret(name, &webhook), event, links).await;
             let asked = reply.as_ref().ok().and_then(|it| crate::http::retry_after(it.headers(), MAX_RETRY_AFTER));
             let reply = reply.map(|reply| reply.status());
             let refusals =
@@ -231,6 +244,7 @@ impl Engine {
         url: &str,
         secret: &[u8; 32],
         event: &EventView,
+        links: Option<Vec<Json>>,
     ) -> reqwest::Result<reqwest::Response> {
         let http = match http {
             Some(http) => http,
@@ -239,9 +253,14 @@ impl Engine {
                 http.insert(Url::parse(url).iter().fold(builder, crate::http::suited).build()?)
             }
         };
-        let body = serde_json::json!(event.notice).to_string();
-        // The number alone would come round again in a store that has been copied.
-        let id = format!("evt_{}_{:.16}", event.cursor, self.key.hash_key("event", &[&body]).to_string());
+        let mut body = serde_json::json!(event.notice);
+        // The number alone would come round again in a store that has been copied. Links are left out of the id, as
+        // each attempt has new ones.
+        let id = format!("evt_{}_{:.16}", event.cursor, self.key.hash_key("event", &[&body.to_string()]).to_string());
+        if let Some(links) = links {
+            body["data"]["links"] = links.into();
+        }
+        let body = body.to_string();
         let time = (self.clock.now().0 / 1_000).to_string();
         let signature = Hmac::<sha2::Sha256>::new_from_slice(secret)
             .map(|mac| mac.chain_update(format!("{id}.{time}.{body}")).finalize());

@@ -13,6 +13,7 @@ use crate::schema::validate;
 impl Engine {
     pub(crate) async fn answer(&self, Answer { run, wait, answer, by, reason }: Answer) -> Result<()> {
         let (run, wait) = Wait::locate(run, &wait);
+        let by = self.token.as_ref().map_or(by, |claims| claims.by.clone());
         by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
         reason.as_deref().filter(|it| !it.trim().is_empty()).map(check_reason).transpose()?;
         let answering =
@@ -21,6 +22,8 @@ impl Engine {
             let mut change = self.existing_in_cache(&run).await?;
             let was_open = change.run.state.is_asking(&wait);
             change.follow_up().await?;
+            // The commit fails if the journal has grown since this check, so two uses of a link cannot both pass.
+            self.check_link_is_unspent(&change).await?;
             let state = &change.run.state;
             let open = state.check_unfinished(&run).is_ok();
             match open.then(|| state.answer(&wait, answering, validate)).transpose()?.flatten() {
@@ -34,10 +37,17 @@ impl Engine {
                     let Some(last) = self.last_word_on(&change, &wait).await? else {
                         return state.check_unfinished(&run).and(Err(no_such_question(&change, &wait)));
                     };
-                    if !matches!(last.event, Event::QuestionAnswered { .. }) {
+                    let was_answered = matches!(last.event, Event::QuestionAnswered { .. });
+                    if !was_answered {
                         state.check_unfinished(&run)?;
                     }
-                    late_answer(&run, &wait, &answer, &last)?;
+                    match late_answer(&run, &wait, &answer, &last) {
+                        // The refusal quotes the answer, which is in the journal and so is not for a token's bearer.
+                        Err(_) if was_answered && self.token.is_some() => {
+                            return Err(Error::Conflict(format!("{wait} of run {run} was already answered")));
+                        }
+                        ruling => ruling?,
+                    }
                 }
             }
             if change.commit(&()).await? {

@@ -50,7 +50,8 @@ async fn carry_out(cx: &PageContext, form: &Form) -> Result<(String, Option<Stri
     }
     let flash = match form.text("do") {
         "answer" => {
-            cx.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: None, reason: None }).await?;
+            cx.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: form.optional("by"), reason })
+                .await?;
             format!("Your answer to {name} is on record.")
         }
         "settle" => {

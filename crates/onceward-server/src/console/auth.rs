@@ -157,9 +157,11 @@ pub(super) async fn sign_in(State(console): State<Arc<Console>>, request: Reques
         Err(error) => return refused(None, error),
     };
     let key = given.text("key").trim();
-    match console.host.authenticate(key).await {
-        Ok(_) => console.sessions.start(&head, Some(key.to_owned()), given.text("to")),
-        Err(Error::Unauthorized(why)) => Ok(form(given.text("to"), Some(&layout::sentence(&why)))),
+    match console.host.authenticate(key).await.and_then(|session| session.check_has_key("the console")) {
+        Ok(()) => console.sessions.start(&head, Some(key.to_owned()), given.text("to")),
+        Err(Error::Unauthorized(why) | Error::Forbidden(why)) => {
+            Ok(form(given.text("to"), Some(&layout::sentence(&why))))
+        }
         Err(error) => Err(error),
     }
     .unwrap_or_else(|error| refused(None, error))

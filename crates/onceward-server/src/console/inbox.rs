@@ -5,12 +5,14 @@ use onceward::operation::{
     Act, Answer, Describe, Hello, List, ListRecords, RecordQuery, RecordView, Release, Resume, RunSummary, Settle,
     Signal, TopUp,
 };
-use onceward::{Json, Result, Status, Timestamp, Wait, WaitKind};
+use onceward::{Result, Status, Wait, WaitKind};
+use onceward_core::access::Role;
 use onceward_core::shell_word;
 use serde::Deserialize;
 
 use super::context::{PageContext, link, run_link};
-use super::layout::{self, IN_FULL, Page, pill, run_name, sentence, text, value};
+use super::layout::{self, Page, pill, run_name, sentence, text};
+use super::question::Question;
 use super::{forms, records};
 
 const RUNS_AT_ONCE: usize = 20;
@@ -94,23 +96,15 @@ pub(super) async fn cards(cx: &PageContext, run: &RunSummary, all: bool) -> Resu
 }
 
 fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Result<Markup> {
-    let (detail, is_whole) = &wait.detail.shown()?;
-    let is_approval = wait.kind == WaitKind::Question && detail.get("args").is_some();
-    let shown = [
-        ("Question", "question"),
-        (if *is_whole { "Exact arguments" } else { "Part of the arguments" }, "args"),
-        ("Idempotency key", "key"),
-        ("Recorded", "recorded"),
-        ("Attempted", "attempted"),
-    ];
-    let shown = shown.map(|(title, field)| (title, &detail[field]));
+    let question = Question::of(wait)?;
+    let Question { detail, is_whole, .. } = &question;
     let differences = (!detail["attempted"].is_null())
         .then(|| onceward::operation::differences(detail["recorded"].clone(), &detail["attempted"]));
     Ok(html! {
         article.card.wait {
             header {
-                (if is_approval { pill("approval") } else { pill(wait.kind) })
-                h2 { (text(&wait.name)) }
+                (question.pill())
+                h2 { @if question.is_for_a_message() { "Conversation" } @else { (text(&wait.name)) } }
                 span.quiet {
                     (run_name(&run.id)) " · " (text(&run.agent))
                     @if matches!(wait.kind, WaitKind::Question | WaitKind::Doubt | WaitKind::Diverged) {
@@ -127,44 +121,47 @@ fn card(cx: &PageContext, run: &RunSummary, wait: &Wait) -> Result<Markup> {
                             code { "onceward show --json " (text(shell_word(run.id.as_str()))) } " before you decide."
                         }
                     }
-                    @if let Some(deadline) = detail["deadline"].as_u64() {
-                        p.quiet { "Its time is up " (layout::time(Timestamp(deadline))) "." }
-                    }
-                    @if let Some(why) = detail["rejected"].as_str() { p.complaint { "The last one was refused: " (text(why)) } }
-                    @if let Some(count) = detail["signals_of_another_type"].as_u64() {
-                        p.complaint { "Signals that have come, and do not fit: " (count) "." }
-                    }
+                    (question.terms(Some(&run.id)))
                     @if let Some(differences) = &differences {
                         (super::moments::table(differences, "Recorded", "Attempted"))
                     } @else {
-                        @for (title, given) in shown.iter().filter(|(_, it)| !it.is_null()) {
-                            h3 { (title) }
-                            @if let Json::String(words) = given { blockquote { (text(words)) } } @else { (value(given, IN_FULL)) }
-                        }
+                        (question.subject())
                     }
                 }
-                div { (remedy(cx, run, wait, &detail["schema"], is_approval)) }
+                div { (remedy(cx, run, wait, &question)) }
             }
         }
     })
 }
 
-fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, schema: &Json, is_approval: bool) -> Markup {
+fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, question: &Question<'_>) -> Markup {
+    let schema = &question.detail["schema"];
     let (about, facts) = ([("run", run.id.as_str()), ("wait", &wait.id)], wait.detail.outline());
     let (may, form) = match wait.kind {
-        WaitKind::Question if forms::is_yes_or_no(schema) => {
-            let (yes, no) = if is_approval { ("Approve", "Deny") } else { ("Yes", "No") };
-            let buttons = html! {
-                div.row { button.primary name="json" value="true" { (yes) } button name="json" value="false" { (no) } }
-            };
-            (cx.may::<Answer>(), cx.form("answer", &about, buttons))
-        }
         WaitKind::Question => {
-            let controls = html! { (forms::fields(schema, "Your answer")) button.primary { "Answer" } };
+            let (caller, approvers) = (cx.session.caller(), question.approvers());
+            let is_stand_in = !approvers.is_empty() && !approvers.contains(&caller.name.as_str());
+            if is_stand_in && caller.role != Role::Operator {
+                return html! { p.quiet { "Your key is not one of its approvers." } };
+            }
+            let controls = html! {
+                @if is_stand_in {
+                    label {
+                        span { "On behalf of" }
+                        select name="by" required {
+                            option value="" {}
+                            @for name in &approvers { option value=(name) { (text(name)) } }
+                        }
+                    }
+                }
+                (question.controls("", true))
+            };
             (cx.may::<Answer>(), cx.form("answer", &about, controls))
         }
         WaitKind::Signal => {
-            let controls = html! { (forms::fields(schema, "Its value")) button { "Send the signal" } };
+            let (label, verb) =
+                if question.is_for_a_message() { ("A message", "Send") } else { ("Its value", "Send the signal") };
+            let controls = html! { (forms::fields(schema, label)) button { (verb) } };
             // So that a form which is sent twice signals once.
             let once = format!("console {} {}", wait.id, run.entries);
             (

@@ -20,7 +20,7 @@ use rmcp::transport::streamable_http_server::session::never::NeverSessionManager
 use rmcp::transport::{StreamableHttpServerConfig, StreamableHttpService};
 use rmcp::{ErrorData, RoleServer, ServerHandler, ServiceExt};
 
-use crate::request::Shared;
+use crate::request::{Shared, refusal};
 
 const INSTRUCTIONS: &str = "Onceward keeps your work as signed records, so that you can carry on after losing your \
     context. Call list_work first, and finish what it lists. Call declare_intent before you begin anything long, \
@@ -84,7 +84,7 @@ pub async fn serve_mcp_on_stdio(options: Options) -> Result<()> {
     let assistant = match options.api_key.clone().filter(|_| !options.is_remote()) {
         Some(key) => {
             let host = Host::open(&options).await?;
-            host.authenticate(key.reveal()).await?;
+            host.authenticate(key.reveal()).await?.check_has_key("MCP")?;
             Assistant::Bearer(host, key)
         }
         None => Assistant::Direct(Client::open(options).await?),
@@ -100,7 +100,8 @@ pub async fn serve_mcp_on_stdio(options: Options) -> Result<()> {
 }
 
 pub(crate) async fn answer(shared: Arc<Shared>, request: Request) -> Response {
-    let session = match shared.admit(request.headers()).await {
+    let admitted = shared.admit(request.headers()).await;
+    let session = match admitted.and_then(|it| it.check_has_key("MCP").map(|()| it).map_err(refusal)) {
         Ok(session) => session,
         Err(problem) => return shared.stamp(problem.into_response()),
     };

@@ -2,6 +2,8 @@
 //!
 //! A caller is known by name. Its runs and records belong to that name and not to a key, so a key can be replaced.
 
+pub mod token;
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
