@@ -30,6 +30,9 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 WhenBusy: TypeAlias = Literal["queue", "interrupt", "reject"]
 
+SESSION_WRITE = "onceward.session."
+"""What the names of an adapter's writes to a framework's own history begin with. The model sees those anyway."""
+
 _log = logging.getLogger("onceward")
 _POSITIONAL = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -235,4 +238,5 @@ def left_behind() -> list[LeftBehind]:
     return [
         LeftBehind(name=name, args=json.loads(args.plain()), result=json.loads(result.plain()))
         for name, args, result in _present_turn("left_behind")[0].left_behind
+        if not name.startswith(SESSION_WRITE)
     ]

@@ -1,5 +1,6 @@
 """A kit for unit tests of agents. It runs them on the real engine, in a throwaway store and in virtual time."""
 
+import functools
 import tempfile
 import warnings
 from collections.abc import Callable, Coroutine
@@ -10,9 +11,12 @@ from typing import Any, ParamSpec, TypeVar, overload
 
 from ._agent import Agent
 from ._call import Definition, defined
+from ._conversation import Conversation
 from ._errors import Invalid, Waiting
+from ._memory import Memory, Part
 from ._native import Store
 from ._options import Duration, millis
+from ._replies import ConversationHandle, Reply
 from ._run import Run
 from ._runtime import Runtime
 from ._views import moment
@@ -24,7 +28,7 @@ T = TypeVar("T")
 
 
 class Crash(BaseException):
-    """The run died where `Harness.crash_after` asked. Run it again to resume it."""
+    """The run died where `Harness.crash_after` asked. Run it again, or `resume` a conversation."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class Harness:
         self.calls: list[Call] = []
         self._id = id
         self._stubs: dict[str, Callable[..., Any]] = {}
-        self._answers: list[tuple[str, object]] = []
+        self._answers: list[tuple[str, object, str | None, str | None]] = []
+        self._latest: tuple[ConversationHandle, Reply] | None = None
         self._crashes: dict[str, tuple[int, bool]] = {}
         self._folder = tempfile.TemporaryDirectory(prefix="onceward-")
         self._store = Store(str(Path(self._folder.name, "ledger.db")), None, 300, None, True)
@@ -71,16 +76,49 @@ class Harness:
     def run(self, agent: Agent[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     def run(self, agent: Agent[Any, Any], /, *args: Any, **kwargs: Any) -> Any:
         """Starts or resumes the run, giving it the prepared answers as it asks. Raises `Waiting` if there is none."""
+        if isinstance(agent, Conversation):
+            raise Invalid(f"{agent.name} is a conversation; give it a message with send")
+        return self._answering(functools.partial(self.runtime.run, self._id, agent, *args, **kwargs))
+
+    @overload
+    def send(self, conversation: Conversation[Coroutine[Any, Any, T]], message: object, /, **ignored: Any) -> T: ...
+    @overload
+    def send(self, conversation: Conversation[T], message: object, /, **ignored: Any) -> T: ...
+    def send(self, conversation: Conversation[Any], message: object, /, **ignored: Any) -> Any:
+        """Sends a message, and returns its reply. Like `run`, it gives the prepared answers or raises `Waiting`."""
+        handle = self.runtime.conversation(self._id, conversation, **ignored)
+        self._latest = handle, handle.send(message)
+        return self.resume()
+
+    def resume(self) -> Any:
+        """Goes on with the latest message after `Waiting` or `Crash`, and returns its reply."""
+        return self._answering(self._sent()[1].result)
+
+    @property
+    def state(self) -> Any:
+        """The conversation's state, after the last turn that completed."""
+        return self._sent()[0].state()
+
+    def _sent(self) -> tuple[ConversationHandle, Reply]:
+        if self._latest is None:
+            raise Invalid("no message has been sent; call send first, or for an agent use run and handle")
+        return self._latest
+
+    def memory(self, *namespace: Part) -> Memory:
+        """A namespace of the memory that the run sees, to fill beforehand or to read afterwards."""
+        return self.runtime.memory(*namespace)
+
+    def _answering(self, drive: Callable[[], Any]) -> Any:
         while True:
             try:
-                return self.runtime.run(self._id, agent, *args, **kwargs)
+                return drive()
             except Waiting as waiting:
                 asked = {wait.name: wait.id for wait in reversed(waiting.waits) if wait.kind == "question"}
-                prepared = next((at for at, (name, _) in enumerate(self._answers) if name in asked), None)
+                prepared = next((at for at, (name, *_) in enumerate(self._answers) if name in asked), None)
                 if prepared is None:
                     raise
-            name, answer = self._answers.pop(prepared)
-            self.handle.answer(asked[name], answer)
+            name, answer, by, reason = self._answers.pop(prepared)
+            self.handle.answer(asked[name], answer, by=by, reason=reason)
 
     @property
     def handle(self) -> Run:
@@ -99,9 +137,12 @@ class Harness:
 
         self._stubs[_name(call)] = result if callable(result) and not raises else constant
 
-    def answer(self, name: str, value: object) -> None:
-        """Prepares the answer to the next question, or request for approval, of this name."""
-        self._answers.append((name, value))
+    def answer(self, name: str, value: object, *, by: str | None = None, reason: str | None = None) -> None:
+        """Prepares the answer to the next question, or request for approval, of this name.
+
+        An approval that names its approvers needs one of them as `by`.
+        """
+        self._answers.append((name, value, by, reason))
 
     def crash_after(self, call: Callable[..., Any] | str, *, nth: int = 1, recorded: bool = False) -> None:
         """Has the run die after the `nth` execution from now of a step or an effect, and `run` raise `Crash`.

@@ -68,3 +68,19 @@ def test_a_stub_for_nothing_is_pointed_out(harness):
         harness.stub("refnud", None)
     with pytest.raises(ow.Invalid, match="not a step"):
         harness.stub(len, None)
+
+
+def test_a_conversation_is_resumed_after_a_crash_and_misuse_is_explained(harness):
+    @ow.conversation(state=list, ignore="rate")
+    def chat(state, cents: int, rate):
+        state.append(cents)
+        return refund(cents * rate)
+
+    with pytest.raises(ow.Invalid, match="no message has been sent"):
+        harness.resume()
+    with pytest.raises(ow.Invalid, match="give it a message with send"):
+        harness.run(chat, 5)
+    harness.crash_after(refund, recorded=True)
+    with pytest.raises(Crash):
+        harness.send(chat, 5, rate=2)
+    assert (harness.resume(), harness.state, harness.calls) == ("receipt", [5], [Call("refund", {"cents": 10})])

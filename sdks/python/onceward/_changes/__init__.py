@@ -11,6 +11,7 @@ with the tool's outcome, and is made when that outcome is handed over. Nothing e
 - `slices` shows which async tool is running at each moment.
 - `backlog` holds a tool back until the changes that are on record have been made again.
 - `earlier` keeps what a context has from the earlier inputs of a graph's thread.
+- `carried` makes the changes of an effect that an earlier turn of a conversation left behind.
 - `calls` ties all that to one call of a tool.
 """
 

@@ -38,13 +38,20 @@ def group_of(here: InAgent, reply: object, is_kept: bool) -> str:
     return group
 
 
-def _identity(changes: Any) -> str:
+def identity_of(changes: Any) -> str:
     return str(changes.get("identity") or f"{changes.get('call')} {changes['edits'][-1]['stamp']}")
+
+
+def is_left_behind(drive: Drive, changes: Any) -> bool:
+    """Whether they came with one of the effects that the present turn has been told of."""
+    results = (json.loads(result.text) for _, _, result in drive.turn[0].left_behind) if drive.turn else ()
+    theirs = (it["changes"] for it in results if isinstance(it, dict) and it.get("$") == "changed")
+    return any(identity_of(it) == identity_of(changes) for it in theirs)
 
 
 def without_edits(changes: Any) -> Any:
     """Stands for another call's changes, which came under a business key, so that a resume does not wait for them."""
-    return {"identity": _identity(changes), "edits": []}
+    return {"identity": identity_of(changes), "edits": []}
 
 
 class Backlog:
@@ -59,7 +66,7 @@ class Backlog:
         return backlog
 
     def made(self, changes: Any) -> None:
-        self._passed.add(_identity(changes))
+        self._passed.add(identity_of(changes))
 
     def given_up(self, label: str) -> None:
         self._passed.add(label)
@@ -86,9 +93,15 @@ class Backlog:
         if mode.ordered and not reading.done():
             await asyncio.wait([asyncio.wrap_future(reading)])
         for it in reading.result():
-            if it.get("group", "") == group and self._passed.isdisjoint([_identity(it), it.get("call")]):
+            if self._passed.isdisjoint([identity_of(it), it.get("call")]) and self._may_be_in(group, it):
                 return str(it.get("call"))
         return None
+
+    def _may_be_in(self, group: str, changes: Any) -> bool:
+        """Those of an effect that was left behind name a reply of its own turn, and not the one that asked again."""
+        theirs = str(changes.get("group", ""))
+        is_same_unit = theirs.partition("/")[2] == group.partition("/")[2]
+        return theirs == group or (is_same_unit and is_left_behind(self._drive, changes))
 
     def _read(self) -> list[Any]:
         request = json.dumps({"run": self._drive.id, "calls": _MOST_CALLS})

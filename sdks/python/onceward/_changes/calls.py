@@ -21,7 +21,8 @@ from .._values import Hints, Misfit, Written, decode
 from .._values.arrays import digest
 from .._values.changed import Changed, Unrecordable, attach, detach
 from .._views import read_snapshot
-from .backlog import Backlog, group_of, without_edits
+from .backlog import Backlog, group_of, is_left_behind, without_edits
+from .carried import carried_over
 from .edits import Path, spelt
 from .slices import Slicer
 from .timeline import Timeline
@@ -202,18 +203,36 @@ class _Call:
         finally:
             self._shared.undecided.discard(self._id)
             tagged: Any = changes and changes.tagged
-            if tagged and self._is_shared and not await self._is_own(mode, tagged):
+            is_carried = tagged and self._is_from_another_turn(tagged)
+            if tagged and not is_carried and self._is_shared and not await self._is_own(mode, tagged):
                 tagged = None
-            _make(self._timeline, self._id, tagged)
-            if changes:
-                self._backlog.made(changes.tagged)
+            try:
+                with self._timeline.lock:
+                    tagged = carried_over(self._name, self._timeline, tagged) if is_carried else tagged
+                    _make(self._timeline, self._id, tagged)
+            finally:
+                if changes:
+                    self._backlog.made(changes.tagged)
             if tagged and self._unit:
                 self._refuse_if_outlived(self._unit, {it["stamp"] for it in tagged["edits"]})
             if changes and (collected := _collected.get()) is not None:
                 collected.append(json.dumps(tagged or without_edits(changes.tagged)))
 
+    def _is_from_another_turn(self, tagged: Any) -> bool:
+        """Whether the call has been given the result of an effect that was left behind in its conversation."""
+        if self._drive.turn is None:
+            return False
+        # A turn is told of only the latest such effects.
+        return is_left_behind(self._drive, tagged) or not (self._is_shared or self._is_as_recorded(tagged))
+
+    def _is_as_recorded(self, tagged: Any) -> bool:
+        return bool((tagged.get("call"), tagged.get("group")) == (self._label, self._group))
+
     async def _is_own(self, mode: Mode, tagged: Any) -> bool:
         """A call that a business key gives another call's result has not executed, and so changes nothing."""
+        if self._drive.turn is not None and not self._is_as_recorded(tagged):
+            # A provider may give the calls of two turns the same id.
+            return False
         if tagged["run"] == self._drive.id:
             return bool(tagged.get("call", self._label) == self._label)
         return await _descends(mode, self._drive, tagged["run"])

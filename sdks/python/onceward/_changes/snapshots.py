@@ -138,7 +138,10 @@ class Snapshot:
         return node.path if (node := self._nodes.get(id(value))) else self._places.get(id(value))
 
     def holds(self, value: object, path: Path) -> bool:
-        return _value(self._part(path)) is value
+        return self.value_at(path) is value
+
+    def value_at(self, path: Path) -> Any:
+        return _value(self._part(path))
 
     def digest(self, path: Path) -> str:
         """Of the data at `path`. It is the same in another process."""

@@ -26,7 +26,7 @@ from .._errors import Invalid, Stopped
 from .._values import Secret, Written, encode
 from . import lists
 from .edits import SEQUENCES, Edit, Path, find, spelt
-from .snapshots import Snapshot
+from .snapshots import Snapshot, is_scalar
 
 
 @dataclass(eq=False)
@@ -53,11 +53,17 @@ class Timeline:
     threaded: set[str] = field(default_factory=set)
     # Those that were cancelled, and whose threads may still be running.
     left_behind: set[str] = field(default_factory=set)
+    # The first stamps of the edits that have been carried over from an earlier turn of a conversation.
+    carried: set[int] = field(default_factory=set)
     _changes: list[Change] = field(default_factory=list)
     _inherited: dict[int, tuple[object, set[int]]] = field(default_factory=dict)
     _ended: set[str] = field(default_factory=set)
     _snapshot: Snapshot | None = None
     _in_slice: str | None = None
+
+    @property
+    def last_stamp(self) -> int:
+        return self._changes[-1].stamp if self._changes else 0
 
     def start(self, call: str) -> dict[Path, object]:
         """Returns the arrays in the context, whose changes are not seen here."""
@@ -205,13 +211,13 @@ class Timeline:
             return
         repeats = []
         for edit in self._snapshot.edits_since(before):
-            stamp = max(time.time_ns() // 1000, self._changes[-1].stamp + 1 if self._changes else 0)
+            stamp = max(time.time_ns() // 1000, self.last_stamp + 1)
             change = Change(edit, stamp, makers, len(makers) == 1)
             try:
                 if self._is_a_repeat(change):
                     repeats.append(edit)
                     continue
-                change.written = self._write(change)
+                change.written = self._write(change, before)
             except Invalid as refusal:
                 change.written = refusal
             self._changes.append(change)
@@ -233,12 +239,14 @@ class Timeline:
                     raise _tangled(edit)
         return False
 
-    def _write(self, change: Change) -> Written:
+    def _write(self, change: Change, before: Snapshot) -> Written:
         edit = change.edit
         record = {"kind": edit.kind, "path": list(edit.path)}
         what = f"the change to {spelt(edit.path)}"
         value = Written.of(encode(self.drive.store, edit.value, what))
         more = {"stamp": change.stamp, "makers": change.makers, "sure": change.is_sure}
+        if self.drive.turn and not edit.is_secret and _may_rest_on(edit, before.value_at(edit.path)):
+            more["was"] = before.digest(edit.path)
         span = {"span": [edit.at, edit.count]} if edit.at or edit.count else {}
         shown = {"value": Secret(value) if edit.is_secret else value}
         return Written.of(encode(self.drive.store, record | shown | span | more, what))
@@ -255,6 +263,14 @@ def _builds_on(later: Change, earlier: Change) -> bool:
 def _is_a_count(edit: Edit) -> bool:
     """A number may have been worked out from the one before it."""
     return edit.kind == "set" and isinstance(edit.value, Number) and not isinstance(edit.value, bool)
+
+
+def _may_rest_on(edit: Edit, old: object) -> bool:
+    """Whether the edit might have been another, had its place held something other than `old`."""
+    if edit.kind != "set":
+        return edit.kind == "splice"
+    is_extended = isinstance(edit.value, str) and isinstance(old, str) and old in edit.value
+    return is_extended or _is_a_count(edit) or not is_scalar(edit.value)
 
 
 def _tangled(edit: Edit) -> Invalid:

@@ -1,10 +1,11 @@
 """Running copies of an agent and of those that it hands off to."""
 
+import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable
 from typing import Any, Generic, TypeVar, cast
 
 from agents import (
@@ -84,7 +85,17 @@ class DurableAgent(Generic[C]):
 
     def run_streamed(self, input: str | list[TResponseInputItem], **options: Any) -> RunResultStreaming:
         """As `Runner.run_streamed`. A reply's events come once it is recorded, and its text is emitted as it comes."""
-        return Runner.run_streamed(**self._arguments(input, options))
+        result = Runner.run_streamed(**self._arguments(input, options))
+        its_events: Callable[[], Any] = result.stream_events
+
+        async def stream_events() -> AsyncGenerator[Any, None]:
+            with own_errors():
+                async with contextlib.aclosing(its_events()) as events:
+                    async for event in events:
+                        yield event
+
+        vars(result)["stream_events"] = stream_events
+        return result
 
     def as_tool(self, tool_name: str | None, tool_description: str | None, **options: Any) -> FunctionTool:
         """As `Agent.as_tool`. The agent's own calls are recorded, one by one."""

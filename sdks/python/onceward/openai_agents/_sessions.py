@@ -1,12 +1,19 @@
-"""Sessions, whose reads are steps and whose writes are effects."""
+"""Sessions, whose reads are steps and whose writes are effects.
+
+A session is outside a conversation's state, and keeps what an interrupted turn wrote to it. The next turn's writes are
+then no repeats of those, and must neither be skipped nor wait for approval. So they get names of their own.
+"""
 
 import copy
+import functools
 import inspect
 from typing import Any, cast
 
 from agents import OpenAIConversationsSession, Session, SessionABC, TResponseInputItem
 
 from .._adapting import Recorder
+from .._context import current
+from .._conversation import SESSION_WRITE
 from .._effect import effect
 from .._errors import Invalid
 from .._step import step
@@ -22,6 +29,18 @@ _RECORDERS = {
 }
 
 
+@functools.cache
+def _writer(method: str, unanswered: int) -> Recorder:
+    return Recorder(f"{SESSION_WRITE}{method}" + (f".{unanswered}" if unanswered else ""), effect)
+
+
+def _recorder(method: str) -> Recorder:
+    where = current.get()
+    if where is None or where.drive.turn is None or not _RECORDERS[method].is_effect:
+        return _RECORDERS[method]
+    return _writer(method, len(where.drive.turn[0].unanswered))
+
+
 class DurableSession(SessionABC):
     def __init__(self, session: Session) -> None:
         # The runner reaches into these two kinds by other ways than the four methods.
@@ -33,7 +52,7 @@ class DurableSession(SessionABC):
 
     async def _call(self, method: str, wrapper: object, **arguments: Any) -> Any:
         extra = {"wrapper": wrapper} if wrapper is not None and self._takes_wrapper else {}
-        return await _RECORDERS[method].call_async(
+        return await _recorder(method).call_async(
             {"session": self.session_id} | copy.deepcopy(arguments),
             lambda: getattr(self._session, method)(*arguments.values(), **extra),
         )

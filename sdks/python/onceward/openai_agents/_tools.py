@@ -34,15 +34,15 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
-from .._adapting import DENIED, NOT_MADE, Declaration, ToolDeclarations, Tools, why_not_made
+from .._adapting import NOT_MADE, Declaration, ToolDeclarations, Tools, why_not_made
 from .._clients import Json
-from .._context import InCall, current, scope
+from .._context import InCall, current
+from .._denials import ask_approval
 from .._effect import effect
 from .._errors import Invalid, OncewardError
 from .._tool_defaults import with_defaults
 from .._values import encode
 from .._verdicts import needs_approval
-from .._waits import ask_async
 
 _Work: TypeAlias = Callable[[], Awaitable[Any]]
 _Record: TypeAlias = Callable[[ToolContext[Any], Json, _Work], Awaitable[Any]]
@@ -160,9 +160,8 @@ class _Invoker:
             arguments = self._parse(text)
             if await self._needs_approval(context, arguments, text):
                 shown = with_defaults(arguments, self._tool.params_json_schema)
-                with scope(f"call {context.tool_call_id:.100}"):
-                    if not await ask_async(self._tool.qualified_name, {"arguments": shown}, answer=bool):
-                        return DENIED
+                if denial := await ask_approval(self._tool.qualified_name, context.tool_call_id, {"arguments": shown}):
+                    return denial
             with own_errors():
                 return await self._record(context, arguments, lambda: self._work(context, text))
         except NOT_MADE as error:

@@ -10,8 +10,9 @@ from pydantic_ai import DeferredToolRequests, DeferredToolResults, ToolCallPart,
 from pydantic_ai.durable_exec import ExternalEventError, ExternalEventWaiter, durable_unit_scope
 
 from .. import aio
-from .._adapting import DENIED, Recorder
+from .._adapting import Recorder
 from .._context import scope
+from .._denials import ask_approval
 from .._errors import Expired
 from .._step import step
 from ._identity import as_json
@@ -20,19 +21,24 @@ from ._identity import as_json
 async def ask_about(requests: DeferredToolRequests) -> DeferredToolResults:
     """One question for each call, all open at once."""
 
-    async def ask(call: ToolCallPart, answer: Any) -> Any:
+    def question_about(call: ToolCallPart) -> dict[str, Any]:
         question = {"arguments": requests.validated_args.get(call.tool_call_id, call.args_as_dict())}
         if metadata := requests.metadata.get(call.tool_call_id):
             question["metadata"] = as_json(metadata)
-        with scope(f"call {call.tool_call_id:.100}"):
-            return await aio.ask(call.tool_name, question, answer=answer)
+        return question
 
-    answers = await asyncio.gather(
-        *(ask(call, bool) for call in requests.approvals), *(ask(call, Any) for call in requests.calls)
-    )
+    async def approve(call: ToolCallPart) -> bool | ToolDenied:
+        denial = await ask_approval(call.tool_name, call.tool_call_id, question_about(call))
+        return ToolDenied(denial) if denial else True
+
+    async def ask(call: ToolCallPart) -> Any:
+        with scope(f"call {call.tool_call_id:.100}"):
+            return await aio.ask(call.tool_name, question_about(call))
+
+    answers = await asyncio.gather(*map(approve, requests.approvals), *map(ask, requests.calls))
     by_id = dict(zip((it.tool_call_id for it in [*requests.approvals, *requests.calls]), answers, strict=True))
     return requests.build_results(
-        approvals={it.tool_call_id: by_id[it.tool_call_id] or ToolDenied(DENIED) for it in requests.approvals},
+        approvals={it.tool_call_id: by_id[it.tool_call_id] for it in requests.approvals},
         calls={it.tool_call_id: by_id[it.tool_call_id] for it in requests.calls},
     )
 
