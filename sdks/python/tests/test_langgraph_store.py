@@ -25,7 +25,9 @@ from langgraph.types import Command, Send, interrupt
 
 import onceward as ow
 from onceward._memory import Direct
+from onceward._modes import BLOCKING, complete
 from onceward.langgraph import OncewardSaver, durable
+from onceward.langgraph._searching import Index
 from onceward.langgraph._store import OncewardStore
 from stage import Stage
 
@@ -131,6 +133,18 @@ def test_bad_input_is_refused_and_stores_nothing(rt, attempt, error, why):
     with pytest.raises(error, match=why):
         attempt(store)
     assert store.search(()) == [] == store.list_namespaces()
+
+
+def test_a_search_refuses_bad_vectors_and_too_many_items(rt):
+    OncewardStore(rt).put(("a",), "k", {})
+    for vector in ([], ["1"], [float("nan")], 1.0):
+        with pytest.raises(ow.Invalid, match="a list of numbers"):
+            OncewardStore(rt, index={"embed": lambda _, it=vector: [it]}).search((), query="q")
+    with pytest.raises(ow.Invalid, match="one length"):
+        OncewardStore(rt, index={"embed": lambda texts: [[1] * len(texts[0])]}).search((), query="q")
+    with pytest.raises(ow.Invalid, match="at most 10000 items"):
+        complete(Index({"embed": (model := Model())}).scores(BLOCKING, "q", [["text"]] * 10_001))
+    assert model.documents == []
 
 
 class State(TypedDict):
@@ -253,9 +267,9 @@ def test_erasing_leaves_neither_a_customers_items_nor_their_name(stage):
     name, key, value, other = traces = [os.urandom(4).hex() for _ in range(4)]
 
     def found():
-        """A payload's first byte says whether it is compressed."""
+        """A payload's first bit says whether it is compressed."""
         cells = [bytes.fromhex(it) for (it,) in stage.sql("SELECT payload FROM entries WHERE length(payload) > 0")]
-        payloads = b"".join(zstandard.decompress(it[1:]) if it[0] else it for it in cells)
+        payloads = b"".join(zstandard.decompress(it[1:]) if it[0] & 1 else it for it in cells)
         return [it for it in traces if it.encode() in payloads]
 
     with ow.Runtime(stage.store) as rt:

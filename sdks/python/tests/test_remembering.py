@@ -1,6 +1,6 @@
 """Memory across runs: its values, its writers, and what going back or crashing does to them.
 
-`MEMORY_TESTS=all` kills a run at each of its commits, and not only at two.
+`MEMORY_TESTS=all` kills a run at each of its commits, and not only at two, and runs the slower tests on every store.
 """
 
 import asyncio
@@ -22,6 +22,8 @@ import onceward as ow
 from stage import Stage, kinds, waits_of
 
 IS_LONG = os.environ.get("MEMORY_TESTS") == "all"
+STORES = ["sqlite", "postgres", "server"] if IS_LONG else ["server"]
+slower = pytest.mark.parametrize("anywhere", STORES, indirect=True)
 
 notes = ow.memory("customer", 7)
 
@@ -254,6 +256,7 @@ def test_a_bad_name_is_refused(rt, name):
         rt.run("r", ow.agent(name="a")(lambda: ow.memory(*name).get("k")))
 
 
+@pytest.mark.skipif(not IS_LONG, reason="it writes 66 MiB; set MEMORY_TESTS=all")
 def test_a_full_namespace_refuses_more_and_takes_it_after_a_delete(rt):
     outside, large = rt.memory("customer", 7), "x" * (33 << 20)
     outside.put("a", large)
@@ -296,6 +299,7 @@ def crediting():
     return notes.update("n", add(ow.ask("How much?", answer=int)), default=0)
 
 
+@slower
 def test_a_fork_claims_an_update_only_if_it_makes_the_same_of_the_same_value(anywhere):
     outside = anywhere.memory("customer", 7)
     (question,) = waits_of(anywhere, "r", crediting)
@@ -360,6 +364,7 @@ def test_an_update_in_a_branch_that_loses_is_not_repeated_unasked(rt):
     assert "given up" in approval.detail["reason"] and rt.memory("customer", 7).get("n") == 5
 
 
+@slower
 def test_a_hold_stops_the_writes_of_runs_and_not_their_reads(stage, anywhere):
     agent = ow.agent(name="a")(lambda: notes.update("n", add(notes.get("n"))))
     (outside := anywhere.memory("customer", 7)).put("n", 2)
@@ -384,6 +389,7 @@ def counting(busy="queue"):
 
 
 @pytest.mark.parametrize("ending", ["fail", "ask"])
+@slower
 def test_a_turn_that_fails_or_is_interrupted_does_not_update_twice(anywhere, ending):
     outside, agent = anywhere.memory("customer", 7), counting("interrupt")
     chat = anywhere.conversation("c", agent)
@@ -429,6 +435,7 @@ def test_each_owner_has_its_own_memory_and_each_role_its_own_rights(server):
         assert [it.memory("customer", 7).list() for it in (a, b)] == [{}, {"name": "nobody!"}]
 
 
+@slower
 def test_erasing_lists_readers_and_writers_and_the_ledger_still_verifies(stage, anywhere):
     outside = anywhere.memory("customer", 7)
     anywhere.run("bystander", ow.agent(name="b")(lambda: (notes.get("name"), ow.memory("other").put("k", 1))))
@@ -438,8 +445,8 @@ def test_erasing_lists_readers_and_writers_and_the_ledger_still_verifies(stage, 
     assert all(anywhere.run(id, reading) == {"name": "Ada"} for id in readers)
     (stage.folder / "kept").write_text(stage.cli("seal"), encoding="utf-8")
 
-    erasing = 'world.tell(lambda: ow.Runtime().memory("customer", 7).erase(reason="request 12"))'
-    assert stage.run(erasing) == {"result": [*readers, "writer"]}
+    erased = json.loads(stage.cli("erase", "--memory", "customer", "7", "--reason", "request 12", "--json"))
+    assert erased["relatives"] == [*readers, "writer"]
     assert outside.list() == {} == anywhere.run("later", reading), "another process has erased it"
     assert outside.update("name", add("!"), default="new") == "new!"
     assert anywhere.run("again", reading) == {"name": "new!"} and anywhere.memory("other").list() == {"k": 1}

@@ -68,7 +68,8 @@ class Namespaces:
         return not await self.items(namespace).is_empty() or bool(await self.children(namespace))
 
     async def _unlist(self, namespace: Namespace, reason: str) -> list[str]:
-        runs = await self._label(id).erase(reason) if (id := await self._id(namespace)) else []
+        id = await self._id(namespace)
+        runs = await self._label(id).erase(reason) if id else []
         # Somebody may have written to it meanwhile.
         if await self._is_in_use(namespace):
             await self.add(namespace)
