@@ -17,7 +17,7 @@ import onceward.anthropic
 import onceward.openai_agents
 from chats import Chat, Obedient, on_anthropic, on_openai, on_openai_agents, on_pydantic_ai
 from onceward.pydantic_ai import OncewardDurability
-from onceward.testing import Harness
+from onceward.testing import Crash, Harness
 from stage import beside_a_worker
 
 # These have a context, and approvals of their own.
@@ -174,7 +174,7 @@ def test_a_left_behind_tool_changes_the_state_when_it_is_called_again(harness, m
     harness.runtime.replay("test", chat)
 
 
-def test_an_approved_tool_waits_for_the_change_of_a_left_behind_one_that_is_replayed_slowly(harness):
+def test_a_tool_waits_for_the_change_of_a_left_behind_one_that_is_replayed_slowly(harness):
     def choose(ctx: pydantic_ai.RunContext[Chat]) -> None:
         ctx.deps.orders.append("chosen")
 
@@ -186,17 +186,21 @@ def test_an_approved_tool_waits_for_the_change_of_a_left_behind_one_that_is_repl
             await asyncio.sleep(delays.get(call.tool_name, 0))
             return args
 
-    durability, delays = OncewardDurability(tools={"ship": ow.effect(approval=True)}), {}
+    durability, delays = OncewardDurability(tools={"ship": ow.step}), {"ship": 0.3}
     agent = pydantic_ai.Agent(TestModel(), deps_type=Chat, tools=[choose, ship], capabilities=[Slow(), durability])
 
-    @ow.conversation(state=Chat, busy="interrupt")
+    @ow.conversation(state=Chat)
     async def chat(state: Chat, text: str) -> str:
-        return (await agent.run(text, deps=state)).output
+        result = await agent.run(text, deps=state)
+        if text.endswith("fail"):
+            raise ConnectionError("the model is down")
+        return result.output
 
-    question(harness.send, chat, "first")
-    wait = question(harness.send, chat, "second")
-    harness.handle.answer(wait.id, True)
-    delays["choose"] = 0.3
+    fail(harness, chat, "first")
+    harness.crash_after("ship")
+    with pytest.raises(Crash):
+        harness.send(chat, "second")
+    delays.update(choose=0.3, ship=0)
     assert harness.resume() == '{"choose":null,"ship":["chosen"]}'
     assert [it.name for it in harness.calls].count("choose") == 1
 
