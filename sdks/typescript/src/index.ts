@@ -57,6 +57,7 @@ export type { ForkOptions, Moment, Patch, Run } from "./run.js";
 export { type RunOptions, Runtime, type RuntimeOptions } from "./runtime.js";
 export type { Schema } from "./schema.js";
 export { step, type StepOptions } from "./step.js";
+export type { TokenOptions } from "./tokens.js";
 export type {
   Balance,
   TreeNode,

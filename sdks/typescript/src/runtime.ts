@@ -15,6 +15,7 @@ import { noteUse } from "./reloads.js";
 import { ConversationHandle } from "./replies.js";
 import { Run } from "./run.js";
 import { Store, Written } from "./store.js";
+import { makeToken, type TokenOptions, type TokenSubject } from "./tokens.js";
 import { type Event, type RunSummary, type Status, view } from "./views.js";
 import { work, type WorkOptions } from "./worker.js";
 
@@ -115,6 +116,14 @@ export class Runtime implements AsyncDisposable {
   /** A namespace of memory, for use outside runs. Inside one, use `ow.memory`. */
   memory<T = unknown>(...namespace: NamePart[]): Memory<T> {
     return new Memory(namespace, this.#store);
+  }
+
+  /**
+   * A short-lived credential for one run, which a browser may hold and show to a server. It is not stored. A
+   * conversation is started if need be.
+   */
+  async token(run: TokenSubject, options: TokenOptions): Promise<string> {
+    return makeToken(await this.#store(), run, options);
   }
 
   /**

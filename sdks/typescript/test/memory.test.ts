@@ -50,7 +50,10 @@ test("a replay sees what was first read, and repeats no write", async ({ rt }) =
 test("the items of a map may share a namespace that the agent has made", async ({ rt }) => {
   const body = async () => {
     const memory = ow.memory<number>("m");
-    await ow.map((key) => memory.put(key, 1).then(() => memory.update("all", (n) => n + 1, { default: 0 })), ["a", "b"]);
+    await ow.map(
+      (key) => memory.put(key, 1).then(() => memory.update("all", (n) => n + 1, { default: 0 })),
+      ["a", "b"],
+    );
     await ow.map((key) => memory.delete(key), ["a"]);
     return Object.fromEntries(await memory.list());
   };

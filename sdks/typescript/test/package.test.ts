@@ -93,6 +93,7 @@ test.concurrent("a user's types are inferred under tsc --strict", async ({ stage
     is<number>()(await (await rt.conversation("c", chat.options({ queue: "q" })).send("a")).result());
     is<{ n: number }>()(await rt.conversation("c", ow.conversation("n", (it) => it.n++, { state: { n: 0 } })).state());
     await rt.work([chat, child]);
+    is<string>()(await rt.token(rt.conversation("c", chat), { can: ["read"] }));
     // @ts-expect-error A message of the wrong type.
     await rt.conversation("c", chat).send(7);
     is<number>()(await notes.update("k", (n) => n + 1, { default: 0 }));
