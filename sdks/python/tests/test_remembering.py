@@ -412,6 +412,17 @@ def test_a_turn_that_fails_or_is_interrupted_does_not_update_twice(anywhere, end
     anywhere.replay("c", agent)
 
 
+def test_a_turn_claims_each_of_several_left_behind_updates_of_a_key_once(rt):
+    @ow.conversation
+    def chat(state, shares: list[int]):
+        return [notes.update("n", add(10 // it), default=0) for it in shares]
+
+    with pytest.raises(ZeroDivisionError):
+        rt.conversation("c", chat).send([2, 2, 1, 0]).result()
+    assert rt.conversation("c", chat).send([2, 2, 1]).result() == [5, 10, 20]
+    assert rt.memory("customer", 7).get("n") == 20
+
+
 def test_each_owner_has_its_own_memory_and_each_role_its_own_rights(server):
     whose = ow.agent(name="whose")(lambda: notes.update("name", add("!"), default="nobody"))
     with ExitStack() as stack:
