@@ -171,7 +171,12 @@ class Turns<S, M> {
       const missed = await Promise.allSettled(message!.unanswered.map((it) => chat.readMessage(store, it)));
       const unanswered = missed.flatMap((it) => (it.status === "fulfilled" ? [it.value] : []));
       drive.seen.given([state, given, unanswered]);
-      const result = await new Promise((resolve, fail) => {
+      const result = await new Promise((resolve, reject) => {
+        const fail = (error: unknown): void => {
+          reject(error);
+          // Some of its code may still be running, and must begin nothing more.
+          cancellation.cancel(new Withdrawn("its turn has failed"));
+        };
         const turn = (drive.turn = { unanswered, leftBehind: message!.leftBehind, isOver: false, fail });
         const code = { body: chat.turn, what: `a turn of ${chat.name}`, remedy: REMEDY };
         const inTurn = { ...this.here, place, cancellation, turn, unit: { outer: undefined, code } };
@@ -184,8 +189,6 @@ class Turns<S, M> {
       written = await this.states.write(state);
     } catch (error) {
       if (error instanceof Stopped || drive.fatal || drive.ending.given) throw new Stopped();
-      // Some of its code may still be running, and must begin nothing more.
-      cancellation.cancel(new Withdrawn("its turn has failed"));
       drive.host.log(`a turn of conversation ${drive.driver.run} has failed`, error);
       return call.turnFailed(encodeError(store, error, [], { listed: chat.settings.errors }));
     }

@@ -4,6 +4,7 @@ import { type Declaration, kindOf, type Recorder, recorder } from "./adapting.js
 import { groupOf } from "./changes/backlog.js";
 import { Changes, restore } from "./changes/call.js";
 import { type Change, receiver } from "./changes/carried.js";
+import { isLeftBehind } from "./changes/left-behind.js";
 import { type Drive, inAgent, scope } from "./context.js";
 import type { EffectOptions } from "./effect.js";
 import { AlreadyDone, Denied, Expired, Invalid } from "./errors.js";
@@ -49,6 +50,11 @@ export function whyNotMade(error: unknown): string | undefined {
   return isLate || error instanceof AlreadyDone ? error.message : undefined;
 }
 
+/** The name of the scope that a tool's call is recorded in. */
+export function scopeOfCall(id: string): string {
+  return `call ${id.slice(0, 100)}`.toWellFormed();
+}
+
 export interface ToolCall {
   readonly name: string;
   /** The model's. It keeps parallel calls with equal input apart, and may come again later. */
@@ -61,6 +67,8 @@ export interface ToolCall {
   readonly input: unknown;
   readonly schema: () => unknown;
   readonly context: unknown;
+  /** Whether the framework wants a person's word. That counts only for a tool whose approval has terms. */
+  readonly mustAsk?: boolean;
   /** How many tries of it have stopped to ask a person. Each has used up its business key without acting. */
   readonly interruptions?: number;
   /** Is told what the call has changed, for a framework that does not replay every call. */
@@ -109,11 +117,17 @@ export class Tools {
     return kindOf(name, this.#declared.get(name) ?? "effect")[0];
   }
 
+  /** Whether the tool is an effect whose `approval` is an object. */
+  hasTerms(name: string): boolean {
+    const [, options] = kindOf(name, this.#declared.get(name) ?? "effect");
+    return "approval" in options && typeof options.approval === "object";
+  }
+
   /** Returns the tool's own result. `work` can `discard` what it has changed, if it is to be run again from its top. */
   async call(call: ToolCall, work: (discard: () => void) => unknown): Promise<unknown> {
     const [{ name, id, keep }, { drive }] = [call, inAgent(call.name)];
     const [kind, options] = kindOf(name, this.#declared.get(name) ?? "effect");
-    const inScope = <T>(body: () => T): T => scope(`call ${id.slice(0, 100)}`.toWellFormed(), body);
+    const inScope = <T>(body: () => T): T => scope(scopeOfCall(id), body);
     // A replay runs it again, and so makes its changes again.
     if (kind === "none" && !keep) return inScope(() => work(() => {}));
     const record = this.#recorders.get(name) ?? recorder(name, "effect");
@@ -131,9 +145,10 @@ export class Tools {
     } finally {
       const received = change;
       // Under a business key it may be another call's. The tool has then not run for this one, and has changed nothing.
-      if (change && "once" in options) {
+      if (change && "once" in options && !isLeftBehind(drive, change)) {
         const isOwn =
-          change.run === drive.driver.run ? change.call === `${name} ${id}` : await descends(drive, change.run);
+          !changes.isFromAnotherTurn(change) &&
+          (change.run === drive.driver.run ? change.call === `${name} ${id}` : await descends(drive, change.run));
         if (!isOwn) change = undefined;
       }
       changes.settle(change, received);
@@ -164,8 +179,16 @@ function withToolArguments(name: string, declaration: Declaration): Declaration 
     if (option in adapted) adapted[option] = adapt(option, adapted[option]);
   }
   const terms = adapted.approval;
-  if (typeof terms === "object" && terms !== null && "when" in terms)
-    adapted.approval = { ...terms, when: adapt("approval", terms.when) };
+  if (typeof terms === "object" && terms !== null && "when" in terms) {
+    const rule = terms.when === false ? () => false : adapt("approval", terms.when);
+    if (typeof rule === "function") {
+      const asks = rule as (...args: unknown[]) => unknown;
+      adapted.approval = {
+        ...terms,
+        when: (...args: unknown[]) => (args.at(-1) as Calling).call.mustAsk || asks(...args),
+      };
+    }
+  }
   return kind === "step" ? { step: adapted } : { effect: adapted };
 }
 

@@ -36,9 +36,9 @@ function openModel() {
   return Object.assign(seen, { model: new MockLanguageModelV4({ doStream }) });
 }
 
-function chatWith(model, execute, declared?) {
+function chatWith(model, execute, declared?, more = {}) {
   const stream = durable(ai.streamText, { tools: { refund: declared } });
-  const tools = { refund: ai.tool({ inputSchema, execute }) };
+  const tools = { refund: ai.tool({ inputSchema, execute, ...more }) };
   const turn = async (state, text: string) => {
     const done = ow.leftBehind().map((it) => `Already done: ${JSON.stringify(it)}`);
     for (const content of [...ow.unanswered(), ...done, text]) state.messages.push({ role: "user", content });
@@ -93,6 +93,51 @@ test("the model is told why a person denied a tool, and that an approval expired
     .toMatch(/^\w*:? ?refund was not approved in time, and was not made$/);
   expect(paid).toEqual([]);
 });
+
+test("the model is told the reason for each denial of a tool that needsApproval", async ({ rt }) => {
+  const defined = chatWith(openModel().model, () => "paid", undefined, { needsApproval: true });
+  for (const reason of ["it was delivered", undefined, "it is too old"]) {
+    const reply = await rt.conversation("c", defined).send("refund");
+    await rt.get("c").answer((await waitsOf(reply.result()))[0].id, false, { reason });
+    expect((await reply.result()).split("was not made.")[1]).toBe(reason ? ` Their reason: ${reason}` : "");
+  }
+  await rt.replay("c", defined);
+});
+
+test("a tool that needsApproval asks once, on the terms that are declared for it", async ({ rt }) => {
+  const declared = { effect: { approval: { when: false, approvers: ["ann"] } } };
+  const defined = chatWith(openModel().model, () => "paid", declared, { needsApproval: true });
+  const reply = await rt.conversation("c", defined).send("refund");
+  const [{ id }] = await waitsOf(reply.result());
+  await expect(rt.get("c").answer(id, true, { by: "bob" })).rejects.toThrow(ow.Forbidden);
+  await rt.get("c").answer(id, true, { by: "ann" });
+  expect(await reply.result()).toBe("paid");
+});
+
+test.for(["effect", { effect: { once: ({ order }) => order } }])(
+  "the sum that a left-behind tool made is made again, unless the turn has another total (%j)",
+  async (declared, { stage }) => {
+    await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { log: () => {} });
+    const [{ model }, paid] = [openModel(), []];
+    const execute = ({ order }, { context }) => ((context.total += 5), `receipt ${paid.push(order)}`);
+    const [stream, tools] = [
+      durable(ai.streamText, { tools: { refund: declared } }),
+      { refund: ai.tool({ inputSchema, execute }) },
+    ];
+    const turn = async (state, prompt: string) => {
+      if (prompt === "tip") state.total += 1;
+      await stream({ model, prompt, tools, toolsContext: { refund: state }, stopWhen: ai.isStepCount(3) }).text;
+      if (prompt === "fail") throw new Error("down");
+      return state.total;
+    };
+    const defined = ow.conversation("chat", turn, { state: { total: 0 } });
+    const say = async (text) => (await rt.conversation("c", defined).send(text)).result();
+    await expect(say("fail")).rejects.toThrow("down");
+    await expect(say("tip")).rejects.toThrow(/refund was not called again.*other data there/);
+    expect([await say("again"), paid]).toEqual([5, ["1042"]]);
+    await rt.replay("c", defined);
+  },
+);
 
 test("a tool that changes the state by closure is refused before the model is asked", async ({ rt }) => {
   const { model, prompts } = openModel();

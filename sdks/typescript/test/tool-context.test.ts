@@ -358,6 +358,35 @@ test("a tool that executes sees the recorded change of a slower sibling", async 
   expect([await rt.run("r", agent), paid]).toEqual([750, [50, 750]]);
 });
 
+test("in a conversation, it also sees that of a sibling which was left behind", async ({ stage, onTestFinished }) => {
+  await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { log: () => {} });
+  const paid = [];
+  const adding = (cents) =>
+    ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => paid.push((context.total += cents)) });
+  const tools = { big: adding(700), small: adding(50) };
+  const generate = durable(ai.generateText, { tools: { big: { effect: { approval: true } } } });
+  let before: Record<string, () => unknown> = {};
+  const turn = async (state, names: string[]) => {
+    await generate({
+      model: mockOf([names.map((it) => [it])]),
+      prompt: "Go",
+      tools,
+      toolsContext: { big: state, small: state },
+      onToolExecutionStart: ({ toolCall }) => before[toolCall.toolName]?.(),
+    });
+    return names.includes("big") ? state.total : Promise.reject(new Error("down"));
+  };
+  const chat = rt.conversation("r", ow.conversation("chat", turn, { state: { total: 0 } }));
+  await expect((await chat.send(["small"])).result()).rejects.toThrow("down");
+  const reply = await chat.send(["small", "big"]);
+  await approve(rt, reply.result());
+  const first = vi.spyOn(Backlog.prototype, "first");
+  onTestFinished(() => first.mockRestore());
+  const isWaiting = () => first.mock.settledResults.some((it) => it.value === "small call-0");
+  before = { small: () => eventually(() => paid.length > 1 || isWaiting()) };
+  expect([await reply.result(), paid]).toEqual([750, [50, 750]]);
+});
+
 describe("in a LangGraph thread", () => {
   test.for(["the same", "a fresh one", "a fresh one with no notes"])(
     "a resume has what the context had from earlier inputs, or is refused: %s",

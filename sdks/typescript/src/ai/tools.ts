@@ -16,27 +16,15 @@ import {
 import { recorder } from "../adapting.js";
 import { Captured } from "../captured.js";
 import { context, type InAgent, scope } from "../context.js";
+import { askApproval } from "../denials.js";
 import { Denied, OncewardError } from "../errors.js";
-import type { Schema } from "../schema.js";
-import { type Tools, whyNotMade } from "../tools.js";
-import { ask } from "../waits.js";
+import { scopeOfCall, type Tools, whyNotMade } from "../tools.js";
 import { eitherSignal, recordable, sendingOnce } from "./calls.js";
 
 type Policy = ToolApprovalConfiguration<ToolSet, never> | undefined;
 type Proposal = Parameters<GenericToolApprovalFunction<ToolSet, Record<string, unknown>, unknown>>[0];
 type Options = ToolExecutionOptions<unknown>;
 type Execute = (input: unknown, options: Options) => unknown;
-
-const BOOLEAN = { type: "boolean" };
-const YES_OR_NO = {
-  "~standard": {
-    version: 1,
-    vendor: "onceward",
-    validate: (value: unknown) =>
-      typeof value === "boolean" ? { value } : { issues: [{ message: "expected true or false" }] },
-    jsonSchema: { input: () => BOOLEAN, output: () => BOOLEAN },
-  },
-} as Schema<boolean>;
 
 const decide = recorder("approval policy", "step");
 
@@ -93,10 +81,13 @@ export class Toolbox {
     this.rethrow();
     const [id, input] = [options.toolCallId, recordable(this.#here, given)];
     const [key, schema] = [this.#key(name, id, input), await asSchema(tool.inputSchema).jsonSchema];
-    if (this.#gated.has(key)) {
+    // A plain question would have none of the terms that the effect declares, so the effect asks in its place.
+    const mustAsk = this.#gated.has(key);
+    if (mustAsk && !this.#tools.hasTerms(name)) {
       const reason = this.#gated.get(key);
       const question = { arguments: input, ...(reason && { reason }) };
-      if (!(await this.#within(id, () => ask(name, question, { schema: YES_OR_NO })))) throw new Denied();
+      const denial = await this.#within(id, () => askApproval(name, question, scopeOfCall(id)));
+      if (denial) throw Object.defineProperty(new Denied(), "reason", { value: denial.reason });
     }
     const work = async (): Promise<unknown> => {
       const signal = eitherSignal(options.abortSignal);
@@ -104,7 +95,7 @@ export class Toolbox {
       const abortSignal = isMcpEffect ? sendingOnce(name, signal!) : signal;
       return recordable(this.#here, await last((tool.execute as Execute)(given, { ...options, abortSignal })));
     };
-    const call = { name, id, recorded: input, input: given, schema: () => schema, context: options.context };
+    const call = { name, id, recorded: input, input: given, schema: () => schema, context: options.context, mustAsk };
     return context.run(this.#here, () => this.#tools.call({ ...call, reply: this.#latestReply() }, work));
   }
 
@@ -113,7 +104,7 @@ export class Toolbox {
   }
 
   #within<T>(id: string, body: () => T): T {
-    return context.run(this.#here, () => scope(`call ${id.slice(0, 100)}`.toWellFormed(), body));
+    return context.run(this.#here, () => scope(scopeOfCall(id), body));
   }
 }
 

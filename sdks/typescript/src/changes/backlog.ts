@@ -9,6 +9,7 @@
 import type { Drive, InAgent } from "../context.js";
 import { Stopped } from "../errors.js";
 import type { Change } from "./carried.js";
+import { isLeftBehind } from "./left-behind.js";
 
 /** Only so many of the run's latest calls are read. */
 const MOST_CALLS = 1000;
@@ -31,6 +32,10 @@ export function groupOf({ drive, unit }: InAgent, reply: string, isKept: boolean
   return group;
 }
 
+function unitOf(group: string): string {
+  return /(\/\d*)*$/.exec(group)![0];
+}
+
 const backlogs = new WeakMap<Drive, Backlog>();
 
 export class Backlog {
@@ -46,9 +51,10 @@ export class Backlog {
   /** A call of `group` whose change is still to be made. */
   async first(drive: Drive, group: string): Promise<string | undefined> {
     const recorded = await (this.#recorded ??= read(drive));
-    return recorded.find(
-      (it) => (it.group ?? "") === group && !this.passed.has(it.attempt) && !this.passed.has(it.call),
-    )?.call;
+    // That of an effect which was left behind names a reply of its own turn, and not the one that asked again.
+    const mayBeIn = (it: Recorded): boolean =>
+      (it.group ?? "") === group || (unitOf(it.group ?? "") === unitOf(group) && isLeftBehind(drive, it));
+    return recorded.find((it) => !this.passed.has(it.attempt) && !this.passed.has(it.call) && mayBeIn(it))?.call;
   }
 }
 

@@ -15,6 +15,7 @@ import type { Call } from "../native.js";
 import { Backlog } from "./backlog.js";
 import { Carrier, type Change, withChange } from "./carried.js";
 import { snapshotOf } from "./edits.js";
+import { isLeftBehind } from "./left-behind.js";
 import { variableOf } from "./outside.js";
 import { watchPrivateFields } from "./private.js";
 import { type Edit, Timeline } from "./timeline.js";
@@ -152,7 +153,9 @@ export class Changes extends Carrier {
     if (this.#latest) this.#timeline.unfinished.delete(this.#latest.attempt);
     if (change && this.#context) {
       passTo(undefined);
-      this.#timeline.replay(change, this.#context, isOwn ? [] : change.edits);
+      if (isOwn || !this.isFromAnotherTurn(change))
+        this.#timeline.replay(change, this.#context, isOwn ? [] : change.edits);
+      else if (!this.#timeline.carry(change, this.#context, change.edits)) this.#failTurn();
       this.#markUnit(change);
     }
     this.#timeline.end(this.#call);
@@ -160,10 +163,26 @@ export class Changes extends Carrier {
     if (change) this.#refuseIfOutside(change);
   }
 
+  /** Whether `change` is that of a call in another turn of this conversation. A provider may use an id again. */
+  isFromAnotherTurn(change: Change): boolean {
+    const { drive, turn } = this.#here;
+    return !!turn && (isLeftBehind(drive, change) || change.call !== this.#call || change.group !== this.#group);
+  }
+
+  /** The turn is failed directly, as a framework would make words for the model of what a tool throws. */
+  #failTurn(): void {
+    const refused = new Invalid(
+      `${this.#name} was not called again, as an earlier turn had left it behind. The change that it made to its ` +
+        "context cannot be made again, as this turn has other data there; have the tool add to a list that the " +
+        "first state already has, or return what the turn should store",
+    );
+    this.#here.turn?.fail(refused);
+  }
+
   #begin(context: object): Attempt {
     const author = { call: this.#call, attempt: randomUUID() };
     const watcher = new Watcher(context, (before) => {
-      const edit = this.#timeline.note(author, context, before);
+      const edit = this.#timeline.note(author, context, before, !!this.#here.turn);
       if (edit) attempt.edits.push(edit);
       if (attempt.isVoid) this.#timeline.withdraw(author);
     });

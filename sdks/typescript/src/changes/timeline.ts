@@ -9,6 +9,7 @@
 import type { Drive } from "../context.js";
 import { contentsOf, itemOf, patch } from "./containers.js";
 import { applyEdit, editBetween, type Node, type Snapshot, snapshotOf, type Undo, undoOf } from "./edits.js";
+import { basisOf } from "./left-behind.js";
 import { hasAlready, trace } from "./traces.js";
 
 /** One attempt of one call of a tool. */
@@ -22,6 +23,8 @@ export interface Author {
 export interface Edit {
   readonly stamp: number;
   readonly nodes: Node[];
+  /** In a conversation, a digest of what it replaced. */
+  readonly basis?: string;
   /** Whether it came after an edit of a tool that was still running. It may not fit until that has been replayed. */
   readonly follows?: true;
   /**
@@ -62,7 +65,7 @@ export class Timeline {
   }
 
   /** Notes what a running tool has done since `before`. Throws `Invalid` if that cannot be recorded. */
-  note(author: Author, context: object, before: Snapshot): Edit | undefined {
+  note(author: Author, context: object, before: Snapshot, isInTurn: boolean): Edit | undefined {
     this.#skipCounted(author, before);
     const after = snapshotOf(context);
     const { nodes, objects } = editBetween(before, after);
@@ -72,6 +75,7 @@ export class Timeline {
     const edit: Edit = {
       stamp: ++this.#clock,
       nodes,
+      ...(isInTurn && { basis: basisOf(nodes, context, before) }),
       ...(others.length && { follows: true }),
       ...(over.length && { over }),
     };
@@ -93,6 +97,18 @@ export class Timeline {
       for (const it of [made, ...this.#rewind(isLater)]) this.#apply(it);
       this.#count(edit, made.objects);
     }
+  }
+
+  /** Makes the edits of an earlier turn, as if they were new. Returns false if one rests on data that has changed. */
+  carry({ call, attempt }: Author, context: object, edits: readonly Edit[]): boolean {
+    const known = this.#known.get(context) ?? new Set();
+    if (known.has(attempt)) return true;
+    this.#known.set(context, known.add(attempt));
+    for (const { nodes, basis } of edits) {
+      if (basis !== basisOf(nodes, context, snapshotOf(context))) return false;
+      this.#apply({ call, attempt, edit: { stamp: ++this.#clock, nodes }, context, objects: [], undo: [] });
+    }
+    return true;
   }
 
   /** Takes back the edits of an attempt that will not be recorded. */
