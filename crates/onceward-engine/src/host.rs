@@ -10,6 +10,7 @@ use onceward_core::access::token::Claims;
 use onceward_core::{Error, Limits, RecordId, Result, RunId, Seq, Timestamp, Value, Wait};
 use onceward_protocol::{Answer, Backend, ListWebhooks, Operation, Outlook, Reply, Request, Row, WebhookView};
 
+use crate::access::tokens::TOKEN;
 pub use crate::ledger::terms::Rotated;
 pub use crate::options::{expand_home, may_contain_password};
 pub use crate::storage::backup::BackedUp;
@@ -23,7 +24,7 @@ pub struct Host(Engine);
 
 /// A host, as the bearer of one API key or token has it.
 #[derive(Clone)]
-pub struct Session(Engine, Kept);
+pub struct Session(Engine, #[allow(dead_code, reason = "it is only ever dropped")] Kept);
 
 /// The same for one who only [waits for news](onceward_protocol::Row::is_for_readers). Its key is checked while it waits.
 pub struct Reader(Session);
@@ -252,6 +253,12 @@ impl Session {
         self.0.authorize_row(row)
     }
 
+    /// The name that counts among an approval's approvers when it answers, if it may answer questions at all.
+    pub fn answers_as(&self) -> Option<&str> {
+        let by = self.0.token.as_ref().and_then(|claims| claims.by.as_deref());
+        self.check(Answer::ROW).ok().map(|()| self.0.caller.answers_as(by))
+    }
+
     /// Refuses the bearer of a token, who has asked for `what`.
     pub fn check_has_key(&self, what: &str) -> Result<()> {
         self.0.token.as_ref().map_or(Ok(()), |claims| claims.check_ability(what, None))
@@ -283,6 +290,11 @@ impl Session {
         self.check_has_key("reading records")?;
         self.0.outlook(record).await
     }
+}
+
+/// Whether a credential has the form of a token, and not of an API key.
+pub fn is_token(credential: &str) -> bool {
+    credential.starts_with(TOKEN.prefix)
 }
 
 /// Makes a new, empty ledger in the store that `options` names, even if one has been lost there. It keeps a notary key

@@ -1,7 +1,8 @@
 //! Reading requests' bodies, with a bound on each and on all of them together.
 //!
 //! A large body needs room in a budget of bytes, and keeps it until its request has been carried out. One that finds no
-//! room waits its turn, unread. Small bodies need none, so a lease is renewed however full the server is.
+//! room waits its turn, unread. Small bodies need none, so a lease is renewed however full the server is. The
+//! bearers of tokens are strangers, so they have a budget of their own, and cannot keep a worker's reports waiting.
 
 use std::time::Duration;
 
@@ -10,11 +11,12 @@ use axum::http::header::CONTENT_LENGTH;
 use axum::http::{HeaderMap, StatusCode};
 use http_body_util::BodyExt;
 use onceward::Error;
+use onceward::host::is_token;
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use crate::problem::Problem;
-use crate::request::refusal;
+use crate::request::{api_key, refusal};
 
 /// A body up to this size needs no room.
 const SMALL_BYTES: usize = 64 << 10;
@@ -28,6 +30,11 @@ const TURN: Duration = Duration::from_secs(20);
 pub(crate) struct Limit(pub(crate) usize, pub(crate) &'static str);
 
 pub(crate) struct Bodies {
+    for_keys: Budget,
+    for_tokens: Budget,
+}
+
+struct Budget {
     room: Semaphore,
     bytes: u32,
 }
@@ -37,7 +44,8 @@ pub(crate) type Room<'a> = Option<SemaphorePermit<'a>>;
 
 impl Bodies {
     pub(crate) fn new(bytes: u32) -> Self {
-        Self { room: Semaphore::new(bytes as usize), bytes }
+        let budget = |bytes: u32| Budget { room: Semaphore::new(bytes as usize), bytes };
+        Self { for_keys: budget(bytes), for_tokens: budget(bytes.div_ceil(4)) }
     }
 
     /// Reads a JSON object. No body at all is an empty one, and the stated content type is not minded.
@@ -49,7 +57,8 @@ impl Bodies {
     ) -> Result<(String, Room<'_>), Box<Problem>> {
         let stated = headers.get(CONTENT_LENGTH).and_then(|it| it.to_str().ok()?.parse::<u64>().ok());
         let stated = stated.map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        match self.collect(&mut body, stated, limit).await {
+        let budget = if api_key(headers).is_ok_and(is_token) { &self.for_tokens } else { &self.for_keys };
+        match budget.collect(&mut body, stated, limit).await {
             Ok((bytes, room)) => Ok((as_object(bytes)?, room)),
             Err(problem) => {
                 // A client that is still sending would otherwise find its connection cut, and never hear why.
@@ -58,7 +67,9 @@ impl Bodies {
             }
         }
     }
+}
 
+impl Budget {
     async fn collect(
         &self,
         body: &mut Body,
@@ -118,6 +129,7 @@ fn as_object(bytes: Vec<u8>) -> Result<String, Box<Problem>> {
 #[cfg(test)]
 mod tests {
     use axum::http::HeaderValue;
+    use axum::http::header::AUTHORIZATION;
     use futures_util::FutureExt;
 
     use super::*;
@@ -164,5 +176,18 @@ mod tests {
         assert!(read(SMALL_BYTES).now_or_never().is_some());
         drop(second);
         assert_eq!(larger_than_the_budget.await.0.len(), 900_000);
+    }
+
+    #[tokio::test]
+    async fn the_bodies_of_tokens_take_no_room_from_those_of_keys() {
+        let bodies = Bodies::new(100_000);
+        let read = async |credential: &'static str| {
+            let headers = HeaderMap::from_iter([(AUTHORIZATION, HeaderValue::from_static(credential))]);
+            let body = Body::from(format!("{{{}}}", " ".repeat(90_000)));
+            bodies.read(&headers, body, Limit(100_000, "")).await.ok().unwrap()
+        };
+        let _kept = read("Bearer owt_one").await;
+        assert!(read("Bearer owt_two").now_or_never().is_none());
+        assert!(read("Bearer owk_worker").now_or_never().is_some());
     }
 }

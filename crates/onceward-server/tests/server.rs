@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, SystemTime};
 
 use onceward::host::Host;
-use onceward::operation::CreateKey;
+use onceward::operation::{AddWebhook, CreateKey};
 use onceward::records::{Action, Declaration, RecordStatus};
 use onceward::{Agent, Client, Clock, Context, Options, Runtime};
 use onceward_server::{Server, Settings};
@@ -94,4 +94,26 @@ async fn a_run_keeps_the_servers_time_and_not_its_own_machines() {
     let (_site, runtime) = Site::open(clock).await;
     let agent = Agent::new("clock", async |cx: Context, ()| cx.now().await);
     assert!(runtime.run("r", &agent, ()).await.unwrap() > SystemTime::now() + year);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_link_works_for_seven_days_and_then_says_that_it_has_expired() {
+    let (clock, (tell, mut events)) = (Clock::virtual_time(), tokio::sync::mpsc::unbounded_channel());
+    let (site, runtime) = Site::open(clock.clone()).await;
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, links) = (format!("http://{}", listener.local_addr().unwrap()), format!("http://{}", site.address));
+    let receiver = axum::Router::new().fallback(async move |event: String| tell.send(event).unwrap());
+    tokio::spawn(axum::serve(listener, receiver).into_future());
+    let operator = Client::open(site.options.clone()).await.unwrap();
+    operator.execute(AddWebhook { name: "desk".to_owned(), url, types: None, links: Some(links) }).await.unwrap();
+
+    let agent = Agent::new("asker", async |cx: Context, ()| cx.ask::<bool>("Go on?", (), None).await);
+    assert_eq!(runtime.run("r", &agent, ()).await.unwrap_err().code(), "waiting");
+    let event: onceward::Json = serde_json::from_str(&events.recv().await.unwrap()).unwrap();
+    let http = reqwest::Client::builder().no_proxy().build().unwrap();
+    let open = async || http.get(event["data"]["links"][0]["url"].as_str().unwrap()).send().await.unwrap();
+    clock.advance(Duration::from_secs(7 * 86_400 - 1));
+    assert_eq!(open().await.status(), 200);
+    clock.advance(Duration::from_secs(1));
+    assert!(open().await.text().await.unwrap().contains("The link expired at"));
 }

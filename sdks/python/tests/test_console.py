@@ -108,6 +108,41 @@ def test_an_approver_signs_in_and_approves_but_cannot_settle(stage, rt, page):
     expect(page.get_by_label("API key")).to_be_visible()
 
 
+def test_an_approvals_terms_are_shown_and_a_reason_for_denying_it_reaches_the_agent(rt, page, console):
+    pay = ow.effect(name="pay", approval=ow.Approval(timeout=7500, approvers=["ana", MARKUP]))(lambda: "paid")
+    payer = ow.agent(name="payer")(lambda: pay())
+    attempt(rt, "r", payer)
+    console()
+    expect(page.locator("article")).to_contain_text(f"Its time is up in 2 hours.Only ana or {MARKUP} may answer.")
+    page.get_by_label("On behalf of").select_option("ana")
+    page.get_by_label("Reason").fill("Not owed")
+    press(page, "Deny")
+    told(page, "on record")
+    with pytest.raises(ow.Denied, match="by ana") as denied:
+        rt.run("r", payer)
+    assert denied.value.reason == "Not owed"
+
+
+def test_an_idle_conversation_says_so_and_an_effect_that_may_be_a_repeat_is_marked(rt, page, console):
+    refund = ow.effect(name="refund")(lambda cents: None)
+
+    @ow.conversation
+    def chat(state: dict, cents: int) -> None:
+        refund(cents)
+        raise ValueError
+
+    with pytest.raises(ValueError):
+        rt.conversation("c", chat).send(1).result()
+    console("/run", id="c")
+    expect(page.locator("article.wait")).to_contain_text(re.compile("idle.*Conversation.*the next message", re.S))
+    page.get_by_label("A message").fill("2")
+    press(page, "Send")
+    told(page, "has been sent")
+    attempt(rt, "c", chat)
+    console()
+    expect(page.locator("article")).to_contain_text("this may be done twice")
+
+
 def test_an_agents_key_sees_only_its_own_runs(stage, rt, page):
     server = Server(stage)
     attempt(rt, "private", scene.billing)

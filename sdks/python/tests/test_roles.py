@@ -27,6 +27,8 @@ EVERYBODY = (ANY, ANY, ANY, ANY, ANY)
 LAUNCH = {"agent": "a", "input": None}
 LEASE = LAUNCH | {"ttl": 600_000, "retry": False}
 TAKES = {"takes": [{"agent": "a", "queue": "default"}]}
+OPENING = {"opening": {"task": LAUNCH, "busy": "queue", "schema": {}}}
+MEMORY = {"namespace": ["customer", "7"]}
 FORK = {"effects": {"live": False, "undo": False}, "dry_run": False}
 
 # For each operation: what each of `ROLES` gets, and a sound request about some `Things`.
@@ -49,6 +51,15 @@ OPERATIONS = {
     "settle": (OPERATE, lambda it: it.waiting(doubter) | {"finding": "not_happened"}),
     "answer": ((NO, NO, ANY, NO, ANY), lambda it: it.waiting(asker) | {"answer": True}),
     "signal": (INTERRUPT, lambda it: it.looping() | {"name": "go", "value": 1}),
+    "open_conversation": ((TAKEN, SEEN, NO, NO, ANY), lambda it: it.conversation() | OPENING),
+    "send": (INTERRUPT, lambda it: it.conversation() | {"message": "Hello"}),
+    "conversation": (READ_RUN, lambda it: it.conversation()),
+    "read_reply": (READ_RUN, lambda it: it.message() | {"wait": 0}),
+    "recall": (DRIVE, lambda it: it.queued() | MEMORY | {"wanted": {"key": "k"}}),
+    "remember": (DRIVE, lambda it: it.queued() | {"write": MEMORY | {"key": "k", "change": {"put": 1}}}),
+    "erase_memory": (OPERATE, lambda it: MEMORY | {"reason": "Asked"}),
+    "retry": (OPERATE, lambda it: it.failed()),
+    "token": (READ_RUN, lambda it: it.queued() | {"can": ["read"]}),
     "pause": (OPERATE, lambda it: it.looping()),
     "resume": (OPERATE, lambda it: it.paused() | {"keep_recorded": False}),
     "cancel": (INTERRUPT, lambda it: it.looping()),
@@ -158,6 +169,21 @@ class Things:
         run = self.queued()
         self.driver.post("/v1/operations/cancel", run)
         return run
+
+    def failed(self):
+        run = self.leased()
+        ending = {"finish": {"error": {"class": "ValueError", "message": "No"}}}
+        self.driver.post("/v1/operations/end", run | {"ending": ending})
+        return {"run": run["run"]}
+
+    def conversation(self):
+        run = {"run": self.name()}
+        self.driver.post("/v1/operations/open_conversation", run | OPENING)
+        return run
+
+    def message(self):
+        run = self.conversation()
+        return run | {"message": self.driver.post("/v1/operations/send", run | {"message": "Hello"})["seq"]}
 
     def worker(self):
         return {"worker": self.driver.post("/v1/operations/start_worker", TAKES | {"name": "w"})}

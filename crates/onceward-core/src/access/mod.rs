@@ -105,6 +105,14 @@ impl Caller {
         })
     }
 
+    /// The name that counts among an approval's approvers when it answers on behalf of `by`.
+    ///
+    /// Anybody can claim to answer for somebody else, so that counts only from an operator, who could make that
+    /// person's key anyway.
+    pub fn answers_as<'a>(&'a self, by: Option<&'a str>) -> &'a str {
+        by.filter(|_| self.role == Role::Operator).unwrap_or(&self.name)
+    }
+
     /// The only name whose things `right` reaches, unless it reaches everybody's.
     pub fn confined_to(&self, right: Right) -> Option<&str> {
         (self.role.reach(right) != Some(Reach::All)).then_some(&self.name)

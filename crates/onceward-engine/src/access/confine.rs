@@ -62,6 +62,13 @@ impl Engine {
                 }
                 Err(Error::Conflict(why))
             }
+            // These quote the ids of similar runs, or the reason for an erasure.
+            Err(error @ (Error::NotFound(_) | Error::Erased(_))) => match self.look_at(&claims.run, |_| ()).await {
+                Ok(()) => Err(error),
+                Err(Error::Erased(_)) => Err(Error::Erased(format!("run {} has been erased", claims.run))),
+                Err(Error::NotFound(_)) => Err(Error::NotFound(format!("there is no run {}", claims.run))),
+                Err(other) => Err(other),
+            },
             // This names the approvers.
             Err(Error::Forbidden(_)) => {
                 Err(Error::Forbidden("that is for its named approvers, and the token is not for one".to_owned()))

@@ -94,7 +94,10 @@ impl Engine {
 
     /// The agent of a link's run, and its question, unless the link is spent.
     pub(crate) async fn linked_question(&self, claims: &Claims) -> Result<(String, Wait)> {
-        let change = self.as_of_now(&claims.run).await?;
+        let change = self.as_of_now(&claims.run).await.map_err(|error| match error {
+            Error::NotFound(_) | Error::Erased(_) => Spent::Withdrawn.into(),
+            other => other,
+        })?;
         self.check_link_is_unspent(&change).await?;
         let state = &change.run.state;
         let wait = state.waits(true).into_iter().find(|wait| Some(&wait.id) == claims.wait.as_ref());

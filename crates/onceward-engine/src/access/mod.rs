@@ -4,4 +4,4 @@ pub(crate) mod api_keys;
 mod authorize;
 mod confine;
 mod links;
-mod tokens;
+pub(crate) mod tokens;

@@ -9,7 +9,7 @@ use onceward::operation::{
     ShowRecord, Signal, TopUp, wire,
 };
 use onceward::{Budget, Error, Finding, Json, Millis, Result, Seq, Value};
-use onceward_core::run::{Amendment, ForkEffects};
+use onceward_core::run::{Amendment, ForkEffects, MESSAGE};
 use onceward_core::{Digest, RecordId, RunId};
 
 use super::auth::check_origin;
@@ -65,8 +65,9 @@ async fn carry_out(cx: &PageContext, form: &Form) -> Result<(String, Option<Stri
         }
         "signal" => {
             let (name, value) = (form.text("name").to_owned(), value(form.value()?)?);
+            let what = if name == MESSAGE { "message" } else { "signal" };
             cx.ask(Signal { run: run()?, name, value, key: form.optional("once") }).await?;
-            "The signal has been sent.".to_owned()
+            format!("The {what} has been sent.")
         }
         "top-up" => {
             let budget = cx.ask(TopUp { run: cx.run_id(form.text("budget"))?, more: more(form)? }).await?;

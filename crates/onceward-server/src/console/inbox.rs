@@ -6,7 +6,6 @@ use onceward::operation::{
     Signal, TopUp,
 };
 use onceward::{Result, Status, Wait, WaitKind};
-use onceward_core::access::Role;
 use onceward_core::shell_word;
 use serde::Deserialize;
 
@@ -141,7 +140,7 @@ fn remedy(cx: &PageContext, run: &RunSummary, wait: &Wait, question: &Question<'
         WaitKind::Question => {
             let (caller, approvers) = (cx.session.caller(), question.approvers());
             let is_stand_in = !approvers.is_empty() && !approvers.contains(&caller.name.as_str());
-            if is_stand_in && caller.role != Role::Operator {
+            if is_stand_in && !approvers.iter().any(|name| caller.answers_as(Some(name)) == *name) {
                 return html! { p.quiet { "Your key is not one of its approvers." } };
             }
             let controls = html! {
