@@ -63,3 +63,16 @@ def test_mistakes_get_their_cause_and_their_exit_code(stage):
 def test_the_demo_runs_from_the_python_package(stage):
     cents = json.loads(stage.cli("demo", "--json"))["cents"]
     assert cents["onceward"] == cents["owed"] < cents["plain_restart"]
+
+
+def test_erasing_memory_names_the_runs_that_read_it_and_keeps_to_one_owner(stage, rt, server):
+    rt.memory("customer", 7).put("name", "Ana")
+    rt.run("reader", ow.agent(name="reader")(lambda: ow.memory("customer", 7).get("name")))
+    with server.operator.runtime() as other:
+        other.memory("customer", 7).put("name", "Bo")
+        erase = ("erase", "--memory", "customer", 7, "--reason", "Asked")
+        assert stage.cli(*erase).split()[-1] == "reader" and "--owner" in stage.cli(*erase)
+        assert [it.memory("customer", 7).get("name") for it in (rt, other)] == [None, "Bo"]
+        assert "is erased" in stage.cli(*erase, "--owner", "operations")
+        assert other.memory("customer", 7).get("name") is None
+    assert "cannot be used with" in stage.cli("erase", "reader", *erase[1:], code=2)
