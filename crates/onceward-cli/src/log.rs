@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use onceward::operation::{Describe, Entries};
-use onceward::{Client, Entry, Event, Json, Seq, Status};
+use onceward::{Client, Entry, Event, Json, Outcome, Seq, Status};
+use onceward_core::run::MESSAGE;
 
 use crate::output::{Done, Output, clipped, time};
 
@@ -58,11 +59,43 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     }
 }
 
+/// The detail of the entries that only a conversation has. A message is known by the entry that sent it.
+fn about_messages(entry: &Entry, data: &Json) -> Option<String> {
+    Some(match &entry.event {
+        Event::ConversationDeclared { busy, .. } => format!("when busy: {busy}"),
+        Event::SignalSent { name, .. } if name == MESSAGE => {
+            format!("message {}  {}  by {}", entry.seq, clipped(&data["value"], WIDTH), entry.actor)
+        }
+        Event::SignalAwaited { call: Some(call), .. } if call.key.site.name == MESSAGE => "the next message".to_owned(),
+        Event::TurnInterrupted { messages } => {
+            messages.iter().map(|message| format!("message {message}")).collect::<Vec<_>>().join(", ")
+        }
+        Event::TurnEnded { message, outcome, left_behind, .. } => {
+            let reply = match outcome {
+                Outcome::Result(_) => format!("→ {}", clipped(&data["outcome"]["result"], WIDTH)),
+                Outcome::Error(error) => clipped(error, 2 * WIDTH),
+            };
+            let names: Vec<_> = left_behind.iter().map(|effect| effect.name.as_str()).collect();
+            match names.is_empty() {
+                true => format!("message {message}  {reply}"),
+                false => format!("message {message}  {reply}  left behind: {}", clipped(names.join(", "), WIDTH)),
+            }
+        }
+        _ => return None,
+    })
+}
+
 /// The call that an entry is about, then those of its fields that a person would ask for.
 fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
     let mut parts = Vec::new();
-    if let Some(call) = entry.event.call() {
+    if let Some(words) = about_messages(entry, data) {
+        return words;
+    } else if let Some(call) = entry.event.call() {
         parts.push(format!("{} {}", call.key.site.name, clipped(&data["call"]["args"], WIDTH)));
+    } else if let Event::SignalReceived { sent, .. } = &entry.event
+        && entry.settles.and_then(|call| names.get(&call)).is_some_and(|name| name == MESSAGE)
+    {
+        parts.push(format!("the turn for message {sent} begins"));
     } else if let Some(opened) = entry.settles {
         parts.push(format!("{} (entry {opened})", names.get(&opened).map_or("the call", String::as_str)));
     } else if let Some(rewind) = entry.event.rewind() {
@@ -76,6 +109,10 @@ fn detail(entry: &Entry, data: &Json, names: &HashMap<Seq, String>) -> String {
         ));
     } else if let Event::LeftoverClaimed { completed } = &entry.event {
         parts.push(format!("entry {} of {}", completed.seq, completed.run));
+    } else if let Event::NoteAttached { topic, .. } = &entry.event {
+        parts.push(clipped(topic, WIDTH));
+    } else if let (Event::NoteWritten { .. }, Some(operation)) = (&entry.event, data["note"]["op"].as_str()) {
+        parts.push(clipped(operation, WIDTH));
     } else if entry.event.kind() == "run.leased" {
         parts.extend(entry.epoch.map(|epoch| format!("epoch {epoch}, by {}", entry.actor)));
     }

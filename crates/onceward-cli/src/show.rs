@@ -2,6 +2,7 @@
 
 use onceward::operation::{Describe, EffectView, RunView, Tree, TreeNode};
 use onceward::{Client, Cost, Json, Moment, Outcome, Result, Wait};
+use onceward_core::run::MESSAGE;
 use onceward_core::{RunId, Timestamp};
 
 use crate::output::{Done, Output, clipped, time};
@@ -60,8 +61,10 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
     if let Some(ended) = &run.outcome {
         facts.push((if matches!(ended, Outcome::Result(_)) { "result" } else { "error" }, outcome(ended, WIDTH)?));
     }
-    facts
-        .extend(run.unread_signals.iter().map(|it| ("unread", format!("the signal {}, in entry {}", it.name, it.seq))));
+    facts.extend(run.unread_signals.iter().map(|it| match it.name == MESSAGE {
+        true => ("unread", format!("message {}, which waits for its turn", it.seq)),
+        false => ("unread", format!("the signal {}, in entry {}", it.name, it.seq)),
+    }));
     out.table(facts.into_iter().map(|(name, fact)| [name.to_owned(), fact]))?;
 
     let mut calls = vec![["SEQ", "CALL", "ARGUMENTS", "OUTCOME"].map(String::from)];
@@ -69,7 +72,7 @@ pub(crate) async fn run(args: Args, client: &Client, out: Output) -> Done {
         let ended = call.outcome.as_ref().map(|ended| outcome(ended, CELL_WIDTH)).transpose()?.unwrap_or_default();
         calls.push([
             call.seq.to_string(),
-            format!("{} {}", call.kind, call.name),
+            if call.name == MESSAGE { "message".to_owned() } else { format!("{} {}", call.kind, call.name) },
             clipped(call.args.plain()?, CELL_WIDTH),
             ended,
         ]);
@@ -128,6 +131,10 @@ pub(crate) fn waits(waits: &[Wait], run: &RunId, client: &Client, out: Output) -
     for wait in waits {
         out.say("")?;
         out.say(format_args!("{}: {}", wait.id, wait.reason()))?;
+        // A message comes from the conversation's program, and cannot be sent as a signal.
+        if wait.name == MESSAGE {
+            continue;
+        }
         out.table(wait.detail.as_object().into_iter().flatten().filter(|(name, _)| *name != "reason").map(shown))?;
         for remedy in wait.remedies(run, client.options().store_flag().as_deref()) {
             out.say(format_args!("  {remedy}"))?;

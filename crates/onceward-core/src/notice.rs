@@ -33,6 +33,8 @@ impl Notice {
         "run.completed",
         "run.failed",
         "run.cancelled",
+        "run.idle",
+        "run.turn_ended",
         "run.turn_failed",
         "run.question",
         "run.reminder",
@@ -85,9 +87,15 @@ impl Notice {
                 let reminder = |wait| Self { kind: "run.reminder".to_owned(), ..about(wait) };
                 entry.settles.and_then(|question| run.wait_at(question)).into_iter().map(reminder).collect()
             }
-            // An interruption is no failure, and is not reported under a lease.
-            Event::TurnEnded { message, outcome: Outcome::Error(_), .. } if entry.epoch.is_some() => {
-                vec![notice("run.turn_failed".to_owned(), json!({"run": id, "agent": run.agent, "message": message}))]
+            Event::TurnEnded { message, ref outcome, taken: Some(_), .. } => {
+                // An interruption is no failure, and is not reported under a lease.
+                let has_failed = matches!(outcome, Outcome::Error(_)) && entry.epoch.is_some();
+                let data = json!({"run": id, "agent": run.agent, "message": message, "seq": entry.seq});
+                let kinds = has_failed.then_some("run.turn_failed").into_iter().chain(["run.turn_ended"]);
+                kinds.map(|kind| notice(kind.to_owned(), data.clone())).collect()
+            }
+            _ if Run::goes_idle(entry) => {
+                vec![notice("run.idle".to_owned(), json!({"run": id, "agent": run.agent, "seq": entry.seq}))]
             }
             // Until it parks, a run may yet settle its own doubt.
             Event::RunParked { .. } => {

@@ -2,12 +2,14 @@
 //!
 //! They are made from a run's entries when it ends, and not by its code, so a replay adds none. A span's id follows from
 //! its entry. The cursor moves once a collector has them, so after a crash it may be sent the same spans again.
+//!
+//! A conversation and a framework's thread never end, so each turn, and each invocation, is sent as a run would be.
 
-use onceward::host::Host;
+use onceward::host::{Host, Session};
 use onceward::operation::{Entries, EventView, Events, Hello, List};
 use onceward::{Entry, Error, Event, Json, Millis, Outcome, Result, Seq};
 use onceward_core::exchange::Exchange;
-use onceward_core::run::CallKind;
+use onceward_core::run::{CallKind, Run};
 use onceward_core::{Digest, RunId, Timestamp};
 use serde_json::json;
 
@@ -61,7 +63,8 @@ impl Collector {
     }
 
     async fn send_run(&self, host: &Host, EventView { notice, .. }: &EventView) -> Result<()> {
-        let Some(id) = notice.data["run"].as_str().filter(|_| ENDINGS.contains(&notice.kind.as_str())) else {
+        let kind = notice.kind.as_str();
+        let Some(id) = notice.data["run"].as_str().filter(|_| ENDINGS.contains(&kind) || RESTS.contains(&kind)) else {
             return Ok(());
         };
         let (session, run) = (host.owner(), RunId::new(id, &onceward::Limits::CEILING)?);
@@ -70,10 +73,14 @@ impl Collector {
         };
         let ledger = session.ask(Hello {}).await?.ledger;
         let mut trace = Trace::new(ledger, summary.root.unwrap_or(run.clone()), run.clone(), self.payloads);
-        let mut from = Seq(0);
+        let rest = notice.data["seq"].as_u64().map(Seq);
+        let mut from = match rest {
+            Some(rest) => start_of(&session, &run, rest).await?,
+            None => Seq(0),
+        };
         while let page @ [.., last] = &session.ask(Entries { run: run.clone(), from, limit: 500 }).await?[..] {
             for entry in page {
-                if entry.event.kind() == notice.kind && entry.time >= notice.timestamp.0 {
+                if Some(entry.seq) == rest || (entry.event.kind() == kind && entry.time >= notice.timestamp.0) {
                     self.post(&trace.finish(&summary.agent, entry)).await;
                     return Ok(());
                 }
@@ -86,6 +93,31 @@ impl Collector {
 }
 
 const ENDINGS: [&str; 3] = ["run.completed", "run.failed", "run.cancelled"];
+/// The lifecycle events for the end of a turn and of an invocation. Each has the `seq` of its entry.
+const RESTS: [&str; 2] = ["run.turn_ended", "run.idle"];
+
+fn is_rest(entry: &Entry) -> bool {
+    matches!(entry.event, Event::TurnEnded { taken: Some(_), .. }) || Run::goes_idle(entry)
+}
+
+/// Where to read from for the turn or the invocation that entry `rest` ends, so that a long run is not read whole.
+async fn start_of(session: &Session, run: &RunId, rest: Seq) -> Result<Seq> {
+    const STRIDE: u64 = 16;
+    let read = |from, limit| session.ask(Entries { run: run.clone(), from, limit });
+    if let [Entry { event: Event::TurnEnded { taken: Some(taken), .. }, .. }] = read(rest, 1).await?[..] {
+        return Ok(taken);
+    }
+    let mut end = rest.0;
+    while end > 0 {
+        let from = end.saturating_sub(STRIDE);
+        // A page of large entries may stop short. Reading from an earlier rest is only slower.
+        if let Some(earlier) = read(Seq(from), (end - from) as usize).await?.iter().rfind(|entry| is_rest(entry)) {
+            return Ok(earlier.seq);
+        }
+        end = from;
+    }
+    Ok(Seq(0))
+}
 
 fn attributes(all: impl IntoIterator<Item = (&'static str, Json)>) -> Json {
     let attribute = |(key, value): (_, Json)| match value {
@@ -117,7 +149,7 @@ fn of_exchanges(name: &str, exchanges: &[Exchange]) -> (String, Vec<(&'static st
     (format!("chat {}", last(|it| &it.model).unwrap_or(name)), about)
 }
 
-/// The spans of one stretch of a run: from its start, its fork or its last ending, to the next ending.
+/// The spans of one stretch of a run: from its start, its fork, or its last ending or rest, to the next of those.
 struct Trace {
     ledger: String,
     root: RunId,
@@ -128,13 +160,15 @@ struct Trace {
     has_ended: bool,
     /// The entry that the stretch began with, and its time.
     began: (Seq, Timestamp),
+    /// Whether the run has been idle since then. That time belongs to no invocation.
+    is_idle: bool,
     calls: Calls,
 }
 
 impl Trace {
     fn new(ledger: String, root: RunId, run: RunId, payloads: bool) -> Self {
-        let (parent, has_ended, began, calls) = Default::default();
-        Self { ledger, root, run, payloads, parent, has_ended, began, calls }
+        let (parent, has_ended, began, is_idle, calls) = Default::default();
+        Self { ledger, root, run, payloads, parent, has_ended, began, is_idle, calls }
     }
 
     fn see(&mut self, entry: &Entry) {
@@ -145,6 +179,14 @@ impl Trace {
             Event::RunForked { .. } => (self.parent, self.has_ended) = (None, false),
             Event::RunRetried { .. } => return self.began.1 = entry.time,
             ending if ENDINGS.contains(&ending.kind()) => self.has_ended = true,
+            _ if is_rest(entry) => {
+                (self.has_ended, self.is_idle, self.calls) = (true, Run::goes_idle(entry), Calls::default());
+            }
+            Event::RunLeased { .. } if std::mem::take(&mut self.is_idle) => return self.began.1 = entry.time,
+            // A turn is read from the entry in which it takes its message, and so without the call that waited for that.
+            Event::SignalReceived { .. } if entry.settles.is_some_and(|call| !self.calls.all.contains_key(&call)) => {
+                self.has_ended = true;
+            }
             _ => {
                 self.calls.see(entry);
                 return;
@@ -166,18 +208,25 @@ impl Trace {
         let error = match &ending.event {
             Event::RunFailed { error } => Some(error.class.as_str()),
             Event::RunCancelled { .. } => Some("cancelled"),
+            Event::TurnEnded { outcome: Outcome::Error(_), .. } if ending.epoch.is_none() => Some("cancelled"),
+            Event::TurnEnded { outcome: Outcome::Error(error), .. } => Some(error.class.as_str()),
             _ => None,
         };
         let about = vec![("gen_ai.operation.name", "invoke_agent".into()), ("gen_ai.agent.name", agent.into())];
         let mut whole = self.span(&format!("invoke_agent {agent}"), self.began.1, ending.time, error, about);
         whole["spanId"] = own.as_str().into();
         whole["parentSpanId"] = self.parent.as_ref().map(|it| self.id(it, "run", 16)).unwrap_or_default().into();
-        let calls = self.calls.all.iter().filter(|(_, call)| !call.latest.1.is_empty()).map(|(seq, call)| {
-            let mut span = self.of_call(call);
-            span["spanId"] = self.id(&self.run, format_args!("{}/{seq}", self.began.0), 16).into();
-            span["parentSpanId"] = own.as_str().into();
-            span
-        });
+        // The loop that takes a thread's inputs outlasts each invocation.
+        let outlasts =
+            |call: &Call| is_rest(ending) && call.kind() == CallKind::Loop && call.opened.key.site.frame.is_none();
+        let calls = self.calls.all.iter().filter(|(_, call)| !call.latest.1.is_empty() && !outlasts(call)).map(
+            |(seq, call)| {
+                let mut span = self.of_call(call);
+                span["spanId"] = self.id(&self.run, format_args!("{}/{seq}", self.began.0), 16).into();
+                span["parentSpanId"] = own.as_str().into();
+                span
+            },
+        );
         calls.chain([whole]).collect()
     }
 

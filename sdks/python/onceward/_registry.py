@@ -23,7 +23,8 @@ _MOST_NAMES = 500
 class Registry:
     """The agents that a worker has been given."""
 
-    def __init__(self, agents: Sequence[_Agent], dependencies: Mapping[str, Any]) -> None:
+    def __init__(self, agents: Sequence[_Agent], dependencies: Mapping[str, Any], wanted: Iterable[str] = ()) -> None:
+        """`wanted` names the dependencies that the worker has another use for."""
         self._agents: dict[str, _ByQualified] = {}
         agents = [as_agent(it, "a worker takes agents, and not") for it in agents]
         for agent in agents:
@@ -31,7 +32,7 @@ class Registry:
                 raise Invalid(f"{agent.name} needs {min(missing)}, which is not recorded; give it in dependencies=")
             for form in (agent, *agent._bound_to(dependencies)):
                 self._add(form)
-        if unused := set(dependencies).difference(*(agent._parameters.ignored for agent in agents)):
+        if unused := set(dependencies).difference(wanted, *(agent._parameters.ignored for agent in agents)):
             raise Invalid(f"no agent has the dependency {min(unused)}; name that parameter in @agent(ignore=...)")
 
     def _add(self, agent: _Agent) -> None:

@@ -6,9 +6,9 @@ import copy
 import logging
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 from . import _forks, _greenlets, _native, _stalls
 from ._agent import Agent
@@ -24,6 +24,28 @@ _log = logging.getLogger("onceward")
 _SIGNALS = (signal.SIGTERM, signal.SIGINT)
 
 
+class Framework(Protocol):
+    """What drives the runs of a framework that goes on from its own checkpoints, and is not replayed."""
+
+    agent: str
+    dependencies: frozenset[str]
+
+    @property
+    def queues(self) -> Collection[str | None]: ...
+
+    async def drive(self, driver: _native.Driver) -> None:
+        """Gives the lease back before it returns or raises."""
+
+
+class SelfDriven:
+    """Something besides an agent that a worker can be given, such as a durable graph."""
+
+    @classmethod
+    def _for_worker(cls, store: _native.Store, given: Sequence[Any], dependencies: Mapping[str, Any]) -> Framework:
+        """What drives the runs of all those of this class that a worker has been `given`."""
+        raise NotImplementedError
+
+
 class Worker:
     """Drives runs on the current event loop, for the length of an `async with` block. Leaving the block drains it.
 
@@ -33,7 +55,7 @@ class Worker:
     def __init__(
         self,
         store: _native.Store,
-        agents: Sequence[Agent[..., Any]],
+        driven: Sequence[Agent[..., Any] | SelfDriven],
         queues: str | Iterable[str] | None,
         concurrency: int | None,
         dependencies: Mapping[str, Any] | None,
@@ -41,9 +63,15 @@ class Worker:
         name: str | None,
     ) -> None:
         given = dict(dependencies or {})
-        self._store, self._dispatcher = store, Dispatcher(store, Registry(agents, given), given)
+        agents = [it for it in driven if not isinstance(it, SelfDriven)]
+        kinds = dict.fromkeys(type(it) for it in driven if isinstance(it, SelfDriven))
+        frameworks = [kind._for_worker(store, [it for it in driven if type(it) is kind], given) for kind in kinds]
+        registry = Registry(agents, given, [name for it in frameworks for name in it.dependencies])
+        self._store = store
+        self._dispatcher = Dispatcher(store, registry, given, frameworks={it.agent: it for it in frameworks})
         named = [text("a queue's name", it) for it in ([queues] if isinstance(queues, str) else queues or ())]
         takes = [(agent.name, queue) for agent in agents for queue in ([agent._queue] if queues is None else named)]
+        takes += [(it.agent, queue) for it in frameworks for queue in it.queues]
         limit = None if concurrency is None else count("concurrency", concurrency)
         self._settings = takes, None if name is None else text("a worker's name", name), limit, millis("drain", drain)
         self._running: tuple[_native.Worker, asyncio.Task[None]] | None = None
@@ -91,6 +119,7 @@ class Dispatcher:
     probe: Probe | None = None
     drive_descendants: Callable[[Any], None] = lambda agent: None
     logs_failures: bool = True
+    frameworks: Mapping[str, Framework] = field(default_factory=dict)
 
     async def serve(self, started: _native.Worker) -> None:
         jobs: set[asyncio.Task[None]] = set()
@@ -114,6 +143,8 @@ class Dispatcher:
 
     async def _drive(self, driver: _native.Driver) -> None:
         id = driver.run
+        if framework := self.frameworks.get(driver.agent):
+            return await self._leave_to(framework, driver)
         launch = Launch.of(self.store, self.probe, id, _contained(await self.agents.pick(driver)), self.dependencies)
         try:
             answer = await launch.drive(
@@ -128,13 +159,21 @@ class Dispatcher:
             if isinstance(answer, Raise) and self.logs_failures:
                 _log.warning("run %s has failed", id, exc_info=answer.error)
 
+    async def _leave_to(self, framework: Framework, driver: _native.Driver) -> None:
+        try:
+            await framework.drive(driver)
+        except (Waiting, Cancelled, LeaseLost, Stopped, asyncio.CancelledError):
+            return
+        except BaseException as error:
+            _log.warning("run %s has failed or stopped on this worker", driver.run, exc_info=error)
+
 
 class Exited(BaseException):
     """An agent tried to end the process, which is other runs' too."""
 
 
 @contextlib.contextmanager
-def _no_exit() -> Iterator[None]:
+def no_exit() -> Iterator[None]:
     try:
         yield
     except SystemExit as exit:
@@ -143,11 +182,11 @@ def _no_exit() -> Iterator[None]:
 
 def _contained(agent: Agent[..., Any]) -> Agent[..., Any]:
     async def awaited(*args: Any, **kwargs: Any) -> Any:
-        with _no_exit():
+        with no_exit():
             return await agent._function(*args, **kwargs)
 
     contained = copy.copy(agent)
-    contained._function = awaited if agent._is_async else _no_exit()(agent._function)
+    contained._function = awaited if agent._is_async else no_exit()(agent._function)
     return contained
 
 

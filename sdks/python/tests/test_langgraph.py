@@ -292,7 +292,7 @@ class TestWrapper:
 
     def test_it_refuses_to_run_undurably(self, rt):
         with pytest.raises(ow.Invalid, match="OncewardSaver"):
-            durable(graph_of(None, lambda _: None))
+            durable(graph_of(None, lambda _: None)).invoke({}, THREAD)
         with pytest.raises(ow.Invalid, match="sync"):
             durable(graph_of(rt, lambda _: None)).invoke({}, THREAD, durability="exit")
 

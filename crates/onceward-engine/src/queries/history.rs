@@ -192,6 +192,8 @@ impl Engine {
             let node = history.append(ROOT, pointer("/unread_signals", &name), Node::default());
             history.put(node, "/value", sent, &value);
         }
+        // A framework's state is compared as the run's own.
+        history.notes.retain(|_, (seq, _)| Some(*seq) != run.noted_state());
         for (topic, (seq, value)) in std::mem::take(&mut history.notes) {
             history.put(ROOT, &pointer("/notes", &topic), seq, &value);
         }

@@ -76,7 +76,7 @@ impl Engine {
                 input: run.input.clone(),
                 waits: run.waits(driven),
                 unread_signals: run.unread_signals(),
-                state: run.state().cloned(),
+                state: self.state_of(&id, run).await?,
                 outcome: if let Phase::Ended(outcome) = &run.phase { Some(outcome.clone()) } else { None },
                 entries: tip.next.0,
                 started: *began,

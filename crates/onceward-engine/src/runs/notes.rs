@@ -1,17 +1,74 @@
 //! Writing and listing the notes that a framework keeps in a run.
 
-use onceward_core::run::{Phase, Task};
-use onceward_core::{Entry, Error, Event, Result, Seq};
+use onceward_core::run::{Amendment, CallKind, Phase, Run, Task};
+use onceward_core::{Entry, Error, Event, Result, RunId, Seq, Value};
 use onceward_protocol::{AddNote, NotePage, ReadNotes};
 
 use super::change::Change;
 use crate::Engine;
+use crate::journal::Journal;
 use crate::journal::reader::MAX_PAGE_BYTES;
 
 /// How many entries one page looks through.
 const PAGE_ENTRIES: u64 = 4096;
 
+/// The state that a framework has noted, as something to change.
+pub(super) struct NotedState {
+    /// The entry of its note.
+    pub(super) at: Seq,
+    /// The run as it stood there.
+    pub(super) then: Journal<Run>,
+    pub(super) value: Value,
+}
+
 impl Engine {
+    /// The state of the run `id`, which stands as `run`.
+    pub(crate) async fn state_of(&self, id: &RunId, run: &Run) -> Result<Option<Value>> {
+        let Some(seq) = run.noted_state() else { return Ok(run.state().cloned()) };
+        match self.entry(id, seq).await?.event {
+            Event::NoteAttached { value, .. } => Ok(Some(value)),
+            _ => Err(Error::tampered(&id.journal(), seq, "another entry takes it for a state")),
+        }
+    }
+
+    /// What an amendment at `at` is about, if that is a framework's state.
+    pub(super) async fn locate_noted_state(
+        &self,
+        run: &Change<'_>,
+        at: Option<Seq>,
+        amendment: &Amendment,
+    ) -> Result<Option<NotedState>> {
+        if run.run.state.noted_state().is_none() || !matches!(amendment, Amendment::Patch(_) | Amendment::State(_)) {
+            return Ok(None);
+        }
+        let earlier = match at {
+            Some(at) => Some((Journal::<Run>::load_at(self, &run.id, at).await?, self.entry(&run.id, at).await?)),
+            None => None,
+        };
+        if let Some((then, entry)) = &earlier
+            && let Some(call) = then.state.call(entry.settles.unwrap_or(entry.seq))
+            && call.key.kind == CallKind::Step
+            && matches!(amendment, Amendment::Patch(_))
+        {
+            return Ok(None);
+        }
+        let there = earlier.as_ref().map_or(&run.run.state, |(then, _)| &then.state);
+        let missing = || Error::Invalid(format!("run {} has no state there; `onceward log` lists its entries", run.id));
+        let noted = there.noted_state().ok_or_else(missing)?;
+        there.check_no_input_since(&run.id, noted)?;
+        let (at, value) = (noted.next(), self.state_of(&run.id, there).await?.ok_or_else(missing)?);
+        // A fork may have come between the state and its note.
+        if !matches!(self.entry(&run.id, at).await?.event, Event::NoteWritten { .. }) {
+            return Err(missing());
+        }
+        Ok(Some(NotedState { at, then: Journal::load_at(self, &run.id, at).await?, value }))
+    }
+
+    pub(super) fn amend_noted_state(&self, state: &Value, amendment: &Amendment) -> Result<Value> {
+        self.inspection_limits().check_parts("the value that is to be changed", state)?;
+        amendment.of_noted_state(state, &self.limits)
+    }
+
     pub(crate) async fn add_note(
         &self,
         AddNote { run, epoch, agent, budget, note, attachments }: AddNote,

@@ -4,13 +4,22 @@ use std::collections::BTreeMap;
 
 use onceward_core::once::Once;
 use onceward_core::run::{Aftermath, Amendment, Leftover, Rewind, Run, Target, Witness};
-use onceward_core::{Draft, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq};
+use onceward_core::{Draft, Entry, Error, Event, JournalId, Json, Outcome, Result, RunId, Seq, Value};
 use onceward_protocol::{Amendable, Edit, EffectView, Fields, Fork, Original, Rewound};
 
 use super::change::Change;
+use super::notes::NotedState;
 use crate::Engine;
 use crate::journal::Journal;
 use crate::schema::validate;
+
+/// What an amendment comes to.
+enum Amended {
+    /// This entry, about one of the run's calls.
+    Call(Box<Draft>),
+    /// This state, in place of the one that a framework had noted.
+    NotedState(Value),
+}
 
 impl Engine {
     pub(crate) async fn edit(&self, Edit { run, at, amendment }: Edit) -> Result<Rewound> {
@@ -21,13 +30,16 @@ impl Engine {
             let mut change = self.existing(&run).await?;
             let driven = change.is_driven().await?;
             change.push(change.run.state.before_edit(&run, driven)?).await?;
-            let (target, then) = self.locate(&change, at, &amendment).await?;
-            let amended = self.amend(&then.state, target.call, &amendment)?;
-            let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), target.at.next()).await?;
-            let rewound =
-                Fields::<Rewound> { at: target.at, left_behind: self.effect_views(&left_behind).await? }.build();
-            let drafts =
-                change.run.state.edit(&then.state, amended, Rewind::to(target.at, then.spans()?, left_behind), since);
+            let (at, then, amended) = Box::pin(self.amend(&change, at, &amendment)).await?;
+            let (since, left_behind) = self.aftermath(&change, Aftermath::since(&then.state), at.next()).await?;
+            let rewound = Fields::<Rewound> { at, left_behind: self.effect_views(&left_behind).await? }.build();
+            let (now, rewind) = (&change.run.state, Rewind::to(at, then.spans()?, left_behind));
+            let drafts = match amended {
+                Amended::Call(amended) => {
+                    now.edit(&then.state, *amended, rewind, since).into_iter().chain(now.note_rewinding(at)?).collect()
+                }
+                Amended::NotedState(state) => now.edit_noted_state(&then.state, state, rewind, since)?,
+            };
             change.run.go_back_to(then);
             change.push(drafts).await?;
             change.look_in_on_all().await?;
@@ -56,8 +68,7 @@ impl Engine {
         };
         let (then, amended) = match &amendment {
             Some(amendment) => {
-                let (target, then) = self.locate(&parent, at, amendment).await?;
-                let amended = self.amend(&then.state, target.call, amendment)?;
+                let (_, then, amended) = Box::pin(self.amend(&parent, at, amendment)).await?;
                 (then, Some(amended))
             }
             None => {
@@ -72,7 +83,13 @@ impl Engine {
         };
         let at = Seq(then.tip.next.0 - 1);
         let (_, left_behind) = self.aftermath(&parent, Aftermath::since(&then.state), at.next()).await?;
-        let forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, amended, effects);
+        let (amended, notes) = match amended {
+            Some(Amended::Call(amended)) => (Some(*amended), None),
+            Some(Amended::NotedState(state)) => (None, Some(Run::replace_noted_state(state, at)?)),
+            None => (None, None),
+        };
+        let mut forked = Rewind::to(at, then.spans()?, left_behind).fork(&run, &then.state, amended, effects);
+        forked.extend(notes.into_iter().flatten());
         let left_behind = self.effect_views(forked[0].event.rewind().map_or(&[], |rewind| &rewind.left_behind)).await?;
 
         let mut change = Change::of_new(self, &new, then.into_fork(new.journal())?);
@@ -87,15 +104,30 @@ impl Engine {
 
     pub(crate) async fn amendable(&self, Amendable { run, at }: Amendable) -> Result<Original> {
         let change = self.existing(&run).await?;
-        let (target, then) = self.locate(&change, at, &Amendment::Patch(Json::Null)).await?;
+        let patch = Amendment::Patch(Json::Null);
+        if let Some(NotedState { at, value, .. }) = Box::pin(self.locate_noted_state(&change, at, &patch)).await? {
+            return Ok(Original { at, value });
+        }
+        let (target, then) = self.locate(&change, at, &patch).await?;
         Ok(Original { at: target.at, value: then.state.amendable(target.call).cloned().unwrap_or_default() })
     }
 
-    fn amend(&self, then: &Run, call: Seq, amendment: &Amendment) -> Result<Draft> {
-        if let Some(old) = then.amendable(call) {
+    /// The entry that an amendment at `at` goes back to, the run as it stood there, and the change.
+    async fn amend(
+        &self,
+        run: &Change<'_>,
+        at: Option<Seq>,
+        amendment: &Amendment,
+    ) -> Result<(Seq, Journal<Run>, Amended)> {
+        if let Some(NotedState { at, then, value }) = self.locate_noted_state(run, at, amendment).await? {
+            return Ok((at, then, Amended::NotedState(self.amend_noted_state(&value, amendment)?)));
+        }
+        let (Target { call, at }, then) = self.locate(run, at, amendment).await?;
+        if let Some(old) = then.state.amendable(call) {
             self.inspection_limits().check_parts("the value that is to be changed", old)?;
         }
-        then.amend(call, amendment, &self.limits, validate)
+        let amended = then.state.amend(call, amendment, &self.limits, validate)?;
+        Ok((at, then, Amended::Call(Box::new(amended))))
     }
 
     /// Finds what an amendment at `at` is about, and loads the run as it stood there.

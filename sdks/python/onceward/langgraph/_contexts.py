@@ -18,7 +18,7 @@ from .._modes import Mode
 from ._thread import Attachments, Thread
 
 # Where LangGraph keeps the `Runtime` in a config.
-_RUNTIME = "__pregel_runtime"
+RUNTIME = "__pregel_runtime"
 _MOST_WHOLE = 1024
 
 # By a thread and an input: the context that came with it, or has been brought back for it, and so lacks nothing.
@@ -67,7 +67,7 @@ class Contexts:
 
     def meet(self, config: RunnableConfig) -> None:
         """A graph or a subgraph is starting with `config`."""
-        context = getattr(config["configurable"].get(_RUNTIME), "context", None)
+        context = getattr(config["configurable"].get(RUNTIME), "context", None)
         if context is None or id(context) in self._owners or not isinstance(current.get(), InAgent):
             return
         namespace = config["configurable"].get("checkpoint_ns")

@@ -20,6 +20,7 @@ from langgraph.checkpoint.base import (
     writes_sort_key,
 )
 from langgraph.checkpoint.serde.base import SerializerProtocol
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 
 from .._costs import Budget, written
 from .._errors import Invalid
@@ -27,6 +28,7 @@ from .._modes import AWAITING, BLOCKING, Mode, complete
 from .._runtime import Runtime
 from ._contexts import contexts
 from ._recent import Recent
+from ._state import edited, shown
 from ._thread import AGENT, Attachments, Key, Ref, Thread
 
 P = ParamSpec("P")
@@ -97,9 +99,24 @@ class OncewardSaver(BaseCheckpointSaver[str]):
     async def _tuple(self, mode: Mode, thread: Thread, key: Key) -> CheckpointTuple:
         saved, (checkpoint, refs) = thread.checkpoints[key], await self._value_refs(mode, thread, key)
         checkpoint["channel_values"] = {channel: await self._load(mode, thread, ref) for channel, ref in refs.items()}
+        if key in thread.edits:
+            await self._edit(mode, thread, checkpoint, thread.edits[key])
         parent = _config(thread, (key[0], saved.parent)) if saved.parent else None
         metadata, writes = await self._load(mode, thread, saved.metadata), await self._writes(mode, thread, key)
         return CheckpointTuple(_config(thread, key), checkpoint, metadata, parent, writes)
+
+    async def _edit(self, mode: Mode, thread: Thread, checkpoint: Checkpoint, seq: int) -> None:
+        """Gives `checkpoint` the state that a person has left in entry `seq`."""
+        state = await thread.read_state(mode, seq)
+        try:
+            values = edited(checkpoint, state)
+        except (ValueError, TypeError, NotImplementedError) as error:
+            raise Invalid(
+                f"the edit of thread {thread.id} in entry {seq} does not fit its state; edit it again: {error}"
+            ) from error
+        checkpoint["channel_values"].update(values)
+        # Earlier checkpoints have the same versions, and keep their values.
+        checkpoint["channel_versions"].update({it: f"{checkpoint['channel_versions'][it]}.{seq}" for it in values})
 
     async def _find(self, mode: Mode, config: RunnableConfig) -> tuple[Thread, Key | None]:
         thread, (namespace, id) = await self._thread(config).catch_up(mode), _key(config)
@@ -162,6 +179,15 @@ class OncewardSaver(BaseCheckpointSaver[str]):
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
         thread, (namespace, parent), attached = self._thread(config), _key(config), Attachments()
+        # Another serializer may be there to encrypt the state, which must not then be stored in the clear.
+        if not namespace:
+            is_public = type(self.serde) is JsonPlusSerializer
+            attached = Attachments.showing(self._store, shown(checkpoint) if is_public else None)
+        if parent and not thread.has_been_read:
+            await thread.catch_up(mode)
+        if (namespace, parent) in thread.edits:
+            # An edited value has a version of its own, under which nothing has been stored yet.
+            new_versions = checkpoint["channel_versions"]
         values, dump = checkpoint["channel_values"], self.serde.dumps_typed
         note = {
             "op": "put",
@@ -214,7 +240,7 @@ class OncewardSaver(BaseCheckpointSaver[str]):
     async def _delete_thread(self, mode: Mode, thread_id: str) -> None:
         thread = await self._named(str(thread_id)).catch_up(mode)
         if thread.checkpoints or thread.writes:
-            await thread.add(mode, {"op": "clear"})
+            await thread.add(mode, {"op": "clear"}, Attachments.showing(self._store, None))
 
     async def _delete_for_runs(self, mode: Mode, run_ids: Sequence[str]) -> None:
         ids = set(map(str, run_ids))

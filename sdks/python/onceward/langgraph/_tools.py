@@ -16,10 +16,10 @@ from langgraph.prebuilt.tool_node import ToolCallRequest
 from langgraph.types import Command
 from pydantic import BaseModel, ValidationError
 
-from .._adapting import DENIED, Declined, ToolDeclarations, Tools
+from .._adapting import NOT_MADE, Declined, ToolDeclarations, Tools, why_not_made
 from .._changes import collecting
 from .._context import InCall, current, refuse
-from .._errors import AlreadyDone, Denied, Invalid
+from .._errors import Invalid
 from .._modes import AWAITING, BLOCKING, Mode, complete
 from ._contexts import contexts, is_kept
 from ._listener import Guard, is_decorated, listening
@@ -155,10 +155,8 @@ class _ToolCall(Guard):
                 while (outcome := self.read(await record())) is None:
                     pass
                 return outcome
-            except Denied:
-                return self.message(DENIED, status="error")
-            except (AlreadyDone, Declined) as error:
-                return self.message(str(error), status="error")
+            except NOT_MADE as error:
+                return self.message(why_not_made(error), status="error")
             finally:
                 if changes and (known := contexts.get()):
                     await known.note(mode, self.request.runtime.context, changes)
