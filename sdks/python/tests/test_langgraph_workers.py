@@ -481,6 +481,16 @@ class TestInsideATurn:
             rt.run("r", ow.agent(name="agent")(awaiting if is_async else blocking))
         assert caught == []
 
+    def test_a_graph_inside_a_graph_replays(self, rt):
+        inner, _ = refunder(paid := [])
+        middle = chain(lambda _: {"said": [inner.invoke({"messages": ["Refund me"]})["messages"][-1].text]}).compile()
+        outer = durable(chain(middle).compile())
+        agent = ow.agent(name="agent")(lambda: [outer.invoke({})["said"], ow.ask("sure?")])
+        with pytest.raises(ow.Waiting):
+            rt.run("t", agent)
+        answer(rt)
+        assert (rt.run("t", agent), paid) == ([["refunded 1250"], "yes"], [1250])
+
     def test_a_model_that_nothing_records_is_refused(self, rt):
         graph = durable(chain(lambda _: Scripted(heard=[]).invoke("Hi")).compile())
         with pytest.raises(ow.Invalid, match="calls a model outside a step"):

@@ -4,5 +4,6 @@ from ._durable import durable
 from ._graph import DurableGraph
 from ._middleware import OncewardMiddleware
 from ._saver import OncewardSaver
+from ._store import OncewardStore
 
-__all__ = ["DurableGraph", "OncewardMiddleware", "OncewardSaver", "durable"]
+__all__ = ["DurableGraph", "OncewardMiddleware", "OncewardSaver", "OncewardStore", "durable"]

@@ -30,7 +30,7 @@ class _InScope(InAgent):
     @property
     def place(self) -> Place:
         place: Place = vars(self)["outer"].place
-        return place.scope(vars(self)["tasks"].strand())
+        return place.scope(vars(self)["tasks"].strand(only_heard=True))
 
 
 class InlineInvocation:

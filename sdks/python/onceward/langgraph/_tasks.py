@@ -33,9 +33,11 @@ class Tasks(BaseCallbackHandler):
     def place(self) -> Place:
         return self._turn.strand(self.strand())
 
-    def strand(self) -> str:
+    def strand(self, *, only_heard: bool = False) -> str:
+        """With `only_heard` it leaves out the tasks round the graph, whose ids may be new on each replay."""
         namespace = (var_child_runnable_config.get() or {}).get("metadata", {}).get("langgraph_checkpoint_ns", "graph")
-        name = ascii("|".join(self._names.get(part, part) for part in namespace.split("|")))[1:-1]
+        parts = [self._names.get(it, it) for it in namespace.split("|") if it in self._names or not only_heard]
+        name = ascii("|".join(parts) or "graph")[1:-1]
         return name if len(name) <= _MAX_NAME_BYTES else hashlib.sha256(name.encode()).hexdigest()
 
 
