@@ -26,9 +26,9 @@ async def make_token(
 ) -> str:
     if not isinstance(can, Iterable):
         raise Invalid(f'can must be a list of "read", "send" and "answer"; it is {can!r}')
-    is_handle = isinstance(run, Run | AsyncRun | ConversationHandle | AsyncConversationHandle)
+    id = run.id if isinstance(run, Run | AsyncRun | ConversationHandle | AsyncConversationHandle) else run
     request = {
-        "run": text("a run's id", getattr(run, "id", run) if is_handle else run),
+        "run": text("a run's id", id),
         "can": [text("what a token can do", it) for it in ([can] if isinstance(can, str) else can)],
         "expires": millis("expires", expires, least=1),
         "wait": None if wait is None else text("a wait's id", wait),
