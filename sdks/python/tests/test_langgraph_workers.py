@@ -379,6 +379,33 @@ class TestState:
         rt.get("t").edit(replace("", 2), at=kinds(rt, "t").index("step.completed"))
         assert graph.invoke(None, THREAD) == {"said": [2], "cents": 2}
 
+    def test_the_command_lines_editor_is_given_the_state(self, rt, stage):
+        graph = graph_of(rt, asks)
+        graph.invoke({"cents": 1250}, THREAD)
+        stage.cli("edit", "t", VISUAL="", EDITOR="sed -i.old s/1250/1000/")
+        assert graph.get_state(THREAD).values["cents"] == 1000
+
+    def test_an_edit_that_would_lose_an_input_is_refused(self, rt, monkeypatch):
+        graph = graph_of(rt, lambda _: None)
+        graph.invoke({"cents": 1}, THREAD)
+        with monkeypatch.context() as patch, pytest.raises(Interrupt):
+            patch.setattr(graph.graph, "invoke", lambda **_: Fuse()())
+            graph.invoke({"cents": 2}, THREAD)
+        with pytest.raises(ow.Invalid, match="not in its state yet"):
+            rt.get("t").edit(replace("/cents", 3))
+        assert graph.invoke(None, THREAD)["cents"] == 2
+
+    def test_a_revert_undoes_a_nodes_effect(self, rt):
+        undone = []
+        book = ow.effect(name="book_a_seat", undo=lambda seat: undone.append(seat))(lambda: "7A")
+        graph = graph_of(rt, asks, lambda _: {"said": [book()]})
+        graph.invoke({}, THREAD)
+        before = len(kinds(rt, "t")) - 1
+        graph.invoke(Command(resume="yes"), THREAD)
+        rt.get("t").revert("r", to=before)
+        beside_a_worker(rt, lambda: eventually(lambda: undone), graph)
+        assert undone == ["7A"]
+
     def test_a_state_that_its_serializer_encrypts_is_not_stored_in_the_clear(self, rt, stage):
         class Reversing:
             def encrypt(self, plain):

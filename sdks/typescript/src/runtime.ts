@@ -17,7 +17,7 @@ import { Run } from "./run.js";
 import { Store, Written } from "./store.js";
 import { makeToken, type TokenOptions, type TokenSubject } from "./tokens.js";
 import { type Event, type RunSummary, type Status, view } from "./views.js";
-import { work, type WorkOptions } from "./worker.js";
+import { type SelfDriven, work, type WorkOptions } from "./worker.js";
 
 export interface RuntimeOptions {
   /** For how many milliseconds a process that has frozen keeps its runs. Thirty seconds by default. */
@@ -138,7 +138,7 @@ export class Runtime implements AsyncDisposable {
   }
 
   /** Drives the runs of `agents` as they come due, until it is told to stop, and then hands back those that it has. */
-  async work(agents: readonly AnyAgent[], options: WorkOptions = {}): Promise<void> {
+  async work(agents: readonly (AnyAgent | SelfDriven)[], options: WorkOptions = {}): Promise<void> {
     await work(await this.host(), agents, options);
   }
 

@@ -26,7 +26,33 @@ export interface WorkOptions {
   readonly signal?: AbortSignal;
 }
 
-export async function work(host: Host, agents: readonly AnyAgent[], options: WorkOptions): Promise<void> {
+/** What drives the runs of a framework that goes on from its own checkpoints, and is not replayed. */
+export interface Framework {
+  readonly agent: string;
+  readonly queues: readonly (string | undefined)[];
+  /** Gives the lease back before it settles. */
+  drive(driver: Driver): Promise<void>;
+}
+
+export const DRIVEN_BY = Symbol.for("onceward.drivenBy");
+
+/** Something besides an agent that a worker can be given, such as a durable graph. */
+export interface SelfDriven {
+  /** What makes the framework for all of its kind that a worker has, and what that is to be given for this one. */
+  readonly [DRIVEN_BY]: readonly [(host: Host, all: never[]) => Promise<Framework>, unknown];
+}
+
+function frameworksOf(host: Host, driven: readonly SelfDriven[]): Promise<Framework[]> {
+  const parts = driven.map((it) => it[DRIVEN_BY]);
+  const allOf = (kind: unknown) => parts.filter((it) => it[0] === kind).map((it) => it[1] as never);
+  return Promise.all([...new Set(parts.map((it) => it[0]))].map((make) => make(host, allOf(make))));
+}
+
+export async function work(host: Host, given: readonly (AnyAgent | SelfDriven)[], options: WorkOptions): Promise<void> {
+  const isSelfDriven = (it: AnyAgent | SelfDriven): it is SelfDriven => DRIVEN_BY in Object(it);
+  const agents = [given].flat().filter((it): it is AnyAgent => !isSelfDriven(it));
+  const driven = [given].flat().filter(isSelfDriven);
+  const frameworks = driven.length ? await frameworksOf(host, driven) : [];
   const { queues, signal } = only("a worker", options, ["queues", "concurrency", "drain", "name", "signal"]);
   const byName = new Map([agents].flat().map((it) => [checked(it).name, it]));
   const twin = [agents].flat().find((it) => byName.get(it.name)?.body !== it.body);
@@ -42,12 +68,21 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
     concurrency: count("concurrency", options.concurrency),
     drain: millis("drain", options.drain),
   };
+  settings.takes.push(
+    ...frameworks.flatMap((it) => it.queues.map((queue): [string, string | undefined] => [it.agent, queue])),
+  );
   const workUntil = async (signal: AbortSignal): Promise<void> => {
     const starting = host.store.native.worker(settings);
     const stop = (): void => void starting.then((worker) => worker.stop()).catch(() => {});
     signal.addEventListener("abort", stop);
     try {
-      await serve(host, await starting, (driver) => successorOf(host.store, byName.get(driver.agent)!), true);
+      await serve(
+        host,
+        await starting,
+        (driver) => successorOf(host.store, byName.get(driver.agent)!),
+        true,
+        frameworks,
+      );
     } finally {
       signal.removeEventListener("abort", stop);
     }
@@ -56,14 +91,23 @@ export async function work(host: Host, agents: readonly AnyAgent[], options: Wor
   await (signal ? workUntil(signal) : shutdown.watch(workUntil));
 }
 
+const isUsual = (error: unknown): boolean => [Waiting, Cancelled, LeaseLost, Stopped].some((it) => error instanceof it);
+
 /** Drives the runs that a worker takes, until it has stopped. A run for which `agentOf` throws is held. */
 export async function serve(
   host: Host,
   worker: Worker,
   agentOf: (driver: Driver) => AnyAgent,
   logsFailures: boolean,
+  frameworks: readonly Framework[] = [],
 ): Promise<void> {
   const job = async (driver: Driver): Promise<void> => {
+    const framework = frameworks.find((it) => it.agent === driver.agent);
+    if (framework) {
+      return framework.drive(driver).catch((error: unknown) => {
+        if (!isUsual(error)) host.log(`run ${driver.run} has failed or stopped on this worker`, error);
+      });
+    }
     let agent;
     try {
       agent = agentOf(driver);
@@ -75,8 +119,7 @@ export async function serve(
       const { thrown } = await drive(host, driver, agent);
       if (thrown && logsFailures) host.log(`run ${driver.run} has failed`, thrown.error);
     } catch (error) {
-      const isUsual = [Waiting, Cancelled, LeaseLost, Stopped].some((it) => error instanceof it);
-      if (!isUsual) host.log(`run ${driver.run} has stopped on this worker`, error);
+      if (!isUsual(error)) host.log(`run ${driver.run} has stopped on this worker`, error);
     }
   };
   const jobs = new Set<Promise<unknown>>();

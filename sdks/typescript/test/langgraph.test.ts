@@ -240,7 +240,7 @@ describe("the wrapper", () => {
   test("it refuses to run undurably", async ({ rt }) => {
     const { pay } = payments();
     const graph = graphOf(rt, [says(() => pay("x"))]);
-    expect(() => durable(graphOf(undefined, [() => ({})]))).toThrow("OncewardSaver");
+    await expect(durable(graphOf(undefined, [() => ({})])).invoke({}, THREAD)).rejects.toThrow("OncewardSaver");
     await expect(graph.invoke({}, THREAD)).rejects.toThrow("outside a run");
     await expect(durable(graph).invoke({}, { ...THREAD, durability: "exit" })).rejects.toThrow("sync");
     await expect(durable(graph).invoke({})).rejects.toThrow("thread_id");

@@ -86,7 +86,7 @@ impl Run {
     /// Refuses to change the state in entry `noted` if the run has had an input since, which going back would lose.
     pub fn check_no_input_since(&self, id: &RunId, noted: Seq) -> Result<()> {
         match self.main_loop().map(|record| &record.progress) {
-            Some(Progress::Loop(turns)) if turns.turn > 0 && turns.state_at > noted => Err(Error::Conflict(format!(
+            Some(Progress::Loop(turns)) if turns.turn > 0 && turns.state_at > noted => Err(Error::Invalid(format!(
                 "run {id} has an input (entry {}) that is not in its state yet; let it go on first, or drop that input \
                  by changing the state at entry {}",
                 turns.state_at,

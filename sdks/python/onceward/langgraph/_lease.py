@@ -27,6 +27,7 @@ from .._errors import Conflict, Invalid, LeaseLost, OncewardError, Stopped
 from .._groups import Member, runner
 from .._modes import Mode
 from .._native import Call, Driver, Outcome, Place, Policy, Task, Turn, Value
+from .._undo import undo_all
 from .._values import Hints, Secret, decode, encode, encode_error
 from ._answers import INTERRUPT, Answers
 from ._contexts import Contexts, contexts, held_by
@@ -161,6 +162,7 @@ class Invocation:
         self._drive = Drive(self._store, self._id, driver, None)
         self._questions: dict[str, Call] = {}
         self._applied: set[str] = set()
+        await undo_all(self.mode, self._drive)
         self._loop = driver.call(Place(), Policy.turns(None), "inputs", self._store.value("null"), False)
         turn = cast(Turn, await self.mode.wait(self._loop.open_loop(1, self._schema, False, False, False, None)))
         self._turn, self._tasks = turn.place, Tasks(turn.place)

@@ -92,7 +92,7 @@ def _rebuilt(old: Any, new: Any, path: str) -> Any:
     names = {str(name): name for name in fields}
     if not isinstance(old, Mapping | BaseMessage) and (unknown := new.keys() - names.keys()):
         raise ValueError(f"{type(old).__name__} has no field {path}/{min(unknown)}")
-    changed = {
+    changed: dict[Any, Any] = {
         names.get(name, name): _rebuilt(fields[names[name]], it, f"{path}/{name}") if name in names else it
         for name, it in new.items()
     }

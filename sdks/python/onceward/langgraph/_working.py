@@ -60,7 +60,7 @@ class Threads:
         self.queues = [*self._graphs, None]
 
     async def drive(self, driver: Driver) -> None:
-        invocation, job = None, None
+        job: asyncio.Future[Any] | None = None
         halted = asyncio.ensure_future(AWAITING.wait(driver.halted()))
         try:
             graph, invocation = await self._prepare(driver)
@@ -139,7 +139,7 @@ class _Unattended(Invocation):
             raise Invalid(f"thread {self._id} is for {whose}; invoke it with None, through a graph that a worker has")
 
     async def _adopt(self, settings: Settings) -> None:
-        made = await self._make("config") or {}
+        made: Any = await self._make("config") or {}
         for section, name in settings.unrecorded:
             if name not in made.get(section, {}):
                 raise Invalid(

@@ -6,26 +6,32 @@
  */
 
 import type { RunnableConfig } from "@langchain/core/runnables";
-import type { StateSnapshot } from "@langchain/langgraph";
 import { Invalid } from "../errors.js";
-import { refuse } from "../options.js";
-import { Invocation } from "./invocation.js";
+import { callable, refuse, text } from "../options.js";
+import { DRIVEN_BY, type SelfDriven } from "../worker.js";
+import { inline } from "./in-agent.js";
+import { Invocation, type Runner } from "./invocation.js";
 import { type AgentOptions, checkAgent } from "./middleware.js";
+import type { Graph as Compiled } from "./position.js";
 import { OncewardSaver } from "./saver.js";
+import type { Config } from "./settings.js";
+import { threadsOf } from "./working.js";
 
 /** Where a config has the input that an agent was called with. */
 const GIVEN = "__onceward_given";
+/** What LangGraph calls a graph that was compiled with no name. */
+const UNNAMED = "LangGraph";
 
 interface Options extends RunnableConfig {
   durability?: string;
   checkpointDuring?: boolean;
 }
 
-interface Graph {
+interface Graph extends Compiled {
+  name?: string;
   checkpointer?: unknown;
   config?: Options;
   withConfig(config: object): Graph;
-  getState(config: RunnableConfig): Promise<StateSnapshot>;
   _validateInput(input: unknown): Promise<unknown>;
   _streamIterator(input: unknown, options?: Options): AsyncGenerator<unknown>;
 }
@@ -44,14 +50,26 @@ export interface Leasable {
   withConfig(config: never): unknown;
 }
 
+export interface GraphOptions {
+  /** What workers know the graph's threads by. By default, the name that it was compiled with. */
+  readonly name?: string;
+  /**
+   * Makes the config with which a worker goes on with a thread. It must have the `context`, and the values in
+   * `configurable` and `metadata`, that the thread's caller gave, as those are not recorded.
+   */
+  readonly worker?: (threadId: string) => Config | Promise<Config>;
+}
+
 /** Takes a compiled graph, an entrypoint or an agent, and returns a copy. */
-export function leased<G extends Leasable>(graph: G): G {
-  saverOf(graph);
+export function leased<G extends Leasable>(graph: G, options: GraphOptions): G & SelfDriven {
+  if (graph?.checkpointer || typeof graph?.withConfig !== "function") saverOf(graph);
+  if (options.name !== undefined) text("a graph's name", options.name);
+  if (options.worker !== undefined) callable("a graph's worker", options.worker);
   const original = graph as unknown as Graph | Agent;
   const copy = original.withConfig({});
-  if ("graph" in copy) leaseAgent(copy);
-  else leaseGraph(copy);
-  return Object.assign(copy, { withConfig: (config: object) => leased(original.withConfig(config)) }) as unknown as G;
+  const runner = "graph" in copy ? leaseAgent(copy, options) : leaseGraph(copy, options);
+  const withConfig = (config: object) => leased(original.withConfig(config), options);
+  return Object.assign(copy, { withConfig, [DRIVEN_BY]: [threadsOf, runner] }) as unknown as G & SelfDriven;
 }
 
 function saverOf(graph: { checkpointer?: unknown } | undefined): OncewardSaver {
@@ -59,11 +77,21 @@ function saverOf(graph: { checkpointer?: unknown } | undefined): OncewardSaver {
   throw new Invalid("the graph must be compiled with { checkpointer: new OncewardSaver(runtime) }");
 }
 
-function leaseGraph(graph: Graph): void {
+function leaseGraph(graph: Graph, { name, worker }: GraphOptions): Runner {
   const run = (Object.getPrototypeOf(graph) as Graph)._streamIterator.bind(graph);
+  const runner = {
+    compiled: graph,
+    name: name ?? (graph.name === UNNAMED ? undefined : graph.name),
+    worker,
+    run,
+    get saver() {
+      return saverOf(graph);
+    },
+  };
   graph._streamIterator = async function* (input, options = {}) {
     const all: Record<string, unknown> = { ...graph.config?.configurable, ...options.configurable };
     const { [GIVEN]: given = input, ...configurable } = all;
+    if (!graph.checkpointer) return yield* inline(run, input, { ...options, configurable });
     const { durability = "sync", checkpointDuring } = { ...graph.config, ...options };
     if (durability !== "sync" || checkpointDuring !== undefined) {
       refuse("the durability of a durable graph", '"sync"', checkpointDuring ?? durability);
@@ -74,18 +102,18 @@ function leaseGraph(graph: Graph): void {
     // Before it can take the place of the input that the thread is working on.
     await graph._validateInput(input);
     const config = { ...options, durability, configurable: { ...configurable, __pregel_durability: durability } };
-    const runner = { saver: saverOf(graph), run, state: graph.getState.bind(graph) };
     yield* new Invocation(runner, input, given, config).chunks();
   };
+  return runner;
 }
 
 /** An agent adds the thread's state to its input, after which the same input would not be known again. */
-function leaseAgent(agent: Agent): void {
+function leaseAgent(agent: Agent, options: GraphOptions): Runner {
   checkAgent(agent.options);
-  leaseGraph(agent.graph);
   for (const name of ["invoke", "stream", "streamEvents"] as const) {
     const way = agent[name].bind(agent);
     agent[name] = (input, config, ...rest) =>
       way(input, { ...config, configurable: { ...config?.configurable, [GIVEN]: input } }, ...rest);
   }
+  return leaseGraph(agent.graph, options);
 }

@@ -9,30 +9,38 @@
  */
 
 import { createHash } from "node:crypto";
+import { isDeepStrictEqual } from "node:util";
 import { mergeConfigs, type RunnableConfig } from "@langchain/core/runnables";
-import { Command, isCommand, type LangGraphRunnableConfig, type StateSnapshot } from "@langchain/langgraph";
-import { context, Drive } from "../context.js";
+import { Command, isCommand } from "@langchain/langgraph";
+import { context, Drive, type Host } from "../context.js";
 import { undoAll } from "../effect.js";
 import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
-import { type Call, type Loop, native, type Turn } from "../native.js";
+import { type Call, type Driver, type Loop, native, type Turn } from "../native.js";
 import { type Held, heldIn, restore } from "../tools.js";
 import { Changed, read, untag } from "../values.js";
 import { pack, type Packed, unpack } from "./commands.js";
 import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
-import { answer, Questions, refusalIn } from "./questions.js";
+import { breakpoints, type Graph, reroute, stateOf } from "./position.js";
+import { addressAnswers, type Answers, Questions, questionsOf, refusalIn } from "./questions.js";
 import type { OncewardSaver } from "./saver.js";
+import { adopt, type Config, type Settings, settingsOf } from "./settings.js";
 import { type Address, address, AGENT, asText, fromText, LEASE, type Text, type Thread } from "./thread.js";
 
 const LOOP: Loop = { version: 1, schema: "{}", canUpgrade: false, reconciles: false, pauses: false };
 const HEAD: Address = { checkpoint_ns: "", checkpoint_id: undefined, checkpoint_map: undefined };
+/** Where LangGraph keeps the writes of a `Command` that it was called with. */
+const NO_TASK = "00000000-0000-0000-0000-000000000000";
 
 /** What is needed of a graph. */
 export interface Runner {
   readonly saver: OncewardSaver;
-  run(input: unknown, config: RunnableConfig): AsyncGenerator<unknown>;
-  state(config: RunnableConfig): Promise<StateSnapshot>;
+  readonly compiled: Graph;
+  readonly name: string | undefined;
+  /** Makes what a worker needs for a thread, and is not recorded. */
+  readonly worker: ((threadId: string) => Config | Promise<Config>) | undefined;
+  readonly run: (input: unknown, config: RunnableConfig) => AsyncGenerator<unknown>;
 }
 
 /** The state of the loop. */
@@ -78,13 +86,21 @@ export class Invocation {
   #request: Omit<Request, "after" | "number"> | undefined;
   /** Why the graph has refused the answers that it was given. */
   #refusal: string | undefined;
+  /** The caller's answers, until the graph has them. */
+  #answers: Answers | undefined;
+  /** Whether the caller's request has yet to be recorded. */
+  #isAsked = true;
+  /** Whether a worker drives it, and no caller waits for its result. */
+  #isUnattended = false;
+  /** The graph's values, if it was found at a breakpoint that a worker had taken it to meanwhile. */
+  #stoppedAt: unknown;
 
   /** `given` is the caller's own input, to which an agent adds its state. */
   constructor(
     readonly graph: Runner,
     readonly input: unknown,
     readonly given: unknown,
-    readonly config: RunnableConfig,
+    private config: Config & { durability?: string },
   ) {
     this.#thread = graph.saver.thread(address(config).thread_id);
   }
@@ -97,24 +113,44 @@ export class Invocation {
       );
     }
     await this.#prepare();
-    for (;;) {
-      const lease = await Lease.take(this.#thread, this.config.signal);
-      let round: Round | undefined;
-      try {
-        round = await lease.race(() => this.#open(lease));
-        yield* this.#run(lease, round);
-        return await this.#rest(lease, round);
-      } catch (error) {
-        if (!round && !(error instanceof Stopped || error instanceof LeaseLost)) throw error;
-        this.#refusal = isCommand(round?.input) ? refusalIn(error) : undefined;
-        if (this.#refusal === undefined) await lease.fail(error);
-      } finally {
-        await lease.release();
+    while (!(yield* this.#under(await Lease.take(this.#thread, this.graph.name, this.config.signal))));
+    const { streamMode } = this.config as { streamMode?: unknown };
+    if (this.#stoppedAt !== undefined && streamMode === "values") yield this.#stoppedAt;
+  }
+
+  /** Goes on under a lease that a worker has taken. It takes no other: the queue brings the thread back. */
+  async goOn(host: Host, driver: Driver): Promise<void> {
+    [this.#isAsked, this.#isUnattended] = [false, true];
+    const chunks = this.#under(new Lease(host, driver, undefined));
+    while (!(await chunks.next()).done);
+  }
+
+  /** Returns whether the invocation is over. */
+  async *#under(lease: Lease): AsyncGenerator<unknown, boolean> {
+    let round: Round | boolean | undefined;
+    try {
+      round = await this.#open(lease);
+      if (typeof round === "boolean") return round;
+      yield* this.#run(lease, round);
+      await this.#rest(lease, round);
+      return true;
+    } catch (error) {
+      if (!round && !(error instanceof Stopped || error instanceof LeaseLost)) {
+        // A worker holds the run for this, which the next worker would only meet again.
+        lease.driver.blame((error instanceof Error ? error.message : String(error)).toWellFormed());
+        throw error;
       }
+      this.#refusal = typeof round === "object" && isCommand(round.input) ? refusalIn(error) : undefined;
+      if (this.#refusal === undefined) await lease.fail(error);
+      // No later worker would know of the refusal, so this one opens the questions again.
+      else if (this.#isUnattended) await this.#askAgain(lease, round as Round, this.#refusal);
+      return false;
+    } finally {
+      await lease.release();
     }
   }
 
-  /** Gives the caller's answers, or else works out its request. */
+  /** Finds the questions that the caller answers, or else works out its request. */
   async #prepare(): Promise<void> {
     const [thread, { input }, { serde }] = [await this.#thread.catchUp(), this, this.graph.saver];
     const { checkpoint_ns = "", checkpoint_id, checkpoint_map } = address(this.config);
@@ -125,7 +161,7 @@ export class Invocation {
       if (checkpoint_id && (checkpoint_map?.[""] ?? checkpoint_id) !== thread.position) {
         throw new Conflict(`thread ${thread.id} has gone on from ${checkpoint_id}; go back to it with null first`);
       }
-      await answer(thread, input.resume);
+      this.#answers = await addressAnswers(thread, input.resume);
     } else if (input != null || (checkpoint_id && checkpoint_id !== thread.position)) {
       const from = checkpoint_id ? { checkpoint_ns, checkpoint_id, checkpoint_map } : null;
       const written = async (it: unknown): Promise<Text> => asText(await serde.dumpsTyped(pack(it ?? null)));
@@ -134,51 +170,139 @@ export class Invocation {
     }
   }
 
-  async #open(lease: Lease): Promise<Round> {
-    const [{ driver, drive }, { saver }] = [lease, this.graph];
-    await undoAll(new Drive(drive.host, driver));
+  /** Returns how to call the graph. If the thread has parked instead, it returns whether the invocation is over. */
+  async #open(lease: Lease): Promise<Round | boolean> {
+    const [{ driver, drive }, { saver }, thread] = [lease, this.graph, this.#thread];
+    await lease.race(() => undoAll(new Drive(drive.host, driver)));
     const loop = driver.call(new native.Place(), new native.Terms({ kind: "loop" }), "inputs", "null");
-    let turn = (await loop.openLoop(LOOP)).turn!;
-    let latest = readRequest(turn);
-    const now = (await this.#thread.catchUp()).position;
-    const { context: given } = this.config as LangGraphRunnableConfig;
-    const nameOf = (it: Request): string => `${this.#thread.id} ${it.number} ${it.after}`;
+    let turn = (await lease.race(() => loop.openLoop(LOOP))).turn!;
+    await thread.catchUp();
+    if (this.#isAsked) turn = await this.#takeRequest(lease, loop, turn);
+    else if (!(await this.#findWork(lease, readRequest(turn)))) return restIdle(lease).then(() => true);
+
+    const [latest, given] = [readRequest(turn), this.config.context];
     lease.tasks.turn = latest?.number ?? 0;
-    // The same request again, while it is unfinished, is a resume. Anything else takes its place.
-    if (
-      this.#request &&
-      !(this.#request.digest === latest?.digest && (latest.after === now || (await this.#isBusy())))
-    ) {
-      const isObject = typeof given === "object" && given !== null;
-      const held = isObject ? heldIn(given, latest?.held ?? [], await changesOf(lease, saver, this.#thread)) : [];
-      latest = { ...this.#request, after: now, number: ++lease.tasks.turn, ...(held.length > 0 && { held }) };
-      if (latest.held) markWhole(given, nameOf(latest));
-      turn = (await loop.checkpoint(drive.store.encode(hidingHeld(latest), "the input"), LOOP)).turn!;
-    }
-    this.#request = undefined;
-    if (latest?.held && (latest.after === now || (await this.#isBusy()))) {
-      restoreEarlier(given, nameOf(latest), latest.held);
-    }
+    if (latest?.held && (await this.#isUnfinished(latest))) restoreEarlier(given, this.#nameOf(latest), latest.held);
     const round = { loop, questions: new Questions(lease, turn.place), from: null };
-    if (latest?.after === now) {
+    if (latest?.after === thread.position) {
       const input = unpack((await saver.serde.loadsTyped(...fromText(latest.input))) as Packed);
       return { ...round, input, from: latest.from };
     }
-    restore(drive, given, await changesOf(lease, saver, this.#thread));
-    const resume = await round.questions.ask(await saver.interrupts(this.#thread), this.#refusal);
+    restore(drive, given, await changesOf(lease, saver, thread));
+    const interrupts = await saver.interrupts(thread);
+    let resume = await lease.race(() => round.questions.ask(interrupts, this.#refusal));
+    // The driver hears of the caller's own answers at the latest when it is asked to rest.
+    while (
+      this.#refusal === undefined &&
+      this.#answers?.interrupts.some((it) => interrupts.has(it) && !(it in (resume ?? {})))
+    ) {
+      if (await driver.rest(false)) return false;
+      resume = { ...resume, ...(await lease.race(() => round.questions.ask(interrupts))) };
+    }
+    this.#answers = undefined;
+    if (this.#isUnattended) this.#checkCommand(lease, resume ?? {});
     const { update, goto } = isCommand(this.input) && this.input.resume != null ? this.input : new Command({});
     return { ...round, input: resume ? new Command({ resume, update, goto }) : null };
   }
 
-  async #isBusy(): Promise<boolean> {
-    return (await this.graph.state({ configurable: { thread_id: this.#thread.id } })).tasks.length > 0;
+  /** Records what the caller asks for. Returns the turn of the input that is then the latest. */
+  async #takeRequest(lease: Lease, loop: Call, turn: Turn): Promise<Turn> {
+    const [{ saver, name, compiled }, thread, latest] = [this.graph, this.#thread, readRequest(turn)];
+    const [settings, given, after] = [
+      settingsOf(name, this.config, compiled.config),
+      this.config.context,
+      thread.position,
+    ];
+    lease.tasks.turn = latest?.number ?? 0;
+    // The same request again, while it is unfinished, is a resume. Anything else takes its place.
+    if (this.#request && !(this.#request.digest === latest?.digest && (await this.#isUnfinished(latest)))) {
+      const isObject = typeof given === "object" && given !== null;
+      const held = isObject ? heldIn(given, latest?.held ?? [], await changesOf(lease, saver, thread)) : [];
+      const request = { ...this.#request, after, number: lease.tasks.turn + 1, ...(held.length > 0 && { held }) };
+      if (request.held) markWhole(given, this.#nameOf(request));
+      await this.#note(lease, request.number, settings);
+      const state = lease.drive.store.encode(hidingHeld(request), "the input");
+      turn = (await lease.race(() => loop.checkpoint(state, LOOP))).turn!;
+    } else {
+      if (latest?.after !== after) await reroute(compiled, thread, this.#configured(lease));
+      const { update, goto } = isCommand(this.input) ? this.input : new Command({});
+      const commanded = update != null || [goto ?? []].flat().length ? (this.#answers?.interrupts ?? []) : [];
+      const passed = await breakpoints(compiled, thread, settings.config);
+      await this.#note(lease, lease.tasks.turn, { ...settings, passed, commanded });
+      await this.#answers?.give().catch(async (error: unknown) => {
+        if (!(await this.#isUnfinished(latest))) await restIdle(lease);
+        throw error;
+      });
+    }
+    this.#isAsked = false;
+    return turn;
+  }
+
+  /** Settings stand for later inputs too, so most invocations write nothing. */
+  async #note(lease: Lease, input: number, settings: Settings): Promise<void> {
+    if (isDeepStrictEqual(settings, this.#thread.settings(input))) return;
+    const note = { op: "invoked", input, settings: JSON.stringify(settings) } as const;
+    await this.#thread.add(note, undefined, this.#configured(lease));
+    await this.#thread.catchUp();
+  }
+
+  /**
+   * Whether the graph is to be called, when nobody has just asked for that. The thread goes no further than it would
+   * have gone by itself.
+   */
+  async #findWork(lease: Lease, latest: Request | null): Promise<boolean> {
+    const [{ compiled, name, worker }, thread] = [this.graph, this.#thread];
+    const settings = thread.settings(latest?.number ?? 0);
+    if (this.#isUnattended) {
+      if (!latest) return false;
+      checkGraph(thread.id, name, settings);
+      if (!(await this.#isUnfinished(latest))) return false;
+      const config = adopt(thread.id, settings, await lease.race(() => worker?.(thread.id) ?? {}));
+      this.config = {
+        ...config,
+        durability: "sync",
+        configurable: { ...config.configurable, __pregel_durability: "sync" },
+      };
+    }
+    if (!settings || latest?.after === thread.position) return true;
+    await reroute(compiled, thread, this.#configured(lease));
+    if ((await breakpoints(compiled, thread, settings.config)).every((it) => settings.passed.includes(it))) return true;
+    this.#stoppedAt = (await stateOf(compiled, thread)).values as unknown;
+    return false;
+  }
+
+  /** Refuses to give the graph answers without the rest of the `Command` that they came in. */
+  #checkCommand({ tasks }: Lease, resume: object): void {
+    const [thread, head] = [this.#thread, this.#thread.find("")];
+    if (!thread.settings(tasks.turn)?.commanded.some((it) => it in resume)) return;
+    if (head && thread.writes(head).some((it) => it.task === NO_TASK)) return;
+    throw new Invalid(
+      `the caller of thread ${thread.id} stopped before the update or goto of its Command was recorded; invoke it ` +
+        "with that Command again",
+    );
+  }
+
+  #nameOf({ number, after }: Request): string {
+    return `${this.#thread.id} ${number} ${after}`;
+  }
+
+  async #isUnfinished(latest: Request | null): Promise<boolean> {
+    return (
+      latest?.after === this.#thread.position || (await stateOf(this.graph.compiled, this.#thread)).tasks.length > 0
+    );
+  }
+
+  #configured({ driver }: Lease, from: Address | null = null): RunnableConfig {
+    const { id } = this.#thread;
+    return mergeConfigs(this.config, {
+      configurable: { ...HEAD, ...from, thread_id: id, [LEASE]: [id, driver.epoch] },
+    });
   }
 
   async *#run(lease: Lease, { input, from, questions }: Round): AsyncGenerator<unknown> {
-    const [{ id }, here] = [this.#thread, { drive: lease.drive, place: questions.turn }];
-    const configurable = { ...HEAD, ...from, thread_id: id, [LEASE]: [id, lease.driver.epoch] };
+    const here = { drive: lease.drive, place: questions.turn };
     const config = {
-      ...mergeConfigs(this.config, { callbacks: [lease.tasks], configurable }),
+      ...mergeConfigs(this.#configured(lease, from), { callbacks: [lease.tasks] }),
       signal: lease.signal,
     };
     const [chunks, guard] = [this.graph.run(input, config), new Guard()];
@@ -190,10 +314,36 @@ export class Invocation {
     }
   }
 
-  /** Parks the run. An answer that comes meanwhile is left for the next invocation, as if it had come just after. */
+  /** Parks the run. If an answer has come meanwhile, it is left in its queue, for a worker or the next invocation. */
   async #rest({ driver }: Lease, { questions }: Round): Promise<void> {
     const interrupts = await this.graph.saver.interrupts(this.#thread);
-    do await questions.ask(interrupts);
+    do if (await questions.ask(interrupts)) return;
     while (!(await driver.rest(interrupts.size === 0)));
+    // The driver may have heard of an answer just before it parked. Nothing would wake the thread for that.
+    const asked = interrupts.size ? [...(await questionsOf(this.#thread))] : [];
+    if (!asked.some(([id, it]) => interrupts.has(id!) && "result" in it)) return;
+    await (await Lease.take(this.#thread, this.graph.name, this.config.signal)).release();
   }
+
+  /** Has the questions whose answers the graph has refused wait for others. */
+  async #askAgain(lease: Lease, round: Round, refusal: string): Promise<void> {
+    await round.questions.reopen(await this.graph.saver.interrupts(this.#thread), refusal);
+    await this.#rest(lease, round);
+  }
+}
+
+async function restIdle({ driver }: Lease): Promise<void> {
+  while (!(await driver.rest(true)));
+}
+
+function checkGraph(thread: string, name: string | undefined, settings: Settings | undefined): asserts settings {
+  if (!settings) {
+    throw new Invalid(
+      `thread ${thread} was last invoked by an earlier release, which did not record the caller's settings; invoke ` +
+        "it once with null, and workers can go on with it from then on",
+    );
+  }
+  if (settings.graph === name) return;
+  const whose = settings.graph ? `the graph ${settings.graph}, which this worker lacks` : "a graph with no name";
+  throw new Invalid(`thread ${thread} is for ${whose}; invoke it with null, through a graph that a worker has`);
 }

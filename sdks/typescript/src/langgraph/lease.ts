@@ -29,8 +29,8 @@ export class Lease {
   readonly #released: Promise<unknown>;
 
   /** Waits for any other process that has it. `signal` gives it up. */
-  static async take(thread: Thread, signal: AbortSignal | undefined): Promise<Lease> {
-    const [host, task] = [await thread.runtime.host(), { agent: AGENT, input: "null", budget: thread.budget }];
+  static async take(thread: Thread, queue: string | undefined, signal: AbortSignal | undefined): Promise<Lease> {
+    const [host, task] = [await thread.runtime.host(), { agent: AGENT, input: "null", queue, budget: thread.budget }];
     const opened = await abortable(signal, (abort) => host.store.native.runner(thread.id, task).open(abort));
     if ("outcome" in opened) throw new Conflict(`thread ${thread.id} has ended for good; use another id`);
     return new Lease(host, opened.driver, signal);
@@ -40,7 +40,7 @@ export class Lease {
     return leases.get(drive);
   }
 
-  private constructor(
+  constructor(
     host: Host,
     readonly driver: Driver,
     signal: AbortSignal | undefined,

@@ -33,9 +33,13 @@ export class Questions {
       if (outcome?.result === undefined) continue;
       answers.set(id, read(outcome.result, outcome.histories));
       this.#answered.add(id);
-      call.close();
     }
     return answers.size ? Object.fromEntries(answers) : undefined;
+  }
+
+  /** Takes back the answers that `ask` has returned for these interrupts, and waits for others in their place. */
+  async reopen(interrupts: Map<string, Interrupt>, refusal: string): Promise<void> {
+    for (const id of interrupts.keys()) if (this.#answered.delete(id)) await this.#open.get(id)!.reject(refusal);
   }
 
   #call(id: string, { value, response_schema = {} }: Interrupt<unknown>): Call {
@@ -53,32 +57,51 @@ export function refusalIn(error: unknown): string | undefined {
   return refusalIn(error instanceof AggregateError ? error.errors[0] : error.cause);
 }
 
-/** Gives a command's `resume` as anybody would give an answer, so that of several only one is taken. */
-export async function answer(thread: Thread, resume: unknown): Promise<void> {
-  const [run, { store }] = [thread.runtime.get(thread.id), await thread.runtime.host()];
-  const questions = async () => {
-    const asked = (await run.snapshot()).calls.filter((it) => it.kind === "question" && it.name === NAME);
-    return new Map(asked.map((it) => [(it.args as Interrupt).id, it]));
-  };
-  const asked = await questions();
-  let answers: [string | undefined, unknown][] = Object.entries(typeof resume === "object" ? resume! : {});
-  if (!answers.length || !answers.every(([id]) => INTERRUPT_ID.test(id!))) {
-    const waiting = [...asked].filter(([, it]) => !("result" in it)).map(([id]) => id);
+/** The thread's questions, by the ids of their interrupts. */
+export async function questionsOf(thread: Thread): Promise<Map<string | undefined, { seq: number; result?: unknown }>> {
+  const { calls } = await thread.runtime.get(thread.id).snapshot();
+  const asked = calls.filter((it) => it.kind === "question" && it.name === NAME);
+  return new Map(asked.map((it) => [(it.args as Interrupt).id, it]));
+}
+
+/** A command's `resume`, which is given as anybody would give an answer, so that of several only one is taken. */
+export interface Answers {
+  readonly interrupts: string[];
+  give(): Promise<void>;
+}
+
+/**
+ * Finds the questions that `resume` means. A worker takes a thread as soon as it has an answer, so a caller gives
+ * them only once it has the lease.
+ */
+export async function addressAnswers(thread: Thread, resume: unknown): Promise<Answers> {
+  const [run, { store }, asked] = [
+    thread.runtime.get(thread.id),
+    await thread.runtime.host(),
+    await questionsOf(thread),
+  ];
+  const waiting = [...asked].filter(([, it]) => !("result" in it)).map(([id]) => id);
+  let answers: [string, unknown][] = Object.entries(typeof resume === "object" ? resume! : {});
+  if (!answers.length || !answers.every(([id]) => INTERRUPT_ID.test(id))) {
     if (waiting.length > 1 || !asked.size) {
       const advice = waiting.length ? "give an object of answers by their ids" : "invoke it with null first";
       throw new Conflict(`thread ${thread.id} waits on ${waiting.length} interrupts; ${advice}`);
     }
-    answers = [[waiting[0] ?? [...asked.keys()].at(-1), resume]];
+    answers = [[(waiting[0] ?? [...asked.keys()].at(-1))!, resume]];
   }
   for (const [id] of answers) if (!asked.has(id)) throw new Conflict(`thread ${thread.id} has no interrupt ${id}`);
-  for (const [id, value] of answers) {
-    try {
-      await run.answer(`question-${asked.get(id)!.seq}`, value);
-    } catch (error) {
-      if (!(error instanceof Conflict || error instanceof NotFound)) throw error;
-      // The same answer again is a resume.
-      const given = (await questions()).get(id)?.result;
-      if (!isDeepStrictEqual(given, store.plain(store.encode(value, "the answer")))) throw error;
+  const give = async (them: typeof answers): Promise<void> => {
+    for (const [id, value] of them) {
+      try {
+        await run.answer(`question-${asked.get(id)!.seq}`, value);
+      } catch (error) {
+        if (!(error instanceof Conflict || error instanceof NotFound)) throw error;
+        // The same answer again is a resume.
+        const given = (await questionsOf(thread)).get(id)?.result;
+        if (!isDeepStrictEqual(given, store.plain(store.encode(value, "the answer")))) throw error;
+      }
     }
-  }
+  };
+  await give(answers.filter(([id]) => !waiting.includes(id)));
+  return { interrupts: answers.map(([id]) => id), give: () => give(answers) };
 }

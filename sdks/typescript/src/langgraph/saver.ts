@@ -26,6 +26,7 @@ import { type Budget, budgetText } from "../costs.js";
 import { Invalid } from "../errors.js";
 import { only, refuse, text } from "../options.js";
 import { Runtime } from "../runtime.js";
+import { edited, shown } from "./state.js";
 import { address, AGENT, Attachments, type Key, newestFirst, type Ref, type Saved, Thread } from "./thread.js";
 
 const KEPT_THREADS = 256;
@@ -40,17 +41,38 @@ function configOf(thread: Thread, { ns, id }: Key): RunnableConfig {
   return { configurable: { thread_id: thread.id, checkpoint_ns: ns, checkpoint_id: id } };
 }
 
+/** Gives `checkpoint` the state that a person has left in entry `seq`. */
+async function applyEdit(thread: Thread, checkpoint: Checkpoint, seq: number): Promise<void> {
+  const state = (await thread.attached(seq)) as Record<string, unknown>;
+  try {
+    for (const [channel, value] of Object.entries(edited(checkpoint, state))) {
+      checkpoint.channel_values[channel] = value;
+      // Earlier checkpoints have the same versions, and keep their values.
+      checkpoint.channel_versions[channel] =
+        Math.floor(Number(checkpoint.channel_versions[channel])) + 1 - 1 / (seq + 2);
+    }
+  } catch (error) {
+    throw new Invalid(
+      `the edit of thread ${thread.id} in entry ${seq} does not fit its state; edit it again: ${String(error)}`,
+    );
+  }
+}
+
 /** Keeps each thread's checkpoints in the run of the same id, signed and synced. */
 export class OncewardSaver extends BaseCheckpointSaver {
-  readonly #runtime: Runtime;
+  /** @internal */
+  readonly runtime: Runtime;
   readonly #budget: string | undefined;
+  /** Another serialiser may be there to encrypt the state, which must not then be stored in the clear. */
+  readonly #showsState: boolean;
   /** The last used comes last. */
   readonly #threads = new Map<string, Thread>();
 
   constructor(runtime: Runtime, options: SaverOptions = {}) {
     const { budget, serde } = only("a saver", options, ["budget", "serde"]);
     super(serde);
-    this.#runtime = runtime instanceof Runtime ? runtime : refuse("a saver's runtime", "a Runtime", runtime);
+    this.#showsState = serde === undefined;
+    this.runtime = runtime instanceof Runtime ? runtime : refuse("a saver's runtime", "a Runtime", runtime);
     this.#budget = budget === undefined ? undefined : budgetText(budget);
   }
 
@@ -87,7 +109,12 @@ export class OncewardSaver extends BaseCheckpointSaver {
     newVersions: ChannelVersions,
   ): Promise<RunnableConfig> {
     const { thread_id, checkpoint_ns: ns = "", checkpoint_id: parent = null } = address(config);
-    const [thread, attached, { id, channel_values }] = [this.thread(thread_id), new Attachments(), checkpoint];
+    const [thread, { id, channel_values }] = [this.thread(thread_id), checkpoint];
+    const state = !ns && this.#showsState ? shown(checkpoint) : null;
+    const attached = ns ? new Attachments() : Attachments.showing((await this.runtime.host()).store, state);
+    if (parent && !thread.hasBeenRead) await thread.catchUp();
+    // An edited value has a version of its own, under which nothing has been stored yet.
+    if (thread.editOf(ns, parent) !== undefined) newVersions = checkpoint.channel_versions;
     const keep = async (topic: string, it: unknown) => attached.add(topic, await this.serde.dumpsTyped(it));
     const values = await Promise.all(
       Object.entries(newVersions)
@@ -126,7 +153,8 @@ export class OncewardSaver extends BaseCheckpointSaver {
   /** Hides the thread's checkpoints. They stay in its run until that is erased. */
   async deleteThread(threadId: string): Promise<void> {
     const thread = await this.thread(threadId).catchUp();
-    if (thread.all().length) await thread.add({ op: "clear" });
+    if (thread.all().length)
+      await thread.add({ op: "clear" }, Attachments.showing((await this.runtime.host()).store, null));
   }
 
   override async getDeltaChannelHistory(options: {
@@ -157,7 +185,7 @@ export class OncewardSaver extends BaseCheckpointSaver {
   thread(given: string | number | undefined): Thread {
     if (given === undefined) throw new Invalid('a thread_id is needed, as in { configurable: { thread_id: "t-17" } }');
     const id = text("a thread_id", typeof given === "number" ? String(given) : given);
-    const thread = this.#threads.get(id) ?? new Thread(this.#runtime, id, this.#budget);
+    const thread = this.#threads.get(id) ?? new Thread(this.runtime, id, this.#budget);
     this.#threads.delete(id);
     if (this.#threads.size === KEPT_THREADS) this.#threads.delete(this.#threads.keys().next().value!);
     this.#threads.set(id, thread);
@@ -176,7 +204,7 @@ export class OncewardSaver extends BaseCheckpointSaver {
   }
 
   async #threadIds(): Promise<string[]> {
-    const runs = await this.#runtime.list({ limit: 2 ** 31 - 1 });
+    const runs = await this.runtime.list({ limit: 2 ** 31 - 1 });
     return runs.filter((it) => it.agent === AGENT).map((it) => it.id);
   }
 
@@ -210,6 +238,8 @@ export class OncewardSaver extends BaseCheckpointSaver {
     const [checkpoint, refs] = await this.#outline(thread, saved);
     const parent = saved.parent ? { ns: saved.ns, id: saved.parent } : undefined;
     for (const [channel, ref] of refs) checkpoint.channel_values[channel] = await this.#load(thread, ref);
+    const edit = thread.editOf(saved.ns, saved.id);
+    if (edit !== undefined) await applyEdit(thread, checkpoint, edit);
     if (checkpoint.v < 4 && parent) {
       // Checkpoints of those formats leave their sends among their parents' writes.
       const versions = Object.values(checkpoint.channel_versions);

@@ -13,7 +13,7 @@ import { printable } from "./thread.js";
 
 const MAX_NAME_BYTES = 400;
 /** The methods of a driver that take a place first. */
-const PLACED = new Set<keyof Driver>(["call", "spawn", "signal", "join"]);
+const PLACED = new Set<keyof Driver>(["call", "spawn", "signal", "join", "remember"]);
 
 interface Metadata {
   langgraph_checkpoint_ns?: string;
@@ -54,9 +54,11 @@ export class Tasks extends BaseCallbackHandler {
     });
   }
 
-  strand(): string {
+  /** With `onlyHeard` it leaves out the tasks round the graph, whose ids may be new on each replay. */
+  strand({ onlyHeard = false } = {}): string {
     const namespace = (getConfig()?.metadata as Metadata | undefined)?.langgraph_checkpoint_ns ?? "graph";
-    const name = `${this.turn}: ${printable(namespace.replace(/[^|]+/g, (task) => this.#names.get(task) ?? task))}`;
+    const tasks = namespace.split("|").filter((it) => !onlyHeard || this.#names.has(it));
+    const name = `${this.turn}: ${printable(tasks.map((it) => this.#names.get(it) ?? it).join("|"))}`;
     return name.length <= MAX_NAME_BYTES ? name : createHash("sha256").update(name).digest("hex");
   }
 }

@@ -3,18 +3,25 @@
  *
  * Notes are never changed, so each is one operation, and an index of them can be brought up to date by reading only
  * those that are new. A large value is an attachment, which the note names by how many entries before it that is.
+ *
+ * An edit takes the run back to an earlier entry, and says so in a note. The progress that was noted after that entry
+ * is then forgotten.
  */
 
 import type { RunnableConfig } from "@langchain/core/runnables";
-import { NotFound } from "../errors.js";
+import { Invalid, NotFound } from "../errors.js";
 import type { Runtime } from "../runtime.js";
-import { Written } from "../store.js";
+import { type Store, Written } from "../store.js";
+import { read } from "../values.js";
+import type { Settings } from "./settings.js";
 
 /** Not Python's, as neither can read what the other serialises. */
 export const AGENT = "langgraph.js";
 /** Where a config has a thread's id and the epoch of its lease. LangGraph stores no key that begins so. */
 export const LEASE = "__onceward_lease";
 const INLINE_BYTES = 256;
+/** The attachment that the engine shows as the run's state. */
+const STATE_TOPIC = "onceward.state";
 
 /** What a serialiser makes of a value. */
 export type Typed = [type: string, bytes: Uint8Array];
@@ -76,11 +83,29 @@ interface Writes extends Key {
 type Note =
   | ({ op: "put"; values: [channel: string, version: string, value: Ref][] } & Saved)
   | ({ op: "writes" } & Writes)
+  | { op: "invoked"; input: number; settings: string }
+  | { op: "rewound"; at: number; state?: number }
   | { op: "clear" };
+
+/** The notes that an edit takes back. What has been deleted stays so. */
+const PROGRESS = new Set<Note["op"]>(["put", "writes", "rewound"]);
 
 /** Those of a note that is being written. */
 export class Attachments {
-  readonly items: { topic: string; value: Text }[] = [];
+  readonly items: { topic: string; value: Text | Written }[] = [];
+
+  /** With what people are to see as the thread's state from now on. */
+  static showing(store: Store, state: unknown): Attachments {
+    const attached = new Attachments();
+    try {
+      attached.items.push({ topic: STATE_TOPIC, value: store.value(state, "the state") });
+      return attached;
+    } catch (error) {
+      // Each channel may be within the limit on a value's size, when all together are not.
+      if (error instanceof Invalid && state !== null) return Attachments.showing(store, null);
+      throw error;
+    }
+  }
 
   add(topic: string, typed: Typed): Ref {
     if (typed[1].length < INLINE_BYTES) return asText(typed);
@@ -104,6 +129,11 @@ export class Thread {
   readonly #raised = new Map<string, Map<string, number>>();
   /** By task: how many it has now. */
   readonly #answers = new Map<string, number>();
+  /** For each checkpoint that a person has edited, the entry that holds its new state. */
+  readonly #edits = new Map<string, number>();
+  /** Those of its callers, each with the number of the input that they were first given for. */
+  #settings: [input: number, settings: Settings][] = [];
+  #notes: [seq: number, note: Note][] = [];
   #next = 0;
   #clearedAt = 0;
   #adding: Promise<unknown> = Promise.resolve();
@@ -134,6 +164,24 @@ export class Thread {
     return this.find("")?.id ?? `empty at ${this.#clearedAt}`;
   }
 
+  get hasBeenRead(): boolean {
+    return this.#next > 0;
+  }
+
+  editOf(ns: string, id: string | null | undefined): number | undefined {
+    return id ? this.#edits.get(joined(ns, id)) : undefined;
+  }
+
+  /** Those of the latest caller for the input of that number. */
+  settings(input: number): Settings | undefined {
+    return this.#settings.findLast(([number]) => number <= input)?.[1];
+  }
+
+  /** The name of the latest caller's graph. */
+  get graph(): string | undefined {
+    return this.settings(Infinity)?.graph ?? undefined;
+  }
+
   value(ns: string, channel: string, version: string | number): Ref | undefined {
     return this.#values.get(joined(ns, channel, String(version)));
   }
@@ -160,7 +208,7 @@ export class Thread {
         error instanceof NotFound ? undefined : Promise.reject(error),
       );
       if (!page) return this;
-      for (const [seq, note] of page.notes) if (seq >= this.#next) this.#apply(seq, note);
+      for (const [seq, note] of page.notes) if (seq >= this.#next) this.#takeIn(seq, note);
       this.#next = Math.max(this.#next, page.next);
       if (page.is_last) return this;
     }
@@ -168,8 +216,15 @@ export class Thread {
 
   async read(ref: Ref): Promise<Typed> {
     if (typeof ref !== "number") return fromText(ref);
-    const [entry] = await this.#send<[{ data: { value: Text } }]>("entries", { from: ref, limit: 1 });
-    return fromText(entry.data.value);
+    return fromText((await this.attached(ref)) as Text);
+  }
+
+  async attached(seq: number): Promise<unknown> {
+    type Entries = [{ event: { "note.attached": { value: unknown } } }];
+    // Not the plain view, which hides the passwords of URLs.
+    const { store } = await this.runtime.host();
+    const [{ event }] = await store.sendTagged<Entries>("entries", { run: this.id, from: seq, limit: 1 });
+    return read(JSON.stringify(event["note.attached"].value));
   }
 
   /** If `config` has the thread's lease, this is done under that, and so is refused once that is lost. */
@@ -192,6 +247,22 @@ export class Thread {
     return (await this.runtime.host()).store.send(name, { run: this.id, ...request });
   }
 
+  #takeIn(seq: number, note: Note): void {
+    if (note.op === "rewound") {
+      this.#notes = this.#notes.filter(([at, { op }]) => at <= note.at || !PROGRESS.has(op));
+      this.#settings = [];
+      this.#forget();
+      for (const earlier of this.#notes) this.#apply(...earlier);
+    }
+    this.#notes.push([seq, note]);
+    this.#apply(seq, note);
+  }
+
+  #forget(): void {
+    for (const it of [this.#checkpoints, this.#values, this.#writes, this.#raised, this.#answers, this.#edits])
+      it.clear();
+  }
+
   #apply(seq: number, note: Note): void {
     const placed = (ref: Ref): Ref => (typeof ref === "number" ? seq + ref : ref);
     if (note.op === "put") {
@@ -208,8 +279,12 @@ export class Thread {
       }
       if (note.answers !== undefined) this.#answers.set(task, note.answers);
       for (const id of note.asks ?? []) inner(this.#raised, id).set(task, this.#answers.get(task) ?? 0);
+    } else if (note.op === "invoked") {
+      this.#settings.push([note.input, JSON.parse(note.settings) as Settings]);
+    } else if (note.op === "rewound" && note.state !== undefined) {
+      this.#edits.set(joined("", this.position), seq + note.state);
     } else if (note.op === "clear") {
-      for (const it of [this.#checkpoints, this.#values, this.#writes, this.#raised, this.#answers]) it.clear();
+      this.#forget();
       this.#clearedAt = seq;
     }
   }

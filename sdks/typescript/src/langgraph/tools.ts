@@ -9,8 +9,8 @@ import { interopSafeParseAsync, isInteropZodSchema } from "@langchain/core/utils
 import { type Command, isGraphBubbleUp, isParentCommand, ParentCommand } from "@langchain/langgraph";
 import type { ToolNode } from "@langchain/langgraph/prebuilt";
 import { context, InCall } from "../context.js";
-import { AlreadyDone, Denied, OncewardError } from "../errors.js";
-import { DENIED, type Known, type ToolDeclaration, Tools } from "../tools.js";
+import { OncewardError } from "../errors.js";
+import { type Known, type ToolDeclaration, Tools, whyNotMade } from "../tools.js";
 import { revived, written } from "./commands.js";
 import { keeper } from "./contexts.js";
 import { admitting } from "./guard.js";
@@ -96,8 +96,8 @@ export class Toolbox {
       try {
         recorded = await this.#tools.call({ ...described, interruptions }, work);
       } catch (error) {
-        if (error instanceof Denied) return message(DENIED, "error");
-        if (error instanceof AlreadyDone) return message(error.message, "error");
+        const told = whyNotMade(error);
+        if (told !== undefined) return message(told, "error");
         throw error;
       }
       if (interrupt) throw interrupt;
