@@ -12,7 +12,11 @@ import { Guard } from "./guard.js";
 import type { Runner } from "./invocation.js";
 import { Tasks } from "./tasks.js";
 
-export async function* inline(run: Runner["run"], input: unknown, config: RunnableConfig): AsyncGenerator<unknown, void> {
+export async function* inline(
+  run: Runner["run"],
+  input: unknown,
+  config: RunnableConfig,
+): AsyncGenerator<unknown, void> {
   if (!context.getStore()) {
     throw new Invalid(
       "a graph with no checkpointer is durable only inside an agent or a conversation's turn; to run it by itself, " +

@@ -13,6 +13,7 @@ export type { GraphOptions } from "./graph.js";
 export { type MiddlewareOptions, oncewardMiddleware } from "./middleware.js";
 export type { ModelOptions } from "./models.js";
 export { OncewardSaver, type SaverOptions } from "./saver.js";
+export { OncewardStore, type StoreOptions } from "./store.js";
 export type { ToolDeclarations } from "./tools.js";
 
 /**
