@@ -89,7 +89,11 @@ impl Team {
             }
         };
         let result = match result {
-            Err(Error::Denied(_)) => json!({"error": "A person refused this call, and it was not made."}),
+            Err(denial @ Error::Denied(_)) => {
+                let reason =
+                    denial.denial_reason().map(|reason| format!(" Their reason: {reason}")).unwrap_or_default();
+                json!({"error": format!("A person refused this call, and it was not made.{reason}")})
+            }
             result => result?,
         };
         // A person who settles a doubt may give any JSON.

@@ -10,7 +10,8 @@ use std::time::Duration;
 use futures_util::future::BoxFuture;
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use futures_util::{FutureExt, TryFutureExt};
-use onceward::{Agent, Branch, Context, Error, Fault, Finding, Flow, Result};
+use onceward::{Agent, Branch, Context, Effect, Error, Fault, Finding, Flow, Result};
+use serde::Serialize;
 use tokio::time::sleep;
 
 use crate::bank::{KEY_WINDOW, Payment, Purpose, TIMEOUT};
@@ -117,8 +118,8 @@ pub(crate) async fn play(process: &Arc<Process>, cx: &Context, code: &Code, plac
 }
 
 #[derive(Clone)]
-struct Player {
-    process: Arc<Process>,
+pub(crate) struct Player {
+    pub(crate) process: Arc<Process>,
     grant: Option<Grant>,
 }
 
@@ -131,7 +132,7 @@ fn broke() -> Fault {
 }
 
 impl Player {
-    fn of(process: &Arc<Process>) -> Self {
+    pub(crate) fn of(process: &Arc<Process>) -> Self {
         Self { process: Arc::clone(process), grant: process.world.disk.lock().grants.get(&process.id).cloned() }
     }
 
@@ -139,7 +140,7 @@ impl Player {
         self.grant.as_ref().map(|grant| (grant.run.clone(), grant.edits))
     }
 
-    fn has_kept_its_lease(&self) -> bool {
+    pub(crate) fn has_kept_its_lease(&self) -> bool {
         self.grant.as_ref().is_some_and(|grant| self.process.world.disk.lock().has_kept(grant))
     }
 
@@ -242,7 +243,18 @@ impl Player {
     }
 
     async fn pay(&self, cx: &Context, name: &str, args: Args, terms: Terms, purpose: Option<Purpose>) -> Result<u64> {
-        let mut effect = cx.effect(name, args).timeout(TIMEOUT).approval(terms.approval);
+        self.pay_as(cx.effect(name, args.clone()).approval(terms.approval), args, terms, purpose).await
+    }
+
+    /// Makes `effect` a payment, which the bank knows by `args` whatever the effect's own arguments are.
+    pub(crate) async fn pay_as<A: Serialize + Clone + Send + 'static>(
+        &self,
+        effect: Effect<'_, A, u64>,
+        args: Args,
+        terms: Terms,
+        purpose: Option<Purpose>,
+    ) -> Result<u64> {
+        let mut effect = effect.timeout(TIMEOUT);
         if terms.keyed {
             effect = effect.keyed(KEY_WINDOW);
         }
@@ -254,7 +266,7 @@ impl Player {
             effect = effect.once(format!("invoice {invoice}"));
         }
         let player = self.clone();
-        effect.run(move |key, args| player.clone().request(key, args, terms.keyed, purpose.clone())).await
+        effect.run(move |key, _| player.clone().request(key, args.clone(), terms.keyed, purpose.clone())).await
     }
 
     async fn request(self, key: String, args: Args, keyed: bool, purpose: Option<Purpose>) -> Result<u64, Fault> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use onceward_core::notice::Notice;
 use onceward_core::{Epoch, JournalId, Millis, RunId, Seq, Timestamp};
 use onceward_ledger::{Envelope, Header};
-use onceward_store::{Claim, Derived, Head, Leaf, Listing, Row, Write};
+use onceward_store::{Chunks, Claim, Derived, Head, Leaf, Listing, Progress, Row, Write};
 
 /// A lease, as the agent that runs under it knows it.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,6 +42,10 @@ pub(crate) struct Disk {
     /// The latest lease that each process took.
     pub(crate) grants: BTreeMap<usize, Grant>,
     pub(crate) log: Log,
+    /// The batches of each run's stream, by their ends.
+    streams: BTreeMap<JournalId, BTreeMap<u64, Chunks>>,
+    /// The lifecycle events.
+    pub(crate) notices: Vec<Notice>,
     /// Whether a process has written under a lease that was not its own.
     pub(crate) trespassed: bool,
 }
@@ -69,6 +74,15 @@ impl Disk {
             let indexed = self.indexed.entry(write.journal.clone()).or_default();
             (indexed.listing, indexed.updated) = (write.listing.clone().or(indexed.listing.take()), write.time);
             indexed.incidents.extend(&write.incidents);
+            for batch in &write.chunks {
+                self.streams
+                    .entry(write.journal.clone())
+                    .or_default()
+                    .entry(batch.end)
+                    .or_insert_with(|| batch.clone());
+            }
+            self.notices
+                .extend(write.notices.iter().map(|it| serde_json::from_str::<Notice>(it).expect("it is a notice")));
             let Write { journal, at, secret, parent, entries, bookmark, .. } = write;
             let parent = parent.map(|parent| (parent, at));
             let new = Head { parent, len: at, bookmark: None, secret, erased: false, term: Seq(0) };
@@ -139,6 +153,21 @@ impl Disk {
 
     pub(crate) fn journals(&self, after: Option<&JournalId>, limit: usize) -> Vec<JournalId> {
         self.journals.keys().filter(|journal| Some(*journal) > after).take(limit).cloned().collect()
+    }
+
+    pub(crate) fn stream(&self, journal: &JournalId) -> impl DoubleEndedIterator<Item = &Chunks> {
+        self.streams.get(journal).into_iter().flat_map(BTreeMap::values)
+    }
+
+    /// What a reader is told of a journal. Nobody takes a run over for that, so no lease counts as lapsed by it.
+    pub(crate) fn progress(&self, journal: &JournalId, now: Timestamp, is_dead: impl Fn(usize) -> bool) -> Progress {
+        let lease = journal.run().and_then(|run| self.leases.get(&run));
+        Progress {
+            len: self.head(journal).map_or(0, |head| head.len.0),
+            stream: self.stream(journal).next_back().map_or(0, |batch| batch.end),
+            is_running: lease.is_some_and(|lease| now < lease.until && !is_dead(lease.process)),
+            ..Progress::default()
+        }
     }
 
     /// `is_dead` tells which processes are known to have died.

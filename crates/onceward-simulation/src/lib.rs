@@ -3,13 +3,18 @@
 //! Each seed makes a random agent and sets processes and people on its runs, in a storm of crashes, freezes, slow and
 //! failing commits, and jumps of the clock. Then the storm stops, and with a person's help every run must come to an
 //! end. `ONCEWARD_SEEDS=7..8` plays one seed again, and a failure prints its agent and its commits.
+//!
+//! `swarm`, `conversation`, `approvals` and `memory` put agents of their own through the same storms.
 
 #![cfg(test)]
 
 mod agent;
+mod approvals;
 mod archive;
 mod bank;
+mod conversation;
 mod disk;
+mod memory;
 mod people;
 mod process;
 mod scripts;
@@ -62,6 +67,20 @@ impl Simulation {
         let code = Code::InOrder((0..2).map(|_| Code::random(&world, 2)).collect());
         let ids: &[_] = if world.one_in(3) { &["one", "two", "fork"] } else { &["one", "fork"] };
         Self { runs: ids.iter().copied().map(run_id).collect(), code, world, by_workers: false }
+    }
+
+    /// One for a module that brings its own agent.
+    fn of(world: Arc<World>, runs: &[&str]) -> Self {
+        Self {
+            world,
+            code: Code::InOrder(Vec::new()),
+            runs: runs.iter().copied().map(run_id).collect(),
+            by_workers: true,
+        }
+    }
+
+    fn has_complaints(&self) -> bool {
+        !self.world.witness.lock().complaints.is_empty()
     }
 
     fn exists(&self, run: &RunId) -> bool {
@@ -126,6 +145,29 @@ impl Simulation {
         }
     }
 
+    /// Does `action` again and again, with pauses, until the storm is over.
+    async fn again_and_again(&self, most_ms: u64, action: impl AsyncFn()) {
+        while !self.world.is_calm() {
+            action().await;
+            sleep(self.world.span(most_ms)).await;
+        }
+    }
+
+    /// Does `work` in a storm. It is for `work` to notice that the storm is over.
+    async fn in_a_storm(&self, work: impl Future) {
+        let world = &*self.world;
+        world.calm.store(false, Ordering::SeqCst);
+        tokio::join!(
+            biased;
+            work,
+            self.again_and_again(5_000, async || if world.strikes(Fault::ClockJump) { world.jump() }),
+            async {
+                sleep(world.span(STORM.as_millis() as u64)).await;
+                world.calm.store(true, Ordering::SeqCst);
+            },
+        );
+    }
+
     async fn storm(&self) {
         let (world, (spare, runs)) = (&*self.world, self.runs.split_last().expect("there are runs"));
         for run in runs {
@@ -168,7 +210,7 @@ impl Simulation {
                     unfinished.push(run);
                 }
             }
-            if unfinished.is_empty() || !self.world.witness.lock().complaints.is_empty() {
+            if unfinished.is_empty() || self.has_complaints() {
                 return;
             }
             sleep(Duration::from_secs(1)).await;
@@ -262,6 +304,14 @@ fn play_all(seeds: Range<u64>, play: fn(u64, &Path) -> Result<disk::Log, String>
     chosen_seeds().is_none().then_some(kinds)
 }
 
+/// Makes sure that the seeds have `written` every kind of entry that begins with one of `prefixes`.
+fn check_written(written: Option<BTreeSet<String>>, prefixes: &[&str]) {
+    let Some(written) = written else { return };
+    assert!(prefixes.iter().all(|it| Event::KINDS.iter().any(|kind| kind.starts_with(it))), "no such kind");
+    let wanted = Event::KINDS.iter().filter(|kind| prefixes.iter().any(|it| kind.starts_with(it)));
+    assert_eq!(Vec::from_iter(wanted.filter(|kind| !written.contains(**kind))), [&""; 0], "never written");
+}
+
 #[test]
 fn every_seed_keeps_the_guarantees() {
     if let Some(kinds) = play_all(SEEDS, play) {
@@ -280,7 +330,8 @@ fn every_seed_keeps_the_guarantees() {
             "ledger.key_retired",
             "journal.erased",
         ];
-        let is_of_runs = |kind: &str| !others.iter().chain(swarm::KINDS).any(|it| kind.starts_with(it));
+        let others = [&others, swarm::KINDS, conversation::KINDS, approvals::KINDS, memory::KINDS].concat();
+        let is_of_runs = |kind: &str| !others.iter().any(|it| kind.starts_with(it));
         let unwritten: Vec<_> =
             Event::KINDS.iter().filter(|kind| is_of_runs(kind) && !kinds.contains(**kind)).copied().collect();
         assert_eq!(
@@ -294,6 +345,9 @@ fn every_seed_keeps_the_guarantees() {
 #[test]
 fn a_seed_plays_the_same_each_time() {
     let folder = tempfile::tempdir().unwrap();
-    let play = |seed| play(seed, &folder.path().join("key"));
-    (0..30).for_each(|seed| assert_eq!(play(seed), play(seed), "seed {seed}"));
+    let key_file = folder.path().join("key");
+    (0..30).for_each(|seed| assert_eq!(play(seed, &key_file), play(seed, &key_file), "seed {seed}"));
+    for play in [conversation::play, approvals::play, memory::play] {
+        (0..2).for_each(|seed| assert_eq!(play(seed, &key_file), play(seed, &key_file), "seed {seed}"));
+    }
 }

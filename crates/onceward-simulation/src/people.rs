@@ -92,6 +92,6 @@ pub(crate) async fn meddle(world: &World, run: &Run, id: &RunId, spare: &RunId) 
 }
 
 /// Others act at the same time, so a refusal is no failure.
-fn overtaken(error: Error) -> Result<()> {
+pub(crate) fn overtaken(error: Error) -> Result<()> {
     if matches!(error, Error::Conflict(_) | Error::NotFound(_) | Error::Failed(_)) { Ok(()) } else { Err(error) }
 }

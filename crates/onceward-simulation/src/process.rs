@@ -11,8 +11,8 @@ use onceward::{Client, Options, Runtime, Status};
 use onceward_core::run::Executing;
 use onceward_core::{Digest, Epoch, Error, JournalId, RecordId, Result, RunId, Seq, StoreFault};
 use onceward_store::{
-    Attendance, Chunks, Claim, Head, IdempotencyRecord, Progress, RecordFilter, Row, RunFilter, RunRow, Snapshot,
-    Store, WorkerRow, Write,
+    Attendance, Chunks, Claim, Head, IdempotencyRecord, RecordFilter, Row, RunFilter, RunRow, Snapshot, Store,
+    WorkerRow, Write,
 };
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -162,12 +162,15 @@ impl Store for Process {
         Ok(Vec::new())
     }
 
-    async fn last_chunks(&self, _: &RunId) -> Result<Option<Chunks>> {
-        Ok(None)
+    async fn last_chunks(&self, run: &RunId) -> Result<Option<Chunks>> {
+        let last = || self.world.disk.lock().stream(&run.journal()).next_back().cloned();
+        // Most runs have no stream, and are spared the trip.
+        if last().is_none() { Ok(None) } else { self.round_trip(last).await }
     }
 
-    async fn chunks(&self, _: &RunId, _: u64) -> Result<Vec<Chunks>> {
-        Err(unsimulated())
+    async fn chunks(&self, run: &RunId, cursor: u64) -> Result<Vec<Chunks>> {
+        let after = || self.world.disk.lock().stream(&run.journal()).filter(|it| it.end > cursor).cloned().collect();
+        self.round_trip(after).await
     }
 
     async fn notices(&self, _: u64, _: usize) -> Result<(Vec<(u64, String)>, u64)> {
@@ -178,12 +181,11 @@ impl Store for Process {
         Err(unsimulated())
     }
 
-    /// Only lengths are told, as there are no streams or events here.
+    /// Nobody here waits for lifecycle events.
     async fn snapshot_of(&self, journals: Vec<JournalId>, _: bool) -> Result<Snapshot> {
-        let progress = |journal| {
-            let len = self.world.disk.lock().head(journal).map_or(0, |head| head.len.0);
-            Progress { len, ..Progress::default() }
-        };
+        let World { disk, clock, sees_deaths, .. } = &*self.world;
+        let is_dead = |holder| *sees_deaths && self.world.is_dead(holder);
+        let progress = |journal| disk.lock().progress(journal, clock.now(), is_dead);
         self.round_trip(|| Snapshot { journals: journals.iter().map(progress).collect(), events: 0 }).await
     }
 
@@ -216,5 +218,5 @@ impl Store for Process {
 }
 
 pub(crate) fn unsimulated() -> Error {
-    Error::Invalid("the simulated store has only journals, their tree, leases and due runs".to_owned())
+    Error::Invalid("the simulated store has only journals, their tree, streams, leases and due runs".to_owned())
 }

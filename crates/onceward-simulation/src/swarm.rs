@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use crate::agent::{self, Code, Terms};
 use crate::process::Process;
 use crate::world::{Fault, World};
-use crate::{STORM, Simulation, disk, in_virtual_time, play_all, run_id};
+use crate::{STORM, Simulation, check_written, disk, in_virtual_time, play_all};
 
 /// How the kinds of entry begin that only a swarm writes.
 pub(crate) const KINDS: &[&str] = &["child.", "cost.", "budget.", "breaker.", "run.handed_off", "run.watched"];
@@ -179,8 +179,7 @@ fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
     in_virtual_time(async {
         let world = World::new(seed, key_file);
         let plan = Plan::random(&world, 0);
-        let mut it =
-            Simulation { world, code: Code::InOrder(Vec::new()), runs: vec![run_id("root")], by_workers: true };
+        let mut it = Simulation::of(world, &["root"]);
         let (found, expected) = match it.swarm(&plan).await {
             Some(attempted) => (vec![it.written(&["effect.begun", "effect.retried"])], vec![attempted]),
             None => {
@@ -202,8 +201,5 @@ fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
 
 #[test]
 fn every_swarm_keeps_its_budget_and_hands_off_once() {
-    if let Some(written) = play_all(0..50, play) {
-        let ours = onceward::Event::KINDS.iter().filter(|kind| KINDS.iter().any(|it| kind.starts_with(it)));
-        assert_eq!(Vec::from_iter(ours.filter(|kind| !written.contains(**kind))), [&""; 0], "never written");
-    }
+    check_written(play_all(0..50, play), KINDS);
 }

@@ -55,6 +55,7 @@ pub(crate) struct World {
     /// The chance of each fault. Each seed has its own, and often none, so that rare faults are not drowned out.
     chances: [f64; 6],
     jumped_ms: Arc<AtomicI64>,
+    has_jumped: AtomicBool,
     /// How many processes have started, and those that have died.
     processes: Mutex<(usize, BTreeSet<usize>)>,
 }
@@ -77,6 +78,7 @@ impl World {
                 .map(|most| if dice.u8(..4) == 0 { 0.0 } else { most * dice.f64() }),
             dice: Mutex::new(dice),
             jumped_ms,
+            has_jumped: AtomicBool::new(false),
             processes: Mutex::default(),
         })
     }
@@ -106,6 +108,11 @@ impl World {
         let (by, mut bank) = (self.below(60_000) as i64 - 30_000, self.bank.lock());
         bank.allow_for_jump(by, self.clock.now());
         self.jumped_ms.fetch_add(by, Ordering::SeqCst);
+        self.has_jumped.store(true, Ordering::SeqCst);
+    }
+
+    pub(crate) fn has_jumped(&self) -> bool {
+        self.has_jumped.load(Ordering::SeqCst)
     }
 
     pub(crate) fn new_process(&self) -> usize {

@@ -27,6 +27,8 @@
 //! # }
 //! ```
 //!
+//! For a chat, see [`Conversation`]. [`Approval`] has an effect wait for a person, and [`Memory`] outlives runs.
+//!
 //! The names at the top of this crate are the Rust SDK. [`records`] has signed intent, and [`audit`] exports and
 //! verifies. What this documentation shows keeps working in later releases. The modules that it hides are what our other
 //! SDKs and our server are built on, and change with them.
@@ -63,7 +65,7 @@ pub use client::Client;
 #[doc(hidden)]
 pub use onceward_core::Event;
 pub use onceward_core::breaker::Breaker;
-pub use onceward_core::run::{Finding, Status};
+pub use onceward_core::run::{Finding, Status, WhenBusy};
 pub use onceward_core::{
     Budget, Cost, Detail, Entry, Error, Failure, Json, Limits, Millis, Outcome, Result, RunId, Seq, StoreFault,
     Timestamp, Usage, Usd, Value, Wait, WaitKind,
@@ -80,5 +82,7 @@ pub use prices::{Price, Tokens, price, set_price};
 #[doc(hidden)]
 pub use recent::CheckedHistories;
 pub use sdk::{
-    Agent, Branch, Child, Context, Effect, Fault, Flow, Fork, History, Loop, Run, Runtime, Step, Worker, emit, spend,
+    Agent, Answering, Approval, Branch, Child, Context, Conversation, ConversationHandle, Effect, Embedder, Fault,
+    Flow, Fork, History, LeftBehind, Loop, Match, Memory, Reply, ReplyStream, Run, Runtime, Sending, Step, Worker,
+    emit, spend,
 };

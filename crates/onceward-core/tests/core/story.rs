@@ -1,10 +1,10 @@
 //! A run's journal in memory, on a clock that the test sets.
 
 use onceward_core::run::{
-    Acquisition, Aftermath, Amendment, Call, CallKey, CallKind, CallRecord, Ending, Fact, Frame, Keys, Report, Rewind,
-    Ruling, Run, Site,
+    Acquisition, Aftermath, Amendment, Call, CallKey, CallKind, CallRecord, DiscardedEffects, Ending, Fact, Frame,
+    Keys, Report, Rewind, Ruling, Run, Site,
 };
-use onceward_core::{Draft, Entry, Event, Fold, Limits, RunId, Seq, Timestamp, Value};
+use onceward_core::{Draft, Entry, Event, Fold, Limits, Outcome, RunId, Seq, Timestamp, Value};
 
 pub(crate) fn value(json: &str) -> Value {
     Value::parse(json.to_owned(), &Limits::default()).expect("the test's JSON is valid")
@@ -43,16 +43,30 @@ impl Story {
         story
     }
 
-    /// Appends entries, by way of their stored form.
+    /// Appends entries, with the effects that they leave behind.
     pub(crate) fn write(&mut self, drafts: impl IntoIterator<Item = Draft>) {
-        for mut draft in drafts {
-            let payload = draft.event.payload().expect("the event can be written");
-            draft.event = Event::parse(draft.event.kind(), &payload).expect("the event can be read");
-            let entry = draft.stamp(Seq(self.entries.len() as u64), self.now, "actor", "principal");
-            self.run.apply(&entry).expect("a decided entry folds");
-            self.entries.push(entry);
-            self.needed.extend(self.run.needed());
+        for draft in drafts {
+            let Some(mut search) = self.run.discarded_effects(&draft) else {
+                self.append(draft);
+                continue;
+            };
+            let entries = &self.entries[search.entries.start.0 as usize..search.entries.end.0 as usize];
+            entries
+                .iter()
+                .filter(|it| DiscardedEffects::KINDS.contains(&it.kind()))
+                .for_each(|it| search.see(&id(), it));
+            search.finish(&self.run, draft).into_iter().for_each(|draft| self.append(draft));
         }
+    }
+
+    /// Appends one entry, by way of its stored form.
+    fn append(&mut self, mut draft: Draft) {
+        let payload = draft.event.payload().expect("the event can be written");
+        draft.event = Event::parse(draft.event.kind(), &payload).expect("the event can be read");
+        let entry = draft.stamp(Seq(self.entries.len() as u64), self.now, "actor", "principal");
+        self.run.apply(&entry).expect("a decided entry folds");
+        self.entries.push(entry);
+        self.needed.extend(self.run.needed());
     }
 
     /// The holder dies, and another process takes the lease if it can.
@@ -64,11 +78,12 @@ impl Story {
 
     /// Returns the kind of the entry that the report became.
     pub(crate) fn report(&mut self, call: &Call, fact: Fact) -> Option<&'static str> {
-        let Ok(Ruling::Write(drafts)) =
-            self.run.rule(&Report { call: call.clone(), fact, details: None }, &Keys::default(), self.now)
-        else {
-            return None;
-        };
+        let drafts =
+            match self.run.rule(&Report { call: call.clone(), fact, details: None }, &Keys::default(), self.now) {
+                Ok(Ruling::Write(drafts)) => drafts,
+                Ok(Ruling::Claims(it)) => self.run.skip_effect(call, it, Outcome::Result(value("1")), false, true),
+                _ => return None,
+            };
         let kind = drafts.last().map(|draft| draft.event.kind());
         self.write(drafts);
         kind

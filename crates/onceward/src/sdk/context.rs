@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use onceward_core::run::{Attempt, Pairing};
+use onceward_core::run::{Attempt, Missed, Pairing};
 use onceward_core::{Error, Json, Limits, Outcome, Result, Usage};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -18,7 +18,7 @@ use crate::driver::unwatched;
 use crate::driver::{
     Call, CallOptions, CallSpec, Delivery, Driver, Execution, Idleness, Place, Policy, Reply, Request,
 };
-use crate::random;
+use crate::{Client, random};
 
 tokio::task_local! {
     /// Set while a step's or an effect's function runs.
@@ -36,6 +36,7 @@ pub(super) type RunAddress = (usize, onceward_core::RunId);
 #[derive(Clone)]
 pub struct Context {
     pub(super) driver: Arc<Driver>,
+    pub(super) client: Client,
     pub(super) place: Place,
     pub(super) undos: Arc<Undos>,
     pub(super) probe: Option<Arc<Probe>>,
@@ -43,6 +44,8 @@ pub struct Context {
     pub(super) idleness: Arc<Idleness>,
     /// Shared by the contexts of one agent, turn or item.
     pub(super) tasks: Arc<Tasks>,
+    /// In a conversation's turn, what the turns since the last one that completed have left.
+    pub(super) missed: Option<Arc<Missed>>,
 }
 
 impl Context {

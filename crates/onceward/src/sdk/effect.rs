@@ -11,7 +11,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::context::{RUNS, execute, follow, qualified_name};
-use super::{Context, Fault, codec, result_schema};
+use super::{Approval, Context, Fault, codec, result_schema};
 use crate::driver::{CallOptions, Policy, Reply, Request, unexpected, unwatched};
 
 type Lookup<A, T> = Box<dyn FnMut(String, A) -> BoxFuture<'static, Result<Finding<T>, Fault>> + Send>;
@@ -24,7 +24,7 @@ pub struct Effect<'a, A, T> {
     args: A,
     policy: EffectPolicy,
     once: Option<String>,
-    approval: bool,
+    approval: Approval,
     lookup: Option<Lookup<A, T>>,
     options: CallOptions,
 }
@@ -39,7 +39,7 @@ impl Context {
             args,
             policy: EffectPolicy::default(),
             once: None,
-            approval: false,
+            approval: false.into(),
             lookup: None,
             options: CallOptions::default(),
         }
@@ -71,9 +71,10 @@ where
         Self { once: Some(key.into()), ..self }
     }
 
-    /// If `needed`, first asks a person to approve these exact arguments. A no is [`Error::Denied`].
-    pub fn approval(self, needed: bool) -> Self {
-        Self { approval: needed, ..self }
+    /// If `needed`, first asks a person to approve these exact arguments. A no is [`Error::Denied`]. For a deadline,
+    /// reminders or named approvers, give an [`Approval`] in place of `true`.
+    pub fn approval(self, needed: impl Into<Approval>) -> Self {
+        Self { approval: needed.into(), ..self }
     }
 
     /// How long one attempt may take, and so how long its request may still be on its way. A minute by default.
@@ -120,6 +121,8 @@ where
     {
         let Self { cx, name, args, mut policy, once, approval, mut lookup, mut options } = self;
         (options.qualified, options.returns) = (qualified_name(&function), result_schema::of::<T>());
+        let (approval, terms) = approval.checked()?;
+        options.approval_terms = terms;
         policy.terms.undoable = cx.undos.has(name);
         if approval {
             cx.outlast_other_futures(name).await?;

@@ -1,18 +1,23 @@
 //! The Rust SDK: typed values and async closures over the driver.
 
+mod approval;
 mod children;
 mod codec;
 mod context;
+mod conversation;
 mod defaults;
 mod effect;
 mod fault;
 mod history;
 mod map;
+mod memory;
 mod probe;
 mod registry;
+mod replies;
 mod result_schema;
 mod run;
 mod runtime;
+mod states;
 mod step;
 mod tasks;
 mod turns;
@@ -21,13 +26,17 @@ mod unrecorded;
 mod waits;
 mod worker;
 
+pub use approval::{Answering, Approval};
 pub use children::Child;
 pub(crate) use context::check_not_replayed;
 pub use context::{Context, emit, spend};
+pub use conversation::{Conversation, LeftBehind};
 pub use effect::Effect;
 pub use fault::Fault;
 pub use history::History;
+pub use memory::{Embedder, Match, Memory};
 pub(crate) use probe::Probe;
+pub use replies::{ConversationHandle, Reply, ReplyStream, Sending};
 pub use run::{Fork, Run};
 pub use runtime::{Agent, Runtime};
 pub use step::Step;

@@ -16,7 +16,6 @@ use tokio::task::JoinHandle;
 
 use super::{Agent, Context, Runtime};
 use crate::driver::{self, Driver, Notice, Runner};
-use crate::operation::Start;
 
 type Drive =
     Arc<dyn Fn(Runtime, Arc<Driver>, Option<Arc<Descendants>>) -> BoxFuture<'static, Result<Outcome>> + Send + Sync>;
@@ -31,22 +30,34 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub(super) fn add<I, O, F, R>(&mut self, Agent { name, queue, function, undos, .. }: Agent<'_, F>)
+    pub(super) fn add<I, O, F, R>(&mut self, agent: Agent<'_, F>)
     where
         I: DeserializeOwned + Send + 'static,
         O: Serialize + DeserializeOwned + Send + 'static,
         F: Fn(Context, I) -> R + Send + Sync + 'static,
         R: Future<Output = Result<O>> + Send + 'static,
     {
+        self.add_as(agent, (TypeId::of::<F>(), type_name::<F>()));
+    }
+
+    /// The same for an agent that wraps the user's function, given the id and the name of that function's type.
+    pub(super) fn add_as<I, O, F, R>(&mut self, agent: Agent<'_, F>, (type_id, type_name): (TypeId, &str))
+    where
+        I: DeserializeOwned + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+        F: Fn(Context, I) -> R + Send + Sync + 'static,
+        R: Future<Output = Result<O>> + Send + 'static,
+    {
+        let Agent { name, queue, function, undos, .. } = agent;
         self.takes.push(Assignment { agent: name.to_owned(), queue: queue.unwrap_or(DEFAULT_QUEUE).to_owned() });
         let agent = Arc::new(Agent { name: "", queue: None, budget: None, function, undos });
         let drive = move |runtime: Runtime, driver, descendants| {
             let agent = Arc::clone(&agent);
             async move { runtime.drive(driver, &agent, descendants).await }.boxed()
         };
-        let earlier = self.agents.insert(name.to_owned(), (TypeId::of::<F>(), Arc::new(drive)));
-        if earlier.is_some_and(|(function, _)| function != TypeId::of::<F>()) {
-            let why = format!("{} is the second agent that is called {name}; give each its own name", type_name::<F>());
+        let earlier = self.agents.insert(name.to_owned(), (type_id, Arc::new(drive)));
+        if earlier.is_some_and(|(function, _)| function != type_id) {
+            let why = format!("{type_name} is the second agent that is called {name}; give each its own name");
             self.clash = Some(Error::Invalid(why));
         }
     }
@@ -108,8 +119,7 @@ pub(super) struct Descendants {
 }
 
 impl Descendants {
-    pub(super) fn new(runtime: Runtime, root: Start) -> Self {
-        let runner = Runner::new(runtime.client(), root, true);
+    pub(super) fn new(runtime: Runtime, runner: Runner) -> Self {
         Self { runtime, runner, worker: OnceLock::new(), serving: Mutex::default() }
     }
 

@@ -61,10 +61,7 @@ impl Run {
 
     /// Answers a question or an approval. If another answer has won, it is a [`Error::Conflict`] that says whose.
     pub async fn answer(&self, wait: &str, answer: impl Serialize) -> Result<()> {
-        let answer = self.encode(&answer)?;
-        self.client
-            .execute(operation::Answer { run: self.id.clone(), wait: wait.to_owned(), answer, by: None, reason: None })
-            .await
+        self.answering(wait, answer).await
     }
 
     /// Sends a signal, which is kept until the agent receives it. Sending it again with the same `key` does nothing.
@@ -110,6 +107,13 @@ impl Run {
         self.client.execute(operation::Resume { run: self.id.clone(), keep_recorded: true }).await
     }
 
+    /// Queues a failed run again, even if it has acted on its failure, as by sending an apology. Those effects are
+    /// returned as left behind: the same call gets the recorded result, and one with other arguments needs approval.
+    pub async fn retry(&self) -> Result<Rewound> {
+        check_not_replayed("Run::retry", "call it in an effect")?;
+        self.client.execute(operation::Retry { run: self.id.clone() }).await
+    }
+
     /// Ends it for good, with its descendants. No effect begins after this has returned.
     pub async fn cancel(&self, reason: Option<&str>) -> Result<Cancellation> {
         self.client.execute(operation::Cancel { run: self.id.clone(), reason: reason.map(str::to_owned) }).await
@@ -127,7 +131,7 @@ impl Run {
         Fork { parent: self, id, at: None, amendment: Ok(None), effects: ForkEffects::default() }
     }
 
-    fn encode(&self, value: &impl Serialize) -> Result<Value> {
+    pub(super) fn encode(&self, value: &impl Serialize) -> Result<Value> {
         codec::encode(value, &self.client.options().limits)
     }
 }

@@ -12,7 +12,7 @@ use super::context::{IN_AGENT, RUNS, RunAddress};
 use super::registry::{Descendants, Registry};
 use super::undo::Undos;
 use super::{Context, Probe, Run, Worker, codec, defaults};
-use crate::driver::{Driver, Idleness, Next, Place};
+use crate::driver::{Driver, Idleness, Next, Place, Runner};
 use crate::operation::{EventView, RunSummary, Start};
 use crate::records::Records;
 use crate::{Client, Options};
@@ -144,50 +144,36 @@ impl Runtime {
         self.registry.check()?;
         let (id, limits) = (self.client.run_id(id)?, &self.client.options().limits);
         let start = Start::of(id.clone(), agent.task(codec::encode_result(&input, limits)?));
-        let inside = RUNS.try_with(|runs| runs.contains(&self.address_of(&id)));
-        if inside.is_ok_and(|is_inside| is_inside) {
-            return Err(Error::Invalid(format!(
-                "run {id} was run from inside itself, and would wait for itself for ever"
-            )));
-        }
-        let first_step = async |start| {
-            let descendants = Stopping(Arc::new(Descendants::new(self.clone(), start)));
-            descendants.0.runner.next().await.map(|next| (next, descendants))
-        };
+        self.check_not_inside(&id)?;
+        let first_step = async |start| self.first_step(Runner::new(&self.client, start, true)).await;
         let (next, descendants) = starting(start, defaults::marked(&input, limits), first_step).await?;
-        let outcome = self.see_through(next, agent, &descendants.0).await;
-        descendants.0.dismiss().await;
-        codec::unwrap(outcome?)
+        let drive = |driver: Arc<Driver>, descendants| async move {
+            match driver.agent() == agent.name {
+                true => self.drive(driver, agent, descendants).await,
+                false => self.registry.drive(self, driver, descendants).await,
+            }
+        };
+        codec::unwrap(descendants.see_through(next, drive).await?)
     }
 
-    async fn see_through<I, O, F, R>(
-        &self,
-        mut next: Next,
-        agent: &Agent<'_, F>,
-        descendants: &Arc<Descendants>,
-    ) -> Result<Outcome>
-    where
-        I: DeserializeOwned,
-        O: Serialize + DeserializeOwned,
-        F: Fn(Context, I) -> R,
-        R: Future<Output = Result<O>>,
-    {
-        loop {
-            match next {
-                Next::Ended(outcome) => return Ok(outcome),
-                Next::DriveDescendants => descendants.start(),
-                Next::Drive(driver) => {
-                    let (driver, descendants) = (Arc::new(driver), Some(Arc::clone(descendants)));
-                    let driven = match driver.agent() == agent.name {
-                        true => self.drive(driver, agent, descendants).await,
-                        false => self.registry.drive(self, driver, descendants).await,
-                    };
-                    if !matches!(driven, Ok(_) | Err(Error::LeaseLost(_) | Error::Waiting { .. })) {
-                        return driven;
-                    }
-                }
+    /// Does what `runner` asks for the run `id`, whose agent this runtime knows.
+    pub(super) async fn drive_by_name(&self, id: &RunId, runner: Runner) -> Result<Outcome> {
+        self.check_not_inside(id)?;
+        let (next, descendants) = self.first_step(runner).await?;
+        descendants.see_through(next, |driver, descendants| self.registry.drive(self, driver, descendants)).await
+    }
+
+    async fn first_step(&self, runner: Runner) -> Result<(Next, Stopping)> {
+        let descendants = Stopping(Arc::new(Descendants::new(self.clone(), runner)));
+        descendants.0.runner.next().await.map(|next| (next, descendants))
+    }
+
+    pub(super) fn check_not_inside(&self, id: &RunId) -> Result<()> {
+        match RUNS.try_with(|runs| runs.contains(&self.address_of(id))) {
+            Ok(true) => {
+                Err(Error::Invalid(format!("run {id} was run from inside itself, and would wait for itself for ever")))
             }
-            next = descendants.runner.next().await?;
+            _ => Ok(()),
         }
     }
 
@@ -228,7 +214,8 @@ impl Runtime {
         let outer = RUNS.try_with(|runs| runs.to_vec()).unwrap_or_default();
         let runs: Arc<[_]> = outer.into_iter().chain([self.address_of(driver.run())]).collect();
         let (place, probe, idleness, tasks) = (Place::default(), self.probe.clone(), Arc::default(), Arc::default());
-        let cx = Context { driver, place, undos, probe, descendants, idleness, tasks };
+        let client = self.client.clone();
+        let cx = Context { driver, client, place, undos, probe, descendants, idleness, tasks, missed: None };
         let work = async {
             cx.undo_all().await?;
             let input = codec::decode(cx.driver.input())?;
@@ -283,6 +270,34 @@ async fn starting<T, F: Future<Output = Result<T>>>(
 
 /// Stops driving descendants when it goes out of scope.
 struct Stopping(Arc<Descendants>);
+
+impl Stopping {
+    /// Takes the `next` step and all that follow, calling `drive` for each lease.
+    async fn see_through<F: Future<Output = Result<Outcome>>>(
+        self,
+        mut next: Next,
+        drive: impl Fn(Arc<Driver>, Option<Arc<Descendants>>) -> F,
+    ) -> Result<Outcome> {
+        let outcome = loop {
+            match next {
+                Next::Ended(outcome) => break Ok(outcome),
+                Next::DriveDescendants => self.0.start(),
+                Next::Drive(driver) => {
+                    let driven = drive(Arc::new(driver), Some(Arc::clone(&self.0))).await;
+                    if !matches!(driven, Ok(_) | Err(Error::LeaseLost(_) | Error::Waiting { .. })) {
+                        break driven;
+                    }
+                }
+            }
+            next = match self.0.runner.next().await {
+                Ok(next) => next,
+                Err(error) => break Err(error),
+            };
+        };
+        self.0.dismiss().await;
+        outcome
+    }
+}
 
 impl Drop for Stopping {
     fn drop(&mut self) {

@@ -4,16 +4,15 @@ use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use onceward_core::run::Pairing;
-use onceward_core::{Error, Json, Result, Value};
+use onceward_core::{Json, Result};
 use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::context::execute;
+use super::states::States;
 use super::{Context, Fault, codec};
-use crate::CheckedHistories;
 use crate::driver::{LoopStart, Policy, Reconciling, Reply, Request, unexpected};
-use crate::schema::Schema;
 
 /// What a turn returns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -95,25 +94,8 @@ impl<'a, S: Serialize + DeserializeOwned + JsonSchema> Loop<'a, S> {
         F: Future<Output = Result<Flow<S, T>>>,
     {
         let Self { cx, name, state, version, upgrade, reconcile, reconciling } = self;
-        let schema = schemars::schema_for!(S).to_value();
-        let (validator, schema) = (Schema::new(&schema)?, Value::from_plain(schema, cx.limits())?);
-        let valid = CheckedHistories::default();
-        let checked = |state: &S| {
-            let encoded = codec::encode_result(state, cx.limits())?;
-            // A schema may bound the length of a list, so only one that does not can judge new items by themselves.
-            let is_valid = |new: Value| validator.problems(&new).is_ok_and(|problems| problems.is_empty());
-            let has_histories = encoded.histories().next().is_some() && !schema.text().contains("Items\":");
-            let problems = match has_histories && encoded.abridged(|id| valid.has(id)).is_ok_and(is_valid) {
-                true => Vec::new(),
-                false => validator.problems(&encoded)?,
-            };
-            encoded.histories().filter(|_| problems.is_empty()).for_each(|history| valid.add(history));
-            match problems.first() {
-                Some((path, why)) => Err(Error::Invalid(format!("the state of {name} is invalid at {path:?}: {why}"))),
-                None => Ok(encoded),
-            }
-        };
-
+        let states = States::of::<S>(name, cx.limits())?;
+        let (schema, checked) = (&states.schema, |state: &S| states.checked(state));
         checked(&state)?;
         let pairing = if upgrade.is_some() { Pairing::Upgrade(version) } else { Pairing::Exact };
         let pending = cx.open(name, &state, pairing, Policy::Loop)?;

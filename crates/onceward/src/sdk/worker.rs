@@ -5,12 +5,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward_core::{Error, Result};
+use schemars::JsonSchema;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::registry::Registry;
-use super::{Agent, Context, Runtime};
+use super::{Agent, Context, Conversation, Runtime};
 use crate::driver::{self, WorkerSpec};
 
 /// Takes the runs of its agents as they come due: new ones, those whose waits have ended, and those of the dead.
@@ -40,6 +41,18 @@ impl Worker {
         R: Future<Output = Result<O>> + Send + 'static,
     {
         self.registry.add(agent);
+        self.spec.takes.clone_from(&self.registry.takes);
+        self
+    }
+
+    /// Takes the turns of `conversation` as its messages come.
+    pub fn conversation<S, M, O>(mut self, conversation: &Conversation<S, M, O>) -> Self
+    where
+        S: Default + Serialize + DeserializeOwned + JsonSchema + Send + 'static,
+        M: Serialize + DeserializeOwned + JsonSchema + Send + 'static,
+        O: Serialize + DeserializeOwned + Send + 'static,
+    {
+        self.registry.add_as(conversation.agent(), conversation.function);
         self.spec.takes.clone_from(&self.registry.takes);
         self
     }

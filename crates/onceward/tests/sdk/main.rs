@@ -1,7 +1,9 @@
 //! The Rust SDK, on a real store.
 
+mod conversations;
 mod deploys;
 mod histories;
+mod memory;
 mod neighbours;
 mod people;
 mod runs;

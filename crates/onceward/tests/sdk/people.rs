@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use onceward::testing::Harness;
-use onceward::{Agent, Branch, Context, Error, Flow, Moment, Result, Runtime, Seq, Status, Wait, WaitKind};
+use onceward::{Agent, Approval, Branch, Context, Error, Flow, Moment, Result, Runtime, Seq, Status, Wait, WaitKind};
 use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
@@ -171,4 +171,45 @@ async fn a_harness_crashes_a_run_between_an_effect_and_its_record() {
     assert_eq!(harness.run(&agent, ()).await, Err(Error::Stopped));
     assert_eq!(waits(harness.run(&agent, ()).await)[0].kind, WaitKind::Doubt);
     assert_eq!(*world.lock(), ["email booking", "book Paris"]);
+}
+
+#[tokio::test]
+async fn an_approval_takes_only_its_approvers_and_terms_that_make_sense() {
+    let (runtime, _, _folder) = open().await;
+    let agent = Agent::new("pay", |cx: Context, approvers: Vec<String>| async move {
+        let approval = Approval::always().timeout(DAY).approvers(approvers);
+        cx.effect("pay", ()).approval(approval).run(|_, ()| async { Ok(()) }).await
+    });
+    assert!(
+        matches!(runtime.run("nobody", &agent, Vec::new()).await, Err(Error::Invalid(why)) if why.contains("empty"))
+    );
+    let wait = waits(runtime.run("r", &agent, vec!["ann".to_owned()]).await).remove(0).id;
+    let run = runtime.get("r").await.unwrap();
+    assert!(matches!(run.answer(&wait, true).await, Err(Error::Forbidden(_))));
+    assert!(matches!(run.answering(&wait, true).by("bob").await, Err(Error::Forbidden(_))));
+    run.answering(&wait, false).by("ann").reason("too much").await.unwrap();
+    assert_eq!(runtime.run("r", &agent, vec!["ann".to_owned()]).await.unwrap_err().denial_reason(), Some("too much"));
+}
+
+#[tokio::test]
+async fn a_run_that_apologised_is_retried_on_a_persons_word_and_does_not_apologise_twice() {
+    let (runtime, world, _folder) = open().await;
+    let (world, attempts) = (&world, &Mutex::new(0));
+    let agent = Agent::new("book", |cx: Context, ()| async move {
+        let book = |()| async {
+            *attempts.lock() += 1;
+            if *attempts.lock() < 3 { Err(std::io::Error::other("the site is down").into()) } else { Ok(()) }
+        };
+        let booked = cx.step("book", ()).run(book).await;
+        if booked.is_err() {
+            act(&cx, world, "email", "sorry".to_owned(), false).await?;
+        }
+        booked
+    });
+    for _ in 0..2 {
+        assert!(matches!(runtime.run("r", &agent, ()).await, Err(Error::Failed(_))));
+        assert_eq!(runtime.get("r").await.unwrap().retry().await.unwrap().left_behind[0].name, "email");
+    }
+    runtime.run("r", &agent, ()).await.unwrap();
+    assert_eq!(*world.lock(), ["email sorry"]);
 }
