@@ -56,7 +56,7 @@ pub mod views {
 
     pub use crate::operation::{
         Balance, CallView, Cancellation, Chunk, Difference, EffectView, EventView, Rewound, RunSummary, RunView,
-        Signalled, TreeNode,
+        Signalled, TokenView, TreeNode,
     };
 }
 
@@ -83,6 +83,6 @@ pub use prices::{Price, Tokens, price, set_price};
 pub use recent::CheckedHistories;
 pub use sdk::{
     Agent, Answering, Approval, Branch, Child, Context, Conversation, ConversationHandle, Effect, Embedder, Fault,
-    Flow, Fork, History, LeftBehind, Loop, Match, Memory, Reply, ReplyStream, Run, Runtime, Sending, Step, Worker,
-    emit, spend,
+    Flow, Fork, History, LeftBehind, Loop, Match, Memory, NewToken, Reply, ReplyStream, Run, Runtime, Sending, Step,
+    Worker, emit, spend,
 };

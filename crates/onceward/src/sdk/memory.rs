@@ -166,7 +166,10 @@ impl Memory<'_> {
             }
         };
         let run = self.cx.map(|cx| cx.driver.run().clone());
-        self.client.recall(self.namespace.0.clone(), wanted, run).await
+        let (client, namespace) = (self.client.clone(), self.namespace.0.clone());
+        // The engine locks the namespace while it reads. In a task of its own, that ends even if the agent leaves this
+        // future unpolled while it writes.
+        tokio::spawn(async move { client.recall(namespace, wanted, run).await }).await.map_err(|_| Error::Stopped)?
     }
 
     async fn write<T: DeserializeOwned>(

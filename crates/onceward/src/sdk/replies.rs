@@ -16,7 +16,9 @@ use super::context::check_not_replayed;
 use super::registry::Registry;
 use super::{Conversation, Runtime, codec};
 use crate::driver::{LOOK_FOR_WORKERS, Runner};
-use crate::operation::{Chunk, Opening, ReadReply, ReplyStanding, SendMessage, ShowConversation, Start};
+use crate::operation::{
+    Chunk, OpenConversation, Opening, ReadReply, ReplyStanding, SendMessage, ShowConversation, Start,
+};
 
 impl Runtime {
     /// A handle on the conversation `id`, which need not have started. See [`Conversation`] for an example.
@@ -82,6 +84,13 @@ where
     M: Serialize + DeserializeOwned + JsonSchema + Send + 'static,
     O: Serialize + DeserializeOwned + Send + 'static,
 {
+    /// Starts the conversation with no message, unless it has started. Do this before giving a browser a
+    /// [token](Runtime::token) for it.
+    pub async fn open(&self) -> Result<()> {
+        let Address { runtime, id, opening } = &*self.address;
+        runtime.client().execute(OpenConversation { run: id.clone(), opening: opening.clone() }).await
+    }
+
     /// Sends a message when it is awaited, and starts the conversation if need be. The message is then safe.
     pub fn send(&self, message: impl Into<M>) -> Sending<O> {
         let message = codec::encode_result(&message.into(), &self.address.runtime.client().options().limits);

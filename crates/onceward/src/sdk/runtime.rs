@@ -1,6 +1,5 @@
 //! Running agents, and looking after their runs.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use onceward_core::run::{Status, Task};
@@ -283,7 +282,8 @@ impl Stopping {
                 Next::Ended(outcome) => break Ok(outcome),
                 Next::DriveDescendants => self.0.start(),
                 Next::Drive(driver) => {
-                    let driven = drive(Arc::new(driver), Some(Arc::clone(&self.0))).await;
+                    // Boxed, so that an agent's future is not copied into each of those round it.
+                    let driven = Box::pin(drive(Arc::new(driver), Some(Arc::clone(&self.0)))).await;
                     if !matches!(driven, Ok(_) | Err(Error::LeaseLost(_) | Error::Waiting { .. })) {
                         break driven;
                     }
@@ -319,7 +319,7 @@ async fn drive<O: Serialize + DeserializeOwned>(
     idleness: &Idleness,
     agent: impl Future<Output = Result<O>>,
 ) -> Result<Outcome> {
-    let agent = pin!(idleness.watch(agent));
+    let mut agent = Box::pin(idleness.watch(agent));
     // It returns only when the driver halts.
     let answer_when_stalled = async {
         while let Ok(progress) = driver.stalled().await {
@@ -331,8 +331,10 @@ async fn drive<O: Serialize + DeserializeOwned>(
     let result = tokio::select! {
         biased;
         () = answer_when_stalled => None,
-        result = agent => Some(result.and_then(|result| codec::encode_result(&result, driver.limits()))),
+        result = &mut agent => Some(result.and_then(|result| codec::encode_result(&result, driver.limits()))),
     };
+    // It is never polled again, and may hold a lock that the engine needs in order to end the lease.
+    drop(agent);
     let outcome = match result {
         None | Some(Err(Error::Stopped)) => {
             driver.blame("its agent returned Error::Stopped");
