@@ -176,8 +176,11 @@ events! {
     "conversation.declared" => ConversationDeclared { busy: WhenBusy, schema: Value, }
     /// The messages that these entries sent are to be cancelled.
     "turn.interrupted" => TurnInterrupted { messages: Vec<Seq>, }
-    /// The message that this entry sent has its reply. Its turn, if it had one, began in entry `taken`.
-    "turn.ended" => TurnEnded { message: Seq, outcome: Outcome, ; taken: Option<Seq>, left_behind: Vec<Leftover>, }
+    /// The message that this entry sent has its reply. Its turn, if it had one, began in entry `taken`. If it
+    /// `ends_edit`, the effects that the latest edit left behind can no longer be claimed.
+    "turn.ended" => TurnEnded {
+        message: Seq, outcome: Outcome, ; taken: Option<Seq>, left_behind: Vec<Leftover>, ends_edit: bool,
+    }
 
     /// The run started this child.
     "child.started" => ChildStarted { run: RunId, }

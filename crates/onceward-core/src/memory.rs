@@ -13,6 +13,7 @@ use std::ops::Bound;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::run::Call;
 use crate::{Digest, Entry, Error, Event, Fold, Limits, Outcome, Result, RunId, Seq, Timestamp, Value};
 
 /// The most keys, and the most bytes of values, that one namespace may hold. An engine keeps all of one in memory.
@@ -127,6 +128,17 @@ impl MemoryWrite {
         };
         let (namespace, key) = (serde_json::json!(self.namespace), serde_json::json!(self.key));
         Ok((name, Value::parse(format!(r#"{{"namespace":{namespace},"key":{key}{value}}}"#), &Limits::CEILING)?))
+    }
+
+    /// Whether the effect `later` leaves this write with no trace in what its key holds. An update builds on the one
+    /// before it, so it does not overwrite that.
+    pub fn is_overwritten_by(&self, later: &Call) -> Result<bool> {
+        let (name, is_update) = (&later.key.site.name, matches!(self.change, MemoryChange::Update(_)));
+        if !Self::is_harmless_to_repeat(name) && (is_update || name != Self::UPDATE) {
+            return Ok(false);
+        }
+        let args = later.args.plain()?;
+        Ok(args["key"] == self.key.as_str() && args["namespace"] == serde_json::json!(self.namespace))
     }
 
     /// Refuses names that are empty or too long.

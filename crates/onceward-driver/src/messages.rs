@@ -235,6 +235,8 @@ pub struct Delivery {
     pub outcome: Outcome,
     /// Whether a person gave it, in which case it may lack the tags of its type.
     pub by_hand: bool,
+    /// For the answer to a question, the reason that was given with it.
+    pub reason: Option<String>,
 }
 
 /// One pass of a loop.

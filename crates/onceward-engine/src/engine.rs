@@ -60,9 +60,9 @@ pub(crate) struct Engine {
 
 type Caches = (Arc<Cache<Run>>, Arc<Cache<Account>>, Arc<Cache<Nonces>>, Arc<Cache<Memory>>);
 
-/// Budgets and nonces are small beside runs.
+/// Budgets and nonces are small beside runs. Memory is never leased, and a cache has only a quarter for what is not.
 fn caches(bytes: usize) -> Caches {
-    (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4), Cache::new(bytes))
+    (Cache::new(bytes), Cache::new(bytes / 4), Cache::new(bytes / 4), Cache::new(bytes.saturating_mul(4)))
 }
 
 impl Engine {

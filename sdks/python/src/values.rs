@@ -103,12 +103,12 @@ pub(crate) struct Outcome {
 
 impl From<onceward::Outcome> for Outcome {
     fn from(outcome: onceward::Outcome) -> Self {
-        Delivery { outcome, by_hand: false }.into()
+        Delivery { outcome, by_hand: false, reason: None }.into()
     }
 }
 
 impl From<Delivery> for Outcome {
-    fn from(Delivery { outcome, by_hand }: Delivery) -> Self {
+    fn from(Delivery { outcome, by_hand, .. }: Delivery) -> Self {
         let ending = match outcome {
             onceward::Outcome::Result(result) => Ending::Result(Value(result)),
             onceward::Outcome::Error(error) => Ending::Error(Failure {

@@ -97,6 +97,11 @@ pub struct CallKey {
 }
 
 impl CallKey {
+    /// What tells its call from all others in a stream's chunks.
+    pub fn in_streams(&self) -> String {
+        format!("{:.12}", Digest::of(serde_json::json!(self).to_string().as_bytes()).to_string())
+    }
+
     /// The identity of the first call at `site` with these arguments.
     pub fn first(kind: CallKind, site: Site, args: &Value) -> Result<Self> {
         let (digest, fingerprint) = args.hashes()?;

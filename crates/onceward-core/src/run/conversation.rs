@@ -16,7 +16,7 @@
 //! A turn that fails or is interrupted is never replayed, but the world keeps what it did. So its effects are *left
 //! behind* until a turn completes: one call with the same arguments gets the result, and any other needs approval.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -128,9 +128,9 @@ pub(super) struct Conversation {
     cut_at: Option<Seq>,
     unanswered: Vec<Seq>,
     left_behind: Vec<Leftover>,
-    /// Those of them that a call in this turn has taken the result of.
-    claimed: Vec<Origin>,
-    /// The end of the last turn that completed, and the ends and claims since.
+    /// The effects left behind, by a turn or by an edit, that calls in this turn have taken the results of.
+    claims: Vec<Claim>,
+    /// The end of the last turn that completed, and the ends since.
     entries: Vec<Seq>,
 }
 
@@ -139,6 +139,14 @@ struct Declared {
     at: Seq,
     busy: WhenBusy,
     schema: Value,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+struct Claim {
+    at: Seq,
+    completed: Origin,
+    /// The effect, if an edit or a fork left it behind, with the entry of that.
+    inherited: Option<(Leftover, Seq)>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -151,7 +159,8 @@ struct Taken {
 impl Conversation {
     pub(super) fn needed(&self) -> impl Iterator<Item = Seq> {
         let declared = self.declared.as_ref().map(|it| it.at);
-        self.entries.iter().chain(self.interrupted.values()).copied().chain(declared)
+        let claims = self.claims.iter().flat_map(|it| it.inherited.iter().map(|(_, listed)| *listed).chain([it.at]));
+        self.entries.iter().chain(self.interrupted.values()).copied().chain(declared).chain(claims)
     }
 
     /// The effects left behind, whether or not this turn has claimed them.
@@ -160,7 +169,7 @@ impl Conversation {
     }
 
     pub(super) fn unclaimed(&self) -> impl Iterator<Item = &Leftover> {
-        self.left_behind.iter().filter(|effect| !self.claimed.contains(&effect.completed))
+        self.left_behind.iter().filter(|effect| self.claims.iter().all(|claim| claim.completed != effect.completed))
     }
 
     /// The present turn, if it has been interrupted.
@@ -168,12 +177,9 @@ impl Conversation {
         self.turn.filter(|turn| self.interrupted.contains_key(&turn.message))
     }
 
-    /// Folds in a claim. If that is of an effect which a fork or an edit left behind, and this turn does not complete,
-    /// the next must be able to claim it again.
-    pub(super) fn claim(&mut self, at: Seq, completed: &Origin, inherited: Option<Leftover>) {
-        self.left_behind.extend(inherited);
-        self.claimed.push(completed.clone());
-        self.entries.push(at);
+    /// Folds in a claim, which lasts until the present turn ends.
+    pub(super) fn claim(&mut self, at: Seq, completed: &Origin, inherited: Option<(Leftover, Seq)>) {
+        self.claims.extend(self.turn.map(|_| Claim { at, completed: completed.clone(), inherited }));
     }
 }
 
@@ -295,6 +301,11 @@ impl Run {
             .then(|| (latest(unanswered), latest(left_behind)))
     }
 
+    /// The entry in which the present turn took its message.
+    pub fn present_turn_entry(&self) -> Option<Seq> {
+        self.conversation.turn.map(|turn| turn.at)
+    }
+
     /// The frame of the turn that has taken a message.
     pub(super) fn present_turn_frame(&self) -> Option<Frame> {
         self.conversation.turn.map(|turn| turn.frame)
@@ -314,7 +325,10 @@ impl Run {
         let inside = self.within(frame);
         let mut drafts = self.wind_up(&inside)?;
         let (state, version, schema) = checkpoint.unwrap_or((&turns.state, turns.version, &turns.schema));
-        let ended = Event::TurnEnded { message, outcome, taken: Some(at), left_behind: Vec::new() };
+        let has_completed = matches!(outcome, Outcome::Result(_));
+        let left_behind = if has_completed { Vec::new() } else { self.inherited_by_next_turn() };
+        let ends_edit = has_completed && !self.leftovers.is_empty() && self.is_at_end_of_gate(frame);
+        let ended = Event::TurnEnded { message, outcome, taken: Some(at), left_behind, ends_edit };
         let checkpointed = Event::LoopCheckpoint {
             turn: frame.index + 1,
             version,
@@ -327,7 +341,20 @@ impl Run {
         let epoch = is_reported.then_some(self.epoch);
         drafts.push(Draft { epoch, settles: None, event: ended });
         drafts.push(Draft { epoch, settles: Some(record.seq), event: checkpointed });
+        // The next turn starts as if this one had not been, so it can receive the same signals.
+        let receives = inside.iter().filter(|it| !has_completed && !it.is_for_a_message() && it.cancelled.is_none());
+        drafts.extend(receives.filter_map(|it| it.give_back()).map(|event| Draft { epoch, settles: None, event }));
         Some(drafts)
+    }
+
+    /// Of the effects that an edit or a fork left behind, those which a turn that does not complete passes on: the ones
+    /// that it has claimed and, as it may be the last turn that an edit guards, the rest of an edit's too.
+    fn inherited_by_next_turn(&self) -> Vec<Leftover> {
+        let Conversation { claims, left_behind, .. } = &self.conversation;
+        let claimed = claims.iter().filter_map(|claim| claim.inherited.as_ref()).map(|(effect, _)| effect);
+        let unclaimed = self.leftovers.iter().filter(|_| self.is_within_gate());
+        let mut listed: HashSet<_> = left_behind.iter().map(|effect| &effect.completed).collect();
+        claimed.chain(unclaimed).filter(|effect| listed.insert(&effect.completed)).cloned().collect()
     }
 
     /// The entries that end the oldest message, if it has been interrupted and nothing stands in the way.
@@ -335,7 +362,8 @@ impl Run {
         let message = self.open_messages().next().filter(|it| self.conversation.interrupted.contains_key(it))?;
         let outcome = Outcome::Error(interrupted());
         if self.conversation.turn.is_none() {
-            return Some(vec![Event::TurnEnded { message, outcome, taken: None, left_behind: Vec::new() }.into()]);
+            let (taken, left_behind, ends_edit) = Default::default();
+            return Some(vec![Event::TurnEnded { message, outcome, taken, left_behind, ends_edit }.into()]);
         }
         // Whatever it had parked for belonged to that turn.
         let requeued = matches!(self.phase, Phase::Parked(_)).then(|| Event::RunReleased {}.into());
@@ -359,11 +387,15 @@ impl Run {
                 it.interrupted.extend(messages.iter().map(|message| (*message, entry.seq)));
                 self.open_waits.iter().collect::<Vec<_>>().into_iter().for_each(|wait| self.reindex(wait));
             }
-            Event::TurnEnded { message, outcome, taken, left_behind } => {
+            Event::TurnEnded { message, outcome, taken, left_behind, ends_edit } => {
                 self.signals.remove(*message);
+                if *ends_edit {
+                    self.leftovers.clear();
+                    self.rewound_at.push(entry.seq);
+                }
                 // Messages end in order, and a load may have skipped the ends of the earlier ones.
                 it.interrupted = it.interrupted.split_off(&message.next());
-                (it.turn, it.claimed, it.last_ended) = (None, Vec::new(), Some(*message));
+                (it.turn, it.claims, it.last_ended) = (None, Vec::new(), Some(*message));
                 if let Outcome::Result(_) = outcome {
                     (it.unanswered, it.left_behind, it.entries, it.cut_at) = Default::default();
                 } else {

@@ -8,12 +8,11 @@
 //! The fold has forgotten the effects in items and turns that had already ended, so they are found in the journal.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::ops::Range;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Aftermath, CallKey, CallKind, CallRecord, Frame, Leftover, Run};
+use super::{Aftermath, CallKey, CallKind, CallRecord, Frame, Leftover, Origin, Run};
 use crate::memory::MemoryWrite;
 use crate::{Digest, Draft, Entry, Event, Outcome, RunId, Seq};
 
@@ -64,8 +63,8 @@ impl LostEffects {
 
 /// A search for the effects that were made in some frames, at any depth.
 pub struct DiscardedEffects {
-    /// The entries to read.
-    pub entries: Range<Seq>,
+    /// The entry to read from.
+    pub from: Seq,
     frames: HashSet<Frame>,
     /// The maps, races and loops that have been seen inside those frames.
     containers: HashSet<Seq>,
@@ -85,33 +84,27 @@ impl Run {
             _ => return None,
         };
         // A claim leaves no trace in the items and turns round it.
-        let has_claims = self.rewound_at.len() > 1 || !self.conversation.left_behind().is_empty();
+        let has_claims = self.may_have_claims();
         let inside: Vec<_> = frames.iter().flat_map(|frame| self.within(*frame)).collect();
         let may_have_acted = |it: &&&CallRecord| {
             it.last_effect().is_some() || (has_claims && !matches!(it.key.kind, CallKind::Step | CallKind::Signal))
         };
         let from = inside.iter().filter(may_have_acted).map(|record| record.seq).min()?;
-        let to = inside.iter().filter(may_have_acted).filter_map(|record| record.advanced_at()).max()?;
         let (containers, made, asking, skipped) = Default::default();
-        Some(DiscardedEffects {
-            entries: from..to.next(),
-            frames: HashSet::from_iter(frames),
-            containers,
-            made,
-            asking,
-            skipped,
-        })
+        Some(DiscardedEffects { from, frames: HashSet::from_iter(frames), containers, made, asking, skipped })
     }
 
-    /// The entry of the earlier effect that a new one may be a repeat of, by mistake.
-    pub(super) fn repeated_by(&self, key: &CallKey) -> Option<Seq> {
+    /// The entry of the earlier effect that a new one may be a repeat of, by mistake. Those that have been `overwritten`
+    /// have left nothing to repeat.
+    pub(super) fn repeated_by(&self, key: &CallKey, overwritten: &HashSet<Origin>) -> Option<Seq> {
         let name = &key.site.name;
         if key.site.undoes.is_some() || MemoryWrite::is_harmless_to_repeat(name) {
             return None;
         }
         // All the updates of memory have one name, and their arguments tell which key each is for.
         let is_alike = |it: &&Leftover| it.name == *name && (name != MemoryWrite::UPDATE || it.digest == key.digest);
-        let left_behind = self.conversation.left_behind().iter().chain(self.retried_over()).rfind(is_alike);
+        let left_behind = self.conversation.left_behind().iter().chain(self.retried_over());
+        let left_behind = left_behind.filter(|it| !overwritten.contains(&it.completed)).rfind(is_alike);
         let lost = || {
             let scopes = std::iter::successors(key.site.frame, |frame| self.call(frame.of)?.key.site.frame);
             let mut scopes = scopes.map(Some).chain([None]).filter_map(|scope| self.lost.0.get(&scope));
@@ -146,11 +139,9 @@ impl DiscardedEffects {
     pub fn finish(self, run: &Run, mut draft: Draft) -> Vec<Draft> {
         let made = self.made.effects().into_iter().filter(|it| !MemoryWrite::is_harmless_to_repeat(&it.name));
         if let Event::TurnEnded { left_behind, .. } = &mut draft.event {
-            // An edit within the turn has listed some already.
-            let is_listed = |it: &Leftover| {
-                run.leftovers.iter().chain(run.conversation.left_behind()).any(|other| other.completed == it.completed)
-            };
-            left_behind.extend(made.filter(|it| !is_listed(it)));
+            let listed = left_behind.iter().chain(run.conversation.left_behind());
+            let listed: HashSet<_> = listed.map(|it| it.completed.clone()).collect();
+            left_behind.extend(made.filter(|it| !listed.contains(&it.completed)));
             return vec![draft];
         }
         let lost = made.map(|Leftover { completed, name, digest, .. }| Lost { at: completed.seq, name, digest });

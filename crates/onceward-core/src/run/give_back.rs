@@ -1,12 +1,12 @@
 //! Giving back the signals that were taken deep inside work that is thrown away.
 //!
-//! A branch that loses a `first`, or a turn that starts again, gives back the signals that it took. The fold knows of
+//! A branch that loses a `first`, or a turn that starts again or does not complete, gives back the signals that it took. The fold knows of
 //! most. It has forgotten those in an item or a turn that had already ended there, so they are found in the journal.
 
 use std::collections::{BTreeMap, HashMap};
 
 use super::{CallKind, Frame, Progress, Run, Site};
-use crate::{Draft, Entry, Event, Seq};
+use crate::{Draft, Entry, Event, Outcome, Seq};
 
 /// A search for such signals.
 pub struct ForgottenSignals {
@@ -31,11 +31,25 @@ impl Run {
             Event::LoopDiscrepancy { turn, .. } => (vec![Frame { of, index: turn }], false),
             _ => return None,
         };
-        let inside = || frames.iter().flat_map(|frame| self.within(*frame));
-        let holders = inside().filter(|it| matches!(it.progress, Progress::Map(_) | Progress::Loop(_)));
-        let from = holders.map(|record| record.seq).min()?;
         let last_effect = |frame| self.within(frame).iter().filter_map(|record| record.last_effect()).max();
-        let discarded = frames.iter().map(|frame| (*frame, last_effect(*frame))).collect();
+        self.search_for_signals(frames.into_iter().map(|frame| (frame, last_effect(frame))).collect(), turns_use_them)
+    }
+
+    /// The same for a `draft` that ends a conversation's turn with an error. That gives back even a signal that an effect
+    /// followed, as the effect is left behind.
+    pub fn signals_of_failed_turn(&self, draft: &Draft) -> Option<ForgottenSignals> {
+        let has_failed = matches!(draft.event, Event::TurnEnded { outcome: Outcome::Error(_), .. });
+        self.search_for_signals([(self.present_turn_frame().filter(|_| has_failed)?, None)].into(), false)
+    }
+
+    fn search_for_signals(
+        &self,
+        discarded: HashMap<Frame, Option<Seq>>,
+        turns_use_them: bool,
+    ) -> Option<ForgottenSignals> {
+        let inside = discarded.keys().flat_map(|frame| self.within(*frame));
+        let holders = inside.filter(|it| matches!(it.progress, Progress::Map(_) | Progress::Loop(_)));
+        let from = holders.map(|record| record.seq).min()?;
         Some(ForgottenSignals { discarded, turns_use_them, from, calls: HashMap::new(), taken: BTreeMap::new() })
     }
 }

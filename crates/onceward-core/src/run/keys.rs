@@ -20,6 +20,8 @@ pub struct Keys {
     pub calls: LeftoverCalls,
     /// The updates of memory that were left behind, and have been found to be of another function than this one.
     pub unlike: HashSet<Origin>,
+    /// The writes to memory that were left behind, and that the run itself has been found to have overwritten since.
+    pub overwritten: HashSet<Origin>,
 }
 
 /// The calls of effects that were left behind, by the entries that began them.
@@ -43,11 +45,13 @@ impl Leftover {
 impl Run {
     /// Rules on a report from the holder of the lease.
     pub fn rule(&self, report: &Report, keys: &Keys, now: Timestamp) -> Result<Ruling> {
-        let Fact::Begin { once, .. } = &report.fact else { return self.rule_alone(report, None, now) };
+        let Fact::Begin { once, .. } = &report.fact else { return self.rule_alone(report, keys, None, now) };
         let has_leftovers = !self.leftovers.is_empty() || !self.conversation.left_behind().is_empty();
         let is_loose = has_leftovers && report.loosely().unwrap_or(&report.call.args).may_agree_loosely();
         let told = |verdict| {
-            let candidates = self.leftovers_for(&report.call.key).filter(|it| !keys.unlike.contains(&it.completed));
+            let stands =
+                |it: &&Leftover| !keys.unlike.contains(&it.completed) && !keys.overwritten.contains(&it.completed);
+            let candidates = self.leftovers_for(&report.call.key).filter(stands);
             candidates.filter(move |effect| effect.is_made_by(report, is_loose) == verdict)
         };
         // Those that a deploy may have changed are compared only if none is certain, as their calls must be read.
@@ -77,10 +81,10 @@ impl Run {
         }
         let undoes = undoes.map(OnceKey::Undo);
         let Some(key) = undoes.or_else(|| once.clone().map(OnceKey::Business)) else {
-            return self.rule_alone(report, None, now);
+            return self.rule_alone(report, keys, None, now);
         };
         let Some((hash, holder)) = keys.holders.get(&key) else { return Ok(Ruling::Needs(key)) };
-        let ruling = self.rule_alone(report, Some(*hash), now)?;
+        let ruling = self.rule_alone(report, keys, Some(*hash), now)?;
         // One that is stale, or a repeat, still takes the outcome of another that has used its key: nothing fires for that.
         let would_begin = |it: &Draft| {
             matches!(

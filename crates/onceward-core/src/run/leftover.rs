@@ -128,13 +128,23 @@ impl Run {
         })
     }
 
+    /// Whether a call may have claimed an effect that was left behind.
+    pub(super) fn may_have_claims(&self) -> bool {
+        let has_claimed_since_rewind = self.rewound_at.len() > 1;
+        has_claimed_since_rewind || !self.conversation.left_behind().is_empty()
+    }
+
+    /// The first entry of the run `id` that comes after both the effect in `completed` and the latest edit or fork.
+    pub fn first_entry_after(&self, id: &RunId, completed: &Origin) -> Seq {
+        let own = (completed.run == *id).then_some(completed.seq);
+        own.max(self.rewound_at.first().copied()).map_or(Seq(0), Seq::next)
+    }
+
     pub(super) fn apply_claim(&mut self, at: Seq, completed: &Origin) {
         let inherited =
             self.leftovers.iter().position(|it| it.completed == *completed).map(|it| self.leftovers.remove(it));
         self.rewound_at.extend(inherited.as_ref().and(Some(at)));
-        if inherited.is_none() || self.is_conversation() {
-            self.conversation.claim(at, completed, inherited);
-        }
+        self.conversation.claim(at, completed, inherited.zip(self.rewound_at.first().copied()));
     }
 
     /// The effects that this run has still to undo, newest first.

@@ -136,7 +136,7 @@ pub struct Run {
     retried_over: Vec<Leftover>,
     lost: discarded::LostEffects,
     conversation: conversation::Conversation,
-    /// The latest edit or fork, and the claims since.
+    /// The latest edit or fork, and the entries since that have used up what it left behind.
     rewound_at: Vec<Seq>,
     signals: unread::Unread,
     open_waits: open_waits::OpenWaits,

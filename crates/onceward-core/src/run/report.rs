@@ -8,7 +8,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ApprovalTerms, Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Interruption, LedgerEffect, MaxAge,
+    ApprovalTerms, Call, CallKind, CallRecord, EffectTerms, Finding, Frame, Interruption, Keys, LedgerEffect, MaxAge,
     Observation, OnceKey, Origin, ParsedCall, Progress, ReportDetails, Run, StepPolicy, step,
 };
 use crate::once::Holder;
@@ -257,7 +257,13 @@ pub enum Ruling {
 
 impl Run {
     /// Rules on a report by this run's journal alone. `once` is the hash of a key that is taken to be free.
-    pub(super) fn rule_alone(&self, report: &Report, once: Option<Digest>, now: Timestamp) -> Result<Ruling> {
+    pub(super) fn rule_alone(
+        &self,
+        report: &Report,
+        keys: &Keys,
+        once: Option<Digest>,
+        now: Timestamp,
+    ) -> Result<Ruling> {
         let Report { call, fact, .. } = report;
         let interruption = self.interruption();
         let is_cut_off = interruption == Interruption::Over && call.key.site.undoes.is_none();
@@ -305,7 +311,7 @@ impl Run {
                 // A child is gated itself.
                 let is_exempt =
                     call.key.site.undoes.is_some() || matches!(report.ledger_effect(), Some(LedgerEffect::Spawn(_)));
-                let repeats = self.repeated_by(&call.key);
+                let repeats = self.repeated_by(&call.key, &keys.overwritten);
                 let gated = *approval || repeats.is_some() || (self.is_gated() && !is_exempt);
                 let stale = self.too_old(call.key.site.frame, max_ages, now);
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {

@@ -95,9 +95,11 @@ impl Run {
             return Ok(self.calls().any(followed).then_some(point));
         }
         // The agent's own code failed, and nothing says when. Its last effects are those that may have followed. To go
-        // back too far does no harm, as a call that is made again gets its recorded result.
+        // back too far does no harm, as a call that is made again gets its recorded result. But if anything other than
+        // steps has come after them, such as a loop, an answer or an edit, the failure came later than they did.
         let is_effect = |it: &&CallRecord| it.key.kind == CallKind::Effect && it.key.site.undoes.is_none();
-        let last_effects = self.calls().rev().skip_while(|it| !is_effect(it)).take_while(is_effect);
+        let latest = self.calls().rev().take_while(|it| !self.went_back_since(it.seq));
+        let last_effects = latest.skip_while(|it| it.key.kind == CallKind::Step).take_while(is_effect);
         let first = last_effects.filter(|it| it.effect_or_its_like().is_some()).last();
         Ok(first.map(|it| RetryPoint { at: Seq(it.seq.0 - 1), step: None, frame: it.key.site.frame }))
     }

@@ -256,6 +256,17 @@ impl Run {
         if matches!(self.gate, Gate::Alike(last) if self.has_yet_to_pass(last)) { &self.retried_over } else { &[] }
     }
 
+    /// Whether the run has yet to pass the point that an edit or a retry came back from.
+    pub(super) fn is_within_gate(&self) -> bool {
+        matches!(self.gate, Gate::During(last) | Gate::Alike(last) if self.has_yet_to_pass(last))
+    }
+
+    /// Whether it will have passed that point once `turn` has ended.
+    pub(super) fn is_at_end_of_gate(&self, turn: Frame) -> bool {
+        let (Gate::During(Some(last)) | Gate::Alike(Some(last))) = self.gate else { return false };
+        last.of != turn.of || last.index <= turn.index
+    }
+
     fn has_yet_to_pass(&self, last: Option<Frame>) -> bool {
         last.is_none_or(|last| self.present_turn(last.of).is_some_and(|turn| turn <= last.index))
     }

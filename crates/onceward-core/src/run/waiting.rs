@@ -45,6 +45,9 @@ pub struct Pending {
     /// The entry of an effect that the one to be approved may be a repeat of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub repeats: Option<Seq>,
+    /// Why its question was answered as it was, if the person said.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
     /// What the turn that it begins is told.
     #[serde(default, skip_serializing_if = "is_default")]
     pub missed: Missed,
@@ -146,6 +149,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             reminders,
             approvers,
             repeats,
+            reason: None,
             missed: Missed::default(),
             subject,
             schema,
@@ -163,7 +167,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     let name = &record.key.site.name;
     let outcome = match (&entry.event, record.key.kind) {
         (Event::WaitReopened { reason }, _) => {
-            pending.approved = false;
+            (pending.approved, pending.reason) = (false, None);
             (pending.rejected, pending.took, record.ended, record.cancelled) = (reason.clone(), None, None, None);
             return Ok(());
         }
@@ -181,7 +185,10 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             let why = reason.as_ref().map(|reason| format!("{}{reason}", Failure::BEFORE_REASON)).unwrap_or_default();
             Outcome::Error(Failure::new(Failure::DENIED, format!("{name} was denied by {who}{why}")))
         }
-        (Event::QuestionAnswered { answer, .. }, CallKind::Question) => Outcome::Result(answer.clone()),
+        (Event::QuestionAnswered { answer, reason, .. }, CallKind::Question) => {
+            pending.reason.clone_from(reason);
+            Outcome::Result(answer.clone())
+        }
         (Event::SignalReceived { sent, value, missed }, CallKind::Signal) => {
             (pending.took, pending.missed) = (Some(*sent), missed.clone());
             Outcome::Result(value.clone())

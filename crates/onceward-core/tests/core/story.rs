@@ -50,7 +50,7 @@ impl Story {
                 self.append(draft);
                 continue;
             };
-            let entries = &self.entries[search.entries.start.0 as usize..search.entries.end.0 as usize];
+            let entries = &self.entries[search.from.0 as usize..];
             entries
                 .iter()
                 .filter(|it| DiscardedEffects::KINDS.contains(&it.kind()))

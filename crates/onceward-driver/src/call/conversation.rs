@@ -23,6 +23,15 @@ pub(crate) struct Conversation {
     pub(crate) last_wanted: Option<Seq>,
 }
 
+/// Refuses a `receive` by which the agent would take a message that is meant for a turn of its own.
+pub(super) fn check_takes_no_message(spec: &CallSpec) -> onceward_core::Result<()> {
+    if spec.policy.kind() == CallKind::Signal && spec.name == MESSAGE {
+        let why = format!("{MESSAGE} is the name of a conversation's messages, which only its turns take; use another");
+        return Err(Error::Invalid(why));
+    }
+    Ok(())
+}
+
 impl Driver {
     /// Waits for the message of the turn at `place`, for the loop `id`.
     pub(super) fn take_message(&mut self, id: CallId, place: &Place) -> Flow<Message> {

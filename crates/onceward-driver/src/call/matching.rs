@@ -88,6 +88,7 @@ impl Driver {
     /// must be random. The call keeps its place in the order of delivery until it is closed.
     pub fn open(&mut self, place: &Place, spec: CallSpec, key: String, now: Now) -> Result<CallId> {
         self.now = now;
+        super::conversation::check_takes_no_message(&spec)?;
         let id = self.insert_call(place, spec, key);
         self.run_tasks();
         id

@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use onceward_core::run::{CallKind, Frame, Replay, StepPolicy};
+use onceward_core::run::{CallKind, Frame, Progress, Replay, StepPolicy};
 use onceward_core::{Error, Outcome, Seq, Value};
 
 use super::table::{Asker, Goal};
@@ -36,7 +36,8 @@ impl Driver {
             self.order.behind.insert((frame, at, id));
             return Err(Pause::Until(Activity::Stalled(Stalled::Behind(frame, at))));
         }
-        let mut delivery = Delivery { outcome: ended.outcome.clone(), by_hand: ended.by_hand };
+        let reason = if let Progress::Wait(wait) = &record.progress { wait.reason.clone() } else { None };
+        let mut delivery = Delivery { outcome: ended.outcome.clone(), by_hand: ended.by_hand, reason };
         if let (Outcome::Error(error), CallKind::Step | CallKind::Child) = (&mut delivery.outcome, record.key.kind) {
             error.steps = vec![record.seq];
         }

@@ -198,7 +198,7 @@ impl Driver {
         if !has_caught_up {
             return Err(Pause::Until(Activity::Stalled(Stalled::Deferred)));
         }
-        Ok(Delivery { outcome: Outcome::Result(Value::default()), by_hand: false })
+        Ok(Delivery { outcome: Outcome::Result(Value::default()), by_hand: false, reason: None })
     }
 
     /// A timer that fires at the uptime `at` keeps the run here only if that is soon.

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use onceward_core::run::{CallKey, Interruption};
-use onceward_core::{Digest, Error, Result, Value};
+use onceward_core::{Error, Result, Value};
 use onceward_protocol::{Chunk, Fields, StreamBatch};
 
 use crate::tasks::Task;
@@ -95,7 +95,7 @@ impl Driver {
         if !batch.unfinished.contains(key) {
             batch.unfinished.push(key.clone());
         }
-        let call = format!("{:.12}", Digest::of(serde_json::json!(key).to_string().as_bytes()).to_string());
+        let call = key.in_streams();
         *bytes += CHUNK_BYTES + key.site.name.len() + value.as_ref().map_or(0, |value| value.text().len());
         batch.end += 1;
         let (name, superseded, value) = (key.site.name.clone(), value.is_none(), value.unwrap_or_default());

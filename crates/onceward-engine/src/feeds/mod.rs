@@ -5,6 +5,7 @@
 mod findings;
 mod reading;
 mod replies;
+mod undone;
 mod waiting;
 pub(crate) mod watcher;
 mod webhooks;

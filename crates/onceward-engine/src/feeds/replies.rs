@@ -83,14 +83,21 @@ impl Engine {
         if page.cursor > end && page.cursor > self.stream_cursor(id).await? {
             return Err(Error::field("/cursor", format!("the stream of conversation {id} goes only to {end}")));
         }
+        let mut skips_later_turns = false;
         while taken.is_some() && page.chunks.is_empty() && page.cursor < end {
             let before = page.cursor;
-            for chunk in self.chunks(id, before, end).await?.into_iter().take_while(|chunk| chunk.turn <= taken) {
+            let chunks = self.chunks(id, before, end).await?;
+            for chunk in chunks.into_iter().take_while(|chunk| skips_later_turns || chunk.turn <= taken) {
                 page.cursor = chunk.cursor;
                 page.chunks.extend((chunk.turn == taken).then_some(chunk));
             }
             if page.cursor == before {
-                break;
+                // After an edit inside the turn, it goes on behind the chunks that later turns had emitted.
+                let went_back = |run: &Run| taken.is_some_and(|taken| run.went_back_since(taken));
+                if skips_later_turns || !self.runs.read(self, id.journal(), went_back).await? {
+                    break;
+                }
+                skips_later_turns = true;
             }
         }
         Ok(())

@@ -39,7 +39,7 @@ pub(crate) struct Change<'a> {
     pub(crate) chunks: Option<Chunks>,
     onces: BTreeMap<Digest, Journal<Once>>,
     /// Its new entries that a search for discarded effects would need. They cannot be read from the store yet.
-    unstored: Vec<onceward_core::Entry>,
+    pub(super) unstored: Vec<onceward_core::Entry>,
     notices: Vec<String>,
     incidents: Vec<(Seq, Timestamp, Incident)>,
     /// How the run stood before.
@@ -174,7 +174,12 @@ impl<'a> Change<'a> {
         if self.run.state.erased.is_some() {
             return Ok(());
         }
+        let mut returned = Vec::new();
         for mut draft in drafts {
+            if let Some(search) = self.run.state.signals_of_failed_turn(&draft) {
+                let found = Box::pin(self.engine.find_signals(self, search)).await?;
+                returned.extend(found.into_iter().map(|it| Draft { epoch: draft.epoch, ..it }));
+            }
             if self.run.state.missed_by(&draft).is_some() {
                 Box::pin(self.add_missed(&mut draft)).await?;
             }
@@ -183,20 +188,22 @@ impl<'a> Change<'a> {
                 None => self.push_one(draft).await?,
             }
         }
+        for draft in returned {
+            self.push_one(draft).await?;
+        }
         Ok(())
     }
 
     /// Adds an entry that throws work away, with the effects that `search` finds in that work.
     async fn push_discarding(&mut self, mut search: DiscardedEffects, draft: Draft) -> Result<()> {
-        let (mut reader, entries, stored) =
-            (self.engine.reader(&self.id).await?, search.entries.clone(), self.run.stored());
+        let (mut reader, from, stored) = (self.engine.reader(&self.id).await?, search.from, self.run.stored());
         reader.only = Some(DiscardedEffects::KINDS);
         let see = |entry, checked: &onceward_ledger::Checked| {
             search.see(checked.header.journal.run().as_ref().unwrap_or(&self.id), &entry);
             Ok(true)
         };
-        reader.scan(entries.start.min(stored)..entries.end.min(stored), see).await?;
-        self.unstored.iter().filter(|it| entries.contains(&it.seq)).for_each(|entry| search.see(&self.id, entry));
+        reader.scan(from.min(stored)..stored, see).await?;
+        self.unstored.iter().filter(|it| it.seq >= from).for_each(|entry| search.see(&self.id, entry));
         for draft in search.finish(&self.run.state, draft) {
             self.push_one(draft).await?;
         }

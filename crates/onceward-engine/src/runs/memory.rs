@@ -205,6 +205,24 @@ impl Change<'_> {
         Ok(&mut self.memories[at].1.journal)
     }
 
+    /// Whether the run has overwritten the effect like `write` that entry `completed` records, since that was left behind.
+    /// It then cannot stand for `write`, whose change would be lost.
+    pub(super) async fn has_overwritten(&self, write: &MemoryWrite, completed: &Origin) -> Result<bool> {
+        let overwrites = |entry: &Entry| match &entry.event {
+            Event::EffectBegun { call: Some(call), .. } => write.is_overwritten_by(call),
+            _ => Ok(false),
+        };
+        let (from, stored) = (self.run.state.first_entry_after(&self.id, completed), self.run.stored());
+        let (mut reader, mut found) = (self.engine.reader(&self.id).await?, false);
+        reader.only = Some(&["effect.begun"]);
+        let see = |entry: Entry, _: &_| {
+            found |= overwrites(&entry)?;
+            Ok(!found)
+        };
+        reader.scan(from.min(stored)..stored, see).await?;
+        self.unstored.iter().filter(|it| it.seq >= from).try_fold(found, |found, entry| Ok(found || overwrites(entry)?))
+    }
+
     /// The receipt for an update whose function has yet to be given what its key holds now.
     pub(super) async fn needs_computing(&mut self, write: &MemoryWrite) -> Result<Option<Receipt>> {
         if write.check(&self.engine.limits).is_err() {

@@ -179,6 +179,12 @@ impl Engine {
                 }
                 Ruling::Claims(completed) => {
                     let likeness = match report.ledger_effect() {
+                        Some(LedgerEffect::Remember(write))
+                            if Box::pin(change.has_overwritten(write, &completed)).await? =>
+                        {
+                            keys.overwritten.insert(completed);
+                            continue;
+                        }
                         Some(LedgerEffect::Remember(write)) => Box::pin(self.likeness(write, &completed)).await?,
                         _ => Likeness::Same,
                     };
@@ -204,7 +210,7 @@ impl Engine {
     }
 
     /// The entries that give back the signals which `search` finds in the run's journal.
-    async fn find_signals(&self, change: &Change<'_>, mut search: ForgottenSignals) -> Result<Vec<Draft>> {
+    pub(super) async fn find_signals(&self, change: &Change<'_>, mut search: ForgottenSignals) -> Result<Vec<Draft>> {
         let (mut reader, stored) = (self.reader(&change.id).await?, change.run.stored());
         reader.only = Some(ForgottenSignals::KINDS);
         let entries = search.from.min(stored)..stored;

@@ -40,6 +40,7 @@ impl Engine {
                 }
                 Amended::NotedState(state) => now.edit_noted_state(&then.state, state, rewind, since)?,
             };
+            change.supersede_undone(&then.state, at).await?;
             change.run.go_back_to(then);
             change.push(drafts).await?;
             change.look_in_on_all().await?;

@@ -3,6 +3,7 @@
 mod conversations;
 mod deploys;
 mod histories;
+mod left_behind;
 mod memory;
 mod neighbours;
 mod people;
