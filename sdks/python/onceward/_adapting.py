@@ -121,6 +121,10 @@ class Recorder:
     def has_business_key(self) -> bool:
         return bool(vars(self._awaiting).get("_has_business_key"))
 
+    @property
+    def has_approval_terms(self) -> bool:
+        return bool(vars(self._awaiting).get("_has_approval_terms"))
+
 
 class Tools:
     """An agent's tools. One that has not been declared is an effect.
@@ -136,6 +140,8 @@ class Tools:
         self._declared = frozenset(self._recorders)
         self.effects = frozenset(name for name, it in self._recorders.items() if it and it.is_effect)
         """Those that are declared as effects."""
+        self.with_terms = frozenset(name for name, it in self._recorders.items() if it and it.has_approval_terms)
+        """Those that are declared with an `Approval`. If the framework wants approval for one, its effect asks."""
 
     def check(self, names: Iterable[str]) -> None:
         """Refuses a declaration of a tool that is not among `names`. A misspelt one would lose its approval."""

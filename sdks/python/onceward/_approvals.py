@@ -1,11 +1,15 @@
 """The terms of an approval."""
 
+import contextvars
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass
 
 from ._errors import Invalid
 from ._native import Policy
 from ._options import Duration, millis, text
+
+is_required = contextvars.ContextVar("onceward.approval_is_required", default=False)
+"""Whether a framework's own rule has said that the effect which is being called needs approval."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from typing import Any, TypeAlias, TypeVar, cast, overload
 
 from . import _undo
-from ._approvals import Approval
+from ._approvals import Approval, is_required
 from ._arguments import Parameters
 from ._call import Definition, Invocation, unwrap
 from ._context import in_agent, making
@@ -100,6 +100,7 @@ def effect(
         undo is not None,
     )
     policy = guarded(policy, cost, breaker, max_repeats)
+    has_terms = isinstance(approval, Approval)
     if isinstance(approval, Approval):
         policy, approval = approval._applied_to(policy), approval.when
 
@@ -123,7 +124,7 @@ def effect(
                 if not text(f"the once key of {parameters.name}", key):
                     raise Invalid(f"the once key of {parameters.name} is empty")
             ruling = parameters.pass_to(approval, args, kwargs) if callable(approval) else approval
-            gated = needs_approval(ruling, parameters.name)
+            gated = needs_approval(ruling, parameters.name) or (has_terms and is_required.get())
             marked = identity.mark(policy, parameters.class_called_on(args)).for_call(key, gated)
             if not schema:
                 schema.append(result_schema(here.drive.store, definition.returns.annotation))
@@ -161,6 +162,7 @@ def effect(
 
         wrapper = definition.wrap(awaiting if awaited else blocking)
         vars(wrapper)["_has_business_key"] = once is not None
+        vars(wrapper)["_has_approval_terms"] = has_terms
         if undo is not None:
             vars(wrapper)["_undoable"] = _undo.register(parameters, undo, effect)
         return cast(F, wrapper)

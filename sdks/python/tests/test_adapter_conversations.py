@@ -148,6 +148,18 @@ def test_an_effect_that_asks_only_because_one_was_left_behind_has_the_declared_t
 
 
 @frameworks
+@pytest.mark.parametrize("when", [False, True])
+def test_the_frameworks_own_approval_is_asked_once_on_the_declared_terms(harness, model, bank, adapter, when):
+    tools = {"wire": ow.effect(approval=ow.Approval(when, timeout=60, approvers=["finance"]))}
+    tools["refund"] = ow.effect(approval=ow.Approval(False, timeout=60))
+    chat = adapter(model.url, [bank.wire, bank.refund], tools, asking=["wire"])
+    assert question(harness.send, chat, "wire:1 wire:2 refund:3").detail["approvers"] == ["finance"]
+    harness.advance(61)
+    harness.answer("wire", True, by="finance")
+    assert "not approved in time" in harness.resume() and bank.done == ["wire 2", "refund 3"]
+
+
+@frameworks
 def test_the_model_is_told_why_the_frameworks_own_approval_was_denied(harness, model, bank, adapter):
     chat = adapter(model.url, [bank.wire], {}, asking=["wire"])
     # The same id each time, as some providers give.

@@ -34,7 +34,8 @@ from agents.tool import (
 from agents.tool_context import ToolContext
 from pydantic_core import to_jsonable_python
 
-from .._adapting import NOT_MADE, Declaration, ToolDeclarations, Tools, why_not_made
+from .._adapting import NOT_MADE, Declaration, ToolDeclarations, Tools, setting, why_not_made
+from .._approvals import is_required
 from .._clients import Json
 from .._context import InCall, current
 from .._denials import ask_approval
@@ -139,30 +140,31 @@ class Toolbox:
             reply = to_jsonable_python(context.turn_input, fallback=str) if context.context is not None else None
             return self._by_name[name].call_async(*call, context=context.context, reply=reply, **options)
 
-        return intercepted(tool, record)
+        return intercepted(tool, record, has_terms=name in self.declared.with_terms)
 
 
-def intercepted(tool: FunctionTool, record: _Record) -> FunctionTool:
+def intercepted(tool: FunctionTool, record: _Record, *, has_terms: bool = False) -> FunctionTool:
     """A copy of `tool` whose calls go through `record`, and about which the runner decides nothing."""
     outer = set_function_tool_failure_error_function(copy.copy(tool), None)
-    outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = _Invoker(tool, record), False, None
+    outer.on_invoke_tool, outer.needs_approval, outer.timeout_seconds = _Invoker(tool, record, has_terms), False, None
     return outer
 
 
 class _Invoker:
-    def __init__(self, tool: FunctionTool, record: _Record) -> None:
-        self._tool, self._record = tool, record
+    def __init__(self, tool: FunctionTool, record: _Record, has_terms: bool) -> None:
+        self._tool, self._record, self._has_terms = tool, record, has_terms
         self._raising = set_function_tool_failure_error_function(copy.copy(tool), None)
         self._raising.timeout_behavior = "raise_exception"
 
     async def __call__(self, context: ToolContext[Any], text: str) -> Any:
         try:
             arguments = self._parse(text)
-            if await self._needs_approval(context, arguments, text):
+            is_gated = await self._needs_approval(context, arguments, text)
+            if is_gated and not self._has_terms:
                 shown = with_defaults(arguments, self._tool.params_json_schema)
                 if denial := await ask_approval(self._tool.qualified_name, context.tool_call_id, {"arguments": shown}):
                     return denial
-            with own_errors():
+            with own_errors(), setting(is_required, is_gated and self._has_terms):
                 return await self._record(context, arguments, lambda: self._work(context, text))
         except NOT_MADE as error:
             return why_not_made(error)

@@ -31,7 +31,7 @@ from ._backend import Backend
 from ._questions import Waiter, ask_about
 from ._stamps import real_time, recorded_times, start
 from ._tools import ToolCalls
-from ._toolsets import Declared, expecting_a_record, guard
+from ._toolsets import Declared, declared_name, expecting_a_record, guard
 
 _begun: contextvars.ContextVar[tuple[str, datetime]] = contextvars.ContextVar("onceward.begun")
 
@@ -139,7 +139,7 @@ class OncewardDurability(BaseDurabilityCapability[AgentDepsT]):
     async def handle_deferred_tool_calls(
         self, ctx: RunContext[AgentDepsT], *, requests: DeferredToolRequests
     ) -> DeferredToolResults:
-        return await ask_about(requests)
+        return await ask_about(requests, lambda name: declared_name(ctx, name) in self._calls.with_terms)
 
     def external_event_waiter(self) -> ExternalEventWaiter:
         return Waiter()

@@ -18,8 +18,11 @@ from .._step import step
 from ._identity import as_json
 
 
-async def ask_about(requests: DeferredToolRequests) -> DeferredToolResults:
-    """One question for each call, all open at once."""
+async def ask_about(requests: DeferredToolRequests, has_terms: Callable[[str], bool]) -> DeferredToolResults:
+    """One question for each call, all open at once.
+
+    A tool that `has_terms` is let through, as its effect then asks for the approval, on those terms.
+    """
 
     def question_about(call: ToolCallPart) -> dict[str, Any]:
         question = {"arguments": requests.validated_args.get(call.tool_call_id, call.args_as_dict())}
@@ -28,6 +31,8 @@ async def ask_about(requests: DeferredToolRequests) -> DeferredToolResults:
         return question
 
     async def approve(call: ToolCallPart) -> bool | ToolDenied:
+        if has_terms(call.tool_name):
+            return True
         denial = await ask_approval(call.tool_name, call.tool_call_id, question_about(call))
         return ToolDenied(denial) if denial else True
 

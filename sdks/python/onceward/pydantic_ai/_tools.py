@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from .._adapting import NOT_MADE, Declined, ToolDeclarations, Tools, why_not_made
+from .._adapting import NOT_MADE, Declined, ToolDeclarations, Tools, setting, why_not_made
+from .._approvals import is_required
 from .._context import InCall, current, in_agent, refuse
 from .._errors import Invalid
 from .._values import encode
@@ -52,7 +53,7 @@ class ToolCalls:
         self._tools = Tools(declared, are_validated=True)
         self.recorded = frozenset(name for name, it in (declared or {}).items() if it is not None)
         self.inline = frozenset(declared or ()) - self.recorded
-        self.effects = self._tools.effects
+        self.effects, self.with_terms = self._tools.effects, self._tools.with_terms
 
     async def call(self, params: Any, work: Callable[[], Awaitable[Any]]) -> Any:
         """Returns the payload that `work` does, or did."""
@@ -84,17 +85,18 @@ class ToolCalls:
         schema = getattr(getattr(getattr(params, "tool", None), "call_func", None), "__self__", None)
         reply = next((it.timestamp.timestamp() for it in reversed(params.ctx.messages) if it.kind == "response"), None)
         try:
-            outcome = await self._tools.call_async(
-                name,
-                call_id,
-                arguments,
-                attempt,
-                tool.schema,
-                context=params.ctx.deps,
-                function=getattr(schema, "function", None),
-                in_thread=in_thread,
-                reply=reply,
-            )
+            with setting(is_required, params.ctx.tool_call_approved and name in self.with_terms):
+                outcome = await self._tools.call_async(
+                    name,
+                    call_id,
+                    arguments,
+                    attempt,
+                    tool.schema,
+                    context=params.ctx.deps,
+                    function=getattr(schema, "function", None),
+                    in_thread=in_thread,
+                    reply=reply,
+                )
         except Declined as declined:
             return declined.payload
         except NOT_MADE as error:

@@ -13,7 +13,7 @@ from .._adapting import setting
 from .._context import refuse
 from ._tools import Offered, ToolCalls, offered
 
-# In the metadata of each tool that is the agent's own. A capability may rename such a tool, and keeps this.
+# In the metadata of each tool that is the agent's own, with its name. A capability may rename it, and keeps this.
 _OWN = "onceward.recorded"
 
 _reached: contextvars.ContextVar[list[str]] = contextvars.ContextVar("onceward.reached")
@@ -38,6 +38,12 @@ def expecting_a_record(ctx: RunContext[Any], tool: ToolDefinition) -> Iterator[N
         yield
     if not reached:
         _refuse(tool.name, "a capability's toolset answered for it; answer from a hook, with SkipToolExecution")
+
+
+def declared_name(ctx: RunContext[Any], name: str) -> object:
+    """The name by which the tool that the model knows as `name` is declared, if it is the agent's own."""
+    listed = (ctx.tool_manager.tools or {}).get(name) if ctx.tool_manager else None
+    return (listed.tool_def.metadata or {}).get(_OWN) if listed else None
 
 
 def guard(toolset: AbstractToolset[Any], recorded_ids: Collection[str]) -> AbstractToolset[Any]:
@@ -70,7 +76,7 @@ class Declared(WrapperToolset[Any]):
             # A `prepare` function can hide a tool for a while, perhaps behind a prefix, and a server can add one.
             if all(isinstance(it, FunctionToolset) and not name.endswith(tuple(it.tools)) for it in self._leaves()):
                 refuse(f"tools declares {name!r}, and the agent has no such tool")
-        return {name: _with_metadata(it, (it.tool_def.metadata or {}) | {_OWN: True}) for name, it in tools.items()}
+        return {name: _with_metadata(it, (it.tool_def.metadata or {}) | {_OWN: name}) for name, it in tools.items()}
 
     def _leaves(self) -> list[AbstractToolset[Any]]:
         leaves: list[AbstractToolset[Any]] = []
