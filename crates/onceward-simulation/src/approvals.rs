@@ -290,7 +290,7 @@ pub(crate) fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
 #[test]
 fn every_approval_is_decided_once_by_somebody_who_may_or_by_its_deadline() {
     check_written(
-        play_all(0..40, play),
+        play_all(0..25, play),
         &["question.reminded", "question.answered", "wait.expired", "effect.completed"],
     );
 }

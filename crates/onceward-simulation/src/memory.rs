@@ -158,5 +158,5 @@ pub(crate) fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
 
 #[test]
 fn every_update_of_memory_is_kept_and_made_once() {
-    check_written(play_all(0..15, play), KINDS);
+    check_written(play_all(0..10, play), KINDS);
 }

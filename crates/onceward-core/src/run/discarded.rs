@@ -66,7 +66,7 @@ pub struct DiscardedEffects {
     /// The entry to read from.
     pub from: Seq,
     frames: HashSet<Frame>,
-    /// The maps, races and loops that have been seen inside those frames.
+    /// The calls that are known to be inside those frames, and that may have frames of their own.
     containers: HashSet<Seq>,
     made: Aftermath,
     /// The effects that have asked for approval.
@@ -90,7 +90,9 @@ impl Run {
             it.last_effect().is_some() || (has_claims && !matches!(it.key.kind, CallKind::Step | CallKind::Signal))
         };
         let from = inside.iter().filter(may_have_acted).map(|record| record.seq).min()?;
-        let (containers, made, asking, skipped) = Default::default();
+        // An effect in an item that has not ended may be the first entry read, after the one that began its map.
+        let containers = inside.iter().map(|record| record.seq).collect();
+        let (made, asking, skipped) = Default::default();
         Some(DiscardedEffects { from, frames: HashSet::from_iter(frames), containers, made, asking, skipped })
     }
 

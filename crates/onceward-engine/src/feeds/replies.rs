@@ -3,7 +3,7 @@
 //! A conversation has one stream. Each chunk names the turn that emitted it, and a reply's stream is those of its turn.
 
 use onceward_core::run::{MESSAGE, MessageStage, Run, Status};
-use onceward_core::{Entry, Error, Event, Outcome, Result, RunId, Seq};
+use onceward_core::{Entry, Error, Event, Outcome, Result, RunId, Seq, WaitKind};
 use onceward_protocol::{Awaited, ReadReply, ReplyPage, ReplyStanding};
 
 use crate::Engine;
@@ -34,6 +34,13 @@ impl Engine {
             page.standing = match outcome {
                 Some(outcome) => return Ok(ReplyPage { standing: ReplyStanding::Ended(outcome), ..page }),
                 None if verdict.is_resting => self.standing_at_rest(&run).await?,
+                // A run whose holder has died is not at rest, but if it is paused, nobody will take it over.
+                None if verdict.may_have_outcome => match self.standing_at_rest(&run).await? {
+                    ReplyStanding::Waiting(waits) if waits.iter().any(|wait| wait.kind == WaitKind::Paused) => {
+                        ReplyStanding::Waiting(waits)
+                    }
+                    _ => ReplyStanding::Pending,
+                },
                 None => ReplyStanding::Pending,
             };
             page.is_unattended = drives == Some(true) && !progress.is_running && self.has_no_worker(&run).await?;

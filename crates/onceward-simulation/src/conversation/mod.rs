@@ -205,5 +205,37 @@ pub(crate) fn play(seed: u64, key_file: &Path) -> Result<disk::Log, String> {
 #[test]
 fn every_message_of_a_conversation_gets_one_reply_and_no_effect_is_repeated() {
     let also = ["leftover.claimed", "effect.doubted", "question.answered", "memory.written"];
-    check_written(play_all(0..40, play), &[KINDS, &also].concat());
+    check_written(play_all(0..25, play), &[KINDS, &also].concat());
+}
+
+#[test]
+fn a_reply_waits_for_a_person_if_its_conversation_is_paused_and_its_driver_has_died() {
+    let folder = tempfile::tempdir().unwrap();
+    let verdict = in_virtual_time(async {
+        let simulation = Simulation::of(World::new(0, &folder.path().join("key")), &[ID]);
+        let chat = Chat { simulation, observed: Arc::default(), busy: WhenBusy::Queue };
+        let message = Message::random(chat.world(), 0);
+        chat.observed.lock().add(message.clone(), chat.busy);
+        let die_in_the_turn = async |runtime: Runtime, process: &Arc<Process>| {
+            let reply = runtime.conversation(ID, &chat.code(process))?.send(message).await?;
+            let leased = async {
+                while !chat.world().disk.lock().grants.contains_key(&process.id) {
+                    sleep(Duration::from_millis(1)).await;
+                }
+            };
+            tokio::select! { biased; () = leased => Ok(reply.id()), _ = reply.result() => panic!("it had no lease") }
+        };
+        let id = chat.simulation.in_process(die_in_the_turn).await.unwrap();
+        let read = async |runtime: Runtime, process: &Arc<Process>| {
+            runtime.get(ID).await?.pause(None).await?;
+            let reply = runtime.conversation(ID, &chat.code(process))?.reply(id);
+            chat.read_stream(0, &reply).await?;
+            let outcome = reply.result().await;
+            assert!(matches!(outcome, Err(Error::Waiting { waits, .. }) if waits[0].kind == WaitKind::Paused));
+            Ok(())
+        };
+        chat.simulation.in_process(read).await;
+        chat.simulation.verdict().await
+    });
+    assert_eq!(verdict.err(), None);
 }

@@ -34,6 +34,10 @@ async fn obey(cx: &Context, world: &World, order: &str) -> Result<String> {
                 Branch::new(|cx| async move { cx.sleep(Duration::from_millis(200)).await.and(broken::<()>()) });
             cx.first(vec![pays, raises]).await?.0.to_string()
         }
+        ("item", order) => {
+            let item = |cx: Context, order| async move { pay(&cx, world, order).await.and(broken::<String>()) };
+            cx.map("each", vec![order], 1, item).await?.concat()
+        }
         ("put", text) => memory.put("key", text).await.map(|()| String::new())?,
         ("add", text) => memory.update("key", |old: Option<String>| old.unwrap_or_default() + text).await?,
         ("receive", name) => cx.receive(name, None).await?,
@@ -85,11 +89,13 @@ async fn edit(bench: &Bench, kind: &str, value: serde_json::Value) {
 }
 
 #[tokio::test]
-async fn the_effect_of_a_race_whose_winner_raised_is_left_behind() {
-    let bench = Bench::new().await;
-    assert_eq!(say(&chat(&bench), "race=1").await, broken());
-    assert_eq!(say(&chat(&bench), "left pay=1").await.unwrap(), ["1", "1"]);
-    assert_eq!(bench.world.events(), ["1"]);
+async fn an_effect_in_a_race_whose_winner_raised_or_in_an_item_that_never_ended_is_left_behind() {
+    for failing in ["race=1", "item=1"] {
+        let bench = Bench::new().await;
+        assert_eq!(say(&chat(&bench), failing).await, broken());
+        assert_eq!(say(&chat(&bench), "left pay=1").await.unwrap(), ["1", "1"]);
+        assert_eq!(bench.world.events(), ["1"]);
+    }
 }
 
 #[tokio::test]
