@@ -74,7 +74,7 @@ fn code(world: &World) -> Conversation<bool, String, Vec<String>> {
 }
 
 fn chat(bench: &Bench) -> Chat {
-    bench.runtime.conversation("c", &code(&bench.world)).unwrap()
+    bench.runtime.conversation("c", &code(&bench.world)).expect("the id is valid")
 }
 
 async fn say(chat: &Chat, text: &str) -> Result<Vec<String>> {
@@ -83,9 +83,16 @@ async fn say(chat: &Chat, text: &str) -> Result<Vec<String>> {
 
 /// Replaces what the first entry of this kind holds.
 async fn edit(bench: &Bench, kind: &str, value: serde_json::Value) {
-    let run = bench.runtime.get("c").await.unwrap();
-    let at = run.entries(Seq(0), 1_000).await.unwrap().iter().find(|it| it.kind() == kind).unwrap().seq;
-    run.edit(Some(at), json!([{"op": "replace", "path": "", "value": value}])).await.unwrap();
+    let run = bench.runtime.get("c").await.expect("it has started");
+    let at = run
+        .entries(Seq(0), 1_000)
+        .await
+        .expect("it can be read")
+        .iter()
+        .find(|it| it.kind() == kind)
+        .expect("it has such an entry")
+        .seq;
+    run.edit(Some(at), json!([{"op": "replace", "path": "", "value": value}])).await.expect("it can be edited");
 }
 
 #[tokio::test]
