@@ -131,7 +131,7 @@ pub(crate) fn waits(waits: &[Wait], run: &RunId, client: &Client, out: Output) -
     for wait in waits {
         out.say("")?;
         out.say(format_args!("{}: {}", wait.id, wait.reason()))?;
-        // A message comes from the conversation's program, and cannot be sent as a signal.
+        // Its only detail is the schema of the conversation's messages.
         if wait.name == MESSAGE {
             continue;
         }

@@ -111,6 +111,8 @@ impl Wait {
                 format!("for no:   {}", command("answer", &[&id, "false"], "")),
             ],
             WaitKind::Question => vec![command("answer", &[&id, "ANSWER_JSON"], "")],
+            // A message comes from the conversation's program, and cannot be sent as a signal.
+            WaitKind::Signal if self.name == crate::run::MESSAGE => Vec::new(),
             WaitKind::Signal => vec![command("signal", &[&self.name, "VALUE_JSON"], "")],
             WaitKind::Child => {
                 vec!["run it again, or leave it to workers; `onceward show --tree` shows its children".to_owned()]

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, Protocol, TypeAlias, TypeVar, overload
 
+from . import _strays
 from ._agent import Agent
 from ._call import read
 from ._context import Drive, InAgent, current, in_agent
@@ -114,6 +115,7 @@ class Turns:
         assert now.message is not None
         drive.turn = now.message, self.read_message
         unit = Unit(what, "keep it in the conversation's state, or make it inside the turn", Outside(self.turn), None)
+        cancellations = _strays.cancellations() if mode.ordered else None
         try:
             async with inside(mode, here, now.place, unit):
                 reply = self.turn(state, self.read_message(now.message.value), **given)
@@ -121,7 +123,10 @@ class Turns:
             drive.check()
             encoded = encode(drive.store, reply, f"the reply of {self.name}")
             return call.replied(encoded, states.write(state), self.version, states.schema)
-        except Exception as error:
+        except BaseException as raised:
+            if not isinstance(raised, Exception):
+                drive.check()
+            error = _strays.as_failure(raised, what, cancellations)
             _log.warning("a turn of conversation %s has failed", drive.id, exc_info=error)
             return call.turn_failed(encode_error(drive.store, error, secrets=Secrets(drive.given)))
 

@@ -99,6 +99,7 @@ class Failure:
 class Outcome:
     ending: Value | Failure
     by_hand: bool
+    reason: str | None
 
 class Moment:
     @staticmethod

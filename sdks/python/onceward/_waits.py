@@ -96,7 +96,19 @@ def read_as(given: Value, shape: Shape | None, hints: Hints) -> Any:
         return shape.parse(json.loads(given.revealed()))
 
 
+async def ask_yes_or_no(name: str, question: object) -> tuple[bool, str | None]:
+    """Asks a person, and returns their answer with the reason that they gave for it."""
+    answer, reason = await _wait_with_reason(AWAITING, "question", name, question, bool, None)
+    return unwrap(answer), reason
+
+
 async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: Any, timeout_ms: int | None) -> Any:
+    return (await _wait_with_reason(mode, kind, name, subject, annotation, timeout_ms))[0]
+
+
+async def _wait_with_reason(
+    mode: Mode, kind: str, name: str, subject: object, annotation: Any, timeout_ms: int | None
+) -> tuple[Any, str | None]:
     here = in_agent(f"the {kind} {text('a name', name)}")
     store, hints = here.drive.store, Hints(lambda: annotation)
     shape = (
@@ -115,10 +127,10 @@ async def _wait(mode: Mode, kind: str, name: str, subject: object, annotation: A
                     why = str(refusal)
                 else:
                     await mode.settle()
-                    return value
+                    return value, outcome.reason
                 outcome = await mode.wait(call.reject(why))
             assert isinstance(outcome, Outcome) and isinstance(outcome.ending, Failure)
             await mode.settle()
-            return Raise(decode_error(outcome.ending))
+            return Raise(decode_error(outcome.ending)), None
     finally:
         call.close()

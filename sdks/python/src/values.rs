@@ -99,6 +99,7 @@ impl From<Ending> for onceward::Outcome {
 pub(crate) struct Outcome {
     ending: Ending,
     by_hand: bool,
+    reason: Option<String>,
 }
 
 impl From<onceward::Outcome> for Outcome {
@@ -108,7 +109,7 @@ impl From<onceward::Outcome> for Outcome {
 }
 
 impl From<Delivery> for Outcome {
-    fn from(Delivery { outcome, by_hand, .. }: Delivery) -> Self {
+    fn from(Delivery { outcome, by_hand, reason }: Delivery) -> Self {
         let ending = match outcome {
             onceward::Outcome::Result(result) => Ending::Result(Value(result)),
             onceward::Outcome::Error(error) => Ending::Error(Failure {
@@ -118,7 +119,7 @@ impl From<Delivery> for Outcome {
                 steps: error.steps.iter().map(|seq| seq.0).collect(),
             }),
         };
-        Self { ending, by_hand }
+        Self { ending, by_hand, reason }
     }
 }
 

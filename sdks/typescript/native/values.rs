@@ -72,6 +72,8 @@ pub struct Outcome {
     pub result: Option<String>,
     pub histories: Option<Vec<Items>>,
     pub error: Option<Failure>,
+    /// What a person gave as the reason for an answer.
+    pub reason: Option<String>,
 }
 
 impl Ending {
@@ -88,11 +90,13 @@ impl From<onceward::Outcome> for Outcome {
         match outcome {
             onceward::Outcome::Result(result) => {
                 let (result, histories) = outline_of(&result);
-                Self { result: Some(result), histories: Some(histories).filter(|it| !it.is_empty()), error: None }
+                let histories = Some(histories).filter(|it| !it.is_empty());
+                Self { result: Some(result), histories, error: None, reason: None }
             }
             onceward::Outcome::Error(onceward::Failure { class, message, data, steps, .. }) => {
                 let (data, steps) = (data.as_ref().map(text), steps.iter().map(|seq| seq.0 as i64).collect());
-                Self { result: None, histories: None, error: Some(Failure { name: class, message, data, steps }) }
+                let error = Some(Failure { name: class, message, data, steps });
+                Self { result: None, histories: None, error, reason: None }
             }
         }
     }
@@ -100,7 +104,7 @@ impl From<onceward::Outcome> for Outcome {
 
 impl From<Delivery> for Outcome {
     fn from(delivery: Delivery) -> Self {
-        delivery.outcome.into()
+        Self { reason: delivery.reason, ..delivery.outcome.into() }
     }
 }
 

@@ -32,10 +32,10 @@ export interface Checked {
   add(items: Items): void;
 }
 
-/** A result is an outline, which names the `histories`. */
+/** A result is an outline, which names the `histories`. A person's answer may come with a `reason`. */
 export type Outcome =
-  | { result: string; histories?: Items[]; error?: undefined }
-  | { error: Failure; result?: undefined; histories?: undefined };
+  | { result: string; histories?: Items[]; reason?: string; error?: undefined }
+  | { error: Failure; result?: undefined; histories?: undefined; reason?: undefined };
 
 export interface Task {
   agent: string;

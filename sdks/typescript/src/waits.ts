@@ -19,6 +19,17 @@ export function ask<T = unknown>(name: string, question: unknown = null, options
   return wait("question", name, question, options);
 }
 
+/** The same, with the reason that the person gave for the answer. */
+export async function askWithReason<T>(
+  name: string,
+  question: unknown,
+  options: WaitOptions<T>,
+): Promise<{ answer: T; reason?: string }> {
+  let reason: string | undefined;
+  const answer = await wait("question", name, question, options, (given) => (reason = given));
+  return { answer, reason };
+}
+
 /** Takes the oldest signal of this name that fits, waiting for one if need be. */
 export function receive<T = unknown>(name: string, options: WaitOptions<T> = {}): Promise<T> {
   return wait("signal", name, null, options);
@@ -41,6 +52,7 @@ async function wait<T>(
   name: string,
   subject: unknown,
   options: WaitOptions<T>,
+  onReason?: (reason: string | undefined) => void,
 ): Promise<T> {
   const here = inAgent(`the ${kind} ${text("a name", name)}`);
   const [{ store, driver }, what] = [here.drive, `the ${kind === "question" ? "answer to" : kind} ${name}`];
@@ -51,6 +63,7 @@ async function wait<T>(
   const take = async (call: Call): Promise<T> => {
     for (let next = await call.start(); ;) {
       const given = answer(next.outcome!);
+      onReason?.(next.outcome!.reason);
       try {
         return await validateGiven(store, schema, given, next.outcome!.result!, what);
       } catch (error) {

@@ -62,7 +62,7 @@ impl Pending {
     /// that person's key anyway.
     pub(super) fn check_approver(&self, name: &str, caller: &Caller, by: Option<&str>) -> Result<()> {
         let is_named = |who: &str| self.approvers.iter().any(|it| it == who);
-        let who = by.filter(|_| caller.role == Role::Operator).unwrap_or(&caller.name);
+        let who = caller.answers_as(by);
         if self.approvers.is_empty() || is_named(who) {
             return Ok(());
         }

@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep};
 use crate::Engine;
 use crate::journal::lineage::Lineage;
 use crate::journal::reader::Reader;
+use crate::runs::change::Change;
 
 /// How often an idle worker looks for due runs. A look is one probe of an index, and works through any pooler.
 const POLL: Duration = Duration::from_millis(50);
@@ -61,7 +62,7 @@ impl Engine {
     pub(crate) async fn pick_up(&self, PickUp { run, ttl, suspects, format }: PickUp) -> Result<Picked> {
         check_span("lease", ttl.into())?;
         loop {
-            let mut change = self.existing(&run).await?;
+            let mut change = self.unless_absent(Change::for_lease(self, &run).await?).await?;
             if change.follow_ancestors().await? {
                 change.commit_aside().await?;
                 continue;

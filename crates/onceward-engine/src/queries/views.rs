@@ -182,7 +182,7 @@ impl Engine {
         self.unless_absent(Change::cached(self, id).await?.unless_hidden().await?).await
     }
 
-    async fn unless_absent<'a>(&self, change: Change<'a>) -> Result<Change<'a>> {
+    pub(crate) async fn unless_absent<'a>(&self, change: Change<'a>) -> Result<Change<'a>> {
         if change.run.state.phase == Phase::Absent { Err(self.no_such_run(&change.id).await) } else { Ok(change) }
     }
 

@@ -58,6 +58,11 @@ fn stage(run: &Run) -> (Option<Epoch>, bool) {
     ((run.phase == Phase::Leased).then_some(run.epoch), run.is_over())
 }
 
+/// Whether the run is a conversation that may soon be leased again.
+fn is_between_leases(run: &Run) -> bool {
+    run.is_conversation() && run.phase != Phase::Leased && !run.is_over()
+}
+
 impl<'a> Change<'a> {
     /// Starts from the run as the store has it.
     pub(crate) async fn load(engine: &'a Engine, id: &RunId) -> Result<Self> {
@@ -73,6 +78,17 @@ impl<'a> Change<'a> {
     pub(crate) async fn cached(engine: &'a Engine, id: &RunId) -> Result<Self> {
         let (run, guard) = engine.runs.fetch(engine, id.journal()).await?;
         Ok(Self { guard: Some(guard), ..Self::of(engine, id, run) })
+    }
+
+    /// Starts from the run as the store has it, in order to take its lease. Only a conversation is taken from the cache:
+    /// it needs a lease for every turn, and loading it takes as long as its history is.
+    pub(crate) async fn for_lease(engine: &'a Engine, id: &RunId) -> Result<Self> {
+        let mut guard = engine.runs.borrow(id.journal()).await;
+        let Some(kept) = guard.take_if(|it| is_between_leases(&it.state)) else {
+            drop(guard);
+            return Self::load(engine, id).await;
+        };
+        Self { guard: Some(guard), ..Self::of(engine, id, kept.catch_up(engine).await?) }.unless_hidden().await
     }
 
     /// Starts from the run as the holder of lease `epoch` last left it, or as it is now if others may well have
@@ -328,10 +344,9 @@ impl<'a> Change<'a> {
         self.accounts.into_iter().for_each(|(account, mut guard)| *guard = Some(account));
         self.memories.into_iter().for_each(|(_, memory)| memory.return_to_cache());
         let is_leased = self.run.state.phase == Phase::Leased;
+        let is_needed_soon = self.run.state.awaited().next().is_some() || is_between_leases(&self.run.state);
         match self.guard {
-            Some(mut guard) if is_leased || self.holder.is_none() || self.run.state.awaited().next().is_some() => {
-                *guard = Some(self.run)
-            }
+            Some(mut guard) if is_leased || self.holder.is_none() || is_needed_soon => *guard = Some(self.run),
             None if is_leased && self.holder.is_some() => self.engine.runs.offer(self.id.journal(), self.run),
             _ => {}
         }

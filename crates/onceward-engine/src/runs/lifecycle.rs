@@ -21,7 +21,7 @@ impl Engine {
     pub(crate) async fn start(&self, Start { run, agent, qualified, input, queue, budget }: Start) -> Result<()> {
         let task = Task { agent, qualified, input, queue, budget };
         loop {
-            let mut change = self.own_or_new(&run).await?;
+            let mut change = Change::load(self, &run).await.map_err(|error| unavailable(&run, error))?;
             change.start(&task).await?;
             if change.commit(&()).await? {
                 return Ok(());
@@ -39,7 +39,7 @@ impl Engine {
             return Ok(Acquired::Busy);
         }
         loop {
-            let mut change = self.own_or_new(&run).await?;
+            let mut change = Change::for_lease(self, &run).await.map_err(|error| unavailable(&run, error))?;
             change.start(&task).await?;
             if change.follow_ancestors().await? {
                 change.commit_aside().await?;
@@ -107,11 +107,6 @@ impl Engine {
             lease.stream = self.stream_end(&run).await?;
         }
         Ok(committed.then(|| reply(lease)))
-    }
-
-    /// Loads a run that is to be started if it does not exist.
-    async fn own_or_new(&self, id: &RunId) -> Result<Change<'_>> {
-        Change::load(self, id).await.map_err(|error| unavailable(id, error))
     }
 
     pub(crate) async fn renew(&self, Renew { run, epoch, ttl, executing }: Renew) -> Result<()> {

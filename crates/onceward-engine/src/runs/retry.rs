@@ -18,7 +18,10 @@ impl Engine {
                 let (since, effects) = self.aftermath(&change, Aftermath::since(&then.state), point.at.next()).await?;
                 (rewound.at, rewound.left_behind) = (point.at, self.effect_views(&effects).await?);
                 let rewind = Rewind::to(point.at, then.spans()?, effects);
-                let drafts = change.run.state.retry_from(point, &then.state, rewind, since);
+                let (at, now) = (point.at, &change.run.state);
+                let mut drafts = now.retry_from(point, &then.state, rewind, since);
+                drafts.extend(now.note_rewinding(at)?);
+                change.supersede_undone(&then.state, at).await?;
                 change.run.go_back_to(then);
                 change.push(drafts).await?;
                 change.look_in_on_all().await?;

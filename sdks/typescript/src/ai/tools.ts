@@ -86,7 +86,7 @@ export class Toolbox {
     if (mustAsk && !this.#tools.hasTerms(name)) {
       const reason = this.#gated.get(key);
       const question = { arguments: input, ...(reason && { reason }) };
-      const denial = await this.#within(id, () => askApproval(name, question, scopeOfCall(id)));
+      const denial = await this.#within(id, () => askApproval(name, question));
       if (denial) throw Object.defineProperty(new Denied(), "reason", { value: denial.reason });
     }
     const work = async (): Promise<unknown> => {
