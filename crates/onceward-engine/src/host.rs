@@ -259,6 +259,11 @@ impl Session {
         self.check(Answer::ROW).ok().map(|()| self.0.caller.answers_as(by))
     }
 
+    /// What its token says, unless it has a key.
+    pub fn claims(&self) -> Option<&Claims> {
+        self.0.token.as_deref()
+    }
+
     /// Refuses the bearer of a token, who has asked for `what`.
     pub fn check_has_key(&self, what: &str) -> Result<()> {
         self.0.token.as_ref().map_or(Ok(()), |claims| claims.check_ability(what, None))

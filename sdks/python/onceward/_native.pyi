@@ -161,6 +161,15 @@ class Conversation:
     def runner(self, message: int) -> Runner: ...
     def read(self, message: int, cursor: int, follow: bool, drives: bool) -> Op[tuple[list[_Chunk], int, str, bool]]:
         """Chunks, the next cursor, "pending", "waiting" or "ended", and whether nobody else would drive it."""
+    def respond(
+        self, protocol: str, body: bytes | None, by: str | None
+    ) -> Op[tuple[int, list[tuple[str, str]], str, Relay | None]]:
+        """A response's status, its headers, and its body as text or else as a stream."""
+
+class Relay:
+    message: int
+    def next(self, drives: bool) -> Op[tuple[str | None, bool]]:
+        """The next piece of the body, unless that has ended, and whether nobody else would drive the conversation."""
 
 class Compute:
     held: Value | None

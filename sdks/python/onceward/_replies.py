@@ -41,14 +41,17 @@ class _Handle:
     def __repr__(self) -> str:
         return f"<onceward.ConversationHandle {self.id!r}>"
 
+    def _check_first_state(self) -> None:
+        """One that cannot be recorded would fail the conversation, and with it every message."""
+        states, first = self._chat._turns.states(self._store)
+        states.write(first)
+
     async def _send(self, mode: Mode, message: object, key: str | None, busy: str | None) -> int:
         if key is None:
             refuse_in_agent("send", "give it a key, or call it in an effect")
         encoded = encode(self._store, message, "the message")
         self._chat._turns.read_message(encoded)
-        # A first state that cannot be recorded would fail the conversation, and with it every message.
-        states, first = self._chat._turns.states(self._store)
-        states.write(first)
+        self._check_first_state()
         key, busy = (None if it is None else text(name, it) for name, it in (("key", key), ("busy", busy)))
         if key == "":
             raise Invalid("the key of a message is empty")
@@ -109,6 +112,18 @@ class _Reader:
                 await self._join()
             elif standing == "ended" or (standing == "waiting" and not self._follow):
                 return []
+
+    async def relay(self, relay: _native.Relay) -> AsyncIterator[str]:
+        """The same stream, as the body of a response to a browser."""
+        while True:
+            if self._driving is not None and self._driving.done():
+                await self._join()
+            piece, is_unattended = await self._mode.wait(relay.next(self._driving is None))
+            if piece is None:
+                return
+            if is_unattended:
+                self._drive()
+            yield piece
 
     def _drive(self) -> None:
         def blocking() -> None:
@@ -206,3 +221,15 @@ class AsyncConversationHandle(_Handle):
 
     async def state(self) -> Any:
         return await self._state(AWAITING)
+
+    async def _respond(
+        self, protocol: str, request: bytes | None, by: str | None
+    ) -> tuple[AsyncIterator[str], int, dict[str, str]]:
+        self._check_first_state()
+        status, headers, whole, relay = await AWAITING.wait(self._native.respond(protocol, request, by))
+
+        async def at_once() -> AsyncIterator[str]:
+            yield whole
+
+        body = at_once() if relay is None else _Reader(self.reply(relay.message), AWAITING, 0, False).relay(relay)
+        return body, status, dict(headers)

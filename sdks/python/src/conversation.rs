@@ -1,5 +1,6 @@
 //! Conversations, as their senders see them.
 
+use onceward::browser::{Chat, respond};
 use onceward::driver::{self, LOOK_FOR_WORKERS};
 use onceward::operation::{
     CheckpointView, OpenConversation, Opening, ReadReply, ReplyStanding, SendMessage, ShowConversation,
@@ -43,6 +44,14 @@ impl Conversation {
             let (client, run, opening) = (*it).clone();
             let request = SendMessage { run, opening: Some(opening), message: message.0, key, busy };
             Ok(client.execute(request).await?.seq.0)
+        })
+    }
+
+    fn respond(&self, protocol: &str, body: Option<&[u8]>, by: Option<String>) -> PyResult<Op> {
+        let (protocol, body, tasks) = (protocol.parse().map_err(raise)?, body.map(Vec::from), self.0.tasks.clone());
+        self.0.op(|it| async move {
+            let chat = Chat::of(&it.0, it.1.clone(), it.2.clone(), by);
+            Ok(crate::browser::fields(respond(chat, protocol, body.as_deref()).await?, tasks))
         })
     }
 

@@ -3,6 +3,7 @@
 //! No thread of ours ever touches the interpreter. Whatever can wait returns an `Op`, which Python either blocks on or
 //! hears about through a file descriptor, so there is nothing to go wrong when the interpreter exits.
 
+mod browser;
 mod call;
 mod conversation;
 mod driver;
@@ -53,6 +54,8 @@ fn pick_function(recorded: Option<String>, defined: Vec<Option<String>>) -> Opti
 
 #[pymodule(gil_used = true)]
 mod _native {
+    #[pymodule_export]
+    use super::browser::Relay;
     #[pymodule_export]
     use super::call::{Call, Ended, Execute, Execution, Item, Lookup, Message, Place, Turn, Warn, Yield};
     #[pymodule_export]

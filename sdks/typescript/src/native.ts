@@ -118,6 +118,21 @@ export interface Conversation {
   /** It ends with the reply to `message`. */
   runner(task: Task, message: number): Runner;
   read(message: number, cursor: number, follow: boolean, drives: boolean, abort: Abort): Promise<ReplyPage>;
+  respond(opening: string, protocol: string, body?: Uint8Array, by?: string): Promise<BrowserResponse>;
+}
+
+/** Its body is `text`, unless it has a `relay`. */
+export interface BrowserResponse {
+  status: number;
+  headers: [string, string][];
+  text: string;
+  relay?: Relay;
+}
+
+export interface Relay {
+  message(): number;
+  /** The next piece of the body, unless that has ended. */
+  next(drives: boolean): Promise<{ text?: string; isUnattended: boolean }>;
 }
 
 export interface ReplyPage {
@@ -376,6 +391,7 @@ function load(): Native {
     "Execution",
     "Items",
     "Memory",
+    "Relay",
     "Runner",
     "Search",
     "Store",

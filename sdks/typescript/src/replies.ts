@@ -8,11 +8,11 @@ import { recognised } from "./copies.js";
 import { detached } from "./detached.js";
 import { NotFound, Waiting } from "./errors.js";
 import { Launch, refuseFromInside } from "./launch.js";
-import { abortable } from "./native.js";
+import { abortable, type BrowserResponse } from "./native.js";
 import { amount, choice, only, refuse, text } from "./options.js";
 import { noteUse } from "./reloads.js";
 import { jsonSchema } from "./schema.js";
-import { type Store, Written } from "./store.js";
+import { body, type Store, Written } from "./store.js";
 import { type Chunk, readChunks } from "./views.js";
 
 export interface SendOptions {
@@ -66,6 +66,12 @@ export class ConversationHandle<S = unknown, M = unknown, R = unknown> {
   async open(): Promise<void> {
     const { store } = await this.#host();
     await store.send("open_conversation", { run: this.id, opening: await this.#opening(store) });
+  }
+
+  /** @internal Carries out a request from a browser. */
+  async respond(protocol: string, request: Uint8Array | undefined, by: string | undefined): Promise<BrowserResponse> {
+    const { store } = await this.#host();
+    return store.native.conversation(this.id).respond(body(await this.#opening(store)), protocol, request, by);
   }
 
   async #opening(store: Store): Promise<object> {

@@ -9,7 +9,7 @@ export class Written {
   constructor(readonly text: string) {}
 }
 
-function body(request: unknown): string {
+export function body(request: unknown): string {
   if (request instanceof Written) return request.text;
   if (Array.isArray(request)) return `[${request.map(body).join()}]`;
   if (typeof request !== "object" || request === null) return JSON.stringify(request ?? null);

@@ -1,0 +1,176 @@
+//! What a reply has come to so far, as a list of parts. It is worked out from the turn's chunks and entries alone.
+
+use std::collections::{HashMap, HashSet};
+
+use onceward_core::{Digest, Entry, Event, Json, Outcome, Result, Seq, Wait};
+use onceward_protocol::Chunk;
+
+use super::Answerer;
+use super::tools::{Tool, Tools};
+
+/// The step that `emit` is in an agent's own code. Each is a call of its own, but together they make one text.
+const EMIT: &str = "onceward.emit";
+
+/// A part of a reply. Its id is the same in every response, and text that starts again gets a new one.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Part {
+    Text {
+        id: String,
+        text: String,
+    },
+    /// A `chunk` that is not text, or such a `reply`.
+    Data {
+        id: String,
+        name: &'static str,
+        value: Json,
+    },
+    Tool(Box<Tool>),
+}
+
+impl Part {
+    /// Whether a client that shows `self` can be brought to show `later` without taking anything back.
+    fn grows_into(&self, later: &Self) -> bool {
+        match (self, later) {
+            (Self::Text { id, text }, Self::Text { id: same, text: more }) => id == same && more.starts_with(text),
+            (Self::Tool(tool), Self::Tool(later)) => {
+                (&tool.id, &tool.input) == (&later.id, &later.input) && (tool.end.is_none() || later.end.is_some())
+            }
+            _ => self == later,
+        }
+    }
+
+    /// The same for all the parts of a reply.
+    pub(super) fn all_grow_into(shown: &[Self], later: &[Self]) -> bool {
+        shown.len() <= later.len() && shown.iter().zip(later).all(|(shown, later)| shown.grows_into(later))
+    }
+
+    /// Its text, if it is text.
+    pub(super) fn text(&self) -> Option<&str> {
+        if let Self::Text { text, .. } = self { Some(text) } else { None }
+    }
+}
+
+struct Emitted {
+    call: String,
+    is_the_agents: bool,
+    part: Part,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    Queued,
+    Taken,
+    Interrupted,
+    Ended,
+}
+
+pub(super) struct Transcript {
+    message: Seq,
+    stage: Stage,
+    emitted: Vec<Emitted>,
+    /// For the entry that opened each call, what its chunks name it by; and the other way round.
+    names: HashMap<Seq, String>,
+    places: HashMap<String, Seq>,
+    /// The calls that have failed or been given up. The turn goes on without them, and so without their text.
+    abandoned: HashSet<String>,
+    pub(super) tools: Tools,
+}
+
+impl Transcript {
+    pub(super) fn new(message: Seq, answerer: Option<Answerer>) -> Self {
+        let (emitted, names, places, abandoned) = Default::default();
+        Self { message, stage: Stage::Queued, emitted, names, places, abandoned, tools: Tools::new(answerer) }
+    }
+
+    pub(super) fn is_queued(&self) -> bool {
+        self.stage == Stage::Queued
+    }
+
+    /// Whether it has seen the last entry of its turn.
+    pub(super) fn is_whole(&self) -> bool {
+        self.stage == Stage::Ended
+    }
+
+    /// Takes in the next chunk. Returns whether that begins a part.
+    pub(super) fn add(&mut self, chunk: Chunk) -> Result<bool> {
+        if chunk.superseded {
+            self.emitted.retain(|it| it.call != chunk.call);
+            self.abandoned.remove(&chunk.call);
+            return Ok(false);
+        }
+        let id = chunk.cursor.to_string();
+        let latest = self.emitted.iter_mut().rfind(|it| it.call == chunk.call).map(|it| &mut it.part);
+        let part = match (chunk.value.plain()?, latest) {
+            (Json::String(more), Some(Part::Text { text, .. })) => {
+                text.push_str(&more);
+                return Ok(false);
+            }
+            (Json::String(text), _) if text.is_empty() => return Ok(false),
+            (Json::String(text), _) => Part::Text { id, text },
+            (value, _) => Part::Data { id, name: "chunk", value },
+        };
+        self.emitted.push(Emitted { is_the_agents: chunk.name == EMIT, call: chunk.call, part });
+        Ok(true)
+    }
+
+    /// Takes in the conversation's next entry.
+    pub(super) fn see(&mut self, entry: &Entry) -> Result<()> {
+        self.stage = match (&entry.event, self.stage) {
+            (Event::SignalReceived { sent, .. }, Stage::Queued) if *sent == self.message => Stage::Taken,
+            (Event::TurnInterrupted { messages }, Stage::Taken) if messages.contains(&self.message) => {
+                Stage::Interrupted
+            }
+            (Event::TurnEnded { message, .. }, _) if *message == self.message => Stage::Ended,
+            (_, stage) => stage,
+        };
+        if matches!(self.stage, Stage::Queued | Stage::Ended) {
+            return Ok(());
+        }
+        if let Some(call) = entry.event.call().filter(|_| entry.settles.is_none()) {
+            let name = format!("{:.12}", Digest::of(serde_json::json!(call.key).to_string().as_bytes()).to_string());
+            self.places.insert(name.clone(), entry.seq);
+            self.names.insert(entry.seq, name);
+        }
+        if let Some(name) = self.names.get(&entry.settles.unwrap_or(entry.seq)) {
+            match entry.event {
+                // What the reader saw before interrupting stays.
+                Event::StepFailed { .. } | Event::CallCancelled { .. } if self.stage == Stage::Taken => {
+                    self.abandoned.insert(name.clone());
+                }
+                Event::StepCompleted { .. } => drop(self.abandoned.remove(name)),
+                _ => {}
+            }
+        }
+        self.tools.see(entry)
+    }
+
+    /// Its parts, in the order of their calls. The reader is asked `questions`.
+    pub(super) fn parts(&self, questions: &[Wait], outcome: Option<&Outcome>) -> Result<Vec<Part>> {
+        // A step is not on record until it returns.
+        let place = |it: &Emitted| self.places.get(&it.call).copied().unwrap_or(Seq(u64::MAX));
+        let standing = self.emitted.iter().filter(|it| !self.abandoned.contains(&it.call));
+        let tools = self.tools.shown(questions, outcome.is_some());
+        let mut placed: Vec<_> = tools.into_iter().map(|(at, tool)| (at, false, Part::Tool(Box::new(tool)))).collect();
+        placed.extend(standing.map(|it| (place(it), it.is_the_agents, it.part.clone())));
+        placed.sort_by_key(|(at, ..)| *at);
+
+        let (mut parts, mut was_the_agents) = (Vec::new(), false);
+        for (_, is_the_agents, part) in placed {
+            let goes_on = std::mem::replace(&mut was_the_agents, is_the_agents) && is_the_agents;
+            match (parts.last_mut(), part) {
+                (Some(Part::Text { text, .. }), Part::Text { text: more, .. }) if goes_on => text.push_str(&more),
+                (_, part) => parts.push(part),
+            }
+        }
+        if let Some(Outcome::Result(reply)) = outcome {
+            let (id, has_text) = ("end".to_owned(), parts.iter().any(|part| part.text().is_some()));
+            match reply.plain()? {
+                Json::Null => {}
+                Json::String(text) if has_text || text.is_empty() => {}
+                Json::String(text) => parts.push(Part::Text { id, text }),
+                value => parts.push(Part::Data { id, name: "reply", value }),
+            }
+        }
+        Ok(parts)
+    }
+}
