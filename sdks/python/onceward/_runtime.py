@@ -24,7 +24,7 @@ from ._run import AsyncRun, Run
 from ._running import block_on, run
 from ._tokens import Ability, Subject, make_token
 from ._views import RunSummary, read_summaries
-from ._worker import Worker, work
+from ._worker import SelfDriven, Worker, work
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -128,7 +128,7 @@ class Runtime:
 
     def work(
         self,
-        *agents: Agent[..., Any],
+        *agents: Agent[..., Any] | SelfDriven,
         queues: str | Iterable[str] | None = None,
         concurrency: int | None = None,
         dependencies: Mapping[str, Any] | None = None,
@@ -216,7 +216,7 @@ class AsyncRuntime:
 
     def worker(
         self,
-        *agents: Agent[..., Any],
+        *agents: Agent[..., Any] | SelfDriven,
         queues: str | Iterable[str] | None = None,
         concurrency: int | None = None,
         dependencies: Mapping[str, Any] | None = None,

@@ -309,3 +309,17 @@ def test_a_failed_turn_is_a_lifecycle_event(rt):
     list(reply.stream())
     event = eventually(lambda: next(rt.events(0)))
     assert (event.type, event.data["message"]) == ("run.turn_failed", reply.id)
+
+
+def test_a_library_that_lets_out_a_cancellation_fails_only_its_turn(rt):
+    @ow.conversation(state=list)
+    async def chat(state: list, text: str) -> list:
+        state.append(text)
+        if text == "first":
+            raise asyncio.CancelledError
+        return state
+
+    desk = rt.conversation("c", chat)
+    with pytest.raises(RuntimeError, match="raised CancelledError, though nothing had interrupted it"):
+        desk.send("first").result()
+    assert desk.send("second").result() == ["second"]

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use onceward_core::{Digest, Entry, Event, Json, Outcome, Result, Seq, Wait};
+use onceward_core::{Entry, Event, Json, Outcome, Result, Seq, Wait};
 use onceward_protocol::Chunk;
 
 use super::Answerer;
@@ -127,7 +127,7 @@ impl Transcript {
             return Ok(());
         }
         if let Some(call) = entry.event.call().filter(|_| entry.settles.is_none()) {
-            let name = format!("{:.12}", Digest::of(serde_json::json!(call.key).to_string().as_bytes()).to_string());
+            let name = call.key.in_streams();
             self.places.insert(name.clone(), entry.seq);
             self.names.insert(entry.seq, name);
         }
