@@ -16,6 +16,7 @@ import onceward as ow
 import onceward.anthropic
 import onceward.openai_agents
 from chats import Chat, Obedient, on_anthropic, on_openai, on_openai_agents, on_pydantic_ai
+from onceward.openai_agents._sessions import DurableSession
 from onceward.pydantic_ai import OncewardDurability
 from onceward.testing import Crash, Harness
 from stage import beside_a_worker
@@ -260,6 +261,24 @@ def test_a_session_takes_the_turn_after_a_failed_one_without_asking_anybody(harn
         assert harness.send(chat, "refund:1") == "receipt 1"
     prompts = [it["content"] for it in model.requests[-1].messages if it["role"] == "user"]
     assert len(prompts) == 3 and "session" not in str(prompts) and bank.done == ["refund 1"]
+
+
+def test_a_session_is_written_to_after_more_failed_turns_than_are_listed(stage, monkeypatch):
+    # There is room to list only one of the long messages.
+    monkeypatch.setenv("ONCEWARD_MAX_PAYLOAD_BYTES", "10000")
+    with ow.Runtime(stage.store) as rt, contextlib.closing(agents.SQLiteSession("s")) as session:
+
+        @ow.conversation
+        async def chat(state: dict, text: str) -> None:
+            await DurableSession(session).add_items([{"role": "user", "content": text[:6]}])
+            if text != "Hello?":
+                raise ConnectionError("the model is down")
+
+        desk = rt.conversation("c", chat)
+        for _ in range(3):
+            desk.send("long" * 1000)
+        desk.send("Hello?").result()
+        assert len(asyncio.run(session.get_items())) == 4
 
 
 @pytest.mark.parametrize("framework", ["pydantic_ai", "openai_agents", "anthropic"])

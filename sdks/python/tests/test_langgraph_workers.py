@@ -12,10 +12,11 @@ import pytest
 from langchain.agents import create_agent
 from langchain_core.language_models import GenericFakeChatModel
 from langchain_core.messages import AIMessage, HumanMessage
+from langchain_core.tools import tool
 from langgraph.checkpoint.serde.encrypted import EncryptedSerializer
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, MessagesState, StateGraph
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Send, interrupt
 from pydantic import BaseModel, SecretStr
 
 import onceward as ow
@@ -188,6 +189,45 @@ class TestWorkers:
         works_until(rt, "idle", graph)
         assert rt.get("t").state() == {"said": ["go", "done"]}
 
+    def test_the_same_input_is_a_resume_though_a_worker_finishes_it_meanwhile(self, rt, monkeypatch):
+        paid, fuse, began, gate, take = [], Fuse(), threading.Event(), threading.Event(), Invocation._take_lease
+        pay = ow.effect(name="pay")(lambda: paid.append(1))
+        graph = graph_of(rt, lambda _: pay(), lambda _: fuse() or began.set() or {"thing": gate.wait(PATIENCE)})
+        with pytest.raises(Interrupt):
+            graph.invoke({"said": ["go"]}, THREAD)
+        monkeypatch.setattr(Invocation, "_take_lease", lambda self: gate.set() or take(self))
+        done = beside_a_worker(rt, lambda: began.wait(PATIENCE) and graph.invoke({"said": ["go"]}, THREAD), graph)
+        assert (done["said"], paid) == (["go"], [1])
+        assert (graph.invoke({"said": ["go"]}, THREAD)["said"], paid) == (["go", "go"], [1, 1])
+
+    @pytest.mark.parametrize("fault", ["step", "code"])
+    def test_a_thread_that_apologised_and_failed_is_retried_with_no_effect_repeated(self, rt, fault):
+        done, is_down = [], True
+        pay, mail, close = (ow.effect(name=it)(lambda it=it: done.append(it) or it) for it in ("pay", "mail", "close"))
+
+        def look_up():
+            if is_down:
+                raise ConnectionError("it is down")
+            return "found"
+
+        def second(_):
+            try:
+                return {"said": [ow.step(retries=0)(look_up)() if fault == "step" else look_up()]}
+            except ConnectionError:
+                mail()
+                raise
+
+        graph = graph_of(rt, lambda _: {"said": [pay()]}, second, lambda _: {"said": [close()]})
+        with pytest.raises(ConnectionError):
+            graph.invoke({}, THREAD)
+        is_down = False
+        assert rt.get("t").retry()[-1].name == "mail"
+        works_until(rt, "idle", graph)
+        assert rt.get("t").state() == graph.get_state(THREAD).values == {"said": ["pay", "found", "close"]}
+        assert [len(it.values["said"]) for it in graph.get_state_history(THREAD)] == [3, 2, 1, 0, 0]
+        graph.invoke({}, THREAD)
+        assert done == ["pay", "mail", "close", "pay", "close"]
+
     def test_the_callers_recursion_limit_holds(self, rt):
         builder = chain(asks, lambda _: {"said": [1]}).add_edge("n1", "n1")
         graph = durable(builder.compile(OncewardSaver(rt)), name="support")
@@ -348,6 +388,39 @@ class TestState:
         rt.get("t").edit(replace("/cents", 50))
         assert graph.invoke(None, THREAD) == {"said": [], "cents": 50}
 
+    @pytest.mark.parametrize("goto", ["mail", Send("mail", {})], ids=["node", "send"])
+    def test_an_edit_keeps_where_a_nodes_own_command_led(self, rt, goto):
+        builder = chain(lambda _: Command(goto=goto)).add_node("mail", asks).add_node("ask", asks)
+        builder.add_conditional_edges("n0", lambda state: "ask" if state["cents"] > 100 else END)
+        graph = durable(builder.compile(OncewardSaver(rt)))
+        graph.invoke({"cents": 500}, THREAD)
+        for cents, next in [(400, {"ask", "mail"}), (50, {"mail"}), (300, {"ask", "mail"})]:
+            rt.get("t").edit(replace("/cents", cents))
+            assert asyncio.run(graph.ainvoke(None, THREAD))["cents"] == cents
+            assert sorted(graph.get_state(THREAD).next) == sorted(next)
+
+    @pytest.mark.parametrize("is_own", [False, True])
+    def test_an_edit_loses_none_of_the_sends_of_parallel_tasks(self, rt, is_own):
+        def onwards(state):
+            return [Send("ask", [state["said"][-1] if is_own else 0, state["cents"]])]
+
+        builder = StateGraph(State).add_node("work", lambda it: {"said": [it]}).add_node("ask", interrupt)
+        builder.add_conditional_edges(START, lambda _: [Send("work", 1), Send("work", 2)])
+        graph = durable(builder.add_conditional_edges("work", onwards).compile(OncewardSaver(rt)))
+        graph.invoke({"cents": 5, "thing": 1}, THREAD)
+
+        def asked_after(path, value):
+            rt.get("t").edit(replace(path, value))
+            return sorted(it.value for it in graph.invoke(None, THREAD)["__interrupt__"])
+
+        assert asked_after("/thing", 2) == [[1 * is_own, 5], [2 * is_own, 5]]
+        if is_own:
+            with pytest.raises(ow.Invalid, match="by its own result"):
+                asked_after("/cents", 6)
+            assert asked_after("/cents", 5) == [[1, 5], [2, 5]]
+        else:
+            assert asked_after("/cents", 6) == [[0, 6], [0, 6]]
+
     def test_an_idle_thread_stays_idle_and_its_next_input_meets_the_edit(self, rt, stage):
         graph = graph_of(rt, lambda it: {"messages": [("ai", f"{len(it['messages'])}")]}, state=MessagesState)
         graph.invoke({"messages": ["Hi"]}, THREAD)
@@ -433,7 +506,52 @@ def test_the_same_input_is_a_resume_though_only_the_last_checkpoint_is_missing(r
     assert (graph.invoke({"said": ["go"]}, THREAD), paid) == ({"said": ["go", None]}, [1])
 
 
+@pytest.mark.parametrize("is_async", [False, True])
+def test_the_model_hears_why_a_tool_that_is_itself_an_effect_was_denied(rt, is_async):
+    @tool
+    @ow.effect(approval=True)
+    def refund(cents: int) -> str:
+        """Refunds."""
+        return "refunded"
+
+    middleware = [OncewardMiddleware()]
+    graph = durable(create_agent(Scripted(heard=[]), [refund], middleware=middleware, checkpointer=OncewardSaver(rt)))
+
+    def invoke(input):
+        return asyncio.run(graph.ainvoke(input, THREAD)) if is_async else graph.invoke(input, THREAD)
+
+    with pytest.raises(ow.Waiting) as waiting:
+        invoke({"messages": ["Charged twice"]})
+    rt.get("t").answer(waiting.value.waits[0].id, False, reason="a fraud")
+    assert invoke(None)["messages"][-1].text.endswith("Their reason: a fraud")
+
+
 class TestInsideATurn:
+    def test_a_thread_is_invoked_only_from_an_effect_as_a_replay_would_repeat_it(self, rt):
+        graph, _ = refunder(paid := [], OncewardSaver(rt))
+
+        def reply(text):
+            return graph.invoke({"messages": [text]}, THREAD)["messages"][-1].text
+
+        def turn(reply):
+            return ow.conversation(name="chat")(lambda state, text: [reply(text), ow.ask("sure?")])
+
+        with pytest.raises(ow.Invalid, match="each replay would repeat it"):
+            rt.conversation("c", turn(reply)).send("Refund me").result()
+        sent = rt.conversation("d", turn(ow.effect(reply))).send("Refund me")
+        with pytest.raises(ow.Waiting):
+            sent.result()
+        answer(rt, id="d")
+        assert (sent.result(), paid) == (["refunded 1250", "yes"], [1250])
+
+    def test_an_interrupt_is_an_error_unless_a_thread_round_the_graph_can_resume_it(self, rt):
+        inner = durable(chain(asks).compile())
+        with pytest.raises(ow.Invalid, match="can never be resumed"):
+            rt.run("r", ow.agent(name="agent")(lambda: inner.invoke({})["said"]))
+        outer = graph_of(rt, lambda _: inner.invoke({}))
+        outer.invoke({}, THREAD)
+        assert outer.invoke(Command(resume="yes"), THREAD) == {"said": ["yes"]}
+
     @pytest.mark.parametrize("is_async", [False, True])
     def test_an_interrupted_turns_tool_is_not_repeated(self, rt, is_async):
         paid, replies = [], []

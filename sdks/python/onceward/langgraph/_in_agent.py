@@ -8,9 +8,10 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
-from langgraph.errors import NodeCancelledError
+from langgraph.errors import GraphInterrupt, NodeCancelledError
 
 from .. import _tasks
 from .._context import InAgent, at, current, in_agent
@@ -33,6 +34,14 @@ class _InScope(InAgent):
         return place.scope(vars(self)["tasks"].strand(only_heard=True))
 
 
+class _Interrupts(BaseCallbackHandler):
+    run_inline = True
+    has_any = False
+
+    def on_chain_error(self, error: BaseException, **_: Any) -> None:
+        self.has_any |= isinstance(error, GraphInterrupt)
+
+
 class InlineInvocation:
     """It is used as an `Invocation` is, and has the graph called once."""
 
@@ -47,9 +56,17 @@ class InlineInvocation:
         here = in_agent("a durable graph")
         tasks = Tasks(here.place)
         self._mode, self._where, self._guard = mode, _InScope(here, tasks), Guard()
-        self._arguments = [{"input": input, "config": merge_configs(config, {"callbacks": [tasks]}), **options}]
+        self._interrupts = _Interrupts()
+        config = merge_configs(config, {"callbacks": [tasks, self._interrupts]})
+        self._arguments = [{"input": input, "config": config, **options}]
 
     async def next(self) -> dict[str, Any] | None:
+        # Inside a thread, an interrupt is raised to the outer graph. Otherwise the graph returns as if it had finished.
+        if self._interrupts.has_any:
+            raise Invalid(
+                "a node called interrupt(), and a graph with no checkpointer can never be resumed; ask with "
+                "onceward.ask, or declare approval= on the tool"
+            )
         return self._arguments.pop() if self._arguments else None
 
     @contextlib.contextmanager

@@ -21,7 +21,7 @@ from langgraph.types import Command, Interrupt, StateSnapshot
 
 from .. import _causes, _tasks
 from .._call import unwrap
-from .._context import Drive, at, current, setting
+from .._context import Drive, at, current, refuse_in_agent, setting
 from .._drive import answer_of_run
 from .._errors import Conflict, Invalid, LeaseLost, OncewardError, Stopped
 from .._groups import Member, runner
@@ -32,13 +32,17 @@ from .._values import Hints, Secret, decode, encode, encode_error
 from ._answers import INTERRUPT, Answers
 from ._contexts import Contexts, contexts, held_by
 from ._listener import Guard, listening
-from ._position import Graph, breakpoints, reroute, state_at
+from ._position import Graph, breakpoints, state_at
+from ._rerouting import reroute
 from ._saver import OncewardSaver
 from ._settings import Settings
 from ._tasks import InTask, Tasks
-from ._thread import AGENT, LEASE, Thread, as_text, from_text
+from ._thread import AGENT, LEASE, Key, Thread, as_text, from_text
 
 Arguments: TypeAlias = dict[str, Any]
+
+BY_WORKER = "onceward_worker"
+"""In the metadata of a checkpoint that a worker has made."""
 
 
 class Invocation:
@@ -60,6 +64,10 @@ class Invocation:
         self._store, self._id = self._saver._store, self._saver._thread(config).id
         if (outer := current.get()) and (outer.drive.store, outer.drive.id) == (self._store, self._id):
             raise Invalid(f"thread {self._id} was invoked from inside itself; a subgraph needs no wrapper")
+        refuse_in_agent(
+            f"the graph of thread {self._id}",
+            "compile it with no checkpointer, so that it is a part of this run, or invoke it in an effect",
+        )
         if os.environ.get("ONCEWARD_REPLAY_AGENT") == AGENT:
             raise Invalid(
                 "onceward replay cannot check a LangGraph thread, which goes on from its checkpoints and is never "
@@ -70,6 +78,8 @@ class Invocation:
         self._drive: Drive | None = None
         # Whether the caller's request has yet to be recorded.
         self._is_asked = not self._is_unattended
+        # The thread's latest checkpoint when the caller's input came, which may be long before it gets the lease.
+        self._found: list[Key] | None = None
         self.is_inside = False
         # The graph's values, if it was found at a breakpoint that a worker had taken it to meanwhile.
         self.stopped_at: Any = None
@@ -157,6 +167,8 @@ class Invocation:
     async def _open(self) -> Arguments | None:
         if self._is_asked and self._resumes():
             await self._given_answers.address(self._input.resume)
+        elif self._is_asked and self._input is not None and self._found is None:
+            self._found = (await self._thread.catch_up(self.mode)).keys("")[:1]
         if (driver := await self._take_lease()) is None:
             return None
         self._drive = Drive(self._store, self._id, driver, None)
@@ -200,7 +212,7 @@ class Invocation:
         asked = self._asked(now)
         # The same request again, while it is unfinished, is a resume. Anything else takes its place.
         is_same = asked and latest and (latest["input"], latest["from"]) == (asked["input"], asked["from"])
-        if asked and not (is_same and (self._is_unapplied(latest, state) or state.tasks)):
+        if asked and not (is_same and self._was_unfinished(latest, state)):
             asked["number"] = number + 1
             await settings.write(self.mode, self._saver, self._thread, number + 1, self._configured(None))
             held = await held_by(self.mode, self._thread, latest, now, self._context, self._graph.context_schema)
@@ -310,6 +322,12 @@ class Invocation:
     def _is_unapplied(self, latest: Any, state: StateSnapshot) -> bool:
         """Whether the graph has stored no checkpoint since the `latest` input came."""
         return latest is not None and latest["after"] == self._position(state)
+
+    def _was_unfinished(self, latest: Any, state: StateSnapshot) -> bool:
+        """Whether the `latest` input was unfinished when the caller came. A worker may have finished it since."""
+        has_moved = self._found not in (None, [("", self._position(state))])
+        is_workers = (state.metadata or {}).get(BY_WORKER)
+        return bool(self._is_unapplied(latest, state) or state.tasks or (has_moved and is_workers))
 
     def _resumes(self) -> bool:
         return isinstance(self._input, Command) and self._input.resume is not None

@@ -69,7 +69,10 @@ class ToolCalls:
             return self._tools.call(*call.identity, work, call.schema, context=request.runtime.context)
 
         with listening(call):
-            return handler(request) if self._is_left_alone(request) else complete(call.make(BLOCKING, record))
+            try:
+                return handler(request) if self._is_left_alone(request) else complete(call.make(BLOCKING, record))
+            except NOT_MADE as error:
+                return call.message(why_not_made(error), status="error")
 
     async def call_async(self, request: ToolCallRequest, handler: AsyncHandler) -> Outcome:
         call = _ToolCall(request)
@@ -85,7 +88,10 @@ class ToolCalls:
             return await self._tools.call_async(*call.identity, work, call.schema, **options)
 
         with listening(call):
-            return await (handler(request) if self._is_left_alone(request) else call.make(AWAITING, record))
+            try:
+                return await (handler(request) if self._is_left_alone(request) else call.make(AWAITING, record))
+            except NOT_MADE as error:
+                return call.message(why_not_made(error), status="error")
 
 
 def _is_blocking(tool: Any) -> bool:
@@ -155,8 +161,6 @@ class _ToolCall(Guard):
                 while (outcome := self.read(await record())) is None:
                     pass
                 return outcome
-            except NOT_MADE as error:
-                return self.message(why_not_made(error), status="error")
             finally:
                 if changes and (known := contexts.get()):
                     await known.note(mode, self.request.runtime.context, changes)

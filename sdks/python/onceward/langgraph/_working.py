@@ -19,7 +19,7 @@ from .._errors import Invalid, LeaseLost, OncewardError, Stopped
 from .._modes import AWAITING, BLOCKING, in_thread
 from .._native import Driver, Store
 from .._worker import no_exit
-from ._lease import Invocation
+from ._lease import BY_WORKER, Invocation
 from ._saver import OncewardSaver
 from ._settings import Settings
 from ._thread import AGENT
@@ -152,7 +152,9 @@ class _Unattended(Invocation):
                 f"the caller of thread {self._id} gave a context, which is not recorded; give the worker "
                 'dependencies={"context": lambda thread_id: ...}'
             )
-        self._config = merge_configs(made, cast(RunnableConfig, settings.config), self._config)
+        self._config = merge_configs(
+            made, cast(RunnableConfig, settings.config), self._config, {"metadata": {BY_WORKER: True}}
+        )
         self._options |= settings.options | {"context": context}
 
     def _check_answers(self, settings: Settings, state: StateSnapshot, answers: Mapping[str, Any]) -> None:

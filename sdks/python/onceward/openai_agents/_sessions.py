@@ -30,15 +30,18 @@ _RECORDERS = {
 
 
 @functools.cache
-def _writer(method: str, unanswered: int) -> Recorder:
-    return Recorder(f"{SESSION_WRITE}{method}" + (f".{unanswered}" if unanswered else ""), effect)
+def _writer(method: str, number: int) -> Recorder:
+    return Recorder(f"{SESSION_WRITE}{method}" + (f".{number}" if number else ""), effect)
 
 
 def _recorder(method: str) -> Recorder:
     where = current.get()
     if where is None or where.drive.turn is None or not _RECORDERS[method].is_effect:
         return _RECORDERS[method]
-    return _writer(method, len(where.drive.turn[0].unanswered))
+    message = where.drive.turn[0]
+    # Only the latest unanswered messages are listed, so their count stops growing.
+    used = (name.rpartition(".")[2] for name, _, _ in message.left_behind if name.startswith(SESSION_WRITE))
+    return _writer(method, max([len(message.unanswered), *(int(it) + 1 for it in used if it.isdigit())]))
 
 
 class DurableSession(SessionABC):
