@@ -55,12 +55,17 @@ async function respond<S, M, R>(
   const { status, headers, relay } = response;
   if (!relay) return new Response(response.text || null, { status, headers });
 
-  const [pieces, encoder] = [read(relay, conversation.reply(relay.message())), new TextEncoder()];
+  const reply = conversation.reply(relay.message());
+  const [pieces, encoder] = [read(relay, reply), new TextEncoder()];
   const stream = new ReadableStream<Uint8Array>({
     async pull(controller) {
       const { done, value } = await pieces.next();
       if (done) controller.close();
       else controller.enqueue(encoder.encode(value));
+    },
+    // The client may leave before anything has been read, and so before the turn has a driver.
+    cancel() {
+      if (reply.id > 0) reply.attendInBackground();
     },
   });
   return new Response(stream, { status, headers });
@@ -76,17 +81,11 @@ async function* read(relay: Relay, reply: Reply): AsyncGenerator<string, void> {
     if (failures.length > 0) throw failures[0];
     if (isUnattended) {
       isDriving = true;
-      drive(reply).then(
+      reply.attend().then(
         () => (isDriving = false),
         (error: unknown) => failures.push(error),
       );
     }
     yield text;
   }
-}
-
-/** Reading a reply's stream drives its turn, and throws only what stops that. The turn's own error is not thrown. */
-async function drive(reply: Reply): Promise<void> {
-  const chunks = reply.stream();
-  while (!(await chunks.next()).done);
 }

@@ -60,6 +60,9 @@ export class AlreadyDone extends OncewardError {
   override code = "already_done";
 }
 
+/** What comes before the person's reason in the message of a `Denied`. The core writes the same words. */
+export const BEFORE_REASON = ", who said: ";
+
 /** A person refused to approve the effect. */
 export class Denied extends OncewardError {
   override name = "Denied";
@@ -67,7 +70,7 @@ export class Denied extends OncewardError {
 
   /** Why, if they said. */
   get reason(): string | undefined {
-    return /, who said: (.+)/s.exec(this.message)?.[1];
+    return this.message.split(BEFORE_REASON).slice(1).join(BEFORE_REASON) || undefined;
   }
 }
 

@@ -12,7 +12,7 @@ import { abortable, type BrowserResponse } from "./native.js";
 import { amount, choice, only, refuse, text } from "./options.js";
 import { noteUse } from "./reloads.js";
 import { jsonSchema } from "./schema.js";
-import { body, type Store, Written } from "./store.js";
+import { requestBody, type Store, Written } from "./store.js";
 import { type Chunk, readChunks } from "./views.js";
 
 export interface SendOptions {
@@ -71,7 +71,7 @@ export class ConversationHandle<S = unknown, M = unknown, R = unknown> {
   /** @internal Carries out a request from a browser. */
   async respond(protocol: string, request: Uint8Array | undefined, by: string | undefined): Promise<BrowserResponse> {
     const { store } = await this.#host();
-    return store.native.conversation(this.id).respond(body(await this.#opening(store)), protocol, request, by);
+    return store.native.conversation(this.id).respond(requestBody(await this.#opening(store)), protocol, request, by);
   }
 
   async #opening(store: Store): Promise<object> {
@@ -156,8 +156,26 @@ export class Reply<R = unknown> {
         }
       }
     } finally {
-      driving?.ended.catch((error: unknown) => host.log(`conversation ${this.conversation} has stopped here`, error));
+      driving?.ended.catch((error: unknown) => this.#logStop(host, error));
     }
+  }
+
+  /** @internal Drives the turn if no worker would. It throws what stops that, but not the turn's own error. */
+  async attend(): Promise<void> {
+    const chunks = this.stream();
+    while (!(await chunks.next()).done);
+  }
+
+  /** @internal The same for a reader that has left, so trouble goes to the log. A closed runtime drives nothing. */
+  attendInBackground(): void {
+    this.#host().then(
+      (host) => this.attend().catch((error: unknown) => this.#logStop(host, error)),
+      () => {},
+    );
+  }
+
+  #logStop({ log }: Host, error: unknown): void {
+    log(`conversation ${this.conversation} has stopped here`, error);
   }
 }
 

@@ -9,12 +9,12 @@ export class Written {
   constructor(readonly text: string) {}
 }
 
-export function body(request: unknown): string {
+export function requestBody(request: unknown): string {
   if (request instanceof Written) return request.text;
-  if (Array.isArray(request)) return `[${request.map(body).join()}]`;
+  if (Array.isArray(request)) return `[${request.map(requestBody).join()}]`;
   if (typeof request !== "object" || request === null) return JSON.stringify(request ?? null);
   const given = Object.entries(request).filter(([, value]) => value !== undefined);
-  return `{${given.map(([key, value]) => `${JSON.stringify(key)}:${body(value)}`).join()}}`;
+  return `{${given.map(([key, value]) => `${JSON.stringify(key)}:${requestBody(value)}`).join()}}`;
 }
 
 const open = new Set<Store>();
@@ -80,11 +80,11 @@ export class Store {
 
   /** Carries out a row of the operation table. */
   async send<T>(name: string, request: object): Promise<T> {
-    return JSON.parse(await this.native.send(name, body(request))) as T;
+    return JSON.parse(await this.native.send(name, requestBody(request))) as T;
   }
 
   /** The same, but the values in the reply are as they were recorded, with their tags. */
   async sendTagged<T>(name: string, request: object): Promise<T> {
-    return JSON.parse(await this.native.sendTagged(name, body(request))) as T;
+    return JSON.parse(await this.native.sendTagged(name, requestBody(request))) as T;
   }
 }

@@ -7,7 +7,7 @@ import { type Change, receiver } from "./changes/carried.js";
 import { isLeftBehind } from "./changes/left-behind.js";
 import { type Drive, inAgent, scope } from "./context.js";
 import type { EffectOptions } from "./effect.js";
-import { AlreadyDone, Denied, Expired, Invalid } from "./errors.js";
+import { Invalid } from "./errors.js";
 import { strictly } from "./inputs.js";
 import type { StepOptions } from "./step.js";
 import { Changed } from "./values.js";
@@ -33,22 +33,6 @@ export type ToolDeclaration<Input = unknown, Context = unknown, Result = unknown
 
 /** `T`, unless that is `any`, of which a misspelt field would pass. */
 export type Known<T> = 0 extends 1 & T ? unknown : T;
-
-/** What a model is told when an approval is denied. */
-export const DENIED = "A person refused this call, and it was not made.";
-
-/** What a model is told of a denial, with the person's reason if they gave one. */
-export function deniedFor(reason: string | undefined): string {
-  return reason ? `${DENIED} Their reason: ${reason}` : DENIED;
-}
-
-/** What to tell the model in place of a tool's result, if `error` says that the call was not made. */
-export function whyNotMade(error: unknown): string | undefined {
-  if (error instanceof Denied) return deniedFor(error.reason);
-  // A tool that is declared as "none" may have a wait of its own that expires. That is its error.
-  const isLate = error instanceof Expired && error.message.endsWith("was not made");
-  return isLate || error instanceof AlreadyDone ? error.message : undefined;
-}
 
 /** The name of the scope that a tool's call is recorded in. */
 export function scopeOfCall(id: string): string {

@@ -38,14 +38,14 @@ export const DRIVEN_BY = Symbol.for("onceward.drivenBy");
 
 /** Something besides an agent that a worker can be given, such as a durable graph. */
 export interface SelfDriven {
-  /** What makes the framework for all of its kind that a worker has, and what that is to be given for this one. */
-  readonly [DRIVEN_BY]: readonly [(host: Host, all: never[]) => Promise<Framework>, unknown];
+  /** A worker calls each `make` once, with the `item` of everything that it was given which has that `make`. */
+  readonly [DRIVEN_BY]: { readonly make: (host: Host, items: never[]) => Promise<Framework>; readonly item: unknown };
 }
 
 function frameworksOf(host: Host, driven: readonly SelfDriven[]): Promise<Framework[]> {
   const parts = driven.map((it) => it[DRIVEN_BY]);
-  const allOf = (kind: unknown) => parts.filter((it) => it[0] === kind).map((it) => it[1] as never);
-  return Promise.all([...new Set(parts.map((it) => it[0]))].map((make) => make(host, allOf(make))));
+  const itemsOf = (make: unknown) => parts.filter((it) => it.make === make).map((it) => it.item as never);
+  return Promise.all([...new Set(parts.map((it) => it.make))].map((make) => make(host, itemsOf(make))));
 }
 
 export async function work(host: Host, given: readonly (AnyAgent | SelfDriven)[], options: WorkOptions): Promise<void> {
@@ -54,8 +54,8 @@ export async function work(host: Host, given: readonly (AnyAgent | SelfDriven)[]
   const driven = [given].flat().filter(isSelfDriven);
   const frameworks = driven.length ? await frameworksOf(host, driven) : [];
   const { queues, signal } = only("a worker", options, ["queues", "concurrency", "drain", "name", "signal"]);
-  const byName = new Map([agents].flat().map((it) => [checked(it).name, it]));
-  const twin = [agents].flat().find((it) => byName.get(it.name)?.body !== it.body);
+  const byName = new Map(agents.map((it) => [checked(it).name, it]));
+  const twin = agents.find((it) => byName.get(it.name)?.body !== it.body);
   if (twin) throw new Invalid(`two agents are called ${twin.name}; give one another name`);
   for (const agent of byName.values()) refuseNamesakes(host.store, agent);
   for (const agent of byName.values()) noteUse(host.store, agent);

@@ -6,6 +6,7 @@ import * as ow from "onceward";
 import { durable } from "onceward/ai";
 import { expect } from "vitest";
 import { z } from "zod";
+import { mockOf } from "./models.ts";
 import { eventually, test, waitsOf } from "./stage.ts";
 
 const inputSchema = z.object({ order: z.string() });
@@ -96,7 +97,7 @@ test("the model is told why a person denied a tool, and that an approval expired
 
 test("the model is told the reason for each denial of a tool that needsApproval", async ({ rt }) => {
   const defined = chatWith(openModel().model, () => "paid", undefined, { needsApproval: true });
-  for (const reason of ["it was delivered", undefined, "it is too old"]) {
+  for (const reason of ["it was delivered", undefined, "ask Bo, who said: it is too old"]) {
     const reply = await rt.conversation("c", defined).send("refund");
     await rt.get("c").answer((await waitsOf(reply.result()))[0].id, false, { reason });
     expect((await reply.result()).split("was not made.")[1]).toBe(reason ? ` Their reason: ${reason}` : "");
@@ -138,6 +139,32 @@ test.for(["effect", { effect: { once: ({ order }) => order } }])(
     await rt.replay("c", defined);
   },
 );
+
+test("a left-behind tool's change keeps its place among the next turn's, whichever drives took them", async ({
+  stage,
+}) => {
+  await using rt = new ow.Runtime(stage.env.ONCEWARD_STORE, { log: () => {} });
+  const generate = durable(ai.generateText);
+  const noting = (name) => ai.tool({ inputSchema: z.object({}), execute: (_, { context }) => context.push(name) });
+  const tools = { greet: noting("greet"), refund: noting("refund"), mail: noting("mail") };
+  const turn = async (state, names: string[]) => {
+    const model = mockOf(names.filter((it) => it !== "fail").map((it) => [[it]]));
+    const toolsContext = { greet: state, refund: state, mail: state };
+    await generate({ model, prompt: "Go", tools, toolsContext, stopWhen: ai.isStepCount(names.length) });
+    if (names.includes("fail")) throw new Error("down");
+  };
+  const defined = ow.conversation("chat", turn, { state: [] });
+  const chat = rt.conversation("c", defined);
+  for (const names of [
+    ["greet", "greet", "greet"],
+    ["refund", "fail"],
+    ["refund", "mail"],
+  ]) {
+    await (await chat.send(names)).result().catch(() => {});
+  }
+  expect(await chat.state()).toEqual(["greet", "greet", "greet", "refund", "mail"]);
+  await rt.replay("c", defined);
+});
 
 test("a tool that changes the state by closure is refused before the model is asked", async ({ rt }) => {
   const { model, prompts } = openModel();

@@ -162,6 +162,30 @@ test("tasks of one node may use the store at once, and a random key is never wri
   expect(await store.search(["notes"])).toHaveLength(6);
 });
 
+test("writes that a node does not await are made, in the order in which it asked for them", async ({ rt }) => {
+  const store = new OncewardStore(rt);
+  const graph = graphOf(rt, () => {
+    for (const n of [1, 2, 3]) store.put(["notes"], "kept", { n });
+    store.put(["notes"], "dropped", {});
+    store.delete(["notes"], "dropped");
+  });
+  await graph.invoke({}, THREAD);
+  expect(seen(await store.search(["notes"]))).toEqual(['[["notes"],"kept",{"n":3}]']);
+});
+
+test("a write that has lost an ow.first does not hold up its node", async ({ rt }) => {
+  const store = new OncewardStore(rt);
+  const graph = graphOf(
+    rt,
+    async () =>
+      void (await ow.first(
+        () => store.put(["notes"], "k", {}),
+        () => ow.now(),
+      )),
+  );
+  await graph.invoke({}, THREAD);
+});
+
 test.for(["effect", "step"])("a tool writes unless it is a step: %s", async (kind, { rt }) => {
   const body = async ({ text }, { store }) => (await store.put(["notes"], "k", { text }), "saved");
   const remember = tool(body, { name: "remember", schema: z.object({ text: z.string() }) });

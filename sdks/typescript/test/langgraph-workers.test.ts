@@ -1,6 +1,16 @@
 // Workers go on with LangGraph.js threads, people see and edit their state, and a graph runs inside a turn.
 
-import { Annotation, Command, END, interrupt, MessagesAnnotation, START, StateGraph } from "@langchain/langgraph";
+import { setTimeout as nap } from "node:timers/promises";
+import {
+  Annotation,
+  Command,
+  END,
+  InMemoryStore,
+  interrupt,
+  MessagesAnnotation,
+  START,
+  StateGraph,
+} from "@langchain/langgraph";
 import { createAgent, tool } from "langchain";
 import * as ow from "onceward";
 import { durable, oncewardMiddleware, OncewardSaver } from "onceward/langgraph";
@@ -183,6 +193,40 @@ describe("workers", () => {
     expect(await stage.cli("log", "t", "--json")).not.toContain("sesame");
   });
 
+  test("what withConfig gave the caller's graph holds the thread, until the worker's has it too", async ({ rt }) => {
+    const graph = graphOf(rt, [asks, (_, { configurable }) => ({ said: [configurable.user] })]);
+    const forAda = () => graph.withConfig({ configurable: { user: "ada" } });
+    await forAda().invoke({}, THREAD);
+    await answer(rt);
+    expect((await worksUntil(rt, "held", graph)).detail.reason).toContain("gave user in configurable");
+    await rt.get("t").resume();
+    await worksUntil(rt, "idle", forAda());
+    expect((await rt.get("t").state()).said).toEqual(["yes", "ada"]);
+  });
+
+  test("a store that the caller gave comes from the worker, or holds the thread", async ({ rt }) => {
+    const store = new InMemoryStore();
+    const on = (worker) => graphOf(rt, [asks, (_, config) => config.store?.put(["notes"], "k", {})], { worker });
+    await on().invoke({}, { ...THREAD, store });
+    await answer(rt);
+    expect((await worksUntil(rt, "held", on())).detail.reason).toContain("gave a store");
+    await rt.get("t").resume();
+    await worksUntil(
+      rt,
+      "idle",
+      on(() => ({ store })),
+    );
+    expect(await store.get(["notes"], "k")).not.toBeNull();
+  });
+
+  test("a graph may have a name that no queue can", async ({ rt }) => {
+    const graph = graphOf(rt, [asks], { name: "Support Agent" });
+    await graph.invoke({}, THREAD);
+    await answer(rt);
+    await worksUntil(rt, "idle", graph);
+    expect((await rt.get("t").state()).said).toEqual(["yes"]);
+  });
+
   test("each thread goes to its own graph, which must have a name", async ({ rt }) => {
     const names = ["a", "b", undefined];
     const graphs = names.map((name) => graphOf(rt, [asks, () => ({ said: [name] })], { name }));
@@ -194,6 +238,27 @@ describe("workers", () => {
     await besideAWorker(rt, graphs.slice(0, 2), () => Promise.all(waits.map((it, at) => waitOf(rt, it, `${at}`))));
     expect([(await rt.get("0").state()).said[1], (await rt.get("1").state()).said[1]]).toEqual(["a", "b"]);
     await expect(rt.work([graphs[2]])).rejects.toThrow("name it");
+  });
+});
+
+describe("calls that a node does not await", () => {
+  test("are finished before the graph ends, with those that they lead to", async ({ rt }) => {
+    const mailed = [];
+    const [look, mail] = [ow.step("look", (it) => nap(50, it)), ow.effect("mail", (it) => mailed.push(it))];
+    const remind = () => ["ann", "bob"].forEach(async (it) => mail(await look(it)));
+    await graphOf(rt, [remind]).invoke({}, THREAD);
+    expect(mailed.sort()).toEqual(["ann", "bob"]);
+  });
+
+  test("are given up if they have lost a race", async ({ rt }) => {
+    const hang = ow.step("hang", () => new Promise(() => {}));
+    const graph = graphOf(rt, [async () => ({ said: [await Promise.race([hang(), nap(20, "late")])] })]);
+    expect((await graph.invoke({}, THREAD)).said).toEqual(["late"]);
+  });
+
+  test("are an error if they wait for a person, as no resume would make them again", async ({ rt }) => {
+    const pay = ow.effect("pay", () => {}, { approval: true });
+    await expect(graphOf(rt, [() => void pay()]).invoke({}, THREAD)).rejects.toThrow("while pay was still open");
   });
 });
 
@@ -266,6 +331,30 @@ describe("inside a turn", () => {
     sent.resolve();
     expect([await first, await second.result(), paid]).toEqual([expect.any(ow.Cancelled), "refunded 1250", [1250]]);
     expect(prompts.at(-1)).toEqual(["Refund me", "done: refunded 1250", "Order 1042"]);
+  });
+
+  test("the model is told why a person denied a tool", async ({ rt }) => {
+    const { graph, paid } = refunder(undefined, { approval: true });
+    const defined = ow.conversation("chat", async () => (await graph.invoke(ASK)).messages.at(-1).text);
+    const reply = await rt.conversation("c", defined).send("Refund me");
+    await rt.get("c").answer((await waitsOf(reply.result()))[0].id, false, { reason: "a fraud" });
+    expect([await reply.result(), paid]).toEqual([expect.stringMatching(/Their reason: a fraud$/), []]);
+  });
+
+  test("a graph with a checkpointer is refused, as a replay would invoke it again, but not in an effect", async ({
+    rt,
+  }) => {
+    const { graph, paid } = refunder(rt);
+    const invoke = async () => (await graph.invoke(ASK, THREAD)).messages.at(-1).text;
+    const reply = await rt.conversation("c", ow.conversation("chat", invoke)).send("Refund me");
+    await expect(reply.result()).rejects.toThrow("compile it with no checkpointer");
+    expect(paid).toEqual([]);
+    const inEffect = ow.effect("invoke", invoke);
+    const mended = rt.conversation(
+      "c",
+      ow.conversation("chat", () => inEffect()),
+    );
+    expect([await mended.reply(reply.id).result(), paid]).toEqual(["refunded 1250", [1250]]);
   });
 
   test("parallel nodes and inner graphs get their own results on a replay", async ({ rt }) => {

@@ -16,9 +16,9 @@ import {
 import { recorder } from "../adapting.js";
 import { Captured } from "../captured.js";
 import { context, type InAgent, scope } from "../context.js";
-import { askApproval } from "../denials.js";
+import { askApproval, whyNotMade } from "../denials.js";
 import { Denied, OncewardError } from "../errors.js";
-import { scopeOfCall, type Tools, whyNotMade } from "../tools.js";
+import { scopeOfCall, type Tools } from "../tools.js";
 import { eitherSignal, recordable, sendingOnce } from "./calls.js";
 
 type Policy = ToolApprovalConfiguration<ToolSet, never> | undefined;
@@ -86,8 +86,7 @@ export class Toolbox {
     if (mustAsk && !this.#tools.hasTerms(name)) {
       const reason = this.#gated.get(key);
       const question = { arguments: input, ...(reason && { reason }) };
-      const denial = await this.#within(id, () => askApproval(name, question));
-      if (denial) throw Object.defineProperty(new Denied(), "reason", { value: denial.reason });
+      await this.#within(id, () => askApproval(name, question));
     }
     const work = async (): Promise<unknown> => {
       const signal = eitherSignal(options.abortSignal);

@@ -153,9 +153,12 @@ export class Changes extends Carrier {
     if (this.#latest) this.#timeline.unfinished.delete(this.#latest.attempt);
     if (change && this.#context) {
       passTo(undefined);
-      if (isOwn || !this.isFromAnotherTurn(change))
+      if (isOwn || !this.isFromAnotherTurn(change)) {
         this.#timeline.replay(change, this.#context, isOwn ? [] : change.edits);
-      else if (!this.#timeline.carry(change, this.#context, change.edits)) this.#failTurn();
+        this.#timeline.noteSettled(change.edits);
+      } else if (!this.#timeline.carry(change, this.#context, change.edits)) {
+        this.#failTurn();
+      }
       this.#markUnit(change);
     }
     this.#timeline.end(this.#call);

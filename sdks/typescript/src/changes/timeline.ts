@@ -6,7 +6,7 @@
  * are taken out in the same way. A context therefore always holds what a replay would make of it.
  */
 
-import type { Drive } from "../context.js";
+import type { Drive, OpenTurn } from "../context.js";
 import { contentsOf, itemOf, patch } from "./containers.js";
 import { applyEdit, editBetween, type Node, type Snapshot, snapshotOf, type Undo, undoOf } from "./edits.js";
 import { basisOf } from "./left-behind.js";
@@ -58,10 +58,16 @@ export class Timeline {
   #made: Made[] = [];
   #counted: (Author & { object: object; key: unknown })[] = [];
   #clock = 0;
+  /** In a conversation, the turn whose edits these are, and the latest stamp that has come with an outcome in it. */
+  #turn: OpenTurn | undefined;
+  #lastSettled = 0;
 
   static of(drive: Drive): Timeline {
     if (!timelines.has(drive)) timelines.set(drive, new Timeline());
-    return timelines.get(drive)!;
+    const timeline = timelines.get(drive)!;
+    // Each turn has its own copy of the state, and its stamps may be from another drive's clock.
+    if (timeline.#turn !== drive.turn) [timeline.#turn, timeline.#made, timeline.#lastSettled] = [drive.turn, [], 0];
+    return timeline;
   }
 
   /** Notes what a running tool has done since `before`. Throws `Invalid` if that cannot be recorded. */
@@ -99,15 +105,29 @@ export class Timeline {
     }
   }
 
-  /** Makes the edits of an earlier turn, as if they were new. Returns false if one rests on data that has changed. */
+  /** Notes that the outcome of one of this turn's own calls has come with `edits`. */
+  noteSettled(edits: readonly Edit[]): void {
+    for (const { stamp } of edits) this.#lastSettled = Math.max(this.#lastSettled, stamp);
+  }
+
+  /**
+   * Makes the edits of an earlier turn, as if they were new. Returns false if one rests on data that has changed.
+   *
+   * Their place in this turn is not on record, but the order of outcomes is. So they go just after the edits that have
+   * come with earlier outcomes, and before any later ones of tools that are still running.
+   */
   carry({ call, attempt }: Author, context: object, edits: readonly Edit[]): boolean {
     const known = this.#known.get(context) ?? new Set();
     if (known.has(attempt)) return true;
     this.#known.set(context, known.add(attempt));
+    const stamp = this.#lastSettled + 0.5;
+    this.#clock = Math.max(this.#clock, Math.ceil(stamp));
     for (const { nodes, basis } of edits) {
       if (basis !== basisOf(nodes, context, snapshotOf(context))) return false;
-      this.#apply({ call, attempt, edit: { stamp: ++this.#clock, nodes }, context, objects: [], undo: [] });
+      this.#apply({ call, attempt, edit: { stamp, nodes }, context, objects: [], undo: [] });
     }
+    const moved = this.#rewind((it) => it.edit.stamp > stamp);
+    for (const it of moved.toSorted((a, b) => a.edit.stamp - b.edit.stamp)) this.#apply(it);
     return true;
   }
 

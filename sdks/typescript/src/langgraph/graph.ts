@@ -6,6 +6,8 @@
  */
 
 import type { RunnableConfig } from "@langchain/core/runnables";
+import type { BaseStore } from "@langchain/langgraph-checkpoint";
+import { refuseInAgent } from "../context.js";
 import { Invalid } from "../errors.js";
 import { callable, refuse, text } from "../options.js";
 import { DRIVEN_BY, type SelfDriven } from "../worker.js";
@@ -30,6 +32,7 @@ interface Options extends RunnableConfig {
 interface Graph extends Compiled {
   name?: string;
   checkpointer?: unknown;
+  store?: BaseStore;
   config?: Options;
   withConfig(config: object): Graph;
   _validateInput(input: unknown): Promise<unknown>;
@@ -54,22 +57,23 @@ export interface GraphOptions {
   /** What workers know the graph's threads by. By default, the name that it was compiled with. */
   readonly name?: string;
   /**
-   * Makes the config with which a worker goes on with a thread. It must have the `context`, and the values in
-   * `configurable` and `metadata`, that the thread's caller gave, as those are not recorded.
+   * Makes the config with which a worker goes on with a thread. It must have the `context`, the `store`, and the
+   * values in `configurable` and `metadata`, if the thread's caller gave those, as they are not recorded.
    */
   readonly worker?: (threadId: string) => Config | Promise<Config>;
 }
 
-/** Takes a compiled graph, an entrypoint or an agent, and returns a copy. */
-export function leased<G extends Leasable>(graph: G, options: GraphOptions): G & SelfDriven {
+/** Takes a compiled graph, an entrypoint or an agent, and returns a copy. `withConfig` passes on the first `base`. */
+export function leased<G extends Leasable>(graph: G, options: GraphOptions, base?: Config): G & SelfDriven {
   if (graph?.checkpointer || typeof graph?.withConfig !== "function") saverOf(graph);
   if (options.name !== undefined) text("a graph's name", options.name);
   if (options.worker !== undefined) callable("a graph's worker", options.worker);
   const original = graph as unknown as Graph | Agent;
   const copy = original.withConfig({});
-  const runner = "graph" in copy ? leaseAgent(copy, options) : leaseGraph(copy, options);
-  const withConfig = (config: object) => leased(original.withConfig(config), options);
-  return Object.assign(copy, { withConfig, [DRIVEN_BY]: [threadsOf, runner] }) as unknown as G & SelfDriven;
+  const runner = leaseGraph("graph" in copy ? keepingInput(copy).graph : copy, options, base);
+  const withConfig = (config: object) => leased(original.withConfig(config), options, runner.base);
+  return Object.assign(copy, { withConfig, [DRIVEN_BY]: { make: threadsOf, item: runner } }) as unknown as G &
+    SelfDriven;
 }
 
 function saverOf(graph: { checkpointer?: unknown } | undefined): OncewardSaver {
@@ -77,10 +81,11 @@ function saverOf(graph: { checkpointer?: unknown } | undefined): OncewardSaver {
   throw new Invalid("the graph must be compiled with { checkpointer: new OncewardSaver(runtime) }");
 }
 
-function leaseGraph(graph: Graph, { name, worker }: GraphOptions): Runner {
+function leaseGraph(graph: Graph, { name, worker }: GraphOptions, base: Config | undefined): Runner {
   const run = (Object.getPrototypeOf(graph) as Graph)._streamIterator.bind(graph);
   const runner = {
     compiled: graph,
+    base: base ?? { store: graph.store, ...graph.config },
     name: name ?? (graph.name === UNNAMED ? undefined : graph.name),
     worker,
     run,
@@ -99,6 +104,10 @@ function leaseGraph(graph: Graph, { name, worker }: GraphOptions): Runner {
     if (configurable.__pregel_read || configurable.__pregel_checkpointer) {
       throw new Invalid("a durable graph was invoked inside another graph; a subgraph needs no wrapper");
     }
+    refuseInAgent(
+      "a graph with a checkpointer",
+      "compile it with no checkpointer, so that it is a part of this run, or invoke it in an effect",
+    );
     // Before it can take the place of the input that the thread is working on.
     await graph._validateInput(input);
     const config = { ...options, durability, configurable: { ...configurable, __pregel_durability: durability } };
@@ -108,12 +117,12 @@ function leaseGraph(graph: Graph, { name, worker }: GraphOptions): Runner {
 }
 
 /** An agent adds the thread's state to its input, after which the same input would not be known again. */
-function leaseAgent(agent: Agent, options: GraphOptions): Runner {
+function keepingInput(agent: Agent): Agent {
   checkAgent(agent.options);
   for (const name of ["invoke", "stream", "streamEvents"] as const) {
     const way = agent[name].bind(agent);
     agent[name] = (input, config, ...rest) =>
       way(input, { ...config, configurable: { ...config?.configurable, [GIVEN]: input } }, ...rest);
   }
-  return leaseGraph(agent.graph, options);
+  return agent;
 }

@@ -16,8 +16,10 @@ import { context, Drive, type Host } from "../context.js";
 import { undoAll } from "../effect.js";
 import { Conflict, Invalid, LeaseLost, NotFound, Stopped } from "../errors.js";
 import { type Call, type Driver, type Loop, native, type Turn } from "../native.js";
+import { watchRaces } from "../races.js";
 import { type Held, heldIn, restore } from "../tools.js";
 import { Changed, read, untag } from "../values.js";
+import { Work } from "../work.js";
 import { pack, type Packed, unpack } from "./commands.js";
 import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
@@ -37,6 +39,8 @@ const NO_TASK = "00000000-0000-0000-0000-000000000000";
 export interface Runner {
   readonly saver: OncewardSaver;
   readonly compiled: Graph;
+  /** Its config when it was made durable, which a worker's graph has too. `withConfig` may have added more since. */
+  readonly base: Config;
   readonly name: string | undefined;
   /** Makes what a worker needs for a thread, and is not recorded. */
   readonly worker: ((threadId: string) => Config | Promise<Config>) | undefined;
@@ -207,9 +211,9 @@ export class Invocation {
 
   /** Records what the caller asks for. Returns the turn of the input that is then the latest. */
   async #takeRequest(lease: Lease, loop: Call, turn: Turn): Promise<Turn> {
-    const [{ saver, name, compiled }, thread, latest] = [this.graph, this.#thread, readRequest(turn)];
+    const [{ saver, name, compiled, base }, thread, latest] = [this.graph, this.#thread, readRequest(turn)];
     const [settings, given, after] = [
-      settingsOf(name, this.config, compiled.config),
+      settingsOf(name, mergeConfigs(compiled.config, this.config), base),
       this.config.context,
       thread.position,
     ];
@@ -251,13 +255,14 @@ export class Invocation {
    * have gone by itself.
    */
   async #findWork(lease: Lease, latest: Request | null): Promise<boolean> {
-    const [{ compiled, name, worker }, thread] = [this.graph, this.#thread];
+    const [{ compiled, base, name, worker }, thread] = [this.graph, this.#thread];
     const settings = thread.settings(latest?.number ?? 0);
     if (this.#isUnattended) {
       if (!latest) return false;
       checkGraph(thread.id, name, settings);
       if (!(await this.#isUnfinished(latest))) return false;
-      const config = adopt(thread.id, settings, await lease.race(() => worker?.(thread.id) ?? {}));
+      const made = await lease.race(() => worker?.(thread.id) ?? {});
+      const config = adopt(thread.id, settings, made, settingsOf(name, compiled.config ?? {}, base));
       this.config = {
         ...config,
         durability: "sync",
@@ -300,7 +305,9 @@ export class Invocation {
   }
 
   async *#run(lease: Lease, { input, from, questions }: Round): AsyncGenerator<unknown> {
-    const here = { drive: lease.drive, place: questions.turn };
+    watchRaces();
+    const work = new Work({ drive: lease.drive, place: questions.turn }, "the graph");
+    const here = { ...work.at, work };
     const config = {
       ...mergeConfigs(this.#configured(lease, from), { callbacks: [lease.tasks] }),
       signal: lease.signal,
@@ -309,9 +316,11 @@ export class Invocation {
     for (;;) {
       // Not round the yield, or the reader's own code would be inside the run.
       const next = await lease.race(() => context.run(here, () => guard.around(() => chunks.next())));
-      if (next.done) return;
+      if (next.done) break;
       yield next.value;
     }
+    // Calls that a node did not await may still be open, or lead to others.
+    await lease.race(() => work.finish());
   }
 
   /** Parks the run. If an answer has come meanwhile, it is left in its queue, for a worker or the next invocation. */

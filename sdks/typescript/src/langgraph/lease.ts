@@ -1,5 +1,6 @@
 /** One process's hold on a thread. The calls of a halted run never settle, so whatever waits on them races the halt. */
 
+import { createHash } from "node:crypto";
 import { Cancellation, context, Drive, type Host } from "../context.js";
 import { Conflict, LeaseLost, Stopped } from "../errors.js";
 import { encodeError } from "../failures.js";
@@ -19,6 +20,12 @@ export function failRun(error: Error): Promise<never> {
   return new Promise(() => {});
 }
 
+/** The queue of a graph's threads. That is its name, unless a queue cannot be called so, as with "Support Agent". */
+export function queueOf(graph: string | undefined): string | undefined {
+  if (graph === undefined || /^[a-z\d][\w.@-]{0,63}$/i.test(graph)) return graph;
+  return `graph-${createHash("sha256").update(graph).digest("hex").slice(0, 32)}`;
+}
+
 export class Lease {
   readonly failure = new Cancellation();
   readonly tasks = new Tasks();
@@ -29,8 +36,9 @@ export class Lease {
   readonly #released: Promise<unknown>;
 
   /** Waits for any other process that has it. `signal` gives it up. */
-  static async take(thread: Thread, queue: string | undefined, signal: AbortSignal | undefined): Promise<Lease> {
-    const [host, task] = [await thread.runtime.host(), { agent: AGENT, input: "null", queue, budget: thread.budget }];
+  static async take(thread: Thread, graph: string | undefined, signal: AbortSignal | undefined): Promise<Lease> {
+    const host = await thread.runtime.host();
+    const task = { agent: AGENT, input: "null", queue: queueOf(graph), budget: thread.budget };
     const opened = await abortable(signal, (abort) => host.store.native.runner(thread.id, task).open(abort));
     if ("outcome" in opened) throw new Conflict(`thread ${thread.id} has ended for good; use another id`);
     return new Lease(host, opened.driver, signal);

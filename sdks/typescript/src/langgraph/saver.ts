@@ -26,6 +26,7 @@ import { type Budget, budgetText } from "../costs.js";
 import { Invalid } from "../errors.js";
 import { only, refuse, text } from "../options.js";
 import { Runtime } from "../runtime.js";
+import { finishWrites } from "./pending.js";
 import { edited, shown } from "./state.js";
 import { address, AGENT, Attachments, type Key, newestFirst, type Ref, type Saved, Thread } from "./thread.js";
 
@@ -129,6 +130,7 @@ export class OncewardSaver extends BaseCheckpointSaver {
       checkpoint: await keep("checkpoint", { ...checkpoint, channel_values: {} }),
       metadata: await keep("metadata", metadata),
     };
+    await finishWrites();
     await thread.add({ op: "put", ns, id, parent, values, ...kept }, attached, config);
     return configOf(thread, { ns, id });
   }
@@ -147,6 +149,7 @@ export class OncewardSaver extends BaseCheckpointSaver {
         attached.add(`write ${channel}`, await this.serde.dumpsTyped(it)),
       ]),
     );
+    await finishWrites();
     await thread.add({ op: "writes", ns, id, task, path, writes, asks, answers }, attached, config);
   }
 

@@ -29,6 +29,7 @@ import { Runtime } from "../runtime.js";
 import { builtin } from "../step.js";
 import type { Store } from "../store.js";
 import { itemsOf, Namespaces, type Stored } from "./namespaces.js";
+import { writeInOrder } from "./pending.js";
 import { filterOf, Index } from "./searching.js";
 
 export interface StoreOptions {
@@ -157,7 +158,7 @@ export class OncewardStore extends BaseStore {
     const results = [];
     for (const operation of operations) results.push(isPut(operation) ? undefined : await this.#read(operation));
     const puts = new Map(operations.filter(isPut).map((it) => [JSON.stringify([it.namespace, it.key]), it]));
-    for (const put of puts.values()) await this.#write(put);
+    for (const [key, put] of puts) await writeInOrder(this, key, () => this.#write(put));
     return results;
   }
 

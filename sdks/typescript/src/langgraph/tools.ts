@@ -9,8 +9,9 @@ import { interopSafeParseAsync, isInteropZodSchema } from "@langchain/core/utils
 import { type Command, isGraphBubbleUp, isParentCommand, ParentCommand } from "@langchain/langgraph";
 import type { ToolNode } from "@langchain/langgraph/prebuilt";
 import { context, InCall } from "../context.js";
+import { whyNotMade } from "../denials.js";
 import { OncewardError } from "../errors.js";
-import { type Known, type ToolDeclaration, Tools, whyNotMade } from "../tools.js";
+import { type Known, type ToolDeclaration, Tools } from "../tools.js";
 import { revived, written } from "./commands.js";
 import { keeper } from "./contexts.js";
 import { admitting } from "./guard.js";

@@ -10,6 +10,7 @@ import { Invalid } from "../errors.js";
 import type { Driver } from "../native.js";
 import type { Framework } from "../worker.js";
 import { Invocation, type Runner } from "./invocation.js";
+import { queueOf } from "./lease.js";
 import { AGENT } from "./thread.js";
 
 /** What drives the threads of the graphs that a worker has been given. */
@@ -42,5 +43,5 @@ export async function threadsOf(host: Host, given: readonly Runner[]): Promise<F
     }
   };
   // A thread that began before its graph had a name, or with `updateState`, is in the default queue.
-  return { agent: AGENT, queues: [...graphs.keys(), undefined], drive };
+  return { agent: AGENT, queues: [...graphs.keys(), undefined].map(queueOf), drive };
 }
