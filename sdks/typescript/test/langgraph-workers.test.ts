@@ -8,6 +8,7 @@ import {
   InMemoryStore,
   interrupt,
   MessagesAnnotation,
+  Send,
   START,
   StateGraph,
 } from "@langchain/langgraph";
@@ -219,6 +220,21 @@ describe("workers", () => {
     expect(await store.get(["notes"], "k")).not.toBeNull();
   });
 
+  test("an input that is sent again while a worker finishes it is a resume, and after that is new", async ({ rt }) => {
+    const [paid, gate] = [[], Promise.withResolvers()];
+    const pay = ow.effect("pay", () => (paid.push(1), gate.promise));
+    const graph = graphOf(rt, [asks, async () => (await pay(), { said: ["paid"] })]);
+    await graph.invoke({ cents: 5 }, THREAD);
+    await answer(rt);
+    await besideAWorker(rt, [graph], async () => {
+      await eventually(() => paid.length);
+      const again = graph.invoke({ cents: 5 }, THREAD);
+      await nap(200).then(gate.resolve);
+      expect(await again).toEqual({ cents: 5, said: ["yes", "paid"] });
+      expect(await graph.invoke({ cents: 5 }, THREAD)).toHaveProperty("__interrupt__");
+    });
+  });
+
   test("a graph may have a name that no queue can", async ({ rt }) => {
     const graph = graphOf(rt, [asks], { name: "Support Agent" });
     await graph.invoke({}, THREAD);
@@ -300,6 +316,37 @@ describe("the state", () => {
     await rt.get("t").edit(replace("/cents", 50));
     await graph.invoke(null, THREAD);
     expect((await rt.get("t").waits()).map((it) => it.kind)).toEqual(["idle"]);
+  });
+
+  test.for([
+    [400, ["audit", "mail ann", "yes"]],
+    [50, ["audit", "mail ann"]],
+  ])("where a node's own Command led is kept: %i", async ([cents, said], { rt }) => {
+    const builder = new StateGraph(State)
+      .addNode("n0", () => new Command({ goto: ["audit", new Send("mail", "ann")] }), { ends: ["audit", "mail"] })
+      .addNode("audit", () => ({ said: ["audit"] }))
+      .addNode("mail", (to) => ({ said: [`mail ${to}`] }))
+      .addNode("pay", () => ({ said: ["yes"] }))
+      .addEdge(START, "n0")
+      .addConditionalEdges("n0", (state) => (state.cents > 100 ? "pay" : END));
+    const graph = durable(builder.compile({ checkpointer: new OncewardSaver(rt), interruptAfter: ["n0"] }));
+    await graph.invoke({ cents: 500 }, THREAD);
+    await rt.get("t").edit(replace("/cents", cents));
+    expect((await graph.invoke(null, THREAD)).said.sort()).toEqual(said);
+  });
+
+  test("edges by which parallel tasks have each chosen are kept, unless an edit would change them", async ({ rt }) => {
+    const builder = new StateGraph(State)
+      .addNode("look", (it) => ({ said: [it] }))
+      .addNode("mail", (to) => ({ said: [`mail ${to}`] }))
+      .addConditionalEdges(START, () => ["ann", "bob"].map((it) => new Send("look", it)))
+      .addConditionalEdges("look", ({ said, cents }) => (cents > 100 ? new Send("mail", said.at(-1)) : END));
+    const graph = durable(builder.compile({ checkpointer: new OncewardSaver(rt), interruptAfter: ["look"] }));
+    await graph.invoke({ cents: 500 }, THREAD);
+    await rt.get("t").edit(replace("/cents", 50));
+    await expect(graph.invoke(null, THREAD)).rejects.toThrow("even without the edit");
+    await rt.get("t").edit(replace("/cents", 400));
+    expect((await graph.invoke(null, THREAD)).said).toEqual(["ann", "bob", "mail ann", "mail bob"]);
   });
 
   test("an idle thread stays idle, and its next input meets the edit and its passwords", async ({ rt }) => {

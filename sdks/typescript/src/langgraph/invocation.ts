@@ -24,9 +24,10 @@ import { pack, type Packed, unpack } from "./commands.js";
 import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
-import { breakpoints, type Graph, reroute, stateOf } from "./position.js";
+import { breakpoints, type Graph, stateOf } from "./position.js";
 import { addressAnswers, type Answers, Questions, questionsOf, refusalIn } from "./questions.js";
-import type { OncewardSaver } from "./saver.js";
+import { reroute } from "./rerouting.js";
+import { BY_WORKER, type OncewardSaver } from "./saver.js";
 import { adopt, type Config, type Settings, settingsOf } from "./settings.js";
 import { type Address, address, AGENT, asText, fromText, LEASE, type Text, type Thread } from "./thread.js";
 
@@ -88,6 +89,8 @@ export class Invocation {
   readonly #thread: Thread;
   /** What the caller asks for, until it is on record. Nothing, if that is only to go on. */
   #request: Omit<Request, "after" | "number"> | undefined;
+  /** The thread's position when that came, which may be long before the caller gets the lease. */
+  #foundAt: string | undefined;
   /** Why the graph has refused the answers that it was given. */
   #refusal: string | undefined;
   /** The caller's answers, until the graph has them. */
@@ -170,6 +173,7 @@ export class Invocation {
       const from = checkpoint_id ? { checkpoint_ns, checkpoint_id, checkpoint_map } : null;
       const written = async (it: unknown): Promise<Text> => asText(await serde.dumpsTyped(pack(it ?? null)));
       const digest = createHash("sha256").update(JSON.stringify([await written(this.given), from]));
+      this.#foundAt = thread.position;
       this.#request = { input: await written(input), from, digest: digest.digest("hex") };
     }
   }
@@ -219,7 +223,7 @@ export class Invocation {
     ];
     lease.tasks.turn = latest?.number ?? 0;
     // The same request again, while it is unfinished, is a resume. Anything else takes its place.
-    if (this.#request && !(this.#request.digest === latest?.digest && (await this.#isUnfinished(latest)))) {
+    if (this.#request && !(this.#request.digest === latest?.digest && (await this.#wasUnfinished(latest)))) {
       const isObject = typeof given === "object" && given !== null;
       const held = isObject ? heldIn(given, latest?.held ?? [], await changesOf(lease, saver, thread)) : [];
       const request = { ...this.#request, after, number: lease.tasks.turn + 1, ...(held.length > 0 && { held }) };
@@ -228,7 +232,7 @@ export class Invocation {
       const state = lease.drive.store.encode(hidingHeld(request), "the input");
       turn = (await lease.race(() => loop.checkpoint(state, LOOP))).turn!;
     } else {
-      if (latest?.after !== after) await reroute(compiled, thread, this.#configured(lease));
+      if (latest?.after !== after) await reroute(compiled, saver, thread, this.#configured(lease));
       const { update, goto } = isCommand(this.input) ? this.input : new Command({});
       const commanded = update != null || [goto ?? []].flat().length ? (this.#answers?.interrupts ?? []) : [];
       const passed = await breakpoints(compiled, thread, settings.config);
@@ -255,7 +259,7 @@ export class Invocation {
    * have gone by itself.
    */
   async #findWork(lease: Lease, latest: Request | null): Promise<boolean> {
-    const [{ compiled, base, name, worker }, thread] = [this.graph, this.#thread];
+    const [{ saver, compiled, base, name, worker }, thread] = [this.graph, this.#thread];
     const settings = thread.settings(latest?.number ?? 0);
     if (this.#isUnattended) {
       if (!latest) return false;
@@ -266,11 +270,11 @@ export class Invocation {
       this.config = {
         ...config,
         durability: "sync",
-        configurable: { ...config.configurable, __pregel_durability: "sync" },
+        configurable: { ...config.configurable, __pregel_durability: "sync", [`__${BY_WORKER}`]: true },
       };
     }
     if (!settings || latest?.after === thread.position) return true;
-    await reroute(compiled, thread, this.#configured(lease));
+    await reroute(compiled, saver, thread, this.#configured(lease));
     if ((await breakpoints(compiled, thread, settings.config)).every((it) => settings.passed.includes(it))) return true;
     this.#stoppedAt = (await stateOf(compiled, thread)).values as unknown;
     return false;
@@ -295,6 +299,13 @@ export class Invocation {
     return (
       latest?.after === this.#thread.position || (await stateOf(this.graph.compiled, this.#thread)).tasks.length > 0
     );
+  }
+
+  /** Whether the `latest` input was unfinished when the caller came. A worker may have finished it since. */
+  async #wasUnfinished(latest: Request | null): Promise<boolean> {
+    if (await this.#isUnfinished(latest)) return true;
+    const { metadata = {} } = await stateOf(this.graph.compiled, this.#thread);
+    return this.#foundAt !== this.#thread.position && BY_WORKER in metadata;
   }
 
   #configured({ driver }: Lease, from: Address | null = null): RunnableConfig {

@@ -1,9 +1,7 @@
-/** Where a thread stands between two steps of its graph: at a breakpoint, or at an edit that may change its route. */
+/** Where a thread stands between two steps: which nodes have just run, and whether it is at a breakpoint. */
 
 import type { RunnableConfig } from "@langchain/core/runnables";
 import type { StateSnapshot } from "@langchain/langgraph";
-import { context } from "../context.js";
-import { Invalid, LeaseLost } from "../errors.js";
 import type { Config, Stops } from "./settings.js";
 import { address, type Thread } from "./thread.js";
 
@@ -23,12 +21,12 @@ export function stateOf(graph: Graph, thread: Thread): Promise<StateSnapshot> {
   return graph.getState({ configurable: { thread_id: thread.id } });
 }
 
-/** Those of the step that led to `state`. They are not known if the user's `updateState` made it. */
-async function lastNodes(graph: Graph, thread: Thread, state: StateSnapshot): Promise<string[] | undefined> {
+/** The node of each task of the step that led to `state`. They are not known if the user's `updateState` made it. */
+export async function lastNodes(graph: Graph, thread: Thread, state: StateSnapshot): Promise<string[] | undefined> {
   const { parentConfig, metadata } = state;
   if (metadata?.source === "input") return [];
   if (!parentConfig) return undefined;
-  if (metadata?.source === "loop") return [...new Set((await graph.getState(parentConfig)).tasks.map((it) => it.name))];
+  if (metadata?.source === "loop") return (await graph.getState(parentConfig)).tasks.map((it) => it.name);
   const wasRerouted = thread.editOf("", address(parentConfig).checkpoint_id) !== undefined;
   return wasRerouted ? lastNodes(graph, thread, await graph.getState(parentConfig)) : undefined;
 }
@@ -59,25 +57,4 @@ export async function breakpoints(graph: Graph, thread: Thread, given: Stops): P
   };
   const state = await stateOf(graph, thread);
   return state.tasks.length ? within(graph, state, given) : [];
-}
-
-/** After an edit, has the last step's conditional edges choose again, as `updateState` does. */
-export async function reroute(graph: Graph, thread: Thread, config: RunnableConfig): Promise<void> {
-  const routers = Object.keys(graph.builder?.branches ?? {});
-  if (thread.editOf("", thread.position) === undefined || !routers.length) return;
-  const nodes = await lastNodes(graph, thread, await stateOf(graph, thread));
-  if (nodes && !nodes.some((it) => routers.includes(it))) return;
-  const updates = (nodes ?? [undefined]).map((asNode) => ({ values: {}, asNode }));
-  try {
-    // Outside the run, as an effect that an edge made before the edit must not be made again.
-    await context.exit(() => graph.bulkUpdateState(config, [{ updates }]));
-  } catch (cause) {
-    if (cause instanceof LeaseLost) throw cause;
-    throw new Invalid(
-      `the state of thread ${thread.id} was edited, and its conditional edges could not choose again: ` +
-        `${String(cause)}. Edit it again, or give it new input; an edge that makes a step or an effect must leave ` +
-        "that to a node",
-    );
-  }
-  await thread.catchUp();
 }

@@ -32,6 +32,9 @@ import { address, AGENT, Attachments, type Key, newestFirst, type Ref, type Save
 
 const KEPT_THREADS = 256;
 
+/** In the metadata of a checkpoint that a worker has made. A worker's config has it with `__` before it. */
+export const BY_WORKER = "onceward_worker";
+
 export interface SaverOptions {
   /** What each new thread may spend. */
   readonly budget?: Budget;
@@ -83,6 +86,12 @@ export class OncewardSaver extends BaseCheckpointSaver {
     return saved && this.#tuple(thread, saved);
   }
 
+  /** @internal The same, as it was before any edit. */
+  async getUnedited(config: RunnableConfig): Promise<CheckpointTuple | undefined> {
+    const [thread, saved] = await this.#find(config);
+    return saved && this.#tuple(thread, saved, { isEdited: false });
+  }
+
   async *list(config: RunnableConfig, options: CheckpointListOptions = {}): AsyncGenerator<CheckpointTuple> {
     const { thread_id, checkpoint_ns, checkpoint_id } = address(config);
     const [end, filter] = [address(options.before).checkpoint_id, Object.entries(options.filter ?? {})];
@@ -126,9 +135,10 @@ export class OncewardSaver extends BaseCheckpointSaver {
           await keep(it, channel_values[it]),
         ]),
     );
+    const isByWorker = !!config.configurable?.[`__${BY_WORKER}`];
     const kept = {
       checkpoint: await keep("checkpoint", { ...checkpoint, channel_values: {} }),
-      metadata: await keep("metadata", metadata),
+      metadata: await keep("metadata", isByWorker ? { ...metadata, [BY_WORKER]: true } : metadata),
     };
     await finishWrites();
     await thread.add({ op: "put", ns, id, parent, values, ...kept }, attached, config);
@@ -237,12 +247,12 @@ export class OncewardSaver extends BaseCheckpointSaver {
     return Promise.all(writes.map(async (it) => [it.task, it.channel, await this.#load(thread, it.value)]));
   }
 
-  async #tuple(thread: Thread, saved: Saved): Promise<CheckpointTuple> {
+  async #tuple(thread: Thread, saved: Saved, { isEdited = true } = {}): Promise<CheckpointTuple> {
     const [checkpoint, refs] = await this.#outline(thread, saved);
     const parent = saved.parent ? { ns: saved.ns, id: saved.parent } : undefined;
     for (const [channel, ref] of refs) checkpoint.channel_values[channel] = await this.#load(thread, ref);
     const edit = thread.editOf(saved.ns, saved.id);
-    if (edit !== undefined) await applyEdit(thread, checkpoint, edit);
+    if (isEdited && edit !== undefined) await applyEdit(thread, checkpoint, edit);
     if (checkpoint.v < 4 && parent) {
       // Checkpoints of those formats leave their sends among their parents' writes.
       const versions = Object.values(checkpoint.channel_versions);
