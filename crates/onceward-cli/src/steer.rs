@@ -25,7 +25,16 @@ pub(crate) struct Answer {
 
 pub(crate) async fn answer(Answer { run, wait, answer, by, reason }: Answer, client: &Client, out: Output) -> Done {
     let answer = words::value(client, answer)?;
-    client.execute(operation::Answer { run: client.run_id(&run)?, wait: wait.clone(), answer, by, reason }).await?;
+    client
+        .execute(operation::Answer {
+            run: client.run_id(&run)?,
+            wait: wait.clone(),
+            answer,
+            by,
+            reason,
+            from_chat: None,
+        })
+        .await?;
     out.report(
         json!({"run": run, "wait": wait}),
         format_args!("Answered {wait}. Run {run} goes on when its agent next runs."),

@@ -228,7 +228,7 @@ impl Link {
     /// Answers the question, unless the link is spent.
     pub async fn answer(&self, answer: Value, reason: Option<String>) -> Result<()> {
         let (run, wait) = (self.1.run.clone(), self.1.wait.clone().unwrap_or_default());
-        self.0.ask(Answer { run, wait, answer, by: None, reason }).await
+        self.0.ask(Answer { run, wait, answer, by: None, reason, from_chat: None }).await
     }
 }
 

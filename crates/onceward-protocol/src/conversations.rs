@@ -43,6 +43,10 @@ pub struct ReplyPage {
     pub standing: ReplyStanding,
     /// For a caller that `drives`: whether nobody is driving the conversation, and no worker would.
     pub is_unattended: bool,
+    /// The entry in which the message's turn began, if it has.
+    pub began: Option<Seq>,
+    /// The entry that holds the reply. After an edit inside the turn, that is not the first one that ended it.
+    pub ended: Option<Seq>,
 }
 
 /// How a reply stands.

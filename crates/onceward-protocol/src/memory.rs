@@ -32,6 +32,16 @@ pub struct MemoryPage {
     pub next: Option<String>,
 }
 
+/// Which write of an effect's function this is. A later attempt of the effect names its writes in the same way, so
+/// each of them is made once.
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct EffectWrite {
+    /// The key that every attempt of the effect carries.
+    pub effect: String,
+    /// How many times this attempt has already written to the same key of the same namespace.
+    pub earlier: u32,
+}
+
 /// What came of a write to memory from outside a run.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]

@@ -23,10 +23,10 @@ use crate::macros::operations;
 use crate::validate::*;
 use crate::{
     Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, ConversationView, Difference,
-    Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage, Opening, Original,
-    Picked, Pruned, RecordPage, RecordQuery, RecordView, Remembering, ReplyPage, Reported, Request, Rewound, Row,
-    RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView, TokenView,
-    TreeNode, Verified, Wanted, WebhookView, Welcome, WorkerView,
+    EffectWrite, Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage,
+    Opening, Original, Picked, Pruned, RecordPage, RecordQuery, RecordView, Remembering, ReplyPage, Reported, Request,
+    Rewound, Row, RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView,
+    TokenView, TreeNode, Verified, Wanted, WebhookView, Welcome, WorkerView,
 };
 
 operations! {
@@ -116,12 +116,14 @@ operations! {
     "settle" writes Operate: Settle { run: RunId, wait: String, finding: Finding } -> (),
         safe_to_repeat: never,
         validate: { run: existing_run, wait: lookup, finding: settlement };
-    /// Answers a question or an approval, perhaps on behalf of `by`. The agent is told the `reason` for a denial.
+    /// Answers a question or an approval, perhaps on behalf of `by`. A user `from_chat` cannot answer for staff.
     "answer" writes Answer: Answer {
-        run: RunId, wait: String, answer: Value, by: Option<String>, reason: Option<String>
+        run: RunId, wait: String, answer: Value, by: Option<String>, reason: Option<String>, from_chat: Option<bool>
     } -> (),
         safe_to_repeat: never,
-        validate: { run: existing_run, wait: lookup, answer: inspected("the answer"), by: any, reason: any };
+        validate: {
+            run: existing_run, wait: lookup, answer: inspected("the answer"), by: any, reason: any, from_chat: any
+        };
     /// Sends a signal. Sending it again with the same `key` does nothing.
     "signal" writes Interrupt: Signal { run: RunId, name: String, value: Value, key: Option<String> } -> Signalled,
         safe_to_repeat: never,
@@ -153,10 +155,12 @@ operations! {
     "recall" writes Drive: Recall { namespace: Namespace, wanted: Wanted, run: Option<RunId> } -> MemoryPage,
         safe_to_repeat: always,
         validate: { namespace: any, wanted: wanted_keys, run: each(existing_run) };
-    /// Writes to memory from outside a run, or from inside an effect of `run`.
-    "remember" writes Drive: Remember { write: MemoryWrite, run: Option<RunId> } -> Remembering,
+    /// Writes to memory from outside a run, or from `within` an effect of `run`.
+    "remember" writes Drive: Remember {
+        write: MemoryWrite, run: Option<RunId>, within: Option<EffectWrite>
+    } -> Remembering,
         safe_to_repeat: never,
-        validate: { write: memory_write, run: each(existing_run) };
+        validate: { write: memory_write, run: each(existing_run), within: any };
     /// Removes all that a memory namespace has ever held, and lists the runs that read or wrote it.
     "erase_memory" writes Operate: EraseMemory {
         namespace: Namespace, reason: String, owner: Option<String>

@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import itertools
 import uuid
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Sequence
@@ -149,9 +150,10 @@ class Direct:
         held: T = await self.write(key, _Update(lambda old: old, value))
         return held
 
-    async def write(self, key: str, change: _Change) -> Any:
+    async def write(self, key: str, change: _Change, within: tuple[str, int] | None = None) -> Any:
+        """`within` is the key of the effect that writes, and how often its attempt has written to `key` before."""
         write = _write_of(self._store, self._parts, key, change)
-        while isinstance(written := await self._mode.wait(self._memory.write(write)), Compute):
+        while isinstance(written := await self._mode.wait(self._memory.write(write, within)), Compute):
             assert isinstance(change, _Update)
             write = write.computed(written, _computed(self._store, key, change, written))
         return unwrap(answer_of(written, Hints(), None))
@@ -256,9 +258,11 @@ class _Namespace:
     async def _write(self, key: str, change: _Change) -> Any:
         if direct := self._direct():
             return await direct.write(key, change)
-        if isinstance(current.get(), InCall):
+        if isinstance(where := current.get(), InCall):
             check_may_write()
-            return await _of_this_run(self._mode, self._parts).write(key, change)
+            assert where.key is not None
+            earlier = next(where.memory_writes.setdefault((*self._parts, text("a key", key)), itertools.count()))
+            return await _of_this_run(self._mode, self._parts).write(key, change, (where.key, earlier))
         return unwrap(await _write_in_run(self._mode, self._parts, key, change))
 
     async def _get(self, key: str, default: Any = None) -> Any:

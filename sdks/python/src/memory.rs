@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use onceward::memory::{self, Computed, Held, MemoryChange, MemoryWrite};
-use onceward::operation::{EraseMemory, MemoryItem, Remember, Remembering, Wanted};
+use onceward::operation::{EffectWrite, EraseMemory, MemoryItem, Remember, Remembering, Wanted};
 use onceward::{Client, Error};
 use onceward_core::RunId;
 use onceward_core::memory::Namespace;
@@ -120,9 +120,10 @@ impl Memory {
         })
     }
 
-    fn write(&self, write: Write) -> PyResult<Op> {
+    fn write(&self, write: Write, within: Option<(String, u32)>) -> PyResult<Op> {
+        let within = within.map(|(effect, earlier)| EffectWrite { effect, earlier });
         self.0.op(|it| async move {
-            Ok(match it.0.execute(Remember { write: write.0, run: it.2.clone() }).await? {
+            Ok(match it.0.execute(Remember { write: write.0, run: it.2.clone(), within }).await? {
                 Remembering::Done(outcome) => Written::Done(outcome.into()),
                 Remembering::Compute(held) => Written::Compute(Compute(held)),
             })

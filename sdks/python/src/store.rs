@@ -212,10 +212,9 @@ impl Store {
         by: Option<String>,
         reason: Option<String>,
     ) -> PyResult<Op> {
-        self.on(
-            run,
-            |client, run| async move { client.execute(Answer { run, wait, answer: answer.0, by, reason }).await },
-        )
+        self.on(run, |client, run| async move {
+            client.execute(Answer { run, wait, answer: answer.0, by, reason, from_chat: None }).await
+        })
     }
 
     fn signal(&self, run: &str, name: String, value: Value, key: Option<String>) -> PyResult<Op> {

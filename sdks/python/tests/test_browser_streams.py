@@ -14,7 +14,7 @@ from models import Model, Say, in_turn
 from onceward import browser
 from onceward.openai import durable
 from serving import Caller
-from stage import eventually
+from stage import eventually, kinds, waits_of
 
 paid = []
 
@@ -62,7 +62,7 @@ def refunder(approval=True, **options):
     return chat
 
 
-def test_emitted_text_stands_in_place_of_the_reply_and_other_values_are_data(rt):
+def test_a_reply_is_shown_unless_it_was_emitted_and_other_values_are_data(rt):
     @ow.conversation
     async def chat(state: dict, text: str) -> object:
         for value in json.loads(text)[:-1]:
@@ -70,13 +70,15 @@ def test_emitted_text_stands_in_place_of_the_reply_and_other_values_are_data(rt)
         return json.loads(text)[-1]
 
     page = Page(rt, chat)
-    assert shown(page.post(user("1", '["a\\n\\n", "data: b", {"n": 1}, "c", "ab"]'))) == [
+    assert shown(page.post(user("1", '["a\\n\\n", "data: b", {"n": 1}, "c", " c"]'))) == [
         "a\n\ndata: b",
         {"data-chunk": {"n": 1}},
         "c",
     ]
     assert shown(page.post(user("2", '[7, "only the reply"]'))) == [{"data-chunk": 7}, "only the reply"]
     assert shown(page.post(user("3", '["a", {"total": 2}]'))) == ["a", {"data-reply": {"total": 2}}]
+    assert shown(page.post(user("4", '["Let me look", "ok"]'))) == ["Let me look", "ok"]
+    assert shown(page.post(user("5", '["Yes", ".", "Yes. Sources: none"]'))) == ["Yes.", " Sources: none"]
 
 
 def test_a_replay_has_no_text_from_attempts_that_were_repeated_or_failed(rt):
@@ -147,7 +149,7 @@ def test_a_denial_reaches_the_agent_with_its_reason_and_cannot_be_overturned(rt)
     denied = page.post(responding(asked, approved=False, reason="too much"))
     assert shown(denied) == [["refund", {"order": "7"}, "denied"], "No: too much"]
     status, detail = page.post(responding(asked, approved=True))
-    assert (status, paid) == (409, []) and "already answered by ada" in detail
+    assert (status, paid) == (409, []) and "already answered" in detail
 
 
 def test_a_late_approval_is_refused_and_the_rest_of_the_reply_can_still_be_read(rt):
@@ -299,6 +301,85 @@ def test_an_adapters_text_tool_calls_and_approvals_are_shown_with_no_work(rt, ad
 
         assert shown(asyncio.run(main())) == ["Let me see.", ["refund", {"order": "7"}, "refunded"], "Done."]
     assert paid == ["7"]
+
+
+def approving(wait):
+    return {"role": "assistant", "parts": [{"state": "approval-responded", "approval": {"id": wait, "approved": True}}]}
+
+
+def test_a_user_answers_for_their_conversation_and_its_children_and_for_no_other_run(rt):
+    refund = ow.effect(name="refund", approval=True)(lambda order: paid.append(order))
+    clerk = ow.agent(name="clerk")(lambda order: refund(order))
+
+    @ow.conversation
+    def chat(state: dict, order: str) -> None:
+        ow.spawn(clerk, order).result()
+
+    (foreign,) = waits_of(rt, "payroll", clerk, "theirs")
+    events = (page := Page(rt, chat)).post(user("1", "mine"))
+    refusals = [page.post(approving(f"{foreign.id}@{run}")) for run in ("payroll", "nobody")]
+    assert refusals == [(403, "that question is not for this user to answer")] * 2
+    page.post(responding(events, approved=True))
+    assert waits_of(rt, "payroll", clerk, "theirs") and paid == ["mine"]
+
+
+def test_a_refusal_does_not_tell_the_user_what_is_for_staff(rt, stage):
+    page = Page(rt, chat := refunder(ow.Approval(approvers=["private-approver"])))
+    with pytest.raises(ow.Waiting) as waiting:
+        rt.conversation("c", chat).send("1").result()
+    refusals = [page.post(approving(waiting.value.waits[0].id))]
+    rt.get("c").cancel(reason="private-suspicion")
+    refusals.append(page.post(user("2", "Hello?")))
+    stage.cli("erase", "c", "--reason", "private-request")
+    refusals.append(page.post())
+    assert [status for status, _ in refusals] == [403, 409, 410] and "private" not in str(refusals)
+
+
+def test_a_user_cannot_approve_what_may_be_a_repeat_of_an_effect_that_needs_no_approval(rt, server):
+    refund = ow.effect(name="refund")(lambda why: paid.append(why))
+
+    @ow.conversation
+    def chat(state: dict, why: str) -> None:
+        refund(why)
+        assert why != "late"
+
+    async def first_events(page):
+        async for piece in (await page.open()).body:
+            if "data-waiting" in piece or "approval" in piece:
+                return [it["type"] for it in events_in(piece)]
+
+    (page := Page(rt, chat)).post(user("1", "late"))
+    with pytest.raises(ow.Waiting) as waiting:
+        (reply := rt.conversation("c", chat).send("delayed")).result()
+    (wait,) = waiting.value.waits
+    assert asyncio.run(first_events(page))[-1] == "data-waiting"
+    assert page.post(approving(wait.id))[0] == 403
+
+    def answer_with(**terms):
+        bearer = Caller(server, rt.token("c", can=["answer"], by="ada", **terms))
+        return bearer.send("POST", "/v1/operations/answer", {"run": "c", "wait": wait.id, "answer": True}).status
+
+    assert (answer_with(), answer_with(wait=wait.id)) == (403, 200)
+    reply.result()
+    assert paid == ["late", "delayed"]
+
+
+def test_after_an_edit_inside_a_turn_that_has_ended_its_new_calls_are_shown(rt):
+    pick = ow.step(name="pick")(lambda: "one")
+    pay = ow.effect(name="pay", approval=True)(lambda to: paid.append(to))
+    page = Page(rt, ow.conversation(name="chat")(lambda state, text: pay(pick())))
+    page.post(responding(page.post(user("1", "Pay")), approved=True))
+    rt.get("c").edit([{"op": "replace", "path": "", "value": "two"}], at=kinds(rt, "c").index("step.completed"))
+    assert shown(page.post(responding(page.post(), approved=True))) == [["pay", {"to": "two"}, None]]
+    assert paid == ["one", "two"]
+
+
+def test_a_request_with_too_many_parts_or_answers_is_refused(rt):
+    page = Page(rt, refunder(), speak=browser.ag_ui)
+    status, why = page.post(*[{"a": 0}] * 90_000, user("1", "1"))
+    assert status == 422 and "250000 parts" in why
+    answers = [{"interruptId": "question-1", "status": "resolved"}] * 101
+    assert page.post(user("1", "1"), resume=answers) == (422, "a request may have at most 100 answers")
 
 
 def test_a_token_is_held_to_its_conversation_its_abilities_and_its_time(rt, server):

@@ -181,6 +181,13 @@ def test_what_is_too_large_to_show_can_be_denied_from_a_link_but_not_approved(rt
     assert [site.press(url).status, site.press(url, "false").status] == [422, 200]
 
 
+def test_nor_can_a_question_that_is_too_large_be_answered_yes(rt, site):
+    waits_of(rt, "r", ow.agent(name="asker")(lambda: ow.ask("Send it?", {"body": "x" * 250_000}, answer=bool)))
+    url = site.next_links()[None]
+    assert ">Yes<" not in site.open(url).text and 'name="reason"' in site.open(url).text
+    assert [site.press(url).status, site.press(url, "false").status] == [422, 200]
+
+
 def test_an_address_for_links_that_cannot_work_is_refused(stage, rt):
     for flags in (["onceward.example"], ["https://a.example/?x=1"], ["https://a.example", "--type", "run.failed"]):
         assert "/links is invalid" in stage.cli("webhooks", "add", "a", "http://127.0.0.1/", "--links", *flags, code=1)

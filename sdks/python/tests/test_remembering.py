@@ -294,6 +294,26 @@ def test_only_an_agent_or_an_effect_may_write(rt):
     assert rt.memory("customer", 7).erase(reason="asked") == ["effect", "nested", "reader"]
 
 
+def test_the_writes_inside_an_effect_are_made_once_however_often_it_is_attempted(anywhere):
+    attempts = []
+
+    @ow.effect(keyed=3600, backoff=0)
+    def charge():
+        notes.delete("n")
+        attempts.append([notes.update("n", add(5), default=0), notes.update("n", add(5))])
+        notes.put("attempt", len(attempts))
+        if len(attempts) == 1:
+            raise TimeoutError
+
+    @ow.agent
+    def till():
+        charge()
+        return notes.list()
+
+    assert anywhere.run("r", till) == {"attempt": 2, "n": 10}
+    assert attempts == [[5, 10], [5, 10]]
+
+
 @ow.agent
 def crediting():
     return notes.update("n", add(ow.ask("How much?", answer=int)), default=0)
@@ -410,6 +430,76 @@ def test_a_turn_that_fails_or_is_interrupted_does_not_update_twice(anywhere, end
     anywhere.get("c").answer(waiting.value.waits[0].id, True)
     assert reply.result() == 16
     anywhere.replay("c", agent)
+
+
+def after_a_failed_turn(rt, held, failed, meanwhile, then):
+    """What a key holds once the updates of a turn that fails, a write from outside, and the next turn's are done."""
+
+    @ow.conversation
+    def chat(state, fails: bool):
+        for function in failed if fails else then:
+            notes.update("k", function)
+        assert not fails
+
+    (outside := rt.memory("customer", 7)).put("k", held)
+    with pytest.raises(AssertionError):
+        rt.conversation("c", chat).send(True).result()
+    if meanwhile is not None:
+        outside.put("k", meanwhile)
+    try:
+        rt.conversation("c", chat).send(False).result()
+    except ow.Waiting:
+        return "needs approval"
+    return outside.get("k")
+
+
+def with_fields(**fields):
+    return lambda old: old | fields
+
+
+def without(tag):
+    return lambda old: [it for it in old if it != tag]
+
+
+@pytest.mark.parametrize(
+    ("held", "failed", "meanwhile", "then", "expected"),
+    [
+        pytest.param([], [add(["a"])], None, [add(["b"])], ["a", "b"], id="another item"),
+        pytest.param([], [add(["a"])], None, [add(["a"]), add(["b"])], ["a", "b"], id="the same item, then another"),
+        pytest.param(0, [add(5)], 100, [add(5)], 100, id="the same amount, after somebody else's write"),
+        pytest.param(["a"], [without("c")], ["a", "b"], [without("b")], ["a"], id="after one that changed nothing"),
+        pytest.param(
+            {}, [with_fields(x="a"), with_fields(x="b")], None, [with_fields(x="a")], {"x": "a"}, id="a field"
+        ),
+        pytest.param({"n": 1}, [with_fields(n=6)], None, [with_fields(n=7)], "needs approval", id="a number inside"),
+        pytest.param(decimal.Decimal(0), [add(5)], None, [add(6)], "needs approval", id="a decimal"),
+    ],
+)
+def test_only_an_update_that_may_be_a_repeat_is_held_back(rt, held, failed, meanwhile, then, expected):
+    assert after_a_failed_turn(rt, held, failed, meanwhile, then) == expected
+
+
+@pytest.mark.parametrize("last", ["Rome", None])
+def test_a_put_that_its_own_run_had_overwritten_is_made_again_in_a_fork(rt, last):
+    @ow.agent
+    def mover():
+        ow.ask("Move?", answer=bool)
+        notes.put("home", "Oslo")
+        seen = notes.get("home")
+        notes.put("home", last) if last else notes.delete("home")
+        return seen, notes.get("home")
+
+    (question,) = waits_of(rt, "r", mover)
+    rt.get("r").answer(question.id, True)
+    assert rt.run("r", mover) == ("Oslo", last)
+    rt.get("r").fork("again", at=question.seq, answer=True, effects="live")
+    assert rt.run("again", mover) == ("Oslo", last)
+
+
+def test_an_erasure_lists_a_run_that_only_deleted_a_key(rt):
+    rt.memory("customer", 7).put("ana@example.com", 1)
+    rt.run("r", ow.agent(name="forgetter")(lambda: notes.delete("ana@example.com")))
+    assert rt.memory("customer", 7).erase(reason="asked") == ["r"]
 
 
 def test_a_turn_claims_each_of_several_left_behind_updates_of_a_key_once(rt):

@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlencode
 
 import pytest
+from pydantic import BaseModel, Field
 
 import onceward as ow
 from browser import chromium
@@ -69,6 +70,29 @@ def waiting(rt, text, run="c"):
     with pytest.raises(ow.Waiting) as stopped:
         reply.result()
     return reply, stopped.value.waits[0].id
+
+
+class Order(BaseModel):
+    cents: int = Field(gt=0)
+    voucher: str = Field("private-voucher", repr=False)
+
+
+def test_a_token_sends_only_what_is_validated_and_reads_no_secret(server, rt):
+    @ow.conversation
+    def shop(state: dict, order: Order) -> Order:
+        ow.emit(order)
+        return order
+
+    handle = rt.conversation("c", shop)
+    bearer = Caller(server, rt.token(handle, **EVERYTHING))
+    tagged = {"$": "object", "class": "Order", "module": __name__, "v": {"cents": 5}, "private": {"cents": -9}}
+    refused = [ask(bearer, "send", run="c", message=tagged), ask(bearer, "answer", run="c", wait="w", answer=tagged)]
+    assert [(it.status, "must be plain JSON" in it.text) for it in refused] == [(422, True)] * 2
+
+    reply = handle.reply(ask(bearer, "send", run="c", message={"cents": 5})["seq"])
+    assert reply.result() == Order(cents=5)
+    pages = [read(bearer, reply), read(bearer, reply, cursor=0), ask(bearer, "read_stream", run="c", cursor=0, wait=0)]
+    assert [('"cents":5' in it.text, "private" in it.text) for it in pages] == [(True, False)] * 3
 
 
 def answers(rt, run="c"):

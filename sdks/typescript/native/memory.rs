@@ -5,7 +5,7 @@ use std::sync::Arc;
 use napi::{Env, Result};
 use napi_derive::napi;
 use onceward::memory::{self, Computed, Held, MemoryChange, MemoryWrite};
-use onceward::operation::{MemoryItem, Remember, Remembering, Wanted};
+use onceward::operation::{EffectWrite, MemoryItem, Remember, Remembering, Wanted};
 use onceward::{Client, Error};
 use onceward_core::RunId;
 use onceward_core::memory::Namespace;
@@ -33,6 +33,15 @@ pub struct Write {
     pub key: String,
     pub value: Option<String>,
     pub is_update: bool,
+    /// Which write it is of the effect that makes it, if one does.
+    pub within: Option<Within>,
+}
+
+#[napi(object)]
+#[derive(Clone)]
+pub struct Within {
+    pub effect: String,
+    pub earlier: u32,
 }
 
 impl Write {
@@ -110,10 +119,11 @@ impl Memory {
         spawn(env, async move { Ok(items.await?.into_iter().map(Found::from).collect()) })
     }
 
-    fn remember<'e>(&self, env: &'e Env, write: MemoryWrite) -> Result<Op<'e, Next>> {
+    fn remember<'e>(&self, env: &'e Env, within: Option<Within>, write: MemoryWrite) -> Result<Op<'e, Next>> {
+        let within = within.map(|Within { effect, earlier }| EffectWrite { effect, earlier });
         let (client, run) = (self.0.clone(), self.1.clone());
         spawn(env, async move {
-            Ok(match client.execute(Remember { write, run }).await? {
+            Ok(match client.execute(Remember { write, run, within }).await? {
                 Remembering::Done(outcome) => Next { outcome: Some(outcome.into()), ..Next::default() },
                 Remembering::Compute(held) => Next { compute: Some(Compute(held)), ..Next::default() },
             })
@@ -151,13 +161,17 @@ impl Memory {
 
     #[napi]
     pub fn write<'e>(&self, env: &'e Env, write: Write) -> Result<Op<'e, Next>> {
-        self.remember(env, write.read()?)
+        self.remember(env, write.within.clone(), write.read()?)
     }
 
     /// Asks for an update again, with the `result` that its function made of `from`.
     #[napi]
     pub fn computed<'e>(&self, env: &'e Env, write: Write, from: &Compute, result: String) -> Result<Op<'e, Next>> {
         let computed = Computed { from: from.0.digest(), outcome: onceward::Outcome::Result(value(result)?) };
-        self.remember(env, MemoryWrite { change: MemoryChange::Update(vec![computed]), ..write.read()? })
+        self.remember(
+            env,
+            write.within.clone(),
+            MemoryWrite { change: MemoryChange::Update(vec![computed]), ..write.read()? },
+        )
     }
 }

@@ -188,6 +188,7 @@ export class InCall {
   #controller: AbortController | undefined;
   /** A lookup has none. It outlasts the attempt, as what that goes on to spend still counts. */
   readonly execution: Execution | undefined;
+  #memoryWrites: Map<string, number> | undefined;
 
   constructor(
     readonly drive: Drive,
@@ -200,6 +201,14 @@ export class InCall {
 
   get controller(): AbortController {
     return (this.#controller ??= new AbortController());
+  }
+
+  /** Counts a write to a key of memory, and returns how many this attempt had made to it before. */
+  countMemoryWrite(namespace: readonly string[], key: string): number {
+    const name = JSON.stringify([...namespace, key]);
+    const earlier = (this.#memoryWrites ??= new Map<string, number>()).get(name) ?? 0;
+    this.#memoryWrites.set(name, earlier + 1);
+    return earlier;
   }
 }
 

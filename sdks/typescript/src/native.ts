@@ -149,6 +149,8 @@ export interface Write {
   key: string;
   value?: string;
   isUpdate: boolean;
+  /** The key of the effect that writes, and how often its attempt has written to `key` before. */
+  within?: { effect: string; earlier: number };
 }
 
 /** What an update's function is to be given. */

@@ -166,7 +166,14 @@ impl Trial {
                 }
                 let answer = Value::from_plain(answer.clone(), &client.options().limits)?;
                 client
-                    .execute(Answer { run: view.id.clone(), wait: wait.id.clone(), answer, by: None, reason: None })
+                    .execute(Answer {
+                        run: view.id.clone(),
+                        wait: wait.id.clone(),
+                        answer,
+                        by: None,
+                        reason: None,
+                        from_chat: None,
+                    })
                     .await?;
                 answered = true;
             }

@@ -128,6 +128,11 @@ impl Claims {
         if *run == self.run { Ok(()) } else { Err(Error::Forbidden(foreign())) }
     }
 
+    /// Whether it may answer whatever its run asks its user, as opposed to one question that its maker has chosen.
+    pub fn is_for_a_chat(&self) -> bool {
+        self.wait.is_none()
+    }
+
     /// Refuses a question that it is not for. The id of a wait may lead to another run than `run`.
     pub fn check_question(&self, run: &RunId, wait: &str) -> Result<()> {
         let asked = Wait::locate(run.clone(), wait);

@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Call, Pending};
+use super::{Call, Pending, Run};
 use crate::access::{Caller, Role};
 use crate::{Error, Event, Limits, Millis, Result, Seq, Timestamp, Value};
 
@@ -38,19 +38,36 @@ impl ApprovalTerms {
     }
 
     /// The event that asks for the approval of `call`, which may be a repeat of the effect in entry `repeats`.
-    pub(super) fn ask(&self, call: Call, repeats: Option<Seq>, now: Timestamp) -> Event {
+    pub(super) fn ask(&self, call: Call, repeats: Option<Seq>, imposed: bool, now: Timestamp) -> Event {
         Event::QuestionAsked {
             schema: Value::yes_or_no(),
             deadline: self.timeout.map(|timeout| now + timeout),
             reminders: self.remind.iter().map(|after| now + *after).collect(),
             approvers: self.approvers.clone(),
             repeats,
+            imposed,
             call: Some(call),
         }
     }
 }
 
+impl Run {
+    /// Refuses an answer from a chat's user, if the question `wait` is for staff.
+    pub fn check_is_for_users(&self, wait: &str) -> Result<()> {
+        match self.open_question(wait).is_some_and(|(_, pending)| pending.is_for_staff()) {
+            true => Err(Error::Forbidden(format!("{wait} is for staff to answer, and not for the user of a chat"))),
+            false => Ok(()),
+        }
+    }
+}
+
 impl Pending {
+    /// An approval that guards against a repeat, or follows an edit or a fork, is no use if the customer who would be
+    /// paid twice can give it. So unless the effect names its approvers, a chat's user is not asked.
+    pub(super) fn is_for_staff(&self) -> bool {
+        self.imposed && self.approvers.is_empty()
+    }
+
     /// When time alone next gives it an entry: a reminder, or its end.
     pub(super) fn next_due(&self) -> Option<Timestamp> {
         self.reminders.iter().copied().chain(self.deadline).min()

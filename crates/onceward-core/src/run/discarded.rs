@@ -96,9 +96,16 @@ impl Run {
         Some(DiscardedEffects { from, frames: HashSet::from_iter(frames), containers, made, asking, skipped })
     }
 
-    /// The entry of the earlier effect that a new one may be a repeat of, by mistake. Those that have been `overwritten`
-    /// have left nothing to repeat.
-    pub(super) fn repeated_by(&self, key: &CallKey, overwritten: &HashSet<Origin>) -> Option<Seq> {
+    /// The effect of a failed turn, or from before a retry, that `drafts` ask a person about, as it may be repeated.
+    pub fn suspected_repeat(&self, drafts: &[Draft]) -> Option<Origin> {
+        let Event::QuestionAsked { repeats: Some(at), .. } = drafts.first()?.event else { return None };
+        let mut left_behind = self.conversation.left_behind().iter().chain(self.retried_over());
+        left_behind.rfind(|it| it.completed.seq == at).map(|it| it.completed.clone())
+    }
+
+    /// The entry of the earlier effect that a new one may be a repeat of, by mistake. It is none of those that are
+    /// known to be `unrelated`.
+    pub(super) fn repeated_by(&self, key: &CallKey, unrelated: &HashSet<Origin>) -> Option<Seq> {
         let name = &key.site.name;
         if key.site.undoes.is_some() || MemoryWrite::is_harmless_to_repeat(name) {
             return None;
@@ -106,7 +113,7 @@ impl Run {
         // All the updates of memory have one name, and their arguments tell which key each is for.
         let is_alike = |it: &&Leftover| it.name == *name && (name != MemoryWrite::UPDATE || it.digest == key.digest);
         let left_behind = self.conversation.left_behind().iter().chain(self.retried_over());
-        let left_behind = left_behind.filter(|it| !overwritten.contains(&it.completed)).rfind(is_alike);
+        let left_behind = left_behind.filter(|it| !unrelated.contains(&it.completed)).rfind(is_alike);
         let lost = || {
             let scopes = std::iter::successors(key.site.frame, |frame| self.call(frame.of)?.key.site.frame);
             let mut scopes = scopes.map(Some).chain([None]).filter_map(|scope| self.lost.0.get(&scope));

@@ -18,10 +18,10 @@ pub struct Keys {
     pub holders: HashMap<OnceKey, (Digest, Option<Holder>)>,
     /// The calls that have been read.
     pub calls: LeftoverCalls,
-    /// The updates of memory that were left behind, and have been found to be of another function than this one.
+    /// The updates of memory that were left behind, and that this one may repeat, though it is not the same.
     pub unlike: HashSet<Origin>,
-    /// The writes to memory that were left behind, and that the run itself has been found to have overwritten since.
-    pub overwritten: HashSet<Origin>,
+    /// The writes to memory that were left behind, and have been found to have no bearing on this one.
+    pub unrelated: HashSet<Origin>,
 }
 
 /// The calls of effects that were left behind, by the entries that began them.
@@ -50,7 +50,7 @@ impl Run {
         let is_loose = has_leftovers && report.loosely().unwrap_or(&report.call.args).may_agree_loosely();
         let told = |verdict| {
             let stands =
-                |it: &&Leftover| !keys.unlike.contains(&it.completed) && !keys.overwritten.contains(&it.completed);
+                |it: &&Leftover| !keys.unlike.contains(&it.completed) && !keys.unrelated.contains(&it.completed);
             let candidates = self.leftovers_for(&report.call.key).filter(stands);
             candidates.filter(move |effect| effect.is_made_by(report, is_loose) == verdict)
         };

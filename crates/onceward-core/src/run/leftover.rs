@@ -128,6 +128,12 @@ impl Run {
         })
     }
 
+    /// Whether an edit or a fork has left behind a call of `name`, with arguments of this `digest`, later than `after`.
+    pub fn has_later_leftover(&self, after: &Origin, name: &str, digest: Digest) -> bool {
+        let mut later = self.leftovers.iter().skip_while(|it| it.completed != *after);
+        later.any(|it| it.name == name && it.digest == digest)
+    }
+
     /// Whether a call may have claimed an effect that was left behind.
     pub(super) fn may_have_claims(&self) -> bool {
         let has_claimed_since_rewind = self.rewound_at.len() > 1;

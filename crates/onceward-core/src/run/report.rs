@@ -311,7 +311,7 @@ impl Run {
                 // A child is gated itself.
                 let is_exempt =
                     call.key.site.undoes.is_some() || matches!(report.ledger_effect(), Some(LedgerEffect::Spawn(_)));
-                let repeats = self.repeated_by(&call.key, &keys.overwritten);
+                let repeats = self.repeated_by(&call.key, &keys.unrelated);
                 let gated = *approval || repeats.is_some() || (self.is_gated() && !is_exempt);
                 let stale = self.too_old(call.key.site.frame, max_ages, now);
                 match (record.map_or(&Progress::None, |record| &record.progress), stale) {
@@ -319,7 +319,7 @@ impl Run {
                     (Progress::None | Progress::Wait(_), Some((step, age_ms))) => {
                         Some(Event::EffectStale { step, age_ms, call: opening })
                     }
-                    (Progress::None, _) if gated => Some(approval_terms.ask(call.clone(), repeats, now)),
+                    (Progress::None, _) if gated => Some(approval_terms.ask(call.clone(), repeats, !approval, now)),
                     (Progress::None | Progress::Wait(_), _) => Some(Event::EffectBegun {
                         key: key.clone(),
                         terms: *terms,
@@ -335,8 +335,8 @@ impl Run {
                 let (schema, deadline, made) = (schema.clone(), *deadline, Some(call.clone()));
                 Some(match call.key.kind {
                     CallKind::Question => {
-                        let (reminders, approvers, repeats) = Default::default();
-                        Event::QuestionAsked { schema, deadline, reminders, approvers, repeats, call: made }
+                        let (reminders, approvers, repeats, imposed) = Default::default();
+                        Event::QuestionAsked { schema, deadline, reminders, approvers, repeats, imposed, call: made }
                     }
                     CallKind::Signal => Event::SignalAwaited { schema, deadline, call: made },
                     CallKind::Timer => Event::TimerStarted { deadline: deadline.unwrap_or(now), call: made },

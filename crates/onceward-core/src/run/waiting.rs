@@ -45,6 +45,9 @@ pub struct Pending {
     /// The entry of an effect that the one to be approved may be a repeat of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub repeats: Option<Seq>,
+    /// Whether it is an approval that the effect's own code did not ask for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub imposed: bool,
     /// Why its question was answered as it was, if the person said.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<String>,
@@ -139,9 +142,9 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     };
     if let (Some((schema, deadline, call)), Progress::None) = (opened, &record.progress) {
         let subject = call.as_ref().map(|call| call.args.clone()).unwrap_or_default();
-        let (reminders, approvers, repeats) = match &entry.event {
-            Event::QuestionAsked { reminders, approvers, repeats, .. } => {
-                (reminders.clone(), approvers.clone(), *repeats)
+        let (reminders, approvers, repeats, imposed) = match &entry.event {
+            Event::QuestionAsked { reminders, approvers, repeats, imposed, .. } => {
+                (reminders.clone(), approvers.clone(), *repeats, *imposed)
             }
             _ => Default::default(),
         };
@@ -149,6 +152,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             reminders,
             approvers,
             repeats,
+            imposed,
             reason: None,
             missed: Missed::default(),
             subject,
@@ -229,7 +233,7 @@ impl Run {
     }
 
     /// The question that has the id `wait`, if it is open.
-    fn open_question(&self, wait: &str) -> Option<(&CallRecord, &Pending)> {
+    pub(super) fn open_question(&self, wait: &str) -> Option<(&CallRecord, &Pending)> {
         let record = self.call(Wait::seq_in(wait, WaitKind::Question)?).filter(|it| !self.is_withdrawn(it))?;
         Some((record, record.open_wait().filter(|_| record.wait_kind() == WaitKind::Question)?))
     }
@@ -347,9 +351,10 @@ impl Run {
                 }
             };
             let unfit = if record.key.kind == CallKind::Signal { self.signals.named(name).count() } else { 0 };
-            let extra: [(_, Option<Json>); 5] = [
+            let extra: [(_, Option<Json>); 6] = [
                 ("approvers", (!pending.approvers.is_empty()).then(|| pending.approvers.clone().into())),
                 ("repeats", pending.repeats.map(|at| at.0.into())),
+                ("for_staff", pending.is_for_staff().then_some(true.into())),
                 ("deadline", pending.deadline.map(|due| due.0.into())),
                 ("rejected", pending.rejected.clone().map(Into::into)),
                 ("signals_of_another_type", (unfit > 0).then(|| unfit.into())),

@@ -4,10 +4,10 @@
 
 use onceward_core::access::token::{Ability, Claims};
 use onceward_core::run::Run;
-use onceward_core::{Error, Failure, Outcome, Result, RunId, Wait, WaitKind};
+use onceward_core::{Error, Failure, Json, Limits, Outcome, Result, RunId, Value, Wait, WaitKind};
 use onceward_protocol::{
-    Answer, Operation, ReadReply, ReadStream, Reply, ReplyPage, ReplyStanding, Request, Row, SendMessage,
-    ShowConversation,
+    Answer, Chunk, Operation, ReadReply, ReadStream, Reply, ReplyPage, ReplyStanding, Request, Row, SendMessage,
+    ShowConversation, StreamPage, wire,
 };
 use serde_json::json;
 
@@ -30,14 +30,41 @@ pub(super) fn check_request(claims: &Claims, operation: &Operation) -> Result<()
     match operation {
         Operation::ReadReply(ReadReply { run, .. })
         | Operation::ReadStream(ReadStream { run, .. })
-        | Operation::ShowConversation(ShowConversation { run })
-        | Operation::SendMessage(SendMessage { run, opening: None, .. }) => claims.check_run(run),
+        | Operation::ShowConversation(ShowConversation { run }) => claims.check_run(run),
+        Operation::SendMessage(SendMessage { run, opening: None, message, .. }) => {
+            claims.check_run(run).and_then(|()| check_is_plain("message", message))
+        }
         Operation::SendMessage(_) => {
             Err(Error::Forbidden("a token cannot open a conversation; leave out `opening`".to_owned()))
         }
-        Operation::Answer(Answer { run, wait, .. }) => claims.check_question(run, wait),
+        Operation::Answer(Answer { run, wait, answer, .. }) => {
+            claims.check_question(run, wait).and_then(|()| check_is_plain("answer", answer))
+        }
         other => claims.check_ability(other.row().name, None),
     }
+}
+
+/// An SDK rebuilds a tagged object as it was recorded, without running its class's validators. So a token's bearer may
+/// send only what has to pass them.
+fn check_is_plain(what: &str, value: &Value) -> Result<()> {
+    let json = |value: &Value| wire::parse::<Json>(value.text());
+    let given = json(value)?;
+    if given == value.plain()? || given == json(&without_tags(value)?)? {
+        return Ok(());
+    }
+    Err(Error::Invalid(format!("a token's {what} must be plain JSON, with no tags; the key \"$\" begins a tag")))
+}
+
+/// The value as people are shown it, without its secrets or the private fields of its objects.
+fn without_tags(value: &Value) -> Result<Value> {
+    Value::from_plain(value.plain()?, &Limits::CEILING)
+}
+
+fn shown(mut chunks: Vec<Chunk>) -> Result<Vec<Chunk>> {
+    for chunk in &mut chunks {
+        chunk.value = without_tags(&chunk.value)?;
+    }
+    Ok(chunks)
 }
 
 impl Engine {
@@ -50,8 +77,9 @@ impl Engine {
             }
             Ok(Reply::ReadReply(page)) => {
                 let standing = self.standing_for(claims, page.standing).await?;
-                Ok(Reply::ReadReply(ReplyPage { standing, ..page }))
+                Ok(Reply::ReadReply(ReplyPage { standing, chunks: shown(page.chunks)?, ..page }))
             }
+            Ok(Reply::ReadStream(page)) => Ok(Reply::ReadStream(StreamPage { chunks: shown(page.chunks)?, ..page })),
             // The refusal of a run that has ended quotes its error, or the reason why it was cancelled.
             Err(Error::Conflict(why)) if claims.since.is_none() => {
                 let run = Wait::locate(claims.run.clone(), claims.wait.as_deref().unwrap_or_default()).0;
@@ -70,9 +98,9 @@ impl Engine {
                 Err(other) => Err(other),
             },
             // This names the approvers.
-            Err(Error::Forbidden(_)) => {
-                Err(Error::Forbidden("that is for its named approvers, and the token is not for one".to_owned()))
-            }
+            Err(Error::Forbidden(_)) => Err(Error::Forbidden(
+                "that is for staff or for its named approvers, and the token is not for one".to_owned(),
+            )),
             outcome => outcome,
         }
     }
@@ -82,12 +110,15 @@ impl Engine {
             ReplyStanding::Ended(Outcome::Error(error)) => {
                 ReplyStanding::Ended(Outcome::Error(Failure::new(error.class, "")))
             }
+            ReplyStanding::Ended(Outcome::Result(reply)) => {
+                ReplyStanding::Ended(Outcome::Result(without_tags(&reply)?))
+            }
             ReplyStanding::Waiting(waits) => {
-                let mut shown = Vec::with_capacity(waits.len());
+                let mut told = Vec::with_capacity(waits.len());
                 for wait in waits {
-                    shown.push(if self.can_answer(claims, &claims.run, &wait).await? { wait } else { outline(wait) });
+                    told.push(if self.can_answer(claims, &claims.run, &wait).await? { wait } else { outline(wait) });
                 }
-                ReplyStanding::Waiting(shown)
+                ReplyStanding::Waiting(told)
             }
             standing => standing,
         })
@@ -98,7 +129,11 @@ impl Engine {
             return Ok(false);
         }
         let (run, id) = Wait::locate(run.clone(), &wait.id);
-        self.look_at(&run, |state: &Run| self.would_take_answer(state, &id, claims.by.as_deref()) == Ok(true)).await
+        let is_theirs = |state: &Run| {
+            let is_for_others = claims.is_for_a_chat() && state.check_is_for_users(&id).is_err();
+            !is_for_others && self.would_take_answer(state, &id, claims.by.as_deref()) == Ok(true)
+        };
+        self.look_at(&run, is_theirs).await
     }
 }
 

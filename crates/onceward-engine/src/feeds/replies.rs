@@ -9,17 +9,27 @@ use onceward_protocol::{Awaited, ReadReply, ReplyPage, ReplyStanding};
 use crate::Engine;
 use crate::fleet::workers::is_unattended;
 
+/// How far the turn of a message has come.
+struct ReplySoFar {
+    /// The entries in which it began and ended.
+    taken: Option<Seq>,
+    ended: Option<Seq>,
+    /// An interrupted turn has one before it has ended.
+    outcome: Option<Outcome>,
+}
+
 impl Engine {
     pub(crate) async fn read_reply(&self, request: ReadReply) -> Result<ReplyPage> {
         let ReadReply { run, message, cursor, wait, follow, drives } = request;
         let (mut watch, deadline) = self.watch(Some(run.journal()), wait);
         watch.hurry();
-        let (standing, is_unattended) = (ReplyStanding::Pending, false);
-        let mut page = ReplyPage { chunks: Vec::new(), cursor: cursor.unwrap_or(0), standing, is_unattended };
+        let (standing, (chunks, is_unattended, began, ended)) = (ReplyStanding::Pending, Default::default());
+        let mut page = ReplyPage { chunks, cursor: cursor.unwrap_or(0), standing, is_unattended, began, ended };
         let mut is_placed = cursor != Some(0);
         while let Some(progress) = self.next(&mut watch, deadline).await? {
             let verdict = self.verdict(&watch, &run, progress, true).await?;
-            let (taken, outcome) = self.reply_so_far(&run, message).await?;
+            let ReplySoFar { taken, ended, outcome } = self.reply_so_far(&run, message).await?;
+            (page.began, page.ended) = (taken, ended);
             if !std::mem::replace(&mut is_placed, true) {
                 page.cursor = self.stream_when_sent(&run, message).await?;
             }
@@ -55,19 +65,20 @@ impl Engine {
         Ok(page)
     }
 
-    /// The entry in which the turn of `message` began, and its outcome, as far as it has come.
-    async fn reply_so_far(&self, id: &RunId, message: Seq) -> Result<(Option<Seq>, Option<Outcome>)> {
+    async fn reply_so_far(&self, id: &RunId, message: Seq) -> Result<ReplySoFar> {
+        let unended = |taken, outcome| Ok(ReplySoFar { taken, ended: None, outcome });
         let look = |run: &Run| (run.message_stage(id, message), run.went_back_since(message));
         let may_have_ended_again = match self.runs.read(self, id.journal(), look).await? {
-            (MessageStage::Open(taken), _) => return Ok((taken, None)),
-            (MessageStage::Doomed(taken, error), _) => return Ok((taken, Some(Outcome::Error(error)))),
+            (MessageStage::Open(taken), _) => return unended(taken, None),
+            (MessageStage::Doomed(taken, error), _) => return unended(taken, Some(Outcome::Error(error))),
             (MessageStage::Ended, went_back) => went_back,
         };
         let (mut reader, len, mut found) = (self.reader(id).await?, self.head_of(&id.journal()).await?.len, None);
         reader.only = Some(&["turn.ended"]);
         let see = |entry: Entry, _: &_| match entry.event {
             Event::TurnEnded { message: ended, outcome, taken, .. } if ended >= message => {
-                found = (ended == message).then_some((taken, Some(outcome))).or(found.take());
+                let reply = ReplySoFar { taken, ended: Some(entry.seq), outcome: Some(outcome) };
+                found = (ended == message).then_some(reply).or(found.take());
                 Ok(may_have_ended_again)
             }
             _ => Ok(true),

@@ -24,21 +24,39 @@ impl Engine {
         self.authorize(&operation)?;
         let key = self.key.hash_key("idempotency", &[&self.caller.name, key]);
         let request = self.key.hash_key("request", &[row.name, &wire::body(&operation)?]);
-        let repeatable = Repeatable { key, request };
-        let recall = async || match self.store.idempotency_record(key).await? {
+        let engine = self.with_idempotency(key, request);
+        engine.unless_answered(|reply| wire::named::<Reply>(row.name, reply), engine.execute(operation)).await
+    }
+
+    /// An engine that stores its reply to `request` under `key`.
+    pub(crate) fn with_idempotency(&self, key: Digest, request: Digest) -> Self {
+        Self { repeatable: Some(Repeatable { key, request }), ..self.clone() }
+    }
+
+    /// Returns the stored reply to this engine's request, or else does the `work`. Also returns whether it was stored.
+    pub(crate) async fn unless_answered<T>(
+        &self,
+        read: impl Fn(&str) -> Result<T>,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<(T, bool)> {
+        if let Some(reply) = self.stored_reply().await? {
+            return Ok((read(&reply)?, true));
+        }
+        match work.await {
+            Ok(reply) => Ok((reply, false)),
+            // It may have been refused because its twin got there first.
+            Err(error) => Ok((read(&self.stored_reply().await?.ok_or(error)?)?, true)),
+        }
+    }
+
+    async fn stored_reply(&self) -> Result<Option<String>> {
+        let Some(repeatable) = self.repeatable else { return Ok(None) };
+        match self.store.idempotency_record(repeatable.key).await? {
             Some(record) if record.reply.is_empty() => {
                 Err(Error::Erased(format!("that request was carried out, and {} has since been erased", record.about)))
             }
             Some(record) if record.seal != self.seal(repeatable, &record.reply) => Err(Error::KeyReused),
-            record => record.map(|record| wire::named::<Reply>(row.name, &record.reply)).transpose(),
-        };
-        if let Some(reply) = recall().await? {
-            return Ok((reply, true));
-        }
-        match (Self { repeatable: Some(repeatable), ..self.clone() }).execute(operation).await {
-            Ok(reply) => Ok((reply, false)),
-            // It may have been refused because its twin got there first.
-            Err(error) => recall().await?.map(|reply| (reply, true)).ok_or(error),
+            record => Ok(record.map(|record| record.reply)),
         }
     }
 

@@ -4,11 +4,13 @@ use std::collections::BTreeSet;
 
 use onceward_core::access::Right;
 use onceward_core::erasure::check_reason;
-use onceward_core::memory::{Memory, MemoryChange, MemoryRuling, MemoryWrite, Namespace, Remembered, Updated};
+use onceward_core::memory::{
+    Likeness, Memory, MemoryChange, MemoryRuling, MemoryWrite, Namespace, Remembered, Updated,
+};
 use onceward_core::run::{Origin, Phase, Run};
 use onceward_core::{Digest, Entry, Error, Event, JournalId, Outcome, Result, RunId, Seq};
 use onceward_protocol::{
-    EraseMemory, Erasures, MemoryItem, MemoryPage, Recall, Receipt, Remember, Remembering, Wanted,
+    EffectWrite, EraseMemory, Erasures, MemoryItem, MemoryPage, Recall, Receipt, Remember, Remembering, Wanted, wire,
 };
 
 use super::change::Change;
@@ -34,13 +36,6 @@ impl OpenMemory {
             *guard = Some(self.journal);
         }
     }
-}
-
-/// Whether an update is the one that was left behind.
-pub(super) enum Likeness {
-    Same,
-    Different,
-    Unknown(Receipt),
 }
 
 impl Engine {
@@ -71,7 +66,8 @@ impl Engine {
     async fn memory_owner(&self, run: Option<&RunId>) -> Result<String> {
         let Some(id) = run else { return Ok(self.caller.owner.clone()) };
         let owner = |run: &Run| {
-            (run.phase != Phase::Absent && self.caller.reaches(Right::Drive, &run.starter)).then(|| run.owner.clone())
+            let is_there = run.phase != Phase::Absent && run.erased.is_none();
+            (is_there && self.caller.reaches(Right::Drive, &run.starter)).then(|| run.owner.clone())
         };
         match self.runs.read(self, id.journal(), owner).await? {
             Some(owner) => Ok(owner),
@@ -94,9 +90,19 @@ impl Engine {
         }
     }
 
-    pub(crate) async fn remember(&self, Remember { write, run }: Remember) -> Result<Remembering> {
+    pub(crate) async fn remember(&self, Remember { write, run, within }: Remember) -> Result<Remembering> {
         write.check(&self.limits)?;
         let key = self.memory_key(&self.memory_owner(run.as_ref()).await?, &write.namespace)?;
+        let Some(EffectWrite { effect, earlier }) = within else { return self.write_memory(key, write, run).await };
+        // The effect's key does for memory what it does for any keyed target: a later attempt gets the first one's reply.
+        let (name, args) = write.call()?;
+        let once =
+            self.key.hash_key("effect's write", &[&key.to_string(), &effect, &earlier.to_string(), name, args.text()]);
+        let engine = self.with_idempotency(once, once);
+        Ok(engine.unless_answered(wire::parse, engine.write_memory(key, write, run)).await?.0)
+    }
+
+    async fn write_memory(&self, key: Digest, write: MemoryWrite, run: Option<RunId>) -> Result<Remembering> {
         loop {
             let mut memory = self.open_memory(key, true).await?;
             let (reply, event) = match memory.journal.state.rule(&write, run.as_ref())? {
@@ -108,7 +114,8 @@ impl Engine {
                 }
                 MemoryRuling::Done(outcome, event) => (Remembering::Done(outcome), event),
             };
-            let idempotency = self.idempotency_record_of(memory.id.clone(), &reply)?.filter(|_| event.is_some());
+            let is_made = matches!(reply, Remembering::Done(Outcome::Result(_)));
+            let idempotency = self.idempotency_record_of(memory.id.clone(), &reply)?.filter(|_| is_made);
             let writes = memory.journal.write(self, event.map(|event| (*event).into()))?;
             if self.append(writes, idempotency).await? {
                 memory.return_to_cache();
@@ -142,28 +149,15 @@ impl Engine {
         let (mut reader, mut runs) = (self.reader_of(memory.clone()).await?, BTreeSet::new());
         reader.only = Some(Memory::KINDS);
         let note = |entry: Entry, _: &_| {
-            if let Event::MemoryRead { run } | Event::MemoryWritten { run: Some(run), .. } = entry.event {
+            if let Event::MemoryRead { run }
+            | Event::MemoryWritten { run: Some(run), .. }
+            | Event::MemoryDeleted { run: Some(run), .. } = entry.event
+            {
                 runs.insert(run);
             }
             Ok(true)
         };
         reader.scan(Seq(0)..len, note).await.map(|()| runs)
-    }
-
-    /// Tells whether `write` is the same as the effect that entry `completed` records, which has its name and arguments.
-    /// An update's function is not on record, so it is the same only if it makes the same of the same value.
-    pub(super) async fn likeness(&self, write: &MemoryWrite, completed: &Origin) -> Result<Likeness> {
-        let (MemoryChange::Update(_), (Outcome::Result(result), _)) =
-            (&write.change, self.outcome_in(&completed.run, completed.seq).await?)
-        else {
-            return Ok(Likeness::Same);
-        };
-        let Updated { before, after } = Updated::read(&result)?;
-        Ok(match write.computed_from(&before) {
-            None => Likeness::Unknown(Receipt::Compute { held: before, is_current: false }),
-            Some(Outcome::Result(today)) if today.hashes()? == after.hashes()? => Likeness::Same,
-            Some(_) => Likeness::Different,
-        })
     }
 }
 
@@ -205,9 +199,37 @@ impl Change<'_> {
         Ok(&mut self.memories[at].1.journal)
     }
 
+    /// How `write` relates to the effect that entry `completed` records, which has its name and arguments.
+    pub(super) async fn likeness(&mut self, write: &MemoryWrite, completed: &Origin) -> Result<Likeness> {
+        if self.has_overwritten(write, completed).await? {
+            return Ok(Likeness::Unrelated);
+        }
+        // The budgets are borrowed first, as by every change.
+        self.load_accounts().await?;
+        let now = self.memory(write).await?.state.get(&write.key).cloned();
+        // If the work that was thrown away went on to overwrite its own write, a read would not find that. So it is made
+        // again. If somebody else has written since, it is not, as that would undo their write.
+        let is_overwritten = match (&write.change, &now) {
+            (MemoryChange::Update(_), _) => {
+                let (Outcome::Result(result), _) = self.engine.outcome_in(&completed.run, completed.seq).await? else {
+                    return Ok(Likeness::Same);
+                };
+                return write.likeness(&Updated::read(&result)?, now.as_ref().map(|it| &it.value));
+            }
+            (MemoryChange::Put(value), Some(now)) if now.value == *value => false,
+            (_, Some(now)) => now.run.as_ref() == Some(&completed.run),
+            (MemoryChange::Delete, None) => false,
+            (MemoryChange::Put(_), None) => {
+                let (name, args) = MemoryWrite { change: MemoryChange::Delete, ..write.clone() }.call()?;
+                self.run.state.has_later_leftover(completed, name, args.digest()?)
+            }
+        };
+        Ok(if is_overwritten { Likeness::Unrelated } else { Likeness::Same })
+    }
+
     /// Whether the run has overwritten the effect like `write` that entry `completed` records, since that was left behind.
     /// It then cannot stand for `write`, whose change would be lost.
-    pub(super) async fn has_overwritten(&self, write: &MemoryWrite, completed: &Origin) -> Result<bool> {
+    async fn has_overwritten(&self, write: &MemoryWrite, completed: &Origin) -> Result<bool> {
         let overwrites = |entry: &Entry| match &entry.event {
             Event::EffectBegun { call: Some(call), .. } => write.is_overwritten_by(call),
             _ => Ok(false),

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use onceward_core::memory::Likeness;
 use onceward_core::once::Holder;
 use onceward_core::run::{
     Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, LedgerEffect, OnceKey, Origin, ParsedCall, Report,
@@ -12,7 +13,6 @@ use onceward_protocol::{Receipt, ReportCalls, Reported, SharedHistories};
 use onceward_store::Chunks;
 
 use super::change::Change;
-use super::memory::Likeness;
 use crate::Engine;
 use crate::journal::Journal;
 
@@ -123,7 +123,27 @@ impl Engine {
         let ends_attempt = matches!(report.fact, Fact::Stepped { .. } | Fact::Attempted { .. });
         let now = if ends_attempt { change.clock_time() } else { change.now };
         loop {
-            return match change.run.state.rule(report, &keys, now)? {
+            let ruling = change.run.state.rule(report, &keys, now)?;
+            // The rules know a write to memory only by its key, which is not enough to tell that it is a repeat.
+            if let Some(LedgerEffect::Remember(write)) = report.ledger_effect() {
+                let (earlier, claims) = match &ruling {
+                    Ruling::Claims(completed) => (Some(completed.clone()), true),
+                    Ruling::Write(drafts) => (change.run.state.suspected_repeat(drafts), false),
+                    _ => (None, false),
+                };
+                if let Some(earlier) = earlier {
+                    let found = match Box::pin(change.likeness(write, &earlier)).await? {
+                        Likeness::Unknown(held) => return Ok(Some(Receipt::Compute { held, is_current: false })),
+                        Likeness::Unrelated => Some(&mut keys.unrelated),
+                        Likeness::Alike if claims => Some(&mut keys.unlike),
+                        Likeness::Alike | Likeness::Same => None,
+                    };
+                    if found.is_some_and(|found| found.insert(earlier)) {
+                        continue;
+                    }
+                }
+            }
+            return match ruling {
                 Ruling::Needs(key) => {
                     let hash = match &key {
                         OnceKey::Business(key) => self.key.hash_key("once", &[&change.run.state.owner, key]),
@@ -177,26 +197,7 @@ impl Engine {
                     let in_flight = self.is_in_flight(change, &holder).await?;
                     Ok(Some(Receipt::OnceHeld { run: holder.run, effect: holder.effect, in_flight }))
                 }
-                Ruling::Claims(completed) => {
-                    let likeness = match report.ledger_effect() {
-                        Some(LedgerEffect::Remember(write))
-                            if Box::pin(change.has_overwritten(write, &completed)).await? =>
-                        {
-                            keys.overwritten.insert(completed);
-                            continue;
-                        }
-                        Some(LedgerEffect::Remember(write)) => Box::pin(self.likeness(write, &completed)).await?,
-                        _ => Likeness::Same,
-                    };
-                    match likeness {
-                        Likeness::Same => self.skip(change, &report.call, completed, None, true).await,
-                        Likeness::Unknown(receipt) => Ok(Some(receipt)),
-                        Likeness::Different => {
-                            keys.unlike.insert(completed);
-                            continue;
-                        }
-                    }
-                }
+                Ruling::Claims(completed) => self.skip(change, &report.call, completed, None, true).await,
                 Ruling::Used { effect, completed } => {
                     let opened = match self.entry(&completed.run, effect).await {
                         Err(Error::Erased(_)) => None,

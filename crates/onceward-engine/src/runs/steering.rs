@@ -1,6 +1,7 @@
 //! The operations by which people steer a run. None needs its lease.
 
 use onceward_core::access::Right;
+use onceward_core::access::token::Claims;
 use onceward_core::erasure::check_reason;
 use onceward_core::run::{Aftermath, Answering, MESSAGE, Run, late_answer};
 use onceward_core::{Draft, Entry, Error, Event, Result, RunId, Seq, Value, Wait, WaitKind};
@@ -11,8 +12,13 @@ use crate::Engine;
 use crate::schema::validate;
 
 impl Engine {
-    pub(crate) async fn answer(&self, Answer { run, wait, answer, by, reason }: Answer) -> Result<()> {
-        let (run, wait) = Wait::locate(run, &wait);
+    pub(crate) async fn answer(&self, request: Answer) -> Result<()> {
+        let Answer { run: named, wait, answer, by, reason, from_chat } = request;
+        let (run, wait) = Wait::locate(named.clone(), &wait);
+        let is_from_chat = from_chat == Some(true) || self.token.as_deref().is_some_and(Claims::is_for_a_chat);
+        if is_from_chat && run != named {
+            self.check_descends(&run, &named).await?;
+        }
         let by = self.token.as_ref().map_or(by, |claims| claims.by.clone());
         by.as_deref().map(|by| self.limits.check_name("answerer's name", by)).transpose()?;
         reason.as_deref().filter(|it| !it.trim().is_empty()).map(check_reason).transpose()?;
@@ -25,6 +31,9 @@ impl Engine {
             // The commit fails if the journal has grown since this check, so two uses of a link cannot both pass.
             self.check_link_is_unspent(&change).await?;
             let state = &change.run.state;
+            if is_from_chat {
+                state.check_is_for_users(&wait)?;
+            }
             let open = state.check_unfinished(&run).is_ok();
             match open.then(|| state.answer(&wait, answering, validate)).transpose()?.flatten() {
                 Some(answered) => change.push([answered]).await?,
@@ -53,6 +62,14 @@ impl Engine {
             if change.commit(&()).await? {
                 return Ok(());
             }
+        }
+    }
+
+    /// The refusal is the same whether or not there is such a run.
+    async fn check_descends(&self, run: &RunId, from: &RunId) -> Result<()> {
+        match self.runs.read(self, run.journal(), |state: &Run| state.ancestors.contains(from)).await? {
+            true => Ok(()),
+            false => Err(Error::Forbidden(format!("that is no question of run {from}, or of a run that it started"))),
         }
     }
 

@@ -50,8 +50,15 @@ async fn carry_out(cx: &PageContext, form: &Form) -> Result<(String, Option<Stri
     }
     let flash = match form.text("do") {
         "answer" => {
-            cx.ask(Answer { run: run()?, wait, answer: value(form.value()?)?, by: form.optional("by"), reason })
-                .await?;
+            cx.ask(Answer {
+                run: run()?,
+                wait,
+                answer: value(form.value()?)?,
+                by: form.optional("by"),
+                reason,
+                from_chat: None,
+            })
+            .await?;
             format!("Your answer to {name} is on record.")
         }
         "settle" => {

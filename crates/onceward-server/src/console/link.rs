@@ -75,7 +75,7 @@ async fn record(shared: &Shared, link: &Link, sent: &Form) -> Result<&'static st
     let (answer, (_, wait)) = (sent.value()?, link.question().await?);
     let question = Question::of(&wait)?;
     let title = match (question.is_approval(), answer == true) {
-        (true, true) if !question.is_shown_in_full() => return Err(Error::Invalid(TOO_LARGE.to_owned())),
+        (_, true) if !question.is_shown_in_full() => return Err(Error::Invalid(TOO_LARGE.to_owned())),
         (true, true) => "Approved",
         (true, false) => "Denied",
         (false, _) => "Answered",
@@ -86,7 +86,7 @@ async fn record(shared: &Shared, link: &Link, sent: &Form) -> Result<&'static st
 async fn form(link: &Link, given: &str, reason: &str, complaint: Option<Error>) -> Result<Response> {
     let (agent, wait) = link.question().await?;
     let question = Question::of(&wait)?;
-    let may_approve = !question.is_approval() || question.is_shown_in_full();
+    let may_approve = !question.is_yes_or_no() || question.is_shown_in_full();
     let body = html! {
         article.card.wait {
             header {

@@ -25,13 +25,19 @@ impl<'a> Question<'a> {
         self.wait.kind == WaitKind::Question && self.detail.get("args").is_some()
     }
 
+    /// An adapter asks for a framework's own approvals with such a question.
+    pub(super) fn is_yes_or_no(&self) -> bool {
+        forms::is_yes_or_no(&self.detail["schema"])
+    }
+
     /// Whether it is only that a conversation has replied to all of its messages.
     pub(super) fn is_for_a_message(&self) -> bool {
         self.wait.kind == WaitKind::Signal && self.wait.name == MESSAGE
     }
 
     pub(super) fn is_shown_in_full(&self) -> bool {
-        self.is_whole && format!("{:#}", self.detail["args"]).chars().nth(IN_FULL).is_none()
+        let fits = |field| format!("{:#}", self.detail[field]).chars().nth(IN_FULL).is_none();
+        self.is_whole && fits("args") && fits("question")
     }
 
     pub(super) fn approvers(&self) -> Vec<&str> {
@@ -92,14 +98,12 @@ impl<'a> Question<'a> {
     pub(super) fn controls(&self, reason: &str, may_approve: bool) -> Markup {
         let (yes, no) = if self.is_approval() { ("Approve", "Deny") } else { ("Yes", "No") };
         html! {
-            @if self.is_approval() {
+            @if self.is_yes_or_no() {
                 label {
-                    span { "Reason " small { "optional; the agent is told why you deny" } }
+                    span { "Reason " small { "optional; if you deny an approval, the agent is told why" } }
                     // In an `input`, the Enter key would press the first button, which approves.
                     textarea name="reason" rows="2" { (reason) }
                 }
-            }
-            @if forms::is_yes_or_no(&self.detail["schema"]) {
                 div.row {
                     @if may_approve { button.primary name="json" value="true" { (yes) } }
                     button name="json" value="false" { (no) }

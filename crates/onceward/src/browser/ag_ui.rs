@@ -51,8 +51,10 @@ pub(super) struct Encoder {
     thread: String,
     run: String,
     reply: String,
-    /// The client's messages, apart from those of this reply.
+    /// The client's messages, until the response starts.
     history: Vec<Json>,
+    /// From then on, those that are not of this reply, each followed by a comma. As text, they take far less memory.
+    earlier: String,
     /// The ids of the messages of this reply that the client came with, until they have been put right.
     brought: Vec<String>,
     shown: Vec<Part>,
@@ -81,7 +83,7 @@ impl Encoder {
         self.close_texts(out);
         let shown: Vec<_> = self.shown.iter().filter_map(|part| self.id_of(part)).collect();
         let mut had = std::mem::take(&mut self.brought).into_iter().chain(shown);
-        let (mut messages, mut kept) = (self.history.clone(), Vec::new());
+        let (mut messages, mut kept) = (Vec::new(), Vec::new());
         for part in parts {
             let Some(id) = self.id_of(part) else {
                 kept.push(part.clone());
@@ -101,7 +103,8 @@ impl Encoder {
                 kept.push(part.clone());
             }
         }
-        out.add(json!({"type": "MESSAGES_SNAPSHOT", "messages": messages}));
+        let all = self.earlier.clone() + &with_commas(&messages);
+        out.add(format_args!(r#"{{"type":"MESSAGES_SNAPSHOT","messages":[{}]}}"#, all.trim_end_matches(',')));
         self.shown = kept;
     }
 }
@@ -113,7 +116,8 @@ impl super::Encoder for Encoder {
         let is_earlier = |it: &Json| reply_in(&it["id"]) != Some(message);
         let (history, brought): (Vec<_>, Vec<_>) = std::mem::take(&mut self.history).into_iter().partition(is_earlier);
         let ids = brought.iter().filter(|it| it["role"] != "tool").filter_map(|it| it["id"].as_str());
-        (self.reply, self.history, self.brought) = (reply_id(message), history, ids.map(str::to_owned).collect());
+        (self.reply, self.earlier, self.brought) =
+            (reply_id(message), with_commas(&history), ids.map(str::to_owned).collect());
     }
 
     fn show(&mut self, parts: Vec<Part>, out: &mut Events) {
@@ -173,6 +177,10 @@ impl super::Encoder for Encoder {
         };
         out.add(json!({"type": "RUN_FINISHED", "threadId": self.thread, "runId": self.run, "outcome": outcome}));
     }
+}
+
+fn with_commas(messages: &[Json]) -> String {
+    messages.iter().flat_map(|message| [message.to_string(), ",".to_owned()]).collect()
 }
 
 fn start_tool(Tool { id, name, input, .. }: &Tool, message: &str, out: &mut Events) {

@@ -14,12 +14,13 @@
 
 mod ag_ui;
 mod ai_sdk;
+mod own_route;
 mod relay;
 mod request;
 mod tools;
 mod transcript;
 
-use onceward_core::{Error, Json, Result, Seq};
+use onceward_core::{Error, Limits, Result, Seq};
 
 pub use self::relay::{Chat, Relay, Source};
 pub use self::request::Answerer;
@@ -59,12 +60,13 @@ impl Protocol {
     }
 
     /// What a request asks for, and the encoder of its response.
-    fn decode(self, body: Option<&str>) -> Result<(Asked, Box<dyn Encoder>)> {
+    fn decode(self, body: Option<&str>, limits: &Limits) -> Result<(Asked, Box<dyn Encoder>)> {
+        let parse = |body| request::parse(body, limits);
         Ok(match (self, body) {
             (Self::AiSdk, None) => (Asked::default(), Box::new(ai_sdk::Encoder::default())),
-            (Self::AiSdk, Some(body)) => (ai_sdk::decode(request::parse(body)?)?, Box::new(ai_sdk::Encoder::default())),
+            (Self::AiSdk, Some(body)) => (ai_sdk::decode(parse(body)?)?, Box::new(ai_sdk::Encoder::default())),
             (Self::AgUi, body) => {
-                let (asked, encoder) = ag_ui::decode(request::parse(body.unwrap_or("{}"))?)?;
+                let (asked, encoder) = ag_ui::decode(parse(body.unwrap_or("{}"))?)?;
                 (asked, Box::new(encoder))
             }
         })
@@ -144,7 +146,7 @@ struct Events(String);
 
 impl Events {
     /// JSON has no line break outside its strings, and escapes those inside.
-    fn add(&mut self, event: Json) {
+    fn add(&mut self, event: impl std::fmt::Display) {
         self.0.extend(["data: ", &event.to_string(), "\n\n"]);
     }
 }

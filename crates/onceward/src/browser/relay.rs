@@ -6,6 +6,7 @@ use onceward_protocol::{
     Answer, Entries, Opening, Operation, ReadReply, Reply, ReplyStanding, Request, SendMessage, ShowConversation,
 };
 
+use super::own_route::OwnRoute;
 use super::request::{Answerer, Answering, Asked};
 use super::transcript::Transcript;
 use super::{Encoder, Ending, Events, Protocol, status_of};
@@ -16,22 +17,12 @@ const LOOK_FOR_CALLS: Millis = Millis(500);
 /// The same while the reply waits for somebody else, which may take days.
 const LOOK_WHILE_WAITING: Millis = Millis(5_000);
 const PAGE_ENTRIES: usize = 200;
+const MAX_ANSWERS: usize = 100;
 
 /// Where operations are carried out.
 pub trait Source: Send + Sync {
     /// Carries out one. The journal is asked for only after its reply has been read, and only the parts get out.
     fn execute(&self, operation: Operation) -> BoxFuture<'_, Result<Reply>>;
-}
-
-impl Source for Client {
-    fn execute(&self, operation: Operation) -> BoxFuture<'_, Result<Reply>> {
-        Box::pin(async move {
-            match operation {
-                Operation::ReadReply(request) => self.read_reply(request).await.map(Reply::ReadReply),
-                operation => self.send(operation).await,
-            }
-        })
-    }
 }
 
 /// A conversation, as one reader has it.
@@ -53,7 +44,7 @@ impl Chat {
     pub fn of(client: &Client, run: RunId, opening: Opening, by: Option<String>) -> Self {
         let answerer = by.map(|name| Answerer { name, is_represented: true, only: None });
         Self {
-            source: Box::new(client.clone()),
+            source: Box::new(OwnRoute(client.clone())),
             limits: client.options().limits,
             run,
             opening: Some(opening),
@@ -70,6 +61,9 @@ impl Chat {
     async fn carry_out(&self, Asked { answers, message, reply }: Asked) -> Result<Option<Seq>> {
         // One answer that comes too late must not lose the others.
         let mut answered = Ok(());
+        if answers.len() > MAX_ANSWERS {
+            return Err(Error::Invalid(format!("a request may have at most {MAX_ANSWERS} answers")));
+        }
         for answering in answers {
             answered = answered.and(self.answer(answering).await);
         }
@@ -101,7 +95,9 @@ impl Chat {
             return Err(Error::Forbidden(format!("this reader may not answer questions; {remedy}")));
         };
         let (answer, by) = (Value::from_plain(answer, &self.limits)?, is_represented.then(|| name.clone()));
-        match self.ask(Answer { run: self.run.clone(), wait, answer, by, reason }).await {
+        // A key or a token has limits of its own. A user's own route has none but these.
+        let from_chat = is_represented.then_some(true);
+        match self.ask(Answer { run: self.run.clone(), wait, answer, by, reason, from_chat }).await {
             Err(Error::Conflict(_)) if is_dismissal => Ok(()),
             answered => answered,
         }
@@ -109,9 +105,10 @@ impl Chat {
 
     fn may_answer(&self, wait: &Wait) -> bool {
         let approvers: Vec<String> = serde_json::from_value(wait.detail["approvers"].clone()).unwrap_or_default();
+        let is_for_staff = wait.detail["for_staff"] == true;
         // A token is told the details only of the questions that it can answer.
         let is_question = wait.kind == WaitKind::Question && wait.detail.get("schema").is_some();
-        is_question && self.answerer.as_ref().is_some_and(|it| it.is_asked(&wait.id, &approvers))
+        is_question && self.answerer.as_ref().is_some_and(|it| it.is_asked(&wait.id, &approvers, is_for_staff))
     }
 }
 
@@ -124,6 +121,9 @@ pub struct Relay {
     /// How far the stream and the journal have been read.
     cursor: u64,
     next_entry: Seq,
+    /// The entries in which the turn began and ended, as far as it has.
+    began: Option<Seq>,
+    ended: Option<Seq>,
     /// The kinds of wait that the client was last told of.
     waiting: Vec<String>,
     unsent: Events,
@@ -134,21 +134,23 @@ pub struct Relay {
 impl Relay {
     /// Carries out a request, whose `body` is absent if it only resumes. Returns nothing if there is no reply to read.
     pub async fn open(chat: Chat, protocol: Protocol, body: Option<&str>) -> Result<Option<Self>> {
-        let (asked, encoder) = protocol.decode(body)?;
+        let (asked, encoder) = protocol.decode(body, &chat.limits)?;
         let found = chat.carry_out(asked).await?;
         if found.is_none() && protocol == Protocol::AiSdk && body.is_none() {
             return Ok(None);
         }
         let message = found.unwrap_or_default();
         let transcript = Transcript::new(message, chat.answerer.clone());
-        let (cursor, waiting, unsent, is_unattended, is_over) = Default::default();
+        let (cursor, next_entry, began, ended, waiting, unsent, is_unattended, is_over) = Default::default();
         let mut relay = Self {
             chat,
             message,
             encoder,
             transcript,
             cursor,
-            next_entry: message,
+            next_entry,
+            began,
+            ended,
             waiting,
             unsent,
             is_unattended,
@@ -201,7 +203,12 @@ impl Relay {
             let (follow, drives) = (Some(!self.waiting.is_empty()), Some(drives));
             let page = self.chat.ask(ReadReply { run, message, cursor, wait, follow, drives }).await?;
             let is_quiet = page.chunks.is_empty();
-            self.cursor = page.cursor;
+            (self.cursor, self.ended) = (page.cursor, page.ended);
+            // An edit may have put the message back in the queue.
+            if std::mem::replace(&mut self.began, page.began) != page.began {
+                self.transcript.forget_entries();
+                self.next_entry = page.began.unwrap_or_default();
+            }
             self.is_unattended = page.is_unattended && page.standing == ReplyStanding::Pending;
             for chunk in page.chunks {
                 may_have_calls |= self.transcript.add(chunk)?;
@@ -218,7 +225,7 @@ impl Relay {
     }
 
     async fn read_journal(&mut self) -> Result<()> {
-        while !self.transcript.is_whole() {
+        while self.began.is_some() && self.ended.is_none_or(|last| self.next_entry <= last) {
             let request = Entries { run: self.chat.run.clone(), from: self.next_entry, limit: PAGE_ENTRIES };
             let entries = self.chat.ask(request).await?;
             let Some(last) = entries.last() else { break };

@@ -1,6 +1,6 @@
 //! What the two protocols' requests have in common.
 
-use onceward_core::{Error, Json, Result, Seq};
+use onceward_core::{Error, Json, Limits, Result, Seq};
 
 use super::MAX_REQUEST_BYTES;
 
@@ -17,8 +17,9 @@ pub struct Answerer {
 
 impl Answerer {
     /// Whether the question `wait` is theirs to see. It is the engine that rules on their answer.
-    pub(super) fn is_asked(&self, wait: &str, approvers: &[String]) -> bool {
-        self.only.as_deref().is_none_or(|it| it == wait) && (approvers.is_empty() || approvers.contains(&self.name))
+    pub(super) fn is_asked(&self, wait: &str, approvers: &[String], is_for_staff: bool) -> bool {
+        let is_meant = self.only.as_deref().map_or(!is_for_staff, |only| only == wait);
+        is_meant && (approvers.is_empty() || approvers.contains(&self.name))
     }
 }
 
@@ -86,10 +87,11 @@ impl Message {
 }
 
 /// A request's body, which is an object with a list of `messages`.
-pub(super) fn parse(body: &str) -> Result<Json> {
+pub(super) fn parse(body: &str, limits: &Limits) -> Result<Json> {
     if body.len() > MAX_REQUEST_BYTES {
         return Err(Error::Invalid(format!("the body is over {MAX_REQUEST_BYTES} bytes; send fewer old messages")));
     }
+    limits.check_parts_of_text("the body", body)?;
     let body: Json = serde_json::from_str(body).map_err(|it| Error::Invalid(format!("the body is not JSON: {it}")))?;
     match body["messages"].is_array() {
         true => Ok(body),

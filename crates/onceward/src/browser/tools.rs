@@ -126,6 +126,11 @@ impl Tools {
         Self { answerer, ..Self::default() }
     }
 
+    /// Forgets every call.
+    pub(super) fn clear(&mut self) {
+        *self = Self::new(self.answerer.take());
+    }
+
     /// Takes in the turn's next entry.
     pub(super) fn see(&mut self, entry: &Entry) -> Result<()> {
         if let Event::ModelAnswered { exchange, .. } = &entry.event {
@@ -144,10 +149,10 @@ impl Tools {
 
     /// Whether `entry` asks a question that the reader may answer.
     fn asks_reader(&self, entry: &Entry) -> bool {
-        let (Event::QuestionAsked { approvers, .. }, Some(reader)) = (&entry.event, &self.answerer) else {
+        let (Event::QuestionAsked { approvers, imposed, .. }, Some(reader)) = (&entry.event, &self.answerer) else {
             return false;
         };
-        reader.is_asked(&wait_id(entry.settles.unwrap_or(entry.seq)), approvers)
+        reader.is_asked(&wait_id(entry.settles.unwrap_or(entry.seq)), approvers, *imposed && approvers.is_empty())
     }
 
     fn hear(&mut self, exchange: &Exchange) {

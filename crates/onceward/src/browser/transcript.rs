@@ -10,6 +10,8 @@ use super::tools::{Tool, Tools};
 
 /// The step that `emit` is in an agent's own code. Each is a call of its own, but together they make one text.
 const EMIT: &str = "onceward.emit";
+/// A reply of this many bytes is not inside the emitted text by chance, as "ok" is inside "Let me look".
+const TOO_LONG_FOR_CHANCE: usize = 24;
 
 /// A part of a reply. Its id is the same in every response, and text that starts again gets a new one.
 #[derive(Clone, Debug, PartialEq)]
@@ -67,6 +69,8 @@ enum Stage {
 pub(super) struct Transcript {
     message: Seq,
     stage: Stage,
+    /// The entry that last ended its turn. An edit that goes back to before that opens the turn again.
+    last_end: Option<Seq>,
     emitted: Vec<Emitted>,
     /// For the entry that opened each call, what its chunks name it by; and the other way round.
     names: HashMap<Seq, String>,
@@ -78,17 +82,19 @@ pub(super) struct Transcript {
 
 impl Transcript {
     pub(super) fn new(message: Seq, answerer: Option<Answerer>) -> Self {
-        let (emitted, names, places, abandoned) = Default::default();
-        Self { message, stage: Stage::Queued, emitted, names, places, abandoned, tools: Tools::new(answerer) }
+        let (last_end, emitted, names, places, abandoned) = Default::default();
+        Self { message, stage: Stage::Queued, last_end, emitted, names, places, abandoned, tools: Tools::new(answerer) }
     }
 
     pub(super) fn is_queued(&self) -> bool {
         self.stage == Stage::Queued
     }
 
-    /// Whether it has seen the last entry of its turn.
-    pub(super) fn is_whole(&self) -> bool {
-        self.stage == Stage::Ended
+    /// Starts again from before the entry in which its turn began. Its chunks stay.
+    pub(super) fn forget_entries(&mut self) {
+        (self.stage, self.last_end) = (Stage::Queued, None);
+        (self.names, self.places, self.abandoned) = Default::default();
+        self.tools.clear();
     }
 
     /// Takes in the next chunk. Returns whether that begins a part.
@@ -121,8 +127,12 @@ impl Transcript {
                 Stage::Interrupted
             }
             (Event::TurnEnded { message, .. }, _) if *message == self.message => Stage::Ended,
+            (event, Stage::Ended) if event.rewind().is_some_and(|it| Some(it.at) < self.last_end) => Stage::Taken,
             (_, stage) => stage,
         };
+        if matches!(entry.event, Event::TurnEnded { message, .. } if message == self.message) {
+            self.last_end = Some(entry.seq);
+        }
         if matches!(self.stage, Stage::Queued | Stage::Ended) {
             return Ok(());
         }
@@ -163,14 +173,28 @@ impl Transcript {
             }
         }
         if let Some(Outcome::Result(reply)) = outcome {
-            let (id, has_text) = ("end".to_owned(), parts.iter().any(|part| part.text().is_some()));
+            let id = "end".to_owned();
             match reply.plain()? {
                 Json::Null => {}
-                Json::String(text) if has_text || text.is_empty() => {}
-                Json::String(text) => parts.push(Part::Text { id, text }),
+                Json::String(text) => {
+                    let emitted: Vec<_> = parts.iter().filter_map(Part::text).collect();
+                    parts.extend(not_yet_shown(&text, &emitted).map(|text| Part::Text { id, text: text.to_owned() }));
+                }
                 value => parts.push(Part::Data { id, name: "reply", value }),
             }
         }
         Ok(parts)
     }
+}
+
+/// What a turn's `reply` adds to the texts that it has `emitted`. Most turns return what they emitted, or the end of it,
+/// perhaps with other white space.
+fn not_yet_shown<'a>(reply: &'a str, emitted: &[&str]) -> Option<&'a str> {
+    let shown: Vec<_> = emitted.iter().flat_map(|text| text.split_whitespace()).collect();
+    let words: Vec<_> = reply.split_whitespace().collect();
+    let (all, replied) = (shown.concat(), words.concat());
+    if all == replied || shown.ends_with(&words) || (replied.len() >= TOO_LONG_FOR_CHANCE && all.contains(&replied)) {
+        return None;
+    }
+    Some(reply.strip_prefix(&emitted.concat()).unwrap_or(reply))
 }

@@ -127,7 +127,16 @@ impl<'a> IntoFuture for Answering<'a> {
     fn into_future(self) -> Self::IntoFuture {
         let Self { run, wait, answer, by, reason } = self;
         Box::pin(async move {
-            run.client.execute(Answer { run: run.id.clone(), wait: wait.to_owned(), answer: answer?, by, reason }).await
+            run.client
+                .execute(Answer {
+                    run: run.id.clone(),
+                    wait: wait.to_owned(),
+                    answer: answer?,
+                    by,
+                    reason,
+                    from_chat: None,
+                })
+                .await
         })
     }
 }

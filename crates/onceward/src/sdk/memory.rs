@@ -17,6 +17,9 @@ use crate::driver::{CallSpec, Reply, Request, unexpected};
 use crate::memory::{Embeddings, Search};
 use crate::operation::{EraseMemory, MemoryItem, Remember, Remembering, Wanted};
 
+/// Few enough for one request to any of the usual providers.
+const TEXTS_AT_ONCE: usize = 96;
+
 /// Values under keys, which outlive runs. See [`Context::memory`] and [`Runtime::memory`].
 ///
 /// In a run, a read is recorded, so a replay sees what the first execution saw. A write happens exactly once.
@@ -182,7 +185,8 @@ impl Memory<'_> {
         let Some(cx) = self.cx else {
             check_outside()?;
             loop {
-                let held = match self.client.execute(Remember { write: write.clone(), run: None }).await? {
+                let held = match self.client.execute(Remember { write: write.clone(), run: None, within: None }).await?
+                {
                     Remembering::Done(outcome) => return codec::unwrap(outcome),
                     Remembering::Compute(held) => held,
                 };
@@ -210,7 +214,10 @@ async fn ranked(items: Vec<MemoryItem>, asked: Asked<'_>, embedder: Option<&Embe
         return items.into_iter().map(|item| found(item, None)).collect();
     };
     let search = Search::new(text, items, cache).map_err(own)?;
-    let vectors = if search.missing().is_empty() { Vec::new() } else { embed(search.missing().to_vec()).await? };
+    let mut vectors = Vec::new();
+    for batch in search.missing().chunks(TEXTS_AT_ONCE) {
+        vectors.extend(embed(batch.to_vec()).await?);
+    }
     let ranked = search.rank(vectors, limit, cache).map_err(own)?;
     ranked.into_iter().map(|(item, score)| found(item, Some(score))).collect()
 }

@@ -7,12 +7,15 @@
 //! made of some value. The engine takes that only if the key still holds that value, and otherwise replies with what
 //! it holds now. No lock is taken, and no write is lost.
 
+mod left_behind;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+pub use self::left_behind::Likeness;
 use crate::run::Call;
 use crate::{Digest, Entry, Error, Event, Fold, Limits, Outcome, Result, RunId, Seq, Timestamp, Value};
 
@@ -186,6 +189,8 @@ pub struct Remembered {
     pub time: Timestamp,
     /// The value.
     pub value: Value,
+    /// The run that wrote it, if one did.
+    pub run: Option<RunId>,
 }
 
 /// What the journal of one namespace adds up to.
@@ -200,7 +205,7 @@ pub struct Memory {
 
 impl Memory {
     /// The kinds of entry that name the runs which have read or written it.
-    pub const KINDS: &[&str] = &["memory.read", "memory.written"];
+    pub const KINDS: &[&str] = &["memory.read", "memory.written", "memory.deleted"];
 
     /// What `key` holds.
     pub fn get(&self, key: &str) -> Option<&Remembered> {
@@ -257,9 +262,10 @@ impl Fold for Memory {
     fn apply(&mut self, entry: &Entry) -> Result<(), &'static str> {
         let replaced = match &entry.event {
             _ if self.is_erased => return Err("its namespace has been erased"),
-            Event::MemoryWritten { key, value, .. } => {
+            Event::MemoryWritten { key, value, run } => {
                 self.bytes += value.size();
-                self.values.insert(key.clone(), Remembered { at: entry.seq, time: entry.time, value: value.clone() })
+                let written = Remembered { at: entry.seq, time: entry.time, value: value.clone(), run: run.clone() };
+                self.values.insert(key.clone(), written)
             }
             Event::MemoryDeleted { key, .. } => self.values.remove(key),
             Event::MemoryRead { run } => {
