@@ -18,11 +18,11 @@ export type NamePart = string | number | bigint;
 
 type Vectors = Iterable<Iterable<number>>;
 
-/** Makes a vector for each of the texts. */
+/** Makes a vector for each of the texts. It is given at most 96 at a time. */
 export type Embed = (texts: string[]) => Vectors | Promise<Vectors>;
 
 export interface SearchOptions {
-  /** What it has made is kept in this process for as long as it is, so give the same function each time. */
+  /** This process caches its vectors for as long as the function exists, so give the same one each time. */
   readonly embed: Embed;
   /** Ten by default. */
   readonly limit?: number;
@@ -43,6 +43,9 @@ type Row = [key: string, value: unknown, score?: number];
 /** Makes the text of an update's new value. */
 type Updater = (store: Store, from: Compute) => string;
 
+/** Few enough for one request to any of the usual providers. */
+export const TEXTS_AT_ONCE = 96;
+
 const embeddings = shared("embeddings", () => new WeakMap<Embed, Embeddings>());
 
 async function find(stored: Stored, namespace: string[], asked: Asked, embed?: Embed): Promise<Row[]> {
@@ -52,9 +55,21 @@ async function find(stored: Stored, namespace: string[], asked: Asked, embed?: E
   }
   if (!embeddings.has(embed!)) embeddings.set(embed!, new native.Embeddings());
   const search = await stored.search(namespace, asked.prefix, asked.text, embeddings.get(embed!)!);
-  const texts = search.missing();
-  const vectors = texts.length > 0 ? asArrays(await embed!(texts)) : [];
+  const vectors = await embedAll(embed!, search.missing());
   return search.rank(vectors, asked.limit).map((it) => [it.key, read(it.value), it.score]);
+}
+
+async function embedAll(embed: Embed, texts: string[]): Promise<number[][]> {
+  const vectors: number[][] = [];
+  for (let start = 0; start < texts.length; start += TEXTS_AT_ONCE) {
+    const batch = texts.slice(start, start + TEXTS_AT_ONCE);
+    const made = asArrays(await embed([...batch]));
+    if (made.length !== batch.length) {
+      throw new Invalid(`the embedding function was given ${batch.length} texts, and returned ${made.length} vectors`);
+    }
+    vectors.push(...made);
+  }
+  return vectors;
 }
 
 function asArrays(vectors: unknown): number[][] {
@@ -106,19 +121,19 @@ export class Memory<T = unknown> {
     return rows.map(([key, value, score]) => ({ key, value: value as T, score: score! }));
   }
 
-  /** Has `key` hold `value`. */
+  /** Stores `value` under `key`, in place of whatever was there. */
   async put(key: string, value: T): Promise<void> {
     if (value === undefined) throw new Invalid(`the value of ${key} is undefined; to remove the key, use delete`);
     await this.#write(key, (store) => store.encode(value, `the value of ${key}`));
   }
 
-  /** Has `key` hold nothing. The ledger keeps what it held until the namespace is erased. */
+  /** Removes `key`, if it is there. The ledger keeps what it held until the namespace is erased. */
   async delete(key: string): Promise<void> {
     await this.#write(key);
   }
 
   /**
-   * Has `key` hold `change(old)`, and returns that. If the key holds nothing, `old` is a copy of `default`.
+   * Stores `change(old)` under `key`, and returns that. If the key holds nothing, `old` is a copy of `default`.
    *
    * If somebody else writes first, `change` is called again with their value. So it must only compute.
    */
@@ -184,7 +199,9 @@ export class Memory<T = unknown> {
     if (where.key === undefined || !where.execution) {
       throw new Invalid(`${where.name} may be repeated, and writes to memory; write from the agent, or in an effect`);
     }
-    return writeDirectly(where.drive.store, where.drive.driver.run, write(where.drive.store), updater);
+    const { store, driver } = where.drive;
+    const within = { effect: where.key, earlier: where.countMemoryWrite(this.#namespace, key) };
+    return writeDirectly(store, driver.run, { ...write(store), within }, updater);
   }
 }
 

@@ -92,6 +92,13 @@ test("a search ranks by meaning, embeds each text once, and is not repeated by a
   await expect(notes.search("x", { embed: () => [[1]] })).rejects.toThrow(/given 3 texts, and returned 1/);
 });
 
+test("a search gives embed at most 96 texts at a time", async ({ rt }) => {
+  const [notes, sizes] = [rt.memory("notes"), []];
+  const embed = (texts: string[]) => (sizes.push(texts.length), texts.map((it) => [1, +it.endsWith("99")]));
+  await Promise.all(Array.from({ length: 100 }, (_, n) => notes.put(`${n}`, `note ${n}`)));
+  expect([await notes.search("99", { embed, limit: 1 }), sizes]).toMatchObject([[{ key: "99" }], [96, 5]]);
+});
+
 test("an update whose function fails writes nothing, and says why", async ({ rt }) => {
   const faults = [
     [() => JSON.parse("{"), SyntaxError],

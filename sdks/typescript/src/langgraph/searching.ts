@@ -4,14 +4,13 @@ import { createHash } from "node:crypto";
 import { isDeepStrictEqual } from "node:util";
 import type { IndexConfig } from "@langchain/langgraph-checkpoint";
 import { Invalid } from "../errors.js";
+import { TEXTS_AT_ONCE } from "../memory.js";
 import { refuse } from "../options.js";
 import type { Stored } from "./namespaces.js";
 
 // These are the limits of a search of memory, too.
 const MOST_SEARCHED = 10_000;
 const MOST_CACHED_NUMBERS = 32 << 20;
-/** Few enough for one request to any of the usual providers. */
-const TEXTS_AT_ONCE = 96;
 
 type Test = (value: unknown) => boolean;
 
