@@ -131,6 +131,7 @@ impl Print<'_> {
             must_rejoin,
             must_yield,
             is_unheard,
+            is_posted,
             sleep,
             called,
             metering,
@@ -142,7 +143,7 @@ impl Print<'_> {
             opened: _,
         } = call;
         self.add((call, loosely, record, request, unreported, activity, stuck, marker));
-        self.add((is_cancelled, must_rejoin, must_yield, is_unheard, called));
+        self.add((is_cancelled, must_rejoin, must_yield, is_unheard, is_posted, called));
         self.add(sleep.map(|(due, at)| (due, self.seconds_until(at))));
         match *stage {
             MatchStage::Guessing(seq, at) => self.add((discriminant(stage), seq, self.seconds_until(at))),

@@ -174,7 +174,7 @@ class TestWorkers:
             found = await answers(self, state)
             if not found and state.interrupts:
                 rt.get("t").answer(rt.get("t").waits[0].id, "second")
-                eventually(lambda: self._questions[state.interrupts[0].id].post().wait())
+                eventually(lambda: self._questions[state.interrupts[0].id].has_outcome().wait())
             return found
 
         monkeypatch.setattr(Invocation, "_answers", late)
@@ -227,6 +227,34 @@ class TestWorkers:
         assert [len(it.values["said"]) for it in graph.get_state_history(THREAD)] == [3, 2, 1, 0, 0]
         graph.invoke({}, THREAD)
         assert done == ["pay", "mail", "close", "pay", "close"]
+
+    @pytest.mark.parametrize("fault", ["step", "code"])
+    def test_a_retry_never_loses_a_repair_of_the_state(self, rt, fault):
+        pay, mail = (ow.effect(name=it)(lambda: 1) for it in ("pay", "mail"))
+
+        def share(cents):
+            return 10 // cents
+
+        def second(state):
+            try:
+                return {"said": [(ow.step(retries=0)(share) if fault == "step" else share)(state["cents"])]}
+            except ZeroDivisionError:
+                mail()
+                raise
+
+        graph = graph_of(rt, lambda _: {"said": [pay()]}, second)
+        with pytest.raises(ZeroDivisionError):
+            graph.invoke({"cents": 0}, THREAD)
+        graph.update_state(THREAD, {"cents": 5})
+        rt.get("t").retry()
+        assert graph.invoke(None, THREAD) == {"cents": 5, "said": [1, 2]}
+
+    def test_a_graph_may_have_a_name_that_no_queue_could(self, rt):
+        graph = durable(chain(asks).compile(OncewardSaver(rt), name="Support Agent"))
+        graph.invoke({}, THREAD)
+        answer(rt, "yes")
+        works_until(rt, "idle", graph)
+        assert rt.get("t").state() == {"said": ["yes"]}
 
     def test_the_callers_recursion_limit_holds(self, rt):
         builder = chain(asks, lambda _: {"said": [1]}).add_edge("n1", "n1")

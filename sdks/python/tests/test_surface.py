@@ -8,7 +8,18 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-MODULES = ["", ".aio", ".testing", ".evm", ".langgraph", ".pydantic_ai", ".openai_agents", ".openai", ".anthropic"]
+MODULES = [
+    "",
+    ".aio",
+    ".testing",
+    ".evm",
+    ".langgraph",
+    ".pydantic_ai",
+    ".openai_agents",
+    ".openai",
+    ".anthropic",
+    ".browser",
+]
 RUST = [
     "onceward/src/{lib,audit,records,testing,prices}.rs",
     "onceward-engine/src/{audit,options,clock}.rs",

@@ -82,11 +82,20 @@ impl Run {
         (steps, failures)
     }
 
+    /// Whether a person has changed a framework's state since the run failed. It then goes on from that state, so its
+    /// failure is not rewritten, and going back would lose their change.
+    fn was_repaired(&self) -> bool {
+        self.noted_state() > Some(self.phase_at)
+    }
+
     /// Where a person's retry goes back to. With nowhere, the run only has to be [requeued](Self::requeue).
     pub fn retry_point(&self, id: &RunId) -> Result<Option<RetryPoint>> {
         let (Phase::Ended(Outcome::Error(error)), None) = (&self.phase, &self.cancelled) else {
             return Err(Error::Conflict(format!("run {id} has not failed, so there is nothing to retry")));
         };
+        if self.was_repaired() {
+            return Ok(None);
+        }
         let (steps, failures) = self.failures(error);
         let failed = steps.iter().filter_map(|seq| self.call(*seq)).filter_map(|it| Some((it.ended.as_ref()?.seq, it)));
         if let Some((at, step)) = failed.min_by_key(|(at, _)| *at) {
@@ -98,7 +107,9 @@ impl Run {
         // back too far does no harm, as a call that is made again gets its recorded result. But if anything other than
         // steps has come after them, such as a loop, an answer or an edit, the failure came later than they did.
         let is_effect = |it: &&CallRecord| it.key.kind == CallKind::Effect && it.key.site.undoes.is_none();
-        let latest = self.calls().rev().take_while(|it| !self.went_back_since(it.seq));
+        // So it did if a framework has saved its state since.
+        let latest =
+            self.calls().rev().take_while(|it| !self.went_back_since(it.seq) && Some(it.seq) > self.noted_state());
         let last_effects = latest.skip_while(|it| it.key.kind == CallKind::Step).take_while(is_effect);
         let first = last_effects.filter(|it| it.effect_or_its_like().is_some()).last();
         Ok(first.map(|it| RetryPoint { at: Seq(it.seq.0 - 1), step: None, frame: it.key.site.frame }))
@@ -116,7 +127,7 @@ impl Run {
     pub(super) fn retry(&self, id: &RunId, error: &Failure) -> Result<Option<Event>> {
         let (steps, failures) = self.failures(error);
         let acted = |record: &&CallRecord| record.last_effect().is_some_and(|at| failures.led_to(self, record, at));
-        if let Some(CallRecord { key, seq, .. }) = self.calls().find(acted) {
+        if let Some(CallRecord { key, seq, .. }) = self.calls().find(acted).filter(|_| !self.was_repaired()) {
             let message = format!(
                 "run {id} failed with {error}. It stays failed, because the {} {} (entry {seq}) changed the world after \
                  that failure, and retrying would contradict it. To try again all the same, without repeating that: \

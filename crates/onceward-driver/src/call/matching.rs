@@ -162,6 +162,7 @@ impl Driver {
             // The order does not wait for such calls, so the agent's other tasks get to make theirs before it starts.
             must_yield: matches!((stage, kind), (MatchStage::Reclaimed { .. }, CallKind::Step | CallKind::Effect)),
             is_unheard: false,
+            is_posted: false,
             sleep: None,
             called: Timestamp::default(),
             metering: Metering::new(&options),

@@ -44,6 +44,8 @@ pub(crate) struct OpenCall {
     pub(crate) must_yield: bool,
     /// Whether a report of it has failed. It will make no other, so a driver that is leaving must not wait for one.
     pub(crate) is_unheard: bool,
+    /// Whether it is a question that its SDK does not wait on, and has last been told has no answer.
+    pub(crate) is_posted: bool,
     /// The time that it sleeps until, and the uptime at which that will have come.
     pub(crate) sleep: Option<(Timestamp, Duration)>,
     /// When its function or lookup was last called.

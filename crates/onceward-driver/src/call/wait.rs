@@ -46,12 +46,23 @@ impl Driver {
     }
 
     pub(super) fn post_wait(&mut self, id: CallId, wait: &WaitPolicy) -> Flow<Reply> {
-        let call = self.calls.get(id)?;
+        let call = self.calls.get_mut(id)?;
+        call.is_posted = call.outcome_at().is_none();
         match (&call.record, call.outcome_at()) {
             (None, _) => self.open_wait(id, wait),
             (Some(_), None) => Ok(Reply::Done),
             (Some(_), Some(_)) => self.deliver(id).map(Reply::Deliver),
         }
+    }
+
+    /// Whether a posted question has been answered since its SDK last looked. It says so once for each.
+    pub(crate) fn take_news_of_posted(&mut self) -> Result<bool> {
+        let answered = self.calls.iter().filter(|(_, call)| call.is_posted && call.outcome_at().is_some());
+        let answered: Vec<_> = answered.map(|(id, _)| id).collect();
+        for id in &answered {
+            self.calls.get_mut(*id)?.is_posted = false;
+        }
+        Ok(!answered.is_empty())
     }
 
     pub(super) fn reject(&mut self, id: CallId, reason: String) -> Result<Goal> {

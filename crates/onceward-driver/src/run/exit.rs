@@ -261,6 +261,10 @@ impl Driver {
         if !self.outbox.is_free() {
             return Err(LATER);
         }
+        // The engine would take the answer as seen, and so would not wake the run for it.
+        if matches!(goal, Goal::Rest { is_idle: false }) && self.take_news_of_posted()? {
+            return Ok(Stage::Overtaken);
+        }
         if let Ending::Park { seen, .. } = &mut ending {
             *seen = self.seen;
         }

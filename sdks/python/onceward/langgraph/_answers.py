@@ -21,13 +21,13 @@ class Answers:
         self.by_interrupt: dict[str, Any] = {}
         self._questions: dict[str, int] = {}
 
-    async def asked(self) -> dict[str, Any]:
+    async def _asked(self) -> dict[str, Any]:
         """The thread's questions, by the ids of their interrupts."""
         calls = (await self._run._snapshot()).calls
         return {it["args"]["id"]: it for it in calls if (it["kind"], it["name"]) == ("question", INTERRUPT)}
 
     async def address(self, resume: Any) -> None:
-        asked = await self.asked()
+        asked = await self._asked()
         waiting = [id for id, call in asked.items() if "result" not in call]
         if not (isinstance(resume, dict) and resume and resume.keys() <= asked.keys()):
             if len(waiting) > 1 or not asked:
@@ -48,6 +48,6 @@ class Answers:
             await self._run._answer(f"question-{self._questions[id]}", answer)
         except (Conflict, NotFound):
             # The same answer again is a resume.
-            given = (await self.asked()).get(id, {})
+            given = (await self._asked()).get(id, {})
             if "result" not in given or given["result"] != json.loads(encode(self._store, answer, "").plain()):
                 raise

@@ -10,8 +10,10 @@ A caller's invocation is here. `_working` has what a worker does otherwise.
 import asyncio
 import contextlib
 import dataclasses
+import hashlib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias, cast
 
@@ -43,6 +45,13 @@ Arguments: TypeAlias = dict[str, Any]
 
 BY_WORKER = "onceward_worker"
 """In the metadata of a checkpoint that a worker has made."""
+
+
+def queue_of(graph: str | None) -> str | None:
+    """The queue of a graph's threads. That is its name, unless a queue cannot be called so, as with "Support Agent"."""
+    if graph is None or re.fullmatch(r"[a-zA-Z0-9][a-zA-Z0-9_.@-]{0,63}", graph):
+        return graph
+    return f"graph-{hashlib.sha256(graph.encode()).hexdigest()[:32]}"
 
 
 class Invocation:
@@ -158,7 +167,7 @@ class Invocation:
         return drive
 
     async def _take_lease(self) -> Driver | None:
-        task = Task(AGENT, self._store.value("null"), self._name, self._saver._budget)
+        task = Task(AGENT, self._store.value("null"), queue_of(self._name), self._saver._budget)
         opened = await self.mode.wait(self._store.runner(self._id, task).open())
         if isinstance(opened, Outcome):
             raise Conflict(f"thread {self._id} has ended with {unwrap(answer_of_run(self._id, opened, Hints()))!r}")
@@ -296,18 +305,10 @@ class Invocation:
             open = {it.id for it in state.interrupts} - self._applied
             if await self.mode.wait(self._drive.driver.rest(is_idle=not open)):
                 self._let_go()
-                # The driver may have heard of an answer just before it parked. Nothing would wake the thread for that.
-                asked = await self._given_answers.asked() if open else {}
-                if not any("result" in asked.get(id, {}) for id in open):
-                    return None
-                await self._wake()
-                break
+                return None
         # A task that ran twice under one lease would make its calls anew. Under the next it replays them.
         await self.abandon()
         return await self._open()
-
-    async def _wake(self) -> None:
-        """Puts the thread back in its queue. A caller goes on with it instead."""
 
     @property
     def _context(self) -> object:

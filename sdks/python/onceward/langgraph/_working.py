@@ -19,7 +19,7 @@ from .._errors import Invalid, LeaseLost, OncewardError, Stopped
 from .._modes import AWAITING, BLOCKING, in_thread
 from .._native import Driver, Store
 from .._worker import no_exit
-from ._lease import BY_WORKER, Invocation
+from ._lease import BY_WORKER, Invocation, queue_of
 from ._saver import OncewardSaver
 from ._settings import Settings
 from ._thread import AGENT
@@ -57,7 +57,7 @@ class Threads:
                     f"{name}, as one that threads shared would pass what a tool has changed from one to another"
                 )
         # A thread that began before its graph had a name, or with `update_state`, is in the default queue.
-        self.queues = [*self._graphs, None]
+        self.queues = [*map(queue_of, self._graphs), None]
 
     async def drive(self, driver: Driver) -> None:
         job: asyncio.Future[Any] | None = None
@@ -122,11 +122,6 @@ class _Unattended(Invocation):
     async def _take_lease(self) -> Driver | None:
         driver, self._given = self._given, None
         return driver
-
-    async def _wake(self) -> None:
-        driver = await super()._take_lease()
-        with contextlib.suppress(OncewardError, LeaseLost, Stopped):
-            await self.mode.wait(cast(Driver, driver).release())
 
     def _check_graph(self, settings: Settings | None) -> None:
         if settings is None:

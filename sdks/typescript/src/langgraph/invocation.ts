@@ -25,7 +25,7 @@ import { changesOf, markWhole, restoreEarlier } from "./contexts.js";
 import { Guard } from "./guard.js";
 import { Lease } from "./lease.js";
 import { breakpoints, type Graph, stateOf } from "./position.js";
-import { addressAnswers, type Answers, Questions, questionsOf, refusalIn } from "./questions.js";
+import { addressAnswers, type Answers, Questions, refusalIn } from "./questions.js";
 import { reroute } from "./rerouting.js";
 import { BY_WORKER, type OncewardSaver } from "./saver.js";
 import { adopt, type Config, type Settings, settingsOf } from "./settings.js";
@@ -339,10 +339,6 @@ export class Invocation {
     const interrupts = await this.graph.saver.interrupts(this.#thread);
     do if (await questions.ask(interrupts)) return;
     while (!(await driver.rest(interrupts.size === 0)));
-    // The driver may have heard of an answer just before it parked. Nothing would wake the thread for that.
-    const asked = interrupts.size ? [...(await questionsOf(this.#thread))] : [];
-    if (!asked.some(([id, it]) => interrupts.has(id!) && "result" in it)) return;
-    await (await Lease.take(this.#thread, this.graph.name, this.config.signal)).release();
   }
 
   /** Has the questions whose answers the graph has refused wait for others. */

@@ -58,7 +58,7 @@ export function refusalIn(error: unknown): string | undefined {
 }
 
 /** The thread's questions, by the ids of their interrupts. */
-export async function questionsOf(thread: Thread): Promise<Map<string | undefined, { seq: number; result?: unknown }>> {
+async function questionsOf(thread: Thread): Promise<Map<string | undefined, { seq: number; result?: unknown }>> {
   const { calls } = await thread.runtime.get(thread.id).snapshot();
   const asked = calls.filter((it) => it.kind === "question" && it.name === NAME);
   return new Map(asked.map((it) => [(it.args as Interrupt).id, it]));
