@@ -207,6 +207,9 @@ events! {
     "first.decided" => FirstDecided { index: u64, ; last_effect: Option<Seq>, }
     /// The others had made these effects. Within the turn or item `scope`, a repeat of one needs approval.
     "first.left_behind" => FirstLeftBehind { effects: Vec<Lost>, ; scope: Option<Frame>, }
+    /// A framework's state is being replaced, and its unfinished step had made these effects. Within the turn `scope`,
+    /// another effect with the name of one needs approval.
+    "state.left_behind" => StateLeftBehind { effects: Vec<Lost>, scope: Frame, }
     /// A loop began. The call's arguments are its first checkpoint.
     "loop.started" => LoopStarted { version: u32, schema: Value, ; call: Option<Call>, }
     /// A turn ended, perhaps that of a `message`, and turn number `turn` starts from this state. That is `by_hand` if it

@@ -112,9 +112,9 @@ pub enum Receipt {
     /// The effect cannot begin, as the one at entry `effect` of `run` has its business key. That one is either
     /// `in_flight` in a live process, or stuck.
     OnceHeld { run: RunId, effect: Seq, in_flight: bool },
-    /// An update of memory must first give its function this. Unless that `is_current`, it is what an update that was
-    /// left behind was given.
-    Compute { held: Held, is_current: bool },
+    /// An update of memory must first give its function each of these. That is the one value that `is_current`, or else
+    /// those of updates that were left behind.
+    Compute { held: Vec<Held>, is_current: bool },
 }
 
 /// The nonce of an effect, and an earlier one with what has become of its effect.

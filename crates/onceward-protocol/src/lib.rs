@@ -33,7 +33,7 @@ pub use self::extensible::{Extensible, Fields};
 pub use self::feeds::{Awaited, Chunk, EventPage, EventView, StreamBatch, StreamPage, WebhookView};
 pub use self::histories::SharedHistories;
 pub use self::ledger::{Consistency, Erasures, ExportPage, Inclusion, Pruned, SealView, Verified};
-pub use self::memory::{EffectWrite, MemoryItem, MemoryPage, Remembering, Wanted};
+pub use self::memory::{EffectUpdate, MemoryItem, MemoryPage, Remembering, Wanted};
 pub use self::records::{
     ContractPage, ContractView, NextStep, Outlook, RecordPage, RecordQuery, RecordView, SignedEntry, SignedPage,
 };

@@ -32,14 +32,16 @@ pub struct MemoryPage {
     pub next: Option<String>,
 }
 
-/// Which write of an effect's function this is. A later attempt of the effect names its writes in the same way, so
+/// Which update of an effect's function this is. A later attempt of the effect names its updates in the same way, so
 /// each of them is made once.
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
-pub struct EffectWrite {
+pub struct EffectUpdate {
     /// The key that every attempt of the effect carries.
     pub effect: String,
-    /// How many times this attempt has already written to the same key of the same namespace.
+    /// How many times this attempt has already updated the same key of the same namespace.
     pub earlier: u32,
+    /// Whether this attempt has put or deleted that key, which leaves nothing of an earlier attempt's updates.
+    pub has_overwritten: bool,
 }
 
 /// What came of a write to memory from outside a run.

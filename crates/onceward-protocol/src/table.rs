@@ -23,7 +23,7 @@ use crate::macros::operations;
 use crate::validate::*;
 use crate::{
     Acquired, Awaited, Balance, Cancellation, Consistency, ContractPage, ContractView, ConversationView, Difference,
-    EffectWrite, Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage,
+    EffectUpdate, Erasures, EventPage, ExportPage, Inclusion, KeyPage, KeyView, MemoryPage, NonceView, NotePage,
     Opening, Original, Picked, Pruned, RecordPage, RecordQuery, RecordView, Remembering, ReplyPage, Reported, Request,
     Rewound, Row, RunPage, RunView, SealView, Signalled, SignedPage, StreamBatch, StreamPage, Surveyed, TallyView,
     TokenView, TreeNode, Verified, Wanted, WebhookView, Welcome, WorkerView,
@@ -157,7 +157,7 @@ operations! {
         validate: { namespace: any, wanted: wanted_keys, run: each(existing_run) };
     /// Writes to memory from outside a run, or from `within` an effect of `run`.
     "remember" writes Drive: Remember {
-        write: MemoryWrite, run: Option<RunId>, within: Option<EffectWrite>
+        write: MemoryWrite, run: Option<RunId>, within: Option<EffectUpdate>
     } -> Remembering,
         safe_to_repeat: never,
         validate: { write: memory_write, run: each(existing_run), within: any };

@@ -198,8 +198,8 @@ class InCall:
     key: str | None
     execution: Execution | None = None
     has_ended: bool = False
-    # How many times this attempt has written to each key of memory, which is named after the parts of its namespace.
-    memory_writes: dict[tuple[str, ...], Iterator[int]] = field(default_factory=dict)
+    # For each key of memory, after the parts of its namespace, how many writes were updates and how many were not.
+    memory_writes: dict[tuple[str, ...], Counter[bool]] = field(default_factory=dict)
 
     def check(self, name: str) -> None:
         """A task keeps the context in which it was made, so one that is shared may be working for another run now."""

@@ -3,9 +3,9 @@
 import copy
 import functools
 import inspect
-import itertools
 import uuid
 import weakref
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -150,8 +150,8 @@ class Direct:
         held: T = await self.write(key, _Update(lambda old: old, value))
         return held
 
-    async def write(self, key: str, change: _Change, within: tuple[str, int] | None = None) -> Any:
-        """`within` is the key of the effect that writes, and how often its attempt has written to `key` before."""
+    async def write(self, key: str, change: _Change, within: tuple[str, int, bool] | None = None) -> Any:
+        """`within` has the effect's key, its attempt's updates of `key` so far, and whether that has overwritten it."""
         write = _write_of(self._store, self._parts, key, change)
         while isinstance(written := await self._mode.wait(self._memory.write(write, within)), Compute):
             assert isinstance(change, _Update)
@@ -261,8 +261,10 @@ class _Namespace:
         if isinstance(where := current.get(), InCall):
             check_may_write()
             assert where.key is not None
-            earlier = next(where.memory_writes.setdefault((*self._parts, text("a key", key)), itertools.count()))
-            return await _of_this_run(self._mode, self._parts).write(key, change, (where.key, earlier))
+            written = where.memory_writes.setdefault((*self._parts, text("a key", key)), Counter())
+            within = where.key, written[True], written[False] > 0
+            written[isinstance(change, _Update)] += 1
+            return await _of_this_run(self._mode, self._parts).write(key, change, within)
         return unwrap(await _write_in_run(self._mode, self._parts, key, change))
 
     async def _get(self, key: str, default: Any = None) -> Any:

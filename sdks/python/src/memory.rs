@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use onceward::memory::{self, Computed, Held, MemoryChange, MemoryWrite};
-use onceward::operation::{EffectWrite, EraseMemory, MemoryItem, Remember, Remembering, Wanted};
+use onceward::operation::{EffectUpdate, EraseMemory, MemoryItem, Remember, Remembering, Wanted};
 use onceward::{Client, Error};
 use onceward_core::RunId;
 use onceward_core::memory::Namespace;
@@ -44,8 +44,11 @@ impl Write {
     }
 
     fn computed(&self, from: Compute, ending: Ending) -> Self {
-        let change = MemoryChange::Update(vec![Computed { from: from.0.digest(), outcome: ending.into() }]);
-        Self(MemoryWrite { change, ..self.0.clone() })
+        let mut write = self.0.clone();
+        if let MemoryChange::Update(results) = &mut write.change {
+            results.push(Computed { from: from.0.digest(), outcome: ending.into() });
+        }
+        Self(write)
     }
 }
 
@@ -120,8 +123,8 @@ impl Memory {
         })
     }
 
-    fn write(&self, write: Write, within: Option<(String, u32)>) -> PyResult<Op> {
-        let within = within.map(|(effect, earlier)| EffectWrite { effect, earlier });
+    fn write(&self, write: Write, within: Option<(String, u32, bool)>) -> PyResult<Op> {
+        let within = within.map(|(effect, earlier, has_overwritten)| EffectUpdate { effect, earlier, has_overwritten });
         self.0.op(|it| async move {
             Ok(match it.0.execute(Remember { write: write.0, run: it.2.clone(), within }).await? {
                 Remembering::Done(outcome) => Written::Done(outcome.into()),

@@ -78,7 +78,9 @@ def test_a_reply_is_shown_unless_it_was_emitted_and_other_values_are_data(rt):
     assert shown(page.post(user("2", '[7, "only the reply"]'))) == [{"data-chunk": 7}, "only the reply"]
     assert shown(page.post(user("3", '["a", {"total": 2}]'))) == ["a", {"data-reply": {"total": 2}}]
     assert shown(page.post(user("4", '["Let me look", "ok"]'))) == ["Let me look", "ok"]
-    assert shown(page.post(user("5", '["Yes", ".", "Yes. Sources: none"]'))) == ["Yes.", " Sources: none"]
+    assert shown(page.post(user("5", '["Yes", ".", "Yes. Sources: none"]'))) == ["Yes. Sources: none"]
+    assert shown(page.post(user("6", '["Wait.", "X", "Bot: X!"]'))) == ["Wait.", "Bot: X!"]
+    assert shown(page.post(user("7", '["Checking...", "Done.", "Done."]'))) == ["Checking...Done."]
 
 
 def test_a_replay_has_no_text_from_attempts_that_were_repeated_or_failed(rt):

@@ -1,6 +1,7 @@
 """Workers go on with LangGraph threads, people see and edit their state, and a graph runs inside a turn."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 import operator
@@ -248,6 +249,28 @@ class TestWorkers:
         graph.update_state(THREAD, {"cents": 5})
         rt.get("t").retry()
         assert graph.invoke(None, THREAD) == {"cents": 5, "said": [1, 2]}
+
+    @pytest.mark.parametrize("stop", ["fails", "asks"])
+    def test_an_effect_of_the_step_that_update_state_restarts_is_not_repeated_unasked(self, rt, stop):
+        paid, mailed = [], []
+        pay, mail = ow.effect(name="pay")(lambda it: paid.append(it)), ow.effect(name="mail")(lambda: mailed.append(1))
+
+        def second(state):
+            pay(state["cents"])
+            return {"said": [10 // state["cents"]]} if stop == "fails" or state["cents"] else asks(state)
+
+        graph = graph_of(rt, lambda _: mail(), second, lambda _: mail())
+        with contextlib.suppress(ZeroDivisionError):
+            graph.invoke({"cents": 0}, THREAD)
+        graph.update_state(THREAD, {"cents": 5})
+        with pytest.raises(ow.Waiting) as waiting:
+            graph.invoke(None, THREAD)
+        (approval,) = (it for it in waiting.value.waits if it.name == "pay")
+        assert paid == [0] and "repeats" in approval.detail
+        rt.get("t").answer(approval.id, True)
+        graph.invoke(None, THREAD)
+        graph.invoke({"cents": 2}, THREAD)
+        assert (paid, len(mailed)) == ([0, 5, 2], 4)
 
     def test_a_graph_may_have_a_name_that_no_queue_could(self, rt):
         graph = durable(chain(asks).compile(OncewardSaver(rt), name="Support Agent"))

@@ -299,7 +299,6 @@ def test_the_writes_inside_an_effect_are_made_once_however_often_it_is_attempted
 
     @ow.effect(keyed=3600, backoff=0)
     def charge():
-        notes.delete("n")
         attempts.append([notes.update("n", add(5), default=0), notes.update("n", add(5))])
         notes.put("attempt", len(attempts))
         if len(attempts) == 1:
@@ -312,6 +311,57 @@ def test_the_writes_inside_an_effect_are_made_once_however_often_it_is_attempted
 
     assert anywhere.run("r", till) == {"attempt": 2, "n": 10}
     assert attempts == [[5, 10], [5, 10]]
+
+
+def start_at_zero(attempt):
+    if notes.get("k") is None:
+        notes.put("k", 0)
+    notes.update("k", add(5))
+
+
+def reset(attempt):
+    notes.put("k", {"attempt": attempt, "n": 0})
+    notes.update("k", lambda old: old | {"n": old["n"] + 5})
+
+
+def report(attempt):
+    notes.put("k", f"attempt {attempt}")
+    notes.put("k", "done")
+
+
+def log(attempt):
+    notes.update("k", add(["timed out" if attempt == 1 else "paid"]), default=[])
+
+
+def debit(attempt):
+    notes.update("k", add(-5))
+    if attempt < 3:
+        notes.update("k", add(5))
+
+
+@pytest.mark.parametrize(
+    ("writes", "expected"),
+    [
+        (start_at_zero, 5),
+        (reset, {"attempt": 3, "n": 5}),
+        (report, "done"),
+        (log, ["timed out", "paid"]),
+        (debit, 15),
+    ],
+)
+def test_a_later_attempt_of_an_effect_loses_no_write_of_its_own(rt, writes, expected):
+    attempts = itertools.count(1)
+
+    @ow.effect(keyed=3600, backoff=0)
+    def charge():
+        writes(attempt := next(attempts))
+        if attempt < 3:
+            raise TimeoutError
+
+    if writes is debit:
+        rt.memory("customer", 7).put("k", 20)
+    rt.run("r", ow.agent(name="till")(lambda: charge()))
+    assert rt.memory("customer", 7).get("k") == expected
 
 
 @ow.agent
@@ -457,6 +507,14 @@ def with_fields(**fields):
     return lambda old: old | fields
 
 
+def latest(number):
+    return lambda old: [*old, number][-2:]
+
+
+def credit(note):
+    return lambda old: [old[0] + 5, *old[1:], note]
+
+
 def without(tag):
     return lambda old: [it for it in old if it != tag]
 
@@ -472,6 +530,10 @@ def without(tag):
             {}, [with_fields(x="a"), with_fields(x="b")], None, [with_fields(x="a")], {"x": "a"}, id="a field"
         ),
         pytest.param({"n": 1}, [with_fields(n=6)], None, [with_fields(n=7)], "needs approval", id="a number inside"),
+        pytest.param(20, [add(-5), add(5)], None, [add(-5)], "needs approval", id="after one that was taken back"),
+        pytest.param({}, [with_fields(id="42")], None, [with_fields(id="43")], {"id": "43"}, id="digits in text"),
+        pytest.param([1, 2], [latest(3)], None, [latest(4)], [3, 4], id="a window of numbers"),
+        pytest.param([0], [credit("a")], None, [credit("b")], "needs approval", id="a number in a list that grows"),
         pytest.param(decimal.Decimal(0), [add(5)], None, [add(6)], "needs approval", id="a decimal"),
     ],
 )
@@ -492,8 +554,9 @@ def test_a_put_that_its_own_run_had_overwritten_is_made_again_in_a_fork(rt, last
     (question,) = waits_of(rt, "r", mover)
     rt.get("r").answer(question.id, True)
     assert rt.run("r", mover) == ("Oslo", last)
-    rt.get("r").fork("again", at=question.seq, answer=True, effects="live")
-    assert rt.run("again", mover) == ("Oslo", last)
+    for fork in ("again", "once more"):
+        rt.get("r").fork(fork, at=question.seq, answer=True, effects="live")
+        assert rt.run(fork, mover) == ("Oslo", last)
 
 
 def test_an_erasure_lists_a_run_that_only_deleted_a_key(rt):

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use napi::{Env, Result};
 use napi_derive::napi;
 use onceward::memory::{self, Computed, Held, MemoryChange, MemoryWrite};
-use onceward::operation::{EffectWrite, MemoryItem, Remember, Remembering, Wanted};
+use onceward::operation::{EffectUpdate, MemoryItem, Remember, Remembering, Wanted};
 use onceward::{Client, Error};
 use onceward_core::RunId;
 use onceward_core::memory::Namespace;
@@ -24,6 +24,11 @@ impl Compute {
     pub fn held(&self) -> Option<String> {
         if let Held::Value(value) = &self.0 { Some(text(value)) } else { None }
     }
+
+    #[napi(getter)]
+    pub fn digest(&self) -> String {
+        self.0.digest().to_string()
+    }
 }
 
 /// A write. With no `value`, it is a deletion unless it `is_update`.
@@ -33,7 +38,9 @@ pub struct Write {
     pub key: String,
     pub value: Option<String>,
     pub is_update: bool,
-    /// Which write it is of the effect that makes it, if one does.
+    /// What an update's function has made so far.
+    pub made: Option<Vec<Made>>,
+    /// Which update it is of the effect that makes it, if one does.
     pub within: Option<Within>,
 }
 
@@ -42,13 +49,30 @@ pub struct Write {
 pub struct Within {
     pub effect: String,
     pub earlier: u32,
+    pub has_overwritten: bool,
+}
+
+/// The `result` that an update's function made of the value with the digest `from`.
+#[napi(object)]
+pub struct Made {
+    pub from: String,
+    pub result: String,
+}
+
+impl Made {
+    fn read(self) -> Result<Computed> {
+        let from = serde_json::from_value(self.from.into()).map_err(|error| raise(Error::internal(error)))?;
+        Ok(Computed { from, outcome: onceward::Outcome::Result(value(self.result)?) })
+    }
 }
 
 impl Write {
     pub fn read(self) -> Result<MemoryWrite> {
         let change = match self.value {
             Some(text) => MemoryChange::Put(value(text)?),
-            None if self.is_update => MemoryChange::Update(Vec::new()),
+            None if self.is_update => {
+                MemoryChange::Update(self.made.into_iter().flatten().map(Made::read).collect::<Result<_>>()?)
+            }
             None => MemoryChange::Delete,
         };
         Ok(MemoryWrite { namespace: Namespace(self.namespace), key: self.key, change })
@@ -118,17 +142,6 @@ impl Memory {
         let items = self.recall(namespace, wanted);
         spawn(env, async move { Ok(items.await?.into_iter().map(Found::from).collect()) })
     }
-
-    fn remember<'e>(&self, env: &'e Env, within: Option<Within>, write: MemoryWrite) -> Result<Op<'e, Next>> {
-        let within = within.map(|Within { effect, earlier }| EffectWrite { effect, earlier });
-        let (client, run) = (self.0.clone(), self.1.clone());
-        spawn(env, async move {
-            Ok(match client.execute(Remember { write, run, within }).await? {
-                Remembering::Done(outcome) => Next { outcome: Some(outcome.into()), ..Next::default() },
-                Remembering::Compute(held) => Next { compute: Some(Compute(held)), ..Next::default() },
-            })
-        })
-    }
 }
 
 #[napi]
@@ -161,17 +174,17 @@ impl Memory {
 
     #[napi]
     pub fn write<'e>(&self, env: &'e Env, write: Write) -> Result<Op<'e, Next>> {
-        self.remember(env, write.within.clone(), write.read()?)
-    }
-
-    /// Asks for an update again, with the `result` that its function made of `from`.
-    #[napi]
-    pub fn computed<'e>(&self, env: &'e Env, write: Write, from: &Compute, result: String) -> Result<Op<'e, Next>> {
-        let computed = Computed { from: from.0.digest(), outcome: onceward::Outcome::Result(value(result)?) };
-        self.remember(
-            env,
-            write.within.clone(),
-            MemoryWrite { change: MemoryChange::Update(vec![computed]), ..write.read()? },
-        )
+        let within = (write.within.clone()).map(|Within { effect, earlier, has_overwritten }| EffectUpdate {
+            effect,
+            earlier,
+            has_overwritten,
+        });
+        let (client, request) = (self.0.clone(), Remember { write: write.read()?, run: self.1.clone(), within });
+        spawn(env, async move {
+            Ok(match client.execute(request).await? {
+                Remembering::Done(outcome) => Next { outcome: Some(outcome.into()), ..Next::default() },
+                Remembering::Compute(held) => Next { compute: Some(Compute(held)), ..Next::default() },
+            })
+        })
     }
 }

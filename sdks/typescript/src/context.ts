@@ -188,7 +188,7 @@ export class InCall {
   #controller: AbortController | undefined;
   /** A lookup has none. It outlasts the attempt, as what that goes on to spend still counts. */
   readonly execution: Execution | undefined;
-  #memoryWrites: Map<string, number> | undefined;
+  #memoryWrites: Map<string, MemoryWrites> | undefined;
 
   constructor(
     readonly drive: Drive,
@@ -203,13 +203,19 @@ export class InCall {
     return (this.#controller ??= new AbortController());
   }
 
-  /** Counts a write to a key of memory, and returns how many this attempt had made to it before. */
-  countMemoryWrite(namespace: readonly string[], key: string): number {
-    const name = JSON.stringify([...namespace, key]);
-    const earlier = (this.#memoryWrites ??= new Map<string, number>()).get(name) ?? 0;
-    this.#memoryWrites.set(name, earlier + 1);
-    return earlier;
+  /** Notes a write to a key of memory, and returns what this attempt had done to that key before. */
+  noteMemoryWrite(namespace: readonly string[], key: string, isUpdate: boolean): MemoryWrites {
+    const [name, all] = [JSON.stringify([...namespace, key]), (this.#memoryWrites ??= new Map<string, MemoryWrites>())];
+    const before = all.get(name) ?? { earlier: 0, hasOverwritten: false };
+    all.set(name, isUpdate ? { ...before, earlier: before.earlier + 1 } : { ...before, hasOverwritten: true });
+    return before;
   }
+}
+
+/** How often an attempt of an effect has updated a key of memory, and whether it has put or deleted it. */
+interface MemoryWrites {
+  readonly earlier: number;
+  readonly hasOverwritten: boolean;
 }
 
 recognised(InCall, "InCall");

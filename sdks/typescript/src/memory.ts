@@ -200,7 +200,7 @@ export class Memory<T = unknown> {
       throw new Invalid(`${where.name} may be repeated, and writes to memory; write from the agent, or in an effect`);
     }
     const { store, driver } = where.drive;
-    const within = { effect: where.key, earlier: where.countMemoryWrite(this.#namespace, key) };
+    const within = { effect: where.key, ...where.noteMemoryWrite(this.#namespace, key, !!updater) };
     return writeDirectly(store, driver.run, { ...write(store), within }, updater);
   }
 }
@@ -211,8 +211,12 @@ function refuseOutsideRuns(): void {
 
 async function writeDirectly(store: Store, run: string | undefined, write: Write, updater?: Updater): Promise<unknown> {
   const stored = store.native.memory(run);
+  const made: Write["made"] = [];
   let next = await stored.write(write);
-  while (next.compute) next = await stored.computed(write, next.compute, updater!(store, next.compute));
+  while (next.compute) {
+    made.push({ from: next.compute.digest, result: updater!(store, next.compute) });
+    next = await stored.write({ ...write, made });
+  }
   return answer(next.outcome!);
 }
 

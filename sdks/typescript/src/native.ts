@@ -149,13 +149,16 @@ export interface Write {
   key: string;
   value?: string;
   isUpdate: boolean;
-  /** The key of the effect that writes, and how often its attempt has written to `key` before. */
-  within?: { effect: string; earlier: number };
+  /** What an update's function has made so far, each from the value with some digest. */
+  made?: { from: string; result: string }[];
+  /** The key of the effect that writes, and what its attempt has done to `key` before. */
+  within?: { effect: string; earlier: number; hasOverwritten: boolean };
 }
 
 /** What an update's function is to be given. */
 export interface Compute {
   readonly held: string | null;
+  readonly digest: string;
 }
 
 export interface Found {
@@ -177,7 +180,6 @@ export interface Memory {
   list(namespace: string[], prefix: string): Promise<Found[]>;
   search(namespace: string[], prefix: string, query: string, cache: Embeddings): Promise<Search>;
   write(write: Write): Promise<Next>;
-  computed(write: Write, from: Compute, result: string): Promise<Next>;
 }
 
 /** What to do next about a call. With none of these, its function is to be executed. */

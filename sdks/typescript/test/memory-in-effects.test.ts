@@ -10,7 +10,6 @@ test("the writes inside an effect are made once, however often it is attempted",
   const charge = ow.effect(
     "charge",
     async () => {
-      await memory.delete("n");
       attempts.push([await add(), await add()]);
       if (attempts.length === 1) throw new Error("timed out");
     },

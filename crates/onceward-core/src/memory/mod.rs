@@ -53,6 +53,11 @@ pub enum Held {
 }
 
 impl Held {
+    /// The length of its value's text.
+    pub fn size(&self) -> usize {
+        if let Self::Value(value) = self { value.size() } else { 0 }
+    }
+
     /// Tells it from anything else that a key could hold.
     pub fn digest(&self) -> Digest {
         Digest::of(if let Self::Value(value) = self { value.text().as_bytes() } else { &[] })

@@ -1,5 +1,5 @@
-//! The effects of work that is thrown away: a branch that loses a `first`, or a conversation's turn that does not
-//! complete.
+//! The effects of work that is thrown away: a branch that loses a `first`, a conversation's turn that does not complete,
+//! or a framework's unfinished step whose state a person replaces.
 //!
 //! The agent never hears of those effects, so it may well make them again. Suppose a branch sends a refund and loses,
 //! and the code after the race sends the same refund. That may be a mistake or may be meant, and only a person can
@@ -12,7 +12,8 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{Aftermath, CallKey, CallKind, CallRecord, Frame, Leftover, Origin, Run};
+use super::notes::STATE_TOPIC;
+use super::{Aftermath, Attachment, CallKey, CallKind, CallRecord, Frame, Leftover, Origin, Run};
 use crate::memory::MemoryWrite;
 use crate::{Digest, Draft, Entry, Event, Outcome, RunId, Seq};
 
@@ -35,6 +36,8 @@ pub(super) struct LostEffects(BTreeMap<Option<Frame>, InScope>);
 struct InScope {
     entries: Vec<Seq>,
     effects: HashMap<(String, Digest), Seq>,
+    /// Those that are guarded whatever their arguments.
+    names: HashMap<String, Seq>,
 }
 
 impl LostEffects {
@@ -42,6 +45,14 @@ impl LostEffects {
         let scope = self.0.entry(scope).or_default();
         scope.entries.push(entry);
         scope.effects.extend(effects.iter().map(|it| ((it.name.clone(), it.digest), it.at)));
+    }
+
+    /// The step starts again from another state, so it may make the same effect with other arguments.
+    pub(super) fn add_by_name(&mut self, entry: Seq, scope: Frame, effects: &[Lost]) {
+        self.add(entry, Some(scope), effects);
+        // All the updates of memory have one name.
+        let named = effects.iter().filter(|it| it.name != MemoryWrite::UPDATE).map(|it| (it.name.clone(), it.at));
+        self.0.entry(Some(scope)).or_default().names.extend(named);
     }
 
     pub(super) fn end(&mut self, frame: Frame) {
@@ -83,13 +94,26 @@ impl Run {
             Event::TurnEnded { outcome: Outcome::Error(_), taken: Some(_), .. } => vec![self.present_turn_frame()?],
             _ => return None,
         };
+        self.effects_in(frames, Seq(0))
+    }
+
+    /// The search that a person's note calls for, if its `attachments` replace the state of a framework that has made an
+    /// effect since it last saved that. Also returns the turn that those effects are in.
+    pub fn effects_of_unfinished_step(&self, attachments: &[Attachment]) -> Option<(DiscardedEffects, Frame)> {
+        let saved = self.noted_state().filter(|_| attachments.iter().any(|it| it.topic == STATE_TOPIC))?;
+        let of = self.main_loop()?.seq;
+        let turn = Frame { of, index: self.present_turn(of)? };
+        Some((self.effects_in(vec![turn], saved)?, turn))
+    }
+
+    fn effects_in(&self, frames: Vec<Frame>, since: Seq) -> Option<DiscardedEffects> {
         // A claim leaves no trace in the items and turns round it.
         let has_claims = self.may_have_claims();
         let inside: Vec<_> = frames.iter().flat_map(|frame| self.within(*frame)).collect();
         let may_have_acted = |it: &&&CallRecord| {
             it.last_effect().is_some() || (has_claims && !matches!(it.key.kind, CallKind::Step | CallKind::Signal))
         };
-        let from = inside.iter().filter(may_have_acted).map(|record| record.seq).min()?;
+        let from = inside.iter().filter(may_have_acted).map(|record| record.seq).filter(|seq| *seq >= since).min()?;
         // An effect in an item that has not ended may be the first entry read, after the one that began its map.
         let containers = inside.iter().map(|record| record.seq).collect();
         let (made, asking, skipped) = Default::default();
@@ -117,7 +141,7 @@ impl Run {
         let lost = || {
             let scopes = std::iter::successors(key.site.frame, |frame| self.call(frame.of)?.key.site.frame);
             let mut scopes = scopes.map(Some).chain([None]).filter_map(|scope| self.lost.0.get(&scope));
-            scopes.find_map(|scope| scope.effects.get(&(name.clone(), key.digest)).copied())
+            scopes.find_map(|scope| scope.effects.get(&(name.clone(), key.digest)).or(scope.names.get(name)).copied())
         };
         left_behind.map(|effect| effect.completed.seq).or_else(lost)
     }
@@ -144,17 +168,32 @@ impl DiscardedEffects {
         }
     }
 
+    fn made(&self) -> impl Iterator<Item = Leftover> {
+        self.made.effects().into_iter().filter(|it| !MemoryWrite::is_harmless_to_repeat(&it.name))
+    }
+
+    fn lost(&self) -> Vec<Lost> {
+        let lost = self.made().map(|Leftover { completed, name, digest, .. }| Lost { at: completed.seq, name, digest });
+        lost.chain(self.skipped.iter().cloned()).collect()
+    }
+
+    /// The entry that guards the effects of an unfinished step in the turn `scope`, with those that are still in doubt.
+    pub fn guard_step(self, run: &Run, scope: Frame) -> Option<Draft> {
+        let doubted = |it: &CallRecord| Lost { at: it.seq, name: it.key.site.name.clone(), digest: it.key.digest };
+        let mut effects = self.lost();
+        effects.extend(run.unsettled_effects().map(|(record, _)| doubted(record)));
+        (!effects.is_empty()).then(|| Event::StateLeftBehind { effects, scope }.into())
+    }
+
     /// The entries to write in place of `draft`, given the `run` as it stands before that.
     pub fn finish(self, run: &Run, mut draft: Draft) -> Vec<Draft> {
-        let made = self.made.effects().into_iter().filter(|it| !MemoryWrite::is_harmless_to_repeat(&it.name));
         if let Event::TurnEnded { left_behind, .. } = &mut draft.event {
             let listed = left_behind.iter().chain(run.conversation.left_behind());
             let listed: HashSet<_> = listed.map(|it| it.completed.clone()).collect();
-            left_behind.extend(made.filter(|it| !listed.contains(&it.completed)));
+            left_behind.extend(self.made().filter(|it| !listed.contains(&it.completed)));
             return vec![draft];
         }
-        let lost = made.map(|Leftover { completed, name, digest, .. }| Lost { at: completed.seq, name, digest });
-        let effects: Vec<_> = lost.chain(self.skipped).collect();
+        let effects = self.lost();
         let is_a_branch = |frame: &Frame| run.call(frame.of).is_some_and(|it| it.key.kind == CallKind::First);
         let race = draft.settles.and_then(|race| run.call(race));
         let scope = race.and_then(|race| run.frames_of(race).find(|frame| !is_a_branch(frame)));

@@ -290,6 +290,7 @@ impl Run {
             Event::RunEdited { rewind } | Event::RunForked { rewind } => self.apply_rewind(entry, rewind),
             Event::LeftoverClaimed { completed } => self.apply_claim(entry.seq, completed),
             Event::FirstLeftBehind { effects, scope } => self.lost.add(entry.seq, *scope, effects),
+            Event::StateLeftBehind { effects, scope } => self.lost.add_by_name(entry.seq, *scope, effects),
             Event::ConversationDeclared { .. } | Event::TurnInterrupted { .. } | Event::TurnEnded { .. } => {
                 self.apply_to_conversation(entry);
             }

@@ -21,7 +21,7 @@ use crate::{Draft, Entry, Epoch, Error, Event, Limits, Result, RunId, Seq, Value
 
 const MAX_TOPICS: usize = 32;
 /// The topic of a framework's state. It is the last attachment of its note.
-const STATE_TOPIC: &str = "onceward.state";
+pub(super) const STATE_TOPIC: &str = "onceward.state";
 
 /// A value that goes with a note. Those on one `topic` are expected to have much in common.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

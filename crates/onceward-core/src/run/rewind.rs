@@ -235,7 +235,7 @@ impl Run {
     }
 
     /// The number of the turn that the loop which entry `of` opened is in, unless it has ended.
-    fn present_turn(&self, of: Seq) -> Option<u64> {
+    pub(super) fn present_turn(&self, of: Seq) -> Option<u64> {
         match self.call(of)? {
             CallRecord { progress: Progress::Loop(turns), ended: None, .. } => Some(turns.turn),
             _ => None,

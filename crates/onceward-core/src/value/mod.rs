@@ -152,7 +152,7 @@ impl Value {
         self.may_have_tags() || self.outline().as_bytes()[1..].contains(&b'[')
     }
 
-    fn tree(&self) -> Result<Json> {
+    pub(crate) fn tree(&self) -> Result<Json> {
         read_bounded(&self.whole())
     }
 }

@@ -119,7 +119,7 @@ impl Driver {
     fn begin_effect(&mut self, id: CallId, policy: &EffectPolicy, once: Option<String>, approval: bool) -> Flow<Reply> {
         self.check_wanted(id)?;
         let call = self.calls.get_mut(id)?;
-        if let Some(held) = call.effect_state()?.updating.wanted.clone() {
+        if let Some(held) = call.effect_state()?.updating.wanted.last().cloned() {
             return Ok(Reply::Compute(held));
         }
         let awaits_approval = call.record.as_ref().is_some_and(|record| record.open_wait().is_some());

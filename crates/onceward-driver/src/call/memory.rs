@@ -14,8 +14,8 @@ use crate::{CallId, Delivery, Driver};
 /// How far an update has come.
 #[derive(Clone, Debug, Default, Hash)]
 pub(crate) struct Updating {
-    /// What its function is to be given, or has been.
-    pub(super) wanted: Option<Held>,
+    /// What its function has yet to be given. The last is next.
+    pub(super) wanted: Vec<Held>,
     /// Whether that is what its key holds now, so that it replaces the last such value.
     is_current: bool,
     /// Whether the first of its results is for such a value.
@@ -30,17 +30,17 @@ impl OpenCall {
 }
 
 impl Driver {
-    /// Notes that the engine needs to know what an update makes of `held`.
-    pub(crate) fn want_computed(&mut self, id: CallId, held: Held, is_current: bool) {
+    /// Notes that the engine needs to know what an update makes of each of `held`.
+    pub(crate) fn want_computed(&mut self, id: CallId, held: Vec<Held>, is_current: bool) {
         if let Some(state) = self.calls.find_mut(id).and_then(|call| call.effect_state().ok()) {
-            (state.updating.wanted, state.updating.is_current, state.announced) = (Some(held), is_current, None);
+            (state.updating.wanted, state.updating.is_current, state.announced) = (held, is_current, None);
         }
     }
 
     pub(super) fn computed(&mut self, id: CallId, outcome: Outcome) -> Result<()> {
         let call = self.calls.get_mut(id)?;
         let Updating { wanted, is_current, has_current } = &mut call.effect_state()?.updating;
-        let from = wanted.take().ok_or_else(|| bug("the result of an update that was not asked for"))?.digest();
+        let from = wanted.pop().ok_or_else(|| bug("the result of an update that was not asked for"))?.digest();
         let (is_current, replaces) = (*is_current, *is_current && std::mem::replace(has_current, true));
         let results = call.results_so_far().ok_or_else(|| bug("the result of an update for another call"))?;
         let outcome =

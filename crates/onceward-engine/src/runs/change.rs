@@ -212,6 +212,14 @@ impl<'a> Change<'a> {
 
     /// Adds an entry that throws work away, with the effects that `search` finds in that work.
     async fn push_discarding(&mut self, mut search: DiscardedEffects, draft: Draft) -> Result<()> {
+        self.find_discarded(&mut search).await?;
+        for draft in search.finish(&self.run.state, draft) {
+            self.push_one(draft).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn find_discarded(&self, search: &mut DiscardedEffects) -> Result<()> {
         let (mut reader, from, stored) = (self.engine.reader(&self.id).await?, search.from, self.run.stored());
         reader.only = Some(DiscardedEffects::KINDS);
         let see = |entry, checked: &onceward_ledger::Checked| {
@@ -220,9 +228,6 @@ impl<'a> Change<'a> {
         };
         reader.scan(from.min(stored)..stored, see).await?;
         self.unstored.iter().filter(|it| it.seq >= from).for_each(|entry| search.see(&self.id, entry));
-        for draft in search.finish(&self.run.state, draft) {
-            self.push_one(draft).await?;
-        }
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use onceward_core::memory::{
 use onceward_core::run::{Origin, Phase, Run};
 use onceward_core::{Digest, Entry, Error, Event, JournalId, Outcome, Result, RunId, Seq};
 use onceward_protocol::{
-    EffectWrite, EraseMemory, Erasures, MemoryItem, MemoryPage, Recall, Receipt, Remember, Remembering, Wanted, wire,
+    EffectUpdate, EraseMemory, Erasures, MemoryItem, MemoryPage, Recall, Receipt, Remember, Remembering, Wanted, wire,
 };
 
 use super::change::Change;
@@ -93,26 +93,75 @@ impl Engine {
     pub(crate) async fn remember(&self, Remember { write, run, within }: Remember) -> Result<Remembering> {
         write.check(&self.limits)?;
         let key = self.memory_key(&self.memory_owner(run.as_ref()).await?, &write.namespace)?;
-        let Some(EffectWrite { effect, earlier }) = within else { return self.write_memory(key, write, run).await };
-        // The effect's key does for memory what it does for any keyed target: a later attempt gets the first one's reply.
-        let (name, args) = write.call()?;
-        let once =
-            self.key.hash_key("effect's write", &[&key.to_string(), &effect, &earlier.to_string(), name, args.text()]);
-        let engine = self.with_idempotency(once, once);
-        Ok(engine.unless_answered(wire::parse, engine.write_memory(key, write, run)).await?.0)
+        let is_update = matches!(write.change, MemoryChange::Update(_));
+        let for_caller = |reply| match reply {
+            Remembering::Done(Outcome::Result(result)) if is_update => {
+                Ok(Remembering::Done(Outcome::Result(Updated::read(&result)?.after)))
+            }
+            reply => Ok(reply),
+        };
+        match within.zip(run.as_ref()).filter(|_| is_update) {
+            Some((within, run)) => for_caller(self.update_in_effect(key, &write, run, within).await?),
+            None => self.write_memory(key, &write, run.as_ref(), for_caller).await,
+        }
     }
 
-    async fn write_memory(&self, key: Digest, write: MemoryWrite, run: Option<RunId>) -> Result<Remembering> {
+    /// Makes an update for an effect's function, unless an earlier attempt of the effect has made it.
+    ///
+    /// Each update that is made has an idempotency record, which holds its values before and after. Those at one place in
+    /// the function are numbered, as attempts may make different updates there.
+    async fn update_in_effect(
+        &self,
+        key: Digest,
+        write: &MemoryWrite,
+        run: &RunId,
+        EffectUpdate { effect, earlier, has_overwritten }: EffectUpdate,
+    ) -> Result<Remembering> {
+        let mut number = 0_u32;
+        loop {
+            let parts = [&key.to_string(), &write.key, &effect, &earlier.to_string(), &number.to_string()];
+            let once = self.key.hash_key("effect's update", &parts.map(String::as_str));
+            let engine = self.with_idempotency(once, once);
+            let made = match engine.unless_answered(wire::parse, engine.write_memory(key, write, Some(run), Ok)).await?
+            {
+                (Remembering::Done(Outcome::Result(made)), true) => made,
+                (reply, _) => return Ok(reply),
+            };
+            number += 1;
+            if has_overwritten {
+                continue;
+            }
+            let memory = self.open_memory(key, true).await?;
+            let now = memory.journal.state.get(&write.key).cloned();
+            memory.return_to_cache();
+            match write.likeness(&Updated::read(&made)?, run, now.as_ref())? {
+                Likeness::Same => return Ok(Remembering::Done(Outcome::Result(made))),
+                Likeness::Unknown(held) => return Ok(Remembering::Compute(held)),
+                Likeness::Unrelated => {}
+                Likeness::Alike => {
+                    return Err(Error::Conflict(format!(
+                        "an earlier attempt of this effect has changed a number in the memory key {:?} by another \
+                         amount; make the update from the agent, once the effect has returned",
+                        write.key
+                    )));
+                }
+            }
+        }
+    }
+
+    /// `as_reply` makes the reply, which is stored if the request has an idempotency key.
+    async fn write_memory(
+        &self,
+        key: Digest,
+        write: &MemoryWrite,
+        run: Option<&RunId>,
+        as_reply: impl Fn(Remembering) -> Result<Remembering>,
+    ) -> Result<Remembering> {
         loop {
             let mut memory = self.open_memory(key, true).await?;
-            let (reply, event) = match memory.journal.state.rule(&write, run.as_ref())? {
+            let (reply, event) = match memory.journal.state.rule(write, run)? {
                 MemoryRuling::Compute(held) => (Remembering::Compute(held), None),
-                MemoryRuling::Done(Outcome::Result(result), event)
-                    if matches!(write.change, MemoryChange::Update(_)) =>
-                {
-                    (Remembering::Done(Outcome::Result(Updated::read(&result)?.after)), event)
-                }
-                MemoryRuling::Done(outcome, event) => (Remembering::Done(outcome), event),
+                MemoryRuling::Done(outcome, event) => (as_reply(Remembering::Done(outcome))?, event),
             };
             let is_made = matches!(reply, Remembering::Done(Outcome::Result(_)));
             let idempotency = self.idempotency_record_of(memory.id.clone(), &reply)?.filter(|_| is_made);
@@ -201,30 +250,28 @@ impl Change<'_> {
 
     /// How `write` relates to the effect that entry `completed` records, which has its name and arguments.
     pub(super) async fn likeness(&mut self, write: &MemoryWrite, completed: &Origin) -> Result<Likeness> {
-        if self.has_overwritten(write, completed).await? {
-            return Ok(Likeness::Unrelated);
-        }
         // The budgets are borrowed first, as by every change.
         self.load_accounts().await?;
         let now = self.memory(write).await?.state.get(&write.key).cloned();
         // If the work that was thrown away went on to overwrite its own write, a read would not find that. So it is made
         // again. If somebody else has written since, it is not, as that would undo their write.
-        let is_overwritten = match (&write.change, &now) {
-            (MemoryChange::Update(_), _) => {
-                let (Outcome::Result(result), _) = self.engine.outcome_in(&completed.run, completed.seq).await? else {
-                    return Ok(Likeness::Same);
-                };
-                return write.likeness(&Updated::read(&result)?, now.as_ref().map(|it| &it.value));
-            }
-            (MemoryChange::Put(value), Some(now)) if now.value == *value => false,
-            (_, Some(now)) => now.run.as_ref() == Some(&completed.run),
-            (MemoryChange::Delete, None) => false,
-            (MemoryChange::Put(_), None) => {
-                let (name, args) = MemoryWrite { change: MemoryChange::Delete, ..write.clone() }.call()?;
-                self.run.state.has_later_leftover(completed, name, args.digest()?)
-            }
+        let present = now.as_ref().map_or(MemoryChange::Delete, |now| MemoryChange::Put(now.value.clone()));
+        let (name, args) = MemoryWrite { change: present.clone(), ..write.clone() }.call()?;
+        let is_by_later_leftover = self.run.state.has_later_leftover(completed, name, args.digest()?);
+        let likeness = match &write.change {
+            change if *change == present => Likeness::Same,
+            _ if is_by_later_leftover => Likeness::Unrelated,
+            MemoryChange::Update(_) => match self.engine.outcome_in(&completed.run, completed.seq).await? {
+                (Outcome::Result(result), _) => {
+                    write.likeness(&Updated::read(&result)?, &completed.run, now.as_ref())?
+                }
+                (Outcome::Error(_), _) => Likeness::Same,
+            },
+            _ if now.is_some_and(|now| now.run.as_ref() == Some(&completed.run)) => Likeness::Unrelated,
+            _ => Likeness::Same,
         };
-        Ok(if is_overwritten { Likeness::Unrelated } else { Likeness::Same })
+        let may_stand = matches!(likeness, Likeness::Same | Likeness::Alike);
+        Ok(if may_stand && self.has_overwritten(write, completed).await? { Likeness::Unrelated } else { likeness })
     }
 
     /// Whether the run has overwritten the effect like `write` that entry `completed` records, since that was left behind.
@@ -253,7 +300,7 @@ impl Change<'_> {
         // The budgets are borrowed first, as by every change.
         self.load_accounts().await?;
         Ok(match self.memory(write).await?.state.rule(write, None)? {
-            MemoryRuling::Compute(held) => Some(Receipt::Compute { held, is_current: true }),
+            MemoryRuling::Compute(held) => Some(Receipt::Compute { held: vec![held], is_current: true }),
             MemoryRuling::Done(..) => None,
         })
     }

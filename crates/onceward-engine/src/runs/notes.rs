@@ -84,7 +84,14 @@ impl Engine {
                 (change.run.state.phase == Phase::Absent, epoch.is_none() && change.is_driven().await?);
             let budget = budget.filter(|_| is_new);
             change.start(&Task { agent: agent.clone(), budget, ..Task::default() }).await?;
-            change.push(change.run.state.note(&run, epoch, &note, &attachments, driven, is_new)?).await?;
+            let drafts = change.run.state.note(&run, epoch, &note, &attachments, driven, is_new)?;
+            if epoch.is_none()
+                && let Some((mut search, turn)) = change.run.state.effects_of_unfinished_step(&attachments)
+            {
+                Box::pin(change.find_discarded(&mut search)).await?;
+                change.push(search.guard_step(&change.run.state, turn)).await?;
+            }
+            change.push(drafts).await?;
             let seq = Seq(change.run.tip.next.0 - 1);
             change.run.bookmark(self)?;
             if change.commit(&seq).await? {

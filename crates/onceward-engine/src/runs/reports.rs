@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use onceward_core::memory::Likeness;
+use onceward_core::memory::{Held, Likeness};
 use onceward_core::once::Holder;
 use onceward_core::run::{
     Call, CallKind, CallRecord, Fact, ForgottenSignals, Keys, LedgerEffect, OnceKey, Origin, ParsedCall, Report,
@@ -15,6 +15,7 @@ use onceward_store::Chunks;
 use super::change::Change;
 use crate::Engine;
 use crate::journal::Journal;
+use crate::journal::reader::MAX_PAGE_BYTES;
 
 impl Engine {
     pub(crate) async fn report_calls(
@@ -122,6 +123,7 @@ impl Engine {
         // These two need the time only for the pause before a retry. For the others, the later time is the safer.
         let ends_attempt = matches!(report.fact, Fact::Stepped { .. } | Fact::Attempted { .. });
         let now = if ends_attempt { change.clock_time() } else { change.now };
+        let mut unknown = Vec::new();
         loop {
             let ruling = change.run.state.rule(report, &keys, now)?;
             // The rules know a write to memory only by its key, which is not enough to tell that it is a repeat.
@@ -133,7 +135,12 @@ impl Engine {
                 };
                 if let Some(earlier) = earlier {
                     let found = match Box::pin(change.likeness(write, &earlier)).await? {
-                        Likeness::Unknown(held) => return Ok(Some(Receipt::Compute { held, is_current: false })),
+                        // The others are looked at meanwhile, so that one receipt can ask for all that is needed.
+                        Likeness::Unknown(held) => {
+                            let has_room = unknown.iter().map(Held::size).sum::<usize>() < MAX_PAGE_BYTES;
+                            unknown.push(held);
+                            has_room.then_some(&mut keys.unrelated)
+                        }
                         Likeness::Unrelated => Some(&mut keys.unrelated),
                         Likeness::Alike if claims => Some(&mut keys.unlike),
                         Likeness::Alike | Likeness::Same => None,
@@ -142,6 +149,9 @@ impl Engine {
                         continue;
                     }
                 }
+            }
+            if !unknown.is_empty() {
+                return Ok(Some(Receipt::Compute { held: unknown, is_current: false }));
             }
             return match ruling {
                 Ruling::Needs(key) => {

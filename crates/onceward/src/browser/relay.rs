@@ -206,7 +206,7 @@ impl Relay {
             (self.cursor, self.ended) = (page.cursor, page.ended);
             // An edit may have put the message back in the queue.
             if std::mem::replace(&mut self.began, page.began) != page.began {
-                self.transcript.forget_entries();
+                self.transcript = Transcript::new(message, self.chat.answerer.clone());
                 self.next_entry = page.began.unwrap_or_default();
             }
             self.is_unattended = page.is_unattended && page.standing == ReplyStanding::Pending;

@@ -126,11 +126,6 @@ impl Tools {
         Self { answerer, ..Self::default() }
     }
 
-    /// Forgets every call.
-    pub(super) fn clear(&mut self) {
-        *self = Self::new(self.answerer.take());
-    }
-
     /// Takes in the turn's next entry.
     pub(super) fn see(&mut self, entry: &Entry) -> Result<()> {
         if let Event::ModelAnswered { exchange, .. } = &entry.event {

@@ -10,6 +10,8 @@ use super::tools::{Tool, Tools};
 
 /// The step that `emit` is in an agent's own code. Each is a call of its own, but together they make one text.
 const EMIT: &str = "onceward.emit";
+/// The id of the part that is a turn's own reply.
+const END: &str = "end";
 /// A reply of this many bytes is not inside the emitted text by chance, as "ok" is inside "Let me look".
 const TOO_LONG_FOR_CHANCE: usize = 24;
 
@@ -90,13 +92,6 @@ impl Transcript {
         self.stage == Stage::Queued
     }
 
-    /// Starts again from before the entry in which its turn began. Its chunks stay.
-    pub(super) fn forget_entries(&mut self) {
-        (self.stage, self.last_end) = (Stage::Queued, None);
-        (self.names, self.places, self.abandoned) = Default::default();
-        self.tools.clear();
-    }
-
     /// Takes in the next chunk. Returns whether that begins a part.
     pub(super) fn add(&mut self, chunk: Chunk) -> Result<bool> {
         if chunk.superseded {
@@ -164,37 +159,48 @@ impl Transcript {
         placed.extend(standing.map(|it| (place(it), it.is_the_agents, it.part.clone())));
         placed.sort_by_key(|(at, ..)| *at);
 
+        let mut pieces: Vec<_> = placed.into_iter().map(|(_, is_the_agents, part)| (is_the_agents, part)).collect();
+        if let Some(Outcome::Result(reply)) = outcome {
+            match reply.plain()? {
+                Json::Null => {}
+                Json::String(text) => add_reply(&mut pieces, text),
+                value => pieces.push((false, Part::Data { id: END.to_owned(), name: "reply", value })),
+            }
+        }
+
         let (mut parts, mut was_the_agents) = (Vec::new(), false);
-        for (_, is_the_agents, part) in placed {
+        for (is_the_agents, part) in pieces {
             let goes_on = std::mem::replace(&mut was_the_agents, is_the_agents) && is_the_agents;
             match (parts.last_mut(), part) {
                 (Some(Part::Text { text, .. }), Part::Text { text: more, .. }) if goes_on => text.push_str(&more),
                 (_, part) => parts.push(part),
             }
         }
-        if let Some(Outcome::Result(reply)) = outcome {
-            let id = "end".to_owned();
-            match reply.plain()? {
-                Json::Null => {}
-                Json::String(text) => {
-                    let emitted: Vec<_> = parts.iter().filter_map(Part::text).collect();
-                    parts.extend(not_yet_shown(&text, &emitted).map(|text| Part::Text { id, text: text.to_owned() }));
-                }
-                value => parts.push(Part::Data { id, name: "reply", value }),
-            }
-        }
         Ok(parts)
     }
 }
 
-/// What a turn's `reply` adds to the texts that it has `emitted`. Most turns return what they emitted, or the end of it,
-/// perhaps with other white space.
-fn not_yet_shown<'a>(reply: &'a str, emitted: &[&str]) -> Option<&'a str> {
-    let shown: Vec<_> = emitted.iter().flat_map(|text| text.split_whitespace()).collect();
-    let words: Vec<_> = reply.split_whitespace().collect();
-    let (all, replied) = (shown.concat(), words.concat());
-    if all == replied || shown.ends_with(&words) || (replied.len() >= TOO_LONG_FOR_CHANCE && all.contains(&replied)) {
-        return None;
+/// Adds a turn's `reply` to the `pieces` that it has emitted, so that no text is lost or shown twice. White space is
+/// not compared.
+///
+/// Most turns return the last text that they emitted, or part of it, and then there is nothing to add. A reply that has
+/// that text and more, such as a list of sources, takes its place.
+fn add_reply(pieces: &mut Vec<(bool, Part)>, reply: String) {
+    let squeezed = |text: &str| text.split_whitespace().collect::<String>();
+    let (places, texts): (Vec<_>, Vec<_>) =
+        pieces.iter().enumerate().filter_map(|(at, (_, part))| Some((at, squeezed(part.text()?)))).unzip();
+    let (replied, numbers) = (squeezed(&reply), Vec::from_iter(0..texts.len()));
+    // The texts from this one on are all in the reply.
+    let first = numbers.partition_point(|first| !replied.contains(&texts[*first..].concat()));
+    let is_emitted = replied.len() >= TOO_LONG_FOR_CHANCE && texts.concat().contains(&replied);
+    let words = |text| Vec::from_iter(str::split_whitespace(text));
+    let is_ending =
+        places.last().and_then(|at| pieces[*at].1.text()).is_some_and(|it| words(it).ends_with(&words(&reply)));
+    if is_emitted || is_ending || texts[first..].concat() == replied {
+        return;
     }
-    Some(reply.strip_prefix(&emitted.concat()).unwrap_or(reply))
+    let replaced: HashSet<_> = places[first..].iter().collect();
+    let mut at = 0..;
+    pieces.retain(|_| at.next().is_none_or(|at| !replaced.contains(&at)));
+    pieces.push((false, Part::Text { id: END.to_owned(), text: reply }));
 }

@@ -119,7 +119,10 @@ export class Namespaces {
     const write = { namespace: nodeOf(namespace), key: "id", isUpdate: true };
     const id = JSON.stringify(randomBytes(16).toString("hex"));
     let next = await this.#memory.write(write);
-    while (next.compute) next = await this.#memory.computed(write, next.compute, next.compute.held ?? id);
+    while (next.compute) {
+      const made = [{ from: next.compute.digest, result: next.compute.held ?? id }];
+      next = await this.#memory.write({ ...write, made });
+    }
     return answer(next.outcome!) as string;
   }
 
