@@ -323,6 +323,7 @@ fn every_seed_keeps_the_guarantees() {
             "webhook.",
             "nonce.",
             "note.",
+            "state.left_behind",
             "model.",
             "workspace.",
             "effect.discrepancy",
