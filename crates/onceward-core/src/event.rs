@@ -149,10 +149,10 @@ events! {
     "effect.discrepancy" => EffectDiscrepancy { effect: Seq, believed: Value, observed: Value, since: Timestamp, }
 
     /// The agent asked a question, or an effect asked for approval, perhaps as it `repeats` the one in that entry.
-    /// An approval is `imposed` if the effect's own code did not ask for one.
+    /// The user of a chat may not give one that is `for_staff`.
     "question.asked" => QuestionAsked {
         schema: Value, ; deadline: Option<Timestamp>, reminders: Vec<Timestamp>, approvers: Vec<String>,
-        repeats: Option<Seq>, imposed: bool, call: Option<Call>,
+        repeats: Option<Seq>, for_staff: bool, call: Option<Call>,
     }
     /// The time came for one of its reminders, and it had no answer.
     "question.reminded" => QuestionReminded {}

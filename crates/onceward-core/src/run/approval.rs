@@ -38,14 +38,17 @@ impl ApprovalTerms {
     }
 
     /// The event that asks for the approval of `call`, which may be a repeat of the effect in entry `repeats`.
-    pub(super) fn ask(&self, call: Call, repeats: Option<Seq>, imposed: bool, now: Timestamp) -> Event {
+    ///
+    /// Unless it `is_declared` by the effect's code, it guards against a repeat, or follows an edit or a fork. That is no
+    /// use if the customer who would be paid twice can give it. So it is for staff, or for the effect's named approvers.
+    pub(super) fn ask(&self, call: Call, repeats: Option<Seq>, is_declared: bool, now: Timestamp) -> Event {
         Event::QuestionAsked {
             schema: Value::yes_or_no(),
             deadline: self.timeout.map(|timeout| now + timeout),
             reminders: self.remind.iter().map(|after| now + *after).collect(),
             approvers: self.approvers.clone(),
             repeats,
-            imposed,
+            for_staff: !is_declared && self.approvers.is_empty(),
             call: Some(call),
         }
     }
@@ -54,7 +57,7 @@ impl ApprovalTerms {
 impl Run {
     /// Refuses an answer from a chat's user, if the question `wait` is for staff.
     pub fn check_is_for_users(&self, wait: &str) -> Result<()> {
-        match self.open_question(wait).is_some_and(|(_, pending)| pending.is_for_staff()) {
+        match self.open_question(wait).is_some_and(|(_, pending)| pending.for_staff) {
             true => Err(Error::Forbidden(format!("{wait} is for staff to answer, and not for the user of a chat"))),
             false => Ok(()),
         }
@@ -62,12 +65,6 @@ impl Run {
 }
 
 impl Pending {
-    /// An approval that guards against a repeat, or follows an edit or a fork, is no use if the customer who would be
-    /// paid twice can give it. So unless the effect names its approvers, a chat's user is not asked.
-    pub(super) fn is_for_staff(&self) -> bool {
-        self.imposed && self.approvers.is_empty()
-    }
-
     /// When time alone next gives it an entry: a reminder, or its end.
     pub(super) fn next_due(&self) -> Option<Timestamp> {
         self.reminders.iter().copied().chain(self.deadline).min()

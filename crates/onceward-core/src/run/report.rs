@@ -319,7 +319,7 @@ impl Run {
                     (Progress::None | Progress::Wait(_), Some((step, age_ms))) => {
                         Some(Event::EffectStale { step, age_ms, call: opening })
                     }
-                    (Progress::None, _) if gated => Some(approval_terms.ask(call.clone(), repeats, !approval, now)),
+                    (Progress::None, _) if gated => Some(approval_terms.ask(call.clone(), repeats, *approval, now)),
                     (Progress::None | Progress::Wait(_), _) => Some(Event::EffectBegun {
                         key: key.clone(),
                         terms: *terms,
@@ -335,8 +335,8 @@ impl Run {
                 let (schema, deadline, made) = (schema.clone(), *deadline, Some(call.clone()));
                 Some(match call.key.kind {
                     CallKind::Question => {
-                        let (reminders, approvers, repeats, imposed) = Default::default();
-                        Event::QuestionAsked { schema, deadline, reminders, approvers, repeats, imposed, call: made }
+                        let (reminders, approvers, repeats, for_staff) = Default::default();
+                        Event::QuestionAsked { schema, deadline, reminders, approvers, repeats, for_staff, call: made }
                     }
                     CallKind::Signal => Event::SignalAwaited { schema, deadline, call: made },
                     CallKind::Timer => Event::TimerStarted { deadline: deadline.unwrap_or(now), call: made },

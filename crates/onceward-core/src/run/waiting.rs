@@ -45,9 +45,9 @@ pub struct Pending {
     /// The entry of an effect that the one to be approved may be a repeat of.
     #[serde(default, skip_serializing_if = "is_default")]
     pub repeats: Option<Seq>,
-    /// Whether it is an approval that the effect's own code did not ask for.
+    /// Whether it is an approval that the user of a chat may not give.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub imposed: bool,
+    pub for_staff: bool,
     /// Why its question was answered as it was, if the person said.
     #[serde(default, skip_serializing_if = "is_default")]
     pub reason: Option<String>,
@@ -142,9 +142,9 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
     };
     if let (Some((schema, deadline, call)), Progress::None) = (opened, &record.progress) {
         let subject = call.as_ref().map(|call| call.args.clone()).unwrap_or_default();
-        let (reminders, approvers, repeats, imposed) = match &entry.event {
-            Event::QuestionAsked { reminders, approvers, repeats, imposed, .. } => {
-                (reminders.clone(), approvers.clone(), *repeats, *imposed)
+        let (reminders, approvers, repeats, for_staff) = match &entry.event {
+            Event::QuestionAsked { reminders, approvers, repeats, for_staff, .. } => {
+                (reminders.clone(), approvers.clone(), *repeats, *for_staff)
             }
             _ => Default::default(),
         };
@@ -152,7 +152,7 @@ pub(super) fn apply(record: &mut CallRecord, entry: &Entry) -> Result<(), &'stat
             reminders,
             approvers,
             repeats,
-            imposed,
+            for_staff,
             reason: None,
             missed: Missed::default(),
             subject,
@@ -354,7 +354,7 @@ impl Run {
             let extra: [(_, Option<Json>); 6] = [
                 ("approvers", (!pending.approvers.is_empty()).then(|| pending.approvers.clone().into())),
                 ("repeats", pending.repeats.map(|at| at.0.into())),
-                ("for_staff", pending.is_for_staff().then_some(true.into())),
+                ("for_staff", pending.for_staff.then_some(true.into())),
                 ("deadline", pending.deadline.map(|due| due.0.into())),
                 ("rejected", pending.rejected.clone().map(Into::into)),
                 ("signals_of_another_type", (unfit > 0).then(|| unfit.into())),

@@ -144,10 +144,10 @@ impl Tools {
 
     /// Whether `entry` asks a question that the reader may answer.
     fn asks_reader(&self, entry: &Entry) -> bool {
-        let (Event::QuestionAsked { approvers, imposed, .. }, Some(reader)) = (&entry.event, &self.answerer) else {
+        let (Event::QuestionAsked { approvers, for_staff, .. }, Some(reader)) = (&entry.event, &self.answerer) else {
             return false;
         };
-        reader.is_asked(&wait_id(entry.settles.unwrap_or(entry.seq)), approvers, *imposed && approvers.is_empty())
+        reader.is_asked(&wait_id(entry.settles.unwrap_or(entry.seq)), approvers, *for_staff)
     }
 
     fn hear(&mut self, exchange: &Exchange) {
