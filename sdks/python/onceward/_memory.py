@@ -257,6 +257,9 @@ class _Namespace:
 
     async def _write(self, key: str, change: _Change) -> Any:
         if direct := self._direct():
+            where = current.get()
+            if isinstance(change, _Update) and isinstance(where, InCall) and where.execution and not where.has_ended:
+                raise Invalid(f"each attempt of {where.name} would repeat Runtime.memory's update; use onceward.memory")
             return await direct.write(key, change)
         if isinstance(where := current.get(), InCall):
             check_may_write()

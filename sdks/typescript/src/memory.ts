@@ -187,6 +187,10 @@ export class Memory<T = unknown> {
       isUpdate: !!updater,
     });
     if (this.#store) {
+      const where = context.getStore();
+      if (updater && where instanceof InCall && where.execution && !where.isOver) {
+        throw new Invalid(`each attempt of ${where.name} would repeat rt.memory's update; use ow.memory`);
+      }
       const store = await this.#outside();
       return writeDirectly(store, undefined, write(store), updater);
     }

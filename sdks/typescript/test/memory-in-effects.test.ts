@@ -22,3 +22,14 @@ test("the writes inside an effect are made once, however often it is attempted",
   expect(attempts.flat()).toEqual([5, 10, 5, 10]);
   expect(await rt.memory("counts").get("n")).toBe(10);
 });
+
+test("an update through the runtime is refused inside a call, as each attempt would repeat it", async ({ rt }) => {
+  const tally = ow.step("tally", () => rt.memory<number>("counts").update("n", (n) => n + 1, { default: 0 }));
+  await expect(
+    rt.run(
+      "r",
+      ow.agent("agent", () => tally()),
+    ),
+  ).rejects.toThrow("each attempt of tally would repeat");
+  expect(await rt.memory("counts").get("n")).toBeUndefined();
+});

@@ -10,7 +10,7 @@ use onceward_core::{Error, Json, Limits, Outcome, Result, RunId, Value};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::context::{check_not_replayed, follow};
+use super::context::{check_in_agent, check_not_replayed, follow};
 use super::{Context, Fault, Runtime, codec};
 use crate::Client;
 use crate::driver::{CallSpec, Reply, Request, unexpected};
@@ -184,6 +184,10 @@ impl Memory<'_> {
         let mut write = MemoryWrite { namespace: self.namespace.clone(), key: key.to_owned(), change };
         let Some(cx) = self.cx else {
             check_outside()?;
+            // Each attempt of a step or an effect would repeat it.
+            if matches!(write.change, MemoryChange::Update(_)) {
+                check_in_agent("an update of memory")?;
+            }
             loop {
                 let held = match self.client.execute(Remember { write: write.clone(), run: None, within: None }).await?
                 {

@@ -27,6 +27,21 @@ async fn a_replay_sees_what_was_first_read_and_an_erasure_lists_the_run() {
 }
 
 #[tokio::test]
+async fn an_update_through_the_runtime_is_refused_inside_a_step() {
+    let bench = Bench::new().await;
+    let runtime = bench.runtime.clone();
+    let agent = Agent::new("tally", move |cx: Context, ()| {
+        let runtime = runtime.clone();
+        async move {
+            let tally = |()| async { Ok(runtime.memory([7]).update("n", |_: Option<u32>| 1).await.is_err()) };
+            cx.step("tally", ()).run(tally).await
+        }
+    });
+    assert_eq!(bench.runtime.run("r", &agent, ()).await, Ok(true));
+    assert_eq!(bench.runtime.memory([7]).get::<u32>("n").await, Ok(None));
+}
+
+#[tokio::test]
 async fn misuse_is_refused_and_changes_nothing() {
     let bench = Bench::new().await;
     let (runtime, memory) = (&bench.runtime, bench.runtime.memory([7]));
